@@ -1,0 +1,1 @@
+"""dynfuse: a tensor-fusion compiler driven by YAML."""

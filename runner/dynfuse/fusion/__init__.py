@@ -1,0 +1,1 @@
+"""A graph becomes groups of nodes, each of which runs as one kernel."""

@@ -1,0 +1,1 @@
+"""The compiler's vocabulary: dtypes, indices with bounds, scalar expressions, and nodes made of them."""

@@ -1,0 +1,118 @@
+"""What an operator's lowering writes its nodes with."""
+
+import math
+from collections.abc import Callable
+
+from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.expr import Expr, Tensor, constant
+from dynfuse.ir.index import Index, Indices
+from dynfuse.ir.nodes import RAW_SCORE, Attention, Combiner, Contraction, Map, Node, Reduce, Window, axes
+
+ReductionBody = Callable[[Indices, Indices], Expr]
+OperandBody = Callable[[Index, Index, Index], Expr]
+
+
+class NodeBuilder:
+    """Collects the nodes of one operator. A body is never called for an empty range of indices."""
+
+    def __init__(self, new_name: Callable[[], str], has_tensor_cores: bool = False) -> None:
+        self.nodes: list[Node] = []
+        self.has_tensor_cores = has_tensor_cores
+        #: Tensors that the lowering wants in memory, because reading them in place would be slow.
+        self.staged: set[Tensor] = set()
+        self._new_name = new_name
+
+    def map(self, shape: Shape, dtype: DType, body: Callable[[Indices], Expr]) -> Tensor:
+        output = self._tensor(shape, dtype)
+        value = body(axes(shape)) if output.size else constant(0, dtype)
+        assert value.dtype is dtype.computed, f"a {value.dtype} body for a {dtype} tensor"
+        return self._add(Map(output, value))
+
+    def fill(self, shape: Shape, dtype: DType, value: float) -> Tensor:
+        return self.map(shape, dtype, lambda _: constant(value, dtype))
+
+    def reduce(
+        self, combiner: Combiner, shape: Shape, extents: Shape, dtype: DType, body: ReductionBody
+    ) -> Tensor:
+        """Combine `body(indices, reduced indices)` over `extents`, for each element of `shape`."""
+        return self._reduction(Reduce, combiner, shape, extents, dtype, body)
+
+    def window(
+        self, combiner: Combiner, shape: Shape, extents: Shape, dtype: DType, body: ReductionBody
+    ) -> Tensor:
+        """As `reduce`, for a sliding window. A sum of `a * b` is accumulated with fused multiply-adds."""
+        return self._reduction(Window, combiner, shape, extents, dtype, body)
+
+    def contract(
+        self, shape: tuple[int, int, int], depth: int, dtype: DType, left: OperandBody, right: OperandBody
+    ) -> Tensor:
+        """Sums of `left(batch, row, k) * right(batch, column, k)`, shaped (batches, rows, columns).
+
+        `dtype` is the operands'. The result has the type of the sums, so a map must follow to round it.
+        """
+        if not math.prod(shape) * depth:
+            return self.fill(shape, dtype.computed, 0)
+        (batch, row, column), (k,) = axes(shape), axes((depth,), "r")
+        output = self._tensor(shape, dtype.computed)
+        return self._add(Contraction(output, left(batch, row, k), right(batch, column, k), depth, dtype))
+
+    def attend(
+        self,
+        shape: tuple[int, int, int],
+        *,
+        keys: int,
+        depth: int,
+        dtype: DType,
+        query: OperandBody,
+        key: OperandBody,
+        value: OperandBody,
+        score: Callable[[Expr, Index, Index, Index], Expr],
+        scale: float,
+        causal_offset: int | None,
+        masked_row_value: float,
+    ) -> Tensor:
+        """Attention in one node, shaped (heads, queries, value depth), in f32.
+
+        The operands are indexed (head, position, element), and `score(raw, head, query, key)` applies any
+        mask. No size may be 0, no depth above `Attention.MAX_DEPTH`, and `dtype` is not f64.
+        """
+        (head, row, column), (position, element) = axes(shape), axes((keys, depth), "r")
+        node = Attention(
+            self._tensor(shape, DType.F32),
+            query(head, row, element),
+            key(head, position, element),
+            value(head, position, column),
+            score(RAW_SCORE, head, row, position),
+            keys,
+            depth,
+            scale,
+            causal_offset,
+            masked_row_value,
+            dtype,
+        )
+        return self._add(node)
+
+    def _reduction(
+        self,
+        kind: type[Reduce],
+        combiner: Combiner,
+        shape: Shape,
+        extents: Shape,
+        dtype: DType,
+        body: ReductionBody,
+    ) -> Tensor:
+        reduced = axes(extents, "r")
+        if not math.prod(shape) * math.prod(extents):
+            return self.map(shape, dtype, lambda _: combiner.identity(dtype))
+        if math.prod(extents) == 1:
+            return self.map(shape, dtype, lambda indices: body(indices, reduced))
+        value = body(axes(shape), reduced)
+        assert value.dtype is dtype.computed, f"a {value.dtype} body for a {dtype} tensor"
+        return self._add(kind(self._tensor(shape, dtype), value, tuple(extents), combiner))
+
+    def _tensor(self, shape: Shape, dtype: DType) -> Tensor:
+        return Tensor(self._new_name(), tuple(shape), dtype)
+
+    def _add(self, node: Node) -> Tensor:
+        self.nodes.append(node)
+        return node.output

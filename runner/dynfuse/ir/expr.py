@@ -1,0 +1,328 @@
+"""Scalar expressions: what one element of a tensor is, in terms of its indices.
+
+An expression's dtype is never f16 or bf16: those are widened when loaded and rounded when stored.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+
+from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.index import Atom, Index, Indices, as_index, flatten, sign_equivalent
+from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.terms import Term, walk
+
+
+class Expr(Term):
+    """Python's arithmetic and bitwise operators build expressions; a number takes its partner's dtype."""
+
+    dtype: DType
+
+    def __add__(self, other: "Operand") -> "Expr":
+        return apply(Primitive.ADD, self, other)
+
+    def __radd__(self, other: float) -> "Expr":
+        return apply(Primitive.ADD, other, self)
+
+    def __sub__(self, other: "Operand") -> "Expr":
+        return apply(Primitive.SUB, self, other)
+
+    def __rsub__(self, other: float) -> "Expr":
+        return apply(Primitive.SUB, other, self)
+
+    def __mul__(self, other: "Operand") -> "Expr":
+        return apply(Primitive.MUL, self, other)
+
+    def __rmul__(self, other: float) -> "Expr":
+        return apply(Primitive.MUL, other, self)
+
+    def __truediv__(self, other: "Operand") -> "Expr":
+        return apply(Primitive.DIV, self, other)
+
+    def __rtruediv__(self, other: float) -> "Expr":
+        return apply(Primitive.DIV, other, self)
+
+    def __neg__(self) -> "Expr":
+        return apply(Primitive.NEG, self)
+
+    def __abs__(self) -> "Expr":
+        return apply(Primitive.ABS, self)
+
+    def __lt__(self, other: "Operand") -> "Expr":
+        return apply(Primitive.LT, self, other)
+
+    def __le__(self, other: "Operand") -> "Expr":
+        return apply(Primitive.LE, self, other)
+
+    def __gt__(self, other: "Operand") -> "Expr":
+        return apply(Primitive.LT, other, self)
+
+    def __ge__(self, other: "Operand") -> "Expr":
+        return apply(Primitive.LE, other, self)
+
+    def __and__(self, other: "Operand") -> "Expr":
+        return apply(Primitive.AND, self, other)
+
+    def __or__(self, other: "Operand") -> "Expr":
+        return apply(Primitive.OR, self, other)
+
+    def __invert__(self) -> "Expr":
+        return apply(Primitive.NOT, self)
+
+
+Operand = Expr | float
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Expr):
+    dtype: DType
+    #: Held as text, which tells -0.0 from 0.0 and makes NaN equal to itself.
+    text: str
+
+    @property
+    def value(self) -> float:
+        return float(self.text) if self.dtype.is_float else int(self.text)
+
+
+def constant(value: float, dtype: DType) -> Expr:
+    dtype = dtype.computed
+    with np.errstate(over="ignore"):
+        return Constant(dtype, repr(float(dtype.numpy.type(value)) if dtype.is_float else int(value)))
+
+
+TRUE = constant(True, DType.BOOL)
+FALSE = constant(False, DType.BOOL)
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol(Expr):
+    """A value that a kernel's template supplies, such as an accumulator."""
+
+    name: str
+    dtype: DType
+    depends_on: frozenset[str]
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return self.depends_on
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A named array in row-major order."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def at(self, indices: Sequence[Index | int], mask: Expr = TRUE) -> Expr:
+        """One element. The indices must be in range wherever `mask` holds."""
+        assert len(indices) == len(self.shape), f"{self} indexed with {indices}"
+        if mask is FALSE or not self.size:
+            return constant(0, self.dtype)
+        return Load(self, tuple(as_index(index) for index in indices), mask)
+
+    def broadcast_at(self, indices: Sequence[Index]) -> Expr:
+        """The element that NumPy's broadcasting pairs with `indices` of a larger shape."""
+        own = indices[len(indices) - len(self.shape) :]
+        return self.at([index if extent > 1 else 0 for index, extent in zip(own, self.shape, strict=True)])
+
+    def padded_at(self, indices: Sequence[Index], fill: Operand) -> Expr:
+        """One element, or `fill` where the indices are out of range."""
+        inside = within(indices, self.shape)
+        return select(inside, self.at(indices, inside), fill)
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """Where the mask is false, memory is not touched and the value is unspecified."""
+
+    tensor: Tensor
+    indices: Indices
+    mask: Expr
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.tensor.dtype.computed
+
+    @cached_property
+    def offset(self) -> Index:
+        return flatten(self.indices, self.tensor.shape)
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return (*self.indices, self.mask)
+
+    def rebuilt(self, children: Sequence[Any]) -> Expr:
+        return self.tensor.at(children[:-1], children[-1])
+
+
+@dataclass(frozen=True, eq=False)
+class IndexValue(Expr):
+    index: Index
+    dtype: DType
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return (self.index,)
+
+    def rebuilt(self, children: Sequence[Any]) -> Expr:
+        return index_value(children[0], self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class NonNegative(Expr):
+    index: Index
+    dtype = DType.BOOL
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return (self.index,)
+
+    def rebuilt(self, children: Sequence[Any]) -> Expr:
+        return non_negative(children[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Expr):
+    primitive: Primitive
+    dtype: DType
+    operands: tuple[Expr, ...]
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return self.operands
+
+    def rebuilt(self, children: Sequence[Any]) -> Expr:
+        return _folded(self.primitive, self.dtype, tuple(children))
+
+
+@dataclass(frozen=True, eq=False)
+class Checked(Expr):
+    """`value`; where `fault` holds, the run is reported as failed with `message`."""
+
+    value: Expr
+    fault: Expr
+    message: str
+    dtype: DType
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return self.value, self.fault
+
+    def rebuilt(self, children: Sequence[Any]) -> Expr:
+        return checked(children[0], children[1], self.message)
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Atom):
+    """An index that comes from data, clamped so that it is always safe to read."""
+
+    value: Expr
+    extent: int
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return (self.value,)
+
+    def rebuilt(self, children: Sequence[Any]) -> Index:
+        return lookup(children[0], self.extent)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return 0, self.extent - 1
+
+    def __repr__(self) -> str:
+        reads = ", ".join(f"{load.tensor.name}[{load.offset}]" for load in loads(self.value))
+        return f"lookup({reads}; {self.extent})"
+
+
+def lookup(value: Expr, extent: int) -> Index:
+    """An integer expression as an index below `extent`."""
+    return as_index(Lookup(value, extent) if extent > 1 else 0)
+
+
+def checked(value: Expr, fault: Expr, message: str) -> Expr:
+    return value if fault is FALSE else Checked(value, fault, message, value.dtype)
+
+
+def index_value(index: Index, dtype: DType = DType.I64) -> Expr:
+    """An index as a number of `dtype`, which must hold it."""
+    return IndexValue(index, dtype.computed) if index.summands else constant(index.constant, dtype)
+
+
+def non_negative(index: Index) -> Expr:
+    if index.low >= 0:
+        return TRUE
+    return FALSE if index.high < 0 else NonNegative(sign_equivalent(index))
+
+
+def within(indices: Sequence[Index], shape: Shape) -> Expr:
+    """Whether `indices` name an element of `shape`. Tests that the bounds decide are left out."""
+    tests = [
+        non_negative(side)
+        for index, extent in zip(indices, shape, strict=True)
+        for side in (index, extent - 1 - index)
+    ]
+    return reduce(Expr.__and__, tests, TRUE) if all(shape) else FALSE
+
+
+def apply(primitive: Primitive, *operands: Operand) -> Expr:
+    """A primitive on operands of one dtype, at least one of which is an expression."""
+    same = _same_dtype(operands)
+    return _folded(primitive, DType.BOOL if primitive.is_predicate else same[0].dtype, same)
+
+
+def select(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
+    branches = _same_dtype((chosen, otherwise))
+    return _folded(Primitive.SELECT, branches[0].dtype, (condition, *branches))
+
+
+def cast(value: Expr, dtype: DType, wrap: bool = False) -> Expr:
+    """Convert, rounding to f16 and bf16 too. Integers saturate unless `wrap`; NaN gives the integer 0."""
+    if dtype.is_half:
+        source = value if value.dtype is DType.F64 else cast(value, DType.F32)
+        rounding = Primitive.ROUND_TO_F16 if dtype is DType.F16 else Primitive.ROUND_TO_BF16
+        return _folded(rounding, DType.F32, (source,))
+    if dtype is value.dtype:
+        return value
+    if dtype is DType.BOOL:
+        return apply(Primitive.NE, value, 0)
+    wraps = wrap and dtype.is_integer and value.dtype.is_integer
+    return _folded(Primitive.WRAP if wraps else Primitive.CONVERT, dtype, (value,))
+
+
+def loads(*roots: Term) -> list[Load]:
+    return [term for term in walk(roots) if isinstance(term, Load)]
+
+
+def _same_dtype(operands: Sequence[Operand]) -> tuple[Expr, ...]:
+    (dtype,) = {operand.dtype for operand in operands if isinstance(operand, Expr)}
+    return tuple(operand if isinstance(operand, Expr) else constant(operand, dtype) for operand in operands)
+
+
+def _folded(primitive: Primitive, dtype: DType, operands: tuple[Expr, ...]) -> Expr:
+    """Fold the logic of masks, which bounds often decide. Arithmetic is left to the device's compiler."""
+    first, last = operands[0], operands[-1]
+    if primitive is Primitive.SELECT and isinstance(first, Constant):
+        return operands[1] if first is TRUE else last
+    if primitive is Primitive.NOT and first in (TRUE, FALSE):
+        return FALSE if first is TRUE else TRUE
+    if dtype is DType.BOOL and primitive in (Primitive.AND, Primitive.OR):
+        neutral = TRUE if primitive is Primitive.AND else FALSE
+        for one, other in ((first, last), (last, first)):
+            if isinstance(one, Constant) or one is other:
+                return other if one is neutral else one
+    return Apply(primitive, dtype, operands)

@@ -1,0 +1,136 @@
+"""The few kinds of node that every operator lowers to.
+
+A node defines one tensor by expressions over index variables: `i0`, `i1`, ... run over the tensor's
+axes, and `r0`, `r1`, ... over whatever the node sums or searches.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import StrEnum, auto
+from functools import cached_property
+from typing import ClassVar, Self
+
+from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.expr import Expr, Load, Symbol, Tensor, apply, constant, loads
+from dynfuse.ir.index import Indices, variable
+from dynfuse.ir.primitives import Primitive
+
+
+def axis_names(rank: int, prefix: str = "i") -> list[str]:
+    return [f"{prefix}{axis}" for axis in range(rank)]
+
+
+def axes(shape: Shape, prefix: str = "i") -> Indices:
+    return tuple(map(variable, axis_names(len(shape), prefix), shape))
+
+
+class Combiner(StrEnum):
+    SUM = auto()
+    PROD = auto()
+    MAX = auto()
+    MIN = auto()
+
+    def identity(self, dtype: DType) -> Expr:
+        values = {Combiner.SUM: 0, Combiner.PROD: 1, Combiner.MAX: dtype.lowest, Combiner.MIN: dtype.highest}
+        return constant(values[self], dtype)
+
+    def combine(self, left: Expr, right: Expr) -> Expr:
+        if left.dtype is DType.BOOL:
+            return left | right if self in (Combiner.SUM, Combiner.MAX) else left & right
+        return apply(_COMBINING_PRIMITIVES[self], left, right)
+
+
+_COMBINING_PRIMITIVES = {
+    Combiner.SUM: Primitive.ADD,
+    Combiner.PROD: Primitive.MUL,
+    Combiner.MAX: Primitive.MAX,
+    Combiner.MIN: Primitive.MIN,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    output: Tensor
+
+    #: The fields that hold expressions.
+    expression_fields: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [getattr(self, field) for field in self.expression_fields]
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads(*self.expressions)
+
+    def transformed(self, change: Callable[[Expr], Expr]) -> Self:
+        return replace(self, **{field: change(getattr(self, field)) for field in self.expression_fields})  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Node):
+    """output[i] = body(i). A view is a map whose body only loads."""
+
+    body: Expr
+
+    expression_fields = ("body",)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Node):
+    """output[i] = body(i, r), combined over every r in `extents`."""
+
+    body: Expr
+    extents: Shape
+    combiner: Combiner
+
+    expression_fields = ("body",)
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Reduce):
+    """A short reduction whose neighbouring results read the same elements: pooling, direct convolution."""
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction(Node):
+    """output[i0, i1, i2] = the sum over r0 < depth of left(i0, i1, r0) * right(i0, i2, r0)."""
+
+    left: Expr
+    right: Expr
+    depth: int
+    #: The type that the operands may be rounded to before they are multiplied.
+    operand_dtype: DType
+
+    expression_fields = ("left", "right")
+
+
+#: The scaled product of one query and one key, in an attention's `score`.
+RAW_SCORE = Symbol("score", DType.F32, frozenset())
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Node):
+    """output[i0, i1, i2] = the sum over r0 < keys of softmax(score)(i0, i1, r0) * value(i0, r0, i2).
+
+    i0 counts heads over the whole batch and i1 queries. RAW_SCORE is `scale` times the sum over
+    r1 < depth of query(i0, i1, r1) * key(i0, r0, r1).
+    """
+
+    query: Expr
+    key: Expr
+    value: Expr
+    score: Expr
+    keys: int
+    depth: int
+    scale: float
+    #: Query i sees the keys up to i + causal_offset; None if it sees them all.
+    causal_offset: int | None
+    #: The result for a query whose scores are all -inf: 0 or NaN.
+    masked_row_value: float
+    operand_dtype: DType
+
+    expression_fields = ("query", "key", "value", "score")
+
+    #: The longest query and value that the kernels hold in registers.
+    MAX_DEPTH: ClassVar[int] = 256

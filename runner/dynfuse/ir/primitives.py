@@ -1,0 +1,82 @@
+"""The scalar operations that expressions are made of."""
+
+from enum import StrEnum, auto
+
+
+class Primitive(StrEnum):
+    """Each follows NumPy: integers wrap at their own width, and NaN passes through MIN and MAX."""
+
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    #: a * b + c, rounded once. Nothing else is ever contracted.
+    FMA = auto()
+    #: Floats only, and correctly rounded where the device offers that, as SQRT is.
+    DIV = auto()
+    #: An integer divisor of zero gives 0, for MOD too.
+    FLOOR_DIV = auto()
+    MOD = auto()
+    #: A negative integer exponent gives the truncated quotient: 0 unless the base is 1 or -1.
+    POW = auto()
+    MIN = auto()
+    MAX = auto()
+    NEG = auto()
+    ABS = auto()
+
+    EQ = auto()
+    NE = auto()
+    LT = auto()
+    LE = auto()
+
+    #: Logical on bool, bitwise on integers.
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    NOT = auto()
+    #: A count that is negative or not below the width shifts every bit out.
+    SHIFT_LEFT = auto()
+    SHIFT_RIGHT = auto()
+
+    #: Built by `select` and `cast`.
+    SELECT = auto()
+    CONVERT = auto()
+    WRAP = auto()
+    ROUND_TO_F16 = auto()
+    ROUND_TO_BF16 = auto()
+
+    #: For floats: the OpenCL functions of the same names.
+    ACOS = auto()
+    ACOSH = auto()
+    ASIN = auto()
+    ASINH = auto()
+    ATAN = auto()
+    ATANH = auto()
+    CEIL = auto()
+    COPYSIGN = auto()
+    COS = auto()
+    COSH = auto()
+    ERF = auto()
+    ERFC = auto()
+    EXP = auto()
+    EXPM1 = auto()
+    FLOOR = auto()
+    FMOD = auto()
+    LOG = auto()
+    LOG1P = auto()
+    RINT = auto()
+    RSQRT = auto()
+    SIN = auto()
+    SINH = auto()
+    SQRT = auto()
+    TAN = auto()
+    TANH = auto()
+    TRUNC = auto()
+
+    #: For use inside built-in operators. In f32 they are good to a few units in the last place and may
+    #: flush subnormal operands and results to zero; infinities and NaN behave. In f64 they are accurate.
+    FAST_EXP2 = auto()
+    FAST_RECIPROCAL = auto()
+
+    @property
+    def is_predicate(self) -> bool:
+        return self in (Primitive.EQ, Primitive.NE, Primitive.LT, Primitive.LE)

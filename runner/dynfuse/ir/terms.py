@@ -1,0 +1,72 @@
+"""What indices and expressions share: interning, and traversal without recursion."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+
+class _Interning(type):
+    """Equal arguments give the same object, so comparing and hashing terms takes constant time."""
+
+    _instances: "weakref.WeakValueDictionary[tuple[Any, ...], Any]" = weakref.WeakValueDictionary()
+    _lock = threading.RLock()
+
+    def __call__(cls, *fields: Any) -> Any:
+        key = (cls, *fields)
+        with cls._lock:
+            term = cls._instances.get(key)
+            if term is None:
+                term = cls._instances[key] = super().__call__(*fields)
+                term.variables  # noqa: B018 - cached while the children's are, so it never recurses
+            return term
+
+
+class Term(metaclass=_Interning):
+    """An immutable node of an index or of a scalar expression."""
+
+    @property
+    def children(self) -> Sequence["Term"]:
+        return ()
+
+    def rebuilt(self, children: Sequence[Any]) -> "Term":
+        """This term over other children, simplified."""
+        return self
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The names of the index variables that the value depends on."""
+        return frozenset().union(*(child.variables for child in self.children))
+
+
+TermT = TypeVar("TermT", bound=Term)
+
+
+def walk(roots: Iterable[Term], enter: Callable[[Term], bool] = lambda term: True) -> Iterator[Term]:
+    """Each distinct term once, children first. The children of a term that `enter` refuses are skipped."""
+    seen: set[Term] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        term, is_expanded = stack.pop()
+        if is_expanded:
+            yield term
+        elif term not in seen:
+            seen.add(term)
+            stack.append((term, True))
+            if enter(term):
+                stack.extend((child, False) for child in reversed(term.children))
+
+
+def rewrite(
+    root: TermT,
+    replace: Callable[[Term], Term],
+    enter: Callable[[Term], bool] = lambda term: True,
+) -> TermT:
+    """Rebuild `root` from the leaves up, passing every rebuilt term through `replace`."""
+    done: dict[Term, Term] = {}
+    for term in walk([root], enter):
+        children = [done.get(child, child) for child in term.children]
+        is_changed = any(new is not old for new, old in zip(children, term.children, strict=True))
+        done[term] = replace(term.rebuilt(children) if is_changed else term)
+    return cast(TermT, done[root])

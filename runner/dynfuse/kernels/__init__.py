@@ -1,0 +1,1 @@
+"""Groups, a target and a configuration become launches of OpenCL C."""

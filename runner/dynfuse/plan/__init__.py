@@ -1,0 +1,1 @@
+"""Kernels in order, with the memory that they use."""

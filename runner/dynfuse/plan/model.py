@@ -1,0 +1,111 @@
+"""A plan: everything that a device needs to run a graph, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+from dynfuse.graph.model import Stage
+from dynfuse.ir.expr import Tensor
+from dynfuse.kernels.code import Configuration, Launch
+from dynfuse.target import Target
+
+
+class Lifetime(StrEnum):
+    """Who owns a buffer, and for how long. The first three are core memory and the rest auxiliary."""
+
+    INPUT = auto()
+    CONSTANT = auto()
+    OUTPUT = auto()
+    #: Written and read within one run, in a pooled slot.
+    TEMPORARY = auto()
+    #: Written and read within the prepare stage, in a pooled slot that is freed afterwards.
+    PREPARE_ONLY = auto()
+    #: Written by the prepare stage, and read by every run or returned as an output.
+    PERSISTENT = auto()
+    #: Counters and fault flags: one for each binding, zeroed before its first run.
+    STATE = auto()
+
+    @property
+    def is_core(self) -> bool:
+        return self in (Lifetime.INPUT, Lifetime.CONSTANT, Lifetime.OUTPUT)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    tensor: Tensor
+    lifetime: Lifetime
+    #: Positions in `Plan.kernels` of the first and the last kernel to use it; None if none does.
+    span: tuple[int, int] | None
+    #: For pooled buffers, the position in `Plan.slots[stage]`.
+    slot: int | None = None
+    #: Persistent buffers with equal keys hold equal bytes, in every plan over the same constants.
+    content_key: str | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A configuration for a kernel, and where it came from: default, tuned, cache, file or lock."""
+
+    configuration: Configuration
+    origin: str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    stage: Stage
+    #: The names of the graph's operations that it computes, wholly or in part.
+    operators: tuple[str, ...]
+    #: The family and the way it runs, in a few words: "contraction wgmma 128x256x64".
+    schedule: str
+    #: Why it is not part of the kernels that it reads from, one sentence for each.
+    boundaries: tuple[str, ...]
+    #: One OpenCL program with no user's names in it, so that identical layers build once.
+    source: str
+    #: The same program for people, with the spec's names.
+    readable_source: str
+    #: Run in order; every entry point takes `arguments`.
+    launches: tuple[Launch, ...]
+    #: Buffer names. No argument is empty.
+    arguments: tuple[str, ...]
+    #: The arguments that hold its results, scratch memory aside.
+    results: tuple[str, ...]
+    #: A STATE buffer of one i32 per entry of `faults`; the kernel sets those that happen to 1.
+    fault_buffer: str | None
+    faults: tuple[str, ...]
+    bytes_moved: int
+    flops: int
+    #: Names the computation on this target, whatever its configuration. Identical layers share it.
+    key: str
+    choice: Choice
+    #: The configurations worth timing, the default first.
+    candidates: tuple[Configuration, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    #: The prepare stage's, then the run stage's.
+    kernels: tuple[Kernel, ...]
+    #: By name: the graph's inputs, constants and outputs, empty ones too, and every kernel's arguments.
+    buffers: Mapping[str, Buffer]
+    #: The size in bytes of each pooled allocation.
+    slots: Mapping[Stage, tuple[int, ...]]
+    #: Each is an OUTPUT buffer, or a PERSISTENT one if the prepare stage computes it.
+    outputs: tuple[str, ...]
+    #: For the user: a stale configuration that was replaced by the default, and the like.
+    warnings: tuple[str, ...] = ()
+
+    def stage_kernels(self, stage: Stage) -> list[Kernel]:
+        return [kernel for kernel in self.kernels if kernel.stage is stage]
+
+    @property
+    def core_bytes(self) -> int:
+        return sum(buffer.tensor.nbytes for buffer in self.buffers.values() if buffer.lifetime.is_core)
+
+    @property
+    def auxiliary_bytes(self) -> int:
+        """What stays allocated between runs, beside core memory."""
+        kept = (Lifetime.PERSISTENT, Lifetime.STATE)
+        unpooled = sum(buffer.tensor.nbytes for buffer in self.buffers.values() if buffer.lifetime in kept)
+        return unpooled + sum(self.slots[Stage.RUN])

@@ -1,0 +1,52 @@
+"""A device's abilities as plain data, so that a plan needs no device."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class TargetName(StrEnum):
+    PORTABLE = "portable"
+    MMA = "mma"
+    WGMMA = "wgmma"
+    CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: TargetName
+    compute_units: int
+    max_work_group: int
+    #: Bytes of local memory that a kernel may declare.
+    local_memory: int
+    #: Buffers that one kernel may take.
+    max_arguments: int = 128
+    has_f64: bool = True
+    #: Floats in one of the CPU's vector registers.
+    native_floats: int = 8
+    #: PTX instructions are replaced by their plain OpenCL C twins, so `mma` runs on any device.
+    emulated: bool = False
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.name is TargetName.CPU
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return self.name in (TargetName.MMA, TargetName.WGMMA)
+
+    @property
+    def has_ptx(self) -> bool:
+        return self.has_tensor_cores and not self.emulated
+
+
+def typical_target(name: TargetName) -> Target:
+    """The abilities assumed when a plan is made without a device."""
+    match name:
+        case TargetName.PORTABLE:
+            return Target(name, compute_units=32, max_work_group=256, local_memory=32 * 1024)
+        case TargetName.MMA:
+            return Target(name, compute_units=108, max_work_group=1024, local_memory=99 * 1024)
+        case TargetName.WGMMA:
+            return Target(name, compute_units=132, max_work_group=1024, local_memory=226 * 1024)
+        case TargetName.CPU:
+            return Target(name, compute_units=8, max_work_group=256, local_memory=32 * 1024)
