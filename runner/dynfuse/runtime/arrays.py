@@ -1,0 +1,62 @@
+"""Checks the arrays that a caller binds."""
+
+from typing import Any, TypeAlias, cast
+
+import pyopencl as cl
+import pyopencl.array
+
+from dynfuse.errors import SpecError
+from dynfuse.ir.dtypes import Array
+from dynfuse.ir.expr import Tensor
+from dynfuse.runtime.failures import reporting
+
+DeviceArray: TypeAlias = pyopencl.array.Array
+
+
+def check_array(tensor: Tensor, array: Array | DeviceArray) -> None:
+    if tuple(array.shape) != tensor.shape:
+        raise SpecError(
+            f"'{tensor.name}' has shape {list(tensor.shape)}, but its array has {list(array.shape)}"
+        )
+    if array.dtype != tensor.dtype.numpy:
+        raise SpecError(f"'{tensor.name}' is {tensor.dtype}, but its array is {array.dtype}")
+
+
+def buffer_in_place(tensor: Tensor, array: DeviceArray, queue: cl.CommandQueue) -> cl.Buffer:
+    """The memory of a device array that is not empty, as a buffer that starts at its first element."""
+    subject = f"the device array for '{tensor.name}'"
+    data = cast(cl.Buffer, array.base_data)
+    if not isinstance(array.base_data, cl.MemoryObjectHolder):
+        raise SpecError(f"{subject} must be held in an OpenCL buffer")
+    if data.context != queue.context:
+        raise SpecError(f"{subject} belongs to another context; create it on the pipeline's queue")
+    if not array.flags.c_contiguous:
+        raise SpecError(f"{subject} must be C-contiguous")
+    if array.offset + tensor.nbytes > data.size:
+        raise SpecError(f"{subject} is larger than its buffer")
+    with reporting(f"use {subject}"):
+        if array.queue != queue:
+            array.finish()
+        if not array.offset:
+            return data
+        parent, start, _ = _extent(array)
+        alignment = queue.device.mem_base_addr_align // 8
+        if start % alignment:
+            raise SpecError(f"{subject} must start at a multiple of {alignment} bytes in its buffer; copy it")
+        # pyopencl's pooled buffers lack this method.
+        whole = cast(cl.Buffer, cl.Buffer.from_int_ptr(parent))
+        return whole.get_sub_region(start, tensor.nbytes)
+
+
+def overlap(first: DeviceArray, second: DeviceArray) -> bool:
+    if not (first.size and second.size):
+        return False
+    (parent, start, end), (other_parent, other_start, other_end) = _extent(first), _extent(second)
+    return parent == other_parent and start < other_end and other_start < end
+
+
+def _extent(array: DeviceArray) -> tuple[int, int, int]:
+    """The allocation that an array lies in, and its range of bytes there."""
+    data: Any = array.base_data
+    start = data.offset + array.offset
+    return (data.associated_memobject or data).int_ptr, start, start + array.nbytes

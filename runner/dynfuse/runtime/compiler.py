@@ -1,0 +1,102 @@
+"""Calls the driver's compiler.
+
+This file is also the script that build workers run. It imports nothing of dynfuse, so that they start fast.
+"""
+
+import os
+import pickle
+import re
+from typing import Any, TypeAlias
+
+import pyopencl as cl
+
+# pyopencl.Program would add a cache of its own, options from the environment, and a warning for any log.
+Program: TypeAlias = cl._cl._Program
+#: Finds a device from any process: its platform's name and version, its name, and its place in the platform.
+Address: TypeAlias = tuple[str, str, str, int]
+
+
+class BuildError(Exception):
+    """Holds the compiler's log."""
+
+
+def addressed_devices() -> dict[Address, cl.Device]:
+    """Every device once, though a platform may be listed twice."""
+    devices: dict[Address, cl.Device] = {}
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:  # OpenCL reports an empty list as an error.
+        return devices
+    for platform in platforms:
+        for position, device in enumerate(platform.get_devices()):
+            devices.setdefault((platform.name, platform.version, device.name, position), device)
+    return devices
+
+
+def from_source(
+    context: cl.Context, source: str, options: str, hopper_mark: str
+) -> tuple[Program, bytes | None]:
+    """The built program and, where it took a second build, the binary that it was built from."""
+    program = _built(Program(context, source), context, options)
+    if hopper_mark not in source:
+        return program, None
+    binary = for_hopper(binary_of(program), hopper_mark)
+    return from_binary(context, binary, options), binary
+
+
+def from_binary(context: cl.Context, binary: bytes, options: str) -> Program:
+    try:
+        program = Program(context, context.devices, [binary])
+    except cl.Error as error:
+        raise BuildError(str(error)) from error
+    return _built(program, context, options)
+
+
+def binary_of(program: Program) -> bytes:
+    binaries: Any = program.get_info(cl.program_info.BINARIES)
+    return bytes(binaries[0])
+
+
+def for_hopper(ptx: bytes, mark: str) -> bytes:
+    """Retarget PTX to sm_90a, which no build option selects, and uncomment the instructions that need it."""
+    retargeted, count = re.subn(rb"\.target\s+sm_90a?\b", b".target sm_90a", ptx)
+    if not count:
+        raise BuildError("the program needs sm_90a, but the driver did not compile it to PTX for sm_90")
+    return retargeted.replace(mark.encode(), b"")
+
+
+def _built(program: Program, context: cl.Context, options: str) -> Program:
+    try:
+        program._build(options=options.encode(), devices=context.devices)
+    except cl.Error as error:
+        log = str(program.get_build_info(context.devices[0], cl.program_build_info.LOG))
+        raise BuildError(log.strip() or str(error)) from error
+    return program
+
+
+def _serve() -> None:
+    """Answer each source on standard input with its binary, or with the log of its failure."""
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever the driver prints must not end up among the replies.
+
+    def reply(message: bytes | str | None) -> None:
+        pickle.dump(message, replies)
+        replies.flush()
+
+    address, options, hopper_mark = pickle.load(requests)
+    context = cl.Context([addressed_devices()[address]])
+    reply(None)
+    while requests.peek(1):
+        try:
+            program, binary = from_source(context, pickle.load(requests), options, hopper_mark)
+            if binary is None:
+                # NVIDIA's binary is PTX. Loading it once leaves the machine code in the driver's own cache.
+                binary = binary_of(program)
+                from_binary(context, binary, options)
+            reply(binary)
+        except BuildError as error:
+            reply(str(error))
+
+
+if __name__ == "__main__":
+    _serve()

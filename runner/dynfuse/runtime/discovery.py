@@ -1,0 +1,87 @@
+"""Finds the OpenCL devices."""
+
+import functools
+import importlib.metadata
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import pyopencl as cl
+
+from dynfuse.runtime.compiler import Address, addressed_devices
+from dynfuse.runtime.failures import reporting
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    type: Literal["gpu", "cpu"]
+    platform: str
+    driver: str
+    #: In bytes.
+    memory: int
+    compute_units: int
+    address: Address = field(repr=False)
+    handle: cl.Device = field(repr=False, compare=False)
+
+    @property
+    def identity(self) -> str:
+        """What a cached program or measurement is valid for."""
+        return f"{self.name}; {self.address[0]} {self.address[1]}; {self.driver}; {self.compute_units} units"
+
+    @property
+    def is_pocl(self) -> bool:
+        return self.platform == "Portable Computing Language"
+
+    @property
+    def compute_capability(self) -> tuple[int, int] | None:
+        """Only NVIDIA's own driver has one."""
+        if self.is_pocl or "cl_nv_device_attribute_query" not in self.handle.extensions:
+            return None
+        return self.handle.compute_capability_major_nv, self.handle.compute_capability_minor_nv
+
+
+def list_devices() -> list[DeviceInfo]:
+    """Every GPU and CPU device once, the best first. A device's index is its position here."""
+    _register_intel_runtime()
+    with reporting("list its properties"):
+        devices = [
+            _describe(address, handle)
+            for address, handle in addressed_devices().items()
+            if handle.type & (cl.device_type.GPU | cl.device_type.CPU) and handle.available
+        ]
+        return sorted(devices, key=_rank)
+
+
+def _describe(address: Address, handle: cl.Device) -> DeviceInfo:
+    return DeviceInfo(
+        name=handle.name.strip(),
+        # A simulator claims every type.
+        type="cpu" if handle.type & cl.device_type.CPU else "gpu",
+        platform=handle.platform.name.strip(),
+        driver=handle.driver_version.strip(),
+        memory=handle.global_mem_size,
+        compute_units=handle.max_compute_units,
+        address=address,
+        handle=handle,
+    )
+
+
+def _rank(device: DeviceInfo) -> tuple[bool, bool, bool, int]:
+    """GPUs before CPUs, a maker's own driver before PoCL, and cards before integrated GPUs."""
+    integrated = bool(device.handle.host_unified_memory)
+    return device.type == "cpu", device.is_pocl, integrated, -device.compute_units
+
+
+@functools.cache
+def _register_intel_runtime() -> None:
+    """The `cpu` extra's own .icd file holds a placeholder, so the loader is given the library's path."""
+    try:
+        files = importlib.metadata.files("intel-opencl-rt") or []
+    except importlib.metadata.PackageNotFoundError:
+        return
+    wanted = ("libintelocl.so", "intelocl64.dll")
+    libraries = [str(Path(file.locate()).resolve()) for file in files if file.name in wanted]
+    known = filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep))
+    os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(dict.fromkeys([*known, *libraries]))

@@ -1,0 +1,70 @@
+"""Kernels with known answers. A driver can build and run a kernel, report nothing, and still be wrong."""
+
+import numpy as np
+
+from dynfuse.errors import DeviceError
+from dynfuse.ir.dtypes import Array
+from dynfuse.kernels.code import HOPPER_MARK, Launch
+from dynfuse.runtime.probe import Prober, probe_source
+from dynfuse.target import TargetName
+
+#: The rows, columns and depth of the product in probes/product.cl, and the work-items that compute it.
+PRODUCT_SHAPE = (64, 128, 64)
+PRODUCT_WORK_ITEMS = 128
+
+
+def check_arithmetic(prober: Prober) -> None:
+    values = np.arange(8, dtype=np.int32)
+    got = prober.result(
+        probe_source("square"), Launch("square", values.size, 1), [values], np.zeros_like(values)
+    )
+    _expect(got, values * values + 1)
+
+
+def likely_local_memory(capability: tuple[int, int]) -> list[int]:
+    """The bytes that a work-group may have on NVIDIA cards since sm_80, the likeliest first."""
+    if capability[0] in (9, 10, 11):
+        return [226 << 10, 163 << 10, 99 << 10]
+    return [163 << 10, 99 << 10] if capability in ((8, 0), (8, 7)) else [99 << 10]
+
+
+def check_local_memory(prober: Prober, nbytes: int) -> None:
+    values = np.arange(nbytes // 4, dtype=np.uint32)
+    source = probe_source("reverse", WORDS=values.size)
+    _expect(
+        prober.result(source, Launch("reverse_words", 1, 256), [values], np.zeros_like(values)), values[::-1]
+    )
+
+
+def product_source(target: TargetName, rounds: int) -> str:
+    if target is TargetName.MMA:
+        return probe_source("product", ROUNDS=rounds)
+    count = PRODUCT_SHAPE[1] // 2
+    return probe_source(
+        "product",
+        ROUNDS=rounds,
+        HOPPER=f'"{HOPPER_MARK}"',
+        SUM_REGISTERS='"{' + ",".join(f"%{index}" for index in range(count)) + '}"',
+        SUM_OPERANDS=",".join(f'"+f"(sums[{index}])' for index in range(count)),
+    )
+
+
+def product_operands() -> tuple[Array, Array]:
+    """Small integers, whose products and sums are exact."""
+    rows, columns, depth = PRODUCT_SHAPE
+    values = np.random.default_rng(0).integers(-4, 5, (rows + columns, depth)).astype(np.float16)
+    return values[:rows], values[rows:]
+
+
+def check_product(prober: Prober, target: TargetName) -> None:
+    left, right = product_operands()
+    wanted = left.astype(np.float32) @ right.astype(np.float32).T
+    launch = Launch("product", 1, PRODUCT_WORK_ITEMS)
+    _expect(
+        prober.result(product_source(target, 1), launch, [left, right], np.full_like(wanted, np.nan)), wanted
+    )
+
+
+def _expect(got: Array, wanted: Array) -> None:
+    if wrong := np.count_nonzero(got != wanted):
+        raise DeviceError(f"a kernel with a known answer got {wrong} of {wanted.size} values wrong")

@@ -1,0 +1,7 @@
+"""Chooses kernel configurations: pinned ones first, then remembered ones, then by measuring."""
+
+from dynfuse.tuning.choose import choose_plan
+from dynfuse.tuning.files import read_tuning, write_tuning
+from dynfuse.tuning.search import Trial, Tuning, candidate_sources, search
+
+__all__ = ["Trial", "Tuning", "candidate_sources", "choose_plan", "read_tuning", "search", "write_tuning"]

@@ -1,0 +1,55 @@
+"""The plan to run, given what is pinned, what is remembered and whether to search."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from dynfuse.ir.dtypes import Array
+from dynfuse.plan.model import Choice, Kernel, Plan
+from dynfuse.runtime import ConstantStore, Device, DeviceArray, DiskCache, Progress
+from dynfuse.tuning.search import Planning, search, tunable_kernels
+
+
+def choose_plan(
+    planner: Planning,
+    device: Device,
+    constants: ConstantStore,
+    load_inputs: Callable[[], Mapping[str, Array | DeviceArray]],
+    tune: bool,
+    pinned: Mapping[str, Choice],
+    progress: Progress | None = None,
+) -> Plan:
+    """With `tune`, the kernels that are neither pinned nor remembered are searched, and then remembered."""
+    cache = DiskCache("tuning", device.info.identity)
+    default_plan = planner.plan({})
+    choices = dict(pinned)
+    unknown: dict[str, Kernel] = {}
+    for key, kernel in tunable_kernels(default_plan).items():
+        if key in pinned:
+            continue
+        if remembered := cache.read(_cache_key(kernel)):
+            choices[key] = Choice(json.loads(remembered), "cache")
+        else:
+            unknown[key] = kernel
+    if not (tune and unknown):
+        return planner.plan(choices) if choices else default_plan
+
+    device.check_fits(default_plan)
+    skipped = []
+    for key, tuning in search(planner, device, constants, load_inputs(), choices, progress).items():
+        choices[key] = Choice(tuning.best.configuration, "tuned")
+        cache.write(_cache_key(unknown[key]), json.dumps(dict(tuning.best.configuration)).encode())
+        skipped += [
+            f"tuning skipped {trial.schedule} for kernel '{tuning.kernel}': {trial.problem}"
+            for trial in tuning.trials
+            if trial.problem
+        ]
+    plan = planner.plan(choices)
+    return replace(plan, warnings=(*plan.warnings, *skipped))
+
+
+def _cache_key(default: Kernel) -> str:
+    """A search is out of date once a release changes the kernel's code or its candidates."""
+    return json.dumps(
+        [default.key, default.source, [dict(each) for each in default.candidates]], sort_keys=True
+    )

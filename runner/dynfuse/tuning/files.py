@@ -1,0 +1,49 @@
+"""Tunings saved for use on other machines."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, StrictInt, ValidationError
+
+from dynfuse.errors import Location, SpecError
+from dynfuse.plan.model import Choice
+
+
+class _TuningFile(BaseModel, extra="forbid"):
+    format: Literal[1]
+    #: Where it was measured, for people.
+    device: str = ""
+    kernels: dict[str, dict[str, StrictInt]]
+
+
+def write_tuning(path: Path, choices: Mapping[str, Choice], device: str = "") -> None:
+    """Save choices by kernel key, one to a line so that a change reads well as a diff."""
+    lines = ",\n".join(
+        f"    {json.dumps(key)}: {json.dumps(dict(choices[key].configuration), sort_keys=True)}"
+        for key in sorted(choices)
+    )
+    text = f'{{\n  "format": 1,\n  "device": {json.dumps(device)},\n  "kernels": {{\n{lines}\n  }}\n}}\n'
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        raise SpecError(f"can't write the tuning: {error.strerror}", Location(str(path))) from error
+
+
+def read_tuning(path: Path) -> Mapping[str, Choice]:
+    location = Location(str(path))
+    try:
+        kernels = _TuningFile.model_validate(json.loads(path.read_bytes())).kernels
+    except OSError as error:
+        raise SpecError(f"can't read the tuning: {error.strerror}", location) from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the file"
+        raise SpecError(f"not a tuning that this version reads: {place}: {first['msg']}", location) from error
+    except ValueError as error:
+        raise SpecError(f"the tuning is not JSON: {error}", location) from error
+    return {key: Choice(configuration, "file") for key, configuration in kernels.items()}
