@@ -1,6 +1,6 @@
 """The typed, acyclic, staged graph of operators that a spec describes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
@@ -33,6 +33,13 @@ class Operation:
     outputs: tuple[str, ...]
     stage: Stage
     location: Location | None = None
+    #: The names of the spec's other operations that a rewrite absorbed into this one.
+    replaces: tuple[str, ...] = ()
+
+    @property
+    def reads(self) -> list[str]:
+        """The inputs that are tensors."""
+        return [operand for operand in self.inputs if isinstance(operand, str)]
 
 
 @dataclass(frozen=True)
@@ -48,3 +55,12 @@ class Graph:
     outputs: tuple[str, ...]
     #: Stored, with nothing fused across them.
     materialized: frozenset[str] = frozenset()
+
+    def operations_for(self, names: Iterable[str]) -> list[Operation]:
+        """The operations that these tensors depend on, in order."""
+        needed, operations = set(names), []
+        for operation in reversed(self.operations):
+            if not needed.isdisjoint(operation.outputs):
+                needed.update(operation.reads)
+                operations.append(operation)
+        return operations[::-1]

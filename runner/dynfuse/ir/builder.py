@@ -20,6 +20,8 @@ class NodeBuilder:
         self.has_tensor_cores = has_tensor_cores
         #: Tensors that the lowering wants in memory, because reading them in place would be slow.
         self.staged: set[Tensor] = set()
+        #: The value of each operand that is a literal number.
+        self.numbers: dict[Tensor, float] = {}
         self._new_name = new_name
 
     def map(self, shape: Shape, dtype: DType, body: Callable[[Indices], Expr]) -> Tensor:

@@ -1,0 +1,55 @@
+"""The rules that all operators' operands follow: their count, their dtypes, and the dtypes of numbers."""
+
+from collections.abc import Sequence
+
+from dynfuse.errors import SpecError
+from dynfuse.graph.model import Number
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import Tensor
+from dynfuse.ops import Operator
+from dynfuse.ops.base import default_dtype
+from dynfuse.ops.rules import held, require
+
+
+def typed_operands(operator: Operator, given: Sequence[Tensor | float]) -> list[Tensor | Number]:
+    """Check the operands, and give each number its dtype."""
+    roles = operator.operand_names(len(given))
+    if roles is None:
+        raise SpecError(f"expected the inputs {operator.signature()}, but got {len(given)}")
+    pairs = list(zip(roles, given, strict=True))
+    shared = _shared_dtype(operator, [operand for role, operand in pairs if role not in operator.independent])
+    typed: list[Tensor | Number] = []
+    for role, operand in pairs:
+        own = operator.independent.get(role)
+        if not isinstance(operand, Tensor):
+            dtype = shared if own is None else default_dtype([operand], own)
+            typed.append(Number(held(operand, dtype), dtype))
+        elif own is None or operand.dtype in own.members:
+            typed.append(operand)
+        else:
+            raise SpecError(
+                f"{role} must be {own.description}, but {_described(operand)}; convert it with cast"
+            )
+    return typed
+
+
+def _shared_dtype(operator: Operator, operands: Sequence[Tensor | float]) -> DType:
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    if not tensors:
+        return operator.dtype_of_numbers([number for number in operands if not isinstance(number, Tensor)])
+    first = tensors[0]
+    for other in tensors:
+        require(
+            other.dtype is first.dtype,
+            f"the inputs must share a dtype, but {_described(first)} and {_described(other)}; "
+            f"convert one, as in cast(x, to={first.dtype})",
+        )
+    require(
+        first.dtype in operator.accepts.members,
+        f"needs {operator.accepts.description}, but {_described(first)}; {operator.dtype_hint}",
+    )
+    return first.dtype
+
+
+def _described(tensor: Tensor) -> str:
+    return f"'{tensor.name}' is {tensor.dtype}"

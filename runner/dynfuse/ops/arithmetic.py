@@ -1,0 +1,196 @@
+"""Arithmetic
+
+Operands broadcast as in NumPy, on either side. Integers wrap at their own width.
+"""
+
+import math
+
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array
+from dynfuse.ir.expr import Expr, Tensor, apply, constant, select
+from dynfuse.ir.nodes import Combiner
+from dynfuse.ir.primitives import Primitive
+from dynfuse.ops.base import ANY_DTYPE, NUMBERS
+from dynfuse.ops.elementwise import Binary, Elementwise
+
+
+class Add(Binary):
+    """`a + b`. On bool it is logical or."""
+
+    name = "add"
+    accepts = ANY_DTYPE
+    ufunc = np.add
+
+    def element(self, a: Expr, b: Expr) -> Expr:
+        return Combiner.SUM.combine(a, b)
+
+
+class Sub(Binary):
+    """`a - b`."""
+
+    name = "sub"
+    accepts = NUMBERS
+    ufunc = np.subtract
+    primitive = Primitive.SUB
+
+
+class Mul(Binary):
+    """`a * b`. On bool it is logical and."""
+
+    name = "mul"
+    accepts = ANY_DTYPE
+    ufunc = np.multiply
+
+    def element(self, a: Expr, b: Expr) -> Expr:
+        return Combiner.PROD.combine(a, b)
+
+
+class Div(Binary):
+    """`a / b`, correctly rounded where the device offers that."""
+
+    name = "div"
+    dtype_hint = "use floor_div (//), or cast to a float dtype"
+    ufunc = np.divide
+    primitive = Primitive.DIV
+
+
+class FloorDiv(Binary):
+    """`a // b`: the quotient, rounded down. An integer divisor of 0 gives 0."""
+
+    name = "floor_div"
+    accepts = NUMBERS
+    ufunc = np.floor_divide
+    primitive = Primitive.FLOOR_DIV
+
+
+class Mod(Binary):
+    """`a % b`: the remainder, with the sign of `b`. An integer divisor of 0 gives 0."""
+
+    name = "mod"
+    accepts = NUMBERS
+    ufunc = np.mod
+    primitive = Primitive.MOD
+
+
+class Pow(Binary):
+    """`a ** b`. On integers, a negative exponent gives 0 unless the base is 1 or -1."""
+
+    name = "pow"
+    accepts = NUMBERS
+    primitive = Primitive.POW
+
+    def reference(self, a: Array, b: Array) -> Array:
+        if a.dtype.kind == "f":
+            # Unlike np.power, this treats -inf and -0.0 the same for every shape of exponent.
+            return np.asarray(np.float_power(a, b))
+        reciprocal = np.where(abs(a) == 1, np.power(a, b & 1), 0)
+        return np.where(b < 0, reciprocal, np.power(a, np.maximum(b, 0)))
+
+    def lower(self, build: NodeBuilder, a: Tensor, b: Tensor) -> Tensor:
+        exponent = build.numbers.get(b)
+        if exponent in (0, 1, 2, 3, 4):
+            return self._map(build, [a], lambda base: _whole_power(base, int(exponent)))
+        if a.dtype.is_float and exponent == -1:
+            return self._map(build, [a], lambda base: 1 / base)
+        if exponent == 0.5:
+            return self._map(build, [a], _half_power)
+        return super().lower(build, a, b)
+
+
+def _whole_power(base: Expr, exponent: int) -> Expr:
+    square = base * base
+    return (constant(1, base.dtype), base, square, square * base, square * square)[exponent]
+
+
+def _half_power(base: Expr) -> Expr:
+    """A square root, but for -inf and -0.0, whose powers are positive."""
+    return select(apply(Primitive.EQ, base, -math.inf), math.inf, abs(apply(Primitive.SQRT, base)))
+
+
+class Minimum(Binary):
+    """The lesser of `a` and `b`; NaN if either is."""
+
+    name = "minimum"
+    accepts = ANY_DTYPE
+    ufunc = np.minimum
+
+    def element(self, a: Expr, b: Expr) -> Expr:
+        return Combiner.MIN.combine(a, b)
+
+
+class Maximum(Binary):
+    """The greater of `a` and `b`; NaN if either is."""
+
+    name = "maximum"
+    accepts = ANY_DTYPE
+    ufunc = np.maximum
+
+    def element(self, a: Expr, b: Expr) -> Expr:
+        return Combiner.MAX.combine(a, b)
+
+
+class Neg(Elementwise):
+    """`-x`."""
+
+    name = "neg"
+    accepts = NUMBERS
+    ufunc = np.negative
+    primitive = Primitive.NEG
+
+
+class Abs(Elementwise):
+    """The magnitude."""
+
+    name = "abs"
+    accepts = NUMBERS
+    ufunc = np.absolute
+    primitive = Primitive.ABS
+
+
+class Sign(Elementwise):
+    """-1, 0 or 1; NaN for NaN."""
+
+    name = "sign"
+    accepts = NUMBERS
+    ufunc = np.sign
+
+    def element(self, x: Expr) -> Expr:
+        return select(x > 0, 1, x if x.dtype.is_unsigned else select(x < 0, -1, abs(x)))
+
+
+class Rounding(Elementwise):
+    """Integers are whole already."""
+
+    accepts = NUMBERS
+
+    def reference(self, x: Array) -> Array:
+        return super().reference(x) if x.dtype.kind == "f" else x
+
+    def element(self, x: Expr) -> Expr:
+        return super().element(x) if x.dtype.is_float else x
+
+
+class Floor(Rounding):
+    """Rounds down."""
+
+    name = "floor"
+    ufunc = np.floor
+    primitive = Primitive.FLOOR
+
+
+class Ceil(Rounding):
+    """Rounds up."""
+
+    name = "ceil"
+    ufunc = np.ceil
+    primitive = Primitive.CEIL
+
+
+class Round(Rounding):
+    """Rounds to the nearest whole number, and halves to the even one."""
+
+    name = "round"
+    ufunc = np.rint
+    primitive = Primitive.RINT

@@ -1,0 +1,181 @@
+"""Attention
+
+A spec that writes attention out as matmul, scale, mask, softmax and matmul gets the same kernel.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import BeforeValidator
+
+from dynfuse.ir import nodes
+from dynfuse.ir.builder import NodeBuilder, OperandBody
+from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, non_negative, select
+from dynfuse.ir.index import Index, Indices, flatten, unflatten
+from dynfuse.ir.primitives import Primitive
+from dynfuse.ops.attributes import Finite
+from dynfuse.ops.base import BOOL, FLOATS, DTypeClass, Operator, Result
+from dynfuse.ops.normalization import Softmax
+from dynfuse.ops.rules import require, require_broadcast, require_rank
+
+
+def _causal_word(value: Any) -> str:
+    word = str(value).lower()
+    return {"yes": "true", "on": "true", "no": "false", "off": "false"}.get(word, word)
+
+
+CausalWord = Literal["false", "true", "start", "end"]
+
+
+def fits_one_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    is_shallow = max(q.shape[-1], v.shape[-1]) <= nodes.Attention.MAX_DEPTH
+    return is_shallow and q.dtype is not DType.F64 and all(tensor.size for tensor in (q, k, v))
+
+
+class Attention(Operator):
+    """`softmax(q @ transpose(k) * scale + mask) @ v`, on tensors shaped `[batch, heads, length, dim]`.
+
+    `k` and `v` may have fewer heads than `q`; each then serves adjacent query heads. `scale` defaults to
+    `1 / sqrt(dim)`. A float mask is added, and a bool mask is true where attention is allowed; either
+    broadcasts to `[batch, heads, queries, keys]`. With `causal`, query `i` sees keys 0 to `i` (`start`) or
+    to `i + keys - queries` (`end`); `true` needs equal lengths. A fully masked row gives 0.
+    """
+
+    name = "attention"
+    operands = ("q", "k", "v", "mask?")
+    accepts = FLOATS
+    independent: ClassVar[Mapping[str, DTypeClass]] = {
+        "mask": DTypeClass("floats or bool", FLOATS.members | BOOL.members)
+    }
+
+    #: The result for a query whose scores are all -inf.
+    masked_row_value: ClassVar[float] = 0.0
+
+    scale: Finite | None = None
+    causal: Annotated[CausalWord, BeforeValidator(_causal_word, json_schema_input_type=bool | CausalWord)] = (
+        "false"
+    )
+
+    @property
+    def forbidden_score(self) -> float:
+        """The score where a bool mask is false."""
+        return -math.inf
+
+    def _scale(self, depth: int) -> float:
+        return 1 / math.sqrt(max(depth, 1)) if self.scale is None else self.scale
+
+    def infer(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Result:
+        for role, tensor in zip("qkv", (q, k, v), strict=True):
+            require_rank(tensor, role, 4, "[batch, heads, length, dim]")
+        shapes = f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
+        (batch, heads, queries, depth), (key_batch, key_heads, keys, key_depth) = q.shape, k.shape
+        require(k.shape[:3] == v.shape[:3], f"k and v must agree in batch, heads and length: {shapes}")
+        require(
+            key_batch in (1, batch) and key_depth == depth, f"q and k must agree in batch and dim: {shapes}"
+        )
+        is_grouped = heads % key_heads == 0 if key_heads else not heads
+        require(is_grouped, f"the heads of q must be a multiple of those of k: {shapes}")
+        cause = f"causal=true needs equal lengths, not {queries} queries and {keys} keys; use start or end"
+        require(self.causal != "true" or queries == keys, cause)
+        require_broadcast(mask, "the mask", (batch, heads, queries, keys))
+        return Result((batch, heads, queries, v.shape[-1]), q.dtype)
+
+    def reference(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Array:
+        queries, keys = q.shape[-2], k.shape[-2]
+        result = np.empty((*q.shape[:-1], v.shape[-1]))
+        is_visible = np.tri(queries, keys, keys - queries if self.causal == "end" else 0, dtype=bool)
+        # One head at a time, so that all the scores are never in memory.
+        for head in np.ndindex(q.shape[:-2]):
+            key, value = (
+                x[tuple(own * x.shape[axis] // q.shape[axis] for axis, own in enumerate(head))]
+                for x in (k, v)
+            )
+            scores = q[head] @ key.T * self._scale(q.shape[-1])
+            if mask is not None:
+                part = np.broadcast_to(mask, (*q.shape[:-1], keys))[head]
+                scores = np.where(part, scores, self.forbidden_score) if mask.dtype == bool else scores + part
+            if self.causal != "false":
+                scores[~is_visible] = -np.inf
+            result[head] = Softmax().reference(scores) @ value
+            result[head][np.isneginf(scores).all(-1)] = self.masked_row_value
+        return result
+
+    def lower(
+        self, build: NodeBuilder, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        heads, (queries, depth), keys = q.shape[:-2], q.shape[-2:], k.shape[-2]
+        shape = (math.prod(heads), queries, v.shape[-1])
+        offset = None if self.causal == "false" else keys - queries if self.causal == "end" else 0
+        query, key, value = (_by_head(tensor, heads) for tensor in (q, k, v))
+
+        def masked(score: Expr, head: Index, row: Index, position: Index) -> Expr:
+            if mask is None:
+                return score
+            element = mask.broadcast_at((*unflatten(head, heads), row, position))
+            if mask.dtype is DType.BOOL:
+                return select(element, score, self.forbidden_score)
+            return score + cast(element, score.dtype)
+
+        def score_at(products: Tensor, at: Indices) -> Expr:
+            score = masked(products.at(at) * self._scale(depth), *at)
+            return score if offset is None else select(non_negative(at[1] + offset - at[2]), score, -math.inf)
+
+        if fits_one_kernel(q, k, v):
+            mixed = build.attend(
+                shape,
+                keys=keys,
+                depth=depth,
+                dtype=q.dtype,
+                query=query,
+                key=key,
+                value=value,
+                score=masked,
+                scale=self._scale(depth),
+                causal_offset=offset,
+                masked_row_value=self.masked_row_value,
+            )
+        else:
+            products = build.contract((shape[0], queries, keys), depth, q.dtype, query, key)
+            scores = build.map(products.shape, products.dtype, lambda at: score_at(products, at))
+            mixed = self._mix(build, scores, value, shape, q.dtype)
+        return build.map(
+            (*heads, *shape[1:]), q.dtype, lambda at: mixed.at((flatten(at[:-2], heads), *at[-2:]))
+        )
+
+    def _mix(
+        self,
+        build: NodeBuilder,
+        scores: Tensor,
+        value: OperandBody,
+        shape: tuple[int, int, int],
+        dtype: DType,
+    ) -> Tensor:
+        """softmax(scores) @ value, in separate nodes."""
+        peak, weights, total = Softmax().lower_weights(build, scores)
+        sums = build.contract(
+            shape,
+            scores.shape[-1],
+            dtype,
+            lambda *at: weights.at(at),
+            lambda head, column, position: value(head, position, column),
+        )
+
+        def body(at: Indices) -> Expr:
+            is_masked = apply(Primitive.EQ, peak.broadcast_at(at), -math.inf)
+            share = apply(Primitive.FAST_RECIPROCAL, total.broadcast_at(at))
+            return select(is_masked, self.masked_row_value, sums.at(at) * share)
+
+        return build.map(shape, sums.dtype, body)
+
+
+def _by_head(tensor: Tensor, heads: Shape) -> OperandBody:
+    """Index a tensor by a query head. Where it has fewer heads or batches, neighbours share one."""
+
+    def element(head: Index, position: Index, column: Index) -> Expr:
+        sizes = zip(unflatten(head, heads), heads, tensor.shape[:-2], strict=True)
+        return tensor.at((*(index // (count // own) for index, count, own in sizes), position, column))
+
+    return element

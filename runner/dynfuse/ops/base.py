@@ -1,0 +1,92 @@
+"""What every operator defines: its attributes, its shape rule, its NumPy reference and its lowering."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.expr import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a shape rule says of one output."""
+
+    shape: Shape
+    dtype: DType
+
+
+class DTypeClass(NamedTuple):
+    description: str
+    members: frozenset[DType]
+
+
+ANY_DTYPE = DTypeClass("any dtype", frozenset(DType))
+FLOATS = DTypeClass("floats", frozenset(dtype for dtype in DType if dtype.is_float))
+INTEGERS = DTypeClass("integers", frozenset(dtype for dtype in DType if dtype.is_integer))
+BOOL = DTypeClass("bool", frozenset([DType.BOOL]))
+NUMBERS = DTypeClass("floats or integers", FLOATS.members | INTEGERS.members)
+BITS = DTypeClass("integers or bool", INTEGERS.members | BOOL.members)
+
+
+class Operator(BaseModel):
+    """An operator with its attributes, which are the model's fields. Its docstring is its manual entry.
+
+    `infer`, `reference` and `lower` take one argument per operand given, and return one value per output.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    name: ClassVar[str]
+    #: "bias?" is optional, and a final "..." repeats the operand before it.
+    operands: ClassVar[tuple[str, ...]] = ("x",)
+    #: The operands share one dtype, which is one of these.
+    accepts: ClassVar[DTypeClass] = ANY_DTYPE
+    #: But for these, such as conditions and indices, whose dtypes are their own.
+    independent: ClassVar[Mapping[str, DTypeClass]] = {}
+    #: What to do about a dtype that is not accepted.
+    dtype_hint: ClassVar[str] = "convert it with cast"
+
+    def infer(self, *inputs: Any, **unused: Any) -> Result | tuple[Result, ...]:
+        """The shape rule, on tensors whose count and dtypes were checked. Raises `SpecError`."""
+        raise NotImplementedError
+
+    def reference(self, *inputs: Any, **unused: Any) -> Array | tuple[Array, ...]:
+        """The result in NumPy, leaving the inputs unchanged. Floats arrive as f64; the caller rounds."""
+        raise NotImplementedError
+
+    def lower(self, build: NodeBuilder, *inputs: Any, **unused: Any) -> Tensor | tuple[Tensor, ...]:
+        """The nodes. Each result is a node of its own, of the inferred shape and dtype."""
+        raise NotImplementedError
+
+    def dtype_of_numbers(self, numbers: Sequence[float]) -> DType:
+        """The dtype of operands that are all numbers, with no tensor to take one from."""
+        return default_dtype(numbers, self.accepts)
+
+    @classmethod
+    def signature(cls) -> str:
+        return f"{cls.name}({', '.join(cls.operands)})"
+
+    @classmethod
+    def operand_names(cls, count: int) -> list[str] | None:
+        """The name of each of `count` operands; None if the operator cannot take that many."""
+        names = [operand.rstrip("?") for operand in cls.operands if operand != "..."]
+        required = sum(operand in names for operand in cls.operands)
+        if "..." in cls.operands:
+            names += names[-1:] * count
+        return names[:count] if required <= count <= len(names) else None
+
+
+def default_dtype(numbers: Sequence[float], allowed: DTypeClass) -> DType:
+    flags = [DType.BOOL] if all(isinstance(number, bool) for number in numbers) else []
+    return next(dtype for dtype in (*flags, DType.F32, DType.I64, DType.BOOL) if dtype in allowed.members)
+
+
+def as_tuple(results: T | tuple[T, ...]) -> tuple[T, ...]:
+    """The results of `infer`, `reference` or `lower`, whether one or several."""
+    return results if isinstance(results, tuple) else (results,)

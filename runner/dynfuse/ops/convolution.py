@@ -1,0 +1,171 @@
+"""Convolution
+
+`stride` and `dilation` are a number or `[h, w]`. `padding` is a number, `[h, w]`,
+`[top, bottom, left, right]`, `same` (with any odd pixel at the end) or `valid`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal
+
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, Shape
+from dynfuse.ir.expr import Expr, Tensor
+from dynfuse.ir.index import Index, Indices, as_index, flatten, unflatten
+from dynfuse.ir.nodes import Combiner
+from dynfuse.ops.attributes import AnyCase, Positive, Positives
+from dynfuse.ops.base import NUMBERS, Result
+from dynfuse.ops.rules import require, require_rank, require_shape
+from dynfuse.ops.sliding import (
+    ImageLayout,
+    Padding,
+    Slide,
+    Spatial,
+    rearranged,
+    rearranged_array,
+    reference_taps,
+    sources,
+)
+
+#: With no more output channels per group than this, a matrix product's tiles would be nearly empty.
+_DIRECT_OUTPUT_LIMIT = 4
+
+
+class Convolution(Spatial):
+    """A subclass gives `layout` and `weight_layout` their choices."""
+
+    operands = ("x", "w", "bias?")
+    accepts = NUMBERS
+
+    stride: Positives = (1,)
+    padding: Padding = (0,)
+    dilation: Positives = (1,)
+    groups: Positive = 1
+    method: Annotated[Literal["auto", "direct", "gemm"], AnyCase] = "auto"
+
+    @property
+    def _weight_layout(self) -> str:
+        return str(vars(self)["weight_layout"] or self._layout.replace("n", "o").replace("c", "i"))
+
+    @property
+    def _inputs_last(self) -> str:
+        return f"o{self.spatial_axes}i"
+
+    @property
+    def output_channel_axes(self) -> tuple[int, int]:
+        """Where the output channels are, in the weights and in the result."""
+        return self._weight_layout.index("o"), self._layout.index("c")
+
+    def _weight_sizes(self, w: Tensor) -> Shape:
+        """Output channels, the kernel's sizes, and input channels per group."""
+        require_rank(w, "w", len(self._weight_layout), self._weight_layout)
+        return rearranged(w.shape, self._weight_layout, self._inputs_last)
+
+    def _window(self, extents: Shape, kernel: Shape) -> list[Slide]:
+        return self._slides(
+            extents, kernel=kernel, stride=self.stride, dilation=self.dilation, padding=self.padding
+        )
+
+    def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Result:
+        batch, extents, channels = self._split_shape(x)
+        outputs, *kernel, group_inputs = self._weight_sizes(w)
+        weights = f"w, shaped {list(w.shape)} ({self._weight_layout}),"
+        require(
+            group_inputs * self.groups == channels,
+            f"x, shaped {list(x.shape)} ({self._layout}), has {channels} channels, "
+            f"but {weights} takes {group_inputs * self.groups} with groups={self.groups}",
+        )
+        require(outputs % self.groups == 0, f"groups={self.groups} does not divide {outputs} output channels")
+        require(all(kernel), f"{weights} has an empty kernel")
+        require_shape(bias, "bias", (outputs,))
+        counts = [slide.count for slide in self._window(extents, tuple(kernel))]
+        return Result(self._join(batch, counts, outputs), x.dtype)
+
+    def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        x = rearranged_array(x, self._layout, self._channels_last)
+        w = rearranged_array(w, self._weight_layout, self._inputs_last)
+        slides = self._window(x.shape[1:-1], w.shape[1:-1])
+        pixels = (len(x), *(slide.count for slide in slides))
+        group_inputs, group_outputs = w.shape[-1], len(w) // self.groups
+        total = np.zeros((math.prod(pixels), self.groups, group_outputs), x.dtype)
+        by_tap = np.moveaxis(w, 0, -2)
+        for tap, patch in reference_taps(x, slides, 0):
+            rows = patch.reshape(len(total), self.groups, group_inputs)
+            weights = np.ascontiguousarray(by_tap[tap]).reshape(self.groups, group_outputs, group_inputs)
+            if group_inputs == 1:
+                total += rows * weights[..., 0]
+            else:
+                total += (rows.swapaxes(0, 1) @ weights.mT).swapaxes(0, 1)
+        y = total.reshape(*pixels, len(w))
+        return rearranged_array(y if bias is None else y + bias, self._channels_last, self._layout)
+
+    def lower(self, build: NodeBuilder, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+        outputs, *_, group_inputs = self._weight_sizes(w)
+        is_depthwise = group_inputs == 1 and self.groups > 1
+        prefers_direct = is_depthwise or outputs // self.groups <= _DIRECT_OUTPUT_LIMIT
+        is_direct = prefers_direct if self.method == "auto" else self.method == "direct"
+        total = self._direct(build, x, w) if is_direct else self._implicit_product(build, x, w)
+        return build.map(
+            self.infer(x, w).shape,
+            x.dtype,
+            lambda at: total(at) if bias is None else total(at) + bias.at([self._split(at)[2]]),
+        )
+
+    def _input_at(self, x: Tensor, w: Tensor, pixel: Sequence[Index], group: Index, tap: Indices) -> Expr:
+        """What a tap, which ends in a channel of the group, reads for an output pixel."""
+        _, *kernel, group_inputs = self._weight_sizes(w)
+        spatial = sources(self._window(self._split(x.shape)[1], tuple(kernel)), pixel[1:], tap[:-1])
+        return x.padded_at(self._join(pixel[0], spatial, group * group_inputs + tap[-1]), 0)
+
+    def _weight_at(self, w: Tensor, output: Index, tap: Indices) -> Expr:
+        return w.at(rearranged((output, *tap), self._inputs_last, self._weight_layout))
+
+    def _direct(self, build: NodeBuilder, x: Tensor, w: Tensor) -> Callable[[Indices], Expr]:
+        outputs, *taps = self._weight_sizes(w)
+        has_channel = taps[-1] != 1
+
+        def product(at: Indices, tap: Indices) -> Expr:
+            batch, position, output = self._split(at)
+            tap = tap if has_channel else (*tap, as_index(0))
+            group = output // (outputs // self.groups)
+            return self._input_at(x, w, (batch, *position), group, tap) * self._weight_at(w, output, tap)
+
+        extents = tuple(taps if has_channel else taps[:-1])
+        return build.window(Combiner.SUM, self.infer(x, w).shape, extents, x.dtype.computed, product).at
+
+    def _implicit_product(self, build: NodeBuilder, x: Tensor, w: Tensor) -> Callable[[Indices], Expr]:
+        """For each group, a matrix of pixels by taps, which is never stored, times one of outputs by taps."""
+        batch, counts, outputs = self._split(self.infer(x, w).shape)
+        pixels, taps, group_outputs = (batch, *counts), self._weight_sizes(w)[1:], outputs // self.groups
+        sums = build.contract(
+            (self.groups, math.prod(pixels), group_outputs),
+            math.prod(taps),
+            x.dtype,
+            lambda group, row, k: self._input_at(x, w, unflatten(row, pixels), group, unflatten(k, taps)),
+            lambda group, column, k: self._weight_at(w, group * group_outputs + column, unflatten(k, taps)),
+        )
+
+        def total(at: Indices) -> Expr:
+            image, position, output = self._split(at)
+            return sums.at(
+                [output // group_outputs, flatten((image, *position), pixels), output % group_outputs]
+            )
+
+        return total
+
+
+class Conv2d(Convolution):
+    """Cross-correlates the images `x` with the filters `w`, and adds a `bias` per output channel.
+
+    The weights hold `channels / groups` inputs; with `groups` equal to the channels it is depthwise.
+    `weight_layout` defaults to `ohwi` with `nhwc`, and to `oihw` with `nchw`. `method` chooses between a
+    direct loop and an implicit matrix product; `auto` is direct when depthwise, or for up to four output
+    channels per group.
+    """
+
+    name = "conv2d"
+
+    layout: ImageLayout = "nhwc"
+    weight_layout: Annotated[Literal["ohwi", "oihw", "hwio"], AnyCase] | None = None

@@ -1,0 +1,240 @@
+"""Softmax and normalization
+
+These are stable for every finite input.
+"""
+
+import math
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.expr import Expr, Tensor, apply, constant, select
+from dynfuse.ir.index import Indices
+from dynfuse.ir.nodes import Combiner
+from dynfuse.ir.primitives import Primitive
+from dynfuse.ops.activations import LOG2_E
+from dynfuse.ops.attributes import Epsilon, Finite, Integer
+from dynfuse.ops.base import FLOATS, Operator, Result
+from dynfuse.ops.reductions import Rows
+from dynfuse.ops.rules import require, require_broadcast, require_shape, resolve_axis
+
+Element = Callable[[Indices], Expr]
+
+
+class Softmax(Operator):
+    """`exp(beta * x)` over its sum along `axis`, or with `log`, the logarithm of that.
+
+    `-inf` masks an element. A row that is all `-inf` gives NaN.
+    """
+
+    name = "softmax"
+    accepts = FLOATS
+
+    axis: Integer = -1
+    beta: Finite = 1
+    log: bool = False
+
+    def infer(self, x: Tensor) -> Result:
+        resolve_axis(self.axis, x.shape)
+        require(abs(self.beta) < 1e38, f"beta {self.beta} is too large")
+        return Result(x.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        # Halved, since the difference of two finite numbers can overflow.
+        shifted = x * math.copysign(0.5, self.beta)
+        shifted -= shifted.max(self.axis, keepdims=True, initial=-np.inf)
+        shifted *= 2 * abs(self.beta)
+        if self.log:
+            return np.asarray(shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True)))
+        weights = np.exp(shifted, out=shifted)
+        weights /= weights.sum(self.axis, keepdims=True)
+        return weights
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        peak, weights, total = self.lower_weights(build, x)
+        if self.log:
+            offset = build.map(total.shape, total.dtype, lambda at: apply(Primitive.LOG, total.at(at)))
+            return build.map(
+                x.shape, x.dtype, lambda at: self._shifted(x, peak, at, 1) - offset.broadcast_at(at)
+            )
+        share = build.map(total.shape, total.dtype, lambda at: apply(Primitive.FAST_RECIPROCAL, total.at(at)))
+        return build.map(x.shape, x.dtype, lambda at: weights.at(at) * share.broadcast_at(at))
+
+    def lower_weights(self, build: NodeBuilder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's heaviest element, the weights relative to it, and their sum."""
+        rows, dtype = Rows(x.shape, (resolve_axis(self.axis, x.shape),)), x.dtype.computed
+        peak = rows.reduce(build, Combiner.MIN if self.beta < 0 else Combiner.MAX, dtype, x.at)
+        weights = build.map(
+            x.shape, dtype, lambda at: apply(Primitive.FAST_EXP2, self._shifted(x, peak, at, LOG2_E))
+        )
+        return peak, weights, rows.reduce(build, Combiner.SUM, dtype, weights.at)
+
+    def _shifted(self, x: Tensor, peak: Tensor, at: Indices, unit: float) -> Expr:
+        """(x - peak) * beta * unit."""
+        if abs(self.beta) >= 1:
+            return (x.at(at) - peak.broadcast_at(at)) * (self.beta * unit)
+        # The difference may overflow although the product would not.
+        return apply(Primitive.FMA, x.at(at), 0.5, peak.broadcast_at(at) * -0.5) * (2 * self.beta * unit)
+
+
+class Rescaled(NamedTuple):
+    """Rows times a power of two each, and `eps` in the units of their squares."""
+
+    element: Element
+    eps: Element
+
+
+def _rescaled(build: NodeBuilder, x: Tensor, rows: Rows, eps: float) -> Rescaled:
+    """Bring each row to where the sum of its squares neither overflows nor vanishes."""
+    if x.dtype is DType.F16:
+        return Rescaled(x.at, lambda _: constant(eps, x.dtype))
+    dtype = x.dtype.computed
+    limits = np.finfo(dtype.numpy)
+    # Leaves room for 2**32 squares of differences, each up to twice the greatest magnitude.
+    safe_exponent = (limits.maxexp - 34) // 2
+    step = 2.0 ** (limits.maxexp - safe_exponent)
+    peak = rows.reduce(build, Combiner.MAX, dtype, lambda at: abs(x.at(at)))
+
+    def choose_factor(at: Indices) -> Expr:
+        factor = select(peak.at(at) > 2.0**safe_exponent, 1 / step, constant(1, dtype))
+        if eps > 1 / step:  # It outweighs any square that vanishes.
+            return factor
+        return select(peak.at(at) < 2.0**safe_exponent / step, step, factor)
+
+    def scaled_eps(at: Indices) -> Expr:
+        scaled = eps * factors.at(at) * factors.at(at)
+        return apply(Primitive.MAX, scaled, float(limits.tiny)) if eps else scaled
+
+    factors = build.map(peak.shape, dtype, choose_factor)
+    scaled = build.map(x.shape, dtype, lambda at: x.at(at) * factors.broadcast_at(at))
+    return Rescaled(scaled.at, scaled_eps)
+
+
+def _centred(build: NodeBuilder, rows: Rows, dtype: DType, element: Element) -> Element:
+    total = rows.reduce(build, Combiner.SUM, dtype, element)
+    mean = build.map(total.shape, dtype, lambda at: total.at(at) / rows.length)
+    return build.map(rows.shape, dtype, lambda at: element(at) - mean.broadcast_at(at)).at
+
+
+def lower_standardized(build: NodeBuilder, x: Tensor, rows: Rows, eps: float, centres: bool) -> Element:
+    """`x`, less each row's mean if it `centres`, over the root of the mean square plus `eps`."""
+    dtype = x.dtype.computed
+    element, row_eps = _rescaled(build, x, rows, eps)
+    if centres:
+        element = _centred(build, rows, dtype, element)
+    if centres and not x.dtype.is_half:
+        # A large mean's rounding error can rival the spread, unless the mean is wider than the data.
+        element = _centred(build, rows, dtype, element)
+    squares = rows.reduce(build, Combiner.SUM, dtype, lambda at: element(at) * element(at))
+    inverse = build.map(
+        squares.shape,
+        dtype,
+        lambda at: apply(Primitive.RSQRT, squares.at(at) * (1 / max(rows.length, 1)) + row_eps(at)),
+    )
+    return lambda at: element(at) * inverse.broadcast_at(at)
+
+
+def standardized_reference(x: Array, axes: tuple[int, ...], eps: float, centres: bool) -> Array:
+    if not x.size:
+        return x
+    _, exponent = np.frexp(np.maximum(abs(x).max(axes, keepdims=True), math.sqrt(eps)))
+    x = np.ldexp(x, -exponent)
+    for _ in range(2 * centres):  # The second pass takes out the first one's rounding error.
+        x -= x.mean(axes, keepdims=True)
+    scaled_eps = np.maximum(np.ldexp(float(eps), -2 * exponent), math.ulp(0) if eps else 0)
+    return np.asarray(x / np.sqrt(np.square(x).mean(axes, keepdims=True) + scaled_eps))
+
+
+class TrailingNorm(Operator):
+    accepts = FLOATS
+
+    centres: ClassVar[bool]
+
+    axis: Integer = -1
+    eps: Epsilon = 1e-5
+
+    def infer(self, x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None) -> Result:
+        resolve_axis(self.axis, x.shape)
+        require_broadcast(scale, "scale", x.shape)
+        require_broadcast(bias, "bias", x.shape)
+        return Result(x.shape, x.dtype)
+
+    def reference(self, x: Array, scale: Array | None = None, bias: Array | None = None) -> Array:
+        y = standardized_reference(x, tuple(range(x.ndim))[self.axis :], self.eps, self.centres)
+        y = y if scale is None else y * scale
+        return y if bias is None else y + bias
+
+    def lower(
+        self, build: NodeBuilder, x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        rows = Rows(x.shape, tuple(range(len(x.shape)))[self.axis :])
+        standardized = lower_standardized(build, x, rows, self.eps, self.centres)
+
+        def body(at: Indices) -> Expr:
+            if scale is None:
+                return standardized(at)
+            if bias is None:
+                return standardized(at) * scale.broadcast_at(at)
+            return apply(Primitive.FMA, standardized(at), scale.broadcast_at(at), bias.broadcast_at(at))
+
+        return build.map(x.shape, x.dtype, body)
+
+
+class LayerNorm(TrailingNorm):
+    """`(x - mean) / sqrt(variance + eps) * scale + bias`, over `axis` and all the axes after it."""
+
+    name = "layer_norm"
+    operands = ("x", "scale?", "bias?")
+    centres = True
+
+
+class RmsNorm(TrailingNorm):
+    """`x / sqrt(mean(x * x) + eps) * scale`, over `axis` and all the axes after it."""
+
+    name = "rms_norm"
+    operands = ("x", "scale?")
+    centres = False
+
+
+class BatchNorm(Operator):
+    """`(x - mean) / sqrt(var + eps) * scale + bias`, with one of each per channel along `axis`.
+
+    After a `conv2d` or `linear` with constant weights, it is folded into them.
+    """
+
+    name = "batch_norm"
+    operands = ("x", "scale", "bias", "mean", "var")
+    accepts = FLOATS
+
+    axis: Integer = -1
+    eps: Epsilon = 1e-5
+
+    def infer(self, x: Tensor, *statistics: Tensor) -> Result:
+        channels = x.shape[resolve_axis(self.axis, x.shape)]
+        for role, tensor in zip(self.operands[1:], statistics, strict=True):
+            require_shape(tensor, f"for axis {self.axis} of {list(x.shape)}, {role}", (channels,))
+        return Result(x.shape, x.dtype)
+
+    def reference(self, x: Array, scale: Array, bias: Array, mean: Array, var: Array) -> Array:
+        y = np.moveaxis(x, self.axis, -1) - mean
+        y *= scale / np.sqrt(var + self.eps)
+        y += bias
+        return np.moveaxis(y, -1, self.axis)
+
+    def lower(
+        self, build: NodeBuilder, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor
+    ) -> Tensor:
+        factor = build.map(
+            scale.shape,
+            x.dtype.computed,
+            lambda at: scale.at(at) * apply(Primitive.RSQRT, var.at(at) + self.eps),
+        )
+
+        def body(at: Indices) -> Expr:
+            channel = [at[self.axis]]
+            return apply(Primitive.FMA, x.at(at) - mean.at(channel), factor.at(channel), bias.at(channel))
+
+        return build.map(x.shape, x.dtype, body)

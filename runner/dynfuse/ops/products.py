@@ -1,0 +1,113 @@
+"""Matrix products
+
+Products of f16 and bf16 are summed in f32.
+"""
+
+import math
+
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, Shape
+from dynfuse.ir.expr import Expr, Tensor
+from dynfuse.ir.index import Index, Indices, flatten, unflatten
+from dynfuse.ops.base import NUMBERS, Operator, Result
+from dynfuse.ops.rules import broadcast_shape, require, require_rank, require_shape
+
+
+class MatrixStack:
+    """An operand seen as `batch` matrices, each with a summed axis and a free one, which a vector lacks."""
+
+    def __init__(self, tensor: Tensor, sums_last: bool) -> None:
+        require(tensor.shape, "a matrix product cannot take a scalar; use mul")
+        self._tensor, self._step = tensor, 1 if sums_last else -1
+        self.batch = tensor.shape[:-2]
+        *free, self.depth = tensor.shape[-2:][:: self._step]
+        self.free: Shape = tuple(free)
+
+    def at(self, outer: Indices, k: Index) -> Expr:
+        """`outer` indexes a batch that this one broadcasts to, then the free axis."""
+        split = len(outer) - len(self.free)
+        return self._tensor.broadcast_at((*outer[:split], *(*outer[split:], k)[:: self._step]))
+
+
+def lower_product(build: NodeBuilder, a: Tensor, b: Tensor, matmul: "Matmul", bias: Tensor | None) -> Tensor:
+    left, right = matmul.stacks(a, b)
+    shape = matmul.infer(a, b).shape
+    end = len(shape) - len(right.free)
+    # Against one matrix, a batch is just more rows, which fill the tiles better.
+    start = 0 if math.prod(right.batch) == 1 else end - len(left.free)
+    batch, rows, columns = shape[:start], shape[start:end], shape[end:]
+
+    def right_at(matrix: Index, column: Index, k: Index) -> Expr:
+        return right.at(unflatten(matrix, batch or right.batch) + unflatten(column, columns), k)
+
+    sums = build.contract(
+        (math.prod(batch), math.prod(rows), math.prod(columns)),
+        left.depth,
+        a.dtype,
+        lambda matrix, row, k: left.at(unflatten(matrix, batch) + unflatten(row, rows), k),
+        right_at,
+    )
+
+    def body(at: Indices) -> Expr:
+        total = sums.at(
+            [flatten(at[:start], batch), flatten(at[start:end], rows), flatten(at[end:], columns)]
+        )
+        return total if bias is None else total + bias.at(at[end:])
+
+    return build.map(shape, a.dtype, body)
+
+
+class Matmul(Operator):
+    """`a @ b`, as in NumPy: leading axes are batches, which broadcast, and either may be a vector.
+
+    `transpose_a` and `transpose_b` first swap an operand's last two axes.
+    """
+
+    name = "matmul"
+    operands = ("a", "b")
+    accepts = NUMBERS
+
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+    def stacks(self, a: Tensor, b: Tensor) -> tuple[MatrixStack, MatrixStack]:
+        return MatrixStack(a, sums_last=not self.transpose_a), MatrixStack(b, sums_last=self.transpose_b)
+
+    def infer(self, a: Tensor, b: Tensor) -> Result:
+        left, right = self.stacks(a, b)
+        cause = f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}"
+        require(left.depth == right.depth, f"{cause}: the inner sizes are {left.depth} and {right.depth}")
+        batch = broadcast_shape([left.batch, right.batch], "batch shapes")
+        return Result(batch + left.free + right.free, a.dtype)
+
+    def reference(self, a: Array, b: Array) -> Array:
+        a = a.mT if self.transpose_a and a.ndim > 1 else a
+        b = b.mT if self.transpose_b and b.ndim > 1 else b
+        return np.asarray(a @ b)
+
+    def lower(self, build: NodeBuilder, a: Tensor, b: Tensor) -> Tensor:
+        return lower_product(build, a, b, self, None)
+
+
+class Linear(Operator):
+    """`x @ transpose(w) + bias`, for `x` shaped `[..., in]`, `w` `[out, in]` and `bias` `[out]`."""
+
+    name = "linear"
+    operands = ("x", "w", "bias?")
+    accepts = NUMBERS
+
+    def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Result:
+        require_rank(w, "w", 2, "[out, in]")
+        cause = f"x, shaped {list(x.shape)}, must end in {w.shape[1]}, as w is [out, in] = {list(w.shape)}"
+        require(x.shape[-1:] == w.shape[1:], cause)
+        require_shape(bias, "bias", w.shape[:1])
+        return Result(x.shape[:-1] + w.shape[:1], x.dtype)
+
+    def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        product = np.tensordot(x, w, (-1, 1))
+        return product if bias is None else product + bias
+
+    def lower(self, build: NodeBuilder, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+        return lower_product(build, x, w, Matmul(transpose_b=True), bias)

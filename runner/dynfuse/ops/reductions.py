@@ -1,0 +1,194 @@
+"""Reductions
+
+Without `axis`, every axis is reduced. With `keepdims`, the reduced axes stay, with size 1. NaN passes
+through. Sums of f16 and bf16 are taken in f32.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value, select
+from dynfuse.ir.index import Indices, flatten
+from dynfuse.ir.nodes import Combiner
+from dynfuse.ir.primitives import Primitive
+from dynfuse.ops.attributes import Integer, Integers
+from dynfuse.ops.base import FLOATS, Operator, Result
+from dynfuse.ops.logic import is_nan
+from dynfuse.ops.rules import require, resolve_axes
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A shape, seen as rows that run along some of its axes."""
+
+    shape: Shape
+    #: In ascending order.
+    axes: tuple[int, ...]
+
+    @property
+    def extents(self) -> Shape:
+        return tuple(self.shape[axis] for axis in self.axes)
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.extents)
+
+    def reduced_shape(self, keepdims: bool = True) -> Shape:
+        ones = [1 if axis in self.axes else extent for axis, extent in enumerate(self.shape)]
+        return tuple(extent for axis, extent in enumerate(ones) if keepdims or axis not in self.axes)
+
+    def reduce(
+        self,
+        build: NodeBuilder,
+        combiner: Combiner,
+        dtype: DType,
+        element: Callable[[Indices], Expr],
+        keepdims: bool = True,
+    ) -> Tensor:
+        """Combine `element`, which takes indices of the whole shape, along each row."""
+
+        def body(row: Indices, column: Indices) -> Expr:
+            outer = (index for axis, index in enumerate(row) if not (keepdims and axis in self.axes))
+            inner = iter(column)
+            return element(tuple(next(inner if axis in self.axes else outer) for axis in range(rank)))
+
+        rank = len(self.shape)
+        return build.reduce(combiner, self.reduced_shape(keepdims), self.extents, dtype, body)
+
+
+class Reduction(Operator):
+    combiner: ClassVar[Combiner]
+    ufunc: ClassVar[np.ufunc]
+
+    axis: Integers | None = None
+    keepdims: bool = False
+
+    def _rows(self, x: Tensor) -> Rows:
+        return Rows(x.shape, tuple(sorted(resolve_axes(self.axis, x.shape))))
+
+    def _dtype(self, operand: DType) -> DType:
+        is_count = operand is DType.BOOL and self.combiner in (Combiner.SUM, Combiner.PROD)
+        return DType.I64 if is_count else operand
+
+    def infer(self, x: Tensor) -> Result:
+        rows = self._rows(x)
+        if self.combiner in (Combiner.MAX, Combiner.MIN):
+            _require_elements(rows)
+        return Result(rows.reduced_shape(self.keepdims), self._dtype(x.dtype))
+
+    def reference(self, x: Array) -> Array:
+        dtype = self._dtype(DType(x.dtype.name)).numpy
+        return np.asarray(self.ufunc.reduce(x, self.axis, dtype, keepdims=self.keepdims))
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        dtype = self._dtype(x.dtype)
+        return self._rows(x).reduce(
+            build, self.combiner, dtype, lambda at: cast(x.at(at), dtype.computed), self.keepdims
+        )
+
+
+def _require_elements(rows: Rows) -> None:
+    require(rows.length, f"a reduced axis of {list(rows.shape)} is empty, so there is no element to choose")
+
+
+class Sum(Reduction):
+    """The sum. Integers wrap at their own width; on bool, the count of true elements, as i64."""
+
+    name = "sum"
+    combiner = Combiner.SUM
+    ufunc = np.add
+
+
+class Mean(Sum):
+    """The sum over the count; NaN for no elements."""
+
+    name = "mean"
+    accepts = FLOATS
+
+    def reference(self, x: Array) -> Array:
+        count = x.size if self.axis is None else math.prod(x.shape[axis] for axis in self.axis)
+        return super().reference(x) / count
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        rows = self._rows(x)
+        total = rows.reduce(build, Combiner.SUM, x.dtype.computed, x.at, self.keepdims)
+        return build.map(total.shape, x.dtype, lambda at: total.at(at) / rows.length)
+
+
+class Prod(Reduction):
+    """The product. Integers wrap at their own width; bool gives i64."""
+
+    name = "prod"
+    combiner = Combiner.PROD
+    ufunc = np.multiply
+
+
+class Max(Reduction):
+    """The greatest element."""
+
+    name = "max"
+    combiner = Combiner.MAX
+    ufunc = np.maximum
+
+
+class Min(Reduction):
+    """The least element."""
+
+    name = "min"
+    combiner = Combiner.MIN
+    ufunc = np.minimum
+
+
+class Search(Operator):
+    """Two reductions: the extreme value, then the least position that holds it."""
+
+    combiner: ClassVar[Combiner]
+
+    axis: Integer | None = None
+    keepdims: bool = False
+
+    def _rows(self, x: Tensor) -> Rows:
+        return Rows(x.shape, resolve_axes(None if self.axis is None else [self.axis], x.shape))
+
+    def infer(self, x: Tensor) -> Result:
+        _require_elements(self._rows(x))
+        return Result(self._rows(x).reduced_shape(self.keepdims), DType.I64)
+
+    def reference(self, x: Array) -> Array:
+        search = np.argmax if self.combiner is Combiner.MAX else np.argmin
+        return np.asarray(search(x, self.axis, keepdims=self.keepdims))
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        rows = self._rows(x)
+        compared = DType.I32 if x.dtype is DType.BOOL else x.dtype.computed
+        counted = DType.I32 if rows.length <= DType.I32.highest else DType.I64
+        extreme = rows.reduce(build, self.combiner, compared, lambda at: cast(x.at(at), compared))
+
+        def candidate(at: Indices) -> Expr:
+            value = cast(x.at(at), compared)
+            is_hit = apply(Primitive.EQ, value, extreme.broadcast_at(at)) | is_nan(value)
+            position = flatten([at[axis] for axis in rows.axes], rows.extents)
+            return select(is_hit, index_value(position, counted), rows.length - 1)
+
+        first = rows.reduce(build, Combiner.MIN, counted, candidate, self.keepdims)
+        return build.map(first.shape, DType.I64, lambda at: cast(first.at(at), DType.I64))
+
+
+class ArgMax(Search):
+    """The position, as i64, of the first greatest element or NaN. Without `axis`, in row-major order."""
+
+    name = "argmax"
+    combiner = Combiner.MAX
+
+
+class ArgMin(Search):
+    """The position, as i64, of the first least element or NaN. Without `axis`, in row-major order."""
+
+    name = "argmin"
+    combiner = Combiner.MIN

@@ -1,0 +1,73 @@
+"""The checks that shape rules are made of. Each raises a `SpecError` that names the cause."""
+
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from typing import TypeVar
+
+from dynfuse.errors import SpecError
+from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.expr import Tensor
+
+T = TypeVar("T")
+
+
+def require(condition: object, cause: str) -> None:
+    if not condition:
+        raise SpecError(cause)
+
+
+def require_rank(tensor: Tensor, role: str, rank: int, layout: str) -> None:
+    require(len(tensor.shape) == rank, f"{role} must be shaped {layout}, but is {list(tensor.shape)}")
+
+
+def require_shape(tensor: Tensor | None, role: str, shape: Shape) -> None:
+    if tensor is not None:
+        require(tensor.shape == shape, f"{role} must be shaped {list(shape)}, but is {list(tensor.shape)}")
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(own in (1, wanted) for own, wanted in pairs)
+
+
+def require_broadcast(tensor: Tensor | None, role: str, target: Shape) -> None:
+    if tensor is not None:
+        cause = f"cannot broadcast {role}, shaped {list(tensor.shape)}, to {list(target)}"
+        require(broadcasts_to(tensor.shape, target), cause)
+
+
+def broadcast_shape(shapes: Sequence[Shape], role: str = "shapes") -> Shape:
+    columns = [set(extents) - {1} for extents in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(extents) > 1 for extents in columns):
+        raise SpecError(f"cannot broadcast {role} {' and '.join(str(list(shape)) for shape in shapes)}")
+    return tuple(max(extents, default=1) for extents in reversed(columns))
+
+
+def resolve_axis(axis: int, shape: Shape) -> int:
+    """An axis, counted from the front."""
+    require(-len(shape) <= axis < len(shape), f"axis {axis} is out of range for shape {list(shape)}")
+    return axis % len(shape)
+
+
+def resolve_axes(axes: Iterable[int] | None, shape: Shape) -> tuple[int, ...]:
+    """Distinct axes in the order given; None means them all."""
+    resolved = [resolve_axis(axis, shape) for axis in (range(len(shape)) if axes is None else axes)]
+    require(len(set(resolved)) == len(resolved), f"an axis is repeated in {resolved}")
+    return tuple(resolved)
+
+
+def held(number: float, dtype: DType, role: str = "the number") -> float:
+    """A number as a tensor of `dtype` would hold it, were floats not rounded."""
+    if dtype.is_float:
+        try:
+            return float(number)
+        except OverflowError:
+            raise SpecError(f"{role} is too large for {dtype}") from None
+    if not (dtype.lowest <= number <= dtype.highest and number == int(number)):
+        raise SpecError(f"{dtype} cannot hold {role} {number}; cast the tensor to a dtype that can")
+    return bool(number) if dtype is DType.BOOL else int(number)
+
+
+def replaced(items: Sequence[T], position: int, *values: T) -> tuple[T, ...]:
+    """A shape or indices with `values` in place of the item at `position`."""
+    return (*items[:position], *values, *items[position + 1 :])

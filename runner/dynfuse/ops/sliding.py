@@ -1,0 +1,160 @@
+"""What operators on images share: layouts, and windows that slide over any number of spatial axes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+import numpy as np
+from pydantic import PlainValidator, TypeAdapter
+
+from dynfuse.ir.dtypes import Array, Shape
+from dynfuse.ir.expr import Tensor
+from dynfuse.ir.index import Index, Indices
+from dynfuse.ops.attributes import AnyCase, Counts
+from dynfuse.ops.base import Operator
+from dynfuse.ops.rules import require, require_rank
+
+T = TypeVar("T")
+
+PaddingWord = Literal["same", "valid"]
+_COUNTS: TypeAdapter[Shape] = TypeAdapter(Counts)
+
+
+def _padding(value: Any) -> Shape | str:
+    if not (isinstance(value, str) and value.isalpha()):
+        return _COUNTS.validate_python(value)
+    if value.lower() not in ("same", "valid"):
+        raise ValueError("expected a number, a list of numbers, same or valid")
+    return value.lower()
+
+
+Padding = Annotated[
+    Shape | PaddingWord, PlainValidator(_padding, json_schema_input_type=int | list[int] | PaddingWord)
+]
+ImageLayout = Annotated[Literal["nhwc", "nchw"], AnyCase]
+
+
+def rearranged(items: Sequence[T], layout: str, wanted: str) -> tuple[T, ...]:
+    """A shape or indices in another order. Both layouts name each axis by a letter."""
+    return tuple(items[layout.index(letter)] for letter in wanted)
+
+
+def rearranged_array(array: Array, layout: str, wanted: str) -> Array:
+    return np.einsum(f"{layout}->{wanted}", array)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Slide:
+    """How a window moves along one spatial axis."""
+
+    extent: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    #: How many positions the window takes.
+    count: int
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    def source(self, position: Index, tap: Index | int) -> Index:
+        """Which element a tap of the window reads; out of range in the padding."""
+        return position * self.stride + tap * self.dilation - self.before
+
+
+def sources(slides: Sequence[Slide], positions: Sequence[Index], taps: Sequence[Index]) -> Indices:
+    return tuple(map(Slide.source, slides, positions, taps))
+
+
+def reference_taps(x: Array, slides: Sequence[Slide], fill: float) -> Iterator[tuple[Shape, Array]]:
+    """For each tap of the window, what it reads of a channels-last `x` at every position."""
+    # A further stride of padding covers the last window of ceil_mode.
+    pads = [(0, 0), *((slide.before, slide.after + slide.stride) for slide in slides), (0, 0)]
+    padded = np.pad(x, pads, constant_values=np.array(fill, x.dtype))
+    for tap in np.ndindex(*(slide.kernel for slide in slides)):
+        view = padded[:, *(np.s_[k * s.dilation :: s.stride] for k, s in zip(tap, slides, strict=True))]
+        yield tap, view[:, *(np.s_[: slide.count] for slide in slides)]
+
+
+class Spatial(Operator):
+    """An operator on a batch of images with channels. A subclass gives `layout` its choices."""
+
+    #: One letter for each spatial axis.
+    spatial_axes: ClassVar[str] = "hw"
+
+    @property
+    def _layout(self) -> str:
+        return str(vars(self)["layout"])
+
+    @property
+    def _channels_last(self) -> str:
+        return f"n{self.spatial_axes}c"
+
+    def _split(self, items: Sequence[T]) -> tuple[T, tuple[T, ...], T]:
+        """The batch, spatial and channel parts of a shape or of indices."""
+        ordered = rearranged(items, self._layout, self._channels_last)
+        return ordered[0], ordered[1:-1], ordered[-1]
+
+    def _join(self, batch: T, spatial: Sequence[T], channel: T) -> tuple[T, ...]:
+        return rearranged((batch, *spatial, channel), self._channels_last, self._layout)
+
+    def _split_shape(self, x: Tensor) -> tuple[int, Shape, int]:
+        require_rank(x, "x", len(self._layout), self._layout)
+        return self._split(x.shape)
+
+    def _per_axis(self, values: Shape, role: str) -> Shape:
+        rank = len(self.spatial_axes)
+        require(len(values) in (1, rank), f"{role} must be a number or [{', '.join(self.spatial_axes)}]")
+        return values * (rank // len(values))
+
+    def _slides(
+        self,
+        extents: Shape,
+        *,
+        kernel: Shape,
+        stride: Shape,
+        dilation: Shape,
+        padding: Shape | PaddingWord,
+        ceil_mode: bool = False,
+    ) -> list[Slide]:
+        sizes = zip(
+            extents,
+            self._per_axis(kernel, "kernel"),
+            self._per_axis(stride, "stride"),
+            self._per_axis(dilation, "dilation"),
+            self._pad_pairs(padding),
+            strict=True,
+        )
+        return [_slide(*size, ceil_mode) for size in sizes]
+
+    def _pad_pairs(self, padding: Shape | PaddingWord) -> Sequence[Shape | None]:
+        """None stands for `same`."""
+        rank = len(self.spatial_axes)
+        if isinstance(padding, str):
+            return [None if padding == "same" else (0, 0)] * rank
+        cause = (
+            f"padding must be one number, {rank} (one per axis) or {2 * rank} (before and after each axis)"
+        )
+        require(len(padding) in (1, rank, 2 * rank), cause)
+        sides = [side for side in padding for _ in range(2 * rank // len(padding))]
+        return list(zip(sides[::2], sides[1::2], strict=True))
+
+
+def _slide(
+    extent: int, kernel: int, stride: int, dilation: int, pads: Shape | None, ceil_mode: bool
+) -> Slide:
+    span = (kernel - 1) * dilation + 1
+    if pads is None:
+        count = -(-extent // stride)
+        total = max((count - 1) * stride + span - extent, 0)
+        return Slide(extent, kernel, stride, dilation, total // 2, total - total // 2, count)
+    before, after = pads
+    room = before + extent + after - span
+    count = room // stride + 1
+    if ceil_mode and room % stride and count * stride < before + extent:
+        count += 1
+    require(count > 0, f"a window of size {span} does not fit in a padded size of {before + extent + after}")
+    return Slide(extent, kernel, stride, dilation, before, after, count)

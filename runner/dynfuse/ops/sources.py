@@ -1,0 +1,118 @@
+"""Conversion and generation"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Annotated, Literal
+
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value
+from dynfuse.ir.index import Indices
+from dynfuse.ir.primitives import Primitive
+from dynfuse.ops.attributes import AnyCase, Scalar
+from dynfuse.ops.base import ANY_DTYPE, Operator, Result
+from dynfuse.ops.elementwise import Elementwise
+from dynfuse.ops.rules import held, require
+
+
+class Identity(Elementwise):
+    """`x` itself, as in `y = x`."""
+
+    name = "identity"
+    accepts = ANY_DTYPE
+
+    def reference(self, x: Array) -> Array:
+        return x
+
+    def element(self, x: Expr) -> Expr:
+        return x
+
+
+class Cast(Elementwise):
+    """Converts to the dtype `to`, and always rounds, even when fused.
+
+    A float becomes an integer by truncating and saturating, and NaN gives 0. Between integers, `overflow`
+    decides what happens to a value that does not fit. Every value but 0 is true.
+    """
+
+    name = "cast"
+    accepts = ANY_DTYPE
+
+    to: DType
+    overflow: Annotated[Literal["saturate", "wrap"], AnyCase] = "saturate"
+
+    def dtype_of_numbers(self, numbers: Sequence[float]) -> DType:
+        """Wide enough that the cast is the only rounding."""
+        (number,) = numbers
+        if isinstance(number, int) and DType.I64.lowest <= number <= DType.U64.highest:
+            return DType.I64 if number <= DType.I64.highest else DType.U64
+        return DType.F64 if self.to is DType.F64 else DType.F32
+
+    def infer(self, *inputs: Tensor) -> Result:
+        return Result(inputs[0].shape, self.to)
+
+    def reference(self, x: Array) -> Array:
+        if self.to.is_half and x.dtype.kind != "f":
+            x = x.astype(np.float32)
+        if self.to.is_integer and x.dtype.kind == "f":
+            return self._truncated(x)
+        if self.to.is_integer and x.dtype.kind != "b" and self.overflow == "saturate":
+            own = np.iinfo(x.dtype)
+            x = np.clip(x, max(own.min, self.to.lowest), min(own.max, self.to.highest))
+        return x.astype(self.to.numpy)
+
+    def _truncated(self, x: Array) -> Array:
+        # f64 cannot hold the greatest 64-bit integers, but does hold the power of two above them.
+        is_too_high = x >= float(self.to.highest + 1)
+        safe = np.where(is_too_high | np.isnan(x), 0, np.maximum(x, float(self.to.lowest)))
+        return np.where(is_too_high, np.array(self.to.highest, self.to.numpy), safe.astype(self.to.numpy))
+
+    def element(self, x: Expr) -> Expr:
+        return cast(x, self.to, wrap=self.overflow == "wrap")
+
+
+class Arange(Operator):
+    """The numbers `start`, `start + step`, and so on, that come before `stop`."""
+
+    name = "arange"
+    operands = ()
+
+    start: Scalar = 0
+    stop: Scalar
+    step: Scalar = 1
+    dtype: DType = DType.I64
+
+    def infer(self) -> Result:
+        bounds = (self.start, self.stop, self.step)
+        require(all(abs(bound) < 1e300 for bound in bounds), "start, stop and step must be finite")
+        require(self.step, "step cannot be 0")
+        require(self.dtype is not DType.BOOL, "dtype cannot be bool")
+        if self.dtype.is_float:
+            steps = (self.stop - self.start) / self.step
+            require(steps < math.inf, "step is too small")
+            return Result((math.ceil(max(steps, 0)),), self.dtype)
+        require(self.start % 1 == self.step % 1 == 0, "a fractional start or step needs a float dtype")
+        length = max(0, math.ceil((Fraction(self.stop) - int(self.start)) / int(self.step)))
+        for position in (0, length - 1) if length else ():
+            held(int(self.start) + position * int(self.step), self.dtype, "the value")
+        return Result((length,), self.dtype)
+
+    def reference(self) -> Array:
+        (length,) = self.infer().shape
+        if self.dtype.is_float:
+            return np.arange(length, dtype=np.float64) * float(self.step) + float(self.start)
+        start, step = (np.uint64(int(number) % 2**64) for number in (self.start, self.step))
+        return (np.arange(length, dtype=np.uint64) * step + start).astype(self.dtype.numpy)
+
+    def lower(self, build: NodeBuilder) -> Tensor:
+        def body(at: Indices) -> Expr:
+            if self.dtype.is_float:
+                return apply(Primitive.FMA, index_value(at[0], self.dtype), self.step, self.start)
+            # In wrapping arithmetic, since a step need not fit the dtype that the values do.
+            start, step = (int(number) % 2**64 for number in (self.start, self.step))
+            return cast(index_value(at[0], DType.U64) * step + start, self.dtype, wrap=True)
+
+        return build.map(self.infer().shape, self.dtype, body)

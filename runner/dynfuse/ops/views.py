@@ -1,0 +1,295 @@
+"""Views
+
+These only rearrange elements, so they usually cost no kernel.
+"""
+
+import math
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.expr import Expr, Tensor, cast, checked, lookup, select, within
+from dynfuse.ir.index import Index, Indices, as_index, flatten, least, unflatten
+from dynfuse.ops.attributes import AnyCase, Count, Counts, Integer, Integers, Positive, Scalar, listed
+from dynfuse.ops.base import INTEGERS, DTypeClass, Operator, Result
+from dynfuse.ops.rules import held, replaced, require, require_broadcast, resolve_axes, resolve_axis
+
+Bounds = Annotated[
+    tuple[Integer | None, ...], BeforeValidator(listed, json_schema_input_type=int | list[int | None])
+]
+
+
+class Reshape(Operator):
+    """The same elements, in row-major order, in another `shape`. One of its sizes may be -1, for the rest."""
+
+    name = "reshape"
+
+    shape: Integers
+
+    def infer(self, x: Tensor) -> Result:
+        known = [extent for extent in self.shape if extent != -1]
+        cause = f"cannot reshape {list(x.shape)}, which has {x.size} elements, to {list(self.shape)}"
+        require(min(known, default=0) >= 0, f"{cause}: no size but -1 may be negative")
+        require(len(self.shape) - len(known) <= 1, f"{cause}: only one size may be -1")
+        require(math.prod(known) or -1 not in self.shape, f"{cause}: -1 is ambiguous beside 0")
+        shape = tuple(x.size // math.prod(known) if extent == -1 else extent for extent in self.shape)
+        require(math.prod(shape) == x.size, cause)
+        return Result(shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return x.reshape(self.shape)
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        shape = self.infer(x).shape
+        return build.map(shape, x.dtype, lambda at: x.at(unflatten(flatten(at, shape), x.shape)))
+
+
+class Transpose(Operator):
+    """Axis `i` of the result is axis `perm[i]` of `x`. Without `perm`, the axes are reversed."""
+
+    name = "transpose"
+
+    perm: Integers | None = None
+
+    def _order(self, shape: Shape) -> tuple[int, ...]:
+        if self.perm is None:
+            return tuple(reversed(range(len(shape))))
+        require(len(self.perm) == len(shape), f"perm {list(self.perm)} must name each axis of {list(shape)}")
+        return resolve_axes(self.perm, shape)
+
+    def infer(self, x: Tensor) -> Result:
+        return Result(tuple(x.shape[axis] for axis in self._order(x.shape)), x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return np.transpose(x, self.perm)
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        order = self._order(x.shape)
+        inverse = [order.index(axis) for axis in range(len(order))]
+        return build.map(self.infer(x).shape, x.dtype, lambda at: x.at([at[axis] for axis in inverse]))
+
+
+class Broadcast(Operator):
+    """Repeats `x` to fill `shape`, by NumPy's rules."""
+
+    name = "broadcast"
+
+    shape: Counts
+
+    def infer(self, x: Tensor) -> Result:
+        require_broadcast(x, "x", self.shape)
+        return Result(self.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return np.broadcast_to(x, self.shape)
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        return build.map(self.shape, x.dtype, x.broadcast_at)
+
+
+class Concat(Operator):
+    """Joins tensors along `axis`. Their other sizes must be equal."""
+
+    name = "concat"
+    operands = ("x", "...")
+
+    axis: Integer
+
+    def infer(self, *parts: Tensor) -> Result:
+        first = parts[0].shape
+        axis = resolve_axis(self.axis, first)
+        for part in parts:
+            fits = len(part.shape) == len(first) and replaced(part.shape, axis) == replaced(first, axis)
+            require(fits, f"cannot join shapes {list(first)} and {list(part.shape)} along axis {self.axis}")
+        return Result(replaced(first, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype)
+
+    def reference(self, *parts: Array) -> Array:
+        return np.concatenate(parts, self.axis)
+
+    def lower(self, build: NodeBuilder, *parts: Tensor) -> Tensor:
+        result = self.infer(*parts)
+        axis = resolve_axis(self.axis, result.shape)
+        starts = accumulate((part.shape[axis] for part in parts), initial=0)
+        placed = [(part, start) for part, start in zip(parts, starts, strict=False) if part.size]
+
+        def body(at: Indices) -> Expr:
+            *others, (last, own) = [(part, replaced(at, axis, at[axis] - start)) for part, start in placed]
+            value = last.at(own, within(own, last.shape))
+            for part, own in reversed(others):
+                value = part.padded_at(own, value)
+            return value
+
+        return build.map(result.shape, result.dtype, body)
+
+
+class Split(Operator):
+    """Cuts `x` along `axis` into `parts` equal pieces, or into pieces of the given `sizes`."""
+
+    name = "split"
+
+    parts: Annotated[Positive, Field(le=65536)] | None = None
+    sizes: Counts | None = None
+    axis: Integer = -1
+
+    def _sizes(self, shape: Shape) -> Shape:
+        extent = shape[resolve_axis(self.axis, shape)]
+        require((self.parts is None) != (self.sizes is None), "give either parts or sizes")
+        sizes = (extent // self.parts,) * self.parts if self.parts else self.sizes or ()
+        pieces = f"{self.parts} equal parts" if self.parts else f"sizes {list(sizes)}"
+        require(sizes and sum(sizes) == extent, f"cannot split an axis of size {extent} into {pieces}")
+        return sizes
+
+    def infer(self, x: Tensor) -> tuple[Result, ...]:
+        axis = resolve_axis(self.axis, x.shape)
+        return tuple(Result(replaced(x.shape, axis, size), x.dtype) for size in self._sizes(x.shape))
+
+    def reference(self, x: Array) -> tuple[Array, ...]:
+        return tuple(np.split(x, self.parts or np.cumsum(self.sizes or ())[:-1], self.axis))
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> tuple[Tensor, ...]:
+        sizes = self._sizes(x.shape)
+        return tuple(
+            Slice(starts=(end - size,), ends=(end,), axes=(self.axis,)).lower(build, x)
+            for size, end in zip(sizes, accumulate(sizes), strict=True)
+        )
+
+
+class Slice(Operator):
+    """Python's `start:end:step` on each of `axes`, which default to the first ones.
+
+    Negative bounds count from the end, bounds are clamped, and `null` leaves one open. `steps` default to 1.
+    """
+
+    name = "slice"
+
+    starts: Bounds
+    ends: Bounds
+    axes: Integers | None = None
+    steps: Integers | None = None
+
+    def _slices(self, shape: Shape) -> tuple[slice, ...]:
+        count = len(self.starts)
+        axes = resolve_axes(range(count) if self.axes is None else self.axes, shape)
+        steps = (1,) * count if self.steps is None else self.steps
+        lengths = {count, len(self.ends), len(axes), len(steps)}
+        require(len(lengths) == 1, "starts, ends, axes and steps must be equally long")
+        require(all(steps), "a step cannot be 0")
+        by_axis = dict(zip(axes, map(slice, self.starts, self.ends, steps), strict=True))
+        return tuple(by_axis.get(axis, slice(None)) for axis in range(len(shape)))
+
+    def _ranges(self, shape: Shape) -> list[range]:
+        return [range(extent)[part] for extent, part in zip(shape, self._slices(shape), strict=True)]
+
+    def infer(self, x: Tensor) -> Result:
+        return Result(tuple(map(len, self._ranges(x.shape))), x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return x[self._slices(x.shape)]
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        ranges = self._ranges(x.shape)
+        return build.map(
+            self.infer(x).shape,
+            x.dtype,
+            lambda at: x.at([index * kept.step + kept.start for index, kept in zip(at, ranges, strict=True)]),
+        )
+
+
+class Pad(Operator):
+    """Adds `pads`, a `[before, after]` pair for each axis.
+
+    The new elements are `value`, or the nearest element (`edge`), or a mirror image that does not repeat
+    the edge (`reflect`).
+    """
+
+    name = "pad"
+
+    pads: tuple[tuple[Count, Count], ...]
+    mode: Annotated[Literal["constant", "edge", "reflect"], AnyCase] = "constant"
+    value: Scalar = 0
+
+    def infer(self, x: Tensor) -> Result:
+        cause = f"pads needs a [before, after] pair for each axis of {list(x.shape)}"
+        require(len(self.pads) == len(x.shape), cause)
+        held(self.value, x.dtype, "the value")
+        growth = list(zip(x.shape, map(sum, self.pads), strict=True))
+        has_source = all(extent or not added for extent, added in growth)
+        require(has_source or self.mode == "constant", f"mode {self.mode} cannot extend an empty axis")
+        return Result(tuple(extent + added for extent, added in growth), x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        if not x.ndim:
+            return x
+        if self.mode == "constant":
+            return np.pad(x, self.pads, constant_values=np.array(self.value, x.dtype))
+        return np.pad(x, self.pads, self.mode)
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        def body(at: Indices) -> Expr:
+            shifted = [index - before for index, (before, _) in zip(at, self.pads, strict=True)]
+            if self.mode == "constant":
+                return x.padded_at(shifted, self.value)
+            return x.at(list(map(self._source, shifted, x.shape)))
+
+        return build.map(self.infer(x).shape, x.dtype, body)
+
+    def _source(self, index: Index, extent: int) -> Index:
+        last = extent - 1
+        if not last:
+            return as_index(0)
+        if self.mode == "edge":
+            return index.clamped(0, last)
+        is_mirrored_once = -last <= index.low and index.high <= 2 * last
+        phase = abs(index) if is_mirrored_once else index % (2 * last)
+        return least(phase, 2 * last - phase)
+
+
+class Gather(Operator):
+    """Picks the slices of `x` along `axis` that `indices` name, as `numpy.take` does.
+
+    Negative indices count from the end. One that is out of range is never read, and is an error when the
+    results are collected.
+    """
+
+    name = "gather"
+    operands = ("x", "indices")
+    independent: ClassVar[Mapping[str, DTypeClass]] = {"indices": INTEGERS}
+
+    axis: Integer = 0
+
+    def infer(self, x: Tensor, indices: Tensor) -> Result:
+        return Result(replaced(x.shape, resolve_axis(self.axis, x.shape), *indices.shape), x.dtype)
+
+    def reference(self, x: Array, indices: Array) -> Array:
+        axis = self.axis % x.ndim
+        shape = replaced(x.shape, axis, *indices.shape)
+        if not math.prod(shape):
+            return np.empty(shape, x.dtype)
+        for index in (int(indices.min()), int(indices.max())):
+            is_inside = -x.shape[axis] <= index < x.shape[axis]
+            require(is_inside, f"index {index} is out of range for an axis of size {x.shape[axis]}")
+        return np.take(x, indices.astype(np.intp), axis)
+
+    def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor) -> Tensor:
+        axis = resolve_axis(self.axis, x.shape)
+        end, extent = axis + len(indices.shape), x.shape[axis]
+
+        def body(at: Indices) -> Expr:
+            index, fault = data_index(indices.at(at[axis:end]), extent)
+            value = x.at((*at[:axis], index, *at[end:]))
+            return checked(value, fault, f"an index is out of range for an axis of size {extent}")
+
+        return build.map(self.infer(x, indices).shape, x.dtype, body)
+
+
+def data_index(value: Expr, extent: int) -> tuple[Index, Expr]:
+    """An index from data that may count from the end, and whether it is out of range."""
+    is_narrow = max(value.dtype.highest, extent) <= DType.I32.highest
+    position = cast(value, DType.I32 if is_narrow else DType.I64)
+    position = select(position < 0, position + extent, position)
+    return lookup(position, extent), (position < 0) | (position >= extent)

@@ -1,0 +1,72 @@
+"""Evaluates a graph as written, in NumPy, to give the values that compiled kernels are checked against.
+
+Integers are exact. Floats are computed in f64 and rounded to f32 after each operator, unless the tensor is
+f64. They are rounded to f16 and bf16 only in data, by casts and in outputs.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from dynfuse.errors import SpecError, suggestion
+from dynfuse.graph import Graph, Number, Operation
+from dynfuse.ir.dtypes import Array
+from dynfuse.ops import as_tuple
+
+
+def evaluate(
+    graph: Graph, arrays: Mapping[str, Array], keep: Iterable[str] = (), round_storage: bool = False
+) -> dict[str, Array]:
+    """The outputs and the tensors to `keep`, as new arrays, given the inputs and constants.
+
+    With `round_storage`, every f16 and bf16 tensor is rounded, as if nothing were fused.
+    """
+    returned = dict.fromkeys([*graph.outputs, *keep])
+    for name in returned:
+        if name not in graph.tensors:
+            raise SpecError(f"unknown tensor '{name}'{suggestion(name, graph.tensors)}")
+    operations = graph.operations_for(returned)
+    uses = Counter([*returned, *(name for operation in operations for name in operation.reads)])
+    rounded = set(graph.tensors if round_storage else graph.outputs)
+    with np.errstate(all="ignore"):
+        values = {
+            name: _bound(graph, arrays, name) for name in (*graph.inputs, *graph.constants) if uses[name]
+        }
+        for operation in operations:
+            for name, result in zip(operation.outputs, _results(operation, values), strict=True):
+                tensor = graph.tensors[name]
+                assert result.shape == tensor.shape, f"{operation} gave shape {result.shape}"
+                held = result.astype(tensor.dtype.computed.numpy, copy=False)
+                values[name] = held.astype(tensor.dtype.numpy, copy=False) if name in rounded else held
+            for name in operation.reads:
+                uses[name] -= 1
+                if not uses[name]:
+                    del values[name]
+        return {name: np.array(values[name], graph.tensors[name].dtype.numpy, order="C") for name in returned}
+
+
+def _bound(graph: Graph, arrays: Mapping[str, Array], name: str) -> Array:
+    tensor = graph.tensors[name]
+    if name not in arrays:
+        raise SpecError(f"'{name}' has no data")
+    array = np.asarray(arrays[name], tensor.dtype.numpy)
+    if array.shape != tensor.shape:
+        raise SpecError(f"'{name}' must be shaped {list(tensor.shape)}, but its data is {list(array.shape)}")
+    return array
+
+
+def _results(operation: Operation, values: Mapping[str, Array]) -> list[Array]:
+    operands = [
+        np.array(operand.value, operand.dtype.computed.numpy)
+        if isinstance(operand, Number)
+        else values[operand]
+        for operand in operation.inputs
+    ]
+    widened = [
+        array if array.dtype.kind in "iub" else array.astype(np.float64, copy=False) for array in operands
+    ]
+    try:
+        return [np.asarray(result) for result in as_tuple(operation.operator.reference(*widened))]
+    except SpecError as error:
+        raise SpecError(f"{operation.name}: {error.cause}", operation.location) from None
