@@ -1,5 +1,6 @@
 """Runs plans on OpenCL devices. Nothing outside this package imports pyopencl."""
 
+from dynfuse.runtime import _environment  # noqa: F401
 from dynfuse.runtime.arrays import DeviceArray
 from dynfuse.runtime.binding import Binding
 from dynfuse.runtime.cache import DiskCache

@@ -34,7 +34,8 @@ class Programs:
     def __init__(self, info: DeviceInfo, context: cl.Context) -> None:
         self._info = info
         self._context = context
-        self._options = "-cl-std=CL1.2 -w"
+        # NVIDIA's default is OpenCL C 1.2 already, in the dialect that has inline PTX.
+        self._options = "-w" if info.compute_capability else "-w -cl-std=CL1.2"
         if info.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
         self._recent: OrderedDict[str, Program] = OrderedDict()

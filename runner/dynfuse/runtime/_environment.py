@@ -1,0 +1,15 @@
+"""Imported before pyopencl, which fails to import if it can't create its own cache."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+try:
+    _folder = Path(platformdirs.user_cache_dir("pytools", "pytools"))
+    _folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=_folder).close()
+except OSError:
+    # Only as a last resort: without that cache, pyopencl keeps a little memory for every kernel it has made.
+    os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
