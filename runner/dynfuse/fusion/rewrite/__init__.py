@@ -1,0 +1,16 @@
+"""Rewrites that turn a graph into a cheaper one with the same outputs. Each takes linear time."""
+
+from dynfuse.fusion.rewrite.attention import with_attention_recognised
+from dynfuse.fusion.rewrite.batch_norm import with_batch_norms_folded
+from dynfuse.fusion.rewrite.dead_code import without_dead_code
+from dynfuse.fusion.rewrite.duplicates import without_duplicates
+from dynfuse.fusion.rewrite.siblings import with_siblings_merged
+from dynfuse.graph import Graph
+
+__all__ = ["rewrite_graph", "without_dead_code"]
+
+
+def rewrite_graph(graph: Graph) -> Graph:
+    # Dead and repeated readers would hide that a tensor has a single use, so they go first.
+    graph = without_duplicates(without_dead_code(graph))
+    return with_siblings_merged(with_attention_recognised(with_batch_norms_folded(graph)))

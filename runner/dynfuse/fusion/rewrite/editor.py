@@ -1,0 +1,80 @@
+"""What the rewrites share: finding a pattern's operations, and putting others in their place."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from dynfuse.fusion.rewrite.dead_code import without_dead_code
+from dynfuse.graph import Graph, Number, Operation, Stage
+from dynfuse.ir.expr import Tensor
+from dynfuse.ops import Operator, as_tuple
+
+Operand = str | Number
+
+
+def absorbing(operation: Operation, others: Iterable[Operation]) -> Operation:
+    """`operation`, answering for `others` too in reports."""
+    names = [*operation.replaces, *(name for other in others for name in (other.name, *other.replaces))]
+    return replace(operation, replaces=tuple(name for name in dict.fromkeys(names) if name != operation.name))
+
+
+class Editor:
+    """One pass of edits to the run stage. Questions are answered about the graph as it was before them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.run_stage = [operation for operation in graph.operations if operation.stage is Stage.RUN]
+        self._graph = graph
+        self._tensors = dict(graph.tensors)
+        self._stored = graph.materialized.union(graph.outputs)
+        self._prepared = [operation for operation in graph.operations if operation.stage is Stage.PREPARE]
+        self._varying = set(graph.inputs).union(*(operation.outputs for operation in self.run_stage))
+        self._writers = {name: operation for operation in self.run_stage for name in operation.outputs}
+        self._readers: dict[str, list[Operation]] = defaultdict(list)
+        for operation in self.run_stage:
+            for name in operation.reads:
+                self._readers[name].append(operation)
+        self._replacements: dict[tuple[str, ...], Sequence[Operation]] = {}
+
+    def tensor(self, operand: Operand) -> Tensor:
+        return self._tensors[operand] if isinstance(operand, str) else Tensor("", (), operand.dtype)
+
+    def is_constant(self, operand: Operand) -> bool:
+        return operand not in self._varying
+
+    def is_stored(self, name: str) -> bool:
+        return name in self._stored
+
+    def readers(self, name: str) -> Sequence[Operation]:
+        return self._readers.get(name, ())
+
+    def private_writer(self, operand: Operand, *kinds: type[Operator]) -> Operation | None:
+        """What writes `operand` in the run stage, if it is one of `kinds` and has no other use."""
+        if not isinstance(operand, str) or self.is_stored(operand) or len(self.readers(operand)) != 1:
+            return None
+        writer = self._writers.get(operand)
+        return writer if writer and isinstance(writer.operator, kinds) else None
+
+    def derive(self, origin: Operation, role: str, operator: Operator, *inputs: Operand) -> Operation:
+        """A new operation with new outputs, which helps to replace `origin` and bears its name."""
+        outputs = []
+        for result in as_tuple(operator.infer(*map(self.tensor, inputs))):
+            name = f"{origin.outputs[0]}/{role}"
+            while name in self._tensors:
+                name += "'"
+            self._tensors[name] = Tensor(name, result.shape, result.dtype)
+            outputs.append(name)
+        return Operation(origin.name, operator, inputs, tuple(outputs), Stage.RUN, origin.location)
+
+    def prepare(self, origin: Operation, role: str, operator: Operator, *inputs: Operand) -> tuple[str, ...]:
+        """Add work on constants to the prepare stage, and name its results."""
+        self._prepared.append(replace(self.derive(origin, role, operator, *inputs), stage=Stage.PREPARE))
+        return self._prepared[-1].outputs
+
+    def substitute(self, old: Operation, new: Sequence[Operation]) -> None:
+        self._replacements[old.outputs] = new
+
+    def finish(self) -> Graph:
+        """The edited graph, less the operations that the edits left unused."""
+        run_stage = [new for old in self.run_stage for new in self._replacements.get(old.outputs, [old])]
+        edited = replace(self._graph, tensors=self._tensors, operations=(*self._prepared, *run_stage))
+        return without_dead_code(edited)
