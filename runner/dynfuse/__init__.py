@@ -1,1 +1,22 @@
 """dynfuse: a tensor-fusion compiler driven by YAML."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from dynfuse.errors import DeviceError, DynfuseError, SpecError
+
+if TYPE_CHECKING:
+    from dynfuse.pipeline.api import Binding, Pipeline, compile, run_reference
+
+__all__ = ["Binding", "DeviceError", "DynfuseError", "Pipeline", "SpecError", "compile", "run_reference"]
+
+
+def __getattr__(name: str) -> object:
+    # pytest imports this package at every start, so NumPy and OpenCL wait until they are needed.
+    if name not in __all__:
+        raise AttributeError(f"module 'dynfuse' has no attribute '{name}'")
+    return getattr(import_module("dynfuse.pipeline.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

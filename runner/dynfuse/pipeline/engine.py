@@ -1,0 +1,115 @@
+"""Plans a spec and builds it on a device, once for each shape."""
+
+import threading
+from collections.abc import Hashable, Mapping
+
+from dynfuse.errors import SpecError
+from dynfuse.ir.expr import Tensor
+from dynfuse.pipeline.arrays import Arrays, load_inputs
+from dynfuse.plan import Planner
+from dynfuse.plan.model import Choice, Plan
+from dynfuse.runtime import ConstantStore, Device, Progress, Workload
+from dynfuse.spec import Spec
+from dynfuse.spec.data.sources import Source
+from dynfuse.spec.validation import unknown
+from dynfuse.target import Target, TargetName
+from dynfuse.tuning import choose_plan
+
+
+def read_target(name: str | None) -> TargetName | None:
+    if name is None:
+        return None
+    if str(name).lower() not in list(TargetName):
+        raise SpecError(unknown("target", str(name), list(TargetName)))
+    return TargetName(name.lower())
+
+
+def plan_without_device(spec: Spec, target: Target, fuse: bool | None = None) -> Plan:
+    """`fuse` overrides the spec's option."""
+    return _planner(spec, target, fuse).plan(_locked(spec))
+
+
+def _planner(spec: Spec, target: Target, fuse: bool | None) -> Planner:
+    return Planner(
+        spec.graph, target, fuse=spec.options.fuse if fuse is None else fuse, tf32=spec.options.tf32
+    )
+
+
+def _locked(spec: Spec) -> dict[str, Choice]:
+    return {key: Choice(configuration, "lock") for key, configuration in spec.definition.lock.kernels.items()}
+
+
+class _SharedConstants:
+    """A device store, and the data that it has been given for each tensor."""
+
+    def __init__(self, device: Device) -> None:
+        self._sources: dict[Tensor, Source] = {}
+        #: The store asks by name, for the plan that is being built.
+        self._current = current = dict[str, tuple[Tensor, Source]]()
+        # The loader holds no reference to `self`: a cycle would keep device memory until a collection.
+        self.store = ConstantStore(device, lambda name: current[name][1].load(current[name][0]))
+
+    def adopt(self, sources: Mapping[Tensor, Source]) -> bool:
+        """False if a constant's data differs from what is stored, as `fill: $batch` does between shapes."""
+        if any(self._sources.get(tensor, source) != source for tensor, source in sources.items()):
+            return False
+        self._sources.update(sources)
+        self._current.update({tensor.name: (tensor, source) for tensor, source in sources.items()})
+        return True
+
+
+class Engine:
+    """For the specs of one resolver. Thread-safe."""
+
+    def __init__(
+        self,
+        device: Device,
+        target: TargetName | None = None,
+        fuse: bool | None = None,
+        tune: bool = False,
+        tuning: Mapping[str, Choice] | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self.device = device
+        self.target = device.target(target)
+        self._fuse = fuse
+        self._tune = tune
+        self._tuning = tuning or {}
+        self._progress = progress
+        self._constants: list[_SharedConstants] = []
+        self._workloads: dict[Hashable, Workload] = {}
+        self._lock = threading.RLock()
+
+    def plan(self, spec: Spec, arrays: Arrays | None = None) -> Plan:
+        """With pinned and remembered configurations. Only tuning loads data; it measures on `arrays`."""
+        with self._lock:
+            # A plan that is only to be shown needs no data, so a constant may lack it.
+            store = self._store(spec) if self._tune else _SharedConstants(self.device).store
+            planner = _planner(spec, self.target, self._fuse)
+            pinned = {**self._tuning, **_locked(spec)}
+            return choose_plan(
+                planner,
+                self.device,
+                store,
+                lambda: load_inputs(spec, arrays),
+                self._tune,
+                pinned,
+                self._progress,
+            )
+
+    def workload(self, spec: Spec, arrays: Arrays | None = None) -> Workload:
+        """Built, with its prepare stage run."""
+        key = (repr(spec.params), tuple(entry.tensor for entry in spec.inputs.values()))
+        with self._lock:
+            if key not in self._workloads:
+                store = self._store(spec)
+                self._workloads[key] = Workload(self.device, self.plan(spec, arrays), store, self._progress)
+            return self._workloads[key]
+
+    def _store(self, spec: Spec) -> ConstantStore:
+        sources = {spec.graph.tensors[name]: spec.source(name) for name in spec.graph.constants}
+        shared = next((shared for shared in self._constants if shared.adopt(sources)), None)
+        if shared is None:
+            self._constants.append(shared := _SharedConstants(self.device))
+            shared.adopt(sources)
+        return shared.store

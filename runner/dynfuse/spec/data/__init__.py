@@ -1,0 +1,1 @@
+"""Where a tensor's elements come from. Shapes and dtypes are known early, and elements are loaded late."""

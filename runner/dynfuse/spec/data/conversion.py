@@ -1,0 +1,81 @@
+"""Turns arrays and inline numbers into a tensor's dtype, refusing to change a value unasked."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dynfuse.errors import SpecError
+from dynfuse.graph.builder import MAX_RANK
+from dynfuse.ir.dtypes import Array, DType
+from dynfuse.spec import limits
+from dynfuse.spec.constants import constant, show
+from dynfuse.spec.validation import FLAGS
+
+_BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DType}
+
+
+def dtype_of(dtype: np.dtype[Any]) -> DType:
+    if dtype.name not in _BY_NUMPY_NAME:
+        reason = "pickles are never loaded" if dtype.hasobject else f"the dtypes are {' '.join(DType)}"
+        raise SpecError(f"the dtype {dtype} is not supported: {reason}")
+    return _BY_NUMPY_NAME[dtype.name]
+
+
+def convert(array: Array, dtype: DType) -> Array:
+    """The array in row-major order and native byte order; itself, if it is that already."""
+    source = dtype_of(array.dtype)
+    with np.errstate(all="ignore"):
+        converted = np.asarray(array, dtype=dtype.numpy, order="C")
+        if source is dtype or (source.is_float and dtype.is_float):
+            return converted
+        kept = (
+            (converted.astype(array.dtype) == array) & _in_range(array, dtype) & _in_range(converted, source)
+        )
+    if not kept.all():
+        value = array[np.unravel_index(np.argmin(kept), array.shape)]
+        raise SpecError(f"its {source} data cannot be converted to {dtype}: the value {value} would change")
+    return converted
+
+
+def _in_range(array: Array, dtype: DType) -> Array | bool:
+    """A round trip alone proves too little, since a value out of range can wrap there and back."""
+    if not dtype.is_integer or array.dtype == np.bool_:
+        return True
+    if array.dtype.kind in "iu":
+        return (array >= dtype.lowest) & (array <= dtype.highest)
+    wide = array.astype(np.float64)
+    return (wide >= dtype.lowest) & (wide < float(dtype.highest + 1))
+
+
+def read_numbers(values: Any) -> Array:
+    """Nested lists as an array of Python numbers, so that no integer is rounded on the way."""
+    shape: list[int] = []
+    level = [values]
+    while level and isinstance(level[0], list):
+        shape.append(len(level[0]))
+        if not all(isinstance(row, list) and len(row) == shape[-1] for row in level):
+            raise SpecError(f"the values are ragged: lists at depth {len(shape)} differ in length")
+        if len(shape) > MAX_RANK or math.prod(shape) > limits.VALUES:
+            raise SpecError(f"the values are over the limit of rank {MAX_RANK} or {limits.VALUES:,} numbers")
+        level = [item for row in level for item in row]
+    return np.array([_number(item) for item in level], dtype=object).reshape(shape)
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str):
+        value = FLAGS[value.lower()] if value.lower() in FLAGS else constant(value)
+    if not isinstance(value, int | float):
+        raise SpecError(f"the values must be numbers in lists of equal length, but one is {show(value)}")
+    return value
+
+
+def round_numbers(numbers: Array, dtype: DType) -> Array:
+    """Numbers that a spec writes are rounded to a float type; any other type must hold them."""
+    if dtype.is_float:
+        return convert(numbers.astype(np.float64), dtype)
+    lowest, highest = dtype.lowest, dtype.highest
+    for number in numbers.flat:
+        if not lowest <= number <= highest or number != int(number):
+            raise SpecError(f"{dtype} cannot hold the value {show(number)}")
+    return numbers.astype(dtype.numpy)

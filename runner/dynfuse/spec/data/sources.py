@@ -1,0 +1,198 @@
+"""The sources of a tensor's elements."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dynfuse.errors import Location, SpecError
+from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.expr import Tensor
+from dynfuse.spec.data import random
+from dynfuse.spec.data.conversion import convert, dtype_of, read_numbers, round_numbers
+from dynfuse.spec.data.files import DataFile, Files
+from dynfuse.spec.models import Data
+from dynfuse.spec.nodes import Node
+
+
+@dataclass(frozen=True)
+class Source(ABC):
+    """Equal sources give equal elements."""
+
+    location: Location | None = field(default=None, kw_only=True, compare=False)
+
+    @property
+    def shape(self) -> Shape | None:
+        """None if it fills any shape."""
+        return None
+
+    @property
+    def dtype(self) -> DType:
+        """For a tensor that declares none."""
+        return DType.F32
+
+    def check(self, tensor: Tensor) -> None:
+        """Refuse what is sure not to fit, without loading anything large."""
+        if self.shape != tensor.shape:
+            raise SpecError(f"its shape is {list(tensor.shape)}, but its data's is {list(self.shape or ())}")
+
+    def load(self, tensor: Tensor) -> Array:
+        """The elements in the tensor's dtype and row-major order. They may be shared: do not write."""
+        try:
+            return self._load(tensor)
+        except SpecError as error:
+            raise SpecError(f"tensor '{tensor.name}': {error.cause}", self.location) from error.__cause__
+        except MemoryError:
+            cause = f"tensor '{tensor.name}' is too large for this computer's memory: {tensor.nbytes:,} bytes"
+            raise SpecError(cause, self.location) from None
+
+    @abstractmethod
+    def _load(self, tensor: Tensor) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Promised(Source):
+    """An array that the caller passes with each run."""
+
+    promised_shape: Shape
+    promised_dtype: DType
+
+    @property
+    def shape(self) -> Shape:
+        return self.promised_shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.promised_dtype
+
+    def _load(self, tensor: Tensor) -> Array:
+        raise SpecError("it has no data, so it must be bound")
+
+
+@dataclass(frozen=True)
+class Held(Source):
+    """An array in memory."""
+
+    array: Array
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Held) and other.array is self.array
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.array.dtype)
+
+    def _load(self, tensor: Tensor) -> Array:
+        return convert(self.array, tensor.dtype)
+
+
+@dataclass(frozen=True)
+class Values(Source):
+    """Numbers written in the spec. A flat list may fill any shape of its size."""
+
+    numbers: tuple[float, ...]
+    written_shape: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return self.written_shape
+
+    def check(self, tensor: Tensor) -> None:
+        if len(self.shape) > 1 or len(self.numbers) != tensor.size:
+            super().check(tensor)
+        self._load(tensor)
+
+    def _load(self, tensor: Tensor) -> Array:
+        return round_numbers(np.array(self.numbers, dtype=object), tensor.dtype).reshape(tensor.shape)
+
+
+@dataclass(frozen=True)
+class Fill(Source):
+    number: float
+
+    def check(self, tensor: Tensor) -> None:
+        self._element(tensor.dtype)
+
+    def _element(self, dtype: DType) -> Array:
+        return round_numbers(np.array(self.number, dtype=object), dtype)
+
+    def _load(self, tensor: Tensor) -> Array:
+        return np.full(tensor.shape, self._element(tensor.dtype))
+
+
+@dataclass(frozen=True)
+class Random(Source):
+    data: Data
+    seed: int
+
+    def check(self, tensor: Tensor) -> None:
+        if self.data.random == "uniform":
+            random.check_uniform(*self._range(tensor.dtype), tensor.dtype)
+        elif tensor.dtype is DType.BOOL:
+            raise SpecError("random bool data must be uniform, not normal")
+
+    def _range(self, dtype: DType) -> tuple[float, float]:
+        usual_high = 2 if dtype is DType.BOOL else 1
+        return self.data.low or 0, usual_high if self.data.high is None else self.data.high
+
+    def _load(self, tensor: Tensor) -> Array:
+        if self.data.random == "uniform":
+            return random.uniform(tensor, self.seed, *self._range(tensor.dtype))
+        std = 1 if self.data.std is None else self.data.std
+        return random.normal(tensor, self.seed, self.data.mean or 0, std)
+
+
+@dataclass(frozen=True)
+class Stored(Source):
+    """An entry of a file."""
+
+    file: DataFile
+    key: str
+    stored_shape: Shape
+    stored_dtype: DType
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored_shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.stored_dtype
+
+    def check(self, tensor: Tensor) -> None:
+        if self.shape != tensor.shape:
+            raise SpecError(
+                f"its shape is {list(tensor.shape)}, but '{self.file.name}' holds {list(self.shape)}"
+            )
+
+    def _load(self, tensor: Tensor) -> Array:
+        array = self.file.read(self.key)
+        if array.shape != self.shape:
+            raise SpecError(f"'{self.file.name}' has changed since the spec was compiled")
+        return convert(array, tensor.dtype)
+
+
+def stored(file: DataFile, key: str | None, tensor: str, location: Location | None = None) -> Stored:
+    key = file.choose_key(key, tensor)
+    return Stored(file, key, *file.describe(key), location=location)
+
+
+def inline(values: object, location: Location) -> Held | Values:
+    if isinstance(values, np.ndarray):
+        return Held(values, location=location)
+    numbers = read_numbers(values)
+    return Values(tuple(numbers.flat), numbers.shape, location=location)
+
+
+def open_source(data: Data, node: Node, tensor: str, seed: int, files: Files) -> Source:
+    if data.file is not None:
+        return stored(files.open(data.file, node.origin.folder), data.key, tensor, node.location)
+    if data.random is not None:
+        return Random(data, seed, location=node.location)
+    if data.fill is not None:
+        return Fill(data.fill, location=node.location)
+    return inline(data.values, node.location)

@@ -1,0 +1,78 @@
+"""Params that stand alone as dimensions, and so take their values from arrays."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from dynfuse.errors import SpecError
+from dynfuse.ir.dtypes import Shape
+from dynfuse.spec.constants import Params, constant, show
+from dynfuse.spec.data.files import Files
+from dynfuse.spec.data.sources import Source, open_source
+from dynfuse.spec.includes import Parts
+from dynfuse.spec.models import Data
+from dynfuse.spec.nodes import Node
+from dynfuse.spec.params import standing_alone, substitute
+from dynfuse.spec.tensors import UnboundError
+from dynfuse.spec.validation import validate
+
+
+def infer_dimensions(
+    parts: Parts, given: Params, params: Params, bound: Mapping[str, Source], files: Files
+) -> dict[str, int]:
+    """`given` are the params that the caller set, and `params` all that are known so far."""
+    found: dict[str, tuple[int, str]] = {}
+    for name, node in parts.tensors.items():
+        dimensions = [(axis, param) for axis, param in _dimensions(node) if param in parts.params]
+        if not dimensions:
+            continue
+        shape = bound[name].shape if name in bound else _shape_in_file(name, node, params, files)
+        if shape is None:
+            continue
+        written = node.nearest("shape")
+        if len(shape) != len(written.value):
+            cause = (
+                f"tensor '{name}': its shape has rank {len(written.value)}, but its data's is {list(shape)}"
+            )
+            raise SpecError(cause, written.location)
+        for axis, param in dimensions:
+            extent, first = found.setdefault(param, (shape[axis], name))
+            saying = f"the shape {list(shape)} of '{name}' makes the param '{param}' {shape[axis]}"
+            if extent != shape[axis]:
+                raise SpecError(
+                    f"arrays disagree: {saying}, but '{first}' makes it {extent}", written.location
+                )
+            if param in given and not _equal(given[param], extent):
+                raise SpecError(f"{saying}, but it was set to {show(given[param])}", written.location)
+    return {param: extent for param, (extent, _) in found.items()}
+
+
+def refuse_missing_params(parts: Parts, params: Params) -> None:
+    missing = [name for name, node in parts.params.items() if name not in params and node.value is None]
+    inferable = {param: name for name, node in parts.tensors.items() for _, param in _dimensions(node)}
+    for name in sorted(missing, key=inferable.__contains__):
+        cause, location = f"the param '{name}' has no default, and must be given", parts.params[name].location
+        if name in inferable:
+            raise UnboundError(f"{cause}, or an array bound to '{inferable[name]}'", location)
+        raise SpecError(cause, location)
+
+
+def _dimensions(declaration: Node) -> Iterator[tuple[int, str]]:
+    shape = declaration.child("shape")
+    for axis, extent in enumerate(shape.value if shape and isinstance(shape.value, list) else ()):
+        if param := standing_alone(extent.value):
+            yield axis, param
+
+
+def _shape_in_file(name: str, declaration: Node, params: Params, files: Files) -> Shape | None:
+    node = declaration.child("data")
+    # Any fault here is met again, and reported, when the tensor itself is read.
+    with suppress(SpecError):
+        if node and node.child("file"):
+            return open_source(validate(Data, substitute(node, params), node, ""), node, name, 0, files).shape
+    return None
+
+
+def _equal(value: object, extent: int) -> bool:
+    with suppress(SpecError):
+        value = constant(value)
+    return isinstance(value, int | float) and value == extent

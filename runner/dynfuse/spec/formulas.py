@@ -1,0 +1,236 @@
+"""Evaluates one statement: numbers are folded, and what involves a tensor becomes a call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dynfuse.errors import Location, SpecError
+from dynfuse.ir.dtypes import DType
+from dynfuse.ops import OPERATORS
+from dynfuse.spec.assembly import Assembly, Operand
+from dynfuse.spec.constants import (
+    BINARY,
+    FUNCTIONS,
+    UNARY,
+    Params,
+    apply,
+    constant,
+    fold,
+    look_up,
+    show,
+    take,
+)
+from dynfuse.spec.indexing import indexing_steps
+from dynfuse.spec.models import Entry, as_list
+from dynfuse.spec.params import placed, substitute, substitute_text
+from dynfuse.spec.scheduler import Steps
+from dynfuse.spec.statements import Blocks, Statement
+from dynfuse.spec.syntax import Instruction, Kind
+from dynfuse.spec.validation import unknown, validate
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call to make."""
+
+    callee: str
+    inputs: Sequence[Operand]
+    attributes: Mapping[str, Any]
+    #: Empty if the call is nested in another.
+    targets: Sequence[str]
+    location: Location
+    #: False for a symbol such as `+`, which no block can hide.
+    is_named: bool
+
+
+@dataclass(frozen=True)
+class _Word:
+    """A bare or quoted word: a tensor as an operand, and text as an attribute."""
+
+    text: str
+    location: Location
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def written_names(statement: Statement, params: Params) -> list[str]:
+    """The names that a statement assigns."""
+    node = statement.node
+    with placed(node):
+        if statement.formula is None:
+            if missing := next((key for key in ("op", "output") if key not in node.value), None):
+                raise _missing_key(statement, missing)
+            written = {key: substitute(node.nearest(key), params) for key in ("op", "output")}
+            return validate(Entry, written, node, "").output
+        names = [_name(target, params) for target in statement.formula.targets]
+        if not all(isinstance(name, str) and name for name in names):
+            raise SpecError(f"cannot assign to {show(names)}: a result needs a name")
+        return [str(name) for name in names]
+
+
+def _missing_key(statement: Statement, missing: str) -> SpecError:
+    for key in statement.node.value:
+        if "did you mean" in (cause := unknown("key", key, [missing])) and key != "inputs":
+            return SpecError(cause, statement.node.key_location(key))
+    return SpecError(f"'{missing}' is required: an entry is {{op, inputs, output}}, or 'name = expression'")
+
+
+def _name(instruction: Instruction, params: Params) -> Any:
+    if instruction.kind is Kind.PARAM:
+        return look_up(instruction.argument, params)
+    return substitute_text(instruction.argument, params)
+
+
+class Evaluation:
+    def __init__(
+        self,
+        assembly: Assembly,
+        blocks: Blocks,
+        params: Params,
+        names: Mapping[str, Operand],
+        call: Callable[[Request], Steps[str]],
+    ) -> None:
+        self._assembly = assembly
+        self._blocks = blocks
+        self._params = params
+        self._names = names
+        self._call = call
+        #: Of what is being evaluated.
+        self.location = Location()
+
+    def run(self, statement: Statement, targets: Sequence[str]) -> Steps[None]:
+        node = statement.node
+        self.location = node.location
+        if statement.formula is None:
+            attributes = substitute(node, self._params)
+            callee, inputs = str(attributes.pop("op")), as_list(attributes.pop("inputs", None))
+            del attributes["output"]
+            yield from self._request(callee, inputs, attributes, targets, is_named=True)
+            return
+        stack: list[Any] = []
+        last = statement.formula.code[-1]
+        for instruction in statement.formula.code:
+            self.location = node.inside(instruction.offset)
+            operands = take(stack, instruction.arity)
+            stack.append(
+                (yield from self._step(instruction, operands, targets if instruction is last else ()))
+            )
+        if not isinstance(stack[0], _Tensor):
+            yield from self._request("identity", stack, {}, targets)
+
+    def _step(self, instruction: Instruction, operands: list[Any], targets: Sequence[str]) -> Steps[Any]:
+        match instruction.kind:
+            case Kind.WORD | Kind.QUOTED:
+                return _Word(_name(instruction, self._params), self.location)
+            case Kind.PARAM:
+                return _name(instruction, self._params)
+            case Kind.CALL:
+                return (yield from self._named_call(instruction.argument, operands, targets))
+            case Kind.LIST:
+                return fold(instruction, [_attribute(item) for item in operands])
+        written, operands = operands, [self._resolve(operand) for operand in operands]
+        if instruction.kind is Kind.SHAPE:
+            return (yield from self._shape(operands[0]))
+        if instruction.kind is Kind.INDEX and isinstance(operands[0], _Tensor):
+            return (yield from self._index(operands[0], operands[1:], targets))
+        tensors = [operand for operand in operands if isinstance(operand, _Tensor)]
+        if not tensors:
+            return fold(instruction, operands)
+        if instruction.kind not in (Kind.UNARY, Kind.BINARY):
+            raise self._not_an_index(tensors[0])
+        callee = (UNARY if instruction.kind is Kind.UNARY else BINARY)[instruction.argument]
+        if callee not in OPERATORS:
+            tensor = yield from self._assembly.tensor(tensors[0].name, self.location)
+            callee = f"{'logical' if tensor.dtype is DType.BOOL else 'bitwise'}_{callee}"
+        return (yield from self._request(callee, written, {}, targets))
+
+    def _named_call(self, keywords: Sequence[str], operands: list[Any], targets: Sequence[str]) -> Steps[Any]:
+        attributes = dict(zip(keywords, map(_attribute, take(operands, len(keywords))), strict=True))
+        callee, inputs = str(_attribute(operands[0])), operands[1:]
+        if callee.lower() in FUNCTIONS and not keywords and not self._blocks.find(callee):
+            values = [self._resolve(operand) for operand in inputs]
+            if values and all(isinstance(value, int | float) for value in values):
+                return apply(callee.lower(), values)
+        return (yield from self._request(callee, inputs, attributes, targets, is_named=True))
+
+    def _shape(self, subject: Any) -> Steps[list[int]]:
+        if not isinstance(subject, _Tensor):
+            raise SpecError(f"{show(subject)} is not a tensor, so it has no shape")
+        return list((yield from self._assembly.tensor(subject.name, self.location)).shape)
+
+    def _index(self, subject: _Tensor, items: list[Any], targets: Sequence[str]) -> Steps[_Tensor]:
+        for item in items:
+            if isinstance(item, _Tensor | list):
+                raise self._not_an_index(item)
+        steps = indexing_steps(tuple((yield from self._shape(subject))), items)
+        for step in steps:
+            subject = yield from self._request(
+                step[0], [subject], step[1], targets if step is steps[-1] else ()
+            )
+        return subject
+
+    def _not_an_index(self, item: object) -> SpecError:
+        is_param = isinstance(item, _Tensor) and item.name in self._params
+        hint = f"the param is written ${item}" if is_param else "to index by a tensor, use gather"
+        return SpecError(f"an index must be a number or a slice of numbers, not {show(item)}; {hint}")
+
+    def _request(
+        self,
+        callee: str,
+        inputs: Sequence[Any],
+        attributes: Mapping[str, Any],
+        targets: Sequence[str],
+        *,
+        is_named: bool = False,
+    ) -> Steps[_Tensor]:
+        operands = [self._operand(value) for value in inputs]
+        # Waiting here rather than in the call puts an unknown name's error on the name itself.
+        if not (is_named and self._blocks.find(callee)) and callee.lower() in OPERATORS:
+            for value, operand in zip(inputs, operands, strict=True):
+                if isinstance(value, _Word) and isinstance(operand, str):
+                    yield from self._assembly.tensor(operand, value.location)
+        return _Tensor(
+            (yield from self._call(Request(callee, operands, attributes, targets, self.location, is_named)))
+        )
+
+    def _operand(self, value: Any) -> Operand:
+        value = self._resolve(value)
+        if isinstance(value, _Tensor):
+            return value.name
+        if not isinstance(value, int | float):
+            raise SpecError(
+                f"an input is a tensor or a number, not {show(value)}; attributes are given by name"
+            )
+        return value
+
+    def _resolve(self, value: Any) -> Any:
+        """Text that is no word comes from a param or a mapping, and may be a constant expression instead."""
+        if not isinstance(value, _Word | str):
+            return value
+        name = value.text if isinstance(value, _Word) else str(value)
+        if name in self._names:
+            local = self._names[name]
+            return _Tensor(local) if isinstance(local, str) else local
+        if isinstance(value, str) and not self._assembly.is_known(name):
+            try:
+                return constant(value)
+            except SpecError:
+                return _Tensor(name)
+        return _Tensor(name)
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, _Tensor):
+        raise SpecError(
+            "an attribute must be a number, a word or a list, not a tensor; a param is written $name"
+        )
+    return value.text if isinstance(value, _Word) else value

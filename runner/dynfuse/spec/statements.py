@@ -1,0 +1,104 @@
+"""The entries of `operators`, and the blocks that group them, parsed once however often they are called."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+from dynfuse.errors import SpecError
+from dynfuse.spec.models import BLOCK_KEYS
+from dynfuse.spec.nodes import Node
+from dynfuse.spec.params import check_param_name
+from dynfuse.spec.syntax import Formula, FormulaError, Instruction, Kind, parse_formula
+from dynfuse.spec.validation import check_keys
+from dynfuse.spec.yaml_reader import QUOTE_HINT
+
+RESERVED_PARAMS = ("op", "inputs", "output", "name", "stage", "repeat", "index")
+
+
+@dataclass(frozen=True)
+class Statement:
+    node: Node
+    #: None for a mapping.
+    formula: Formula | None
+
+    @property
+    def length(self) -> int:
+        return len(self.formula.code) if self.formula else self.node.size
+
+    def callees(self) -> list[str]:
+        """The operators and blocks that it names outright."""
+        if self.formula is None:
+            return [str(self.node.nearest("op").value)] if self.node.nearest("op").size == 1 else []
+        names: list[str] = []
+        stack: list[Instruction] = []
+        for instruction in self.formula.code:
+            first = len(stack) - instruction.arity
+            if instruction.kind is Kind.CALL and stack[first].kind is Kind.WORD:
+                names.append(stack[first].argument)
+            stack[first:] = [instruction]
+        return names
+
+
+def read_statement(node: Node) -> Statement:
+    if isinstance(node.value, str):
+        try:
+            return Statement(node, parse_formula(node.value))
+        except FormulaError as error:
+            hint = f". {QUOTE_HINT}" if error.may_be_cut and node.margin != 1 and node.line else ""
+            raise SpecError(error.cause + hint, node.inside(error.offset)) from None
+    if not isinstance(node.value, dict):
+        cause = "an entry of 'operators' is a formula, 'name = expression', or a mapping with 'op'"
+        raise SpecError(cause, node.location)
+    if "op" not in node.value and any("=" in key for key in node.value):
+        raise SpecError(f"this formula was read as a mapping. {QUOTE_HINT}", node.location)
+    return Statement(node, None)
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    node: Node
+    params: Mapping[str, Node]
+    tensors: Mapping[str, Node]
+    statements: list[Statement]
+
+
+class Blocks:
+    """A spec's blocks, by name in any letter case."""
+
+    def __init__(self, nodes: Mapping[str, Node]) -> None:
+        self.by_name = {name: _read_block(name, node) for name, node in nodes.items()}
+        self._by_lower_case = {name.lower(): block for name, block in self.by_name.items()}
+        #: A lower bound on the statements that one call expands to.
+        self.sizes: dict[str, int] = {}
+        calls = {name: self._called_by(block) for name, block in self.by_name.items()}
+        try:
+            for name in TopologicalSorter(calls).static_order():
+                own = len(self.by_name[name].statements)
+                self.sizes[name] = max(1, own, sum(self.sizes[callee] for callee in calls[name]))
+        except CycleError as error:
+            cycle = error.args[1][::-1]
+            hint = "; a block hides the operator of its own name" if len(cycle) == 2 else ""
+            cause = f"blocks call each other in a cycle: {' -> '.join(cycle[:20])}{hint}"
+            raise SpecError(cause, nodes[cycle[0]].location) from None
+
+    def find(self, name: str) -> Block | None:
+        return self.by_name.get(name) or self._by_lower_case.get(name.lower())
+
+    def _called_by(self, block: Block) -> list[str]:
+        found = (self.find(name) for statement in block.statements for name in statement.callees())
+        return [callee.name for callee in found if callee]
+
+
+def _read_block(name: str, node: Node) -> Block:
+    check_keys(node, BLOCK_KEYS, f"block '{name}'")
+    if node.child("output") is None:
+        raise SpecError(f"block '{name}': 'output' is required", node.location)
+    params = node.mapping("params")
+    for param in params:
+        location = node.nearest("params").key_location(param)
+        check_param_name(param, location)
+        if param in RESERVED_PARAMS:
+            raise SpecError(f"'{param}' is reserved, and cannot be a block's param", location)
+    statements = [read_statement(entry) for entry in node.sequence("operators")]
+    return Block(name, node, params, node.mapping("tensors"), statements)
