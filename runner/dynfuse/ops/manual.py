@@ -1,0 +1,61 @@
+"""Writes the operator reference: `python -m dynfuse.ops.manual > docs/operators.md`."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from dynfuse.ops.base import Operator
+from dynfuse.ops.registry import FAMILIES, operators_in
+
+_INTRODUCTION = """\
+# Operators
+
+<!-- Generated from the operators' definitions: python -m dynfuse.ops.manual > docs/operators.md -->
+
+A signature lists the inputs, then the attributes. `bias?` is optional, and `...` repeats the input before it.
+An attribute shows its default, or its choices with the default first; `?` may be left out, and `<required>`
+may not. Operator names and choices ignore letter case.
+
+Inputs share a dtype, conditions, indices and masks aside. A number takes that dtype, but keeps f32's
+precision beside f16 and bf16; with no tensor beside it, it is f32."""
+
+
+def manual() -> str:
+    return "\n\n".join(_paragraphs()) + "\n"
+
+
+def _paragraphs() -> Iterator[str]:
+    yield _INTRODUCTION
+    sections = {inspect.getdoc(family) or "": operators_in(family) for family in FAMILIES}
+    rows = [
+        f"| {text.splitlines()[0]} | {' '.join(f'[`{each.name}`](#{each.name})' for each in operators)} |"
+        for text, operators in sections.items()
+    ]
+    yield "\n".join(["| family | operators |", "|---|---|", *rows])
+    for text, operators in sections.items():
+        yield f"## {text}"
+        for operator in operators:
+            yield f"### {operator.name}"
+            yield _usage(operator)
+            yield inspect.getdoc(operator) or ""
+
+
+def _usage(operator: type[Operator]) -> str:
+    properties = operator.model_json_schema()["properties"]
+    attributes = [f"{name}={_values(schema)}" for name, schema in properties.items()]
+    call = f"`{operator.name}({', '.join([*operator.operands, *attributes])})`"
+    return f"{call} on {operator.accepts.description}" if operator.operands else call
+
+
+def _values(schema: dict[str, Any]) -> str:
+    if "default" not in schema:
+        return "<required>"
+    default = schema["default"]
+    (shown,) = default if isinstance(default, list) else [default]
+    words = ["?" if shown is None else str(shown).lower()]
+    choices = [choice for option in schema.get("anyOf", [schema]) for choice in option.get("enum", [])]
+    return "|".join(dict.fromkeys(words + choices))
+
+
+if __name__ == "__main__":
+    print(manual(), end="")

@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+from numpy import inf
+
+import dynfuse
+from tests.support.graphs import Sketch, rewritten, run_stage
+from tests.support.operator_cases import sample
+
+Q, K, V = sample(2, 3, 5, 4), sample(2, 3, 7, 4), sample(2, 3, 7, 6)
+#: Its first row allows nothing.
+ALLOWED = np.tri(5, 7, -1, dtype=bool)
+
+STEPS = {
+    "times": lambda sketch, x: sketch.op("mul", x, 0.5),
+    "times, from the left": lambda sketch, x: sketch.op("mul", 3, x),
+    "over": lambda sketch, x: sketch.op("div", x, 8),
+    "plus": lambda sketch, x: sketch.op("add", x, np.where(ALLOWED, sample(5, 7), -inf)),
+    "plus, from the left": lambda sketch, x: sketch.op("add", sample(2, 1, 1, 7), x),
+    "where": lambda sketch, x: sketch.op("where", ALLOWED, x, -inf),
+    "where not": lambda sketch, x: sketch.op("where", ~ALLOWED, -1e9, x),
+    "under": lambda sketch, x: sketch.op("div", 8, x),
+    "negated": lambda sketch, x: sketch.op("mul", x, -1),
+    "growing mask": lambda sketch, x: sketch.op("add", x, sample(2, 1, 1, 1, 7)),
+}
+
+
+def composed(sketch, steps=(), q=Q, k=K, v=V, **softmax):
+    x = sketch.op("matmul", q, k, transpose_b=True)
+    for step in steps:
+        x = STEPS[step](sketch, x)
+    return sketch.op("matmul", sketch.op("softmax", x, **softmax), v)
+
+
+def assert_recognised(graph):
+    assert "attention" in run_stage(graph)
+    assert set(run_stage(graph)) <= {"attention", "transpose", "logical_not"}
+
+
+@pytest.mark.parametrize("scale", [[], ["times"], ["over", "times, from the left"]])
+@pytest.mark.parametrize("mask", [[], ["plus"], ["plus, from the left"], ["where"], ["where not"]])
+def test_scales_and_masks(scale, mask):
+    sketch = Sketch()
+    y = composed(sketch, scale + mask)
+    graph = rewritten(sketch, y)
+    assert_recognised(graph)
+    attention = graph.operations[-1]
+    assert [*attention.replaces, attention.name] == [each.name for each in sketch.graph(y).operations]
+
+
+def test_scaled_operands_and_beta():
+    sketch = Sketch()
+    y = composed(sketch, q=sketch.op("mul", Q, 0.3), k=sketch.op("div", K, 2), beta=1.5)
+    assert_recognised(rewritten(sketch, y))
+
+
+def test_transposed_operands():
+    sketch = Sketch()
+    weights = sketch.op("softmax", sketch.op("matmul", Q.mT, K.mT, transpose_a=True))
+    assert_recognised(rewritten(sketch, sketch.op("matmul", weights, V.mT, transpose_b=True)))
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v"), [(Q[0, 0], K[0, 0], V[0, 0]), (Q[0], K[0], V[0]), (Q[None], K[None, :, :1], V[None, :1])]
+)
+def test_other_ranks_and_shared_keys(q, k, v):
+    sketch = Sketch()
+    assert_recognised(rewritten(sketch, composed(sketch, q=q, k=k, v=v)))
+
+
+@pytest.mark.parametrize(
+    "variation",
+    [
+        {"axis": -2},
+        {"log": True},
+        {"steps": ["plus"], "beta": 2},
+        {"steps": ["plus", "times"]},
+        {"steps": ["under"]},
+        {"steps": ["negated"]},
+        {"steps": ["growing mask"], "v": V[None]},
+        {"q": Q[:1]},
+        {"v": V[0, 0, :, 0]},
+        {"v": sample(2, 3, 7, 257)},
+        {"q": Q.astype(float), "k": K.astype(float), "v": V.astype(float)},
+    ],
+)
+def test_near_misses_stay_as_written(variation):
+    sketch = Sketch()
+    assert "attention" not in run_stage(rewritten(sketch, composed(sketch, **variation)))
+
+
+def test_scores_that_are_wanted_stay():
+    sketch = Sketch()
+    y = composed(sketch, ["times"])
+    for operation in sketch.graph(y).operations[:-1]:
+        assert "attention" not in run_stage(rewritten(sketch, y, *operation.outputs))
+        assert "attention" not in run_stage(rewritten(sketch, y, materialized=operation.outputs))
+
+
+def test_a_product_serves_one_attention():
+    sketch = Sketch()
+    y = sketch.op("matmul", sketch.op("softmax", composed(sketch)), sample(2, 3, 6, 2))
+    assert run_stage(rewritten(sketch, y)) == ["attention", "softmax", "matmul"]
+
+
+def test_a_fully_masked_row_stays_nan_on_a_device(placement):
+    inputs = {"q": Q[0], "k": K[0, :1], "v": V[0], "allowed": ALLOWED}
+    spec = {
+        "tensors": {name: {"shape": list(x.shape), "dtype": x.dtype.name} for name, x in inputs.items()}
+        | {"y": {"memory": "core"}},
+        "operators": ["y = softmax(where(allowed, q @ transpose(k, perm=[0, 2, 1]) / 2, -inf)) @ v"],
+    }
+    got = dynfuse.compile(spec, **placement).run(inputs)["y"]
+    assert np.isnan(got[:, 0]).all()
+    np.testing.assert_allclose(got, dynfuse.run_reference(spec, inputs)["y"], rtol=1e-5, atol=1e-5)

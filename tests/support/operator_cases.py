@@ -1,0 +1,350 @@
+"""Cases for every operator, in groups that each make one spec."""
+
+import zlib
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import product
+
+import ml_dtypes
+import numpy as np
+from numpy import inf, nan
+
+from dynfuse.ir.dtypes import DType
+from dynfuse.ops import OPERATORS
+from dynfuse.ops.elementwise import Elementwise
+
+#: Two units in the last place for the storage types; for the others, what sums and library functions need.
+TOLERANCES = {DType.F16: 2**-9, DType.BF16: 2**-6, DType.F32: 1e-5, DType.F64: 1e-12}
+
+#: `floor` values: equal to the bit, equal but for the sign of zero, and close however small.
+BITWISE, EQUAL, RELATIVE = "bitwise", "equal", 0.0
+
+
+@dataclass
+class Case:
+    operator: str
+    inputs: tuple
+    #: BITWISE, EQUAL, or the magnitude below which an error counts as absolute.
+    floor: str | float
+    attributes: dict = field(default_factory=dict)
+    results: int = 1
+
+    def __str__(self):
+        inputs = [f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray) else str(x) for x in self.inputs]
+        return f"{self.operator}({', '.join(inputs)}) {self.attributes}"
+
+    def check(self, got, wanted):
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), self
+        dtype = DType(wanted.dtype.name)
+        if dtype.is_float:
+            got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        if dtype.is_float and self.floor not in (BITWISE, EQUAL):
+            rtol = TOLERANCES[dtype]
+            # Devices may flush the subnormals of f32; those of f16 are spaced evenly.
+            tiny = float(ml_dtypes.finfo(dtype.numpy).tiny) * (rtol if dtype is DType.F16 else 4)
+            np.testing.assert_allclose(got, wanted, rtol, rtol * self.floor + tiny, err_msg=str(self))
+            return
+        np.testing.assert_array_equal(got, wanted, err_msg=str(self))
+        if dtype.is_float and self.floor == BITWISE:
+            np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(wanted[got == 0]), str(self))
+
+
+def case(operator, *inputs, floor=BITWISE, results=1, **attributes):
+    return Case(operator, inputs, floor, attributes, results)
+
+
+def array(values, dtype="f32"):
+    with np.errstate(over="ignore"):
+        return np.array(values, np.float64 if DType(dtype).is_float else object).astype(DType(dtype).numpy)
+
+
+@cache
+def sample(*shape, dtype="f32", seed=0):
+    """Normal floats, integers over their whole range, or flags."""
+    random, dtype = np.random.RandomState(zlib.crc32(repr((shape, seed)).encode())), DType(dtype)
+    if dtype.is_float:
+        return np.asarray(random.standard_normal(shape)).astype(dtype.numpy)
+    return random.randint(int(dtype.lowest), int(dtype.highest) + 1, shape, dtype.numpy)
+
+
+@cache
+def special_values(dtype):
+    if dtype.is_float:
+        magnitudes = [0.0, 1e-3, 0.1, 0.5, 1, 1.5, 2.5, 3, 7.25, 20, 100, 300, 70000, 2.0**31, 1e30, inf]
+        return array([*magnitudes, *np.negative(magnitudes), nan], dtype)
+    candidates = [0, 1, -1, 2, -2, 3, 7, -7, 100, 200, 70000, -70000, 2**40, dtype.lowest, dtype.highest]
+    return array([value for value in candidates if dtype.lowest <= value <= dtype.highest], dtype)
+
+
+_ELEMENTWISE_FLOORS = {
+    **dict.fromkeys(["minimum", "maximum", "relu", "clamp"], EQUAL),
+    **dict.fromkeys(
+        ["floor_div", "mod", "pow", "exp", "log", "rsqrt", "sin", "cos", "tanh", "erf"], RELATIVE
+    ),
+    **dict.fromkeys(["sigmoid", "silu", "softplus", "hard_swish", "leaky_relu"], RELATIVE),
+    "gelu": 1e-6,
+}
+
+
+def _elementwise(dtype):
+    """Each operator that takes `dtype`, on every special value or pair of them."""
+    b = special_values(dtype)
+    a, flags = b[:, None], sample(len(b), len(b), dtype="bool")
+    variants = {
+        "cast": [],
+        "clamp": [{"min": 1, "max": 6}, {"max": 2}, {"min": 3, "max": 1}],
+        "gelu": [{}, {"approximate": "tanh"}],
+        "leaky_relu": [{}, {"alpha": 2}],
+    }
+    for name, operator in OPERATORS.items():
+        if issubclass(operator, Elementwise) and dtype in operator.accepts.members:
+            for attributes in variants.get(name, [{}]):
+                inputs = (flags, a, b)[-len(operator.operands) :]
+                yield case(name, *inputs, floor=_ELEMENTWISE_FLOORS.get(name, BITWISE), **attributes)
+    for to in DType:
+        yield case("cast", b, to=to.value)
+        if dtype.is_integer and to.is_integer:
+            yield case("cast", b, to=to.value, overflow="wrap")
+    if dtype is not DType.BOOL:
+        for exponent in [0, 1, 2, 3, 4, 5, *([-1, 0.5, -0.5] if dtype.is_float else [])]:
+            yield case("pow", b, exponent, floor=RELATIVE)
+        yield case("sub", 3, b)
+        yield case("mul", b, 1e-9 if dtype.is_float else dtype.highest)
+
+
+def _sources():
+    yield case("arange", stop=7)
+    yield case("arange", start=200, stop=3, step=-7, dtype="u8")
+    yield case("arange", start=-5, stop=5.5, step=5, dtype="i32")
+    yield case("arange", start=2**64 - 3, stop=2**64, dtype="u64")
+    yield case("arange", start=-1, stop=2, step=0.3, dtype="f32", floor=1)
+    yield case("arange", stop=3000, step=7, dtype="f16")
+    yield case("arange", stop=0)
+    yield case("identity", 2.5)
+    yield case("cast", 2**53 + 1, to="i64")
+    yield case("where", sample(5, dtype="bool"), 0, -inf)
+    yield case("add", sample(), sample(seed=1))
+    yield case("add", sample(3, 0), sample(3, 1))
+
+
+def _views(dtype):
+    x, row = sample(3, 5, 7, dtype=dtype), special_values(DType(dtype))
+    yield case("reshape", x, shape=[7, -1, 3])
+    yield case("transpose", x, perm=[1, -1, 0])
+    yield case("broadcast", sample(5, 1, dtype=dtype), shape=[3, 5, 7])
+    yield case("concat", x, sample(3, 0, 7, dtype=dtype), sample(3, 2, 7, dtype=dtype), x, axis=1)
+    yield case("split", x, sizes=[2, 0, 5], results=3)
+    yield case("slice", x, starts=[-2, 1], ends=[None, 99], axes=[2, 1], steps=[-2, 3])
+    yield case("pad", row, pads=[[2, 3]], value=1)
+    yield case("gather", x, array([[6, -7], [-1, 2]], "i32"), axis=-1)
+
+
+def _view_corners():
+    x = sample(3, 5, 7)
+    yield case("reshape", sample(1, 1), shape=[])
+    yield case("reshape", sample(0, 3), shape=[3, 0, 2])
+    yield case("transpose", x)
+    yield case("broadcast", 2.5, shape=[3])
+    yield case("concat", x, axis=0)
+    yield case("split", x, parts=3, axis=0, results=3)
+    yield case("slice", x, starts=[2], ends=[1])
+    for mode in ("constant", "edge", "reflect"):
+        yield case("pad", x, pads=[[0, 1], [4, 0], [2, 6]], mode=mode, value=-inf)
+        yield case("pad", sample(1, 3), pads=[[1, 2], [7, 9]], mode=mode)
+    yield case("pad", sample(0, 2), pads=[[1, 1], [0, 0]], value=nan)
+    yield case("gather", x, -1)
+    yield case("gather", sample(300, 3), array([-128, 127, -1], "i8"))
+    yield case("gather", x, array([4, 0], "u64"), axis=1)
+    yield case("gather", sample(1, 4), array([0, -1], "i64"))
+
+
+def _reductions(dtype):
+    x = sample(3, 37, 5, dtype=dtype)
+    yield case("sum", x, axis=1, floor=5)
+    yield case("prod", x, axis=-1, keepdims=True, floor=RELATIVE)
+    yield case("max", x, axis=[2, 0])
+    yield case("min", x)
+    yield case("argmax", x, axis=1, keepdims=True)
+    yield case("argmin", x)
+    if DType(dtype).is_float:
+        yield case("mean", x, axis=[1, 2], floor=1)
+
+
+def _reduction_corners():
+    rows = array([[1, nan, 3, nan], [-inf] * 4, [2, inf, inf, -inf], [5, -1, 5, -1]])
+    for name in ("sum", "mean", "prod", "max", "min", "argmax", "argmin"):
+        yield case(name, rows, axis=-1)
+    for name in ("sum", "mean", "prod"):
+        yield case(name, sample(3, 0), axis=1)
+    yield case("max", sample(0, 3), axis=1)
+    yield case("sum", sample())
+    yield case("sum", sample(3, 5), axis=[])
+    yield case("argmax", sample(4, 1), axis=1)
+    yield case("sum", array([1] * 5000, "f16"))
+
+
+def _normalization(dtype):
+    x, scale, bias = sample(3, 5, 37, dtype=dtype), sample(37, dtype=dtype), sample(37, dtype=dtype, seed=1)
+    yield case("softmax", x, floor=RELATIVE)
+    yield case("softmax", x, axis=1, beta=-2, log=True, floor=1)
+    yield case("layer_norm", x, scale, bias, floor=1)
+    yield case("rms_norm", x, scale, axis=1, floor=RELATIVE)
+    yield case("batch_norm", x, scale, bias, scale, abs(bias), floor=5)
+    top = float(ml_dtypes.finfo(DType(dtype).numpy).max)
+    extremes = [[top, -top, top / 2], [top] * 3, [top / 1e3, 0, 1], [0, 0, 0], [1, -inf, 2], [nan, 1, 2]]
+    rows = array([*extremes, [-inf] * 3, [inf, 0, 1], [50000.1] * 3, [1e-3, 2e-3, 0]], dtype)
+    yield case("softmax", rows, beta=3, floor=RELATIVE)
+    yield case("softmax", rows, beta=0.25, log=True, floor=1)
+    yield case("layer_norm", rows, floor=1)
+    yield case("rms_norm", rows, floor=1e-6)
+
+
+def _normalization_corners():
+    yield case("softmax", sample(4, 1))
+    yield case("softmax", sample(3, 0))
+    yield case("softmax", array([3e38, -3e38, 0]), beta=1e-37, floor=1e-3)
+    yield case("softmax", sample(2, 9), beta=0, floor=RELATIVE)
+    yield case("layer_norm", sample(3, 0))
+    yield case("layer_norm", sample(3, 5, 7), sample(5, 7), axis=1, eps=0.5, floor=1)
+    yield case("layer_norm", sample(3, 333) + np.float32(1e6), floor=1)
+    yield case("layer_norm", sample(3, 7) * np.float32(1e-30), eps=0, floor=1)
+    yield case(
+        "batch_norm", sample(2, 3, 5), *[abs(sample(3, seed=seed)) for seed in range(4)], axis=1, floor=5
+    )
+
+
+def _products(dtype):
+    x = sample(2, 9, 37, dtype=dtype)
+    yield case("matmul", x, sample(3, 1, 37, 11, dtype=dtype), floor=5)
+    yield case("linear", x, sample(19, 37, dtype=dtype), sample(19, dtype=dtype), floor=5)
+
+
+def _product_corners():
+    for transpose_a, transpose_b in product([False, True], repeat=2):
+        a = sample(3, 7, 5) if transpose_a else sample(3, 5, 7)
+        b = sample(1, 2, 7) if transpose_b else sample(1, 7, 2)
+        yield case("matmul", a, b, transpose_a=transpose_a, transpose_b=transpose_b, floor=3)
+    for a, b in [
+        ((7,), (7,)),
+        ((7,), (3, 7, 2)),
+        ((3, 5, 7), (7,)),
+        ((5, 7), (1, 1, 7, 2)),
+        ((5, 1), (1, 3)),
+    ]:
+        yield case("matmul", sample(*a), sample(*b, seed=1), floor=3)
+    yield case("matmul", sample(2, 0), sample(0, 3))
+    yield case("matmul", sample(0, 2, 3), sample(3, 4))
+    yield case("matmul", array([[inf, 1], [nan, 1], [2, 3]]), array([[1, 0, -1], [1, 1, 1]]))
+    yield case("linear", sample(7), sample(3, 7), floor=3)
+    yield case("linear", sample(2, 0), sample(3, 0), sample(3))
+
+
+def _attention(dtype):
+    q, k, v = (sample(*shape, dtype=dtype) for shape in [(2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 3)])
+    yield case("attention", q, k, v, floor=1)
+    yield case("attention", q, k, v, sample(2, 1, 5, 7, dtype="bool"), causal="start", scale=0.5, floor=1)
+
+
+def _attention_corners():
+    q, k, v = sample(2, 2, 7, 3), sample(1, 1, 5, 3), sample(1, 1, 5, 4)
+    additive = np.where(np.tri(7, 5, -2), sample(7, 5), -inf).astype(np.float16)
+    yield case("attention", q, k, v, causal="end", floor=1)
+    yield case("attention", q, q, q, causal=True, scale=-1, floor=1)
+    yield case("attention", q, k, v, additive, floor=1)
+    yield case("attention", q, sample(2, 2, 1, 3), sample(2, 2, 1, 4), floor=1)
+    yield case("attention", q, sample(2, 2, 0, 3), sample(2, 2, 0, 4))
+    yield case("attention", q, k, sample(1, 1, 5, 259), additive, causal="end", floor=1)
+
+
+def _images(dtype):
+    x = sample(2, 9, 7, 6, dtype=dtype)
+    w, bias = sample(10, 3, 2, 6, dtype=dtype), sample(10, dtype=dtype)
+    yield case("conv2d", x, w, bias, stride=[2, 1], padding=1, floor=5)
+    yield case("conv2d", x, sample(6, 3, 3, 1, dtype=dtype), groups=6, padding="same", floor=3)
+    yield case("max_pool2d", x, kernel=3, stride=2, padding=1)
+    yield case("resize", x, size=[4, 11])
+    if DType(dtype).is_float:
+        yield case("avg_pool2d", x, kernel=[3, 2], padding=1, floor=1)
+        yield case("resize", x, size=[4, 11], mode="bilinear", floor=1)
+
+
+def _convolution_corners():
+    nhwc, nchw = sample(2, 9, 7, 6), sample(2, 6, 9, 7)
+    for method in ("direct", "gemm"):
+        common = {"method": method, "floor": 5}
+        yield case("conv2d", nchw, sample(10, 3, 2, 3), sample(10), layout="nchw", groups=2, **common)
+        yield case("conv2d", nhwc, sample(2, 2, 6, 5), weight_layout="hwio", dilation=[3, 2], **common)
+        yield case("conv2d", nhwc, sample(12, 2, 4, 1), groups=6, stride=2, padding="same", **common)
+        yield case("conv2d", nhwc, sample(3, 1, 1, 6), stride=3, padding=[0, 2, 3, 1], **common)
+    yield case("conv2d", nhwc, sample(6, 1, 1, 1), groups=6, floor=RELATIVE)
+    yield case("conv2d", sample(0, 4, 4, 2), sample(5, 3, 3, 2))
+    yield case("conv2d", sample(1, 4, 4, 0), sample(5, 3, 3, 0), sample(5))
+
+
+def _pooling_corners():
+    x = sample(2, 3, 8, 5)
+    common = {"kernel": 3, "stride": 2, "padding": 1, "ceil_mode": True, "layout": "nchw"}
+    yield case("max_pool2d", -abs(x), **common)
+    yield case("avg_pool2d", x, floor=1, **common)
+    yield case("avg_pool2d", x, count_padding=True, floor=1, **common)
+    yield case("avg_pool2d", x, kernel=2, stride=1, padding="same", floor=1)
+    yield case("max_pool2d", x, kernel=1, stride=2)
+    for name in ("max_pool2d", "avg_pool2d"):
+        yield case(name, array([1, nan, -inf, -inf, inf, 2]).reshape(1, 1, 6, 1), kernel=[1, 2])
+
+
+def _resize_corners():
+    x = sample(1, 2, 6, 5)
+    for coordinates in ("half_pixel", "asymmetric", "align_corners"):
+        common = {"coordinates": coordinates, "layout": "nchw"}
+        yield case("resize", x, size=[1, 13], mode="bilinear", floor=1, **common)
+        for rounding in ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"):
+            yield case("resize", x, size=[3, 10], rounding=rounding, **common)
+    line = array([1, inf, 3]).reshape(1, 1, 3, 1)
+    yield case("resize", line, size=[1, 5], mode="bilinear", coordinates="align_corners")
+    yield case("resize", x, size=[0, 3])
+
+
+_FLOATS = ["f16", "bf16", "f32", "f64"]
+_BY_DTYPE = {
+    _views: ["f16", "f32", "u8", "i64", "bool"],
+    _reductions: [*_FLOATS, "i8", "u64", "bool"],
+    _normalization: _FLOATS,
+    _products: [*_FLOATS, "i8", "i64"],
+    _attention: _FLOATS,
+    _images: [*_FLOATS, "i8", "u32"],
+}
+_ONCE = [
+    _sources,
+    _view_corners,
+    _reduction_corners,
+    _normalization_corners,
+    _product_corners,
+    _attention_corners,
+    _convolution_corners,
+    _pooling_corners,
+    _resize_corners,
+]
+
+GROUPS = {
+    **{f"elementwise-{dtype}": list(_elementwise(dtype)) for dtype in DType},
+    **{f"{make.__name__[1:]}-{dtype}": list(make(dtype)) for make in _BY_DTYPE for dtype in _BY_DTYPE[make]},
+    **{make.__name__[1:]: list(make()) for make in _ONCE},
+}
+
+
+def spec_of(cases):
+    """A spec that runs all `cases`, and its inputs. Each operator's entry lists its outputs."""
+    names, inputs, operators = {}, {}, []
+    for position, each in enumerate(cases):
+        operands = []
+        for operand in each.inputs:
+            if isinstance(operand, np.ndarray):
+                name = names.setdefault(id(operand), f"x{len(names)}")
+                inputs[name], operand = operand, name
+            operands.append(operand)
+        outputs = [f"y{position}_{result}" for result in range(each.results)]
+        operators.append({"op": each.operator, "inputs": operands, "output": outputs, **each.attributes})
+    tensors = {name: {"shape": list(x.shape), "dtype": x.dtype.name} for name, x in inputs.items()}
+    tensors |= {name: {"memory": "core"} for entry in operators for name in entry["output"]}
+    return {"tensors": tensors, "operators": operators}, inputs
