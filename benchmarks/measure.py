@@ -1,0 +1,124 @@
+"""Measures one row."""
+
+import itertools
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from benchmarks import peers
+from benchmarks.data import Sample, check, draw
+from benchmarks.results import Peers, Run
+from benchmarks.rows import Row
+from dynfuse.graph.model import Stage
+from dynfuse.plan import Planner
+from dynfuse.plan.model import Choice, Lifetime, Plan
+from dynfuse.runtime import ConstantStore, Device, Workload, open_device
+from dynfuse.spec import Spec
+from dynfuse.target import TargetName
+from dynfuse.tuning import Tuning, candidate_sources, search
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row, planned for its device."""
+
+    row: Row
+    spec: Spec
+    device: Device
+    planner: Planner
+
+    @classmethod
+    def plan(
+        cls, row: Row, device: str | None, target: TargetName | None, params: Mapping[str, Any]
+    ) -> "Entry":
+        spec, opened = row.load(params), open_device(device or ("cpu" if row.group == "cpu" else "gpu"))
+        return cls(row, spec, opened, Planner(spec.graph, opened.target(target)))
+
+    def sources(self, tuning: Mapping[str, Choice] | None, searching: bool) -> list[str]:
+        plans = [self.planner.plan({}), *([self.planner.plan(tuning)] if tuning else [])]
+        sources = [kernel.source for plan in plans for kernel in plan.kernels]
+        return sources + (candidate_sources(self.planner, {}) if searching else [])
+
+
+class Measurement:
+    """Holds a row's data on the device. Per-kernel details go to `log`."""
+
+    def __init__(self, entry: Entry, log: TextIO) -> None:
+        self._entry = entry
+        self._log = log
+        self._sample: Sample = draw(entry.row, entry.spec, "cuda" if entry.device.type == "gpu" else "cpu")
+        self._wanted = self._sample.wanted()
+        self._constants = ConstantStore(entry.device, self._sample.array)
+        self._inputs = {
+            name: entry.device.to_device(self._sample.array(name)) for name in entry.spec.graph.inputs
+        }
+
+    def tune(self) -> dict[str, Choice]:
+        tunings = search(self._entry.planner, self._entry.device, self._constants, self._inputs, {})
+        for tuning in tunings.values():
+            self._log_candidates(tuning)
+        return {key: Choice(tuning.best.configuration, "tuned") for key, tuning in tunings.items()}
+
+    def run(self, label: str, choices: Mapping[str, Choice], machine: str) -> Run:
+        plan = self._entry.planner.plan(choices)
+        binding = Workload(self._entry.device, plan, self._constants).bind(self._inputs)
+        binding.launch()
+        [result] = binding.outputs().values()
+        error_share = check(result, self._wanted)
+        time_us = statistics.median(binding.time_runs(peers.SAMPLES, peers.BATCH))
+        self._log_profile(label, plan, binding.profile(), time_us)
+        kernels = plan.stage_kernels(Stage.RUN)
+        return Run(
+            machine=machine,
+            target=plan.target.name,
+            time_us=round(time_us, 1),
+            launches=sum(len(kernel.launches) for kernel in kernels),
+            tuned_kernels=sum(kernel.choice.origin != "default" for kernel in kernels),
+            error_share=round(error_share, 3),
+            temporary_bytes=sum(plan.slots[Stage.RUN]),
+            live_bytes=largest_live_set(plan),
+        )
+
+    def time_peers(self, compiled: bool) -> Peers:
+        device = self._entry.device
+        if self._entry.row.group == "cpu":
+            name, peer = peers.cpu_peer(self._sample, device.info.compute_units)
+            check(peer(), self._wanted)
+            times, compiled = {name: peers.median_us(peer)}, True
+        else:
+            times = peers.time_torch(self._sample, compiled)
+        rounded = {name: round(time, 1) for name, time in times.items()}
+        return Peers(device=device.name, times=rounded, source="measured" if compiled else "eager")
+
+    def _log_profile(self, label: str, plan: Plan, times: Mapping[str, float], time_us: float) -> None:
+        kernels = plan.stage_kernels(Stage.RUN)
+        total = sum(times[kernel.name] for kernel in kernels)
+        print(f"\n{self._entry.row.name}, {label}: {time_us:.1f} us, {total:.1f} in kernels", file=self._log)
+        print("      us    GB/s TFLOP/s  schedule, kernel, result", file=self._log)
+        for kernel in kernels:
+            time = max(times[kernel.name], 1e-3)
+            shape = list(plan.buffers[kernel.results[0]].tensor.shape)
+            rates = f"{time:8.1f} {kernel.bytes_moved / time / 1e3:7.0f} {kernel.flops / time / 1e6:7.2f}"
+            print(f"{rates}  {kernel.schedule}  {kernel.name}  {shape}", file=self._log)
+        for warning in plan.warnings:
+            print(f"warning: {warning}", file=self._log)
+
+    def _log_candidates(self, tuning: Tuning) -> None:
+        print(f"\n{self._entry.row.name}, candidates for {tuning.kernel}, the default first", file=self._log)
+        for trial in tuning.trials:
+            mark = "*" if trial is tuning.best else " "
+            settings = " ".join(f"{name}={value}" for name, value in trial.configuration.items())
+            time = f"{trial.time_us:8.1f}" if trial.time_us else "       -"
+            print(
+                f"{time}{mark} {trial.schedule}  {settings}  {trial.problem or ''}".rstrip(), file=self._log
+            )
+
+
+def largest_live_set(plan: Plan) -> int:
+    changes = [0] * (len(plan.kernels) + 1)
+    for buffer in plan.buffers.values():
+        if buffer.lifetime is Lifetime.TEMPORARY and buffer.span:
+            changes[buffer.span[0]] += buffer.tensor.nbytes
+            changes[buffer.span[1] + 1] -= buffer.tensor.nbytes
+    return max(itertools.accumulate(changes))

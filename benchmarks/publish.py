@@ -1,0 +1,136 @@
+"""Turns results into the tables and the chart of the performance page.
+
+The page marks where each goes: `<!-- begin NAME -->` and `<!-- end NAME -->`, with a name from `tables`.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import jinja2
+
+from benchmarks.results import Results, Run
+from benchmarks.rows import ROWS, Row, select
+from dynfuse.errors import Location, SpecError
+
+_CHART = "performance.svg"
+_LABELS = ("tuned", "default")
+
+
+def publish(results: Results, page: Path) -> None:
+    text = page.read_text(encoding="utf-8")
+    sections = tables(results)
+    if not re.search(f"<!-- begin ({'|'.join(sections)}) -->", text):
+        raise SpecError(
+            f"no <!-- begin NAME --> marker, for any of {', '.join(sections)}", Location(str(page))
+        )
+    for name, body in sections.items():
+        before, begin, rest = text.partition(f"<!-- begin {name} -->")
+        _, end, after = rest.partition(f"<!-- end {name} -->")
+        if begin and not end:
+            raise SpecError(f"<!-- end {name} --> is missing", Location(str(page)))
+        if begin:
+            text = f"{before}{begin}\n{body}\n{end}{after}"
+    page.write_text(text, encoding="utf-8")
+    page.with_name(_CHART).write_text(chart(results), encoding="utf-8")
+
+
+def tables(results: Results) -> dict[str, str]:
+    forced = [f"portable {label}" for label in _LABELS]
+    return {
+        "chart": f"![The best peer's time over dynfuse's, for each row]({_CHART})",
+        "main": _ratios(results, select(["main"]), _LABELS, "main"),
+        "variants": _ratios(results, select(["variants"]), ["default"], "variants"),
+        "portable": _ratios(results, select(["main"]), forced, None),
+        "cpu": _ratios(results, select(["cpu"]), _LABELS, "cpu"),
+        "startup": _startup(results),
+        "memory": _memory(results),
+        "machines": _machines(results),
+    }
+
+
+def chart(results: Results) -> str:
+    bars = [
+        {"name": row.name, "ratios": [runs[label].ratio if label in runs else None for label in _LABELS]}
+        for row in select(["main"])
+        if (runs := results.rows.get(row.name))
+    ]
+    ratios = [run.ratio or 0 for row in select(["main"]) for run in results.rows.get(row.name, {}).values()]
+    template = Path(__file__).with_name("chart.svg.jinja").read_text(encoding="utf-8")
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+    )
+    return environment.from_string(template).render(bars=bars, labels=_LABELS, largest=max([1.5, *ratios]))
+
+
+def _ratios(results: Results, rows: Sequence[Row], labels: Sequence[str], group: str | None) -> str:
+    """With a group, the table has its goals and its geometric means."""
+    labels = [label for label in labels if any(label in results.rows.get(row.name, {}) for row in rows)]
+    lines = []
+    for row in rows:
+        runs = [results.rows.get(row.name, {}).get(label) for label in labels]
+        if any(runs):
+            cells = [cell for run in runs for cell in _time_and_ratio(run)]
+            lines.append([row.name, *_best_peer(runs), *cells, *([f"{row.goal:g}"] if group else [])])
+    means = [results.mean_ratio(group, label) for label in labels] if group and group != "cpu" else []
+    if any(means):
+        cells = [cell for mean in means for cell in ("", f"**{mean:.2f}**" if mean else "")]
+        lines.append(["**geometric mean**", "", "", *cells, ""])
+    head = ["row", "best peer", "peer, µs", *(cell for label in labels for cell in (f"{label}, µs", "ratio"))]
+    return _table([*head, *(["goal"] if group else [])], lines, text_columns=2)
+
+
+def _best_peer(runs: Sequence[Run | None]) -> tuple[str, str]:
+    peers = next((run.peers for run in runs if run and run.peers), None)
+    if peers is None:
+        return "", ""
+    remark = {"measured": "", "recorded": " (from an earlier run)", "eager": " (torch.compile not timed)"}
+    return peers.best + remark[peers.source], f"{peers.best_us:,.0f}"
+
+
+def _time_and_ratio(run: Run | None) -> tuple[str, str]:
+    if run is None or run.time_us is None:
+        return "failed" if run else "", ""
+    return f"{run.time_us:,.0f}", f"{run.ratio:.2f}" if run.ratio else ""
+
+
+def _startup(results: Results) -> str:
+    times = {}
+    if startup := results.startup:
+        times = {
+            "dynfuse, empty caches": startup.cold_s,
+            "dynfuse, warm caches": startup.warm_s,
+            "torch.compile's first call, empty caches": startup.torch_compile_s,
+        }
+    lines = [[name, f"{seconds:.1f}"] for name, seconds in times.items() if seconds]
+    return _table(["ResNet-50's first result", "seconds"], lines)
+
+
+def _memory(results: Results) -> str:
+    lines = []
+    for name in ROWS:
+        run = results.rows.get(name, {}).get("default")
+        if run and run.temporary_bytes and run.live_bytes and run.live_bytes > 1e6:
+            sizes = (f"{nbytes / 1e6:,.1f}" for nbytes in (run.temporary_bytes, run.live_bytes))
+            lines.append([name, *sizes, f"{run.temporary_bytes / run.live_bytes:.2f}"])
+    return _table(["row", "temporaries, MB", "largest live set, MB", "ratio"], lines)
+
+
+def _machines(results: Results) -> str:
+    lines = [
+        [
+            each.device,
+            f"{each.platform} {each.driver}",
+            ", ".join(map(" ".join, each.versions.items())),
+            str(each.cores),
+        ]
+        for each in results.machines.values()
+    ]
+    return _table(["device", "driver", "software", "host cores"], lines, text_columns=3)
+
+
+def _table(head: Sequence[str], lines: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+    if not (lines := list(lines)):
+        return "Not measured."
+    rule = ["---" if column < text_columns else "--:" for column in range(len(head))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, rule, *lines))

@@ -1,0 +1,107 @@
+"""The benchmark's results, as they are stored."""
+
+import statistics
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, computed_field
+
+from benchmarks.rows import ROWS
+
+
+class Machine(BaseModel):
+    device: str
+    platform: str
+    driver: str
+    cores: int
+    versions: dict[str, str]
+
+
+class Peers(BaseModel):
+    """One row's peers on one device."""
+
+    device: str
+    #: Microseconds by peer.
+    times: dict[str, float]
+    #: `eager` means that torch.compile was not timed, so the ratio may flatter.
+    source: Literal["measured", "recorded", "eager"]
+
+    @property
+    def best(self) -> str:
+        return min(self.times, key=self.times.__getitem__)
+
+    @property
+    def best_us(self) -> float:
+        return self.times[self.best]
+
+
+class Run(BaseModel):
+    """One row under one set of configurations. A run with an error has no time."""
+
+    machine: str
+    error: str | None = None
+    target: str | None = None
+    time_us: float | None = None
+    peers: Peers | None = None
+    launches: int | None = None
+    #: How many run kernels took their configuration from a tuning.
+    tuned_kernels: int | None = None
+    #: The worst element's error as a share of the tolerance.
+    error_share: float | None = None
+    temporary_bytes: int | None = None
+    #: The largest set of temporaries that is live at once.
+    live_bytes: int | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ratio(self) -> float | None:
+        return round(self.peers.best_us / self.time_us, 3) if self.peers and self.time_us else None
+
+
+class Startup(BaseModel):
+    """Seconds to ResNet-50's first result."""
+
+    machine: str
+    cold_s: float
+    warm_s: float
+    torch_compile_s: float | None = None
+
+
+class Results(BaseModel):
+    format: Literal[1] = 1
+    machines: dict[str, Machine] = {}
+    #: By row, then by label: `default` or `tuned`, after any forced target and before any changed params.
+    rows: dict[str, dict[str, Run]] = {}
+    startup: Startup | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.model_validate_json(path.read_bytes())
+
+    def write(self, path: Path) -> None:
+        self.rows = {name: self.rows[name] for name in ROWS if name in self.rows}
+        used = {run.machine for runs in self.rows.values() for run in runs.values()}
+        used |= {self.startup.machine} if self.startup else set()
+        self.machines = {name: machine for name, machine in self.machines.items() if name in used}
+        partial = path.with_suffix(".partial")
+        partial.write_text(self.model_dump_json(indent=1, exclude_none=True) + "\n", encoding="utf-8")
+        partial.replace(path)
+
+    def merge(self, newer: "Results") -> None:
+        self.machines |= newer.machines
+        for name, runs in newer.rows.items():
+            self.rows.setdefault(name, {}).update(runs)
+        self.startup = newer.startup or self.startup
+
+    def mean_ratio(self, group: str, label: str) -> float | None:
+        """The geometric mean over a group, if every one of its rows has a ratio."""
+        runs = [self.rows.get(row.name, {}).get(label) for row in ROWS.values() if row.group == group]
+        ratios = [run.ratio for run in runs if run and run.ratio]
+        return statistics.geometric_mean(ratios) if len(ratios) == len(runs) else None
+
+
+class RecordedPeers(BaseModel):
+    """Peers' times from an earlier run, which spare a run the minutes that torch.compile takes."""
+
+    format: Literal[1] = 1
+    rows: dict[str, Peers] = {}

@@ -1,0 +1,183 @@
+"""Runs rows one after another, and saves what is known after each."""
+
+import gc
+import importlib.metadata
+import platform
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO, TypeVar
+
+import torch
+
+from benchmarks.measure import Entry, Measurement
+from benchmarks.peers import configure_torch
+from benchmarks.results import Machine, Peers, RecordedPeers, Results, Run
+from benchmarks.rows import Row
+from benchmarks.startup import measure_startup
+from dynfuse.errors import DeviceError
+from dynfuse.runtime import Device, open_device
+from dynfuse.runtime.workers import usable_cores
+from dynfuse.target import TargetName
+from dynfuse.tuning import read_tuning, write_tuning
+
+_Result = TypeVar("_Result")
+_PACKAGES = ("dynfuse", "numpy", "pyopencl", "torch", "triton", "onnxruntime")
+
+
+@dataclass(frozen=True)
+class Settings:
+    out: Path
+    #: Of `default` and `tuned`.
+    labels: tuple[str, ...]
+    tune: bool
+    tuning: Path
+    #: None to measure the peers.
+    recorded: RecordedPeers | None
+    device: str | None
+    target: TargetName | None
+    params: Mapping[str, Any]
+
+
+class Session:
+    """Adds to the results.json, tuning.json and details.txt in its folder."""
+
+    def __init__(self, settings: Settings, log: TextIO) -> None:
+        configure_torch()
+        self._settings = settings
+        self._log = log
+        self._results_path = settings.out / "results.json"
+        self._tuning_path = settings.out / "tuning.json"
+        self.results = Results.read(self._results_path) if self._results_path.exists() else Results()
+        self._found = dict(read_tuning(self._tuning_path)) if self._tuning_path.exists() else {}
+        self._saved = read_tuning(settings.tuning) if settings.tuning.exists() else {}
+        self.failed = False
+
+    def run(self, rows: Sequence[Row]) -> list[Row]:
+        """Returns the rows that are left if a kernel's fault makes the device unusable in this process."""
+        entries = self._plan_and_build(rows)
+        print(f"{'row':<20}{'configuration':<18}{'us':>9}{'peer us':>9}{'ratio':>7}{'goal':>6}  peer, error")
+        for position, entry in enumerate(entries):
+            self._measure(entry)
+            self.results.write(self._results_path)
+            self._log.flush()
+            try:
+                entry.device.check_health()
+            except DeviceError:
+                return [later.row for later in entries[position + 1 :]]
+            gc.collect()
+            torch.cuda.empty_cache()
+        return []
+
+    def run_startup(self) -> None:
+        selector = self._settings.device or "gpu"
+        machine = self._machine(open_device(selector))
+        with_peer = self._settings.recorded is None
+        startup = self._attempt("startup", lambda: measure_startup(machine, selector, with_peer))
+        if not isinstance(startup, str):
+            self.results.startup = startup
+            self.results.write(self._results_path)
+            peer = f"; torch.compile {startup.torch_compile_s} s" if with_peer else ""
+            print(f"ResNet-50's first result: {startup.cold_s} s cold, {startup.warm_s} s warm{peer}")
+
+    def _plan_and_build(self, rows: Sequence[Row]) -> list[Entry]:
+        settings, start = self._settings, time.perf_counter()
+        tuning = {**self._saved, **self._found} if "tuned" in settings.labels and not settings.tune else None
+        entries = []
+        sources: dict[Device, list[str]] = {}
+
+        def plan(row: Row) -> None:
+            entry = Entry.plan(row, settings.device, settings.target, settings.params)
+            sources.setdefault(entry.device, []).extend(entry.sources(tuning, settings.tune))
+            entries.append(entry)
+
+        for row in rows:
+            if error := self._attempt(row.name, partial(plan, row)):
+                for label in settings.labels:
+                    self._record(row, label, Run(machine="", error=error))
+        for device, texts in sources.items():
+            planned = time.perf_counter()
+            failures = device.build_all(texts)
+            print(
+                f"{device.name}: planned in {planned - start:.1f} s; {len(set(texts))} programs "
+                f"ready in {time.perf_counter() - planned:.1f} s, {len(failures)} failed",
+                *device.notes,
+                sep="\n",
+            )
+        return entries
+
+    def _measure(self, entry: Entry) -> None:
+        row, settings, machine = entry.row, self._settings, self._machine(entry.device)
+        measurement = self._attempt(row.name, lambda: Measurement(entry, self._log))
+        if isinstance(measurement, str):
+            for label in settings.labels:
+                self._record(row, label, Run(machine=machine, error=measurement))
+            return
+
+        def run(label: str) -> Run:
+            if label == "tuned" and settings.tune:
+                self._found |= measurement.tune()
+                write_tuning(self._tuning_path, self._found, entry.device.name)
+            choices = {**self._saved, **self._found} if label == "tuned" else {}
+            return measurement.run(self._full_label(label), choices, machine)
+
+        outcomes = {label: self._attempt(row.name, partial(run, label)) for label in settings.labels}
+        peers: Peers | str | None = self._recorded(entry)
+        if peers is None and any(isinstance(outcome, Run) for outcome in outcomes.values()):
+            peers = self._attempt(
+                f"{row.name}'s peers", lambda: measurement.time_peers(settings.recorded is None)
+            )
+        for label, outcome in outcomes.items():
+            if isinstance(outcome, str):
+                outcome = Run(machine=machine, error=outcome)
+            elif isinstance(peers, Peers):
+                outcome.peers = peers
+            self._record(row, label, outcome)
+
+    def _recorded(self, entry: Entry) -> Peers | None:
+        """Times hold only for the device and the sizes that they were measured on."""
+        recorded = self._settings.recorded
+        peers = recorded.rows.get(entry.row.name) if recorded and not self._settings.params else None
+        return peers if peers and peers.device == entry.device.name else None
+
+    def _attempt(self, subject: str, work: Callable[[], _Result]) -> _Result | str:
+        """The work's result, or why it failed. Nothing that one row does may cost the others their turn."""
+        try:
+            return work()
+        except Exception as error:
+            self.failed = True
+            print(f"\n{subject} failed:\n{traceback.format_exc()}", file=self._log, flush=True)
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
+            print(f"{subject} failed: {cause}", file=sys.stderr)
+            return cause
+
+    def _full_label(self, label: str) -> str:
+        params = (f"{name}={value}" for name, value in self._settings.params.items())
+        return " ".join(filter(None, (self._settings.target, label, *params)))
+
+    def _record(self, row: Row, label: str, run: Run) -> None:
+        self.results.rows.setdefault(row.name, {})[self._full_label(label)] = run
+        line = f"{row.name:<20}{self._full_label(label):<17} "
+        line += f"{run.time_us:9.1f}" if run.time_us else f"{'failed':>9}"
+        if run.peers:
+            line += f"{run.peers.best_us:9.1f}{run.ratio:7.2f}{row.goal:6.2f}"
+            line += f"  {run.peers.best} ({run.peers.source}), {run.error_share:.0%} of tolerance"
+        print(line, flush=True)
+
+    def _machine(self, device: Device) -> str:
+        versions = {
+            name: found.version for name in _PACKAGES for found in importlib.metadata.distributions(name=name)
+        }
+        name = f"{device.name}, driver {device.driver}"
+        self.results.machines[name] = Machine(
+            device=device.name,
+            platform=device.platform,
+            driver=device.driver,
+            cores=usable_cores(),
+            versions={"python": platform.python_version(), **versions},
+        )
+        return name

@@ -1,0 +1,3 @@
+description: Softmax over short rows of odd length.
+include: [../softmax.yaml]
+params: {batch: 1024, columns: 77}
