@@ -38,9 +38,13 @@ def from_source(
 ) -> tuple[Program, bytes | None]:
     """The built program and, where it took a second build, the binary that it was built from."""
     program = _built(Program(context, source), context, options)
-    if hopper_mark not in source:
+    if hopper_mark in source:
+        binary = for_hopper(binary_of(program), hopper_mark)
+    elif "NVIDIA" in context.devices[0].platform.name:
+        # The binary is PTX. Building it now leaves its machine code in the driver's cache for later loads.
+        binary = binary_of(program)
+    else:
         return program, None
-    binary = for_hopper(binary_of(program), hopper_mark)
     return from_binary(context, binary, options), binary
 
 
@@ -89,11 +93,7 @@ def _serve() -> None:
     while requests.peek(1):
         try:
             program, binary = from_source(context, pickle.load(requests), options, hopper_mark)
-            if binary is None:
-                # NVIDIA's binary is PTX. Loading it once leaves the machine code in the driver's own cache.
-                binary = binary_of(program)
-                from_binary(context, binary, options)
-            reply(binary)
+            reply(binary or binary_of(program))
         except BuildError as error:
             reply(str(error))
 
