@@ -4,7 +4,7 @@ An expression's dtype is never f16 or bf16: those are widened when loaded and ro
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.index import Atom, Index, Indices, as_index, flatten, sign_equivalent
 from dynfuse.ir.primitives import Primitive
-from dynfuse.ir.terms import Term, walk
+from dynfuse.ir.terms import Term, rewrite, walk
 
 
 class Expr(Term):
@@ -306,6 +306,48 @@ def cast(value: Expr, dtype: DType, wrap: bool = False) -> Expr:
 
 def loads(*roots: Term) -> list[Load]:
     return [term for term in walk(roots) if isinstance(term, Load)]
+
+
+def instruction_count(*roots: Term) -> int:
+    """Roughly what one evaluation costs."""
+    counts = (
+        term.primitive.cost if isinstance(term, Apply) else isinstance(term, Load) for term in walk(roots)
+    )
+    return sum(counts)
+
+
+def replace_loads(root: Expr, replace: Callable[[Load], Expr]) -> Expr:
+    return rewrite(root, lambda term: replace(term) if isinstance(term, Load) else term)
+
+
+def masked(root: Expr, mask: Expr) -> Expr:
+    """`root`, made to touch no memory and report no fault where `mask` is false."""
+
+    def restrict(term: Term) -> Term:
+        if isinstance(term, Load):
+            return term.tensor.at(term.indices, term.mask & mask)
+        return checked(term.value, term.fault & mask, term.message) if isinstance(term, Checked) else term
+
+    return root if mask is TRUE else rewrite(root, restrict)
+
+
+def plain_load(root: Expr, any_fill: bool = False) -> Load | None:
+    """The load that `root` consists of, if it is only that, with zeros (or any constant) as padding."""
+    conditions: set[Expr] = set()
+    while isinstance(root, Apply) and root.primitive is Primitive.SELECT:
+        condition, root, fill = root.operands
+        if not (isinstance(fill, Constant) and (any_fill or fill is constant(0, fill.dtype))):
+            return None
+        conditions |= _conjuncts(condition)
+    return root if isinstance(root, Load) and conditions == _conjuncts(root.mask) else None
+
+
+def _conjuncts(condition: Expr) -> set[Expr]:
+    def is_conjunction(term: Term) -> bool:
+        return isinstance(term, Apply) and term.primitive is Primitive.AND
+
+    terms = walk([condition], enter=is_conjunction)
+    return {term for term in terms if isinstance(term, Expr) and not is_conjunction(term)} - {TRUE}
 
 
 def _same_dtype(operands: Sequence[Operand]) -> tuple[Expr, ...]:

@@ -80,3 +80,21 @@ class Primitive(StrEnum):
     @property
     def is_predicate(self) -> bool:
         return self in (Primitive.EQ, Primitive.NE, Primitive.LT, Primitive.LE)
+
+    @property
+    def cost(self) -> int:
+        """Roughly, in instructions."""
+        return _COSTS.get(self, 1)
+
+
+_COSTS = (
+    dict.fromkeys([Primitive.FAST_EXP2, Primitive.FAST_RECIPROCAL, Primitive.RSQRT], 4)
+    | dict.fromkeys([Primitive.DIV, Primitive.SQRT, Primitive.EXP], 8)
+    | {
+        Primitive(name): 24
+        for name in (
+            "floor_div mod pow acos acosh asin asinh atan atanh cos cosh erf erfc expm1 fmod log log1p "
+            "sin sinh tan tanh"
+        ).split()
+    }
+)

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from dynfuse.fusion.groups import Group
+from dynfuse.ir.expr import Tensor
+
 #: A family's tunable choices, such as tile sizes. Opaque outside the family, and stored as JSON.
 Configuration = Mapping[str, int]
 
@@ -18,3 +21,20 @@ class Launch:
     entry: str
     groups: int
     group_size: int
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    schedule: str
+    source: str
+    launches: tuple[Launch, ...]
+    arguments: tuple[Tensor, ...]
+    #: The arguments that hold partial results.
+    scratch: tuple[Tensor, ...]
+    #: The arguments that must be zero before the first run. The kernel leaves counters at zero.
+    state: tuple[Tensor, ...]
+    #: The argument with a flag for each of `faults`.
+    fault_flags: Tensor | None
+    faults: tuple[str, ...]
+    #: Maps that lay constants out as this kernel wants them, to be run in the prepare stage.
+    packs: tuple[Group, ...]

@@ -1,0 +1,49 @@
+"""A dependency graph whose vertices can be merged without ever making a cycle."""
+
+from collections.abc import Iterable, Mapping
+
+
+class MergingGraph:
+    """Keeps a topological order up to date, so a search only visits what lies between two vertices."""
+
+    def __init__(self, producers: Mapping[str, Iterable[str]]) -> None:
+        """`producers` lists each vertex after those that it depends on."""
+        self.rank = {name: position for position, name in enumerate(producers)}
+        self._before = {name: set(sources) for name, sources in producers.items()}
+        self._after: dict[str, set[str]] = {name: set() for name in producers}
+        for name, sources in self._before.items():
+            for source in sources:
+                self._after[source].add(name)
+
+    def merge(self, kept: str, absorbed: str) -> bool:
+        """Merge two vertices, unless a path between them runs through a third."""
+        first, last = sorted((kept, absorbed), key=self.rank.__getitem__)
+        between = range(self.rank[first] + 1, self.rank[last])
+        if not any(self.rank[name] in between for name in self._after[first]):
+            self.rank[kept] = self.rank[last]
+        elif not any(self.rank[name] in between for name in self._before[last]):
+            self.rank[kept] = self.rank[first]
+        else:
+            later = self._reachable(first, self._after, between)
+            if not self._before[last].isdisjoint(later):
+                return False
+            earlier = self._reachable(last, self._before, between)
+            ranks = sorted(self.rank[name] for name in (*earlier, *later, first, last))
+            self.rank.update(zip([*earlier, kept, absorbed, *later], ranks, strict=True))
+        for edges, reverse in ((self._before, self._after), (self._after, self._before)):
+            for neighbour in edges.pop(absorbed):
+                reverse[neighbour].discard(absorbed)
+                if neighbour != kept:
+                    reverse[neighbour].add(kept)
+                    edges[kept].add(neighbour)
+        del self.rank[absorbed]
+        return True
+
+    def _reachable(self, start: str, edges: Mapping[str, set[str]], ranks: range) -> list[str]:
+        found: set[str] = set()
+        stack = [start]
+        while stack:
+            fresh = [name for name in edges[stack.pop()] if self.rank[name] in ranks and name not in found]
+            found.update(fresh)
+            stack.extend(fresh)
+        return sorted(found, key=self.rank.__getitem__)

@@ -1,0 +1,68 @@
+"""Compose the members of each domain into a group's expressions."""
+
+from dynfuse.fusion.groups import ROW, Group, Reduction, Store, anchor_result
+from dynfuse.fusion.growth import Partition, is_anchor
+from dynfuse.fusion.placement import Domain, indices_at
+from dynfuse.fusion.program import Program
+from dynfuse.ir.expr import Expr, Symbol, cast, replace_loads
+from dynfuse.ir.index import substitute
+from dynfuse.ir.nodes import Map, Node, Reduce
+
+
+def assemble(program: Program, partition: Partition) -> list[Group]:
+    order = {name: position for position, name in enumerate(program.nodes)}
+    return [
+        _group(program, partition, domain, sorted(domain.members, key=order.__getitem__))
+        for domain in partition.domains
+    ]
+
+
+def _group(program: Program, partition: Partition, domain: Domain, names: list[str]) -> Group:
+    anchor: Node | None = None
+    values: dict[str, Expr] = {}
+    reductions: list[Reduction] = []
+    stores: list[Store] = []
+    for name in names:
+        member = domain.members[name]
+        node, dtype = member.node, member.node.output.dtype
+        value: Expr
+        if is_anchor(node):
+            anchor, value = node, anchor_result(dtype)
+        else:
+            assert isinstance(node, Map | Reduce)
+            placed = substitute(node.body, indices_at(node, member.position))
+            value = replace_loads(placed, lambda load: values.get(load.tensor.name, load))
+            if isinstance(node, Reduce):
+                result = Symbol(f"total{len(reductions)}", dtype.computed, frozenset([ROW]))
+                reductions.append(Reduction(result, node.combiner, value))
+                value = result
+        if name in partition.stored:
+            stores.append(Store(node.output, member.offset, value))
+            # Readers inside the group see what those outside it do, so comparisons between them hold.
+            value = cast(value, dtype)
+        values[name] = value
+
+    operations = {
+        operation.name: operation
+        for name in names
+        for operation in (*program.absorbed[name], program.origins[name])
+    }
+    boundaries = {
+        load.tensor.name: _boundary(program, partition, load.tensor.name, name)
+        for name in names
+        for load in domain.members[name].node.loads
+        if load.tensor.name in program.nodes and load.tensor.name not in values
+    }
+    stage = program.origins[names[0]].stage
+    parts = (anchor, tuple(reductions), tuple(stores))
+    return Group(stage, tuple(operations.values()), domain.rows, domain.columns, *parts, boundaries)
+
+
+def _boundary(program: Program, partition: Partition, producer: str, consumer: str) -> str:
+    if producer in program.barriers:
+        return program.barriers[producer]
+    if program.origins[producer].stage is not program.origins[consumer].stage:
+        return "it is computed once, in the prepare stage"
+    if is_anchor(program.nodes[consumer]):
+        return f"this {type(program.nodes[consumer]).__name__.lower()} uses each element in many results"
+    return partition.refusals.get((producer, consumer), "its reader is already part of another kernel")

@@ -1,0 +1,75 @@
+"""A group: what one kernel computes.
+
+Its domain is `rows` by `columns`, and its expressions are over the variables ROW and COLUMN. Only a group
+with reductions has more than one column. In a group with an anchor, ROW is the offset in the anchor's result.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from dynfuse.graph.model import Operation, Stage
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import Expr, Load, Symbol, Tensor, loads
+from dynfuse.ir.index import Index
+from dynfuse.ir.nodes import Combiner, Node
+
+ROW = "row"
+COLUMN = "column"
+
+
+def anchor_result(dtype: DType) -> Symbol:
+    """Stands for the anchor's element in the epilogue."""
+    return Symbol("result", dtype.computed, frozenset([ROW]))
+
+
+@dataclass(frozen=True)
+class Store:
+    tensor: Tensor
+    offset: Index
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """`body` combined along a row. Later expressions read it as `result`."""
+
+    result: Symbol
+    combiner: Combiner
+    body: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    stage: Stage
+    operations: tuple[Operation, ...]
+    rows: int
+    columns: int
+    #: The contraction, attention or window that the stores are an epilogue of.
+    anchor: Node | None
+    reductions: tuple[Reduction, ...]
+    stores: tuple[Store, ...]
+    #: For tensors that it reads from other groups, why the two are not one.
+    boundaries: Mapping[str, str]
+
+    @property
+    def expressions(self) -> list[Expr]:
+        anchored = self.anchor.expressions if self.anchor else []
+        return [*anchored, *(each.body for each in self.reductions), *(each.value for each in self.stores)]
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads(*self.expressions)
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        """Those that it reads, then those that it writes."""
+        return list(dict.fromkeys(each.tensor for each in (*self.loads, *self.stores)))  # type: ignore[attr-defined]
+
+    def transformed(self, change: Callable[[Expr], Expr]) -> "Group":
+        return replace(
+            self,
+            anchor=self.anchor and self.anchor.transformed(change),
+            reductions=tuple(replace(each, body=change(each.body)) for each in self.reductions),
+            stores=tuple(replace(each, value=change(each.value)) for each in self.stores),
+        )

@@ -1,0 +1,142 @@
+"""Heuristics: which nodes are offered to which group.
+
+Groups grow one node at a time from a seed. Contractions, attention and windows choose first, and take
+their epilogues. Reductions then take producers, consumers and siblings, and so do the maps that are left.
+"""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dynfuse.fusion.acyclic import MergingGraph
+from dynfuse.fusion.placement import Domain, is_reduction
+from dynfuse.fusion.program import Program
+from dynfuse.ir.nodes import Map, Node
+
+#: Beyond this a kernel takes longer to build than a launch would ever save.
+_MOST_MEMBERS = 400
+#: Each keeps a row's values in registers, or reads the row again.
+_MOST_REDUCTIONS = 12
+
+
+@dataclass(frozen=True)
+class Partition:
+    #: In an order that they can run in.
+    domains: list[Domain]
+    #: The tensors that are written to memory.
+    stored: set[str]
+    #: By (producer, consumer), why two nodes are in different groups.
+    refusals: dict[tuple[str, str], str]
+
+
+def is_anchor(node: Node) -> bool:
+    return not isinstance(node, Map) and not is_reduction(node)
+
+
+def partition(program: Program, fuse: bool, max_tensors: int) -> Partition:
+    grower = _Grower(program, fuse, max_tensors)
+    nodes = list(program.nodes.values())
+    # A map group iterates in the order of its seed, so the last map leads and the stores are contiguous.
+    for seed in [*filter(is_anchor, reversed(nodes)), *filter(is_reduction, nodes), *reversed(nodes)]:
+        if seed.output.name not in grower.seed_of:
+            grower.grow(seed)
+    domains = [grower.domains[name] for name in sorted(grower.domains, key=grower.graph.rank.__getitem__)]
+    stored = {name for domain in domains for name in domain.members if grower.escapes(name, domain)}
+    return Partition(domains, stored, grower.refusals)
+
+
+class _Grower:
+    def __init__(self, program: Program, fuse: bool, max_tensors: int) -> None:
+        self._program, self._fuse, self._max_tensors = program, fuse, max_tensors
+        self._order = {name: position for position, name in enumerate(program.nodes)}
+        self._inputs = {
+            name: list(dict.fromkeys(load.tensor.name for load in node.loads))
+            for name, node in program.nodes.items()
+        }
+        self._readers: dict[str, list[str]] = {}
+        for name, inputs in self._inputs.items():
+            for source in inputs:
+                self._readers.setdefault(source, []).append(name)
+        self.graph = MergingGraph(
+            {
+                name: [each for each in inputs if each in program.nodes]
+                for name, inputs in self._inputs.items()
+            }
+        )
+        self.seed_of: dict[str, str] = {}
+        self.domains: dict[str, Domain] = {}
+        self.refusals: dict[tuple[str, str], str] = {}
+
+    def grow(self, seed: Node) -> None:
+        name = seed.output.name
+        domain = self.domains[name] = Domain.around(seed)
+        self.seed_of[name] = name
+        arguments = {name, *self._inputs[name]}
+        shared: set[str] = set()
+        offers = sorted(self._offers(name, seed, shared))
+        while offers:
+            *_, candidate = heapq.heappop(offers)
+            if candidate in self.seed_of:
+                continue
+            if reason := self._admit(candidate, name, arguments):
+                links = [
+                    (source, candidate) for source in self._inputs[candidate] if source in domain.members
+                ]
+                links += [(candidate, each.node.output.name) for each, _ in domain.reads.get(candidate, [])]
+                self.refusals.update(dict.fromkeys(links, reason))
+            else:
+                for offer in self._offers(candidate, seed, shared):
+                    heapq.heappush(offers, offer)
+
+    def escapes(self, name: str, domain: Domain, joining: str | None = None) -> bool:
+        """Whether a member's value is needed outside its group."""
+        readers = self._readers.get(name, [])
+        is_read = any(reader not in domain.members and reader != joining for reader in readers)
+        return is_read or name in self._program.stored
+
+    def _offers(self, name: str, seed: Node, shared: set[str]) -> Iterator[tuple[int, int, str]]:
+        """A new member's neighbours, keyed so that producers come first, nearest first, and siblings last."""
+        for reader in self._readers.get(name, []):
+            yield 1, self._order[reader], reader
+        if is_anchor(seed):
+            return
+        for source in self._inputs[name]:
+            if source in self._order:
+                yield 0, -self._order[source], source
+            if source not in shared:
+                shared.add(source)
+                for sibling in self._readers[source]:
+                    if sibling not in self.seed_of and type(self._program.nodes[sibling]) is type(seed):
+                        yield 2, self._order[sibling], sibling
+
+    def _admit(self, name: str, seed: str, arguments: set[str]) -> str | None:
+        """Add a node to the group of `seed`, or give the reason against it."""
+        node, domain, program = self._program.nodes[name], self.domains[seed], self._program
+        linked = [source for source in self._inputs[name] if source in domain.members]
+        for tensor in (*linked, name) if name in domain.reads else linked:
+            if tensor in program.barriers:
+                return program.barriers[tensor]
+        if program.origins[name].stage is not program.origins[seed].stage:
+            return "it is computed once, in the prepare stage"
+        if not self._fuse and program.origins[name] is not program.origins[seed]:
+            return "fusion is off"
+        if is_anchor(node):
+            return "its reader uses each element in many results"
+        if len(domain.members) >= _MOST_MEMBERS or (
+            is_reduction(node)
+            and sum(is_reduction(each.node) for each in domain.members.values()) >= _MOST_REDUCTIONS
+        ):
+            return "the kernel would be too long"
+        member = domain.place(node)
+        if isinstance(member, str):
+            return member
+        internal = {each for each in (*linked, name) if not self.escapes(each, domain, joining=name)}
+        if len(arguments.union([name], self._inputs[name]) - internal) > self._max_tensors:
+            return "the kernel would have too many arguments"
+        if not self.graph.merge(seed, name):
+            return "its reader also waits for another kernel that needs this one"
+        domain.add(member)
+        self.seed_of[name] = seed
+        arguments.update([name], self._inputs[name])
+        arguments -= internal
+        return None

@@ -1,0 +1,54 @@
+"""Choose the memory order of auxiliary tensors.
+
+A contraction writes its columns innermost. Whatever is computed from its result keeps that order, whatever
+the order of its axes in the spec. That is how NCHW networks run channels-last inside.
+"""
+
+from dataclasses import replace
+
+from dynfuse.fusion.program import Program
+from dynfuse.ir.expr import Load, Tensor
+from dynfuse.ir.index import as_index, substitute
+from dynfuse.ir.nodes import Contraction, Map, Node, Reduce, axes, axis_names
+
+
+class MemoryOrders:
+    """Sees each node of a program in order."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._ordered_by_contraction: set[str] = set()
+
+    def reorder(self, node: Node) -> tuple[Node, Map] | None:
+        """The node with its axes in a better order, and a view of that as the original tensor."""
+        output = node.output
+        if isinstance(node, Contraction):
+            self._ordered_by_contraction.add(output.name)
+        leads = [load for load in node.loads if load.tensor.name in self._ordered_by_contraction]
+        if not isinstance(node, Map | Reduce) or not leads or output.name in self._program.stored:
+            return None
+        self._ordered_by_contraction.add(output.name)
+        order = _axes_by_stride(max(leads, key=lambda load: load.tensor.size), output)
+        name = f"{output.name}#reordered"
+        if order == sorted(order) or name in self._program.origins:
+            return None
+        stored = Tensor(name, tuple(output.shape[axis] for axis in order), output.dtype)
+        self._ordered_by_contraction.add(name)
+        values = {f"i{axis}": index for axis, index in zip(order, axes(stored.shape), strict=True)}
+        reordered = replace(node.transformed(lambda body: substitute(body, values)), output=stored)
+        return reordered, Map(output, stored.at([axes(output.shape)[axis] for axis in order]))
+
+
+def _axes_by_stride(load: Load, output: Tensor) -> list[int]:
+    """The output's axes from the slowest in `load` to the fastest. Those it ignores keep their place."""
+    origin = dict.fromkeys(load.offset.variables, as_index(0))
+    start = substitute(load.offset, origin)
+    strides = {}
+    for axis, name in enumerate(axis_names(len(output.shape))):
+        if name in origin:
+            # Over the whole axis, since an upsampled one stands still between some neighbours.
+            last = output.shape[axis] - 1
+            distance = substitute(load.offset, origin | {name: as_index(last)}) - start
+            strides[axis] = abs(distance.constant) / last
+    moved = iter(sorted(strides, key=lambda axis: -strides[axis]))
+    return [next(moved) if axis in strides else axis for axis in range(len(output.shape))]

@@ -1,0 +1,58 @@
+"""Lower each operation of a graph to nodes."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+
+from dynfuse.fusion.program import Program
+from dynfuse.graph.model import Graph, Number, Operation, Stage
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.expr import Tensor, replace_loads
+from dynfuse.ir.nodes import Node
+from dynfuse.target import Target
+
+
+def lower(graph: Graph, target: Target, fuse: bool) -> Program:
+    nodes: dict[str, Node] = {}
+    origins: dict[str, Operation] = {}
+    barriers = dict.fromkeys(graph.materialized, "it is marked `materialize`")
+    for operation in sorted(graph.operations, key=lambda operation: operation.stage is Stage.RUN):
+        own_nodes, staged = _lower_operation(graph, operation, target)
+        nodes.update((node.output.name, node) for node in own_nodes)
+        origins.update((node.output.name, operation) for node in own_nodes)
+        barriers.update((tensor.name, "it is staged in a layout that is faster to read") for tensor in staged)
+        if not fuse:
+            barriers.update(dict.fromkeys(operation.outputs, "fusion is off"))
+    stored = frozenset(graph.outputs) | frozenset(barriers)
+    return Program(nodes, origins, {}, stored, barriers).without_dead_nodes()
+
+
+def _lower_operation(graph: Graph, operation: Operation, target: Target) -> tuple[list[Node], set[Tensor]]:
+    names = (f"{operation.outputs[0]}#{count}" for count in itertools.count(1))
+    build = NodeBuilder(
+        (name for name in names if name not in graph.tensors).__next__, target.has_tensor_cores
+    )
+
+    def operand(source: str | Number) -> Tensor:
+        if isinstance(source, str):
+            return graph.tensors[source]
+        tensor = build.fill((), source.dtype, source.value)
+        build.numbers[tensor] = source.value
+        return tensor
+
+    lowered = operation.operator.lower(build, *map(operand, operation.inputs))
+    results = lowered if isinstance(lowered, tuple) else (lowered,)
+    renamed = {result: graph.tensors[name] for result, name in zip(results, operation.outputs, strict=True)}
+    for result, declared in renamed.items():
+        assert replace(result, name=declared.name) == declared, f"{operation.name} lowered to {result}"
+    return [_renamed(node, renamed) for node in build.nodes], build.staged
+
+
+def _renamed(node: Node, names: Mapping[Tensor, Tensor]) -> Node:
+    if any(load.tensor in names for load in node.loads):
+        node = node.transformed(
+            lambda body: replace_loads(
+                body, lambda load: names.get(load.tensor, load.tensor).at(load.indices, load.mask)
+            )
+        )
+    return replace(node, output=names.get(node.output, node.output))

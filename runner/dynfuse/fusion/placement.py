@@ -1,0 +1,126 @@
+"""Legality: where in a group's domain a node's elements are computed.
+
+A member's position is an index, over ROW and COLUMN, into its iteration space: its output, followed for a
+reduction by the reduced axes. Positions are one to one, and a member reads another only at the element
+that the same point of the domain computes. That is what lets the value stay in a register.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from dynfuse.fusion.groups import COLUMN, ROW
+from dynfuse.ir.digits import invert
+from dynfuse.ir.dtypes import Shape
+from dynfuse.ir.expr import TRUE, Load
+from dynfuse.ir.index import Index, substitute, unflatten, variable
+from dynfuse.ir.nodes import Map, Node, Reduce, axis_names
+
+
+def is_reduction(node: Node) -> bool:
+    return type(node) is Reduce
+
+
+def _reduced_shape(node: Node) -> Shape:
+    return node.extents if isinstance(node, Reduce) and is_reduction(node) else ()
+
+
+def _iterations(node: Node) -> int:
+    return node.output.size * math.prod(_reduced_shape(node))
+
+
+def indices_at(node: Node, position: Index) -> dict[str, Index]:
+    """The value of each of a node's variables at a position in its iteration space."""
+    shape, reduced = node.output.shape, _reduced_shape(node)
+    names = axis_names(len(shape)) + axis_names(len(reduced), "r")
+    return dict(zip(names, unflatten(position, shape + reduced), strict=True))
+
+
+def _solve(node: Node, load: Load, offset: Index, spare: Index | None = None) -> Index | None:
+    """The position at which `load`, in `node`, reads `offset`."""
+    extent = _iterations(node)
+    read = substitute(load.offset, indices_at(node, variable("position", extent)))
+    covers = load.mask is TRUE and read.high + 1 == load.tensor.size and read.variables <= {"position"}
+    return invert(read, extent, offset, spare) if covers else None
+
+
+@dataclass(frozen=True)
+class Member:
+    node: Node
+    position: Index
+
+    @property
+    def offset(self) -> Index:
+        """Of the output element."""
+        return self.position // math.prod(_reduced_shape(self.node))
+
+    def offset_read(self, load: Load) -> Index:
+        return substitute(load.offset, indices_at(self.node, self.position))
+
+
+@dataclass
+class Domain:
+    """The members of a group, placed. The first is the seed, which gives the domain its shape."""
+
+    rows: int
+    columns: int
+    members: dict[str, Member] = field(default_factory=dict)
+    #: For each tensor that members read, their loads of it.
+    reads: dict[str, list[tuple[Member, Load]]] = field(default_factory=dict)
+
+    @classmethod
+    def around(cls, seed: Node) -> "Domain":
+        rows, columns = seed.output.size, math.prod(_reduced_shape(seed))
+        domain = cls(rows, columns)
+        domain.add(Member(seed, variable(ROW, rows) * columns + variable(COLUMN, columns)))
+        return domain
+
+    def add(self, member: Member) -> None:
+        self.members[member.node.output.name] = member
+        if isinstance(member.node, Map) or is_reduction(member.node):
+            for load in member.node.loads:
+                self.reads.setdefault(load.tensor.name, []).append((member, load))
+
+    def place(self, node: Node) -> Member | str:
+        """The node as a member, or the reason that it can't be one."""
+        if is_reduction(node):
+            if (node.output.size, _iterations(node)) != (self.rows, self.rows * self.columns):
+                return "its reader reduces other rows, or needs results from many work-groups"
+        elif node.output.size not in (self.rows, self.rows * self.columns):
+            return "its reader has another number of elements"
+        for position in self._positions(node):
+            if position is not None and self._is_in_place(member := Member(node, position)):
+                return member
+        return "it is read at other positions than those where it is computed"
+
+    def _positions(self, node: Node) -> Iterator[Index | None]:
+        """Candidates: one from each link to a member, as its consumer, its producer or its sibling."""
+        size, column = _iterations(node), variable(COLUMN, self.columns)
+        for load in node.loads:
+            if producer := self.members.get(load.tensor.name):
+                yield _solve(node, load, producer.offset, column if size > load.tensor.size else None)
+        for offset in self._whole_reads(node.output.name):
+            yield offset * self.columns + column if is_reduction(node) else offset
+        for load in node.loads:
+            if load.tensor.size == size:
+                for offset in self._whole_reads(load.tensor.name):
+                    yield _solve(node, load, offset)
+
+    def _whole_reads(self, name: str) -> Iterator[Index]:
+        """The offsets of members' loads that read each element of a tensor exactly once."""
+        for member, load in self.reads.get(name, []):
+            offset = member.offset_read(load)
+            if _solve(member.node, load, offset) is not None:
+                yield offset
+
+    def _is_in_place(self, member: Member) -> bool:
+        output = member.node.output
+        if output.size == self.rows and COLUMN in member.offset.variables:
+            return False
+        links = [
+            (member, load, self.members[load.tensor.name])
+            for load in member.node.loads
+            if load.tensor.name in self.members
+        ]
+        links += [(reader, load, member) for reader, load in self.reads.get(output.name, [])]
+        return all(reader.offset_read(load) is writer.offset for reader, load, writer in links)

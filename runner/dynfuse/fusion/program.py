@@ -1,0 +1,29 @@
+"""A graph's operators as nodes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from dynfuse.graph.model import Operation
+from dynfuse.ir.nodes import Node
+
+
+@dataclass(frozen=True)
+class Program:
+    #: By the name of their output, each after those that it reads.
+    nodes: Mapping[str, Node]
+    #: The operation that each node belongs to.
+    origins: Mapping[str, Operation]
+    #: The views that were inlined into each node.
+    absorbed: Mapping[str, tuple[Operation, ...]]
+    #: Tensors that must reach memory as they are.
+    stored: frozenset[str]
+    #: Stored tensors that nothing fuses across, and why.
+    barriers: Mapping[str, str]
+
+    def without_dead_nodes(self) -> "Program":
+        live = set(self.stored)
+        for name, node in reversed(list(self.nodes.items())):
+            if name in live:
+                live.update(load.tensor.name for load in node.loads)
+        nodes = {name: node for name, node in self.nodes.items() if name in live and node.output.size}
+        return replace(self, nodes=nodes)

@@ -1,0 +1,122 @@
+"""Recompute a group of maps inside its readers, where that is cheaper than storing it.
+
+Costs are in bytes of memory traffic. Only distinct (tensor, index) loads count, since equal ones are shared.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
+from dynfuse.fusion.program import Program
+from dynfuse.ir.digits import invert
+from dynfuse.ir.expr import Expr, Load, Tensor, instruction_count, loads, masked, replace_loads
+from dynfuse.ir.index import substitute
+from dynfuse.ir.nodes import Attention, Contraction, Node, Reduce
+
+_LAUNCH_BYTES = 1 << 20
+_INSTRUCTIONS_PER_BYTE = 10
+#: A computed operand can't be copied to its tile asynchronously, which costs about this many instructions.
+_SYNCHRONOUS_COPY = 16
+_TILE = 128
+#: How far inlining may grow a kernel's source.
+_MOST_INSTRUCTIONS = 1000
+
+
+def inline_prologues(program: Program, groups: list[Group], max_tensors: int) -> list[Group]:
+    groups = list(groups)
+    readers: dict[Tensor, set[int]] = {}
+    for position, group in enumerate(groups):
+        for load in group.loads:
+            readers.setdefault(load.tensor, set()).add(position)
+
+    for position, group in enumerate(groups):
+        if group.anchor or group.reductions:
+            continue
+        kept = []
+        for store in group.stores:
+            name, positions = store.tensor.name, sorted(readers.get(store.tensor, ()))
+            if name in program.stored or any(groups[each].stage is not group.stage for each in positions):
+                kept.append(store)
+            elif reason := _objection(group, store, [groups[each] for each in positions], max_tensors):
+                kept.append(store)
+                for each in positions:
+                    groups[each] = replace(groups[each], boundaries={**groups[each].boundaries, name: reason})
+            else:
+                for each in positions:
+                    groups[each] = _with_prologue(groups[each], group, store)
+                for load in loads(store.value):
+                    readers[load.tensor].update(positions)
+        groups[position] = replace(group, stores=tuple(kept))
+    return [group for group in groups if group.stores]
+
+
+def _with_prologue(reader: Group, producer: Group, store: Store) -> Group:
+    def recompute(load: Load) -> Expr:
+        if load.tensor != store.tensor:
+            return load
+        row = invert(store.offset, producer.rows, load.offset)
+        assert row is not None
+        return masked(substitute(store.value, {ROW: row}), load.mask)
+
+    operations = {operation.name: operation for operation in (*producer.operations, *reader.operations)}
+    return replace(
+        reader.transformed(lambda body: replace_loads(body, recompute)),
+        operations=tuple(operations.values()),
+        boundaries={**producer.boundaries, **reader.boundaries},
+    )
+
+
+def _objection(producer: Group, store: Store, readers: list[Group], max_tensors: int) -> str | None:
+    tensor, sources = store.tensor, {load.tensor for load in loads(store.value)}
+    if invert(store.offset, producer.rows, store.offset) is None:
+        return "it is computed in an order that its reader can't follow"
+    instructions = instruction_count(store.value)
+    source_bytes = sum(min(source.size, tensor.size) * source.dtype.itemsize for source in sources)
+    stored_cost = (
+        _LAUNCH_BYTES + source_bytes + tensor.nbytes + instructions * tensor.size / _INSTRUCTIONS_PER_BYTE
+    )
+    inlined_cost = 0.0
+    for reader in readers:
+        uses = list(_uses(reader, tensor))
+        if instruction_count(*reader.expressions) + instructions * len(uses) > _MOST_INSTRUCTIONS:
+            return "the kernel would be too long"
+        if len(sources.union(reader.tensors)) > max_tensors:
+            return "the kernel would have too many arguments"
+        share = min(1.0, sum(count for count, _ in uses) / tensor.size)
+        work = sum(count * (instructions + overhead) for count, overhead in uses)
+        stored_cost += share * tensor.nbytes
+        inlined_cost += share * source_bytes + work / _INSTRUCTIONS_PER_BYTE
+    return (
+        "recomputing it at every read would cost more than storing it" if inlined_cost > stored_cost else None
+    )
+
+
+def _uses(group: Group, tensor: Tensor) -> Iterator[tuple[int, int]]:
+    """For each distinct load of `tensor`: how often it runs, and the extra instructions if it is computed."""
+    if group.anchor:
+        for body, count, overhead in _anchor_reads(group.anchor):
+            yield from ((count, overhead) for load in loads(body) if load.tensor == tensor)
+    for load in loads(*(each.body for each in group.reductions), *(each.value for each in group.stores)):
+        if load.tensor == tensor:
+            yield group.rows * (group.columns if COLUMN in load.variables else 1), 0
+
+
+def _anchor_reads(node: Node) -> list[tuple[Expr, int, int]]:
+    if isinstance(node, Contraction):
+        batches, rows, columns = node.output.shape
+        return [
+            (node.left, batches * rows * node.depth * math.ceil(columns / _TILE), _SYNCHRONOUS_COPY),
+            (node.right, batches * columns * node.depth * math.ceil(rows / _TILE), _SYNCHRONOUS_COPY),
+        ]
+    if isinstance(node, Attention):
+        heads, queries, value_depth = node.output.shape
+        key_reads = heads * node.keys * math.ceil(queries / _TILE)
+        return [
+            (node.query, heads * queries * node.depth, 0),
+            (node.key, key_reads * node.depth, _SYNCHRONOUS_COPY),
+            (node.value, key_reads * value_depth, _SYNCHRONOUS_COPY),
+            (node.score, heads * queries * node.keys, 0),
+        ]
+    taps = math.prod(node.extents) if isinstance(node, Reduce) else 1
+    return [(body, node.output.size * taps, 0) for body in node.expressions]

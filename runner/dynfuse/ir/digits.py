@@ -1,0 +1,60 @@
+"""Indices that permute the digits of one variable, as reshapes, transposes and flips do, and their inverses."""
+
+import math
+from dataclasses import dataclass
+
+from dynfuse.ir.index import Atom, Index, Quotient, Remainder, Variable, as_index, unflatten, weighted_sum
+
+
+@dataclass(frozen=True, order=True)
+class Digit:
+    """The summand `weight * (variable // unit % base)`."""
+
+    unit: int
+    base: int
+    weight: int
+
+
+def digit_of(atom: Atom, weight: int) -> Digit | None:
+    inner = atom.operand.atom if isinstance(atom, Remainder) else atom
+    unit = inner.divisor if isinstance(inner, Quotient) else 1
+    source = inner.operand.atom if isinstance(inner, Quotient) else inner
+    return Digit(unit, atom.bounds[1] + 1, weight) if isinstance(source, Variable) else None
+
+
+def invert(index: Index, extent: int, value: Index, spare: Index | None = None) -> Index | None:
+    """Solve `index == value` for its one variable, which is below `extent`.
+
+    `index` must take every value from 0 to its greatest, and equally often. If it ignores some of the
+    variable's digits, as a broadcast does, they are taken from `spare`, whose range must match theirs.
+    """
+    found = [digit_of(atom, weight) for atom, weight in index.summands]
+    digits = sorted(digit for digit in found if digit)
+    if len(digits) < len(found) or index.low != 0:
+        return None
+    if _gaps(sorted((abs(digit.weight), digit.base) for digit in digits), index.high + 1) != []:
+        return None
+    gaps = _gaps([(digit.unit, digit.base) for digit in digits], extent)
+    spare = spare or as_index(0)
+    if gaps is None or math.prod(base for _, base in gaps) != spare.high + 1:
+        return None
+    gaps.reverse()
+    parts = list(
+        zip(unflatten(spare, tuple(base for _, base in gaps)), (unit for unit, _ in gaps), strict=True)
+    )
+    for digit in digits:
+        read = value // abs(digit.weight) % digit.base
+        parts.append((read if digit.weight > 0 else digit.base - 1 - read, digit.unit))
+    return weighted_sum(parts)
+
+
+def _gaps(places: list[tuple[int, int]], extent: int) -> list[tuple[int, int]] | None:
+    """The (unit, base) digits that `places` lack to count up to `extent`; None if they don't fit."""
+    gaps, reached = [], 1
+    for unit, base in [*places, (extent, 1)]:
+        if unit % reached:
+            return None
+        if unit > reached:
+            gaps.append((reached, unit // reached))
+        reached = unit * base
+    return gaps

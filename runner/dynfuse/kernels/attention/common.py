@@ -1,0 +1,71 @@
+"""What the attention families share."""
+
+from typing import Any
+
+from dynfuse.fusion.groups import Group
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import Constant, Expr, apply, constant
+from dynfuse.ir.index import Index, least, variable
+from dynfuse.ir.nodes import RAW_SCORE, Attention
+from dynfuse.ir.primitives import Primitive
+from dynfuse.kernels.emit.block import Block
+from dynfuse.kernels.emit.types import literal, value_type
+from dynfuse.kernels.emit.writer import Writer
+from dynfuse.kernels.family import Family
+from dynfuse.kernels.lanes import placed, round_up, symbol
+from dynfuse.kernels.operands import Operand
+from dynfuse.target import Target
+
+
+class AttentionFamily(Family):
+    def __init__(self, group: Group, target: Target) -> None:
+        super().__init__(group, target)
+        assert isinstance(group.anchor, Attention)
+        self.node = node = group.anchor
+        self.heads, self.queries, self.value_depth = node.output.shape
+        dtype = node.operand_dtype
+        self.query = Operand.of(node.query, {"i0": self.heads, "i1": self.queries, "r1": node.depth}, dtype)
+        self.key = Operand.of(node.key, {"i0": self.heads, "r0": node.keys, "r1": node.depth}, dtype)
+        self.value = Operand.of(
+            node.value, {"i0": self.heads, "i2": self.value_depth, "r0": node.keys}, dtype
+        )
+        self.head = variable("batch", self.heads)
+
+    def write_score(self, writer: Writer, query: Index, key_tile: int, width: int = 1) -> None:
+        """The hook `masked_score(batch, query, key, product)`: the scale, then any mask."""
+        product = symbol("product", RAW_SCORE, width > 1)
+        key = least(variable("key", round_up(self.node.keys, key_tile)), self.node.keys - 1)
+        values = {"i0": self.head, "i1": least(query, self.queries - 1), "r0": key}
+        block = Block(writer, width)
+        block.add(
+            f"return {block.vector(placed(self.node.score, values, {RAW_SCORE: product * self.node.scale}))};"
+        )
+        kind = value_type(DType.F32, width)
+        writer.hook(
+            "masked_score", ["batch", "query", "key"], block.take(), returns=kind, extra=f"{kind} product"
+        )
+
+    def write_power_of_two(self, writer: Writer, width: int = 1) -> None:
+        block = Block(writer, width)
+        block.add(f"return {block.value(apply(Primitive.FAST_EXP2, symbol('x', RAW_SCORE, width > 1)))};")
+        writer.helper(
+            "function", "power_of_two", type=value_type(DType.F32, width), operands="x", body=block.take()
+        )
+
+    def defines(self) -> dict[str, Any]:
+        offset = self.node.causal_offset
+        return {
+            "HEADS": self.heads,
+            "QUERIES": self.queries,
+            "KEYS": self.node.keys,
+            "LAST_KEY(query)": "(KEYS - 1)"
+            if offset is None
+            else f"min((index_t)KEYS - 1, (index_t)(query) + {offset})",
+            "MASKED_ROW": float_literal(self.node.masked_row_value),
+        }
+
+
+def float_literal(value: float) -> str:
+    number: Expr = constant(value, DType.F32)
+    assert isinstance(number, Constant)
+    return literal(number)

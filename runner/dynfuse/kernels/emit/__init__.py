@@ -1,0 +1,1 @@
+"""Expressions become OpenCL C, a vector of lanes at a time."""

@@ -1,0 +1,198 @@
+"""A scope of OpenCL C statements, in which each distinct term is computed once."""
+
+import itertools
+from collections.abc import Iterator
+
+from dynfuse.fusion.groups import Store
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import (
+    TRUE,
+    Apply,
+    Checked,
+    Constant,
+    Expr,
+    IndexValue,
+    Load,
+    Lookup,
+    NonNegative,
+    Symbol,
+    plain_load,
+)
+from dynfuse.ir.index import Atom, Index, Minimum, Quotient, Remainder, Variable, variable
+from dynfuse.ir.terms import Term, walk
+from dynfuse.kernels.emit import storage
+from dynfuse.kernels.emit.arithmetic import spell
+from dynfuse.kernels.emit.types import (
+    LANE,
+    bits_type,
+    component,
+    literal,
+    storage_type,
+    value_type,
+    vector_of,
+)
+from dynfuse.kernels.emit.writer import Writer
+
+
+class Block:
+    """Variables and symbols are C names that the template declares. What depends on LANE is a vector."""
+
+    def __init__(self, writer: Writer, width: int = 1) -> None:
+        self.writer = writer
+        self.width = width
+        self.names: dict[Term, str] = {}
+        self._lines: list[str] = []
+        self._counter: Iterator[int] = itertools.count()
+
+    def nested(self) -> "Block":
+        """An inner scope, which sees what this one has computed so far."""
+        inner = Block(self.writer, self.width)
+        inner.names, inner._counter = dict(self.names), self._counter
+        return inner
+
+    def add(self, line: str) -> None:
+        self._lines.append(line)
+
+    def take(self) -> str:
+        """The statements since the last call."""
+        text, self._lines = "\n".join(self._lines), []
+        return text
+
+    def width_of(self, term: Term) -> int:
+        return self.width if LANE in term.variables else 1
+
+    def value(self, root: Term) -> str:
+        """A name or a literal for an expression or an atom; a sum for an index."""
+        # A load computes its own address, in the form that its kind of access needs.
+        for term in walk([root], lambda term: term not in self.names and not isinstance(term, Load)):
+            if term not in self.names:
+                self.names[term] = self._compute(term)
+        return self.names[root]
+
+    def vector(self, term: Expr, width: int | None = None) -> str:
+        """As `value`, but widened to every lane."""
+        name, width = self.value(term), width or self.width
+        if self.width_of(term) == width:
+            return name
+        return f"({value_type(term.dtype, width)})({'-' if term.dtype is DType.BOOL else ''}{name})"
+
+    def bits(self, load: Load) -> str:
+        """A load's elements as they are stored, with zeros where its mask is false."""
+        dtype, width = load.tensor.dtype, self.width_of(load)
+        pointer, mask = self.writer.argument(load.tensor), self.value(load.mask)
+        is_mask_uniform = self.width_of(load.mask) == 1
+        if width == 1:
+            read = f"{pointer}[{self.value(load.offset)}]"
+        elif load.offset.stride(LANE) == 1 and (is_mask_uniform or self.writer.target.is_cpu):
+            start, is_aligned = self.vector_start(load.offset)
+            read = storage.read_vector(f"{pointer} + {start}", dtype, width, is_aligned)
+            if not is_mask_uniform:
+                return self._declare(
+                    bits_type(dtype, width), f"all({mask}) ? {read} : {self._gathered(load)}"
+                )
+        else:
+            return self._declare(bits_type(dtype, width), self._gathered(load))
+        kind = bits_type(dtype, width)
+        return self._declare(kind, read if load.mask is TRUE else f"{mask} ? {read} : ({kind})0")
+
+    def store(self, store: Store, live: Expr = TRUE) -> None:
+        """Write where `live`, which is the same in every lane, holds."""
+        dtype, width = store.tensor.dtype, self.width_of(store.offset)
+        pointer = self.writer.argument(store.tensor, written=True)
+        bits = storage.encode(self.writer, self.vector(store.value, width), dtype, width)
+        guard = "" if live is TRUE else f"if ({self.value(live)}) "
+        if width == 1:
+            self.add(f"{guard}{pointer}[{self.value(store.offset)}] = {bits};")
+        elif store.offset.stride(LANE) == 1:
+            start, is_aligned = self.vector_start(store.offset)
+            self.add(guard + storage.write_vector(f"{pointer} + {start}", bits, dtype, width, is_aligned))
+        else:
+            elements = self._declare(storage_type(dtype, width), storage.as_elements(bits, dtype, width))
+            for lane, offset in enumerate(self._lanes(store.offset)):
+                self.add(f"{guard}{pointer}[{offset}] = {component(elements, lane, width)};")
+
+    def vector_start(self, offset: Index) -> tuple[str, bool]:
+        """The first lane's offset, and whether a whole vector can be accessed there at once."""
+        start = offset - variable(LANE, self.width)
+        return f"({self.value(start)})", start.alignment % self.width == 0 and not self.writer.target.is_cpu
+
+    def _gathered(self, load: Load) -> str:
+        dtype, kind = load.tensor.dtype, storage_type(load.tensor.dtype)
+        reads = [f"{load.tensor.name}[{offset}]" for offset in self._lanes(load.offset)]
+        if load.mask is not TRUE:
+            reads = [
+                f"{m} ? {read} : ({kind})0" for m, read in zip(self._lanes(load.mask), reads, strict=True)
+            ]
+        return storage.as_bits(f"({kind}{self.width})({', '.join(reads)})", dtype, self.width)
+
+    def _lanes(self, term: Index | Expr) -> list[str]:
+        name, width = self.value(term), self.width_of(term)
+        if isinstance(term, Index):
+            name = self._declare(vector_of(self.writer.index_type, width), name)
+        return [component(name, lane, width) for lane in range(self.width)]
+
+    def _declare(self, kind: str, text: str) -> str:
+        if text.isidentifier():
+            return text
+        name = f"v{next(self._counter)}"
+        self.add(f"const {kind} {name} = {text};")
+        return name
+
+    def _compute(self, term: Term) -> str:
+        width = self.width_of(term)
+        match term:
+            case Index():
+                return self._sum(term)
+            case Atom():
+                return self._declare(vector_of(self.writer.index_type, width), self._atom(term, width))
+            case Constant():
+                return literal(term)
+            case Symbol():
+                return term.name
+            case Checked():
+                fault = self.names[term.fault]
+                happens = f"any({fault})" if self.width_of(term.fault) > 1 else fault
+                self.add(f"if ({happens}) {self.writer.fault_flag(term.message)} = 1;")
+                return self.vector(term.value, width)
+        assert isinstance(term, Expr)
+        return self._declare(value_type(term.dtype, width), self._expression(term, width))
+
+    def _expression(self, term: Expr, width: int) -> str:
+        match term:
+            case Load():
+                return storage.decode(self.writer, self.bits(term), term.tensor.dtype, width)
+            case IndexValue():
+                return f"convert_{value_type(term.dtype, width)}({self.names[term.index]})"
+            case NonNegative():
+                test = f"{self.names[term.index]} >= 0"
+                return (
+                    f"convert_int{width}({test})" if width > 1 and self.writer.index_type == "long" else test
+                )
+        assert isinstance(term, Apply)
+        if load := plain_load(term):
+            return self.vector(load, width)
+        return spell(self.writer, term, [self.vector(operand, width) for operand in term.operands], width)
+
+    def _sum(self, index: Index) -> str:
+        parts = [
+            f"{'-' if weight < 0 else '+'} {self.names[atom]}{f' * {abs(weight)}' if abs(weight) > 1 else ''}"
+            for atom, weight in index.summands
+        ]
+        if index.constant or not parts:
+            parts.append(f"{'-' if index.constant < 0 else '+'} {abs(index.constant)}")
+        return " ".join(parts).removeprefix("+ ")
+
+    def _atom(self, atom: Atom, width: int) -> str:
+        kind = vector_of(self.writer.index_type, width)
+        match atom:
+            case Variable():
+                return f"({kind})({', '.join(map(str, range(width)))})" if atom.name == LANE else atom.name
+            case Quotient():
+                return f"as_{kind}(as_u{kind}({self.names[atom.operand]}) / {atom.divisor})"
+            case Remainder():
+                return f"as_{kind}(as_u{kind}({self.names[atom.operand]}) % {atom.modulus})"
+            case Minimum():
+                return f"min(({kind})({self.names[atom.left]}), ({kind})({self.names[atom.right]}))"
+        assert isinstance(atom, Lookup)
+        value = f"convert_{kind}_sat({self.names[atom.value]})"
+        return f"clamp({value}, ({kind})0, ({kind})({atom.extent - 1}))"

@@ -1,0 +1,58 @@
+"""Between memory and values: vector accesses, and the conversion of narrow types."""
+
+from dynfuse.ir.dtypes import DType
+from dynfuse.kernels.emit.types import bits_type, storage_type, value_type
+from dynfuse.kernels.emit.writer import Writer
+
+
+def decode(writer: Writer, bits: str, dtype: DType, width: int) -> str:
+    """Stored bits as a value."""
+    if dtype.is_half:
+        return f"{half_helper(writer, 'widen', dtype, width)}({bits})"
+    if dtype.itemsize >= 4:
+        return bits
+    value = f"convert_{value_type(dtype, width)}({as_elements(bits, dtype, width)})"
+    return f"{value} != 0" if dtype is DType.BOOL else value
+
+
+def encode(writer: Writer, value: str, dtype: DType, width: int) -> str:
+    """A value as stored bits, rounded to nearest even."""
+    if dtype.is_half:
+        return f"{half_helper(writer, 'narrow', dtype, width)}({value})"
+    if dtype.itemsize >= 4:
+        return value
+    value = f"{value} & 1" if dtype is DType.BOOL else value
+    return as_bits(f"convert_{storage_type(dtype, width)}({value})", dtype, width)
+
+
+def as_bits(elements: str, dtype: DType, width: int) -> str:
+    bits = bits_type(dtype, width)
+    return elements if bits == storage_type(dtype, width) else f"as_{bits}({elements})"
+
+
+def as_elements(bits: str, dtype: DType, width: int) -> str:
+    elements = storage_type(dtype, width)
+    return bits if elements == bits_type(dtype, width) else f"as_{elements}({bits})"
+
+
+def read_vector(pointer: str, dtype: DType, width: int, is_aligned: bool) -> str:
+    if is_aligned:
+        return f"*(global const {bits_type(dtype, width)} *)({pointer})"
+    return as_bits(f"vload{width}(0, {pointer})", dtype, width)
+
+
+def write_vector(pointer: str, bits: str, dtype: DType, width: int, is_aligned: bool) -> str:
+    if is_aligned:
+        return f"*(global {bits_type(dtype, width)} *)({pointer}) = {bits};"
+    return f"vstore{width}({as_elements(bits, dtype, width)}, 0, {pointer});"
+
+
+def half_helper(writer: Writer, direction: str, dtype: DType, width: int) -> str:
+    variant = "ptx" if writer.target.has_ptx and width > 1 else dtype
+    return writer.helper(
+        f"{direction}_{variant}",
+        f"{direction}_{dtype}x{width}",
+        dtype=dtype,
+        bits=bits_type(dtype, width),
+        width=width,
+    )

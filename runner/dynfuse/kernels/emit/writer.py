@@ -1,0 +1,135 @@
+"""Collects the parts of one OpenCL program: arguments, helpers, hooks, and the template that calls them."""
+
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from dynfuse.fusion.groups import ROW, Group, Store
+from dynfuse.graph.model import Stage
+from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.expr import Expr, Tensor, loads
+from dynfuse.ir.index import Index, Indices, unflatten, variable
+from dynfuse.ir.terms import walk
+from dynfuse.kernels.code import HOPPER_MARK, KernelCode, Launch
+from dynfuse.kernels.emit import types
+from dynfuse.target import Target
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("dynfuse.kernels"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals.update(HOPPER=HOPPER_MARK, component=types.component, vector_of=types.vector_of)
+
+#: Half of what an int holds, which leaves room for tiles that overhang a tensor.
+_LARGEST_NARROW_INDEX = 1 << 30
+
+
+class Writer:
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        self.target = target
+        self.index_type = "int" if _largest_index(group) < _LARGEST_NARROW_INDEX else "long"
+        self._constants = constants
+        self._is_written: dict[Tensor, bool] = {}
+        self._functions: dict[str, str] = {}
+        self._scratch: list[Tensor] = []
+        self._state: list[Tensor] = []
+        self._faults: dict[str, int] = {}
+        self._packs: list[Group] = []
+
+    def argument(self, tensor: Tensor, written: bool = False) -> str:
+        self._is_written[tensor] = written or self._is_written.get(tensor, False)
+        return tensor.name
+
+    def scratch(self, shape: Shape, dtype: DType) -> Tensor:
+        self._scratch.append(Tensor(f"partials{len(self._scratch)}", shape, dtype))
+        self.argument(self._scratch[-1], written=True)
+        return self._scratch[-1]
+
+    def counters(self, count: int) -> None:
+        """Add the argument `counters`, for `is_last_to_arrive`."""
+        self._state.append(Tensor("counters", (count,), DType.I32))
+        self.argument(self._state[-1], written=True)
+
+    def fault_flag(self, message: str) -> str:
+        return f"faults[{self._faults.setdefault(message, len(self._faults))}]"
+
+    def is_constant(self, value: Expr) -> bool:
+        """Whether it reads tensors, and only those that are ready in the prepare stage."""
+        tensors = {load.tensor for load in loads(value)}
+        return bool(tensors) and tensors <= self._constants
+
+    def pack(self, shape: Shape, dtype: DType, body: Callable[[Indices], Expr]) -> Tensor:
+        """A tensor that the prepare stage computes from constants, for this kernel alone."""
+        tensor = Tensor(f"packed{len(self._packs)}", shape, dtype)
+        offset = variable(ROW, tensor.size)
+        store = Store(tensor, offset, body(unflatten(offset, shape)))
+        self._packs.append(Group(Stage.PREPARE, (), tensor.size, 1, None, (), (store,), {}))
+        return tensor
+
+    def helper(self, macro: str, name: str, **values: Any) -> str:
+        """Define a function from `helpers.cl`, once, and give its name."""
+        if name not in self._functions:
+            module = _TEMPLATES.get_template("helpers.cl").module
+            self._functions[name] = getattr(module, macro)(name, **values).strip()
+        return name
+
+    def hook(
+        self, name: str, indices: Sequence[str], body: str, returns: str = "void", extra: str = ""
+    ) -> None:
+        """Define a function of the tensors, some index variables and any `extra` parameters."""
+        parameters = ", ".join(filter(None, ["TENSORS", *(f"index_t {index}" for index in indices), extra]))
+        self._functions[name] = f"INLINE {returns} {name}({parameters}) {{\n{textwrap.indent(body, '  ')}\n}}"
+
+    def finish(
+        self,
+        template: str,
+        schedule: str,
+        launches: Sequence[Launch],
+        defines: Mapping[str, Any],
+        **values: Any,
+    ) -> KernelCode:
+        flags = Tensor("faults", (len(self._faults),), DType.I32) if self._faults else None
+        if flags:
+            self._state.append(flags)
+            self.argument(flags, written=True)
+        parameters = [
+            f"global {'' if written else 'const '}{types.storage_type(tensor.dtype)} *restrict {tensor.name}"
+            for tensor, written in self._is_written.items()
+        ]
+        source = _TEMPLATES.get_template(template).render(
+            **defines,
+            **values,
+            target=self.target,
+            defines=defines,
+            index_type=self.index_type,
+            parameters=parameters,
+            arguments=[tensor.name for tensor in self._is_written],
+            functions=self._functions.values(),
+        )
+        if "double" in source:
+            source = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" + source
+        return KernelCode(
+            schedule,
+            source.rstrip() + "\n",
+            tuple(launches),
+            tuple(self._is_written),
+            tuple(self._scratch),
+            tuple(self._state),
+            flags,
+            tuple(self._faults),
+            tuple(self._packs),
+        )
+
+
+def _largest_index(group: Group) -> int:
+    indices = (term for term in walk(group.expressions) if isinstance(term, Index))
+    return max(
+        group.rows * group.columns,
+        *(tensor.size for tensor in group.tensors),
+        *(abs(index.constant) + index.high - index.low for index in indices),
+    )

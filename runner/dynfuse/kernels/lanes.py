@@ -1,0 +1,98 @@
+"""Laying vectors along an axis, and placing a group's expressions at a template's variables."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from dynfuse.fusion.groups import ROW, Group, Store
+from dynfuse.ir.expr import Expr, Symbol, Tensor, non_negative
+from dynfuse.ir.index import Index, Variable, as_index, least, substitute, variable
+from dynfuse.ir.terms import Term, rewrite
+from dynfuse.kernels.emit.types import LANE
+from dynfuse.target import Target
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size
+
+
+def power_of_two_above(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+@dataclass(frozen=True)
+class Strips:
+    """An axis cut into equal strips. If they don't divide it, the last one overlaps its neighbour."""
+
+    extent: int
+    size: int
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.extent, self.size)
+
+    def start(self, strip: Index) -> Index:
+        """Strips past the end repeat the last, so that no load needs a guard."""
+        if self.extent % self.size:
+            return least(strip * self.size, self.extent - self.size)
+        return least(strip, self.count - 1) * self.size
+
+    def lanes(self, strip: Index) -> Index:
+        return self.start(strip) + variable(LANE, self.size)
+
+    def exists(self, strip: Index) -> Expr:
+        return non_negative(self.count - 1 - strip)
+
+    def is_fresh(self, strip: Index, element: Index) -> Expr:
+        """Whether no earlier strip covers this element of a strip."""
+        return non_negative(element - strip * self.size) if self.extent % self.size else self.exists(strip)
+
+
+def natural_width(tensors: Iterable[Tensor], target: Target) -> int:
+    """Lanes that make 16-byte accesses to the large tensors; on a CPU, always 16."""
+    if target.is_cpu:
+        return 16
+    tensors = list(tensors)
+    largest = max(tensor.size for tensor in tensors)
+    return min(8, 16 // min(tensor.dtype.itemsize for tensor in tensors if 4 * tensor.size >= largest))
+
+
+def width_along(extent: int, limit: int, target: Target) -> int:
+    """A GPU's vectors must be aligned, so they divide the axis. A CPU's only need to fit in it."""
+    width = limit
+    while width > extent or (extent % width and not target.is_cpu):
+        width //= 2
+    return width
+
+
+def first_step(offset: Index, name: str) -> int:
+    """How far an offset moves when one variable goes from 0 to 1, with the others at 0."""
+    origin = dict.fromkeys(offset.variables, as_index(0))
+    step = substitute(offset, origin | {name: as_index(1)}) - substitute(offset, origin)
+    return step.high if step.summands else step.constant
+
+
+def symbol(name: str, like: Expr, is_vector: bool) -> Symbol:
+    return Symbol(name, like.dtype, frozenset([LANE] if is_vector else []))
+
+
+def placed(root: Expr, values: Mapping[str, Index], replacements: Mapping[Expr, Expr]) -> Expr:
+    """`root` with variables and symbols replaced."""
+
+    def replace(term: Term) -> Term:
+        if isinstance(term, Variable):
+            return values.get(term.name, term)
+        return replacements.get(term, term) if isinstance(term, Expr) else term
+
+    return rewrite(root, replace)
+
+
+def placed_store(store: Store, values: Mapping[str, Index], replacements: Mapping[Expr, Expr]) -> Store:
+    return Store(store.tensor, substitute(store.offset, values), placed(store.value, values, replacements))
+
+
+def stores_at(group: Group, row: Index, replacements: Mapping[Expr, Expr] | None = None) -> list[Store]:
+    return [placed_store(store, {ROW: row}, replacements or {}) for store in group.stores]

@@ -1,0 +1,115 @@
+"""Maps: the domain is one flat run of vectors, whatever the tensors' shapes."""
+
+from collections.abc import Iterator
+
+from dynfuse.fusion.groups import ROW, Group
+from dynfuse.ir.digits import Digit, digit_of
+from dynfuse.ir.expr import TRUE, Expr, Load, Lookup
+from dynfuse.ir.index import Index, variable
+from dynfuse.ir.terms import walk
+from dynfuse.kernels.code import Configuration, KernelCode, Launch
+from dynfuse.kernels.emit.block import Block
+from dynfuse.kernels.emit.types import value_type
+from dynfuse.kernels.emit.writer import Writer
+from dynfuse.kernels.family import Family
+from dynfuse.kernels.lanes import Strips, ceil_div, natural_width, placed, stores_at, symbol
+from dynfuse.target import Target
+
+_CPU_VECTORS_PER_ITEM = 1024
+
+
+class MapFamily(Family):
+    def candidates(self) -> Iterator[Configuration]:
+        width = min(natural_width(self.group.tensors, self.target), 1 << self.group.rows.bit_length() - 1)
+        if self.target.is_cpu:
+            yield {"width": width, "threads": 1, "vectors": 1}
+            return
+        is_large = self.group.rows >= self.target.compute_units * 2048 * width * 4
+        choices = [(256, 2), (256, 1), (128, 1), (128, 2), (128, 4), (256, 4), (512, 1), (512, 2)]
+        for threads, vectors in choices if is_large else [(128, 1), (256, 1), (128, 2)]:
+            yield {"width": width, "threads": min(threads, self.target.max_work_group), "vectors": vectors}
+
+    def write(self, writer: Writer, configuration: Configuration) -> KernelCode:
+        width, threads, vectors = (configuration[key] for key in ("width", "threads", "vectors"))
+        tail = self.group.rows % width
+        strips = Strips(self.group.rows - tail, width)
+        if self.target.is_cpu:
+            groups = ceil_div(strips.count, _CPU_VECTORS_PER_ITEM)
+            positions = [variable("vector", strips.count)]
+        else:
+            groups = ceil_div(strips.count, threads * vectors)
+            first = variable("vector", (groups - 1) * threads * vectors + threads)
+            positions = [first + each * threads for each in range(vectors)]
+        self._hook(
+            writer, "compute", "vector", width, [(strips.lanes(at), strips.exists(at)) for at in positions]
+        )
+        if tail:
+            self._hook(
+                writer, "compute_tail", "element", 1, [(variable("element", tail) + strips.extent, TRUE)]
+            )
+        defines = {"THREADS": threads, "VECTORS": strips.count, "TAIL": tail}
+        defines["VECTORS_PER_ITEM"] = _CPU_VECTORS_PER_ITEM if self.target.is_cpu else vectors
+        return writer.finish("map.cl", f"map x{width}", [Launch("run", groups, threads)], defines)
+
+    def _hook(
+        self, writer: Writer, name: str, index: str, width: int, rows: list[tuple[Index, Expr]]
+    ) -> None:
+        block = Block(writer, width)
+        stores = [(store, live) for row, live in rows for store in stores_at(self.group, row)]
+        # Every load is issued before the first store, so that they are all in flight together.
+        for store, _ in stores:
+            block.value(store.value)
+        for store, live in stores:
+            block.store(store, live)
+        writer.hook(name, [index], block.take())
+
+
+class TransposeFamily(Family):
+    """Loads that run across the domain's order pass through a tile in local memory, so both sides coalesce."""
+
+    _MOST_TILES = 3
+
+    def __init__(self, group: Group, target: Target) -> None:
+        super().__init__(group, target)
+        crossing = [(load, digit) for load in group.loads if (digit := _crossing_digit(load, group.rows))]
+        self.digit = crossing[0][1] if crossing else None
+        self.staged = [load for load, digit in crossing if digit == self.digit][: self._MOST_TILES]
+
+    def candidates(self) -> Iterator[Configuration]:
+        for threads in (256, 128):
+            yield {"tile": 32, "threads": min(threads, self.target.max_work_group)}
+
+    def write(self, writer: Writer, configuration: Configuration) -> KernelCode:
+        assert self.digit
+        tile, threads = configuration["tile"], configuration["threads"]
+        slow, fast = self.digit.base, self.digit.unit
+        outer = self.group.rows // (slow * fast)
+        row = (variable("outer", outer) * slow + variable("slow", slow)) * fast + variable("fast", fast)
+        indices = ["outer", "slow", "fast"]
+        for position, load in enumerate(self.staged):
+            block = Block(writer)
+            block.add(f"return {block.value(placed(load, {ROW: row}, {}))};")
+            writer.hook(f"fetch{position}", indices, block.take(), returns=value_type(load.dtype))
+
+        names = {load: symbol(f"staged{position}", load, False) for position, load in enumerate(self.staged)}
+        block = Block(writer)
+        for store in stores_at(self.group.transformed(lambda body: placed(body, {}, names)), row):  # type: ignore[arg-type]
+            block.store(store)
+        kinds = [value_type(load.dtype) for load in self.staged]
+        extra = ", ".join(f"{kind} {name.name}" for kind, name in zip(kinds, names.values(), strict=True))
+        writer.hook("compute", indices, block.take(), extra=extra)
+        launch = Launch("run", outer * ceil_div(slow, tile) * ceil_div(fast, tile), threads)
+        defines = {"THREADS": threads, "TILE": tile, "SLOW": slow, "FAST": fast}
+        return writer.finish("transpose.cl", f"map, tiled {tile}x{tile}", [launch], defines, kinds=kinds)
+
+
+def _crossing_digit(load: Load, rows: int) -> Digit | None:
+    """The digit of the domain along which a large load is contiguous, if that is not the lowest."""
+    if 4 * load.tensor.size < rows or any(isinstance(term, Lookup) for term in walk([load])):
+        return None
+    for atom, weight in load.offset.summands:
+        digit = digit_of(atom, weight) if weight == 1 else None
+        if digit and min(digit.unit, digit.base) >= 8 and rows % (digit.unit * digit.base) == 0:
+            is_broadcast = all((other := digit_of(*each)) and other.unit > 1 for each in load.offset.summands)
+            return None if is_broadcast else digit
+    return None

@@ -1,0 +1,1 @@
+"""Row kernels: reductions, with whatever is computed from them and beside them."""

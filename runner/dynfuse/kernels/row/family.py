@@ -1,0 +1,95 @@
+"""How a row group's rows and columns are shared out.
+
+`parts` work-items share a row, and a work-group holds `slots` rows. If there are too few rows to fill the
+device, each is also cut into `splits`, for different work-groups. Vectors lie along the columns, or along
+the rows when those are what is contiguous in memory.
+"""
+
+from collections.abc import Iterator
+
+from dynfuse.fusion.groups import COLUMN, ROW, Group
+from dynfuse.ir.index import substitute, variable
+from dynfuse.kernels.code import Configuration, KernelCode
+from dynfuse.kernels.emit.types import LANE
+from dynfuse.kernels.emit.writer import Writer
+from dynfuse.kernels.family import Family
+from dynfuse.kernels.lanes import Strips, ceil_div, first_step, natural_width, power_of_two_above, width_along
+from dynfuse.kernels.row.passes import RowLayout, write_passes
+from dynfuse.target import Target
+
+#: Elements of a row that a work-item keeps between passes: in registers, or in a CPU's cache.
+_MOST_KEPT = 64
+_MOST_KEPT_ON_CPU = 8192
+#: A longer run of f32 additions in one lane would lose accuracy.
+_LONGEST_RUN = 4096
+
+
+class RowFamily(Family):
+    def __init__(self, group: Group, target: Target) -> None:
+        super().__init__(group, target)
+        accesses = [(each.tensor, each.offset) for each in group.loads]
+        accesses += [(each.tensor, each.offset) for each in group.stores]
+        accesses = [access for access in accesses if COLUMN in access[1].variables] or accesses
+
+        def contiguous_bytes(name: str) -> int:
+            return sum(tensor.nbytes for tensor, offset in accesses if abs(first_step(offset, name)) == 1)
+
+        self.across_rows = contiguous_bytes(ROW) > contiguous_bytes(COLUMN)
+        name, extent = (ROW, group.rows) if self.across_rows else (COLUMN, group.columns)
+        self.width = width_along(extent, natural_width((tensor for tensor, _ in accesses), target), target)
+        if self.across_rows:
+            # Rows may be contiguous only in short runs, such as 12 channels; a vector must stay inside one.
+            _, offset = max(accesses, key=lambda access: access[0].nbytes)
+            while self.width > 1:
+                lanes = Strips(extent, self.width).lanes(variable("strip", ceil_div(extent, self.width)))
+                if substitute(offset, {name: lanes}).stride(LANE) is not None:
+                    break
+                self.width //= 2
+        self.row_count = ceil_div(group.rows, self.width if self.across_rows else 1)
+        self.column_count = ceil_div(group.columns, 1 if self.across_rows else self.width)
+
+    def candidates(self) -> Iterator[Configuration]:
+        if self.target.is_cpu:
+            slots = max(1, min(16, self.row_count // (16 * self.target.compute_units)))
+            yield self._configuration(1, slots)
+            return
+        most = self.target.max_work_group
+        if self.across_rows:
+            for slots, threads in ((32, 256), (16, 256), (8, 256), (32, 128), (64, 256), (32, 512)):
+                slots = min(slots, power_of_two_above(self.row_count), most)
+                parts = min(min(threads, most) // slots, power_of_two_above(ceil_div(self.column_count, 4)))
+                yield self._configuration(parts, max(slots, min(128, most) // parts))
+            return
+        # Few rows need more work-items each, to occupy the device.
+        wanted = power_of_two_above(ceil_div(self.target.compute_units * 256, self.row_count))
+        wanted = min(wanted, power_of_two_above(self.column_count), 256)
+        for per_item in (5, 2, 8, 1):
+            parts = min(max(power_of_two_above(ceil_div(self.column_count, per_item)), wanted), most)
+            for threads in (128, 256, 64):
+                yield self._configuration(parts, max(1, min(threads, most) // parts))
+        if self.column_count > 8 * most:
+            yield from (self._configuration(parts, 1) for parts in (most // 2, most // 4))
+
+    def _configuration(self, parts: int, slots: int) -> Configuration:
+        steps = ceil_div(self.column_count, parts)
+        groups = ceil_div(self.row_count, slots)
+        wanted = self.target.compute_units * (4 if self.target.is_cpu else 2)
+        shortest = 1024 if self.target.is_cpu else 8
+        splits = min(wanted // groups, steps // shortest) if 2 * groups <= wanted else 1
+        return {"parts": parts, "slots": slots, "splits": max(splits, ceil_div(steps, _LONGEST_RUN))}
+
+    def write(self, writer: Writer, configuration: Configuration) -> KernelCode:
+        parts, slots, splits = (configuration[key] for key in ("parts", "slots", "splits"))
+        steps = ceil_div(self.column_count, parts * splits)
+        most_kept = _MOST_KEPT_ON_CPU if self.target.is_cpu else _MOST_KEPT
+        layout = RowLayout(
+            rows=Strips(self.group.rows, self.width if self.across_rows else 1),
+            columns=Strips(self.group.columns, 1 if self.across_rows else self.width),
+            across_rows=self.across_rows,
+            parts=parts,
+            slots=slots,
+            splits=splits,
+            steps=steps,
+            keeps_row=splits == 1 and steps * self.width <= most_kept,
+        )
+        return write_passes(writer, self.group, layout)

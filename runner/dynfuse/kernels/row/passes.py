@@ -1,0 +1,286 @@
+"""A row group as passes over the row.
+
+A reduction's level is one more than that of the deepest reduction that it reads. Pass p knows the totals
+up to level p: it stores what needs no more than those, and accumulates the reductions of level p + 1.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, Store
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import TRUE, Constant, Expr, Symbol, Tensor, non_negative, select
+from dynfuse.ir.index import Index, least, variable
+from dynfuse.ir.terms import Term, walk
+from dynfuse.kernels.code import KernelCode, Launch
+from dynfuse.kernels.emit.block import Block
+from dynfuse.kernels.emit.types import LANE, component, value_type
+from dynfuse.kernels.emit.writer import Writer
+from dynfuse.kernels.lanes import Strips, ceil_div, placed, placed_store, symbol
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    rows: Strips
+    columns: Strips
+    across_rows: bool
+    parts: int
+    slots: int
+    splits: int
+    #: Strips of columns that one work-item visits in a pass.
+    steps: int
+    #: Whether later passes find earlier ones' values in private memory, or compute them again.
+    keeps_row: bool
+
+    @property
+    def width(self) -> int:
+        return self.rows.size * self.columns.size
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.rows.count, self.slots)
+
+
+@dataclass(frozen=True)
+class _Total:
+    """For the template: how one reduction is finished among the work-items that share its row."""
+
+    name: str
+    kind: str
+    own_share: str
+    shuffles: bool
+
+
+@dataclass
+class _Loop:
+    """For the template: statements before a loop, its body, and what follows from it."""
+
+    before: str
+    steps: int = 0
+    body: str = ""
+    totals: list[_Total] = field(default_factory=list)
+    waits_for_splits: bool = False
+
+
+def write_passes(writer: Writer, group: Group, layout: RowLayout) -> KernelCode:
+    passes = _Passes(writer, group, layout)
+    entries = passes.split() if layout.splits > 1 else [(1, passes.whole())]
+    threads = layout.parts * layout.slots
+    launches = [
+        Launch(f"run{position or ''}", layout.blocks * splits, threads)
+        for position, (splits, _) in enumerate(entries)
+    ]
+    schedule = f"{'column' if layout.across_rows else 'row'} x{layout.width}, {layout.parts} to a row"
+    schedule += f", split {layout.splits}" if layout.splits > 1 else "" if layout.keeps_row else ", streamed"
+    return writer.finish(
+        "row.cl",
+        schedule,
+        launches,
+        {"THREADS": threads, "PARTS": layout.parts, "SLOTS": layout.slots, "BLOCKS": layout.blocks},
+        layout=layout,
+        widest="long" if any(each.result.dtype.itemsize == 8 for each in group.reductions) else "int",
+        entries=[(launch.entry, loops) for launch, (_, loops) in zip(launches, entries, strict=True)],
+    )
+
+
+class _Passes:
+    def __init__(self, writer: Writer, group: Group, layout: RowLayout) -> None:
+        self.writer, self.layout = writer, layout
+        self.part = variable("part", layout.parts)
+        self.split_index = variable("split", layout.splits)
+        self.row_strip = variable("row_strip", layout.blocks * layout.slots)
+        step = self.split_index * layout.steps + variable("step", layout.steps)
+        column_strip = step * layout.parts + self.part
+        values = {ROW: layout.rows.lanes(self.row_strip), COLUMN: layout.columns.lanes(column_strip)}
+        self.is_fresh = layout.columns.is_fresh(column_strip, values[COLUMN])
+        self.row_exists = layout.rows.exists(self.row_strip)
+        self.element_exists = self.row_exists & layout.columns.exists(column_strip)
+
+        results: dict[Expr, Expr] = {
+            each.result: symbol(each.result.name, each.result, layout.rows.size > 1)
+            for each in group.reductions
+        }
+        self.levels: dict[Term, int] = {}
+        self.reductions: list[Reduction] = []
+        for each in group.reductions:
+            result, body = results[each.result], placed(each.body, values, results)
+            assert isinstance(result, Symbol)
+            self.levels[result] = self._level(body) + 1
+            self.reductions.append(Reduction(result, each.combiner, body))
+            self._write_combiner(self.reductions[-1])
+        self.last = max(self.levels.values())
+        stores = [
+            (COLUMN in each.offset.variables, placed_store(each, values, results)) for each in group.stores
+        ]
+        self.element_stores = [store for is_full, store in stores if is_full]
+        self.row_stores = [store for is_full, store in stores if not is_full]
+
+    def whole(self) -> list[_Loop]:
+        """Every pass in one launch."""
+        outer = Block(self.writer, self.layout.width)
+        kept = self._kept() if self.layout.keeps_row else {}
+        for term, name in kept.items():
+            outer.add(f"{value_type(term.dtype, outer.width_of(term))} {name}[{self.layout.steps}];")
+        filled: dict[Expr, str] = {}
+        return [self._pass(outer, level, kept, filled) for level in range(self.last + 1)]
+
+    def split(self) -> list[tuple[int, list[_Loop]]]:
+        """A launch for each pass, which begins by adding up the shares that earlier ones left in memory."""
+        layout = self.layout
+        shape = (layout.splits, layout.blocks * layout.slots, layout.rows.size)
+        partials = {each.result: self.writer.scratch(shape, each.result.dtype) for each in self.reductions}
+        entries: list[tuple[int, list[_Loop]]] = []
+        outer = Block(self.writer, layout.width)
+        for level in range(self.last + 1):
+            has_loop = bool(self._roots(level))
+            if not has_loop and self.writer.target.has_tensor_cores:
+                self.writer.counters(layout.blocks)
+                loops = entries[-1][1]
+                loops[-1].waits_for_splits = True
+                loops += [self._add_shares(outer, partials, level), self._pass(outer, level, {}, {}, TRUE)]
+                break
+            outer = Block(self.writer, layout.width)
+            loops = [self._add_shares(outer, partials, earlier) for earlier in range(1, level + 1)]
+            loops.append(self._pass(outer, level, {}, {}, non_negative(-self.split_index), "share"))
+            for each in self._reductions(level + 1):
+                share = Symbol(f"share_{each.result.name}", each.result.dtype, each.result.depends_on)
+                offset = self._partial_offset(partials[each.result], self.split_index)
+                outer.store(Store(partials[each.result], offset, share), non_negative(-self.part))
+            entries.append((layout.splits if has_loop else 1, [*loops, _Loop(outer.take())]))
+        return entries
+
+    def _pass(
+        self,
+        outer: Block,
+        level: int,
+        kept: dict[Expr, str],
+        filled: dict[Expr, str],
+        stores_rows: Expr = TRUE,
+        prefix: str = "",
+    ) -> _Loop:
+        for store in self.row_stores:
+            if max(self._level(store.value), 1) == level:
+                outer.store(store, self.row_exists & non_negative(-self.part) & stores_rows)
+        roots = self._roots(level)
+        if not roots:
+            return _Loop(outer.take())
+        for term in walk(roots, enter=lambda term: self._varies(term) and term not in filled):
+            if isinstance(term, Expr) and not self._varies(term):
+                outer.value(term)
+
+        def body(inner: Block) -> list[Expr]:
+            inner.names.update(filled)  # type: ignore[arg-type]
+            for root in roots:
+                inner.value(root)
+            for term, name in kept.items():
+                if term in inner.names and term not in filled:
+                    filled[term] = f"{name}[step]"
+                    inner.add(f"{name}[step] = {inner.names[term]};")
+            for store in self._element_stores(level):
+                inner.store(store, self.element_exists)
+            return [
+                select(self.is_fresh, each.body, each.combiner.identity(each.body.dtype))
+                for each in self._reductions(level + 1)
+            ]
+
+        return self._loop(
+            outer, self._reductions(level + 1), self.layout.steps, self.layout.width, body, prefix
+        )
+
+    def _add_shares(self, outer: Block, partials: dict[Symbol, Tensor], level: int) -> _Loop:
+        layout, reductions = self.layout, self._reductions(level)
+        steps = ceil_div(layout.splits, layout.parts)
+        split = variable("step", steps) * layout.parts + self.part
+        at = [least(split, layout.splits - 1), self.row_strip, variable(LANE, layout.rows.size)]
+        exists = non_negative(layout.splits - 1 - split)
+        shares = [
+            select(exists, partials[each.result].at(at), each.combiner.identity(each.result.dtype))
+            for each in reductions
+        ]
+        return self._loop(outer, reductions, steps, layout.rows.size, lambda _: shares, "")
+
+    def _loop(
+        self,
+        outer: Block,
+        reductions: list[Reduction],
+        steps: int,
+        width: int,
+        body: Callable[[Block], list[Expr]],
+        prefix: str,
+    ) -> _Loop:
+        """Accumulate `body`'s values, `width` wide, into totals named with `prefix`."""
+        names = [f"{prefix}_{each.result.name}".removeprefix("_") for each in reductions]
+        running = [
+            symbol(f"running_{name}", each.result, width > 1)
+            for name, each in zip(names, reductions, strict=True)
+        ]
+        for each, total in zip(reductions, running, strict=True):
+            identity = outer.vector(each.combiner.identity(total.dtype), width)
+            outer.add(f"{value_type(total.dtype, width)} {total.name} = {identity};")
+        loop = _Loop(outer.take(), steps)
+        inner = outer.nested()
+        for each, total, value, name in zip(reductions, running, body(inner), names, strict=True):
+            inner.add(f"{total.name} = {inner.vector(each.combiner.combine(total, value), width)};")
+            kind = value_type(total.dtype, self.layout.rows.size)
+            shuffles = self.writer.target.has_tensor_cores and kind == "float" and not self.layout.across_rows
+            loop.totals.append(_Total(name, kind, self._across_lanes(each, total, width), shuffles))
+        loop.body = inner.take()
+        return loop
+
+    def _across_lanes(self, reduction: Reduction, running: Symbol, width: int) -> str:
+        if self.layout.across_rows or width == 1:
+            return running.name
+        sign = "-" if running.dtype is DType.BOOL else ""
+        lanes = [sign + component(running.name, lane, width) for lane in range(width)]
+        while len(lanes) > 1:
+            pairs = zip(lanes[::2], lanes[1::2], strict=True)
+            lanes = [f"combine_{reduction.result.name}({left}, {right})" for left, right in pairs]
+        return lanes[0]
+
+    def _write_combiner(self, reduction: Reduction) -> None:
+        width, result = self.layout.rows.size, reduction.result
+        block = Block(self.writer, width)
+        operands = (symbol(name, result, width > 1) for name in "ab")
+        block.add(f"return {block.value(reduction.combiner.combine(*operands))};")
+        kind = value_type(result.dtype, width)
+        self.writer.helper("function", f"combine_{result.name}", type=kind, operands="ab", body=block.take())
+
+    def _kept(self) -> dict[Expr, str]:
+        """The values that one pass computes and a later one reads."""
+        computed: set[Term] = set()
+        kept: dict[Expr, str] = {}
+        for level in range(self.last + 1):
+            terms = list(walk(self._roots(level), enter=lambda term: term not in computed))
+            for term in terms:
+                if term in computed and isinstance(term, Expr):
+                    kept.setdefault(term, f"kept{len(kept)}")
+            computed.update(term for term in terms if self._varies(term) and _holds_data(term))
+        return kept
+
+    def _varies(self, term: Term) -> bool:
+        """Whether it changes within a pass."""
+        along_row = {"step", "part", "split"} if self.layout.across_rows else {"step", "part", "split", LANE}
+        return not term.variables.isdisjoint(along_row)
+
+    def _level(self, value: Expr) -> int:
+        return max((self.levels.get(term, 0) for term in walk([value])), default=0)
+
+    def _reductions(self, level: int) -> list[Reduction]:
+        return [each for each in self.reductions if self.levels[each.result] == level]
+
+    def _element_stores(self, level: int) -> list[Store]:
+        return [store for store in self.element_stores if self._level(store.value) == level]
+
+    def _roots(self, level: int) -> list[Expr]:
+        values: Iterable[Expr] = (store.value for store in self._element_stores(level))
+        return [*(each.body for each in self._reductions(level + 1)), *values]
+
+    def _partial_offset(self, partials: Tensor, split: Index) -> Index:
+        return (split * partials.shape[1] + self.row_strip) * partials.shape[2] + variable(
+            LANE, partials.shape[2]
+        )
+
+
+def _holds_data(term: Term) -> bool:
+    """Masks are cheaper to compute again than to keep."""
+    return isinstance(term, Expr) and not isinstance(term, Constant) and term.dtype is not DType.BOOL

@@ -1,0 +1,160 @@
+{% extends "base.cl" %}
+{% import "ptx.cl" as ptx with context %}
+{% import "tiles.cl" as tiles with context %}
+
+{% block instructions %}
+{{ ptx.shuffle() }}
+{{ ptx.copies(false, is_hopper) }}
+{% if is_hopper %}
+{{ ptx.wgmma_ordering() }}
+{{ ptx.wgmma("start_scores", type, query, key, overwrites=true) }}
+{{ ptx.wgmma("add_scores", type, query, key) }}
+{{ ptx.wgmma("add_values", type, none, value) }}
+{% else %}
+{{ ptx.load_matrices(false) }}
+{{ ptx.load_matrices(true) }}
+{{ ptx.mma(type) }}
+{% endif %}
+{% endblock %}
+
+{% block kernels %}
+{{ tiles.define(query, is_hopper, true) }}
+{{ tiles.define(key, is_hopper, false) }}
+{{ tiles.define(value, is_hopper, false) }}
+#define STAGE_BYTES (KEY_BYTES + VALUE_BYTES)
+#define SCORES (TILE_KEYS / 2)
+#define SUMS (VALUE_BLOCKS * 4)
+#define EACH_ROW UNROLL for (int i = 0; i < ROW_BLOCKS; i++) UNROLL for (int lower = 0; lower < 2; lower++)
+// Of a row's scores or sums, a lane holds two in every block of eight columns.
+#define EACH_IN_ROW(e, count) UNROLL for (int e = 0; e < (count); e++) if (e / 2 % 2 == lower)
+
+INLINE void copy_step(TENSORS, local uint4 *shared, index_t batch, uint step) {
+  const uint to = QUERY_BYTES + step % STAGES * STAGE_BYTES;
+  copy_key(ARGUMENTS, shared, to, batch, step, 0);
+  copy_value(ARGUMENTS, shared, to + KEY_BYTES, batch, 0, step);
+}
+
+KERNEL run(TENSORS) {
+  local uint4 shared[(QUERY_BYTES + STAGES * STAGE_BYTES) / 16] __attribute__((aligned(1024)));
+{% if target.emulated %}
+  DECLARE_EXCHANGE;
+{% endif %}
+  const uint lane = get_local_id(0) % 32, warp = get_local_id(0) / 32;
+  // Late queries go first: under a causal mask they have the most keys.
+  const index_t batch = get_group_id(0) / QUERY_TILES, tile = QUERY_TILES - 1 - get_group_id(0) % QUERY_TILES;
+  const index_t top = tile * TILE_QUERIES + warp * 16 + lane / 4;
+  const int steps = (max((index_t)LAST_KEY(tile * TILE_QUERIES + TILE_QUERIES - 1), (index_t)0) + TILE_KEYS) / TILE_KEYS;
+
+  copy_query(ARGUMENTS, shared, 0, batch, tile, 0);
+  UNROLL for (int step = 0; step < STAGES - 1; step++) {
+    if (step < steps) copy_step(ARGUMENTS, shared, batch, step);
+    COMMIT_COPIES;
+  }
+  float sums[ROW_BLOCKS][SUMS], peak[ROW_BLOCKS][2], total[ROW_BLOCKS][2];
+  EACH_ROW {
+    peak[i][lower] = -INFINITY, total[i][lower] = 0;
+    EACH_IN_ROW(e, SUMS) sums[i][e] = 0;
+  }
+
+  _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+    AWAIT_COPIES(STAGES - 2);
+    const uint from = QUERY_BYTES + (uint)step % STAGES * STAGE_BYTES;
+    float scores[ROW_BLOCKS][SCORES];
+{% if is_hopper %}
+    BEGIN_PRODUCTS;
+    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
+      const uint side = i * ROW_WARPS * 16 + warp / 4 * 64;
+      start_scores(scores[i], query_descriptor(shared, 0, side, 0), key_descriptor(shared, from, 0, 0));
+      UNROLL for (int slice = 1; slice < {{ key.chunks // 2 }}; slice++)
+        add_scores(scores[i], query_descriptor(shared, 0, side, slice), key_descriptor(shared, from, 0, slice));
+    }
+    COMMIT_PRODUCTS;
+{% endif %}
+    if (step + STAGES - 1 < steps) copy_step(ARGUMENTS, shared, batch, step + STAGES - 1);
+    COMMIT_COPIES;
+{% if is_hopper %}
+    AWAIT_PRODUCTS(0);
+    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) PIN(scores[i], SCORES);
+{% else %}
+    EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = 0;
+    UNROLL for (int slice = 0; slice < {{ key.chunks // 2 }}; slice++) {
+      uint4 a[ROW_BLOCKS];
+      UNROLL for (int i = 0; i < ROW_BLOCKS; i++) a[i] = query_fragment(0, (i * ROW_WARPS + warp) * 16, slice);
+      UNROLL for (int j = 0; j < TILE_KEYS / 8; j += 2) {
+        const uint4 b = key_fragment(from, j * 8, slice);
+        UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
+          mma(scores[i] + 4 * j, a[i], b.lo);
+          mma(scores[i] + 4 * j + 4, a[i], b.hi);
+        }
+      }
+    }
+{% endif %}
+
+#define QUERY (top + i * ROW_WARPS * 16 + lower * 8)
+#define KEY(e) (step * TILE_KEYS + (int)(lane % 4 * 2) + (e) / 4 * 8 + (e) % 2)
+{% if not is_plain %}
+    EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = masked_score(ARGUMENTS, batch, QUERY, KEY(e), scores[i][e]);
+{% endif %}
+{% if has_edges %}
+    if ((step + 1) * TILE_KEYS - 1 > LAST_KEY(tile * TILE_QUERIES))
+      EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = KEY(e) > LAST_KEY(QUERY) ? -INFINITY : scores[i][e];
+{% endif %}
+
+    // The online softmax: weights are relative to the highest score so far, and a higher one rescales the sums.
+    EACH_ROW {
+      float highest = peak[i][lower];
+      EACH_IN_ROW(e, SCORES) highest = fmax(highest, scores[i][e]);
+      highest = fmax(highest, shuffle_xor(highest, 1));
+      highest = fmax(highest, shuffle_xor(highest, 2));
+      const float origin = highest == -INFINITY ? 0 : highest;
+      const float rescale = power_of_two((peak[i][lower] - origin) * TO_EXPONENT);
+      float added = 0;
+      EACH_IN_ROW(e, SCORES) {
+        scores[i][e] = power_of_two((scores[i][e] - origin) * TO_EXPONENT);
+        added += scores[i][e];
+      }
+      EACH_IN_ROW(e, SUMS) sums[i][e] *= rescale;
+      peak[i][lower] = highest, total[i][lower] = fma(total[i][lower], rescale, added);
+    }
+
+    // Two blocks of scores are laid out exactly as one left fragment is.
+    uint4 weights[ROW_BLOCKS][TILE_KEYS / 16];
+    UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
+      UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++) {
+        const float *own = scores[i] + 8 * slice;
+        weights[i][slice] = {{ narrow }}((float8)(own[0], own[1], own[2], own[3], own[4], own[5], own[6], own[7]));
+      }
+{% if is_hopper %}
+    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
+      PIN(sums[i], SUMS);
+      UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++) PIN_FRAGMENT(weights[i][slice]);
+    }
+    BEGIN_PRODUCTS;
+    UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++)
+      UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
+        add_values(sums[i], weights[i][slice], value_descriptor(shared, from + KEY_BYTES, 0, slice));
+    COMMIT_PRODUCTS;
+    AWAIT_PRODUCTS(0);
+    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) PIN(sums[i], SUMS);
+{% else %}
+    UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++)
+      UNROLL for (int j = 0; j < VALUE_BLOCKS; j += 2) {
+        const uint4 b = value_fragment(from + KEY_BYTES, j * 8, slice);
+        UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
+          mma(sums[i] + 4 * j, weights[i][slice], b.lo);
+          mma(sums[i] + 4 * j + 4, weights[i][slice], b.hi);
+        }
+      }
+{% endif %}
+  }
+
+  EACH_ROW {
+    float whole = total[i][lower] + shuffle_xor(total[i][lower], 1);
+    whole += shuffle_xor(whole, 2);
+    const float inverse = whole == 0 ? MASKED_ROW : 1 / whole;
+    UNROLL for (int block = 0; block < VALUE_BLOCKS; block += 4) {
+      {{ tiles.store_columns("sums[i] + 4 * block", "lower", "QUERY", "block * 8", false, width, "inverse * ") | trim | indent(6) }}
+    }
+  }
+}
+{% endblock %}

@@ -1,0 +1,170 @@
+{# Functions that expressions may need. Each macro defines one, under the name that it is given. #}
+
+{% macro function(name, type, operands, body) %}
+INLINE {{ type }} {{ name }}({% for operand in operands %}{{ type }} {{ operand }}{{ ", " if not loop.last }}{% endfor %}) {
+  {{ body | indent(2) }}
+}
+{% endmacro %}
+
+{% macro lanewise(name, function, type, returns, count, width) %}
+INLINE {{ returns }} {{ name }}({{ type }} a{{ ", " ~ type ~ " b" if count > 1 }}) {
+  return ({{ returns }})(
+  {% for lane in range(width) %}
+    {{ function }}({{ component("a", lane, width) }}{{ ", " ~ component("b", lane, width) if count > 1 }}){{ ");" if loop.last else "," }}
+  {% endfor %}
+}
+{% endmacro %}
+
+{% macro instruction(name, text, count) %}
+INLINE float {{ name }}(float a{{ ", float b" if count > 1 }}) {
+  float result;
+  asm("{{ text }} %0, %1{{ ", %2" if count > 1 }};" : "=f"(result) : "f"(a){{ ', "f"(b)' if count > 1 }});
+  return result;
+}
+{% endmacro %}
+
+{% macro widen_f16(name, dtype, bits, width) %}
+INLINE {{ vector_of("float", width) }} {{ name }}({{ bits }} bits) {
+  return {{ vector_of("vload_half", width) }}(0, (const private half *)&bits);
+}
+{% endmacro %}
+
+{% macro narrow_f16(name, dtype, bits, width) %}
+INLINE {{ bits }} {{ name }}({{ vector_of("float", width) }} value) {
+  {{ bits }} bits;
+  {{ vector_of("vstore_half", width) }}_rte(value, 0, (private half *)&bits);
+  return bits;
+}
+{% endmacro %}
+
+{% macro widen_bf16(name, dtype, bits, width) %}
+INLINE {{ vector_of("float", width) }} {{ name }}({{ bits }} bits) {
+  return as_{{ vector_of("float", width) }}(convert_{{ vector_of("uint", width) }}(as_{{ vector_of("ushort", width) }}(bits)) << 16);
+}
+{% endmacro %}
+
+{% macro narrow_bf16(name, dtype, bits, width) %}
+{% set words = vector_of("uint", width) %}
+INLINE {{ bits }} {{ name }}({{ vector_of("float", width) }} value) {
+  const {{ words }} word = as_{{ words }}(value);
+  const {{ words }} rounded = (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  return as_{{ bits }}(convert_{{ vector_of("ushort", width) }}(value == value ? rounded : ({{ words }})0x7fc0));
+}
+{% endmacro %}
+
+{% macro widen_ptx(name, dtype, bits, width) %}
+INLINE float{{ width }} {{ name }}({{ bits }} bits) {
+  float low[{{ width // 2 }}], high[{{ width // 2 }}];
+  {% for pair in range(width // 2) %}
+  {% set word = component("bits", pair, width // 2) %}
+  {% if dtype == "bf16" %}
+  low[{{ pair }}] = as_float({{ word }} << 16), high[{{ pair }}] = as_float({{ word }} & 0xffff0000);
+  {% else %}
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+      : "=f"(low[{{ pair }}]), "=f"(high[{{ pair }}]) : "r"({{ word }}));
+  {% endif %}
+  {% endfor %}
+  return (float{{ width }})({% for pair in range(width // 2) %}low[{{ pair }}], high[{{ pair }}]{{ ", " if not loop.last }}{% endfor %});
+}
+{% endmacro %}
+
+{% macro narrow_ptx(name, dtype, bits, width) %}
+INLINE {{ bits }} {{ name }}(float{{ width }} value) {
+  uint pairs[{{ width // 2 }}];
+  {% for pair in range(width // 2) %}
+  asm("cvt.rn.{{ dtype }}x2.f32 %0, %1, %2;" : "=r"(pairs[{{ pair }}]) : "f"({{ component("value", 2 * pair + 1, width) }}), "f"({{ component("value", 2 * pair, width) }}));
+  {% endfor %}
+  return ({{ bits }})({% for pair in range(width // 2) %}pairs[{{ pair }}]{{ ", " if not loop.last }}{% endfor %});
+}
+{% endmacro %}
+
+{% macro round_to_odd(name) %}
+// Keeps an inexact result off the ties of f16 and bf16, so rounding twice equals rounding once.
+INLINE float {{ name }}(double value) {
+  const float nearest = (float)value;
+  const uint truncated = as_uint(nearest) - (fabs((double)nearest) > fabs(value));
+  return as_float(truncated | ((double)nearest != value));
+}
+{% endmacro %}
+
+{% macro polynomial_exp2(name, width) %}
+{% set floats, ints = vector_of("float", width), vector_of("int", width) %}
+// 2^whole * 2^fraction, where the first is an exponent field and the second a polynomial.
+INLINE {{ floats }} {{ name }}({{ floats }} x) {
+  x = x < -127.0f ? ({{ floats }})(-127.0f) : x;
+  x = x > 128.0f ? ({{ floats }})128.0f : x;
+  const {{ floats }} shifted = x + 12583039.0f;  // 1.5 * 2^23 + 127: the low bits become the biased exponent
+  const {{ floats }} fraction = x - (shifted - 12583039.0f);
+  {{ floats }} power = 1.5353362e-4f;
+  {% for coefficient in ("1.3398874e-3f", "9.6184373e-3f", "5.5503324e-2f", "2.4022648e-1f", "6.9314718e-1f", "1.0f") %}
+  power = fma(power, fraction, ({{ floats }}){{ coefficient }});
+  {% endfor %}
+  return power * as_{{ floats }}(as_u{{ ints }}(shifted) << 23);
+}
+{% endmacro %}
+
+{% macro float_mod(name, type) %}
+INLINE {{ type }} {{ name }}({{ type }} a, {{ type }} b) {
+  const {{ type }} rest = fmod(a, b);
+  return rest == 0 ? copysign(rest, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+}
+{% endmacro %}
+
+{% macro float_floor_div(name, type) %}
+// Through the exact remainder, as NumPy does: floor(a / b) is one too high when the quotient rounds up.
+INLINE {{ type }} {{ name }}({{ type }} a, {{ type }} b) {
+  const {{ type }} rest = fmod(a, b);
+  const {{ type }} quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
+  const {{ type }} whole = floor(quotient);
+  return b == 0 ? a / b : quotient == 0 ? copysign(whole, a / b) : whole + (quotient - whole > 0.5f);
+}
+{% endmacro %}
+
+{% macro integer_floor_div(name, type, bits) %}
+INLINE {{ type }} {{ name }}({{ type }} a, {{ type }} b) {
+  if (b == 0) return 0;
+  {% if type.startswith("u") %}
+  return a / b;
+  {% else %}
+  if (b == -1) return as_{{ type }}(-as_u{{ type }}(a));  // dividing the least integer would trap
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+  {% endif %}
+}
+{% endmacro %}
+
+{% macro integer_mod(name, type, bits) %}
+INLINE {{ type }} {{ name }}({{ type }} a, {{ type }} b) {
+  {% if type.startswith("u") %}
+  return b == 0 ? 0 : a % b;
+  {% else %}
+  const {{ type }} rest = b == 0 || b == -1 ? 0 : a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+  {% endif %}
+}
+{% endmacro %}
+
+{% macro integer_pow(name, type, bits) %}
+{% set unsigned = "u" ~ type.removeprefix("u") %}
+INLINE {{ type }} {{ name }}({{ type }} a, {{ type }} b) {
+  {% if type != unsigned %}
+  if (b < 0) return a == 1 || a == -1 ? (b & 1 ? a : 1) : 0;
+  {% endif %}
+  {{ unsigned }} result = 1;
+  for ({{ unsigned }} square = a; b; b >>= 1, square *= square)
+    if (b & 1) result *= square;
+  return as_{{ type }}(result);
+}
+{% endmacro %}
+
+{% macro integer_shift_left(name, type, bits) %}
+{% set unsigned = "u" ~ type.removeprefix("u") %}
+INLINE {{ type }} {{ name }}({{ type }} a, {{ type }} b) {
+  return as_{{ unsigned }}(b) < {{ bits }} ? as_{{ type }}(as_{{ unsigned }}(a) << b) : 0;
+}
+{% endmacro %}
+
+{% macro integer_shift_right(name, type, bits) %}
+INLINE {{ type }} {{ name }}({{ type }} a, {{ type }} b) {
+  return as_u{{ type.removeprefix("u") }}(b) < {{ bits }} ? a >> b : a >> {{ bits - 1 }} >> 1;
+}
+{% endmacro %}

@@ -1,0 +1,16 @@
+{% extends "base.cl" %}
+{% block kernels %}
+KERNEL run(TENSORS) {
+  const index_t group = get_group_id(0), thread = get_local_id(0);
+{% if target.is_cpu %}
+  const index_t end = min((group + 1) * VECTORS_PER_ITEM, (index_t)VECTORS);
+  for (index_t vector = group * VECTORS_PER_ITEM; vector < end; vector++) compute(ARGUMENTS, vector);
+{% else %}
+  compute(ARGUMENTS, group * THREADS * VECTORS_PER_ITEM + thread);
+{% endif %}
+{% if TAIL %}
+  if (group == 0)
+    for (index_t element = thread; element < TAIL; element += THREADS) compute_tail(ARGUMENTS, element);
+{% endif %}
+}
+{% endblock %}

@@ -1,0 +1,161 @@
+{# NVIDIA's instructions, each in one small function. On an emulated target each is a twin in plain OpenCL C,
+   which passes values between lanes through the local array `exchange` and must be called by the whole group. #}
+
+{% macro shuffle() %}
+{% if target.emulated %}
+#define DECLARE_EXCHANGE local uint exchange[THREADS * 6]
+#define shuffle_xor(value, distance) shuffle_xor_twin(exchange, value, distance)
+float shuffle_xor_twin(local uint *exchange, float value, int distance) {
+  barrier(CLK_LOCAL_MEM_FENCE);
+  exchange[get_local_id(0)] = as_uint(value);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return as_float(exchange[get_local_id(0) ^ distance]);
+}
+{% else %}
+INLINE float shuffle_xor(float value, int distance) {
+  float other;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(other) : "f"(value), "r"(distance));
+  return other;
+}
+{% endif %}
+{% endmacro %}
+
+{% macro arrival() %}
+INLINE void fence_device(void) {
+{% if target.emulated %}
+  mem_fence(CLK_GLOBAL_MEM_FENCE);
+{% else %}
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+{% endif %}
+}
+
+// Whether this is the last of `count` work-groups to get here; if so, it sees what the others wrote.
+INLINE bool is_last_to_arrive(volatile global int *counter, int count, local int *arrivals) {
+  barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+  if (get_local_id(0) == 0) {
+    fence_device();
+    *arrivals = atomic_inc(counter) + 1;
+    if (*arrivals == count) atomic_xchg(counter, 0);
+    fence_device();
+  }
+  barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+  return *arrivals == count;
+}
+{% endmacro %}
+
+{% macro copies(cached, is_hopper) %}
+{% if target.emulated %}
+INLINE void copy_async(local uint4 *shared, uint to, global const void *from, bool is_inside) {
+  shared[to / 16] = is_inside ? *(global const uint4 *)from : (uint4)0;
+}
+#define COMMIT_COPIES
+#define AWAIT_COPIES(pending) barrier(CLK_LOCAL_MEM_FENCE)
+{% else %}
+// 16 bytes, or 16 zeros, from global to local memory, without passing through registers.
+INLINE void copy_async(local uint4 *shared, uint to, global const void *from, bool is_inside) {
+  asm volatile("cp.async.{{ "ca" if cached else "cg" }}.shared.global [%0], [%1], 16, %2;"
+               :: "r"((uint)(size_t)shared + to), "l"(from), "r"(is_inside ? 16 : 0));
+}
+#define COMMIT_COPIES asm volatile("cp.async.commit_group;")
+// Wait for the whole work-group's copies, but for its last `pending` commits.
+#define AWAIT_COPIES(pending) \
+  asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory"); \
+{% if is_hopper %}
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); \
+{% endif %}
+  barrier(CLK_LOCAL_MEM_FENCE)
+{% endif %}
+{% endmacro %}
+
+{% macro load_matrices(transposed) %}
+{% set name = "load_matrices" ~ ("_transposed" if transposed else "") %}
+// Four 8x8 matrices of 16-bit elements. Lane 8m + r names row r of matrix m, and gets two elements of each.
+{% if target.emulated %}
+#define {{ name }}(shared, at) {{ name }}_twin(exchange, shared, at)
+uint4 {{ name }}_twin(local uint *exchange, local uint4 *shared, uint at) {
+  const int thread = get_local_id(0), lane = thread % 32;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  exchange[thread] = at / 2;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  local const ushort *elements = (local const ushort *)shared;
+  uint words[4];
+  for (int m = 0; m < 4; m++) {
+    local const uint *rows = exchange + thread - lane + 8 * m;
+  {% if transposed %}
+    words[m] = upsample(elements[rows[lane % 4 * 2 + 1] + lane / 4], elements[rows[lane % 4 * 2] + lane / 4]);
+  {% else %}
+    words[m] = upsample(elements[rows[lane / 4] + lane % 4 * 2 + 1], elements[rows[lane / 4] + lane % 4 * 2]);
+  {% endif %}
+  }
+  return vload4(0, words);
+}
+{% else %}
+INLINE uint4 {{ name }}(local uint4 *shared, uint at) {
+  uint a, b, c, d;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4{{ ".trans" if transposed }}.shared.b16 { %0, %1, %2, %3 }, [%4];"
+               : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"((uint)(size_t)shared + at));
+  return (uint4)(a, b, c, d);
+}
+{% endif %}
+{% endmacro %}
+
+{% macro mma(type) %}
+// sums += a (16 rows) times b (8 columns), 32 bytes deep. Lane 4r + c holds columns 2c and 2c + 1 of rows r and r + 8.
+{% if target.emulated %}
+#define mma(sums, a, b) mma_twin(exchange, sums, a, b)
+float word_product(uint a, uint b) {
+  {% if type == "f16" %}
+  return dot(vload_half2(0, (const private half *)&a), vload_half2(0, (const private half *)&b));
+  {% elif type == "bf16" %}
+  return as_float(a << 16) * as_float(b << 16) + as_float(a & 0xffff0000) * as_float(b & 0xffff0000);
+  {% else %}
+  return as_float(a & 0xffffe000) * as_float(b & 0xffffe000);
+  {% endif %}
+}
+void mma_twin(local uint *exchange, float *sums, uint4 a, uint2 b) {
+  const int thread = get_local_id(0), lane = thread % 32;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  vstore4(a, 0, exchange + 6 * thread);
+  vstore2(b, 0, exchange + 6 * thread + 4);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  local const uint *warp = exchange + 6 * (thread - lane);
+  for (int e = 0; e < 4; e++)
+    for (int word = 0; word < 8; word++)
+      sums[e] += word_product(warp[6 * (lane / 4 * 4 + word % 4) + e / 2 + word / 4 * 2],
+                              warp[6 * ((lane % 4 * 2 + e % 2) * 4 + word % 4) + 4 + word / 4]);
+}
+{% else %}
+INLINE void mma(float *sums, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k{{ 8 if type == "tf32" else 16 }}.row.col.f32.{{ type }}.{{ type }}.f32 "
+      "{ %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3), "r"(b.s0), "r"(b.s1));
+}
+{% endif %}
+{% endmacro %}
+
+{% macro wgmma_ordering() %}
+#define BEGIN_PRODUCTS asm volatile("{{ HOPPER }}wgmma.fence.sync.aligned;" ::: "memory")
+#define COMMIT_PRODUCTS asm volatile("{{ HOPPER }}wgmma.commit_group.sync.aligned;" ::: "memory")
+#define AWAIT_PRODUCTS(pending) asm volatile("{{ HOPPER }}wgmma.wait_group.sync.aligned " #pending ";" ::: "memory")
+// The compiler doesn't know that wgmma is asynchronous. This keeps it from moving uses of the sums across a wait.
+#define PIN(sums, count) UNROLL for (int each = 0; each < (count); each++) asm volatile("" : "+f"((sums)[each]) :: "memory")
+#define PIN_FRAGMENT(words) asm volatile("" :: "r"((words).s0), "r"((words).s1), "r"((words).s2), "r"((words).s3) : "memory")
+{% endmacro %}
+
+{# `left` is a tile, or none for a fragment in registers. With `overwrites`, the sums' old values are ignored. #}
+{% macro wgmma(name, type, left, right, overwrites=false) %}
+{% set count = right.sides // 2 %}
+// A warpgroup's 64 rows by {{ right.sides }} columns, 32 bytes deep. The sums are laid out as a row of mma's are.
+INLINE void {{ name }}(float *sums, {{ "ulong" if left else "uint4" }} a, ulong b) {
+  asm volatile("{{ HOPPER }}wgmma.mma_async.sync.aligned.m64n{{ right.sides }}k{{ 8 if type == "tf32" else 16 }}.f32.{{ type }}.{{ type }} {"
+  {% for line in range(count) | batch(16) %}
+      "{% for each in line %}%{{ each }}{{ "}" if each == count - 1 }}, {% endfor %}"
+  {% endfor %}
+      "{% if left %}%{{ count }}, %{{ count + 1 }}{% else %}{ %{{ count }}, %{{ count + 1 }}, %{{ count + 2 }}, %{{ count + 3 }} }, %{{ count + 4 }}{% endif %}, {{ 0 if overwrites else 1 }}, 1, 1{{ ", %d" % left.transposed if left and type != "tf32" }}{{ ", %d" % right.transposed if type != "tf32" }};"
+  {% for line in range(count) | batch(8) %}
+      {{ ":" if loop.first else "," }} {% for each in line %}"{{ "=" if overwrites else "+" }}f"(sums[{{ each }}]){{ ", " if not loop.last }}{% endfor +%}
+  {% endfor %}
+      : {{ '"l"(a)' if left else '"r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3)' }}, "l"(b));
+}
+{% endmacro %}

@@ -1,0 +1,83 @@
+{% extends "base.cl" %}
+{% import "ptx.cl" as ptx with context %}
+
+{% block instructions %}
+{% if target.has_tensor_cores %}
+{{ ptx.shuffle() }}
+{% if "counters" in arguments %}
+{{ ptx.arrival() }}
+{% endif %}
+{% endif %}
+{% endblock %}
+
+{# Leaves every work-item of a row with the same bits: shuffles within a warp, then rounds in local memory. #}
+{% macro finish(total) %}
+{% set combine = "combine_" ~ total.name.removeprefix("share_") %}
+{% set shuffled = [PARTS, 32] | min if total.shuffles else 1 %}
+  {{ total.kind }} {{ total.name }} = {{ total.own_share }};
+{% if shuffled > 1 %}
+  UNROLL for (int distance = {{ shuffled // 2 }}; distance; distance /= 2)
+    {{ total.name }} = {{ combine }}({{ total.name }}, shuffle_xor({{ total.name }}, distance));
+{% endif %}
+{% for done in (shuffled, shuffled * 16, shuffled * 256) if done < PARTS %}
+{% set count, stride = [PARTS // done, 16] | min, done * (SLOTS if layout.across_rows else 1) %}
+  {
+    {% if not loop.first or total.kind != "float" %}
+    barrier(CLK_LOCAL_MEM_FENCE);
+    {% endif %}
+    local {{ total.kind }} *shares = (local {{ total.kind }} *){{ total.name ~ "_shares" if total.kind == "float" else "wide_shares" }};
+    shares[thread] = {{ total.name }};
+    barrier(CLK_LOCAL_MEM_FENCE);
+    shares += thread - thread / {{ stride }} % {{ count }} * {{ stride }};
+    {{ total.name }} = shares[0];
+    UNROLL for (int other = 1; other < {{ count }}; other++)
+      {{ total.name }} = {{ combine }}({{ total.name }}, shares[other * {{ stride }}]);
+  }
+{% endfor %}
+{% endmacro %}
+
+{% block kernels %}
+{% for entry, loops in entries %}
+{% set totals = loops | map(attribute="totals") | sum(start=[]) %}
+KERNEL {{ entry }}(TENSORS) {
+{% if PARTS > 1 %}
+{% for total in totals if total.kind == "float" %}
+  local float {{ total.name }}_shares[THREADS] __attribute__((aligned(16)));
+{% endfor %}
+{% if totals | rejectattr("kind", "eq", "float") | list %}
+  local {{ vector_of(widest, layout.rows.size) }} wide_shares[THREADS];
+{% endif %}
+{% endif %}
+{% if "counters" in arguments %}
+  local int arrivals;
+{% endif %}
+{% if target.emulated %}
+  DECLARE_EXCHANGE;
+{% endif %}
+  const uint thread = get_local_id(0);
+  const index_t group = get_group_id(0), block = group % BLOCKS, split = group / BLOCKS;
+{% if layout.across_rows %}
+  const index_t row_strip = block * SLOTS + thread % SLOTS, part = thread / SLOTS;
+{% else %}
+  const index_t row_strip = block * SLOTS + thread / PARTS, part = thread % PARTS;
+{% endif %}
+{% for each in loops %}
+
+{% if each.before %}
+  {{ each.before | indent(2) }}
+{% endif %}
+{% if each.steps %}
+  {{ "" if target.is_cpu else "UNROLL " if layout.keeps_row else '_Pragma("unroll 4") ' }}for (index_t step = 0; step < {{ each.steps }}; step++) {
+    {{ each.body | indent(4) }}
+  }
+{% endif %}
+{% for total in each.totals %}
+{{ finish(total) }}{% endfor %}
+{% if each.waits_for_splits %}
+  if (!is_last_to_arrive(counters + block, {{ layout.splits }}, &arrivals)) return;
+{% endif %}
+{% endfor %}
+}
+
+{% endfor %}
+{% endblock %}

@@ -1,0 +1,84 @@
+"""Give every buffer a lifetime, and pack the short-lived ones into shared slots."""
+
+import bisect
+from collections.abc import Mapping, Sequence
+from collections.abc import Set as AbstractSet
+from dataclasses import replace
+
+from dynfuse.graph.model import Graph, Stage
+from dynfuse.ir.expr import Tensor
+from dynfuse.plan.model import Buffer, Kernel, Lifetime
+
+
+def assign_memory(
+    graph: Graph,
+    kernels: Sequence[Kernel],
+    tensors: Mapping[str, Tensor],
+    state: AbstractSet[str],
+    content_keys: Mapping[str, str],
+) -> tuple[dict[str, Buffer], dict[Stage, tuple[int, ...]]]:
+    spans: dict[str, tuple[int, int]] = {}
+    for position, kernel in enumerate(kernels):
+        for name in kernel.arguments:
+            spans[name] = (spans.get(name, (position,))[0], position)
+
+    lifetimes = dict.fromkeys(graph.inputs, Lifetime.INPUT) | dict.fromkeys(
+        graph.constants, Lifetime.CONSTANT
+    )
+    lifetimes |= {
+        name: Lifetime.PERSISTENT if name in content_keys else Lifetime.OUTPUT for name in graph.outputs
+    }
+    for name, (first, last) in spans.items():
+        if name in state:
+            lifetimes[name] = Lifetime.STATE
+        elif kernels[first].stage is Stage.RUN:
+            lifetimes.setdefault(name, Lifetime.TEMPORARY)
+        else:
+            lifetimes.setdefault(
+                name, Lifetime.PERSISTENT if kernels[last].stage is Stage.RUN else Lifetime.PREPARE_ONLY
+            )
+
+    buffers = {
+        name: Buffer(
+            tensors[name],
+            lifetime,
+            spans.get(name),
+            None,
+            content_keys[name] if lifetime is Lifetime.PERSISTENT else None,
+        )
+        for name, lifetime in lifetimes.items()
+    }
+    slots = {}
+    for stage, lifetime in ((Stage.PREPARE, Lifetime.PREPARE_ONLY), (Stage.RUN, Lifetime.TEMPORARY)):
+        pooled = {
+            name: buffer.tensor.nbytes for name, buffer in buffers.items() if buffer.lifetime is lifetime
+        }
+        slots[stage], slot_of = _pool(pooled, spans)
+        buffers |= {name: replace(buffers[name], slot=slot) for name, slot in slot_of.items()}
+    return buffers, slots
+
+
+def _pool(
+    sizes: Mapping[str, int], spans: Mapping[str, tuple[int, int]]
+) -> tuple[tuple[int, ...], dict[str, int]]:
+    """Largest first, each into the first slot that is free for its whole span."""
+    capacities: list[int] = []
+    bookings: list[list[tuple[int, int]]] = []
+    slot_of = {}
+    for name in sorted(sizes, key=lambda name: (-sizes[name], spans[name])):
+        slot = next(
+            (slot for slot, booked in enumerate(bookings) if _is_free(booked, spans[name])), len(bookings)
+        )
+        if slot == len(bookings):
+            capacities.append(sizes[name])
+            bookings.append([])
+        bisect.insort(bookings[slot], spans[name])
+        slot_of[name] = slot
+    return tuple(capacities), slot_of
+
+
+def _is_free(booked: list[tuple[int, int]], span: tuple[int, int]) -> bool:
+    position = bisect.bisect(booked, span)
+    return all(
+        last < span[0] or span[1] < first for first, last in booked[max(position - 1, 0) : position + 1]
+    )

@@ -1,0 +1,144 @@
+"""From a graph to a plan."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from dynfuse.fusion.groups import Group
+from dynfuse.fusion.passes import fuse_graph
+from dynfuse.graph.model import Graph, Stage
+from dynfuse.ir.expr import Tensor, replace_loads
+from dynfuse.kernels.blueprint import Blueprint
+from dynfuse.kernels.code import Configuration, KernelCode
+from dynfuse.plan.describe import boundaries, bytes_moved, flops, kernel_name, operator_names, readable_source
+from dynfuse.plan.memory import assign_memory
+from dynfuse.plan.model import Choice, Kernel, Plan
+from dynfuse.target import Target
+
+
+@dataclass
+class _Draft:
+    """A plan's kernels so far, and what is known of their arguments."""
+
+    tensors: dict[str, Tensor]
+    kernels: list[Kernel] = field(default_factory=list)
+    state: set[str] = field(default_factory=set)
+    content_keys: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def declare(self, tensor: Tensor, name: str) -> Tensor:
+        """Add one of a kernel's own tensors, under a name that nothing else has."""
+        while name in self.tensors:
+            name += "'"
+        self.tensors[name] = replace(tensor, name=name)
+        return self.tensors[name]
+
+
+class Planner:
+    """Fuses once, and then makes a plan for any choice of configurations."""
+
+    def __init__(self, graph: Graph, target: Target, fuse: bool = True, tf32: bool = False) -> None:
+        self._graph, self._target, self._tf32 = graph, target, tf32
+        self._groups = fuse_graph(graph, target, fuse)
+        prepared = [
+            store.tensor for group in self._groups if group.stage is Stage.PREPARE for store in group.stores
+        ]
+        self._constants = frozenset([*prepared, *(graph.tensors[name] for name in graph.constants)])
+        self._shared: dict[str, Blueprint] = {}
+        self._blueprints = {group: self._blueprint(group) for group in self._groups}
+        self._code: dict[tuple[str, int], KernelCode] = {}
+
+    def plan(self, choices: Mapping[str, Choice] | None = None) -> Plan:
+        """`choices` are by `Kernel.key`; other kernels get their default."""
+        graph = self._graph
+        core = {name: graph.tensors[name] for name in (*graph.inputs, *graph.constants, *graph.outputs)}
+        draft = _Draft(core | {tensor.name: tensor for group in self._groups for tensor in group.tensors})
+        for stage in Stage:
+            for group in self._groups:
+                if group.stage is stage:
+                    self._add(draft, group, self._blueprints[group], choices or {})
+        kernels = tuple(_numbered(sorted(draft.kernels, key=lambda kernel: kernel.stage is Stage.RUN)))
+        buffers, slots = assign_memory(graph, kernels, draft.tensors, draft.state, draft.content_keys)
+        return Plan(
+            self._target, kernels, buffers, slots, graph.outputs, tuple(dict.fromkeys(draft.warnings))
+        )
+
+    def _blueprint(self, group: Group) -> Blueprint:
+        """Identical layers share one, and so are written once."""
+        constants = self._constants if group.stage is Stage.RUN else frozenset()
+        blueprint = Blueprint(group, self._target, constants, self._tf32)
+        return self._shared.setdefault(blueprint.key, blueprint)
+
+    def _add(self, draft: _Draft, group: Group, blueprint: Blueprint, choices: Mapping[str, Choice]) -> None:
+        name, default = kernel_name(group), Choice(blueprint.candidates[0], "default")
+        choice = choices.get(blueprint.key, default)
+        if choice.configuration not in blueprint.candidates:
+            draft.warnings.append(
+                f"the {choice.origin} configuration of kernel '{name}' is stale; using the default"
+            )
+            choice = default
+        code = self._written(blueprint, choice.configuration)
+
+        actual = {f"tensor{position}": tensor for position, tensor in enumerate(group.tensors)}
+        for own in (*code.scratch, *code.state, *(pack.stores[0].tensor for pack in code.packs)):
+            actual[own.name] = draft.declare(own, f"{name}#{own.name}")
+        draft.state.update(actual[own.name].name for own in code.state)
+        for pack in code.packs:
+            packing = _with_tensors(pack, actual)
+            self._add(draft, packing, self._blueprint(packing), choices)
+
+        arguments = tuple(actual[tensor.name].name for tensor in code.arguments)
+        results = tuple(store.tensor.name for store in group.stores)
+        if group.stage is Stage.PREPARE:
+            sources = [draft.content_keys.get(load.tensor.name, load.tensor.name) for load in group.loads]
+            for position, result in enumerate(results):
+                identity = repr((code.source, sources, position))
+                draft.content_keys[result] = hashlib.sha256(identity.encode()).hexdigest()
+        draft.kernels.append(
+            Kernel(
+                name=name,
+                stage=group.stage,
+                operators=operator_names(group),
+                schedule=code.schedule,
+                boundaries=boundaries(group),
+                source=code.source,
+                readable_source=readable_source(group, code, arguments),
+                launches=code.launches,
+                arguments=arguments,
+                results=results,
+                fault_buffer=actual[code.fault_flags.name].name if code.fault_flags else None,
+                faults=tuple(f"{message} (in '{name}')" for message in code.faults),
+                bytes_moved=bytes_moved(group),
+                flops=flops(group),
+                key=blueprint.key,
+                choice=choice,
+                candidates=blueprint.candidates,
+            )
+        )
+
+    def _written(self, blueprint: Blueprint, configuration: Configuration) -> KernelCode:
+        entry = (blueprint.key, blueprint.candidates.index(configuration))
+        if entry not in self._code:
+            self._code[entry] = blueprint.write(configuration)
+        return self._code[entry]
+
+
+def _with_tensors(group: Group, actual: Mapping[str, Tensor]) -> Group:
+    group = group.transformed(
+        lambda body: replace_loads(body, lambda load: actual[load.tensor.name].at(load.indices, load.mask))
+    )
+    return replace(
+        group, stores=tuple(replace(each, tensor=actual[each.tensor.name]) for each in group.stores)
+    )
+
+
+def _numbered(kernels: list[Kernel]) -> Iterator[Kernel]:
+    """An operator that takes several kernels would give them all one name."""
+    taken: set[str] = set()
+    for kernel in kernels:
+        name, count = kernel.name, 1
+        while name in taken:
+            count += 1
+            name = f"{kernel.name} ({count})"
+        taken.add(name)
+        yield replace(kernel, name=name)

@@ -1,0 +1,33 @@
+"""Fixtures that every test may use."""
+
+import os
+import tempfile
+
+import pytest
+
+from dynfuse.errors import DynfuseError
+from dynfuse.runtime import open_device
+from dynfuse.target import TargetName
+
+_cache = tempfile.TemporaryDirectory(prefix="dynfuse-tests-")
+os.environ["DYNFUSE_CACHE_DIR"] = _cache.name
+# An element that no kernel writes must not pass as a zero, or as the last run's value.
+os.environ["DYNFUSE_POISON"] = "1"
+
+PLACEMENTS = [pytest.param(("cpu", name), id=name) for name in ("cpu", "portable", "mma")] + [
+    pytest.param(("gpu", name), id=f"gpu-{name}", marks=pytest.mark.gpu) for name in ("portable", "mma", "wgmma")
+]
+
+
+@pytest.fixture(params=PLACEMENTS)
+def placement(request):
+    """Keywords for `dynfuse.compile`. On the CPU, `mma` runs with twins in place of its PTX."""
+    kind, target = request.param
+    if kind == "cpu":
+        return {"device": os.environ.get("DYNFUSE_TEST_CPU", "cpu"), "target": target}
+    try:
+        if open_device("gpu").target(TargetName(target)).emulated:
+            pytest.skip(f"this GPU lacks {target}")
+    except DynfuseError as error:
+        pytest.skip(error.cause)
+    return {"device": "gpu", "target": target}
