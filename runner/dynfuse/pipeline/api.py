@@ -108,15 +108,14 @@ class Pipeline:
         return Binding(spec, self._bind(spec, arrays, read_arrays(outputs)))
 
     def _bind(self, spec: Spec, arrays: Arrays, outputs: Any) -> runtime.Binding:
-        if id(spec) not in self._workloads:
-            self._workloads[id(spec)] = self._workload(spec, arrays)
-        return self._workloads[id(spec)].bind(load_inputs(spec, arrays), outputs)
+        return self._workload(spec, arrays).bind(load_inputs(spec, arrays), outputs)
 
     def _workload(self, spec: Spec, arrays: Arrays) -> runtime.Workload:
-        workload = self._engine.workload(spec, arrays)
-        for warning in workload.plan.warnings:
-            warnings.warn(warning, stacklevel=1)
-        return workload
+        if id(spec) not in self._workloads:
+            self._workloads[id(spec)] = workload = self._engine.workload(spec, arrays)
+            for warning in workload.plan.warnings:
+                warnings.warn(warning, stacklevel=1)
+        return self._workloads[id(spec)]
 
     def _take_idle(self, spec: Spec) -> runtime.Binding | None:
         with self._lock:

@@ -43,7 +43,7 @@ class Resolver:
     def resolve_early(self) -> Spec | None:
         """None if the graph depends on arrays that are still to come. It is checked as far as it can be."""
         try:
-            return self._resolve({}, None)
+            return self._specs.setdefault(frozenset(), self._resolve({}, None))
         except UnboundError:
             pass
         # If only dtypes are open, a fault that every kind of dtype meets alike is a fault of the spec.

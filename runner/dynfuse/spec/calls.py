@@ -85,7 +85,11 @@ class Expander:
             hint = suggestion(callee, [*OPERATORS, *self._blocks.by_name])
             raise SpecError(f"unknown operator '{request.callee}'{hint}")
         # A formula's attributes have no nodes of their own.
-        node = site.node if site.node.keys else replace(site.node, column=request.location.column)
+        node = (
+            site.node
+            if site.node.keys
+            else Node(None, site.node.origin, site.node.line, request.location.column)
+        )
         model = BlockCall if block else Call
         common = {key: value for key, value in request.attributes.items() if key in model.model_fields}
         attributes = {key: value for key, value in request.attributes.items() if key not in common}

@@ -5,6 +5,7 @@ FILE_BYTES = 32 * 2**20
 VALUES = 2_000_000
 #: Of lists and mappings, and of brackets in a formula.
 NESTING = 100
+FORMULA_CHARACTERS = 1_000_000
 INCLUDES = 1000
 OPERATIONS = 100_000
 BLOCK_DEPTH = 32

@@ -99,7 +99,7 @@ def _widen_parts(schema: Schema) -> Schema:
 
 def _widen(schema: Schema) -> Schema:
     widened = _widen_parts(schema)
-    notes = {key: widened.pop(key) for key in ("description", "default") if key in widened}
+    notes: Schema = {key: widened.pop(key) for key in ("description", "default") if key in widened}
     others = _other_spellings(schema)
     return {**notes, "anyOf": [widened, *others]} if others else notes | widened
 

@@ -96,6 +96,10 @@ class _Parser:
     """Precedence climbing. A chain of operators is a loop, so only brackets cost depth."""
 
     def __init__(self, text: str) -> None:
+        if len(text) > limits.FORMULA_CHARACTERS:
+            raise FormulaError(
+                f"the formula is over the limit of {limits.FORMULA_CHARACTERS:,} characters", 0
+            )
         self.tokens = [
             _Token(str(match.lastgroup), match[0], match.start()) for match in _TOKEN.finditer(text)
         ]

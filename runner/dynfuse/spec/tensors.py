@@ -115,9 +115,8 @@ class Inputs:
             if source:
                 source.check(tensor)
         except SpecError as error:
-            raise type(error)(
-                f"tensor '{name}': {error.cause}", declared.node.nearest("data").location
-            ) from None
+            refusal = UnboundError if isinstance(error, UnboundError) else SpecError
+            raise refusal(f"tensor '{name}': {error.cause}", declared.node.nearest("data").location) from None
         is_constant = weights is not None if fields.constant is None else fields.constant
         return Input(tensor, is_constant, source, declared.node.location)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -50,6 +50,8 @@ class Model(BaseModel):
 def validate(model: type[ModelT], data: Any, node: Node, subject: str) -> ModelT:
     """`subject` starts each cause, and `node` is where `data` was written."""
     try:
+        if isinstance(data, dict) and not data:
+            return cast(ModelT, _defaults(model))
         if not issubclass(model, Model):
             data = _read_fields(model, data, "attribute")
         return model.model_validate(data)
@@ -57,6 +59,12 @@ def validate(model: type[ModelT], data: Any, node: Node, subject: str) -> ModelT
         raise _field_refusal(error, [], node, subject) from None
     except ValidationError as error:
         raise _refusal(error.errors(), data, node, subject) from None
+
+
+@cache
+def _defaults(model: type[BaseModel]) -> BaseModel:
+    """Most calls have no attributes, and models are frozen, so they share one instance."""
+    return model.model_validate({})
 
 
 def check_keys(node: Node, known: Collection[str], subject: str) -> None:

@@ -40,7 +40,7 @@ def read_yaml(content: bytes, origin: Origin) -> tuple[Node, SpecError | None]:
         for event in yaml.parse(content, _Loader):
             reader.take(event)
     except yaml.MarkedYAMLError as error:
-        reader.faults.append(reader.syntax_error(error))
+        reader.faults.append(reader.syntax_error(error, content))
     except yaml.YAMLError as error:
         cause = f"the file is not text in UTF-8 or UTF-16: {str(error).splitlines()[0]}"
         reader.faults.append(SpecError(cause, Location(origin.file)))
@@ -166,11 +166,14 @@ class _Reader:
             if name not in mapping.value:
                 self.insert(mapping, key, source.value[name])
 
-    def syntax_error(self, error: yaml.MarkedYAMLError) -> SpecError:
+    def syntax_error(self, error: yaml.MarkedYAMLError, content: bytes) -> SpecError:
         cause = f"invalid YAML: {error.problem}"
         if error.context and error.context_mark:
             cause += f" ({error.context}, from line {error.context_mark.line + 1})"
-        if "cannot start any token" in cause:
+        if (position := content.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+            line = content.count(b"\n", 0, position) + 1
+            cause += f"; line {line} has a no-break space (U+00A0), which YAML does not take for a space"
+        elif "cannot start any token" in cause:
             cause += "; indent with spaces, not tabs, and quote text that starts with @, % or `"
         elif any(parent.key and parent.key.value == "operators" for parent in self.open):
             cause += f". A formula cannot start with a quoted name, and {QUOTE_HINT}"

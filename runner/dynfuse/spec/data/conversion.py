@@ -1,6 +1,7 @@
 """Turns arrays and inline numbers into a tensor's dtype, refusing to change a value unasked."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,8 @@ def read_numbers(values: Any) -> Array:
 
 def _number(value: Any) -> float:
     if isinstance(value, str):
-        value = FLAGS[value.lower()] if value.lower() in FLAGS else constant(value)
+        with suppress(SpecError):
+            value = FLAGS[value.lower()] if value.lower() in FLAGS else constant(value)
     if not isinstance(value, int | float):
         raise SpecError(f"the values must be numbers in lists of equal length, but one is {show(value)}")
     return value

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+import dynfuse
+from dynfuse.pipeline import Engine, Resolver, load_inputs, plan_without_device
+from dynfuse.plan.model import Choice
+from dynfuse.runtime import open_device
+from dynfuse.spec import Definition
+from dynfuse.target import TargetName, typical_target
+from dynfuse.tuning import write_tuning
+from tests.support.specs import document, load, with_operators
+
+TARGET = typical_target(TargetName.PORTABLE)
+PRODUCT = with_operators("y = relu(x @ x)", tensors={"x": {"shape": [256, 256], "data": {"fill": 1}}})
+
+
+def test_a_plan_needs_neither_a_device_nor_data():
+    spec = load(with_operators("y = exp(x) + 1", tensors={"x": {"shape": [2**20, 2**20]}}))
+    assert len(plan_without_device(spec, TARGET).kernels) == 1
+    assert len(plan_without_device(spec, TARGET, fuse=False).kernels) == 2
+
+
+def test_a_lock_pins_configurations():
+    kernel = plan_without_device(load(PRODUCT), TARGET).kernels[-1]
+    locked = PRODUCT | {"lock": {"kernels": {kernel.key: dict(kernel.candidates[-1])}}}
+    choice = plan_without_device(load(locked), TARGET).kernels[-1].choice
+    assert (choice.origin, choice.configuration) == ("lock", kernel.candidates[-1])
+
+
+def test_a_stale_configuration_warns_and_gives_the_default():
+    key = Engine(open_device("cpu")).plan(load(PRODUCT)).kernels[-1].key
+    with pytest.warns(UserWarning):
+        pipeline = dynfuse.compile(PRODUCT | {"lock": {"kernels": {key: {"bygone": 1}}}}, device="cpu")
+    assert np.all(pipeline.run()["y"] == 256)
+
+
+def test_files_override_data_and_kept_tensors_are_returned(tmp_path):
+    np.save(tmp_path / "x.npy", np.float32([4, 9]))
+    spec = with_operators("t = sqrt(x)", "y = -t", tensors={"x": {"data": {"file": "absent.npy"}}})
+    resolved = Resolver(
+        Definition(document(spec), keep=["t"]), files={"x": str(tmp_path / "x.npy")}
+    ).resolve()
+    binding = Engine(open_device("cpu")).workload(resolved).bind(load_inputs(resolved))
+    binding.launch()
+    assert {name: array.tolist() for name, array in binding.outputs().items()} == {"y": [-2, -3], "t": [2, 3]}
+
+
+def test_a_saved_tuning_pins_configurations(tmp_path):
+    kernel = Engine(open_device("cpu")).plan(load(PRODUCT)).kernels[-1]
+    write_tuning(tmp_path / "tuning.json", {kernel.key: Choice(kernel.candidates[-1], "tuned")})
+    pipeline = dynfuse.compile(PRODUCT, device="cpu", tuning=tmp_path / "tuning.json")
+    (workload,) = pipeline._workloads.values()
+    choice = workload.plan.kernels[-1].choice
+    assert (choice.origin, choice.configuration) == ("file", kernel.candidates[-1])
+    assert np.all(pipeline.run()["y"] == 256)

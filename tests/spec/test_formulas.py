@@ -1,0 +1,112 @@
+import math
+
+import numpy as np
+import pytest
+
+from tests.support.specs import load, refusal, values, with_operators
+
+CUBE = np.arange(24.0).reshape(2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *["x", "+x", "-x ** 2", "2 ** -x", "2 ** 3 ** 0 * x", "x - 1 - 2", "24 / (x + 1) / 2", "x // 5 % 3"],
+        "(x > 3) & ~(x >= 9) | (x == 0) ^ (x != 1)",
+        *["x[:, :, :3] @ x", "x * x.shape[-1] + 7 // 2 + 1e-1 * 0x10 + 1_0"],
+        *["x[1]", "x[-1, -1, -1]", "x[:, 1:9:2, None]", "x[..., ::-1]", "x[None, ..., None]", "x[:, 2:0:-1]"],
+        *[
+            "x[:, 5:]",
+            "x[:, -9::-1]",
+            "x[..., 3::-9]",
+            "x[0][1:][::2]",
+            "x[:]",
+            "x[1, ..., 1 + 1,]",
+            "x[:, ::]",
+        ],
+    ],
+)
+def test_a_formula_means_what_it_does_in_numpy(expression):
+    wanted = eval(expression, {"x": CUBE})
+    spec = with_operators(f"y = {expression}", x=CUBE.tolist())
+    assert load(spec).graph.tensors["y"].shape == wanted.shape
+    np.testing.assert_allclose(np.reshape(values(spec)["y"], wanted.shape), wanted, rtol=1e-6)
+
+
+def test_bit_operators_are_bitwise_on_integers():
+    spec = with_operators("i = cast(x, to=i32)", "y = ~i & 6 | 8 ^ 1")
+    assert values(spec)["y"] == [~i & 6 | 8 ^ 1 for i in (1, 2, 3)]
+
+
+def test_functions_of_numbers_are_folded():
+    spec = with_operators("y = softmax(x / sqrt(4), beta=1 / sqrt($d))", params={"d": 16})
+    divide, softmax = load(spec).graph.operations
+    assert (divide.inputs[1].value, softmax.operator.beta) == (2, 0.25)
+
+
+def test_any_word_or_quoted_text_names_a_tensor():
+    spec = with_operators('"a.0" = x + 1', "lambda = 'a.0' * 2", "f16 = lambda", "y = cast(f16, to=f16)")
+    assert values(spec) == {"y": [4, 6, 8]}
+
+
+def test_text_among_a_mappings_inputs_is_a_tensor_first_and_else_a_number():
+    spec = with_operators(
+        {"op": "add", "inputs": ["x", "2 * 5"], "output": "7"},
+        {"op": "add", "inputs": ["7", 7], "output": "t"},
+        {"op": "maximum", "inputs": ["t", "-inf"], "output": "y"},
+    )
+    assert values(spec) == {"y": [18, 19, 20]}
+
+
+def test_entries_come_in_any_order_even_when_they_read_shapes():
+    spec = with_operators(
+        "y = reshape(b, shape=[1] + a.shape)", "b = a * c", "a, c = split(x, parts=2)", x=[1, 2, 3, 4]
+    )
+    assert values(spec) == {"y": [[3, 8]]}
+
+
+def test_operation_names_are_readable_and_unique():
+    spec = with_operators("t = exp(relu(x) + relu(-x), name=y)", "y = t")
+    names = [operation.name for operation in load(spec).graph.operations]
+    assert names == ["t/relu.1", "t/neg.1", "t/relu.2", "t/add.1", "y", "y#2"]
+
+
+def test_materialize_keeps_a_tensor_auxiliary_and_keep_returns_it():
+    spec = with_operators("t = x + 1", "y = t * t", tensors={"t": {"materialize": True}})
+    assert (load(spec).graph.outputs, load(spec).graph.materialized) == (("y",), {"t"})
+    assert values(spec, keep=["t"]) == {"y": [4, 9, 16], "t": [2, 3, 4]}
+    assert "is an input" in refusal(spec, keep=["x"]).cause
+
+
+def test_special_numbers():
+    assert values(with_operators("y = where(x > 1, inf, -inf)"))["y"] == [-math.inf, math.inf, math.inf]
+
+
+@pytest.mark.parametrize(
+    ("formula", "cause"),
+    [
+        ("y = 1 < x < 3", "cannot be chained"),
+        ("y = x and x", "use &"),
+        ("y = conv.weight", "in quotes"),
+        ("y = sum(axis=0, x)", "inputs must come before"),
+        ("y = sum(x, axis=0, axis=0)", "duplicate attribute"),
+        ("y = reshape(x, [3])", "attributes are given by name"),
+        ("y = sum(x, axis=x + 1)", "not a tensor"),
+        ("y = x[x]", "gather"),
+        ("y = x[3]", "index 3 is out of range"),
+        ("y = x[0, 0]", "too many indices"),
+        ("y = x[::0]", "step cannot be 0"),
+        ("y = x[0.5]", "whole number"),
+        ("y = x * x.shape[1]", "out of range"),
+        ("y = x * (1 / 0)", "division by zero"),
+        ("y = x * (-8) ** 0.5", "not defined"),
+        ("y = x * width", "the param is written $width"),
+        ("y = x * $widht", "did you mean 'width'?"),
+        ("y = y + x", "cycle"),
+        ("y, z = x", "gives 1 result"),
+        ("y = __import__('os')", "unknown operator"),
+        ("relu(x)", "name = expression"),
+    ],
+)
+def test_refusals(formula, cause):
+    assert cause in refusal(with_operators(formula, params={"width": 2})).cause
