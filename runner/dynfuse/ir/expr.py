@@ -338,11 +338,11 @@ def plain_load(root: Expr, any_fill: bool = False) -> Load | None:
         condition, root, fill = root.operands
         if not (isinstance(fill, Constant) and (any_fill or fill is constant(0, fill.dtype))):
             return None
-        conditions |= _conjuncts(condition)
-    return root if isinstance(root, Load) and conditions == _conjuncts(root.mask) else None
+        conditions |= conjuncts(condition)
+    return root if isinstance(root, Load) and conditions == conjuncts(root.mask) else None
 
 
-def _conjuncts(condition: Expr) -> set[Expr]:
+def conjuncts(condition: Expr) -> set[Expr]:
     def is_conjunction(term: Term) -> bool:
         return isinstance(term, Apply) and term.primitive is Primitive.AND
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, Load, plain_load
-from dynfuse.ir.index import Index, variable
+from dynfuse.ir.expr import Expr, Load, NonNegative, conjuncts, plain_load
+from dynfuse.ir.index import Index, Quotient, Variable, variable
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.storage import encode
-from dynfuse.kernels.emit.types import LANE
+from dynfuse.kernels.emit.types import LANE, component
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.lanes import ceil_div
 from dynfuse.kernels.operands import Operand, lanes_of
@@ -53,7 +53,7 @@ class Tile:
     def copyable_load(self, value: Expr) -> Load | None:
         """The load that a chunk is, if it can go from global to local memory as it is."""
         load = plain_load(value)
-        if load is None or load.tensor.dtype is not self.operand.dtype or LANE in load.mask.variables:
+        if load is None or load.tensor.dtype is not self.operand.dtype or not _keeps_a_prefix(load.mask):
             return None
         start = load.offset - variable(LANE, self.width)
         return load if load.offset.stride(LANE) == 1 and start.alignment % self.width == 0 else None
@@ -64,7 +64,12 @@ class Tile:
         block = Block(writer, self.width)
         if load := self.copyable_load(value):
             pointer = f"{writer.argument(load.tensor)} + {block.vector_start(load.offset)[0]}"
-            block.add(f"copy_async(shared, to, {pointer}, {block.value(load.mask)});")
+            mask = block.value(load.mask)
+            size = f"{mask} ? {CHUNK_BYTES} : 0"
+            if LANE in load.mask.variables:
+                lanes = " + ".join(component(mask, lane, self.width) for lane in range(self.width))
+                size = f"({lanes}) * -{dtype.itemsize}"
+            block.add(f"copy_async(shared, to, {pointer}, {size});")
         else:
             load = plain_load(value)
             is_stored_form = load and load.tensor.dtype is dtype and LANE in load.variables
@@ -76,6 +81,20 @@ class Tile:
             block.add(f"shared[to / 16] = as_uint4({bits});")
         indices = ["batch", "tile", "step", "row", "chunk"]
         writer.hook(f"{self.name}_chunk", indices, block.take(), extra="local uint4 *shared, uint to")
+
+
+def _keeps_a_prefix(mask: Expr) -> bool:
+    """Whether no lane is true after a false one. A copy can stop early and fill the rest with zeros."""
+    return all(
+        isinstance(test, NonNegative)
+        and all(
+            weight < 0 and isinstance(atom.operand.atom if isinstance(atom, Quotient) else atom, Variable)
+            for atom, weight in test.index.summands
+            if LANE in atom.variables
+        )
+        for test in conjuncts(mask)
+        if LANE in test.variables
+    )
 
 
 def ptx_type(dtype: DType) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, Shape
-from dynfuse.ir.expr import Expr, Tensor
+from dynfuse.ir.expr import Expr, Tensor, select, within
 from dynfuse.ir.index import Index, Indices, as_index, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ops.attributes import AnyCase, Positive, Positives
@@ -31,6 +31,10 @@ from dynfuse.ops.sliding import (
 
 #: With no more output channels per group than this, a matrix product's tiles would be nearly empty.
 _DIRECT_OUTPUT_LIMIT = 4
+#: Tensor cores are fed in aligned chunks of this many 16-bit elements.
+_CHUNK = 8
+#: Gathering fewer taps than this one by one is quicker than a kernel that pads the channels.
+_WORTH_STAGING = 1 << 22
 
 
 class Convolution(Spatial):
@@ -139,13 +143,19 @@ class Convolution(Spatial):
         """For each group, a matrix of pixels by taps, which is never stored, times one of outputs by taps."""
         batch, counts, outputs = self._split(self.infer(x, w).shape)
         pixels, taps, group_outputs = (batch, *counts), self._weight_sizes(w)[1:], outputs // self.groups
-        sums = build.contract(
-            (self.groups, math.prod(pixels), group_outputs),
-            math.prod(taps),
-            x.dtype,
-            lambda group, row, k: self._input_at(x, w, unflatten(row, pixels), group, unflatten(k, taps)),
-            lambda group, column, k: self._weight_at(w, group * group_outputs + column, unflatten(k, taps)),
-        )
+        is_ragged = x.dtype.is_half and self.groups == 1 and taps[-1] % _CHUNK != 0
+        if build.has_tensor_cores and is_ragged and math.prod(pixels + taps) >= _WORTH_STAGING:
+            sums = self._staged_product(build, x, w, pixels)
+        else:
+            sums = build.contract(
+                (self.groups, math.prod(pixels), group_outputs),
+                math.prod(taps),
+                x.dtype,
+                lambda group, row, k: self._input_at(x, w, unflatten(row, pixels), group, unflatten(k, taps)),
+                lambda group, column, k: self._weight_at(
+                    w, group * group_outputs + column, unflatten(k, taps)
+                ),
+            )
 
         def total(at: Indices) -> Expr:
             image, position, output = self._split(at)
@@ -154,6 +164,45 @@ class Convolution(Spatial):
             )
 
         return total
+
+    def _staged_product(self, build: NodeBuilder, x: Tensor, w: Tensor, pixels: Shape) -> Tensor:
+        """Pad the input first, so that its taps are whole chunks: a pixel each, or two of a photo's."""
+        outputs, *kernel, channels = self._weight_sizes(w)
+        slides = self._window(self._split(x.shape)[1], tuple(kernel))
+        in_pairs = 2 * channels <= _CHUNK and slides[-1].stride % 2 == 0 and slides[-1].dilation == 1
+        extra_taps = kernel[-1] % 2 if in_pairs else 0
+        padded_channels = _CHUNK // 2 if in_pairs else channels + -channels % _CHUNK
+        taps = (*kernel[:-1], kernel[-1] + extra_taps, padded_channels)
+        extents = [
+            (slide.count - 1) * slide.stride + (size - 1) * slide.dilation + 1
+            for slide, size in zip(slides, taps, strict=False)
+        ]
+
+        def padded(at: Indices) -> Expr:
+            spatial = [index - slide.before for index, slide in zip(at[1:], slides, strict=False)]
+            return x.padded_at(self._join(at[0], spatial, at[-1]), 0)
+
+        staged = build.map((pixels[0], *extents, padded_channels), x.dtype, padded)
+        build.staged.add(staged)
+
+        def input_at(_: Index, row: Index, k: Index) -> Expr:
+            (image, *position), tap = unflatten(row, pixels), unflatten(k, taps)
+            spatial = sources(slides, position, tap[:-1])
+            at = [
+                image,
+                *(index + slide.before for index, slide in zip(spatial, slides, strict=True)),
+                tap[-1],
+            ]
+            # An extra tap's weight is 0, but that would not hide an infinite pixel.
+            is_real = within(tap[:-1], tuple(kernel))
+            return select(is_real, staged.at(at, is_real), 0)
+
+        def weight_at(_: Index, column: Index, k: Index) -> Expr:
+            return w.padded_at(
+                rearranged((column, *unflatten(k, taps)), self._inputs_last, self._weight_layout), 0
+            )
+
+        return build.contract((1, math.prod(pixels), outputs), math.prod(taps), x.dtype, input_at, weight_at)
 
 
 class Conv2d(Convolution):

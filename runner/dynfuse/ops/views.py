@@ -23,6 +23,9 @@ Bounds = Annotated[
     tuple[Integer | None, ...], BeforeValidator(listed, json_schema_input_type=int | list[int | None])
 ]
 
+#: A kernel's arguments are limited, so more parts than this are joined in rounds.
+_MOST_JOINED = 16
+
 
 class Reshape(Operator):
     """The same elements, in row-major order, in another `shape`. One of its sizes may be -1, for the rest."""
@@ -114,6 +117,9 @@ class Concat(Operator):
     def lower(self, build: NodeBuilder, *parts: Tensor) -> Tensor:
         result = self.infer(*parts)
         axis = resolve_axis(self.axis, result.shape)
+        while len(parts) > _MOST_JOINED:
+            runs = range(0, len(parts), _MOST_JOINED)
+            parts = tuple(self.lower(build, *parts[start : start + _MOST_JOINED]) for start in runs)
         starts = accumulate((part.shape[axis] for part in parts), initial=0)
         placed = [(part, start) for part, start in zip(parts, starts, strict=False) if part.size]
 

@@ -45,16 +45,17 @@ INLINE bool is_last_to_arrive(volatile global int *counter, int count, local int
 
 {% macro copies(cached, is_hopper) %}
 {% if target.emulated %}
-INLINE void copy_async(local uint4 *shared, uint to, global const void *from, bool is_inside) {
-  shared[to / 16] = is_inside ? *(global const uint4 *)from : (uint4)0;
+INLINE void copy_async(local uint4 *shared, uint to, global const void *from, int size) {
+  for (int each = 0; each < 8; each++)
+    ((local ushort *)shared)[to / 2 + each] = 2 * each < size ? ((global const ushort *)from)[each] : 0;
 }
 #define COMMIT_COPIES
 #define AWAIT_COPIES(pending) barrier(CLK_LOCAL_MEM_FENCE)
 {% else %}
-// 16 bytes, or 16 zeros, from global to local memory, without passing through registers.
-INLINE void copy_async(local uint4 *shared, uint to, global const void *from, bool is_inside) {
+// `size` bytes, and zeros up to 16, from global to local memory, without passing through registers.
+INLINE void copy_async(local uint4 *shared, uint to, global const void *from, int size) {
   asm volatile("cp.async.{{ "ca" if cached else "cg" }}.shared.global [%0], [%1], 16, %2;"
-               :: "r"((uint)(size_t)shared + to), "l"(from), "r"(is_inside ? 16 : 0));
+               :: "r"((uint)(size_t)shared + to), "l"(from), "r"(size));
 }
 #define COMMIT_COPIES asm volatile("cp.async.commit_group;")
 // Wait for the whole work-group's copies, but for its last `pending` commits.

@@ -1,0 +1,82 @@
+"""A few kernels of each family, on shapes that reach its edges: ragged tiles, odd sizes, long sums."""
+
+from tests.support.kernels import spec_of
+
+#: By name: tensor declarations, then formulas.
+CASES = {
+    "map-tail": ("a: f32[67, 131]; b: f16[131]", "y = floor(a * 4) + cast(b, to=f32)"),
+    "map-transposed": ("a: f16[3, 45, 70]; b: f16[3, 70, 45]", "y = transpose(a, perm=[0, 2, 1]) + b"),
+    "row-short": ("x: f16[300, 77]", "y = softmax(x * 0.5)"),
+    "row-kept": ("x: bf16[70, 1280]; const g: bf16[1280]", "y = layer_norm(x + x, g)"),
+    "row-streamed": ("x: f32[9, 9001]", "y = softmax(x, log=true)"),
+    "row-split": ("x: f32[2, 70000]", "y = softmax(x)"),
+    "row-split-sum": ("x: f32[131075]", "y = max(x) + sum(x * x)"),
+    "row-integers": ("x: i64[5, 3000]", "y = sum(x, axis=1) + argmax(x, axis=1)"),
+    "column": ("x: f16[3, 130, 24]", "y = x - mean(x, axis=1, keepdims=true)"),
+    "column-split": ("x: f32[20000, 12]", "y = max(x, axis=0)"),
+    "column-flags": ("x: bool[3, 37, 8]", "y = max(x, axis=1) & ~min(x, axis=1)"),
+    "depthwise": (
+        "x: f16[2, 13, 11, 24]; const w: f16[24, 3, 3, 1]; const b: f16[24]",
+        "y = clamp(conv2d(x, w, b, padding=1, groups=24), min=0, max=6)",
+    ),
+    "pool": ("x: f32[2, 15, 15, 20]", "y = max_pool2d(x, kernel=3, stride=2, padding=1)"),
+    "direct": ("x: f32[1, 9, 9, 40]; const w: f32[6, 3, 3, 40]", "y = conv2d(x, w, method=direct)"),
+    "matmul": ("a: f16[150, 200]; b: f16[136, 200]", "y = matmul(a, b, transpose_b=true)"),
+    "matmul-transposed": ("a: bf16[2, 72, 64]; b: bf16[2, 72, 128]", "y = matmul(a, b, transpose_a=true)"),
+    "matmul-odd": ("a: f16[37, 45]; b: f16[45, 51]", "y = relu(a) @ b"),
+    "matmul-deep": ("a: f16[8, 1100]; const w: f16[40, 1100]; r: f16[8, 40]", "y = linear(a, w) + r"),
+    "matmul-shallow": ("a: f16[2100, 16]; const w: f16[96, 16]", "y = linear(a, w)"),
+    "matmul-f32": ("a: f32[2, 70, 600]; b: f32[600, 36]", "y = a @ b"),
+    "matmul-tf32": ("a: f32[70, 100]; b: f32[100, 66]", "y = a @ b"),
+    "matmul-integers": ("a: i8[20, 600]; b: i8[600, 9]", "y = a @ b"),
+    "matrix-vector": ("a: f32[2, 300]; const w: f32[300, 50]", "y = relu(a @ w)"),
+    "convolution": (
+        "x: f16[2, 9, 9, 16]; const w: f16[40, 3, 3, 16]; r: f16[2, 5, 5, 40]",
+        "y = relu(conv2d(x, w, stride=2, padding=1) + r)",
+    ),
+    "convolution-nchw": (
+        "x: f16[1, 6, 9, 10]; const w: f16[12, 3, 3, 3]",
+        "y = conv2d(x, w, padding=1, groups=2, layout=nchw)",
+    ),
+    "attention": (
+        "q: f16[1, 2, 70, 64]; k: f16[1, 1, 150, 64]; v: f16[1, 1, 150, 64]",
+        "y = attention(q, k, v)",
+    ),
+    "attention-causal": (
+        "q: bf16[1, 1, 70, 128]; k: bf16[1, 1, 40, 128]; v: bf16[1, 1, 40, 128]",
+        "y = attention(q, k, v, causal=end)",
+    ),
+    "attention-masked": (
+        "q: f16[2, 1, 33, 20]; k: f16[2, 1, 47, 20]; v: f16[2, 1, 47, 10]; m: bool[2, 1, 1, 47]",
+        "y = attention(q, k, v, m)",
+    ),
+    "attention-f32": (
+        "q: f32[1, 1, 40, 256]; k: f32[1, 1, 40, 256]; v: f32[1, 1, 40, 256]",
+        "y = attention(q, k, v)",
+    ),
+}
+
+#: Too slow for twins or a checker. They fill a GPU several times over, which is what exposes a missing wait.
+LARGE_CASES = {
+    "matmul-large": ("a: f16[5000, 520]; b: f16[2600, 520]", "y = matmul(a, b, transpose_b=true)"),
+    "matmul-large-transposed": (
+        "a: f16[1024, 2048]; b: f16[1024, 2304]",
+        "y = matmul(a, b, transpose_a=true)",
+    ),
+    "matmul-large-deep": ("a: f16[49, 4608]; const w: f16[512, 4608]", "y = gelu(linear(a, w))"),
+    "stem": ("x: f16[4, 224, 224, 3]; const w: f16[64, 7, 7, 3]", "y = conv2d(x, w, stride=2, padding=3)"),
+    "attention-large": (
+        "q: f16[2, 8, 1000, 64]; k: f16[2, 4, 1000, 64]; v: f16[2, 4, 1000, 64]",
+        "y = attention(q, k, v, causal=true)",
+    ),
+    "row-large": ("x: f32[4, 3000000]", "y = x - mean(x, axis=1, keepdims=true)"),
+}
+
+
+def family_case(name):
+    """The spec, and the relative tolerance that its narrowest type has by default."""
+    declarations, *formulas = (CASES | LARGE_CASES)[name]
+    tf32 = name.endswith("tf32")
+    is_exact = name == "map-tail" or not (tf32 or "f16" in declarations)
+    rtol = 1e-4 if is_exact else 5e-2 if "bf16" in declarations else 1e-2
+    return spec_of(declarations, *formulas, options={"tf32": tf32}), rtol
