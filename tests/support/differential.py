@@ -1,0 +1,134 @@
+"""Compares a random graph's fused and unfused results with the reference. Run it as a module for many."""
+
+import argparse
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import numpy as np
+
+from dynfuse import reference
+from dynfuse.kernels.emit import writer
+from dynfuse.plan import Planner
+from dynfuse.plan.model import Choice
+from dynfuse.runtime import ConstantStore, Workload, open_device
+from dynfuse.target import TargetName
+from tests.support.random_graphs import RandomGraph
+
+
+def wide_indices():
+    """A context in which every kernel is written with 64-bit indices."""
+    return mock.patch.object(writer, "_LARGEST_NARROW_INDEX", 0)
+
+
+def random_plan(draw, target, fuse):
+    """With a random candidate for each kernel, for a device of a random size."""
+    target = replace(target, compute_units=draw.pick([target.compute_units, 1, 8, 132]))
+
+    def plan():
+        planner = Planner(draw.graph, target, fuse)
+        kernels = planner.plan().kernels
+        return planner.plan({each.key: Choice(draw.pick(each.candidates), "test") for each in kernels})
+
+    return wide_indices()(plan)() if draw.chance(0.1) else plan()
+
+
+def _with_suffix(source, suffix):
+    """On every macro, function and type that a program defines, outside its strings."""
+    definitions = re.findall(r"^(?:#define |\w[^(\n]* (?=\w+\())(\w+)|^(?:typedef|}).* (\w+);$", source, re.M)
+    defined = {"".join(groups) for groups in definitions}
+    return re.sub(r'"[^"\n]*"|\w+', lambda word: word[0] + suffix * (word[0] in defined), source)
+
+
+def in_one_program(plans):
+    """Most of a small build is a fixed cost, so the kernels get names of their own and are built together."""
+    sources = dict.fromkeys(kernel.source for plan in plans for kernel in plan.kernels)
+    suffixes = {source: f"_{number}" for number, source in enumerate(sources)}
+    joined = "".join(map(_with_suffix, suffixes, suffixes.values()))
+
+    def moved(kernel):
+        launches = [replace(each, entry=each.entry + suffixes[kernel.source]) for each in kernel.launches]
+        return replace(kernel, source=joined, launches=tuple(launches))
+
+    return [replace(plan, kernels=tuple(map(moved, plan.kernels))) for plan in plans]
+
+
+def check_graph(seed, device, target):
+    draw = RandomGraph(seed)
+    wanted = reference.evaluate(draw.graph, draw.arrays)
+    tolerances = {name: draw.values[name].tolerance(draw.noise) for name in wanted}
+    notes = [f"seed {seed}, target {target}", str(draw)]
+    try:
+        plans = [random_plan(draw, device.target(TargetName(target)), fuse) for fuse in (True, False)]
+        for title, plan in zip(("fused", "unfused"), in_one_program(plans), strict=True):
+            notes[2:] = [f"{title}:", *(f"  {each.results}: {each.schedule}" for each in plan.kernels)]
+            workload = Workload(device, plan, ConstantStore(device, draw.arrays.__getitem__))
+            binding = workload.bind({name: draw.arrays[name] for name in draw.graph.inputs})
+            for _ in range(2):  # The second run meets the first one's counters and scratch memory.
+                binding.launch()
+            for name, got in binding.outputs().items():
+                _compare(name, got, wanted[name], tolerances[name])
+    except Exception as failure:
+        failure.add_note("\n".join(notes))
+        raise
+
+
+def _compare(name, got, wanted, tolerance):
+    assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), name
+    if wanted.dtype.kind in "iub":
+        wrong = got != wanted
+    else:
+        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            wrong = ~((got == wanted) | (abs(got - wanted) <= tolerance) | (np.isnan(got) & np.isnan(wanted)))
+    if wrong.any():
+        at = tuple(np.argwhere(wrong)[0].tolist())
+        allowed = np.broadcast_to(tolerance, wrong.shape)[at]
+        raise AssertionError(
+            f"{wrong.sum()} of {wrong.size} elements of {name} are wrong; "
+            f"at {at} is {got[at]}, and not {wanted[at]} within {allowed}"
+        )
+
+
+def _failure(device, targets, seed):
+    try:
+        check_graph(seed, open_device(device), targets[seed % len(targets)])
+    except Exception:
+        return traceback.format_exc(limit=-3)
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("count", type=int, help="the number of graphs")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--targets", default="cpu,portable,mma", help="the graphs take turns among these")
+    parser.add_argument("--processes", type=int, default=1)
+    options = parser.parse_args()
+    check = partial(_failure, options.device, options.targets.split(","))
+    seeds, failed = range(options.first, options.first + options.count), []
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.update(DYNFUSE_CACHE_DIR=cache, DYNFUSE_POISON="1", OPENBLAS_NUM_THREADS="1")
+        # Intel's runtime would spend half of each build on packing work-items together.
+        os.environ.setdefault("CL_CONFIG_USE_VECTORIZER", "False")
+        # Unlike a Pool, an executor reports a worker that a stray access has killed.
+        with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
+            for done, (seed, failure) in enumerate(zip(seeds, pool.map(check, seeds), strict=True), 1):
+                if failure:
+                    failed.append(seed)
+                    print(failure, flush=True)
+                if done % 50 == 0 or done == len(seeds):
+                    print(f"{done} graphs, {len(failed)} failed: {failed}", flush=True)
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

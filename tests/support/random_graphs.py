@@ -1,0 +1,140 @@
+"""Random graphs over the operator registry. A seed always gives the same graph and the same data."""
+
+import contextlib
+import math
+import random
+
+import numpy as np
+
+from dynfuse.errors import SpecError
+from dynfuse.graph import Stage
+from dynfuse.ir.dtypes import DType
+from dynfuse.ops import as_tuple
+from tests.support.graphs import Sketch
+from tests.support.random_moves import MOVES
+from tests.support.uncertainty import UnpredictableError, Value, results_of
+
+_SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 8, 12, 13, 16, 16, 17, 24, 31, 32, 33, 48, 64]
+#: Long enough for several tiles, or for a row that is streamed or split.
+_LONG_SIZES = [67, 72, 96, 128, 130, 257, 520, 600, 1031, 2048, 4100, 9001, 40000]
+_DTYPES = [*DType, *[DType.F32] * 7, *[DType.F16] * 6, DType.BF16]
+_MOST_ELEMENTS = 100_000
+
+
+class RandomGraph:
+    """Grows by the moves in `random_moves`. A move that the operator refuses leaves at most dead code."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.noise = np.random.default_rng(seed)
+        self.values = {}
+        self._sketch = Sketch()
+        self._computed = []
+        self._has_specials = self.chance(0.25)
+        self._has_empty_axes = self.chance(0.06)
+        self._latest = self.fresh(self.any_shape(), self.any_dtype(), constant=self.chance(0.05))
+        length = self.random.choice([2, 3, 4, 5, 6, 8, 11])
+        while len(self._computed) < length:
+            (move,) = self.random.choices(list(MOVES), list(MOVES.values()))
+            with contextlib.suppress(SpecError, UnpredictableError):
+                move(self, self._latest if self.chance(0.7) else self.pick(self.values))
+        self.arrays = self._sketch.arrays
+        read = {name for each in self._sketch.graph().operations_for(self._computed) for name in each.reads}
+        outputs = [name for name in self._computed if name not in read or self.chance(0.12)]
+        materialized = [name for name in self._computed if name not in outputs and self.chance(0.05)]
+        self.graph = self._sketch.graph(*outputs, materialized=materialized)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def pick(self, choices):
+        return self.random.choice(list(choices))
+
+    def shape(self, name):
+        return self.values[name].array.shape
+
+    def dtype(self, name):
+        return self.values[name].dtype
+
+    def any_dtype(self):
+        return self.pick(_DTYPES)
+
+    def any_size(self):
+        return 0 if self._has_empty_axes and self.chance(0.2) else self.pick(_SIZES)
+
+    def any_shape(self):
+        while True:
+            shape = [self.any_size() for _ in range(self.pick([0, 1, 1, *[2, 2, 3, 3, 4, 4, 4] * 2, 5]))]
+            if shape and self.chance(0.3):
+                shape[self.random.randrange(len(shape))] = self.pick(_LONG_SIZES)
+            if math.prod(shape) <= _MOST_ELEMENTS:
+                return tuple(shape)
+
+    def fresh(self, shape, dtype, constant=None, low=None, high=None):
+        """A new input or constant. Most floats are multiples of 1/4, whose sums and products are exact."""
+        if math.prod(shape) > _MOST_ELEMENTS:
+            raise UnpredictableError
+        if low is not None:
+            array = self.noise.integers(low, high, shape)
+        elif not dtype.is_float:
+            limit = 4 if self.chance(0.6) else math.inf
+            low, high = int(max(dtype.lowest, -limit)), int(min(dtype.highest, limit))
+            array = self.noise.integers(low, high, shape, dtype.numpy, endpoint=True)
+        else:
+            array = self.noise.standard_normal(shape)
+            array = np.array(np.round(array * 4) / 4 if self.chance(0.75) else array)
+            for _ in range(3 if self._has_specials and array.size and self.chance(0.6) else 0):
+                array.flat[self.random.randrange(array.size)] = self.pick([np.nan, np.inf, -np.inf])
+        array = np.asarray(array).astype(dtype.numpy)
+        name = self._sketch.input(array, self.chance(0.3) if constant is None else constant)
+        self.values[name] = Value.of(array, dtype)
+        return name
+
+    def operand(self, shape, dtype, constant=None):
+        """A tensor of this shape and dtype. Using one again is what makes diamonds."""
+        known = [
+            name for name in self.values if (self.shape(name), self.dtype(name)) == (tuple(shape), dtype)
+        ]
+        return self.pick(known) if known and self.chance(0.6) else self.fresh(shape, dtype, constant)
+
+    def op(self, operator, *inputs, results=1, **attributes):
+        stage = Stage.RUN if self.chance(0.03) else None
+        try:
+            outputs = self._sketch.op(operator, *inputs, results=results, stage=stage, **attributes)
+        except ValueError as refusal:  # Of an attribute, by pydantic.
+            raise SpecError(str(refusal)) from None
+        graph = self._sketch.graph()
+        operation = graph.operations[-1]
+        tensors = [graph.tensors[name] for name in operation.outputs]
+        if any(tensor.size > 2 * _MOST_ELEMENTS for tensor in tensors):
+            raise UnpredictableError
+        operands = [
+            self.values[each]
+            if isinstance(each, str)
+            else Value.of(np.array(each.value, each.dtype.computed.numpy), each.dtype)
+            for each in operation.inputs
+        ]
+        values = results_of(operation.operator, operands, [tensor.dtype for tensor in tensors], self.noise)
+        self.values.update(zip(operation.outputs, values, strict=True))
+        self._computed += [name for name in as_tuple(outputs) if results == 1 or self.chance(0.8)]
+        self._latest = self.pick(operation.outputs)
+        return outputs
+
+    def __str__(self):
+        graph = self.graph
+
+        def described(name):
+            return f"{name}: {graph.tensors[name].dtype}{list(graph.tensors[name].shape)}"
+
+        operations = graph.operations_for(graph.outputs)
+        read = {name for operation in operations for name in operation.reads}
+        lines = [described(name) for name in graph.inputs if name in read]
+        lines += [f"const {described(name)}" for name in graph.constants if name in read]
+        for each in operations:
+            arguments = [name if isinstance(name, str) else repr(name.value) for name in each.inputs]
+            arguments += [
+                f"{key}={value}" for key, value in each.operator.model_dump(exclude_unset=True).items()
+            ]
+            call = f"{each.operator.name}({', '.join(arguments)})"
+            lines.append(f"{', '.join(map(described, each.outputs))} = {call}  # {each.stage}")
+        return "\n".join([*lines, f"outputs {graph.outputs}, materialized {sorted(graph.materialized)}"])

@@ -1,0 +1,311 @@
+"""The ways that a random graph grows. Each move adds operators that read the tensor `x`."""
+
+import math
+
+import numpy as np
+
+from dynfuse.ir.dtypes import DType
+from dynfuse.ops import OPERATORS
+from dynfuse.ops.elementwise import Elementwise
+from tests.support.uncertainty import UnpredictableError
+
+#: Each move, and how often it is tried.
+MOVES = {}
+
+
+def move(weight):
+    def register(function):
+        MOVES[function] = weight
+        return function
+
+    return register
+
+
+def need(condition):
+    if not condition:
+        raise UnpredictableError
+
+
+def any_axis(draw, x):
+    rank = len(draw.shape(x))
+    need(rank)
+    return draw.random.randrange(-rank, rank)
+
+
+def with_size(shape, axis, size):
+    return tuple(size if position == axis % len(shape) else own for position, own in enumerate(shape))
+
+
+def partner(draw, x, dtype):
+    """A number, or a tensor that broadcasts against `x`, on either side."""
+    shape = draw.shape(x)
+    if draw.chance(0.15):
+        return draw.pick(
+            [0.5, 2, -1, 3, 0.1] if dtype.is_float else [True] if dtype is DType.BOOL else [0, 2, 3]
+        )
+    known = [
+        name
+        for name in draw.values
+        if draw.dtype(name) is dtype
+        and all(
+            1 in pair or pair[0] == pair[1] for pair in zip(shape[::-1], draw.shape(name)[::-1], strict=False)
+        )
+    ]
+    if known and draw.chance(0.55):
+        return draw.pick(known)
+    if draw.chance(0.5):
+        shape = [draw.any_size() if size == 1 else draw.pick([1, size]) for size in shape]
+        shape = shape[draw.random.randrange(len(shape) + 1) // 2 :]
+    return draw.operand(shape, dtype)
+
+
+@move(14)
+def arithmetic(draw, x):
+    operands = [x, partner(draw, x, draw.dtype(x))]
+    return draw.op(draw.pick(["add", "add", "sub", "mul", "maximum"]), *draw.random.sample(operands, 2))
+
+
+@move(20)
+def elementwise(draw, x):
+    dtype = draw.dtype(x)
+    fitting = [
+        each for each in OPERATORS.values() if issubclass(each, Elementwise) and dtype in each.accepts.members
+    ]
+    operator = draw.pick(fitting)
+    own = [
+        sorted(operator.independent[role].members)[0] if role in operator.independent else dtype
+        for role in operator.operands
+    ]
+    operands = [partner(draw, x, each) for each in own]
+    operands[draw.pick(position for position, each in enumerate(own) if each is dtype)] = x
+    variants = {"clamp": [{"min": 0, "max": 2}, {"max": 1}], "gelu": [{}, {"approximate": "tanh"}]}
+    draw.op(operator.name, *operands, **draw.pick(variants.get(operator.name, [{}])))
+
+
+@move(4)
+def cast(draw, x):
+    to = draw.any_dtype()
+    wraps = to.is_integer and draw.dtype(x).is_integer and draw.chance(0.5)
+    draw.op("cast", x, to=to.value, **({"overflow": "wrap"} if wraps else {}))
+
+
+@move(2)
+def choose(draw, x):
+    condition = draw.op(draw.pick(["lt", "ge", "eq"]), x, partner(draw, x, draw.dtype(x)))
+    draw.op("where", condition, x, partner(draw, x, draw.dtype(x)))
+
+
+@move(1)
+def count(draw, x):
+    need(draw.shape(x))
+    draw.op("add", x, draw.op("arange", stop=draw.shape(x)[-1], dtype=draw.dtype(x).value))
+
+
+@move(7)
+def reshape(draw, x):
+    factors = []
+    for size in draw.shape(x):
+        divisor = draw.pick([each for each in range(1, min(size, 64) + 1) if size % each == 0] or [1])
+        factors += [divisor, size // divisor]
+    if draw.chance(0.3):
+        draw.random.shuffle(factors)
+    cuts = sorted(draw.random.randrange(len(factors) + 1) for _ in range(draw.pick([0, 1, 1, 2, 2, 3, 3])))
+    bounds = zip([0, *cuts], [*cuts, None], strict=True)
+    draw.op("reshape", x, shape=[math.prod(factors[start:end]) for start, end in bounds])
+
+
+@move(7)
+def transpose(draw, x):
+    rank = len(draw.shape(x))
+    draw.op("transpose", x, perm=draw.random.sample(range(rank), rank))
+
+
+@move(2)
+def broadcast(draw, x):
+    shape = [draw.any_size() if size == 1 else size for size in draw.shape(x)]
+    draw.op("broadcast", x, shape=[*[draw.pick([1, 2, 3, 8])] * draw.pick([0, 1]), *shape])
+
+
+@move(5)
+def cut(draw, x):
+    axis = any_axis(draw, x)
+    size, step = draw.shape(x)[axis], draw.pick([1, 1, 1, 2, 3, -1, -1, -2])
+    bounds = [draw.pick([None, None, 1, size // 3]), draw.pick([None, None, -1, size // 2 + 1])]
+    start, end = bounds if step > 0 else bounds[::-1]
+    draw.op("slice", x, starts=[start], ends=[end], axes=[axis], steps=[step])
+
+
+@move(2)
+def split(draw, x):
+    axis = any_axis(draw, x)
+    size = draw.shape(x)[axis]
+    first = draw.pick([size // 2, size // 2, draw.random.randint(0, size)])
+    halves = draw.op("split", x, sizes=[first, size - first], axis=axis, results=2)
+    if draw.chance(0.5):
+        draw.op("mul", *halves)
+
+
+@move(4)
+def pad(draw, x):
+    pads = [draw.pick([[0, 0], [0, 0], [1, 1], [0, 3], [2, 0], [8, 8]]) for _ in draw.shape(x)]
+    mode = draw.pick(["constant", "constant", "edge", "reflect"])
+    draw.op("pad", x, pads=pads, mode=mode, value=draw.pick([0, 0, 1]))
+
+
+@move(4)
+def concat(draw, x):
+    axis, shape = any_axis(draw, x), draw.shape(x)
+    sizes = [draw.pick([shape[axis], draw.any_size()]) for _ in range(draw.pick([1, 1, 2, 3]))]
+    parts = [x, *(draw.operand(with_size(shape, axis, size), draw.dtype(x)) for size in sizes)]
+    draw.op("concat", *draw.random.sample(parts, len(parts)), axis=axis)
+
+
+@move(3)
+def gather(draw, x):
+    if draw.dtype(x).is_integer and draw.chance(0.5):
+        draw.op("gather", draw.fresh((7, draw.any_size()), draw.any_dtype()), draw.op("mod", x, 7))
+        return
+    axis = any_axis(draw, x)
+    limit = min(draw.shape(x)[axis], 127)
+    need(limit)
+    shape = [draw.any_size() for _ in range(draw.pick([0, 1, 1, 2]))]
+    indices = draw.fresh(shape, draw.pick([DType.I8, DType.I32, DType.I64]), low=-limit, high=limit)
+    draw.op("gather", x, indices, axis=axis)
+
+
+@move(2)
+def stencil(draw, x):
+    axis = any_axis(draw, x)
+    ends = [(1, None), (None, -1)]
+    draw.op("sub", *(draw.op("slice", x, starts=[start], ends=[end], axes=[axis]) for start, end in ends))
+
+
+@move(13)
+def reduce(draw, x):
+    shape, name = draw.shape(x), draw.pick(["sum", "sum", "mean", "prod", "max", "min", "argmax", "argmin"])
+    axis = any_axis(draw, x) if draw.chance(0.9) else None
+    if not name.startswith("arg") and draw.chance(0.3):
+        axis = draw.random.sample(range(len(shape)), draw.random.randint(0, len(shape)))
+    if name == "prod" and draw.dtype(x).is_float:
+        # A long product overflows or not, depending on its order.
+        need(isinstance(axis, int) and shape[axis] <= 8)
+    reduced = draw.op(name, x, axis=axis, keepdims=draw.chance(0.6))
+    if draw.chance(0.4):
+        draw.op(draw.pick(["sub", "mul"]), x, reduced)
+
+
+@move(6)
+def normalize(draw, x):
+    axis, dtype = any_axis(draw, x), draw.dtype(x)
+    name = draw.pick(["softmax", "softmax", "layer_norm", "rms_norm"])
+    if name == "softmax":
+        draw.op(name, x, axis=axis, log=draw.chance(0.3), beta=draw.pick([1, 1, 0.5, -2]))
+    else:
+        count = draw.random.randrange(len(OPERATORS[name].operands))
+        draw.op(name, x, *(draw.operand(draw.shape(x)[axis:], dtype) for _ in range(count)), axis=axis)
+
+
+@move(1)
+def batch_norm(draw, x, axis=None):
+    axis = any_axis(draw, x) if axis is None else axis
+    shape, dtype = (draw.shape(x)[axis],), draw.dtype(x)
+    statistics = [draw.fresh(shape, dtype, True, low, 4) for low in (1, -3, -3, 1)]
+    draw.op("batch_norm", x, *statistics, axis=axis)
+
+
+@move(7)
+def matmul(draw, x):
+    shape, flips = draw.shape(x), [draw.chance(0.3), draw.chance(0.3)]
+    need(shape)
+    side = draw.pick([0, 1])
+    depth = shape[-1 if len(shape) == 1 or flips[side] == side else -2]
+    free = draw.pick([draw.any_size(), draw.any_size(), shape[-1], 72, 136])
+    batch = [draw.pick([size, size, 1]) for size in shape[:-2]] if draw.chance(0.5) else []
+    other = [*batch, *((free, depth) if flips[1 - side] != side else (depth, free))]
+    operands = [x, draw.operand([depth] if draw.chance(0.08) else other, draw.dtype(x))]
+    draw.op("matmul", *operands[:: 1 - 2 * side], transpose_a=flips[0], transpose_b=flips[1])
+
+
+@move(4)
+def linear(draw, x):
+    need(draw.shape(x))
+    dtype, width = draw.dtype(x), draw.pick([draw.any_size(), draw.shape(x)[-1]])
+    for _ in range(draw.pick([1, 1, 2, 3])):
+        bias = [draw.fresh((width,), dtype, True)] if draw.chance(0.5) else []
+        y = draw.op("linear", x, draw.fresh((width, draw.shape(x)[-1]), dtype, draw.chance(0.8)), *bias)
+    if draw.chance(0.2):
+        batch_norm(draw, y, -1)
+
+
+def sliding(draw):
+    return {
+        "stride": draw.pick([1, 1, 2, [2, 1]]),
+        "padding": draw.pick([0, 1, "same", "same", [0, 1, 1, 0]]),
+        "layout": draw.pick(["nhwc", "nchw"]),
+    }
+
+
+@move(20)
+def convolve(draw, x):
+    need(len(draw.shape(x)) == 4)
+    attributes, dtype = sliding(draw), draw.dtype(x)
+    axis = attributes["layout"].index("c")
+    channels = draw.shape(x)[axis]
+    groups = max(1, draw.pick([1, 1, 1, channels, math.gcd(channels, 2)]))
+    outputs = draw.pick([channels, groups * draw.pick([1, 2, 5, 8, 24])])
+    sizes = {"o": outputs, "i": channels // groups, "h": draw.pick([1, 2, 3, 3]), "w": draw.pick([1, 3, 3])}
+    order = draw.pick(["ohwi", "oihw", "hwio"])
+    weights = draw.fresh([sizes[letter] for letter in order], dtype, draw.chance(0.7))
+    bias = [draw.operand((outputs,), dtype, True)] if draw.chance(0.5) else []
+    attributes |= {"groups": groups, "weight_layout": order, "dilation": draw.pick([1, 1, 1, 2])}
+    y = draw.op(
+        "conv2d", x, weights, *bias, method=draw.pick(["auto", "auto", "direct", "gemm"]), **attributes
+    )
+    if draw.chance(0.2):
+        batch_norm(draw, y, axis)
+    elif draw.chance(0.4):
+        draw.op("add", x, y)
+
+
+@move(7)
+def pool(draw, x):
+    need(len(draw.shape(x)) == 4)
+    name, kernel = draw.pick(["max_pool2d", "avg_pool2d"]), draw.pick([2, 3, [1, 3]])
+    draw.op(name, x, kernel=kernel, ceil_mode=draw.chance(0.3), **sliding(draw))
+
+
+@move(4)
+def resize(draw, x):
+    need(len(draw.shape(x)) == 4)
+    mode = draw.pick(["nearest", "bilinear"])
+    need(mode == "nearest" or np.isfinite(draw.values[x].array).all())
+    coordinates = draw.pick(["half_pixel", "asymmetric", "align_corners"])
+    size = [draw.any_size(), draw.any_size()]
+    draw.op("resize", x, size=size, mode=mode, coordinates=coordinates, layout=draw.pick(["nhwc", "nchw"]))
+
+
+@move(10)
+def attend(draw, x):
+    need(len(draw.shape(x)) == 4)
+    (batch, heads, queries, depth), dtype = draw.shape(x), draw.dtype(x)
+    keys, is_whole = draw.pick([queries, draw.any_size(), 70]), draw.chance(0.6)
+    need(batch * heads * queries * keys <= 200_000)
+    shared = (batch, draw.pick([heads, 1]) if is_whole else heads, keys)
+    k, v = (draw.operand((*shared, size), dtype) for size in (depth, draw.pick([depth, draw.any_size()])))
+    # Whether a hidden infinity counts as 0 times infinity is left open.
+    need(dtype.is_float and all(np.isfinite(draw.values[name].array).all() for name in (x, k, v)))
+    if is_whole:
+        shape = [draw.pick([1, size]) for size in (batch, heads, queries)]
+        mask = [draw.operand((*shape, keys), draw.pick([DType.BOOL, dtype]))] if draw.chance(0.4) else []
+        draw.op("attention", x, k, v, *mask, causal=draw.pick([False, False, "start", "end"]))
+    else:
+        scores = draw.op("mul", draw.op("matmul", x, k, transpose_b=True), 0.25)
+        draw.op("matmul", draw.op("softmax", scores), v)
+
+
+@move(3)
+def any_operator(draw, x):
+    """Reaches operators that no other move knows, if they take one tensor and need at most an axis."""
+    operator = draw.pick(each for each in OPERATORS.values() if not issubclass(each, Elementwise))
+    need(operator.name not in ("prod", "arange"))
+    draw.op(operator.name, x, **({"axis": any_axis(draw, x)} if "axis" in operator.model_fields else {}))

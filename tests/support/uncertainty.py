@@ -1,0 +1,158 @@
+"""How far a correct kernel may stray from the reference, worked out for each element of each tensor.
+
+A tensor is exact if every legal way to compute it gives the same values. Otherwise it has shadows: copies
+that were computed with random errors, of the size of each rounding that may happen on the way. Their spread
+is the tolerance, so it is zero wherever it can be, and never a constant that a test could loosen.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dynfuse.ir.dtypes import DType
+from dynfuse.ops import as_tuple
+
+
+def names(text):
+    return frozenset(text.split())
+
+
+_VIEWS = names("reshape transpose broadcast concat split slice pad gather identity where cast")
+_CORRECTLY_ROUNDED = names("add sub mul div sqrt neg abs minimum maximum relu clamp max min max_pool2d")
+_STEPS = names("floor ceil round sign")
+_SUMS = names("sum matmul linear conv2d")
+#: These round or approximate at the precision of a storage type inside.
+_COARSE = names("attention batch_norm gelu")
+#: Only these may read a tensor that is not exact.
+_CONTINUOUS = (_VIEWS | _CORRECTLY_ROUNDED | _SUMS | _COARSE) | names(
+    "exp log rsqrt reciprocal sin cos tanh erf leaky_relu sigmoid silu softplus hard_swish "
+    "mean prod softmax layer_norm rms_norm avg_pool2d resize"
+)
+
+_SHADOWS = 8
+_ROUNDING = {DType.F16: 2**-12, DType.BF16: 2**-9, DType.F32: 2**-21, DType.F64: 2**-46}
+#: Well inside f16's range, so that no legal rounding overflows.
+_LARGEST = 2e4
+_SMALLEST = 1e-30
+
+
+class UnpredictableError(Exception):
+    """Correct kernels could give very different results, so there is nothing to compare."""
+
+
+@dataclass(frozen=True)
+class Value:
+    #: Floats are held in f64.
+    array: np.ndarray
+    dtype: DType
+    shadows: tuple = ()
+
+    @classmethod
+    def of(cls, array, dtype):
+        return cls(np.asarray(array, np.float64 if dtype.is_float else dtype.numpy), dtype)
+
+    def read(self, random):
+        """As each shadow of a reader sees it: with or without the rounding of its storage type."""
+        if not self.shadows or not self.dtype.is_half:
+            return self.shadows or (self.array,) * _SHADOWS
+        floor = 2**-14 if self.dtype is DType.F16 else 0
+        size = _ROUNDING[self.dtype] * (_finite(self.array) + floor * (self.array != 0))
+        return tuple(_shaken(shadow, size, random) for shadow in self.shadows)
+
+    def tolerance(self, random):
+        if not self.shadows:
+            return 0
+        with np.errstate(invalid="ignore"):
+            spread = np.max([_finite(shadow - self.array) for shadow in self.read(random)], axis=0)
+        return 6 * spread + 2 * _typical(spread) + 4 * _ROUNDING[self.dtype] * _finite(self.array)
+
+
+def results_of(operator, inputs, dtypes, random):
+    """The operator's results, as values of these dtypes."""
+    with np.errstate(all="ignore"):
+        arrays = _evaluated(operator, [each.array for each in inputs], dtypes)
+        if any(each.shadows for each in inputs):
+            if operator.name not in _CONTINUOUS or not all(dtype.is_float for dtype in dtypes):
+                raise UnpredictableError
+        elif not all(map(_same, arrays, _evaluated(operator, map(_with_zeros_negated, inputs), dtypes))):
+            raise UnpredictableError  # Sums and maxima leave the sign of a zero open.
+        floats = [array for array, dtype in zip(arrays, dtypes, strict=True) if dtype.is_float]
+        if any(_finite(array).max(initial=0) > _LARGEST for array in floats):
+            raise UnpredictableError
+        if not floats or _is_exact(operator, inputs, arrays, dtypes):
+            return list(map(Value, arrays, dtypes))
+        readings = zip(*(each.read(random) for each in inputs), strict=True) if inputs else [()] * _SHADOWS
+        shadows = zip(*(_evaluated(operator, reading, dtypes) for reading in readings), strict=True)
+        return [
+            _uncertain(array, dtype, own, _error(operator, inputs, array, dtype), random)
+            if dtype.is_float
+            else Value(array, dtype)
+            for array, dtype, own in zip(arrays, dtypes, shadows, strict=True)
+        ]
+
+
+def _evaluated(operator, arrays, dtypes):
+    results = zip(as_tuple(operator.reference(*arrays)), dtypes, strict=True)
+    return [Value.of(np.asarray(array).astype(dtype.computed.numpy), dtype).array for array, dtype in results]
+
+
+def _is_exact(operator, inputs, arrays, dtypes):
+    if any(each.shadows for each in inputs):
+        return False
+    for array, dtype in zip(arrays, dtypes, strict=True):
+        is_subnormal = (array != 0) & (abs(array) < _SMALLEST) if dtype.is_float else False
+        if np.any(is_subnormal) or not _same(array, array.astype(dtype.numpy).astype(array.dtype)):
+            return False
+    if operator.name in _SUMS:
+        # Multiples of 1/16 give products and partial sums that f32 holds, in any order.
+        on_grid = all(np.all(_finite(each.array) % (1 / 16) == 0) for each in inputs)
+        return on_grid and _magnitudes(operator, inputs).max(initial=0) < 2**15
+    return operator.name in _VIEWS | _CORRECTLY_ROUNDED | _STEPS
+
+
+def _magnitudes(operator, inputs):
+    return _finite(operator.reference(*(_finite(each.array) for each in inputs)))
+
+
+def _error(operator, inputs, array, dtype):
+    """The size of the error that the operator itself may add."""
+    size, rounding = _finite(array), _ROUNDING[dtype.computed]
+    if operator.name in _VIEWS | _CORRECTLY_ROUNDED:
+        return rounding * size + _SMALLEST * (size > 0)
+    if operator.name in _SUMS | {"mean", "avg_pool2d"}:
+        return rounding * _magnitudes(operator, inputs)
+    scale = max(_typical(each) for each in (array, *(each.array for each in inputs if each.dtype.is_float)))
+    return _ROUNDING[dtype if operator.name in _COARSE else dtype.computed] * (size + scale) + _SMALLEST
+
+
+def _uncertain(array, dtype, shadows, error, random):
+    shadows = tuple(_shaken(shadow, error, random) for shadow in shadows)
+    special = np.where(np.isfinite(array), 0, array)
+    for shadow in shadows:
+        if not _same(np.where(np.isfinite(shadow), 0, shadow), special):
+            raise UnpredictableError
+        # Near a pole, small errors no longer have small effects.
+        if np.any(_finite(shadow - array) > 0.03 * (_finite(array) + _typical(array)) + 1e-5):
+            raise UnpredictableError
+    return Value(array, dtype, shadows)
+
+
+def _with_zeros_negated(value):
+    return np.where(value.array == 0, -value.array, value.array) if value.dtype.is_float else value.array
+
+
+def _shaken(array, size, random):
+    return np.asarray(array + size * random.standard_normal(array.shape, np.float32))
+
+
+def _finite(array):
+    """Magnitudes, with 0 for NaN and infinities."""
+    return np.where(np.isfinite(array), abs(array), 0)
+
+
+def _typical(array):
+    return _finite(array).mean() if array.size else 0
+
+
+def _same(first, second):
+    return np.array_equal(first, second, equal_nan=True)
