@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from dynfuse.kernels.attention.tensor_core import TensorCoreAttention
 from dynfuse.kernels.attention.tiled import TiledAttention
 from dynfuse.kernels.code import Configuration, KernelCode
 from dynfuse.kernels.contraction.cpu import CpuContraction
-from dynfuse.kernels.contraction.matrix_vector import as_row_group, is_matrix_vector
+from dynfuse.kernels.contraction.matrix_vector import MatrixVectorContraction
 from dynfuse.kernels.contraction.tensor_core import TensorCoreContraction
 from dynfuse.kernels.contraction.tiled import TiledContraction
 from dynfuse.kernels.emit.writer import Writer
@@ -57,29 +57,37 @@ class Blueprint:
         return tuple(distinct.values())
 
     def write(self, configuration: Configuration) -> KernelCode:
-        return self._family.write(Writer(self._family.group, self.target, self.constants), configuration)
+        return self._family.write(Writer(self._family.group, self.target), configuration)
 
     @cached_property
     def _family(self) -> Family:
-        group, target, anchor = self.group, self.target, self.group.anchor
-        if isinstance(anchor, Contraction):
-            if target.has_tensor_cores and (anchor.operand_dtype.is_half or self.tf32):
-                return TensorCoreContraction(group, target)
-            if is_matrix_vector(anchor):
-                return RowFamily(as_row_group(group), target)
-            return (CpuContraction if target.is_cpu else TiledContraction)(group, target)
-        if isinstance(anchor, Attention):
-            if target.has_tensor_cores and anchor.operand_dtype.is_half:
-                attention = TensorCoreAttention(group, target)
-                if any(attention.candidates()):
-                    return attention
-            return (CpuAttention if target.is_cpu else TiledAttention)(group, target)
-        if isinstance(anchor, Window):
-            return WindowFamily(group, target)
-        if group.reductions:
-            return RowFamily(group, target)
-        transpose = TransposeFamily(group, target)
-        return transpose if transpose.staged and not target.is_cpu else MapFamily(group, target)
+        """The first that has a configuration for the group."""
+        anchor = self.group.anchor
+        is_narrow = isinstance(anchor, Contraction | Attention) and (
+            anchor.operand_dtype.is_half or self.tf32
+        )
+        families = (
+            kind(self.group, self.target, self.constants)
+            for kind in _families(self.group, self.target, is_narrow and self.target.has_tensor_cores)
+        )
+        return next(family for family in families if any(family.candidates()))
+
+
+def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[type[Family]]:
+    match group.anchor:
+        case Contraction():
+            yield TensorCoreContraction if on_tensor_cores else MatrixVectorContraction
+            yield CpuContraction if target.is_cpu else TiledContraction
+        case Attention():
+            if on_tensor_cores:
+                yield TensorCoreAttention
+            yield CpuAttention if target.is_cpu else TiledAttention
+        case Window():
+            yield WindowFamily
+        case None if group.reductions:
+            yield RowFamily
+        case None:
+            yield from (TransposeFamily, MapFamily)
 
 
 def _renamed(group: Group, names: Mapping[Tensor, Tensor]) -> Group:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dynfuse.fusion.groups import ROW, Group
 from dynfuse.ir.digits import Digit, digit_of
-from dynfuse.ir.expr import TRUE, Expr, Load, Lookup
+from dynfuse.ir.expr import TRUE, Expr, Load, Lookup, Tensor
 from dynfuse.ir.index import Index, variable
 from dynfuse.ir.terms import walk
 from dynfuse.kernels.code import Configuration, KernelCode, Launch
@@ -25,7 +25,7 @@ class MapFamily(Family):
             yield {"width": width, "threads": 1, "vectors": 1}
             return
         is_large = self.group.rows >= self.target.compute_units * 2048 * width * 4
-        choices = [(256, 2), (256, 1), (128, 1), (128, 2), (128, 4), (256, 4), (512, 1), (512, 2)]
+        choices = [(256, 1), (128, 1), (512, 1), (1024, 1), (128, 2), (256, 2), (128, 4)]
         for threads, vectors in choices if is_large else [(128, 1), (256, 1), (128, 2)]:
             yield {"width": width, "threads": min(threads, self.target.max_work_group), "vectors": vectors}
 
@@ -69,14 +69,14 @@ class TransposeFamily(Family):
 
     _MOST_TILES = 3
 
-    def __init__(self, group: Group, target: Target) -> None:
-        super().__init__(group, target)
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        super().__init__(group, target, constants)
         crossing = [(load, digit) for load in group.loads if (digit := _crossing_digit(load, group.rows))]
         self.digit = crossing[0][1] if crossing else None
         self.staged = [load for load, digit in crossing if digit == self.digit][: self._MOST_TILES]
 
     def candidates(self) -> Iterator[Configuration]:
-        for threads in (256, 128):
+        for threads in (256, 128) if self.staged and not self.target.is_cpu else ():
             yield {"tile": 32, "threads": min(threads, self.target.max_work_group)}
 
     def write(self, writer: Writer, configuration: Configuration) -> KernelCode:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, loads, masked, plain_load, select, within
+from dynfuse.ir.expr import Expr, Tensor, loads, masked, plain_load, select, within
 from dynfuse.ir.index import Index, flatten, substitute, variable
 from dynfuse.ir.nodes import Contraction
 from dynfuse.kernels.emit.block import Block
@@ -44,11 +44,15 @@ class Operand:
         offset = max(reads, key=lambda load: load.tensor.size).offset
         return 0 < abs(first_step(offset, "side")) < abs(first_step(offset, "depth"))
 
-    def can_be_packed(self, writer: Writer) -> bool:
+    def can_be_packed(self, constants: frozenset[Tensor]) -> bool:
         """A constant that is only rearranged, not repeated, as a convolution's input would be."""
         load = plain_load(self.body, any_fill=True)
         size = self.batches * self.sides * self.depth
-        return load is not None and writer.is_constant(self.body) and size <= 4 * load.tensor.size
+        return (
+            load is not None
+            and all(each.tensor in constants for each in loads(load))
+            and size <= 4 * load.tensor.size
+        )
 
     def packed_along_depth(self, writer: Writer, multiple: int) -> "Operand":
         shape = (self.batches, self.sides, round_up(self.depth, multiple))

@@ -1,5 +1,6 @@
 """Operand tiles in local memory, laid out for tensor cores. `tiles.cl` is the other half."""
 
+import itertools
 from dataclasses import dataclass
 
 from dynfuse.ir.dtypes import DType
@@ -24,7 +25,8 @@ class Tile:
     sides: int
     depth: int
     transposed: bool = False
-    #: Rows are reordered so that each work-item's accumulators hold 8 adjacent columns.
+    is_left: bool = False
+    #: Rows are reordered so that, of each 32 columns, lane c of a quad sums columns 8c to 8c + 7.
     interleaved: bool = False
 
     @property
@@ -43,14 +45,50 @@ class Tile:
     def nbytes(self) -> int:
         return self.rows * self.chunks * CHUNK_BYTES
 
-    def chunk(self, batch: Index, steps: int) -> Expr:
-        """One chunk, by `tile` along the side, `step` along the depth, and `row` and `chunk` within."""
-        along, across = lanes_of("chunk", self.chunks, self.width), variable("row", self.rows)
-        side, depth = (along, across) if self.transposed else (across, along)
+    @property
+    def panel(self) -> int:
+        """Longer rows are cut into panels of this many chunks, one after another."""
+        return min(self.chunks, 8)
+
+    @property
+    def is_asynchronous(self) -> bool:
+        chunk = self._chunk(variable("batch", self.operand.batches), 2, variable("row", self.rows), 0)
+        return self._copyable_load(chunk) is not None
+
+    def write_hook(self, writer: Writer, batch: Index, steps: int, threads: int) -> None:
+        """`copy_NAME` brings one work-item's chunks to local memory, given where its first goes.
+
+        Its other chunks are at constant distances from that one, so they need no registers for addresses.
+        """
+        block, dtype = Block(writer, self.width), self.operand.dtype
+        round_rows = threads // self.panel
+        assert round_rows % 8 == 0, "the swizzle repeats every 8 rows"
+        # Rows past the left operand's last only feed results that are never stored.
+        rows = self.rows if self.transposed or not self.is_left else min(self.rows, self.operand.sides)
+        for panel, first in itertools.product(range(self.chunks // self.panel), range(0, rows, round_rows)):
+            row = variable("row", round_rows) + first
+            value = self._chunk(batch, steps, row, panel)
+            to = f"to + {(panel * self.rows + first) * self.panel * CHUNK_BYTES}"
+            if load := self._copyable_load(value):
+                copy = f"copy_async(shared, {to}, {self._pointer(block, load)}, {self._size(block, load)});"
+            elif (load := plain_load(value)) and load.tensor.dtype is dtype and LANE in load.variables:
+                copy = f"shared[({to}) / 16] = as_uint4({block.bits(load)});"
+            else:
+                copy = f"shared[({to}) / 16] = as_uint4({encode(writer, block.vector(value), dtype, self.width)});"
+            block.add(copy if row.high < rows else f"if (row < {rows - first}) {copy}")
+        indices = ["batch", "tile", "step", "row", "chunk"]
+        writer.hook(f"copy_{self.name}", indices, block.take(), extra="local uint4 *shared, uint to")
+
+    def _chunk(self, batch: Index, steps: int, row: Index, panel: int) -> Expr:
+        """A chunk of a row, in the tile that is number `tile` along the side and `step` along the depth."""
+        along = lanes_of("chunk", self.panel, self.width) + panel * self.panel * self.width
+        if self.interleaved:
+            row = row // 32 * 32 + row // 2 % 4 * 8 + row // 8 % 4 * 2 + row % 2
+        side, depth = (along, row) if self.transposed else (row, along)
         tile = variable("tile", ceil_div(self.operand.sides, self.sides))
         return self.operand.at(batch, tile * self.sides + side, variable("step", steps) * self.depth + depth)
 
-    def copyable_load(self, value: Expr) -> Load | None:
+    def _copyable_load(self, value: Expr) -> Load | None:
         """The load that a chunk is, if it can go from global to local memory as it is."""
         load = plain_load(value)
         if load is None or load.tensor.dtype is not self.operand.dtype or not _keeps_a_prefix(load.mask):
@@ -58,29 +96,23 @@ class Tile:
         start = load.offset - variable(LANE, self.width)
         return load if load.offset.stride(LANE) == 1 and start.alignment % self.width == 0 else None
 
-    def write_hook(self, writer: Writer, batch: Index, steps: int) -> None:
-        """`NAME_chunk` brings one chunk to a byte offset in local memory."""
-        value, dtype = self.chunk(batch, steps), self.operand.dtype
-        block = Block(writer, self.width)
-        if load := self.copyable_load(value):
-            pointer = f"{writer.argument(load.tensor)} + {block.vector_start(load.offset)[0]}"
-            mask = block.value(load.mask)
-            size = f"{mask} ? {CHUNK_BYTES} : 0"
-            if LANE in load.mask.variables:
-                lanes = " + ".join(component(mask, lane, self.width) for lane in range(self.width))
-                size = f"({lanes}) * -{dtype.itemsize}"
-            block.add(f"copy_async(shared, to, {pointer}, {size});")
-        else:
-            load = plain_load(value)
-            is_stored_form = load and load.tensor.dtype is dtype and LANE in load.variables
-            bits = (
-                block.bits(load)
-                if load and is_stored_form
-                else encode(writer, block.vector(value), dtype, self.width)
-            )
-            block.add(f"shared[to / 16] = as_uint4({bits});")
-        indices = ["batch", "tile", "step", "row", "chunk"]
-        writer.hook(f"{self.name}_chunk", indices, block.take(), extra="local uint4 *shared, uint to")
+    def _pointer(self, block: Block, load: Load) -> str:
+        shift = load.offset.constant
+        return (
+            f"{block.writer.argument(load.tensor)} + {block.vector_start(load.offset - shift)[0]} + {shift}"
+        )
+
+    def _size(self, block: Block, load: Load) -> str:
+        mask = block.value(load.mask)
+        if LANE not in load.mask.variables:
+            return f"{mask} ? {CHUNK_BYTES} : 0"
+        lanes = " + ".join(component(mask, lane, self.width) for lane in range(self.width))
+        return f"({lanes}) * -{load.tensor.dtype.itemsize}"
+
+
+def copying_threads(threads: int) -> int:
+    """A power of two, so that each round of copies is laid out like the first."""
+    return 1 << threads.bit_length() - 1
 
 
 def _keeps_a_prefix(mask: Expr) -> bool:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 
 from dynfuse.fusion.groups import Group, anchor_result
-from dynfuse.ir.expr import TRUE, Apply, Expr, Load, apply, replace_loads
+from dynfuse.ir.expr import TRUE, Apply, Expr, Load, Tensor, apply, loads, replace_loads
 from dynfuse.ir.index import Index, Indices, as_index, flatten, substitute, unflatten, variable
 from dynfuse.ir.nodes import Combiner, Window, axes, axis_names
 from dynfuse.ir.primitives import Primitive
@@ -25,8 +25,8 @@ _MOST_UNROLLED = 256
 
 
 class WindowFamily(Family):
-    def __init__(self, group: Group, target: Target) -> None:
-        super().__init__(group, target)
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        super().__init__(group, target, constants)
         assert isinstance(group.anchor, Window)
         self.node = group.anchor
         self.shape = self.node.output.shape or (1,)
@@ -49,7 +49,7 @@ class WindowFamily(Family):
             yield {"width": width, "tall": 1, "wide": 4, "threads": 16}
             return
         half = max(width // 2, 1)
-        patches = [(half, 4, 2), (half, 2, 4), (half, 4, 4), (half, 7, 2), (half, 7, 1), (width, 2, 2)]
+        patches = [(half, 4, 4), (half, 2, 4), (half, 4, 2), (half, 7, 2), (half, 7, 1), (width, 2, 2)]
         patches += [(width, 4, 1), (width, 1, 4), (width, 4, 2), (width, 2, 1), (width, 1, 1), (half, 2, 2)]
         enough = self.target.compute_units * 512
         patches.sort(key=lambda patch: min(self.node.output.size // math.prod(patch), enough), reverse=True)
@@ -137,7 +137,11 @@ class WindowFamily(Family):
         variables: dict[str, Index] = dict(
             zip(axis_names(len(self.node.extents), "r"), axes(self.node.extents, "r"), strict=True)
         ) | {channel: axes(self.shape)[self.vector_axis]}
-        is_weight = writer.is_constant(load) and load.mask is TRUE and load.variables <= set(variables)
+        is_weight = (
+            all(each.tensor in self.constants for each in loads(load))
+            and load.mask is TRUE
+            and load.variables <= set(variables)
+        )
         if not is_weight or first_step(load.offset, channel) in (0, 1):
             return load
         packed = writer.pack(

@@ -45,6 +45,7 @@ def from_source(
         binary = binary_of(program)
     else:
         return program, None
+    binary = with_residency(binary)
     return from_binary(context, binary, options), binary
 
 
@@ -67,6 +68,12 @@ def for_hopper(ptx: bytes, mark: str) -> bytes:
     if not count:
         raise BuildError("the program needs sm_90a, but the driver did not compile it to PTX for sm_90")
     return retargeted.replace(mark.encode(), b"")
+
+
+def with_residency(ptx: bytes) -> bytes:
+    """Turn a kernel's RESIDENT_MARK comment into the directive that limits its registers."""
+    wanted = re.search(rb"//resident (\d+)", ptx)
+    return re.sub(rb"\.reqntid.*", rb"\g<0>\n.minnctapersm " + wanted[1], ptx) if wanted else ptx
 
 
 def _built(program: Program, context: cl.Context, options: str) -> Program:

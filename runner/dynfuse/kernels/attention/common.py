@@ -4,7 +4,7 @@ from typing import Any
 
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Constant, Expr, apply, constant
+from dynfuse.ir.expr import Constant, Expr, Tensor, apply, constant
 from dynfuse.ir.index import Index, least, variable
 from dynfuse.ir.nodes import RAW_SCORE, Attention
 from dynfuse.ir.primitives import Primitive
@@ -18,8 +18,8 @@ from dynfuse.target import Target
 
 
 class AttentionFamily(Family):
-    def __init__(self, group: Group, target: Target) -> None:
-        super().__init__(group, target)
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        super().__init__(group, target, constants)
         assert isinstance(group.anchor, Attention)
         self.node = node = group.anchor
         self.heads, self.queries, self.value_depth = node.output.shape

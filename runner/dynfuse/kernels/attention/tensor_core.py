@@ -11,7 +11,7 @@ from dynfuse.kernels.emit.storage import half_helper
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.lanes import ceil_div, round_up
 from dynfuse.kernels.operands import write_epilogue
-from dynfuse.kernels.tiles import Tile, ptx_type
+from dynfuse.kernels.tiles import Tile, copying_threads, ptx_type
 from dynfuse.target import TargetName
 
 
@@ -19,7 +19,7 @@ class TensorCoreAttention(AttentionFamily):
     def _tiles(self, configuration: Configuration) -> tuple[Tile, Tile, Tile]:
         depth = round_up(self.node.depth, 64 if self.node.depth > 32 else 32)
         return (
-            Tile("query", self.query, configuration["queries"], depth),
+            Tile("query", self.query, configuration["queries"], depth, is_left=True),
             Tile("key", self.key, configuration["keys"], depth),
             Tile("value", self.value, round_up(self.value_depth, 64), configuration["keys"], transposed=True),
         )
@@ -27,26 +27,33 @@ class TensorCoreAttention(AttentionFamily):
     def candidates(self) -> Iterator[Configuration]:
         # (queries, keys, warps, stages)
         if self.target.emulated:
-            shapes = [(32, 32, 2, 2), (32, 16, 1, 2), (16, 16, 1, 2)]
+            shapes = [(32, 32, 2, 2), (64, 16, 2, 2), (32, 16, 2, 2)]
         elif self.target.name is TargetName.MMA:
             shapes = [(128, 64, 4, 2), (64, 64, 4, 2), (128, 64, 8, 2), (64, 32, 4, 2), (32, 16, 2, 2)]
         else:
-            shapes = [(128, 64, 8, 3), (128, 64, 8, 2), (64, 64, 4, 2), (64, 128, 4, 2), (128, 128, 8, 2)]
-            shapes += [(192, 128, 12, 2), (256, 64, 16, 3), (192, 64, 12, 3), (128, 64, 4, 2), (64, 32, 4, 2)]
+            shapes = [(128, 64, 4, 2), (64, 64, 4, 2), (64, 128, 4, 2), (128, 128, 4, 2), (128, 32, 4, 2)]
+            shapes += [(128, 64, 8, 3), (128, 128, 8, 2), (256, 64, 8, 2), (64, 32, 4, 2)]
         shapes.sort(key=lambda shape: shape[0] >= 2 * round_up(self.queries, 32))
         for queries, keys, warps, stages in shapes:
             configuration = {"queries": queries, "keys": keys, "warps": warps, "stages": stages}
-            query, key, value = self._tiles(configuration)
-            fits = query.nbytes + stages * (key.nbytes + value.nbytes) + 4096 <= self.target.local_memory
-            sums = queries * (keys + value.sides) // (32 * warps)
-            if fits and (sums + 60 <= min(255, 2048 // warps) or self.target.emulated):
+            if self._resident(configuration):
                 yield configuration
+
+    def _resident(self, configuration: Configuration) -> int:
+        """How many work-groups fit a compute unit."""
+        query, key, value = self._tiles(configuration)
+        threads = 32 * configuration["warps"]
+        local_bytes = query.nbytes + configuration["stages"] * (key.nbytes + value.nbytes) + 2048
+        registers = query.sides * (key.sides + value.sides) // threads + 40
+        if registers > 255 and not self.target.emulated:
+            return 0
+        return min(self.target.local_memory // local_bytes, 65536 // (threads * round_up(registers, 8)), 4)
 
     def write(self, writer: Writer, configuration: Configuration) -> KernelCode:
         query, key, value = self._tiles(configuration)
-        query.write_hook(writer, self.head, 1)
-        key.write_hook(writer, self.head, 1)
-        value.write_hook(writer, self.head, ceil_div(self.node.keys, key.sides))
+        copying = copying_threads(32 * configuration["warps"])
+        for tile, steps in ((query, 1), (key, 1), (value, ceil_div(self.node.keys, key.sides))):
+            tile.write_hook(writer, self.head, steps, copying)
         # Without a mask, a positive scale can wait until the exponential, which has a factor anyway.
         is_plain = self.node.score is RAW_SCORE and 0 < self.node.scale < 1
         if not is_plain:
@@ -58,6 +65,7 @@ class TensorCoreAttention(AttentionFamily):
         warps, query_tiles = configuration["warps"], ceil_div(self.queries, query.sides)
         defines = self.defines() | {
             "THREADS": 32 * warps,
+            "COPY_THREADS": copying,
             "TILE_QUERIES": query.sides,
             "TILE_KEYS": key.sides,
             "QUERY_TILES": query_tiles,
@@ -78,6 +86,7 @@ class TensorCoreAttention(AttentionFamily):
             value=value,
             type=ptx_type(self.node.operand_dtype),
             narrow=narrow,
+            resident=self._resident(configuration),
             width=width,
             is_plain=is_plain,
             is_hopper=is_hopper,

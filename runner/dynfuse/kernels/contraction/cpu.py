@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from dynfuse.fusion.groups import Group
+from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import variable
 from dynfuse.ir.nodes import Contraction
 from dynfuse.kernels.code import Configuration, KernelCode, Launch
@@ -26,8 +27,8 @@ def _even_share(extent: int, most: int, multiple: int) -> int:
 
 
 class CpuContraction(Family):
-    def __init__(self, group: Group, target: Target) -> None:
-        super().__init__(group, target)
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        super().__init__(group, target, constants)
         assert isinstance(group.anchor, Contraction)
         self.node = group.anchor
 
@@ -55,7 +56,7 @@ class CpuContraction(Family):
         batches, rows, columns = self.node.output.shape
         left, right = contraction_operands(self.node)
         panel, steps = vectors * _WIDTH, ceil_div(self.node.depth, deep)
-        if right.can_be_packed(writer):
+        if right.can_be_packed(self.constants):
             right = right.packed_in_panels(writer, panel)
         batch = variable("batch", batches)
         along_depth = lanes_of("vector", steps * deep // _WIDTH, _WIDTH)

@@ -1,24 +1,30 @@
 """A product with very few rows or columns is bound by memory, so it runs as a row reduction."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, anchor_result
+from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import substitute, unflatten, variable
-from dynfuse.ir.nodes import Combiner, Contraction
+from dynfuse.ir.nodes import Combiner, Contraction, axis_names
+from dynfuse.kernels.code import Configuration
+from dynfuse.kernels.row.family import RowFamily
+from dynfuse.target import Target
 
 _FEW = 4
 
 
-def is_matrix_vector(node: Contraction) -> bool:
-    return min(node.output.shape[1:]) <= _FEW and node.depth > 1
+class MatrixVectorContraction(RowFamily):
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        node = group.anchor
+        assert isinstance(node, Contraction)
+        self._applies = min(node.output.shape[1:]) <= _FEW and node.depth > 1
+        element = unflatten(variable(ROW, group.rows), node.output.shape)
+        values = dict(zip(axis_names(3), element, strict=True)) | {"r0": variable(COLUMN, node.depth)}
+        body = substitute(node.left * node.right, values)
+        reduction = Reduction(anchor_result(node.output.dtype), Combiner.SUM, body)
+        rows = replace(group, anchor=None, columns=node.depth, reductions=(reduction,))
+        super().__init__(rows, target, constants)
 
-
-def as_row_group(group: Group) -> Group:
-    node = group.anchor
-    assert isinstance(node, Contraction)
-    values = dict(
-        zip(("i0", "i1", "i2"), unflatten(variable(ROW, group.rows), node.output.shape), strict=True)
-    )
-    body = substitute(node.left * node.right, values | {"r0": variable(COLUMN, node.depth)})
-    reduction = Reduction(anchor_result(node.output.dtype), Combiner.SUM, body)
-    return replace(group, anchor=None, columns=node.depth, reductions=(reduction,))
+    def candidates(self) -> Iterator[Configuration]:
+        return super().candidates() if self._applies else iter(())

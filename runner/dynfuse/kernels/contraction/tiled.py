@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Symbol, apply
+from dynfuse.ir.expr import Symbol, Tensor, apply
 from dynfuse.ir.index import variable
 from dynfuse.ir.nodes import Contraction
 from dynfuse.ir.primitives import Primitive
@@ -44,8 +44,8 @@ def write_multiply_add(writer: Writer, dtype: DType, width: int) -> None:
 
 
 class TiledContraction(Family):
-    def __init__(self, group: Group, target: Target) -> None:
-        super().__init__(group, target)
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        super().__init__(group, target, constants)
         assert isinstance(group.anchor, Contraction)
         self.node = group.anchor
 
@@ -85,7 +85,9 @@ class TiledContraction(Family):
             ("left", "right"), contraction_operands(self.node), (tall, wide), strict=True
         ):
             start = variable("tile", ceil_div(operand.sides, size)) * size
-            if operand.can_be_packed(writer) and not (operand.runs_along_side and operand.sides % 4 == 0):
+            if operand.can_be_packed(self.constants) and not (
+                operand.runs_along_side and operand.sides % 4 == 0
+            ):
                 operand = operand.packed_in_panels(writer, round_up(operand.sides, 4))
             along_side[name] = operand.runs_along_side
             if along_side[name]:
@@ -123,4 +125,7 @@ class TiledContraction(Family):
         }
         schedule = f"contraction tiled {tall}x{wide}x{deep}" + (f", split {splits}" if splits > 1 else "")
         values = {"type": value_type(dtype), "along_side": along_side, "width": width}
+        registers = 2 * configuration["block_rows"] * configuration["block_columns"] * max(dtype.itemsize // 4, 1)
+        values["resident"] = max(1, 65536 // (threads * max(registers, 128)))
+        values["order"] = configuration.get("order", 0)
         return writer.finish("contraction_tiled.cl", schedule, launches, defines, **values)

@@ -32,8 +32,10 @@ _MMA_SHAPES = [
     (128, 32, 4, 1),
     (32, 64, 2, 2),
 ]
-_EMULATED_SHAPES = [(64, 64, 2, 1), (32, 32, 1, 1)]
+_EMULATED_SHAPES = [(64, 64, 2, 1), (32, 32, 2, 1)]
 _CANDIDATES = 14
+_REGISTERS = 65536
+WARPGROUP = 128
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Problem:
     epilogue_bytes: int
     #: The left operand's elements repeat, as a convolution's windows do.
     rereads_left: bool
+    #: Both operands' tiles are plain copies.
+    is_asynchronous: bool
 
 
 @dataclass(frozen=True)
@@ -66,10 +70,21 @@ class Tiling:
     persistent: int
     #: 1 if copies go through the L1 cache.
     cached: int
+    #: Teams of warps that only multiply, beside a warpgroup that only copies; 0 if every warp does both.
+    teams: int = 0
 
     @property
     def threads(self) -> int:
-        return 32 * self.row_warps * self.column_warps
+        multiplying = 32 * self.row_warps * self.column_warps
+        return self.teams * multiplying + WARPGROUP if self.teams else multiplying
+
+    @property
+    def divided_registers(self) -> tuple[int, int] | None:
+        """For each work-item that copies and each that multiplies, if equal shares would be too few."""
+        equal = _REGISTERS // self.threads // 8 * 8
+        if not self.teams or self.rows * self.columns // (32 * self.row_warps) + 64 <= equal:
+            return None
+        return 56, (equal * self.threads - 56 * WARPGROUP) // (self.threads - WARPGROUP) // 8 * 8
 
 
 def ranked_tilings(problem: Problem, target: Target) -> list[Tiling]:
@@ -97,7 +112,7 @@ def _tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
             if splits > 1 and (steps < 2 or tiles * splits > 2 * target.compute_units):
                 break
             jobs_each = ceil_div(tiles * splits, target.compute_units)
-            for resident in range(min(65536 // (threads * registers), jobs_each, 6), 0, -1):
+            for resident in range(min(_REGISTERS // (threads * registers), jobs_each, 6), 0, -1):
                 stages = min(
                     (target.local_memory // resident - 2048) // stage_bytes, steps, 8 if jobs_each == 1 else 4
                 )

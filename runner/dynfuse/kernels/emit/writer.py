@@ -9,10 +9,10 @@ import jinja2
 from dynfuse.fusion.groups import ROW, Group, Store
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import DType, Shape
-from dynfuse.ir.expr import Expr, Tensor, loads
+from dynfuse.ir.expr import Expr, Tensor
 from dynfuse.ir.index import Index, Indices, unflatten, variable
 from dynfuse.ir.terms import walk
-from dynfuse.kernels.code import HOPPER_MARK, KernelCode, Launch
+from dynfuse.kernels.code import HOPPER_MARK, RESIDENT_MARK, KernelCode, Launch
 from dynfuse.kernels.emit import types
 from dynfuse.target import Target
 
@@ -23,17 +23,18 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.globals.update(HOPPER=HOPPER_MARK, component=types.component, vector_of=types.vector_of)
+_TEMPLATES.globals.update(
+    HOPPER=HOPPER_MARK, RESIDENT_MARK=RESIDENT_MARK, component=types.component, vector_of=types.vector_of
+)
 
 #: Half of what an int holds, which leaves room for tiles that overhang a tensor.
 _LARGEST_NARROW_INDEX = 1 << 30
 
 
 class Writer:
-    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+    def __init__(self, group: Group, target: Target) -> None:
         self.target = target
         self.index_type = "int" if _largest_index(group) < _LARGEST_NARROW_INDEX else "long"
-        self._constants = constants
         self._is_written: dict[Tensor, bool] = {}
         self._functions: dict[str, str] = {}
         self._scratch: list[Tensor] = []
@@ -57,11 +58,6 @@ class Writer:
 
     def fault_flag(self, message: str) -> str:
         return f"faults[{self._faults.setdefault(message, len(self._faults))}]"
-
-    def is_constant(self, value: Expr) -> bool:
-        """Whether it reads tensors, and only those that are ready in the prepare stage."""
-        tensors = {load.tensor for load in loads(value)}
-        return bool(tensors) and tensors <= self._constants
 
     def pack(self, shape: Shape, dtype: DType, body: Callable[[Indices], Expr]) -> Tensor:
         """A tensor that the prepare stage computes from constants, for this kernel alone."""

@@ -8,6 +8,7 @@ the rows when those are what is contiguous in memory.
 from collections.abc import Iterator
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group
+from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import substitute, variable
 from dynfuse.kernels.code import Configuration, KernelCode
 from dynfuse.kernels.emit.types import LANE
@@ -25,8 +26,8 @@ _LONGEST_RUN = 4096
 
 
 class RowFamily(Family):
-    def __init__(self, group: Group, target: Target) -> None:
-        super().__init__(group, target)
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        super().__init__(group, target, constants)
         accesses = [(each.tensor, each.offset) for each in group.loads]
         accesses += [(each.tensor, each.offset) for each in group.stores]
         accesses = [access for access in accesses if COLUMN in access[1].variables] or accesses

@@ -4,6 +4,7 @@
 
 {% block instructions %}
 {{ ptx.shuffle() }}
+{{ ptx.work_item() }}
 {{ ptx.copies(false, is_hopper) }}
 {% if is_hopper %}
 {{ ptx.wgmma_ordering() }}
@@ -18,9 +19,9 @@
 {% endblock %}
 
 {% block kernels %}
-{{ tiles.define(query, is_hopper, true) }}
-{{ tiles.define(key, is_hopper, false) }}
-{{ tiles.define(value, is_hopper, false) }}
+{{ tiles.define(query, is_hopper) }}
+{{ tiles.define(key, is_hopper) }}
+{{ tiles.define(value, is_hopper) }}
 #define STAGE_BYTES (KEY_BYTES + VALUE_BYTES)
 #define SCORES (TILE_KEYS / 2)
 #define SUMS (VALUE_BLOCKS * 4)
@@ -30,8 +31,10 @@
 
 INLINE void copy_step(TENSORS, local uint4 *shared, index_t batch, uint step) {
   const uint to = QUERY_BYTES + step % STAGES * STAGE_BYTES;
-  copy_key(ARGUMENTS, shared, to, batch, step, 0);
-  copy_value(ARGUMENTS, shared, to + KEY_BYTES, batch, 0, step);
+  const uint thread = get_local_id(0);
+  if (COPY_THREADS < THREADS && thread >= COPY_THREADS) return;
+  fill_key(ARGUMENTS, shared, to, batch, step, 0, thread);
+  fill_value(ARGUMENTS, shared, to + KEY_BYTES, batch, 0, step, thread);
 }
 
 KERNEL run(TENSORS) {
@@ -39,13 +42,14 @@ KERNEL run(TENSORS) {
 {% if target.emulated %}
   DECLARE_EXCHANGE;
 {% endif %}
+  RESIDENT({{ resident }});
   const uint lane = get_local_id(0) % 32, warp = get_local_id(0) / 32;
   // Late queries go first: under a causal mask they have the most keys.
   const index_t batch = get_group_id(0) / QUERY_TILES, tile = QUERY_TILES - 1 - get_group_id(0) % QUERY_TILES;
   const index_t top = tile * TILE_QUERIES + warp * 16 + lane / 4;
   const int steps = (max((index_t)LAST_KEY(tile * TILE_QUERIES + TILE_QUERIES - 1), (index_t)0) + TILE_KEYS) / TILE_KEYS;
 
-  copy_query(ARGUMENTS, shared, 0, batch, tile, 0);
+  if (get_local_id(0) < COPY_THREADS) fill_query(ARGUMENTS, shared, 0, batch, tile, 0, get_local_id(0));
   UNROLL for (int step = 0; step < STAGES - 1; step++) {
     if (step < steps) copy_step(ARGUMENTS, shared, batch, step);
     COMMIT_COPIES;

@@ -1,5 +1,8 @@
 {% extends "base.cl" %}
+{% import "ptx.cl" as ptx with context %}
 {% import "tiles.cl" as tiles with context %}
+
+{% block instructions %}{{ ptx.work_item() if target.has_ptx }}{% endblock %}
 
 {# An operand's next tile goes to registers while this one is multiplied, and then to local memory, depth first. #}
 {% macro define_staging(name, sides) %}
@@ -38,6 +41,13 @@ INLINE void share_{{ name }}(local {{ type }}4 (*tile)[{{ sides }} / 4 + 1], con
 #define ROW_THREADS (TILE_ROWS / BLOCK_ROWS)
 #define COLUMN_THREADS (TILE_COLUMNS / BLOCK_COLUMNS)
 
+INLINE void read_block({{ type }} *values, int count, local const {{ type }}4 *quads, int stride) {
+  UNROLL for (int i = 0; i < count; i += 4) {
+    const {{ type }}4 quad = quads[i / 4 * stride];
+    values[i] = quad.s0, values[i + 1] = quad.s1, values[i + 2] = quad.s2, values[i + 3] = quad.s3;
+  }
+}
+
 INLINE void finish(TENSORS, index_t tile, int row, int column, {{ type }}4 result) {
   const index_t batch = tile / (ROW_TILES * COLUMN_TILES);
   const index_t top = tile / COLUMN_TILES % ROW_TILES * TILE_ROWS, first = tile % COLUMN_TILES * TILE_COLUMNS;
@@ -46,6 +56,9 @@ INLINE void finish(TENSORS, index_t tile, int row, int column, {{ type }}4 resul
 
 KERNEL run(TENSORS) {
   local {{ type }}4 left[2][TILE_DEPTH][TILE_ROWS / 4 + 1], right[2][TILE_DEPTH][TILE_COLUMNS / 4 + 1];
+{% if target.has_ptx %}
+  RESIDENT({{ resident }});
+{% endif %}
   const index_t tile = get_group_id(0) % TILES, split = get_group_id(0) / TILES;
   const index_t batch = tile / (ROW_TILES * COLUMN_TILES), row_tile = tile / COLUMN_TILES % ROW_TILES, column_tile = tile % COLUMN_TILES;
   // 32 neighbours cover 4 by 8 blocks, so they read few distinct values. A block is 4x4 pieces spread over the tile.
@@ -56,28 +69,39 @@ KERNEL run(TENSORS) {
   UNROLL for (int i = 0; i < BLOCK_ROWS; i++)
     UNROLL for (int j = 0; j < BLOCK_COLUMNS; j++) sums[i][j] = 0;
   {{ type }}4 next_left[(LEFT_QUADS + THREADS - 1) / THREADS], next_right[(RIGHT_QUADS + THREADS - 1) / THREADS];
+  {{ type }} a[2][BLOCK_ROWS], b[2][BLOCK_COLUMNS];
   stage_left(ARGUMENTS, next_left, batch, row_tile, split * STEPS);
   stage_right(ARGUMENTS, next_right, batch, column_tile, split * STEPS);
+  share_left(left[0], next_left);
+  share_right(right[0], next_right);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  read_block(a[0], BLOCK_ROWS, left[0][0] + y, ROW_THREADS);
+  read_block(b[0], BLOCK_COLUMNS, right[0][0] + x, COLUMN_THREADS);
 
+  // Operands are read one k ahead of their use, so that no multiplication waits for memory or for the barrier.
   _Pragma("unroll 1") for (int step = 0; step < STEPS; step++) {
-    share_left(left[step % 2], next_left);
-    share_right(right[step % 2], next_right);
-    barrier(CLK_LOCAL_MEM_FENCE);
     const index_t next = split * STEPS + min(step + 1, STEPS - 1);
     stage_left(ARGUMENTS, next_left, batch, row_tile, next);
     stage_right(ARGUMENTS, next_right, batch, column_tile, next);
     UNROLL for (int k = 0; k < TILE_DEPTH; k++) {
-      {{ type }} a[BLOCK_ROWS], b[BLOCK_COLUMNS];
-      UNROLL for (int i = 0; i < BLOCK_ROWS; i += 4) {
-        const {{ type }}4 quad = left[step % 2][k][i / 4 * ROW_THREADS + y];
-        a[i] = quad.s0, a[i + 1] = quad.s1, a[i + 2] = quad.s2, a[i + 3] = quad.s3;
+      const int ahead = (k + 1) % TILE_DEPTH, buffer = (step + (ahead == 0)) & 1;
+      if (ahead == 0) {
+        share_left(left[buffer], next_left);
+        share_right(right[buffer], next_right);
+        barrier(CLK_LOCAL_MEM_FENCE);
       }
-      UNROLL for (int j = 0; j < BLOCK_COLUMNS; j += 4) {
-        const {{ type }}4 quad = right[step % 2][k][j / 4 * COLUMN_THREADS + x];
-        b[j] = quad.s0, b[j + 1] = quad.s1, b[j + 2] = quad.s2, b[j + 3] = quad.s3;
-      }
+      read_block(a[ahead % 2], BLOCK_ROWS, left[buffer][ahead] + y, ROW_THREADS);
+      read_block(b[ahead % 2], BLOCK_COLUMNS, right[buffer][ahead] + x, COLUMN_THREADS);
+{% if order == 0 %}
       UNROLL for (int i = 0; i < BLOCK_ROWS; i++)
-        UNROLL for (int j = 0; j < BLOCK_COLUMNS; j++) sums[i][j] = multiply_add(a[i], b[j], sums[i][j]);
+        UNROLL for (int j = 0; j < BLOCK_COLUMNS; j++) sums[i][j] = multiply_add(a[k % 2][i], b[k % 2][j], sums[i][j]);
+{% else %}
+      UNROLL for (int j = 0; j < BLOCK_COLUMNS; j++)
+        UNROLL for (int turn = 0; turn < BLOCK_ROWS; turn++) {
+          const int i = j % 2 ? BLOCK_ROWS - 1 - turn : turn;
+          sums[i][j] = multiply_add(a[k % 2][i], b[k % 2][j], sums[i][j]);
+        }
+{% endif %}
     }
   }
 

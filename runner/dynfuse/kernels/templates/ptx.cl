@@ -20,6 +20,39 @@ INLINE float shuffle_xor(float value, int distance) {
 {% endif %}
 {% endmacro %}
 
+{% macro work_item() %}
+{% if target.emulated %}
+#define RESIDENT(groups)
+#define work_item() ((uint)get_local_id(0))
+{% else %}
+// Limits the registers, so that this many work-groups fit a compute unit.
+#define RESIDENT(groups) asm volatile("{{ RESIDENT_MARK }}" #groups)
+// The local id, hidden from the compiler, which would keep all that follows from it in registers for good.
+INLINE uint work_item(void) {
+  uint id;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+  return id;
+}
+{% endif %}
+{% endmacro %}
+
+{% macro mbarriers() %}
+// A barrier in local memory that counts arrivals, and flips its phase each time that they are all in.
+INLINE void init_barrier(local ulong *at, uint count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"((uint)(size_t)at), "r"(count) : "memory");
+}
+INLINE void arrive(local ulong *at) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"((uint)(size_t)at) : "memory");
+}
+INLINE void arrive_after_copies(local ulong *at) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"((uint)(size_t)at) : "memory");
+}
+INLINE void await_phase(local ulong *at, uint phase) {
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+               :: "r"((uint)(size_t)at), "r"(phase) : "memory");
+}
+{% endmacro %}
+
 {% macro arrival() %}
 INLINE void fence_device(void) {
 {% if target.emulated %}

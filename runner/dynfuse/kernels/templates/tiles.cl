@@ -1,30 +1,16 @@
 {# Operand tiles for tensor cores: how they are laid out, filled and read. #}
 
-{% macro define(tile, is_hopper, is_left) %}
-{% set name, panel = tile.name, [tile.chunks, 8] | min %}
+{% macro define(tile, is_hopper) %}
+{% set name, panel = tile.name, tile.panel %}
 #define {{ name | upper }}_BYTES {{ tile.nbytes }}
 // Panels of {{ panel * 16 }}-byte rows. The XOR puts the same chunk of eight rows in different banks.
 INLINE uint {{ name }}_place(uint row, uint chunk) {
   return (chunk / {{ panel }} * {{ tile.rows }} + row) * {{ panel * 16 }} + ((chunk ^ row / {{ 8 // panel }}) % {{ panel }}) * 16;
 }
 
-INLINE void copy_{{ name }}(TENSORS, local uint4 *shared, uint to, index_t batch, index_t tile, index_t step) {
-  {# Rows past the operand's last only feed results that are never stored. #}
-  {% set rows = [tile.rows, tile.operand.sides] | min if is_left and not tile.transposed else tile.rows %}
-  const uint thread = get_local_id(0);
-  UNROLL for (uint first = 0; first < {{ rows * tile.chunks }}; first += THREADS) {
-  {% if THREADS % tile.chunks %}
-    const uint row = (first + thread) / {{ tile.chunks }}, chunk = (first + thread) % {{ tile.chunks }};
-  {% else %}
-    const uint row = first / {{ tile.chunks }} + thread % THREADS / {{ tile.chunks }}, chunk = thread % {{ tile.chunks }};
-  {% endif %}
-  {% if tile.interleaved %}
-    // Of each 32 columns, lane c of a quad then sums columns 8c to 8c + 7, and stores them at once.
-    const uint place = row / 32 * 32 + row / 2 % 4 * 8 + row / 8 % 4 * 2 + row % 2;
-  {% endif %}
-    if (first + THREADS <= {{ rows * tile.chunks }} || row < {{ rows }})
-      {{ name }}_chunk(ARGUMENTS, batch, tile, step, row, chunk, shared, to + {{ name }}_place({{ "place" if tile.interleaved else "row" }}, chunk));
-  }
+INLINE void fill_{{ name }}(TENSORS, local uint4 *shared, uint to, index_t batch, index_t tile, index_t step, uint thread) {
+  const uint row = thread % COPY_THREADS / {{ panel }}, chunk = thread % {{ panel }};
+  copy_{{ name }}(ARGUMENTS, batch, tile, step, row, chunk, shared, to + {{ name }}_place(row, chunk));
 }
 
 {% if is_hopper %}
@@ -35,12 +21,12 @@ INLINE ulong {{ name }}_descriptor(local uint4 *shared, uint from, uint side, ui
   {% else %}
   const uint offset = (slice * 2 / {{ panel }} * {{ tile.rows }} + side) * {{ panel * 16 }} + slice * 2 % {{ panel }} * 16;
   {% endif %}
-  const uint address = ((uint)(size_t)shared + from) / 16 % (1 << 14) + offset / 16;
+  const uint address = (uint)(size_t)shared / 16 % (1 << 14) + from / 16 + offset / 16;
   return upsample({{ panel * 8 }}u | {{ {8: 1, 4: 2, 2: 3}[panel] }}u << 30, address + ({{ tile.rows * 8 if tile.transposed else 1 }}u << 16));
 }
 {% else %}
 // 16 sides from `side` on, at the `slice`th 32 bytes of depth, in the order that mma takes them.
-{% set half_side, half_depth = ("lane / 8 % 2", "lane / 16") if is_left else ("lane / 16", "lane / 8 % 2") %}
+{% set half_side, half_depth = ("lane / 8 % 2", "lane / 16") if tile.is_left else ("lane / 16", "lane / 8 % 2") %}
 #define {{ name }}_fragment(from, side, slice) \
   {% if tile.transposed %}
   load_matrices_transposed(shared, (from) + {{ name }}_place((slice) * 16 + {{ half_depth }} * 8 + lane % 8, (side) / 8 + {{ half_side }}))
