@@ -12,8 +12,6 @@ from dynfuse.spec import Spec
 from dynfuse.spec.data.sources import Random
 
 _TORCH_DTYPES = {DType.F16: torch.float16, DType.BF16: torch.bfloat16, DType.F32: torch.float32}
-#: The default tolerances of a spec's expectations.
-_TOLERANCES = {DType.F16: 1e-2, DType.BF16: 5e-2, DType.F32: 1e-4}
 _LEAST_RMS = 1e-3
 
 
@@ -74,7 +72,7 @@ def check(result: Array, wanted: torch.Tensor) -> float:
     rms = float(wanted.square().mean().sqrt())
     if not rms >= _LEAST_RMS:
         raise CheckError(f"the results' root mean square is only {rms:.1e}")
-    shares = (got - wanted).abs_() / (_TOLERANCES[dtype] * (wanted.abs() + rms))
+    shares = (got - wanted).abs_() / (dtype.tolerance * (wanted.abs() + rms))
     if not (worst := float(shares.max())) <= 1:
         at = tuple(map(int, np.unravel_index(int(shares.argmax()), result.shape)))
         raise CheckError(

@@ -8,7 +8,15 @@ binding = workload.bind(load_inputs(spec))
 """
 
 from dynfuse.pipeline.arrays import load_constants, load_inputs
-from dynfuse.pipeline.engine import Engine, plan_without_device, read_target
+from dynfuse.pipeline.engine import Engine, locked_target, plan_without_device, read_target
 from dynfuse.pipeline.resolver import Resolver
 
-__all__ = ["Engine", "Resolver", "load_constants", "load_inputs", "plan_without_device", "read_target"]
+__all__ = [
+    "Engine",
+    "Resolver",
+    "load_constants",
+    "load_inputs",
+    "locked_target",
+    "plan_without_device",
+    "read_target",
+]

@@ -13,7 +13,7 @@ import numpy as np
 from dynfuse import reference, runtime
 from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline.arrays import Arrays, fit_inputs, load_constants, load_inputs, on_host, read_arrays
-from dynfuse.pipeline.engine import Engine, read_target
+from dynfuse.pipeline.engine import Engine, locked_target, read_target
 from dynfuse.pipeline.resolver import Resolver
 from dynfuse.spec import Definition, Spec, SpecSource, read_document
 from dynfuse.tuning import read_tuning
@@ -38,7 +38,9 @@ def compile(
     early = resolver.resolve_early()
     target_name = read_target(target)
     choices = None if tuning is None else read_tuning(Path(tuning))
-    pipeline = Pipeline(resolver, Engine(runtime.open_device(device), target_name, fuse, tune, choices))
+    opened = runtime.open_device(device)
+    target_name = target_name or locked_target(resolver.definition, opened)
+    pipeline = Pipeline(resolver, Engine(opened, target_name, fuse, tune, choices))
     # Tuning measures on real inputs, so without data it waits for them.
     if early and not (tune and any(entry.source is None for entry in early.inputs.values())):
         pipeline._workload(early, {})

@@ -9,7 +9,7 @@ from dynfuse.pipeline.arrays import Arrays, load_inputs
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice, Plan
 from dynfuse.runtime import ConstantStore, Device, Progress, Workload
-from dynfuse.spec import Spec
+from dynfuse.spec import Definition, Spec
 from dynfuse.spec.data.sources import Source
 from dynfuse.spec.validation import unknown
 from dynfuse.target import Target, TargetName
@@ -24,9 +24,16 @@ def read_target(name: str | None) -> TargetName | None:
     return TargetName(name.lower())
 
 
-def plan_without_device(spec: Spec, target: Target, fuse: bool | None = None) -> Plan:
+def locked_target(definition: Definition, device: Device) -> TargetName | None:
+    """A lock's target holds only on its own device, since another may not offer it."""
+    return read_target(definition.lock.target) if definition.lock.device == device.name else None
+
+
+def plan_without_device(
+    spec: Spec, target: Target, fuse: bool | None = None, tuning: Mapping[str, Choice] | None = None
+) -> Plan:
     """`fuse` overrides the spec's option."""
-    return _planner(spec, target, fuse).plan(_locked(spec))
+    return _planner(spec, target, fuse).plan({**(tuning or {}), **_locked(spec)})
 
 
 def _planner(spec: Spec, target: Target, fuse: bool | None) -> Planner:

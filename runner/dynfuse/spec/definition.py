@@ -62,7 +62,7 @@ class Spec:
         node = self.definition.document.root.nearest("expect", "tensors", name)
         with placed(node):
             if wanted.file is not None:
-                file = Files(self.definition.lock.revisions).open(wanted.file, node.origin.folder)
+                file = self.definition.files.open(wanted.file, node.origin.folder)
                 return file.read(file.choose_key(wanted.key, name))
             source, dtype = inline(wanted.values, node.location), self.graph.tensors[name].dtype
             return source.load(Tensor(name, source.shape, dtype))

@@ -144,12 +144,15 @@ class Lock(Model):
     """What a run used, so that it can be repeated. The runner writes it."""
 
     version: int = LOCK_VERSION
-    #: The SHA-256 of each input and constant, by tensor.
+    #: Of dynfuse.
+    release: str | None = None
+    #: The SHA-256 of each input and constant, by tensor: of its file, or else of its elements.
     inputs: dict[str, str] = Field(default_factory=dict)
     #: The commit that each hf:// address is read from.
     revisions: dict[str, str] = Field(default_factory=dict)
     device: str | None = None
     driver: str | None = None
+    target: str | None = None
     #: Configurations, by the key of their kernel.
     kernels: dict[str, dict[str, int]] = Field(default_factory=dict)
 

@@ -20,7 +20,7 @@ _WORDS = {
     for word, value in {"": None, "~": None, "null": None, "true": True, "false": False}.items()
     for spelling in (word, word.title(), word.upper())
 }
-_NUMBER = re.compile(
+NUMBER = re.compile(
     r"""(?P<decimal>[-+]?[0-9]+)
       | (?P<prefixed>0o[0-7]+|0x[0-9a-fA-F]+)
       | (?P<real>[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?)
@@ -51,7 +51,7 @@ def read_yaml(content: bytes, origin: Origin) -> tuple[Node, SpecError | None]:
 
 def _plain_scalar(node: Node) -> Any:
     text = node.value
-    number = _NUMBER.fullmatch(text)
+    number = NUMBER.fullmatch(text)
     if number is None:
         return _WORDS.get(text, text)
     if number.lastgroup == "real":

@@ -5,12 +5,10 @@ from collections.abc import Collection
 import numpy as np
 
 from dynfuse.graph.model import Stage
-from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.dtypes import Array
 from dynfuse.plan.model import Plan
 from dynfuse.runtime import Binding
 
-#: The default tolerances of a spec's expectations.
-_TOLERANCES = {DType.F64: 1e-9, DType.F32: 1e-4, DType.F16: 1e-2, DType.BF16: 5e-2}
 _SCALE_SAMPLE = 1 << 16
 
 
@@ -41,7 +39,7 @@ def departing_keys(
         binding.launch_kernel(kernel)
         written.update(default.results)
         dtypes = (trusted_plan.buffers[name].tensor.dtype for name in default.arguments)
-        tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in dtypes)
+        tolerance = max(dtype.tolerance for dtype in dtypes)
         if not all(_agree(binding.read(name), trusted.read(name), tolerance) for name in kernel.results):
             departing.add(kernel.key)
     return departing

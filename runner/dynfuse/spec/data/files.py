@@ -1,8 +1,10 @@
 """Finds and opens data files, here or on the Hugging Face hub."""
 
+import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -49,6 +51,11 @@ class DataFile:
     def read(self, key: str) -> Array:
         with self._reading():
             return self._format.read(key)
+
+    @cached_property
+    def sha256(self) -> str:
+        with self._reading(), self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

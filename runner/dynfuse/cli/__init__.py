@@ -1,0 +1,1 @@
+"""The command line. A command imports the compiler only when it runs, so that `--help` is instant."""

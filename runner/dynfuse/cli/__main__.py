@@ -1,0 +1,5 @@
+import sys
+
+from dynfuse.cli.app import main
+
+sys.exit(main())

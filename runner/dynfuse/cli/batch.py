@@ -1,0 +1,170 @@
+"""The runs of one `dynfuse run`: running, saving and showing them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+from dynfuse.cli.output import as_data, print_json, show_refusal
+from dynfuse.errors import DynfuseError
+from dynfuse.experiments import folders
+from dynfuse.experiments.describe import storable
+from dynfuse.experiments.destinations import choose_destinations, finished_earlier
+from dynfuse.experiments.jobs import Job, RunOptions, settled
+from dynfuse.experiments.locks import fingerprint, lock_text
+from dynfuse.experiments.outcomes import Outcome, own_errors_only, run_job
+from dynfuse.experiments.recording import Recorder, without_expected_files
+from dynfuse.experiments.records import Refusal, Report
+from dynfuse.plan.model import Choice
+from dynfuse.report import summary
+from dynfuse.report.pages import report_page
+from dynfuse.report.progress import progress_bars
+from dynfuse.report.terminal import show_error, show_report
+from dynfuse.report.text import STATUS_STYLES, counted, make_console, printable, say
+from dynfuse.tuning import write_tuning
+
+
+class Batch:
+    def __init__(
+        self, specs: Sequence[list[Job]], options: RunOptions, out: Path | None, saves_outputs: bool
+    ) -> None:
+        self._options = options
+        self._saves_outputs = saves_outputs
+        self._destinations = choose_destinations(specs, out)
+        self._rows: dict[Job, summary.Row] = {}
+        self._recorder = Recorder()
+        #: Labelled lines for the end of the output.
+        self._notes: list[tuple[str, str]] = []
+        #: Errors that belong to no one run.
+        self._refusals: list[Refusal] = []
+
+    def run(self, cluster: str | None, resume: bool) -> None:
+        self._check_room()
+        with progress_bars(len(self._destinations.runs)) as bars:
+            missing = []
+            for job, folder in self._destinations.runs.items():
+                if resume and (report := finished_earlier(job, self._options, folder)):
+                    self._rows[job] = summary.Row(job, report, folder)
+                    bars.finish_run()
+                else:
+                    missing.append(job)
+            if self._rows:
+                self._notes.append(("resumed", f"{counted(len(self._rows), 'run')} had finished already"))
+            if cluster and missing:
+                from dynfuse.experiments.cluster import run_on_cluster
+
+                outcomes = run_on_cluster(missing, self._options, cluster)
+            else:
+                outcomes = (run_job(job, self._options, bars.step) for job in missing)
+            with closing(outcomes):
+                for outcome in outcomes:
+                    self._take(outcome)
+                    bars.finish_run()
+
+    def _check_room(self) -> None:
+        """Before any long work."""
+        names = [folders.REPORT, folders.PAGE, folders.LOCK, *[folders.OUTPUTS] * self._saves_outputs]
+        for folder in self._destinations.runs.values():
+            folders.check_room(folder, "run", names)
+        for folder in self._destinations.summaries:
+            folders.check_room(folder, "summary", [folders.SUMMARY_TABLE, folders.SUMMARY_PAGE])
+
+    def _take(self, outcome: Outcome) -> None:
+        job, result = outcome.job, outcome.result
+        if self._options.recording and not self._refusals:
+            with self._keeping_errors():
+                self._recorder.add(outcome)
+        self._rows[job] = summary.Row(job, result, None)
+        if isinstance(result, Report):
+            # If the run cannot be saved, its report is still shown.
+            with self._keeping_errors():
+                self._rows[job] = self._save(outcome, result, self._destinations.runs[job])
+
+    def _save(self, outcome: Outcome, report: Report, folder: Path) -> summary.Row:
+        files: dict[str, folders.Content] = {}
+        spec, run = outcome.spec, outcome.run
+        if spec and run:
+            # While recording, the expected files that a lock would name are yet to be written.
+            spec = without_expected_files(spec) if self._options.recording else spec
+            report = report.model_copy(update={"fingerprint": fingerprint(spec, self._options)})
+            files |= {**run.sources, folders.LOCK: lock_text(spec, run.lock)}
+            if self._saves_outputs:
+                arrays = {name: storable(array) for name, array in run.outputs.items()}
+                files[folders.OUTPUTS] = partial(folders.write_npz, arrays)
+        files[folders.PAGE] = report_page(report, run.sources if run else {})
+        files[folders.REPORT] = json.dumps(as_data(report), indent=1) + "\n"
+        folders.write_files(folder, "run", files)
+        return summary.Row(outcome.job, report, folder)
+
+    def save_findings(self, tuning: Path | None) -> None:
+        """What rests on all the runs: expected files, the tuning and the summaries."""
+        if self._options.recording and not self._refusals:
+            with self._keeping_errors():
+                written = [("recorded", str(path)) for path in self._recorder.write()]
+                self._notes += written or [
+                    ("recorded", "nothing: no run that passed expects a tensor in a file")
+                ]
+        reports = [row.result for row in self._rows.values() if isinstance(row.result, Report)]
+        if tuning and (devices := {report.device.name for report in reports if report.device}):
+            kernels = [
+                kernel for report in reports for kernel in report.kernels if kernel.origin != "default"
+            ]
+            choices = {kernel.key: Choice(kernel.configuration, kernel.origin) for kernel in kernels}
+            with self._keeping_errors():
+                write_tuning(tuning, {**self._options.tuning, **choices}, ", ".join(sorted(devices)))
+                self._notes.append(("tuning", f"{counted(len(choices), 'configuration')} saved in {tuning}"))
+        for folder, jobs in self._destinations.summaries.items():
+            rows = [self._rows[job] for job in jobs]
+            with self._keeping_errors():
+                page, table = summary.summary_page(rows, folder), summary.summary_csv(rows, folder)
+                folders.write_files(
+                    folder, "summary", {folders.SUMMARY_PAGE: page, folders.SUMMARY_TABLE: table}
+                )
+                self._notes.append(("summary", str(folder / folders.SUMMARY_PAGE)))
+
+    def show(self, as_json: bool) -> int:
+        """Returns the exit status."""
+        rows = [self._rows[job] for job in self._destinations.runs]
+        results = [*(row.result for row in rows), *self._refusals]
+        status = max(result.exit_status for result in results)
+        is_single = len(rows) == 1 and not rows[0].job.point
+        if as_json:
+            print_json(
+                as_data(results[-1]) if is_single else [*map(_entry, rows), *map(as_data, self._refusals)]
+            )
+            return status
+        console, errors = make_console(), make_console(stderr=True)
+        if not is_single:
+            summary.show_summary(console, rows)
+            summary.show_problems(console, errors, rows)
+            closing_line = summary.tally(rows)
+        elif isinstance(rows[0].result, Report):
+            show_report(console, rows[0].result)
+            closing_line = f"saved in {rows[0].folder}" if rows[0].folder else "not saved"
+        else:
+            show_refusal(rows[0].result, as_json)
+            return status
+        for label, note in self._notes:
+            say(console, label, printable(note))
+        for refusal in self._refusals:
+            show_error(errors, refusal.error)
+        verdict = ("passed", "failed", "error", "error")[status]
+        say(console, verdict, printable(closing_line), f"bold {STATUS_STYLES[verdict]}")
+        return status
+
+    @contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        try:
+            with own_errors_only():
+                yield
+        except DynfuseError as error:
+            self._refusals.append(Refusal.of(error))
+
+
+def _entry(row: summary.Row) -> dict[str, object]:
+    """In a list, a refusal says which run it is of."""
+    if isinstance(row.result, Report):
+        return as_data(row.result)
+    point = json.loads(json.dumps(settled(dict(row.job.point))), parse_constant=str)
+    return {**as_data(row.result), "name": row.job.header.name, "point": point}

@@ -1,0 +1,55 @@
+"""`dynfuse explain`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dynfuse.cli import flags
+
+
+def explain(
+    spec: Annotated[Path, Argument(metavar="SPEC", help="A spec file.")],
+    params: flags.Set = None,
+    inputs: flags.Input = None,
+    device: flags.Device = None,
+    target: flags.Target = None,
+    keep: flags.Keep = None,
+    no_fuse: flags.NoFuse = False,
+    tuning: flags.Tuning = None,
+    source: Annotated[bool, Option("--source", help="Print each kernel's OpenCL C.")] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Show a spec's kernels, and why they are apart, without running it.
+
+    With --target and no --device, it needs no device. Of a sweep, it shows the first point.
+    """
+    from dynfuse.cli.output import as_data, print_json
+    from dynfuse.experiments.describe import explain_plan
+    from dynfuse.experiments.jobs import jobs_of
+    from dynfuse.experiments.outcomes import own_errors_only
+    from dynfuse.pipeline import Engine, locked_target, plan_without_device, read_target
+    from dynfuse.report.terminal import show_explanation
+    from dynfuse.report.text import make_console
+    from dynfuse.runtime import open_device
+    from dynfuse.target import typical_target
+    from dynfuse.tuning import read_tuning
+
+    forced, choices = read_target(target), read_tuning(tuning) if tuning else {}
+    with own_errors_only():
+        resolved = jobs_of(spec, flags.read_overrides(params, inputs, keep, no_fuse))[0].resolve()
+        if forced and device is None:
+            plan = plan_without_device(resolved, typical_target(forced), tuning=choices)
+        else:
+            opened = open_device(device)
+            engine = Engine(opened, forced or locked_target(resolved.definition, opened), tuning=choices)
+            plan = engine.plan(resolved)
+    explanation = explain_plan(resolved, plan)
+    sources = [kernel.readable_source for kernel in plan.kernels] if source else []
+    if as_json:
+        files = [kernel.source_file for kernel in explanation.kernels]
+        print_json(
+            as_data(explanation) | ({"sources": dict(zip(files, sources, strict=True))} if source else {})
+        )
+    else:
+        show_explanation(make_console(), explanation, sources)

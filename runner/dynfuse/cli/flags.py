@@ -1,0 +1,72 @@
+"""The flags that commands share, and the reading of their values."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from dynfuse.errors import SpecError
+
+if TYPE_CHECKING:
+    from dynfuse.experiments.jobs import Overrides
+
+Set = Annotated[
+    list[str] | None, Option("--set", metavar="NAME=VALUE", help="Set a param; the value is read as YAML.")
+]
+Input = Annotated[
+    list[str] | None, Option("--input", metavar="NAME=FILE", help="Bind a tensor, overriding its data.")
+]
+Keep = Annotated[list[str] | None, Option(metavar="NAME", help="Also return this intermediate tensor.")]
+Device = Annotated[
+    str | None,
+    Option(
+        metavar="D",
+        help="gpu, cpu, an index, or part of a device's or platform's name. "
+        "Default: DYNFUSE_DEVICE, else the best GPU, else a CPU.",
+    ),
+]
+Target = Annotated[
+    str | None,
+    Option(metavar="T", help="Force a schedule: portable, mma, wgmma or cpu. Default: the device's best."),
+]
+NoFuse = Annotated[bool, Option("--no-fuse", help="One kernel or more per operator.")]
+Tuning = Annotated[Path | None, Option(metavar="FILE", help="Use the configurations of a saved tuning.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, alone, on standard output.")]
+
+
+def read_overrides(
+    params: list[str] | None,
+    inputs: list[str] | None,
+    keep: list[str] | None,
+    no_fuse: bool,
+    sweep: list[str] | None = None,
+    check: bool = False,
+) -> "Overrides":
+    from dynfuse.experiments.jobs import Overrides
+    from dynfuse.spec import read_value
+
+    swept: dict[str, list[Any]] = {}
+    for name, text in _pairs("--sweep", "NAME=V1,V2", sweep):
+        swept[name] = [*swept.get(name, []), *read_value(f"[{text}]")]
+    return Overrides(
+        params={name: read_value(text) for name, text in _pairs("--set", "NAME=VALUE", params)},
+        sweep=swept,
+        # A shell leaves the ~ of NAME=~/FILE as it is.
+        inputs={
+            name: str(Path.home() / file[2:]) if file.startswith("~/") else file
+            for name, file in _pairs("--input", "NAME=FILE", inputs)
+        },
+        keep=tuple(keep or ()),
+        check=check,
+        no_fuse=no_fuse,
+    )
+
+
+def _pairs(flag: str, form: str, entries: list[str] | None) -> list[tuple[str, str]]:
+    pairs = []
+    for entry in entries or ():
+        name, _, value = map(str.strip, entry.partition("="))
+        if not (name and value) or value.startswith("#"):
+            raise SpecError(f"{flag} takes {form}, not '{entry}'")
+        pairs.append((name, value))
+    return pairs

@@ -1,0 +1,1 @@
+"""Runs that are checked, recorded and repeated: jobs, checks, locks, run folders, sweeps and comparisons."""

@@ -1,0 +1,118 @@
+"""Spreads jobs over a Ray cluster. Files travel through Ray, so its machines need share no disk."""
+
+import logging
+import os
+import tempfile
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from dynfuse.errors import DeviceError, DynfuseError, SpecError
+from dynfuse.experiments.execution import Run, execute
+from dynfuse.experiments.jobs import Job, RunOptions
+from dynfuse.experiments.outcomes import Outcome, completed, ended_by, own_errors_only
+from dynfuse.experiments.standalone import standalone
+from dynfuse.spec import Definition, Spec, read_document
+from dynfuse.spec.data.files import DataFile
+
+_PRIVATE_CLUSTER = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this keeps Ray to the loopback interface on every system.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+def run_on_cluster(jobs: Iterable[Job], options: RunOptions, address: str) -> Generator[Outcome, None, None]:
+    """Outcomes as they finish. Specs are resolved here, so that errors keep their places."""
+    with _connected(address) as ray:
+        resources = ray.cluster_resources()
+        # One GPU to a task. Ray hides the others from it, so the default device is the one that it was given.
+        gpus = int(resources.get("GPU", 0)) if (options.device or "").lower() != "cpu" else 0
+        task = ray.remote(num_cpus=1, num_gpus=min(gpus, 1), max_retries=1)(_run_remotely)
+        # Results wait in the cluster's memory until they are collected, so only so many are under way.
+        most_running = 2 * max(gpus or int(resources.get("CPU", 0)), 1)
+        uploaded: dict[str, Any] = {}
+
+        def submit(spec: Spec) -> Any:
+            used: dict[str, Any] = {}
+
+            def upload(file: DataFile) -> str:
+                name = f"{file.sha256}{file.path.suffix}"
+                if name not in uploaded:
+                    uploaded[name] = ray.put(file.path.read_bytes())
+                used[name] = uploaded[name]
+                return name
+
+            source = {**standalone(spec, upload), "lock": spec.definition.lock.model_dump()}
+            return task.remote(source, options, **used)
+
+        waiting, running = deque(jobs), dict[Any, tuple[Job, Spec]]()
+        while waiting or running:
+            try:
+                if waiting and len(running) < most_running:
+                    job = waiting.popleft()
+                    with own_errors_only():
+                        spec = job.resolve()
+                        running[submit(spec)] = job, spec
+                    continue
+                (finished,), _ = ray.wait(list(running))
+                job, spec = running.pop(finished)
+                outcome = completed(job, spec, _collect(ray, finished))
+            except DynfuseError as error:
+                outcome = ended_by(job, error)
+            yield outcome
+
+
+def _collect(ray: Any, finished: Any) -> Run:
+    try:
+        reply: Run | DynfuseError = ray.get(finished)
+    except ray.exceptions.RayError as error:
+        raise DeviceError(
+            f"the cluster failed to run it; is dynfuse installed on every node? {error}"
+        ) from error
+    if isinstance(reply, DynfuseError):
+        raise reply
+    return reply
+
+
+def _run_remotely(source: Mapping[str, Any], options: RunOptions, **files: bytes) -> Run | DynfuseError:
+    import ray
+
+    context = ray.get_runtime_context()
+    try:
+        with own_errors_only(), tempfile.TemporaryDirectory(prefix="dynfuse-") as folder:
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            run = execute(Definition(read_document(source, Path(folder))).resolve(), options)
+    except DynfuseError as error:
+        error.location = None
+        return error
+    worker = f"node {context.get_node_id()[:8]}, process {os.getpid()}"
+    report = run.report.model_copy(update={"environment": {**run.report.environment, "worker": worker}})
+    return replace(run, report=report)
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    with ExitStack() as stack:
+        if address == "local":
+            stack.enter_context(mock.patch.dict(os.environ, _PRIVATE_CLUSTER))
+        try:
+            import ray
+        except ImportError:
+            raise SpecError("--cluster needs the ray extra: install dynfuse[ray]") from None
+        if address == "local":
+            # With the dashboard off, all that this server does is gather usage statistics. Even when they
+            # are off too, it asks the cloud providers' metadata addresses where it is running.
+            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        stack.callback(ray.shutdown)
+        settings: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise DeviceError(f"cannot join the Ray cluster '{address}': {error}") from error
+        yield ray

@@ -1,0 +1,180 @@
+"""What differs between two runs, or between two sweeps point by point."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from dynfuse.errors import Location, SpecError
+from dynfuse.experiments.folders import LOCK, OUTPUTS, REPORT
+from dynfuse.experiments.jobs import point_label, value_text
+from dynfuse.experiments.records import Check, OutputRecord, Record, Report, Timing, read_report
+from dynfuse.experiments.tolerances import compare_arrays
+from dynfuse.ir.dtypes import Array
+from dynfuse.spec import read_document
+from dynfuse.spec.data.files import DataFile
+from dynfuse.spec.models import Tolerance
+
+
+class Change(Record):
+    """None stands for something that one run lacks."""
+
+    section: Literal["params", "inputs", "environment", "kernels"]
+    name: str
+    first: str | None
+    second: str | None
+
+
+class RunComparison(Record):
+    label: str
+    changes: list[Change]
+    checks: list[Check]
+    timings: tuple[Timing, Timing]
+    #: The second's median time over the first's.
+    slowdown: float | None
+    #: Microseconds, for the run stage's kernels that both have.
+    kernel_times: dict[str, tuple[float, float]]
+
+
+class Comparison(Record):
+    format: Literal[1] = 1
+    status: Literal["passed", "failed"]
+    runs: list[RunComparison]
+    only_in_first: list[str]
+    only_in_second: list[str]
+
+
+@dataclass(frozen=True)
+class _Saved:
+    folder: Path
+    report: Report
+
+    def output(self, name: str) -> Array:
+        file = DataFile(str(self.folder / OUTPUTS), self.folder / OUTPUTS)
+        return file.read(file.choose_key(name, name))
+
+
+def compare(first: Path, second: Path, tolerance: Tolerance, max_slowdown: float | None) -> Comparison:
+    """The first is the baseline: what it has and the second lacks is a failure."""
+    before, after = _find_runs(first), _find_runs(second)
+    if len(before) == len(after) == 1:
+        old, new = {before[0].report.name: before[0]}, {before[0].report.name: after[0]}
+    else:
+        with_names = any(len({run.report.name for run in runs}) > 1 for runs in (before, after))
+        old, new = _labelled(before, with_names), _labelled(after, with_names)
+    if old.keys().isdisjoint(new):
+        raise SpecError(f"{first} and {second} have no spec and sweep point in common")
+    runs = [
+        _compare_runs(label, old[label], new[label], tolerance, max_slowdown) for label in old if label in new
+    ]
+    missing = [label for label in old if label not in new]
+    passed = not missing and all(check.passed for run in runs for check in run.checks)
+    return Comparison(
+        status="passed" if passed else "failed",
+        runs=runs,
+        only_in_first=missing,
+        only_in_second=[label for label in new if label not in old],
+    )
+
+
+def _find_runs(path: Path) -> list[_Saved]:
+    if path.is_file() or (path / REPORT).is_file():
+        files = [path if path.is_file() else path / REPORT]
+    else:
+        below = sorted(path.rglob(REPORT))
+        files = [
+            file for file in below if not any(part.startswith(".") for part in file.relative_to(path).parts)
+        ]
+    if not files:
+        cause = f"there is no finished run here: no {REPORT} is in it" if path.exists() else "no such folder"
+        raise SpecError(cause, Location(str(path)))
+    return [_Saved(file.parent, read_report(file)) for file in files]
+
+
+def _labelled(runs: list[_Saved], with_names: bool) -> dict[str, _Saved]:
+    labelled, seen = {}, Counter[str]()
+    for run in runs:
+        point = point_label(dict(sorted(run.report.point.items())))
+        label = f"{run.report.name} {point}".strip() if with_names or not point else point
+        seen[label] += 1
+        labelled[label if seen[label] == 1 else f"{label} ({seen[label]})"] = run
+    return labelled
+
+
+def _compare_runs(
+    label: str, first: _Saved, second: _Saved, tolerance: Tolerance, max_slowdown: float | None
+) -> RunComparison:
+    before, after = _facts(first), _facts(second)
+    changes = [
+        Change(section=key[0], name=key[1], first=before.get(key), second=after.get(key))
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]
+    checks = [_compare_output(output, first, second, tolerance) for output in first.report.outputs]
+    timings = first.report.timing, second.report.timing
+    old, new = (timing.median_us for timing in timings)
+    slowdown = new / old if old and new else None
+    if slowdown is not None and max_slowdown is not None:
+        detail = f"{slowdown:.3f} times as long, of at most {max_slowdown:g}"
+        checks.append(Check(name="slowdown", passed=slowdown <= max_slowdown, detail=detail))
+    times = {kernel.name: kernel.time_us for kernel in second.report.run_kernels}
+    kernel_times = {
+        kernel.name: (kernel.time_us, other)
+        for kernel in first.report.run_kernels
+        if kernel.time_us and (other := times.get(kernel.name))
+    }
+    return RunComparison(
+        label=label,
+        changes=changes,
+        checks=checks,
+        timings=timings,
+        slowdown=slowdown,
+        kernel_times=kernel_times,
+    )
+
+
+def _facts(run: _Saved) -> dict[tuple[Any, str], str]:
+    report, device = run.report, run.report.device
+    hardware = {"device": device.name, "platform": device.platform, "driver": device.driver} if device else {}
+    lock = read_document(run.folder / LOCK).root
+    seed = lock.child("seed")
+    sections: Mapping[str, Mapping[str, Any]] = {
+        "params": {
+            **report.params,
+            **{f"options.{name}": node.value for name, node in lock.mapping("options").items()},
+            **({"seed": seed.value} if seed else {}),
+        },
+        "inputs": {
+            name: f"{node.value}"[:12] for name, node in lock.nearest("lock").mapping("inputs").items()
+        },
+        "environment": {**hardware, "target": report.target, **report.environment},
+        "kernels": {
+            "in the run stage": len(report.run_kernels),
+            **{
+                kernel.name: f"{kernel.schedule} {point_label(kernel.configuration)}".strip()
+                for kernel in report.run_kernels
+            },
+        },
+    }
+    return {
+        (section, name): value_text(value)
+        for section in sections
+        for name, value in sections[section].items()
+    }
+
+
+def _compare_output(output: OutputRecord, first: _Saved, second: _Saved, tolerance: Tolerance) -> Check:
+    name = f"output {output.name}"
+    other = next((each for each in second.report.outputs if each.name == output.name), None)
+    if other is None:
+        return Check(name=name, passed=False, detail="the second run has no such output")
+    if not all((run.folder / OUTPUTS).exists() for run in (first, second)):
+        same = (output.shape, output.dtype, output.sha256) == (other.shape, other.dtype, other.sha256)
+        detail = (
+            "equal" if same else f"the bits differ, and without {OUTPUTS} there is no telling by how much"
+        )
+        return Check(name=name, passed=same, detail=detail)
+    got, wanted = second.output(output.name), first.output(output.name)
+    agreement = compare_arrays(got, wanted, tolerance, max(output.rtol, other.rtol))
+    return Check(name=name, passed=agreement.passed, detail=agreement.detail)

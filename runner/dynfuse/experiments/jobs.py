@@ -1,0 +1,130 @@
+"""What to run: one job for each spec, and for each point of its sweep."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from dynfuse.errors import Location, SpecError
+from dynfuse.experiments.folders import is_run_folder
+from dynfuse.pipeline import Resolver
+from dynfuse.plan.model import Choice
+from dynfuse.spec import Definition, Document, Header, Spec, read_document
+from dynfuse.spec.constants import Computed, Params
+from dynfuse.target import TargetName
+
+_MOST_POINTS = 10_000
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What the caller changes in a spec."""
+
+    params: Params = field(default_factory=dict)
+    sweep: Mapping[str, list[Any]] = field(default_factory=dict)
+    #: Files by tensor, relative to the working directory.
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    keep: tuple[str, ...] = ()
+    check: bool = False
+    no_fuse: bool = False
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Where and how a spec is run."""
+
+    device: str | None = None
+    target: TargetName | None = None
+    tune: bool = False
+    tuning: Mapping[str, Choice] = field(default_factory=dict)
+    #: Timing samples. None takes a few, and 0 measures nothing at all.
+    repeat: int | None = None
+    #: The expected files are about to be recorded, so they are not checked.
+    recording: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    document: Document
+    overrides: Overrides
+    #: The swept params' values; empty if nothing is swept.
+    point: Params
+    header: Header
+
+    @property
+    def params(self) -> Params:
+        return {**self.overrides.params, **self.point}
+
+    def resolve(self) -> Spec:
+        """The spec with the overrides applied, and no data loaded."""
+        overrides = self.overrides
+        definition = Definition(self.document, self.params, overrides.keep)
+        spec = Resolver(definition, files=overrides.inputs).resolve()
+        if overrides.check and not spec.expect.reference:
+            spec = replace(spec, expect=spec.expect.model_copy(update={"reference": True}))
+        if overrides.no_fuse:
+            spec = replace(spec, options=spec.options.model_copy(update={"fuse": False}))
+        return spec
+
+
+def settled(value: Any) -> Any:
+    """A value with its constant expressions worked out: 768 rather than '12 * 64'."""
+    if isinstance(value, list):
+        return [settled(item) for item in value]
+    if isinstance(value, dict):
+        return {key: settled(item) for key, item in value.items()}
+    if isinstance(value, Computed):
+        return value.outcome if isinstance(value.outcome, int | float | list) else str(value)
+    return value
+
+
+def value_text(value: Any) -> str:
+    """A param's value as one would type it."""
+    if isinstance(value, str | float):
+        return str(value)
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def point_label(point: Params) -> str:
+    return ",".join(f"{name}={value_text(settled(value))}" for name, value in point.items())
+
+
+def find_specs(paths: Iterable[Path]) -> list[Path]:
+    """Each file once, and the YAML files below each folder."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        for file in _specs_below(path) if path.is_dir() else [path]:
+            found.setdefault(file.absolute(), file)
+    return list(found.values())
+
+
+def _specs_below(folder: Path) -> list[Path]:
+    files = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.suffix.lower() in (".yaml", ".yml")
+        and not file.is_dir()
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    ]
+    if not files:
+        raise SpecError("there is no .yaml or .yml file below this folder", Location(str(folder)))
+    # Otherwise each `dynfuse-run .` would repeat all the runs before it.
+    return [file for file in files if not is_run_folder(file.parent)] or files
+
+
+def jobs_of(source: Path | Document, overrides: Overrides) -> list[Job]:
+    """A faulty spec still has its jobs, and is refused when they are resolved."""
+    document = read_document(source) if isinstance(source, Path) else source
+    sweep = {**document.header(overrides.params).sweep, **overrides.sweep}
+    sweep = {name: values for name, values in sweep.items() if name not in overrides.params}
+    if (count := math.prod(map(len, sweep.values()))) > _MOST_POINTS:
+        cause = f"the sweep has {count:,} points, over the limit of {_MOST_POINTS:,}"
+        raise SpecError(cause, document.root.nearest("sweep").location)
+    combinations = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
+    points = {repr(point): point for point in combinations}.values()
+    return [
+        Job(document, overrides, point, document.header({**overrides.params, **point})) for point in points
+    ]

@@ -1,0 +1,75 @@
+"""spec.lock.yaml: what a run used, and how a later run differs from it."""
+
+import hashlib
+from collections import defaultdict
+
+from dynfuse.experiments.describe import digest, version
+from dynfuse.experiments.jobs import RunOptions
+from dynfuse.experiments.standalone import standalone
+from dynfuse.plan.model import Plan
+from dynfuse.runtime import Device
+from dynfuse.spec import Spec
+from dynfuse.spec.data.sources import Stored
+from dynfuse.spec.models import Lock
+from dynfuse.spec.yaml_writer import write_yaml
+
+_HEADING = "# Run this file to repeat the run that wrote it.\n"
+
+
+def make_lock(spec: Spec, plan: Plan, device: Device) -> Lock:
+    return Lock(
+        release=version("dynfuse"),
+        inputs={
+            name: source.file.sha256
+            if isinstance(source := entry.source, Stored)
+            else digest(spec.load(name))
+            for name, entry in spec.inputs.items()
+        },
+        device=device.name,
+        driver=f"{device.platform} {device.driver}",
+        target=plan.target.name.value,
+        kernels={kernel.key: dict(kernel.choice.configuration) for kernel in plan.kernels},
+    )
+
+
+def lock_text(spec: Spec, lock: Lock) -> str:
+    sections = standalone(spec)
+    # Only now is every file open, the expected ones too.
+    complete = lock.model_copy(update={"revisions": spec.definition.files.revisions})
+    return _HEADING + write_yaml({**sections, "lock": complete.model_dump()})
+
+
+def lock_differences(spec: Spec, now: Lock) -> list[str]:
+    """Warnings, for a spec that has a lock, of whatever may change the bits of its results."""
+    locked = spec.definition.lock
+    warnings = [
+        f"the {field} differs from the lock's: it was '{before}', and is '{getattr(now, field)}'"
+        for field in ("device", "driver", "target", "release")
+        if (before := getattr(locked, field)) not in (None, getattr(now, field))
+    ]
+    changed: dict[str, list[str]] = defaultdict(list)
+    for name, entry in spec.inputs.items():
+        if locked.inputs.get(name) not in (None, now.inputs[name]):
+            source = entry.source
+            changed[f"the file {source.file.name}" if isinstance(source, Stored) else "the data"].append(name)
+    for subject, names in changed.items():
+        others = f" and {len(names) - 1} more" if names[1:] else ""
+        warnings.append(
+            f"{subject} of input '{names[0]}'{others} differs from the lock's: its SHA-256 has changed"
+        )
+    if locked.kernels and (unknown := now.kernels.keys() - locked.kernels.keys()):
+        warnings.append(
+            f"the lock is stale: it has no configuration for {len(unknown)} of {len(now.kernels)} kernels"
+        )
+    return warnings
+
+
+def fingerprint(spec: Spec, options: RunOptions) -> str:
+    """Changes with anything that the caller controls and that could change a run's results."""
+    tuning = sorted((key, sorted(choice.configuration.items())) for key, choice in options.tuning.items())
+    described = (
+        write_yaml(standalone(spec, lambda file: file.sha256)),
+        spec.definition.lock.model_dump_json(),
+        (options.device, options.target, options.tune, tuning),
+    )
+    return hashlib.sha256(repr(described).encode()).hexdigest()

@@ -1,0 +1,72 @@
+"""Runs a job to its outcome. No error gets past it, so one job never stops the next."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from dynfuse.errors import DeviceError, DynfuseError, Location, SpecError
+from dynfuse.experiments.checks import error_check
+from dynfuse.experiments.describe import environment
+from dynfuse.experiments.execution import Run, execute
+from dynfuse.experiments.jobs import Job, RunOptions, settled
+from dynfuse.experiments.records import Refusal, Report
+from dynfuse.runtime import Progress
+from dynfuse.spec import Spec
+
+Result = Report | Refusal
+
+
+@dataclass(frozen=True)
+class Outcome:
+    job: Job
+    result: Result
+    #: Both are None unless the spec ran.
+    spec: Spec | None = None
+    run: Run | None = None
+
+
+def run_job(job: Job, options: RunOptions, progress: Progress | None = None) -> Outcome:
+    try:
+        with own_errors_only():
+            spec = job.resolve()
+            return completed(job, spec, execute(spec, options, progress))
+    except DynfuseError as error:
+        return ended_by(job, error)
+
+
+def completed(job: Job, spec: Spec, run: Run) -> Outcome:
+    return Outcome(job, run.report.model_copy(update={"point": settled(dict(job.point))}), spec, run)
+
+
+def ended_by(job: Job, error: DynfuseError) -> Outcome:
+    """A refusal, unless the spec expects one."""
+    wanted = job.header.expected_error
+    if wanted is None or not isinstance(error, SpecError):
+        error.location = error.location or Location(job.document.origin.file)
+        return Outcome(job, Refusal.of(error))
+    check = error_check(wanted, error.cause)
+    report = Report(
+        name=job.header.name,
+        status="passed" if check.passed else "failed",
+        params=settled(dict(job.params)),
+        point=settled(dict(job.point)),
+        environment=environment(),
+        checks=[check],
+    )
+    return Outcome(job, report)
+
+
+@contextmanager
+def own_errors_only() -> Iterator[None]:
+    """Python's own exit status for a crash is 1, which here would mean a failed expectation."""
+    try:
+        yield
+    except DynfuseError:
+        raise
+    except MemoryError:
+        raise SpecError("the run is too large for this computer's memory") from None
+    except Exception as error:
+        raise DeviceError(
+            f"a fault in dynfuse itself; please report it.\n{traceback.format_exc()}"
+        ) from error

@@ -1,0 +1,205 @@
+"""What is recorded of a run. `python -m dynfuse.experiments.records > schemas/report.schema.json`."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from dynfuse.errors import DeviceError, DynfuseError, Location, SpecError
+from dynfuse.graph.model import Stage
+from dynfuse.ir.dtypes import DType
+from dynfuse.plan.model import Lifetime
+from dynfuse.target import TargetName
+
+
+class Record(BaseModel):
+    """Unknown keys are ignored, so that a later release can add to a format."""
+
+    model_config = ConfigDict(
+        frozen=True, ser_json_inf_nan="strings", use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class KernelRecord(Record):
+    name: str
+    stage: Stage
+    operators: list[str]
+    """The operators that it computes, wholly or in part."""
+    schedule: str
+    launches: int
+    time_us: float | None = None
+    bytes_moved: int
+    flops: int
+    reads: list[str]
+    writes: list[str]
+    boundaries: list[str]
+    """Why it is not part of the kernels that it reads from."""
+    key: str
+    configuration: dict[str, int]
+    origin: str
+    """Where the configuration came from: default, tuned, cache, file or lock."""
+    source_file: str
+
+
+class OperatorRecord(Record):
+    name: str
+    op: str
+    stage: Stage
+    inputs: list[str]
+    outputs: list[str]
+
+
+class BufferRecord(Record):
+    name: str
+    shape: list[int]
+    dtype: DType
+    bytes: int
+    memory: Literal["core", "auxiliary"]
+    lifetime: Lifetime
+    span: tuple[int, int] | None
+    """The positions of the first and the last kernel to use it."""
+
+
+class Memory(Record):
+    core_bytes: int = 0
+    auxiliary_bytes: int = 0
+    """What stays allocated between runs, beside core memory."""
+
+
+class Explanation(Record):
+    """A spec's plan."""
+
+    format: Literal[1] = 1
+    name: str
+    description: str | None = None
+    params: dict[str, Any] = {}
+    target: TargetName | None = None
+    kernels: list[KernelRecord] = []
+    """In the order that they run."""
+    memory: Memory = Memory()
+    warnings: list[str] = []
+    operators: list[OperatorRecord] = []
+    buffers: list[BufferRecord] = []
+
+    @property
+    def run_kernels(self) -> list[KernelRecord]:
+        return [kernel for kernel in self.kernels if kernel.stage is Stage.RUN]
+
+
+class Ceilings(Record):
+    """Measured on the device."""
+
+    bytes_per_second: float
+    f32_flops: float
+    tensor_flops: float | None
+
+
+class DeviceRecord(Record):
+    name: str
+    type: Literal["gpu", "cpu"]
+    platform: str
+    driver: str
+    memory_bytes: int
+    compute_units: int
+    notes: list[str] = []
+    """Why a better device or target is not in use."""
+    ceilings: Ceilings | None = None
+
+
+class Timing(Record):
+    compile_s: float = 0
+    """Planning, tuning, building and the prepare stage."""
+    median_us: float | None = None
+    samples_us: list[float] = []
+    """Each is the host's clock for one run, averaged over a few runs back to back."""
+
+
+class Check(Record):
+    name: str
+    passed: bool
+    detail: str
+
+
+class Departure(Record):
+    """The search for the cause of a failed check."""
+
+    kernel: str | None
+    """The first whose result departs from the reference; null if all agree with it."""
+    detail: str
+
+
+class OutputRecord(Record):
+    name: str
+    shape: list[int]
+    dtype: DType
+    rtol: float
+    """Its default tolerance."""
+    sha256: str
+    preview: str
+
+
+class Report(Explanation):
+    """One run of a spec. A spec that was to be refused, and was, has no device and no kernels."""
+
+    status: Literal["passed", "failed"]
+    point: dict[str, Any] = {}
+    """The params that a sweep set."""
+    fingerprint: str | None = None
+    """Equal for runs of the same spec and files with the same flags."""
+    device: DeviceRecord | None = None
+    environment: dict[str, str] = {}
+    """The versions of the software, and the host."""
+    timing: Timing = Timing()
+    checks: list[Check]
+    departure: Departure | None = None
+    outputs: list[OutputRecord] = []
+
+    @property
+    def exit_status(self) -> int:
+        return int(self.status == "failed")
+
+
+class Cause(Record):
+    cause: str
+    file: str | None
+    line: int | None
+    column: int | None
+
+
+class Refusal(Record):
+    """In place of a report, for a run that an error ended."""
+
+    status: Literal["error"] = "error"
+    error: Cause
+    exit_status: int = Field(exclude=True)
+
+    @classmethod
+    def of(cls, error: DynfuseError) -> Self:
+        place = error.location or Location()
+        return cls(
+            error=Cause(cause=error.cause, file=place.file, line=place.line, column=place.column),
+            exit_status=3 if isinstance(error, DeviceError) else 2,
+        )
+
+
+def read_report(path: Path) -> Report:
+    try:
+        return Report.model_validate_json(path.read_bytes())
+    except OSError as error:
+        raise SpecError(f"cannot read the report: {error.strerror}", Location(str(path))) from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        fault = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+        raise SpecError(f"not a report that this release reads: {fault}", Location(str(path))) from error
+
+
+def schema_text() -> str:
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Report.model_json_schema()}
+    # Defaults serve the code that makes a report; a stored one has every key.
+    schema["required"] = list(Report.model_fields)
+    return json.dumps(schema, indent=1) + "\n"
+
+
+if __name__ == "__main__":
+    print(schema_text(), end="")

@@ -1,0 +1,91 @@
+"""A resolved spec as one mapping that needs no includes, no flags and no particular folder."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dynfuse.experiments.jobs import settled
+from dynfuse.spec import Spec
+from dynfuse.spec.data.files import HUB_SCHEME, DataFile
+from dynfuse.spec.data.sources import Stored
+from dynfuse.spec.models import FORMAT_VERSION
+from dynfuse.spec.params import named_entries, placed, substitute
+
+#: Gives the path by which the mapping is to name a file.
+Place = Callable[[DataFile], str]
+
+
+def lasting_address(file: DataFile) -> str:
+    return file.name if file.name.startswith(HUB_SCHEME) else str(file.path.resolve())
+
+
+def standalone(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
+    """Blocks and formulas stay as they were written. It has no `sweep` and no `lock`."""
+    parts = spec.definition.parts
+    weights_file, weights = _first_weights(spec, place)
+    sections = {
+        "version": FORMAT_VERSION,
+        **_literal({"name": spec.name, "description": spec.description, "tags": list(spec.tags)}),
+        "seed": spec.seed,
+        "params": {name: node.plain() for name, node in parts.params.items()}
+        | _literal(settled(dict(spec.given_params))),
+        "options": spec.options.model_dump(),
+        "weights": _literal(weights),
+        "tensors": _tensors(spec, weights_file, place),
+        "blocks": {name: node.plain() for name, node in parts.blocks.items()},
+        "operators": [node.plain() for node in parts.operators],
+        "expect": _literal(_expect(spec, place)),
+    }
+    return {key: value for key, value in sections.items() if value not in (None, [], {})}
+
+
+def _literal(value: Any) -> Any:
+    """Escapes text whose params are substituted already."""
+    if isinstance(value, dict):
+        return {_literal(key): _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return value.replace("$", "$$") if isinstance(value, str) else value
+
+
+def _first_weights(spec: Spec, place: Place) -> tuple[DataFile | None, dict[str, Any]]:
+    """A spec has room for one file of weights. What it uses of its includes' files is declared."""
+    for node in spec.definition.parts.weights:
+        written = substitute(node, spec.params)
+        fields = {"file": written} if isinstance(written, str) else written
+        file = spec.definition.files.open(str(fields["file"]), node.origin.folder)
+        return file, {**fields, "file": place(file)}
+    return None, {}
+
+
+def _tensors(spec: Spec, weights: DataFile | None, place: Place) -> dict[str, Any]:
+    definition = spec.definition
+    declared = named_entries(definition.document.root, definition.parts.tensors, spec.params)
+    tensors = {_literal(name): node.plain() for name, node in declared.items()}
+    # A declaration at the top level replaces a block's, whose path may rest on the block's params.
+    for name, entry in spec.inputs.items():
+        source = entry.source
+        if isinstance(source, Stored) and (name in declared or (source.file, source.key) != (weights, name)):
+            tensors[_literal(name)] = {
+                "shape": list(entry.tensor.shape),
+                "dtype": entry.tensor.dtype.value,
+                "constant": entry.is_constant,
+                "data": _literal({"file": place(source.file)} | ({"key": source.key} if source.key else {})),
+            }
+    for name in spec.graph.outputs:
+        stored = {"materialize": True} if name in spec.graph.materialized else {}
+        tensors[_literal(name)] = {"memory": "core", **stored}
+    return tensors
+
+
+def _expect(spec: Spec, place: Place) -> dict[str, Any]:
+    expect = spec.expect.model_dump(exclude_defaults=True)
+    for name, expected in spec.expect.tensors.items():
+        if expected.file is None:
+            expect["tensors"][name]["values"] = settled(expected.values)
+            continue
+        root = spec.definition.document.root
+        with placed(root.nearest("expect", "tensors", name)):
+            expect["tensors"][name]["file"] = place(
+                spec.definition.files.open(expected.file, root.origin.folder)
+            )
+    return expect

@@ -1,0 +1,155 @@
+"""A run, a plan or an error, in the terminal."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from dynfuse.experiments.records import Cause, Explanation, KernelRecord, Report
+from dynfuse.report import text
+from dynfuse.report.text import counted, duration, figure, plain, printable, say
+
+_MOST_KERNELS = 16
+_MOST_OUTPUTS = 12
+_EXCERPT_WIDTH = 100
+
+
+def show_report(console: Console, report: Report) -> None:
+    _show_heading(console, report)
+    if device := report.device:
+        say(console, "device", f"{device.name} ({device.type}), target {report.target}")
+        _show_totals(console, report)
+        timing = report.timing
+        speed = (
+            f"{duration(timing.median_us)} ({text.spread(timing.samples_us)}); " if timing.samples_us else ""
+        )
+        say(console, "time", f"{speed}compiled in {timing.compile_s:.2f} s")
+        if report.run_kernels:
+            console.print()
+            console.print(_kernel_table(report))
+        console.print()
+    for output in report.outputs[:_MOST_OUTPUTS]:
+        separator = "\n" if "\n" in output.preview or len(output.preview) > 56 else " "
+        say(
+            console,
+            "output",
+            f"{printable(output.name)}: {output.dtype}{output.shape} ={separator}{output.preview}",
+        )
+    if report.outputs[_MOST_OUTPUTS:]:
+        say(console, "output", f"and {len(report.outputs) - _MOST_OUTPUTS} more")
+    show_findings(console, report)
+
+
+def show_findings(console: Console, report: Report, passes: bool = True) -> None:
+    for note in report.device.notes if report.device else ():
+        say(console, "note", note, "yellow")
+    for warning in report.warnings:
+        say(console, "warning", warning, "yellow")
+    for check in report.checks:
+        if passes or not check.passed:
+            text.say_check(console, check)
+    if report.departure:
+        say(console, "cause", report.departure.detail, "red")
+
+
+def show_explanation(console: Console, plan: Explanation, sources: Sequence[str] = ()) -> None:
+    """`sources` are the kernels', if they are to be shown."""
+    _show_heading(console, plan)
+    say(console, "target", str(plan.target))
+    _show_totals(console, plan)
+    kinds = {operator.name: operator.op for operator in plan.operators}
+    for position, kernel in enumerate(plan.kernels):
+        console.print()
+        console.print(plain(f"{position + 1}. {kernel.name}", "bold"), Text(f"({kernel.stage} stage)", "dim"))
+        operators = [f"{name} ({kinds[name]})" if name in kinds else name for name in kernel.operators]
+        launches = f", in {kernel.launches} launches" if kernel.launches > 1 else ""
+        rows = [
+            ("operators", ", ".join(operators) or "none: it packs a constant for another kernel"),
+            ("schedule", f"{kernel.schedule}{launches}; {kernel.origin} configuration"),
+            (
+                "moves",
+                f"{decimal(kernel.bytes_moved)}: {', '.join(kernel.reads)} -> {', '.join(kernel.writes)}",
+            ),
+            *(("boundary", reason) for reason in kernel.boundaries),
+        ]
+        for label, value in rows:
+            say(console, f"   {label}", printable(value), width=12)
+        if sources:
+            console.out(f"\n{sources[position]}")
+    for warning in plan.warnings:
+        say(console, "warning", warning, "yellow")
+
+
+def show_error(console: Console, error: Cause) -> None:
+    place = ":".join(str(part) for part in (error.file, error.line, error.column) if part is not None)
+    cause = "\n".join(map(printable, error.cause.split("\n")))
+    heading = Text.assemble(
+        (printable(f"{place}: ") if place else "", "bold"), ("error: ", "bold red"), cause
+    )
+    console.print(heading, soft_wrap=True)
+    if not (error.file and error.line and error.column):
+        return
+    # The excerpt is a courtesy: the place has been given.
+    with suppress(OSError, UnicodeError, IndexError):
+        line = Path(error.file).read_text(encoding="utf-8-sig").split("\n")[error.line - 1]
+        start = max(error.column - 1 - _EXCERPT_WIDTH * 2 // 3, 0)
+        before = plain(line[start : error.column - 1])
+        console.print(plain(f"{error.line:5} | {line[start : start + _EXCERPT_WIDTH]}"), soft_wrap=True)
+        console.print(Text.assemble("      | ", " " * before.cell_len, ("^", "bold red")), soft_wrap=True)
+
+
+def _show_heading(console: Console, plan: Explanation) -> None:
+    description = " ".join((plan.description or "").split())
+    console.print(
+        Text.assemble(plain(plan.name, "bold"), plain(description and f"  {description}")), soft_wrap=True
+    )
+    if plan.params:
+        say(console, "params", printable(text.assignments(plan.params)))
+
+
+def _show_totals(console: Console, plan: Explanation) -> None:
+    running = plan.run_kernels
+    prepared = len(plan.kernels) - len(running)
+    kernels = f"{counted(len(plan.operators), 'operator')} -> {counted(len(running), 'kernel')}"
+    kernels += f", and {prepared} to prepare" if prepared else ""
+    origins = Counter(kernel.origin for kernel in running or plan.kernels)
+    sources = ", ".join(
+        f"{count} {origin}" if len(origins) > 1 else origin for origin, count in origins.items()
+    )
+    say(console, "plan", f"{kernels}; configurations: {sources}" if sources else kernels)
+    memory = plan.memory
+    say(console, "memory", f"{decimal(memory.core_bytes)} core, {decimal(memory.auxiliary_bytes)} auxiliary")
+
+
+def _kernel_table(report: Report) -> Table:
+    """The run stage in order. Of many kernels, only the slowest have a line of their own."""
+    kernels, kinds = report.run_kernels, text.operator_kinds(report)
+    slowest = {
+        kernel.name for kernel in sorted(kernels, key=lambda each: -(each.time_us or 0))[:_MOST_KERNELS]
+    }
+    shown = [kernel for kernel in kernels if kernel.name in slowest]
+    is_mixed = len({kernel.origin for kernel in kernels}) > 1
+    table = text.new_table("kernel", "operators", "schedule", numbers=("time", "GB/s", "TFLOP/s"))
+    for kernel in shown:
+        schedule = f"{kernel.schedule} ({kernel.origin})" if is_mixed else kernel.schedule
+        table.add_row(plain(kernel.name, "cyan"), kinds[kernel.name], schedule, *_rates([kernel]))
+    if others := [kernel for kernel in kernels if kernel.name not in slowest]:
+        table.add_row(f"{len(others)} others", "", "", *_rates(others), style="dim")
+    return table
+
+
+def _rates(kernels: list[KernelRecord]) -> list[str]:
+    microseconds = sum(kernel.time_us or 0 for kernel in kernels)
+    if not microseconds:
+        return ["", "", ""]
+    teraflops = sum(kernel.flops for kernel in kernels) / microseconds / 1e6
+    return [
+        duration(microseconds),
+        figure(sum(kernel.bytes_moved for kernel in kernels) / microseconds / 1e3),
+        figure(teraflops) if teraflops >= 1 else f"{teraflops:.3f}",
+    ]

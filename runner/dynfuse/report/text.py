@@ -1,0 +1,89 @@
+"""Users' text made safe for a terminal, and quantities in words."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from dynfuse.experiments.jobs import value_text
+from dynfuse.experiments.records import Check, Explanation
+
+#: Control characters, stray surrogates, and the marks that reorder the text around them.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
+STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red"}
+
+
+def make_console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def plain(text: str, style: str = "") -> Text:
+    """One line."""
+    return Text(printable(text), style)
+
+
+def say(console: Console, label: str, text: str, style: str = "dim", width: int = 8) -> None:
+    """A labelled paragraph. The terminal wraps it, so that it stays one line for grep."""
+    lines = f"\n{' ' * (width + 1)}".join(map(printable, text.strip("\n").split("\n")))
+    console.print(Text.assemble((label.ljust(width), style), " ", lines), soft_wrap=True)
+
+
+def say_check(console: Console, check: Check) -> None:
+    label, style = ("ok", "green") if check.passed else ("FAILED", "bold red")
+    say(console, label, f"{printable(check.name)}: {check.detail}", style)
+
+
+def new_table(*headings: str, numbers: Iterable[str] = ()) -> Table:
+    """Text columns fold to fit the terminal, and those of numbers never do."""
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        table.add_column(plain(heading), overflow="fold")
+    for heading in numbers:
+        table.add_column(plain(heading), justify="right", no_wrap=True)
+    return table
+
+
+def figure(value: float) -> str:
+    """Three significant digits, with no exponent."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
+
+
+def duration(microseconds: float | None) -> str:
+    if microseconds is None:
+        return ""
+    scale, unit = (1e6, "s") if microseconds >= 1e6 else (1e3, "ms") if microseconds >= 1e3 else (1, "µs")
+    return f"{figure(microseconds / scale)} {unit}"
+
+
+def spread(samples: list[float]) -> str:
+    return f"{duration(min(samples))} to {duration(max(samples))} over {counted(len(samples), 'sample')}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def assignments(params: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value_text(value)}" for name, value in params.items())
+
+
+def operator_kinds(plan: Explanation) -> dict[str, str]:
+    """For each kernel, the kinds of operator in it: 'conv2d 2*add relu'."""
+    kinds = {operator.name: operator.op for operator in plan.operators}
+    position = {name: index for index, name in enumerate(kinds)}
+    described = {}
+    for kernel in plan.kernels:
+        counts = Counter(
+            kinds[name] for name in sorted(kinds.keys() & kernel.operators, key=position.__getitem__)
+        )
+        words = [kind if count == 1 else f"{count}*{kind}" for kind, count in counts.items()]
+        described[kernel.name] = " ".join(words) or "packing"
+    return described
