@@ -26,6 +26,7 @@ CASES = {
     "matmul-odd": ("a: f16[37, 45]; b: f16[45, 51]", "y = relu(a) @ b"),
     "matmul-deep": ("a: f16[8, 1100]; const w: f16[40, 1100]; r: f16[8, 40]", "y = linear(a, w) + r"),
     "matmul-shallow": ("a: f16[2100, 16]; const w: f16[96, 16]", "y = linear(a, w)"),
+    "matmul-staged": ("a: f16[3, 131]; b: f16[131, 1027]", "y = a @ b"),
     "matmul-f32": ("a: f32[2, 70, 600]; b: f32[600, 36]", "y = a @ b"),
     "matmul-tf32": ("a: f32[70, 100]; b: f32[100, 66]", "y = a @ b"),
     "matmul-integers": ("a: i8[20, 600]; b: i8[600, 9]", "y = a @ b"),
@@ -64,6 +65,7 @@ LARGE_CASES = {
         "y = matmul(a, b, transpose_a=true)",
     ),
     "matmul-large-deep": ("a: f16[49, 4608]; const w: f16[512, 4608]", "y = gelu(linear(a, w))"),
+    "matmul-large-odd": ("a: f16[1500, 333]; b: f16[333, 1201]", "y = relu(a) @ b"),
     "stem": ("x: f16[4, 224, 224, 3]; const w: f16[64, 7, 7, 3]", "y = conv2d(x, w, stride=2, padding=3)"),
     "attention-large": (
         "q: f16[2, 8, 1000, 64]; k: f16[2, 4, 1000, 64]; v: f16[2, 4, 1000, 64]",

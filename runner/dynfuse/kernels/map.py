@@ -65,7 +65,7 @@ class MapFamily(Family):
 
 
 class TransposeFamily(Family):
-    """Loads that run across the domain's order pass through a tile in local memory, so both sides coalesce."""
+    """Loads that run across the domain's order pass through a local tile, so both sides coalesce."""
 
     _MOST_TILES = 3
 

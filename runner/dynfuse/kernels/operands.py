@@ -44,6 +44,12 @@ class Operand:
         offset = max(reads, key=lambda load: load.tensor.size).offset
         return 0 < abs(first_step(offset, "side")) < abs(first_step(offset, "depth"))
 
+    @property
+    def has_windows(self) -> bool:
+        """Whether it repeats its source's elements, as a convolution's input does."""
+        sizes = [load.tensor.size for load in loads(self.body)]
+        return 2 * max(sizes, default=0) <= self.batches * self.sides * self.depth
+
     def can_be_packed(self, constants: frozenset[Tensor]) -> bool:
         """A constant that is only rearranged, not repeated, as a convolution's input would be."""
         load = plain_load(self.body, any_fill=True)

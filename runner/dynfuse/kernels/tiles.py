@@ -55,12 +55,13 @@ class Tile:
         chunk = self._chunk(variable("batch", self.operand.batches), 2, variable("row", self.rows), 0)
         return self._copyable_load(chunk) is not None
 
-    def write_hook(self, writer: Writer, batch: Index, steps: int, threads: int) -> None:
+    def write_hook(self, writer: Writer, batch: Index, steps: int, threads: int) -> bool:
         """`copy_NAME` brings one work-item's chunks to local memory, given where its first goes.
 
         Its other chunks are at constant distances from that one, so they need no registers for addresses.
+        Returns whether all are asynchronous copies.
         """
-        block, dtype = Block(writer, self.width), self.operand.dtype
+        block, is_asynchronous = Block(writer, self.width), True
         round_rows = threads // self.panel
         assert round_rows % 8 == 0, "the swizzle repeats every 8 rows"
         # Rows past the left operand's last only feed results that are never stored.
@@ -71,13 +72,12 @@ class Tile:
             to = f"to + {(panel * self.rows + first) * self.panel * CHUNK_BYTES}"
             if load := self._copyable_load(value):
                 copy = f"copy_async(shared, {to}, {self._pointer(block, load)}, {self._size(block, load)});"
-            elif (load := plain_load(value)) and load.tensor.dtype is dtype and LANE in load.variables:
-                copy = f"shared[({to}) / 16] = as_uint4({block.bits(load)});"
             else:
-                copy = f"shared[({to}) / 16] = as_uint4({encode(writer, block.vector(value), dtype, self.width)});"
+                copy, is_asynchronous = f"shared[({to}) / 16] = as_uint4({self._bits(block, value)});", False
             block.add(copy if row.high < rows else f"if (row < {rows - first}) {copy}")
         indices = ["batch", "tile", "step", "row", "chunk"]
         writer.hook(f"copy_{self.name}", indices, block.take(), extra="local uint4 *shared, uint to")
+        return is_asynchronous
 
     def _chunk(self, batch: Index, steps: int, row: Index, panel: int) -> Expr:
         """A chunk of a row, in the tile that is number `tile` along the side and `step` along the depth."""
@@ -95,6 +95,12 @@ class Tile:
             return None
         start = load.offset - variable(LANE, self.width)
         return load if load.offset.stride(LANE) == 1 and start.alignment % self.width == 0 else None
+
+    def _bits(self, block: Block, value: Expr) -> str:
+        load = plain_load(value)
+        if load and load.tensor.dtype is self.operand.dtype and LANE in load.variables:
+            return block.bits(load)
+        return encode(block.writer, block.vector(value), self.operand.dtype, self.width)
 
     def _pointer(self, block: Block, load: Load) -> str:
         shift = load.offset.constant

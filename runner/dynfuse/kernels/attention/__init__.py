@@ -1,1 +1,1 @@
-"""Attention in one kernel. The softmax is computed online, a tile of keys at a time, so no score is stored."""
+"""Attention in one kernel. The softmax is online, a tile of keys at a time, so no score is stored."""

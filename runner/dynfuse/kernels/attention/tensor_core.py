@@ -11,8 +11,13 @@ from dynfuse.kernels.emit.storage import half_helper
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.lanes import ceil_div, round_up
 from dynfuse.kernels.operands import write_epilogue
-from dynfuse.kernels.tiles import Tile, copying_threads, ptx_type
+from dynfuse.kernels.tiles import Tile, ptx_type
 from dynfuse.target import TargetName
+
+#: (queries, keys, warps). Small work-groups let one's softmax overlap another's products.
+_WGMMA_SHAPES = [(128, 64, 4), (64, 64, 4), (64, 128, 4), (128, 64, 8), (128, 128, 8), (64, 32, 4)]
+_MMA_SHAPES = [(128, 64, 8), (64, 64, 4), (128, 32, 4), (64, 32, 4), (32, 16, 2)]
+_EMULATED_SHAPES = [(32, 32, 2), (64, 16, 2), (32, 16, 2)]
 
 
 class TensorCoreAttention(AttentionFamily):
@@ -25,17 +30,11 @@ class TensorCoreAttention(AttentionFamily):
         )
 
     def candidates(self) -> Iterator[Configuration]:
-        # (queries, keys, warps, stages)
-        if self.target.emulated:
-            shapes = [(32, 32, 2, 2), (64, 16, 2, 2), (32, 16, 2, 2)]
-        elif self.target.name is TargetName.MMA:
-            shapes = [(128, 64, 4, 2), (64, 64, 4, 2), (128, 64, 8, 2), (64, 32, 4, 2), (32, 16, 2, 2)]
-        else:
-            shapes = [(128, 64, 4, 2), (64, 64, 4, 2), (64, 128, 4, 2), (128, 128, 4, 2), (128, 32, 4, 2)]
-            shapes += [(128, 64, 8, 3), (128, 128, 8, 2), (256, 64, 8, 2), (64, 32, 4, 2)]
-        shapes.sort(key=lambda shape: shape[0] >= 2 * round_up(self.queries, 32))
-        for queries, keys, warps, stages in shapes:
-            configuration = {"queries": queries, "keys": keys, "warps": warps, "stages": stages}
+        is_hopper = self.target.name is TargetName.WGMMA
+        shapes = _EMULATED_SHAPES if self.target.emulated else _WGMMA_SHAPES if is_hopper else _MMA_SHAPES
+        # Tiles that are mostly padding go last.
+        for shape in sorted(shapes, key=lambda shape: shape[0] >= 2 * round_up(self.queries, 32)):
+            configuration = dict(zip(("queries", "keys", "warps"), shape, strict=True))
             if self._resident(configuration):
                 yield configuration
 
@@ -43,15 +42,16 @@ class TensorCoreAttention(AttentionFamily):
         """How many work-groups fit a compute unit."""
         query, key, value = self._tiles(configuration)
         threads = 32 * configuration["warps"]
-        local_bytes = query.nbytes + configuration["stages"] * (key.nbytes + value.nbytes) + 2048
-        registers = query.sides * (key.sides + value.sides) // threads + 40
+        local_bytes = query.nbytes + 2 * (key.nbytes + value.nbytes) + 2048
+        held = key.sides + value.sides
+        registers = query.sides * held // threads + (40 if self.target.name is TargetName.WGMMA else 64)
         if registers > 255 and not self.target.emulated:
             return 0
         return min(self.target.local_memory // local_bytes, 65536 // (threads * round_up(registers, 8)), 4)
 
     def write(self, writer: Writer, configuration: Configuration) -> KernelCode:
         query, key, value = self._tiles(configuration)
-        copying = copying_threads(32 * configuration["warps"])
+        copying = 32 * configuration["warps"]
         for tile, steps in ((query, 1), (key, 1), (value, ceil_div(self.node.keys, key.sides))):
             tile.write_hook(writer, self.head, steps, copying)
         # Without a mask, a positive scale can wait until the exponential, which has a factor anyway.
@@ -69,7 +69,6 @@ class TensorCoreAttention(AttentionFamily):
             "TILE_QUERIES": query.sides,
             "TILE_KEYS": key.sides,
             "QUERY_TILES": query_tiles,
-            "STAGES": configuration["stages"],
             "ROW_WARPS": warps,
             "ROW_BLOCKS": query.sides // warps // 16,
             "VALUE_BLOCKS": value.sides // 8,

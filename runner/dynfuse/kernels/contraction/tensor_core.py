@@ -6,10 +6,11 @@ from dataclasses import asdict, replace
 
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Tensor
+from dynfuse.ir.expr import Tensor, instruction_count, loads
 from dynfuse.ir.index import variable
 from dynfuse.ir.nodes import Contraction
 from dynfuse.kernels.code import Configuration, KernelCode, Launch
+from dynfuse.kernels.contraction.staging import LINE_BYTES, is_awkward, write_staging
 from dynfuse.kernels.contraction.tilings import WARPGROUP, Problem, Tiling, ranked_tilings
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family
@@ -17,6 +18,9 @@ from dynfuse.kernels.lanes import ceil_div
 from dynfuse.kernels.operands import Operand, contraction_operands, write_epilogue
 from dynfuse.kernels.tiles import CHUNK_BYTES, Tile, copying_threads, ptx_type
 from dynfuse.target import Target, TargetName
+
+#: An operand is staged if it meets at least this many rows or columns of the other.
+_STAGING_REUSE = 1024
 
 
 class TensorCoreContraction(Family):
@@ -27,39 +31,72 @@ class TensorCoreContraction(Family):
         self.left, self.right = contraction_operands(self.node)
 
     def candidates(self) -> Iterator[Configuration]:
+        if not any(self._worth_staging()):
+            return (asdict(tiling) for tiling in ranked_tilings(self._problem(False), self.target))
+        staged, direct = (ranked_tilings(self._problem(stages), self.target) for stages in (True, False))
+        direct += [replace(each, cached=1) for each in direct[:2]]
+        return iter(
+            [asdict(replace(each, staged=1)) for each in staged[:8]]
+            + [asdict(each) for each in direct[:2] + direct[-2:]]
+        )
+
+    def _worth_staging(self) -> list[bool]:
+        """For each operand. A constant is packed instead."""
+        return [
+            reuse >= _STAGING_REUSE and is_awkward(operand) and not operand.can_be_packed(self.constants)
+            for operand, reuse in ((self.left, self.right.sides), (self.right, self.left.sides))
+        ]
+
+    def _problem(self, stages: bool) -> Problem:
         batches, rows, columns = self.node.output.shape
-        operand_tensors = {load.tensor for load in self.node.loads}
-        problem = Problem(
+        itemsize, values = self.node.operand_dtype.itemsize, [store.value for store in self.group.stores]
+        sources = {load.tensor for load in loads(self.node.left)}
+        left_bytes = self.left.batches * rows * self.node.depth * itemsize
+        return Problem(
             batches,
             rows,
             columns,
-            depth_bytes=self.node.depth * self.node.operand_dtype.itemsize,
-            operand_bytes=sum(tensor.nbytes for tensor in operand_tensors),
-            epilogue_bytes=sum(
-                tensor.nbytes for tensor in self.group.tensors if tensor not in operand_tensors
+            depth_bytes=self.node.depth * itemsize,
+            traffic_bytes=sum(
+                min(tensor.nbytes, left_bytes) if tensor in sources else tensor.nbytes
+                for tensor in self.group.tensors
             ),
-            rereads_left=any(load.tensor.size * 2 <= rows * self.node.depth for load in self.node.loads[:1]),
-            is_asynchronous=self._is_asynchronous(self.left) and self._is_asynchronous(self.right),
+            epilogue_instructions=instruction_count(*values),
+            has_side_input=any(2 * load.tensor.size >= self.group.rows for load in loads(*values)),
+            has_windows=self.left.has_windows,
+            has_close_repeats=self.left.has_windows and any(tensor.shape[-1:] < (32,) for tensor in sources),
+            is_asynchronous=stages or all(map(self._is_asynchronous, (self.left, self.right))),
         )
-        return map(asdict, ranked_tilings(problem, self.target))
 
     def write(self, writer: Writer, configuration: Configuration) -> KernelCode:
         tiling, dtype = Tiling(**configuration), self.node.operand_dtype
         batches, rows, columns = self.node.output.shape
         depth = tiling.chunks * CHUNK_BYTES // dtype.itemsize
         steps = ceil_div(self.node.depth, depth * tiling.splits)
-        left = self._tile(writer, "left", self.left, tiling.rows, depth)
-        right = self._tile(writer, "right", self.right, tiling.columns, depth)
+        operands, launches = [self.left, self.right], []
+        if tiling.staged:
+            chosen = [position for position, is_worth in enumerate(self._worth_staging()) if is_worth]
+            staged, staging_groups = write_staging(
+                writer, [operands[each] for each in chosen], tiling.threads
+            )
+            launches.append(Launch("stage", staging_groups, tiling.threads))
+            for position, operand in zip(chosen, staged, strict=True):
+                operands[position] = operand
+        left = self._tile(writer, "left", operands[0], tiling.rows, depth)
+        right = self._tile(writer, "right", operands[1], tiling.columns, depth)
         copying = WARPGROUP if tiling.teams else copying_threads(tiling.threads)
-        for tile in (left, right):
-            tile.write_hook(writer, variable("batch", batches), steps * tiling.splits, copying)
+        batch = variable("batch", batches)
+        asynchronous = [
+            tile.write_hook(writer, batch, steps * tiling.splits, copying) for tile in (left, right)
+        ]
         width = math.gcd(columns, 8)
         write_epilogue(writer, self.group, width, tiling.rows, tiling.columns)
 
         row_tiles, column_tiles = ceil_div(rows, tiling.rows), ceil_div(columns, tiling.columns)
         tiles = batches * row_tiles * column_tiles
+        shares = None
         if tiling.splits > 1:
-            writer.scratch((tiles * tiling.splits, tiling.rows, tiling.columns), DType.F32)
+            shares = writer.scratch((tiles * tiling.splits, tiling.rows, tiling.columns), DType.F32)
             writer.counters(tiles)
         jobs = tiles * tiling.splits
         groups = min(jobs, tiling.resident * self.target.compute_units) if tiling.persistent else jobs
@@ -87,11 +124,13 @@ class TensorCoreContraction(Family):
         return writer.finish(
             "contraction_teams.cl" if tiling.teams else "contraction_tensor_core.cl",
             schedule + (f", split {tiling.splits}" if tiling.splits > 1 else ""),
-            [Launch("run", groups, tiling.threads)],
+            [*launches, Launch("run", groups, tiling.threads)],
             defines,
             left=left,
             right=right,
             tiling=tiling,
+            shares=shares,
+            is_asynchronous=all(asynchronous),
             registers=tiling.divided_registers,
             type=ptx_type(dtype),
             width=width,
@@ -100,14 +139,18 @@ class TensorCoreContraction(Family):
 
     def _is_asynchronous(self, operand: Operand) -> bool:
         """Whether its tiles are plain copies, whatever their size."""
-        return operand.can_be_packed(self.constants) or Tile("", operand, 64, 32).is_asynchronous
+        tiles = [Tile("", operand, 64, 32), Tile("", operand, 64, 32, transposed=True)]
+        return operand.can_be_packed(self.constants) or any(
+            tile.is_asynchronous for tile in tiles[: 1 + operand.dtype.is_half]
+        )
 
     def _tile(self, writer: Writer, name: str, operand: Operand, sides: int, depth: int) -> Tile:
         straight = Tile(name, operand, sides, depth, is_left=name == "left", interleaved=name == "right")
-        if straight.is_asynchronous:
-            return straight
-        if operand.can_be_packed(self.constants):
-            return replace(straight, operand=operand.packed_along_depth(writer, straight.width))
+        if operand.can_be_packed(self.constants) and (is_awkward(operand) or not straight.is_asynchronous):
+            row_bytes = LINE_BYTES if operand.depth * operand.dtype.itemsize > LINE_BYTES else CHUNK_BYTES
+            return replace(
+                straight, operand=operand.packed_along_depth(writer, row_bytes // operand.dtype.itemsize)
+            )
         # Tensor cores transpose only 16-bit types, in panels of 64.
         if operand.runs_along_side and operand.dtype.is_half and sides % 64 == 0:
             return replace(straight, transposed=True, interleaved=False)

@@ -20,12 +20,11 @@ from dynfuse.target import Target
 
 #: (rows, columns, depth) of a tile, and (rows, columns) of a work-item's block.
 _SHAPES = [
-    (128, 128, 16, 8, 8),
-    (128, 128, 8, 8, 8),
-    (128, 256, 8, 8, 16),
     (128, 128, 8, 8, 16),
+    (128, 128, 8, 8, 8),
+    (128, 128, 16, 8, 8),
     (128, 128, 16, 8, 16),
-    (256, 128, 8, 16, 8),
+    (256, 128, 16, 16, 8),
     (128, 64, 16, 8, 8),
     (64, 64, 16, 4, 8),
     (64, 32, 16, 4, 4),
@@ -67,7 +66,9 @@ class TiledContraction(Family):
             splits = max(1, min(2 * units // tiles, self.node.depth // 256))
             cost = 1 + 2 / min(block_rows, 8) + 2 / min(block_columns, 8) + 8 / tall + 8 / wide
             time = ceil_div(tiles * splits, units) * tall * wide / splits * cost
-            time *= 1.05 if block_rows * block_columns > 64 else 1
+            # Only NVIDIA's cards are known to have the registers for the largest blocks.
+            if block_rows * block_columns > 64:
+                time *= 0.95 if self.target.has_ptx and tiles >= 2 * units else 1.05
             keys = ("rows", "columns", "depth", "block_rows", "block_columns", "splits")
             options.append(
                 (time, dict(zip(keys, (tall, wide, deep, block_rows, block_columns, splits), strict=True)))
@@ -125,7 +126,8 @@ class TiledContraction(Family):
         }
         schedule = f"contraction tiled {tall}x{wide}x{deep}" + (f", split {splits}" if splits > 1 else "")
         values = {"type": value_type(dtype), "along_side": along_side, "width": width}
-        registers = 2 * configuration["block_rows"] * configuration["block_columns"] * max(dtype.itemsize // 4, 1)
+        registers = (
+            2 * configuration["block_rows"] * configuration["block_columns"] * max(dtype.itemsize // 4, 1)
+        )
         values["resident"] = max(1, 65536 // (threads * max(registers, 128)))
-        values["order"] = configuration.get("order", 0)
         return writer.finish("contraction_tiled.cl", schedule, launches, defines, **values)

@@ -29,52 +29,51 @@
 // Of a row's scores or sums, a lane holds two in every block of eight columns.
 #define EACH_IN_ROW(e, count) UNROLL for (int e = 0; e < (count); e++) if (e / 2 % 2 == lower)
 
-INLINE void copy_step(TENSORS, local uint4 *shared, index_t batch, uint step) {
-  const uint to = QUERY_BYTES + step % STAGES * STAGE_BYTES;
-  const uint thread = get_local_id(0);
-  if (COPY_THREADS < THREADS && thread >= COPY_THREADS) return;
-  fill_key(ARGUMENTS, shared, to, batch, step, 0, thread);
-  fill_value(ARGUMENTS, shared, to + KEY_BYTES, batch, 0, step, thread);
-}
+#define QUERY (top + i * ROW_WARPS * 16 + lower * 8)
+#define KEY(e) (step * TILE_KEYS + (int)(lane % 4 * 2) + (e) / 4 * 8 + (e) % 2)
+#define KEY_STAGE(step) (QUERY_BYTES + (uint)(step) % 2 * STAGE_BYTES)
+#define VALUE_STAGE(step) (KEY_STAGE(step) + KEY_BYTES)
 
 KERNEL run(TENSORS) {
-  local uint4 shared[(QUERY_BYTES + STAGES * STAGE_BYTES) / 16] __attribute__((aligned(1024)));
+  local uint4 shared[(QUERY_BYTES + 2 * STAGE_BYTES) / 16] __attribute__((aligned(1024)));
 {% if target.emulated %}
   DECLARE_EXCHANGE;
 {% endif %}
   RESIDENT({{ resident }});
-  const uint lane = get_local_id(0) % 32, warp = get_local_id(0) / 32;
+  const uint thread = get_local_id(0), lane = thread % 32, warp = thread / 32;
   // Late queries go first: under a causal mask they have the most keys.
   const index_t batch = get_group_id(0) / QUERY_TILES, tile = QUERY_TILES - 1 - get_group_id(0) % QUERY_TILES;
   const index_t top = tile * TILE_QUERIES + warp * 16 + lane / 4;
   const int steps = (max((index_t)LAST_KEY(tile * TILE_QUERIES + TILE_QUERIES - 1), (index_t)0) + TILE_KEYS) / TILE_KEYS;
 
-  if (get_local_id(0) < COPY_THREADS) fill_query(ARGUMENTS, shared, 0, batch, tile, 0, get_local_id(0));
-  UNROLL for (int step = 0; step < STAGES - 1; step++) {
-    if (step < steps) copy_step(ARGUMENTS, shared, batch, step);
-    COMMIT_COPIES;
-  }
   float sums[ROW_BLOCKS][SUMS], peak[ROW_BLOCKS][2], total[ROW_BLOCKS][2];
   EACH_ROW {
     peak[i][lower] = -INFINITY, total[i][lower] = 0;
     EACH_IN_ROW(e, SUMS) sums[i][e] = 0;
   }
+  fill_query(ARGUMENTS, shared, 0, batch, tile, 0, thread);
+  fill_key(ARGUMENTS, shared, KEY_STAGE(0), batch, 0, 0, thread);
+  fill_value(ARGUMENTS, shared, VALUE_STAGE(0), batch, 0, 0, thread);
+  COMMIT_COPIES;
 
   _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
-    AWAIT_COPIES(STAGES - 2);
-    const uint from = QUERY_BYTES + (uint)step % STAGES * STAGE_BYTES;
-    float scores[ROW_BLOCKS][SCORES];
+    float scores[ROW_BLOCKS][SCORES], origin[ROW_BLOCKS][2], rescale[ROW_BLOCKS][2];
+    uint4 weights[ROW_BLOCKS][TILE_KEYS / 16];
+    AWAIT_COPIES(0);
 {% if is_hopper %}
     BEGIN_PRODUCTS;
     UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
       const uint side = i * ROW_WARPS * 16 + warp / 4 * 64;
-      start_scores(scores[i], query_descriptor(shared, 0, side, 0), key_descriptor(shared, from, 0, 0));
+      start_scores(scores[i], query_descriptor(shared, 0, side, 0), key_descriptor(shared, KEY_STAGE(step), 0, 0));
       UNROLL for (int slice = 1; slice < {{ key.chunks // 2 }}; slice++)
-        add_scores(scores[i], query_descriptor(shared, 0, side, slice), key_descriptor(shared, from, 0, slice));
+        add_scores(scores[i], query_descriptor(shared, 0, side, slice), key_descriptor(shared, KEY_STAGE(step), 0, slice));
     }
     COMMIT_PRODUCTS;
 {% endif %}
-    if (step + STAGES - 1 < steps) copy_step(ARGUMENTS, shared, batch, step + STAGES - 1);
+    if (step + 1 < steps) {
+      fill_key(ARGUMENTS, shared, KEY_STAGE(step + 1), batch, step + 1, 0, thread);
+      fill_value(ARGUMENTS, shared, VALUE_STAGE(step + 1), batch, 0, step + 1, thread);
+    }
     COMMIT_COPIES;
 {% if is_hopper %}
     AWAIT_PRODUCTS(0);
@@ -85,7 +84,7 @@ KERNEL run(TENSORS) {
       uint4 a[ROW_BLOCKS];
       UNROLL for (int i = 0; i < ROW_BLOCKS; i++) a[i] = query_fragment(0, (i * ROW_WARPS + warp) * 16, slice);
       UNROLL for (int j = 0; j < TILE_KEYS / 8; j += 2) {
-        const uint4 b = key_fragment(from, j * 8, slice);
+        const uint4 b = key_fragment(KEY_STAGE(step), j * 8, slice);
         UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
           mma(scores[i] + 4 * j, a[i], b.lo);
           mma(scores[i] + 4 * j + 4, a[i], b.hi);
@@ -94,8 +93,6 @@ KERNEL run(TENSORS) {
     }
 {% endif %}
 
-#define QUERY (top + i * ROW_WARPS * 16 + lower * 8)
-#define KEY(e) (step * TILE_KEYS + (int)(lane % 4 * 2) + (e) / 4 * 8 + (e) % 2)
 {% if not is_plain %}
     EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = masked_score(ARGUMENTS, batch, QUERY, KEY(e), scores[i][e]);
 {% endif %}
@@ -103,47 +100,51 @@ KERNEL run(TENSORS) {
     if ((step + 1) * TILE_KEYS - 1 > LAST_KEY(tile * TILE_QUERIES))
       EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = KEY(e) > LAST_KEY(QUERY) ? -INFINITY : scores[i][e];
 {% endif %}
-
     // The online softmax: weights are relative to the highest score so far, and a higher one rescales the sums.
     EACH_ROW {
       float highest = peak[i][lower];
       EACH_IN_ROW(e, SCORES) highest = fmax(highest, scores[i][e]);
       highest = fmax(highest, shuffle_xor(highest, 1));
       highest = fmax(highest, shuffle_xor(highest, 2));
-      const float origin = highest == -INFINITY ? 0 : highest;
-      const float rescale = power_of_two((peak[i][lower] - origin) * TO_EXPONENT);
-      float added = 0;
+      origin[i][lower] = highest == -INFINITY ? 0 : highest;
+      rescale[i][lower] = power_of_two((peak[i][lower] - origin[i][lower]) * TO_EXPONENT);
+      peak[i][lower] = highest;
+    }
+    EACH_ROW {
+      float added[2] = {0, 0};
       EACH_IN_ROW(e, SCORES) {
-        scores[i][e] = power_of_two((scores[i][e] - origin) * TO_EXPONENT);
-        added += scores[i][e];
+        scores[i][e] = power_of_two((scores[i][e] - origin[i][lower]) * TO_EXPONENT);
+        added[e % 2] = e < 4 ? scores[i][e] : added[e % 2] + scores[i][e];
       }
-      EACH_IN_ROW(e, SUMS) sums[i][e] *= rescale;
-      peak[i][lower] = highest, total[i][lower] = fma(total[i][lower], rescale, added);
+      total[i][lower] = fma(total[i][lower], rescale[i][lower], added[0] + added[1]);
     }
 
     // Two blocks of scores are laid out exactly as one left fragment is.
-    uint4 weights[ROW_BLOCKS][TILE_KEYS / 16];
-    UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
+    EACH_ROW EACH_IN_ROW(e, SUMS) sums[i][e] *= rescale[i][lower];
+    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
       UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++) {
         const float *own = scores[i] + 8 * slice;
         weights[i][slice] = {{ narrow }}((float8)(own[0], own[1], own[2], own[3], own[4], own[5], own[6], own[7]));
+{% if is_hopper %}
+        PIN_FRAGMENT(weights[i][slice]);
+{% endif %}
       }
 {% if is_hopper %}
-    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
       PIN(sums[i], SUMS);
-      UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++) PIN_FRAGMENT(weights[i][slice]);
+{% endif %}
     }
+{% if is_hopper %}
     BEGIN_PRODUCTS;
     UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++)
       UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
-        add_values(sums[i], weights[i][slice], value_descriptor(shared, from + KEY_BYTES, 0, slice));
+        add_values(sums[i], weights[i][slice], value_descriptor(shared, VALUE_STAGE(step), 0, slice));
     COMMIT_PRODUCTS;
     AWAIT_PRODUCTS(0);
     UNROLL for (int i = 0; i < ROW_BLOCKS; i++) PIN(sums[i], SUMS);
 {% else %}
     UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++)
       UNROLL for (int j = 0; j < VALUE_BLOCKS; j += 2) {
-        const uint4 b = value_fragment(from + KEY_BYTES, j * 8, slice);
+        const uint4 b = value_fragment(VALUE_STAGE(step), j * 8, slice);
         UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
           mma(sums[i] + 4 * j, weights[i][slice], b.lo);
           mma(sums[i] + 4 * j + 4, weights[i][slice], b.hi);

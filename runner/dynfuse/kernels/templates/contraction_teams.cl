@@ -9,7 +9,7 @@ KERNEL run(TENSORS) {
   local ulong filled[STAGES], emptied[STAGES];
   RESIDENT(1);
   if (get_local_id(0) < STAGES) {
-    init_barrier(filled + get_local_id(0), COPY_THREADS);
+    init_barrier(filled + get_local_id(0), {{ "2 * " if not is_asynchronous }}COPY_THREADS);
     init_barrier(emptied + get_local_id(0), ROW_WARPS);
   }
   barrier(CLK_LOCAL_MEM_FENCE);
@@ -28,6 +28,9 @@ KERNEL run(TENSORS) {
         await_phase(emptied + stage, phase);
         copy_step(ARGUMENTS, shared, stage, job, step, thread);
         arrive_after_copies(filled + stage);
+{% if not is_asynchronous %}
+        arrive(filled + stage);  // for the chunks that were stored from registers
+{% endif %}
         if (++stage == STAGES) stage = 0, phase ^= 1;
       }
     }

@@ -68,7 +68,7 @@ KERNEL run(TENSORS) {
 {% if SPLITS > 1 %}
 
     // The last work-group of a tile adds every split's sums, in a fixed order.
-    global float4 *shares = (global float4 *)partials0 + (index_t)(number / SPLITS) * SPLITS * TILE_ROWS * TILE_COLUMNS / 4 + thread;
+    global float4 *shares = (global float4 *){{ shares.name }} + (index_t)(number / SPLITS) * SPLITS * TILE_ROWS * TILE_COLUMNS / 4 + thread;
     UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
       UNROLL for (int j = 0; j < COLUMN_BLOCKS; j++) {
         const float *own = sums[i] + 4 * j;

@@ -92,16 +92,12 @@ KERNEL run(TENSORS) {
       }
       read_block(a[ahead % 2], BLOCK_ROWS, left[buffer][ahead] + y, ROW_THREADS);
       read_block(b[ahead % 2], BLOCK_COLUMNS, right[buffer][ahead] + x, COLUMN_THREADS);
-{% if order == 0 %}
-      UNROLL for (int i = 0; i < BLOCK_ROWS; i++)
-        UNROLL for (int j = 0; j < BLOCK_COLUMNS; j++) sums[i][j] = multiply_add(a[k % 2][i], b[k % 2][j], sums[i][j]);
-{% else %}
+      // Back and forth, so that each multiplication shares an operand register with the one before.
       UNROLL for (int j = 0; j < BLOCK_COLUMNS; j++)
         UNROLL for (int turn = 0; turn < BLOCK_ROWS; turn++) {
           const int i = j % 2 ? BLOCK_ROWS - 1 - turn : turn;
           sums[i][j] = multiply_add(a[k % 2][i], b[k % 2][j], sums[i][j]);
         }
-{% endif %}
     }
   }
 
