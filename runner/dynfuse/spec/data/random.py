@@ -7,6 +7,7 @@ our own, and use only arithmetic that gives the same bits everywhere.
 import hashlib
 import json
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from statistics import NormalDist
 
@@ -17,15 +18,18 @@ from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Tensor
 
 #: Elements drawn at a time: even, since a draw may serve two, and few enough to stay in the cache.
-_CHUNK = 2**15
+_CHUNK = 2**17
+_THREADS = 6
 _BINS = 2**16
 
 _Draw = Callable[[np.random.PCG64, int], Array]
 
 
 def normal(tensor: Tensor, seed: int, mean: float, std: float) -> Array:
+    table = _quantile_table()
+
     def draw(stream: np.random.PCG64, count: int) -> Array:
-        return _rounded(_standard_normal(_words(stream, count)) * std + mean, tensor.dtype)
+        return _rounded(_standard_normal(_words(stream, count), *table) * std + mean, tensor.dtype)
 
     return _fill(tensor, seed, "normal", draw)
 
@@ -42,7 +46,7 @@ def uniform(tensor: Tensor, seed: int, low: float, high: float) -> Array:
         return np.minimum(_rounded(low * (1 - share) + high * share, tensor.dtype), largest)
 
     if not tensor.dtype.is_float:
-        return _fill(tensor, seed, "uniform", draw_integers)
+        return _fill(tensor, seed, "uniform", draw_integers, per_draw=1)
     largest = _largest_below(high, tensor.dtype)
     return _fill(tensor, seed, "uniform", draw_floats)
 
@@ -54,13 +58,18 @@ def check_uniform(low: float, high: float, dtype: DType) -> None:
         raise SpecError(f"{dtype} cannot hold the whole numbers from 'low' ({low}) up to 'high' ({high})")
 
 
-def _fill(tensor: Tensor, seed: int, distribution: str, draw: _Draw) -> Array:
+def _fill(tensor: Tensor, seed: int, distribution: str, draw: _Draw, per_draw: int = 2) -> Array:
     identity = json.dumps([seed, tensor.name, tensor.shape, distribution])
-    stream = np.random.PCG64(int.from_bytes(hashlib.sha256(identity.encode()).digest()))
+    key = int.from_bytes(hashlib.sha256(identity.encode()).digest())
     flat = np.empty(tensor.size, tensor.dtype.numpy)
-    with np.errstate(all="ignore"):
-        for start in range(0, flat.size, _CHUNK):
+
+    def fill_chunk(start: int) -> None:
+        stream = np.random.PCG64(key).advance(start // per_draw)
+        with np.errstate(all="ignore"):
             flat[start : start + _CHUNK] = draw(stream, min(_CHUNK, flat.size - start))
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(fill_chunk, range(0, flat.size, _CHUNK)))
     return flat.reshape(tensor.shape)
 
 
@@ -69,9 +78,8 @@ def _words(stream: np.random.PCG64, count: int) -> Array:
     return stream.random_raw((count + 1) // 2).astype("<u8", copy=False).view("<u4")[:count]
 
 
-def _standard_normal(words: Array) -> Array:
+def _standard_normal(words: Array, starts: Array, slopes: Array) -> Array:
     """The inverse of the distribution function: linear within each bin, and exact in the outer two."""
-    starts, slopes = _quantile_table()
     bins = (words >> 16).astype(np.intp)
     values: Array = starts.take(bins) + slopes.take(bins) * (words & 0xFFFF)
     for position in np.flatnonzero(np.isnan(values)):
