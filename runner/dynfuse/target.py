@@ -15,6 +15,7 @@ class TargetName(StrEnum):
 class Target:
     name: TargetName
     compute_units: int
+    #: Rounded down to a power of two.
     max_work_group: int
     #: Bytes of local memory that a kernel may declare.
     local_memory: int
@@ -25,6 +26,12 @@ class Target:
     native_floats: int = 8
     #: PTX instructions are replaced by their plain OpenCL C twins, so `mma` runs on any device.
     emulated: bool = False
+    #: The device's compiler mixes up work-items' negated floats at a barrier, so it must not see a negation.
+    hides_negation: bool = False
+
+    def __post_init__(self) -> None:
+        # Work-items combine their results in pairs, but a device may allow 192 or 384 of them.
+        object.__setattr__(self, "max_work_group", 1 << self.max_work_group.bit_length() - 1)
 
     @property
     def is_cpu(self) -> bool:

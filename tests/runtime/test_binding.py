@@ -109,6 +109,45 @@ def test_bad_arrays_are_refused_and_change_nothing():
         workload.bind({"x": long[:SIZE]}, {"y": long[:SIZE]})
 
 
+def wrapped(flags):
+    queue = open_device().queue
+    data = cl.Buffer(queue.context, flags, X.nbytes)
+    return cl.array.Array(queue, X.shape, X.dtype, data=data)
+
+
+def test_buffers_that_kernels_may_not_use_are_refused():
+    workload = load(staged_plan())
+    with pytest.raises(SpecError, match="may not read"):
+        workload.bind({"x": wrapped(cl.mem_flags.WRITE_ONLY)})
+    with pytest.raises(SpecError, match="may not write"):
+        workload.bind({"x": X}, {"y": wrapped(cl.mem_flags.READ_ONLY)})
+
+
+def test_host_memory_must_be_aligned_for_gpu_schedules():
+    device = open_device("cpu")
+    workload = Workload(device, staged_plan(), ConstantStore(device, {"w": W}.__getitem__))
+    memory = np.zeros(3 * SIZE, np.float32)
+    start = -memory.ctypes.data % 128 // 4
+
+    def bind(host):
+        host[:] = X
+        data = cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+        return workload.bind({"x": cl.array.Array(device.queue, X.shape, X.dtype, data=data)})
+
+    assert_array_equal(run(bind(memory[start:][:SIZE]))["y"], wanted(X))
+    with pytest.raises(SpecError, match="not aligned"):
+        bind(memory[start + 1 :][:SIZE])
+
+
+def test_a_binding_keeps_part_of_a_pooled_array_out_of_its_pool():
+    queue = open_device().queue
+    pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
+    values = np.concatenate([np.zeros(1024, np.float32), X])
+    binding = load(staged_plan()).bind({"x": cl.array.to_device(queue, values, allocator=pool)[1024:]})
+    cl.array.to_device(queue, -values, allocator=pool)
+    assert_array_equal(run(binding)["y"], wanted(X))
+
+
 def checked_plan(stage):
     source, result = ("x", Lifetime.INPUT), Lifetime.OUTPUT
     if stage is Stage.PREPARE:
@@ -183,5 +222,5 @@ def test_failures_name_the_kernel():
     with pytest.raises(DeviceError, match=r"(?s)kernel 'typo'.*undeclared_name"):
         load(plan([kernel("typo", ["y"], "a[i] = undeclared_name;")], outputs, ["y"]))
     huge = kernel("huge", ["y"], "a[0] = 1;", launches=(Launch("entry", 1, 1 << 20),))
-    with pytest.raises(DeviceError, match="launch kernel 'huge': INVALID_WORK"):
+    with pytest.raises(DeviceError, match=r"kernel 'huge' \(by hand\) needs work-groups of 1048576"):
         load(plan([huge], outputs, ["y"])).bind({}).launch()

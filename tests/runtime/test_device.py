@@ -117,7 +117,10 @@ def test_plans_that_do_not_fit_are_refused(monkeypatch):
     monkeypatch.setattr(device, "memory", 1 << 60)
     with pytest.raises(SpecError, match=r"tensor 'x' needs .* in one allocation"):
         check(device.info.handle.max_mem_alloc_size + 1)
-    monkeypatch.setattr(Device, "_has_f64", False)
+    monkeypatch.setattr(DeviceInfo, "has_i64", False)
+    with pytest.raises(SpecError, match="tensor 'x' needs 64-bit integers"):
+        check(1, DType.U64)
+    monkeypatch.setattr(DeviceInfo, "has_f64", False)
     with pytest.raises(SpecError, match="tensor 'x' needs f64"):
         check(1, DType.F64)
 

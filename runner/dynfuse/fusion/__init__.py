@@ -4,4 +4,5 @@
 2. `views` inlines every view, and `layout` picks the memory order of what remains.
 3. `growth` gathers nodes around contractions, reductions and maps, where `placement` finds that legal.
 4. `assembly` composes each group's expressions, and `prologues` inlines cheap groups into their readers.
+5. `attribution` names the operations that ended up in each group.
 """

@@ -42,20 +42,16 @@ def _group(program: Program, partition: Partition, domain: Domain, names: list[s
             value = cast(value, dtype)
         values[name] = value
 
-    operations = {
-        operation.name: operation
-        for name in names
-        for operation in (*program.absorbed[name], program.origins[name])
-    }
     boundaries = {
         load.tensor.name: _boundary(program, partition, load.tensor.name, name)
-        for name in names
+        # The first reader's reason is the cause, and it overwrites those that follow from it.
+        for name in reversed(names)
         for load in domain.members[name].node.loads
         if load.tensor.name in program.nodes and load.tensor.name not in values
     }
     stage = program.origins[names[0]].stage
     parts = (anchor, tuple(reductions), tuple(stores))
-    return Group(stage, tuple(operations.values()), domain.rows, domain.columns, *parts, boundaries)
+    return Group(stage, (), domain.rows, domain.columns, *parts, boundaries)
 
 
 def _boundary(program: Program, partition: Partition, producer: str, consumer: str) -> str:

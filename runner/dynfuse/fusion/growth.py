@@ -4,6 +4,7 @@ Groups grow one node at a time from a seed. Contractions, attention and windows 
 their epilogues. Reductions then take producers, consumers and siblings, and so do the maps that are left.
 """
 
+import bisect
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,12 +12,17 @@ from dataclasses import dataclass
 from dynfuse.fusion.acyclic import MergingGraph
 from dynfuse.fusion.placement import Domain, is_reduction
 from dynfuse.fusion.program import Program
+from dynfuse.ir.expr import statement_count
 from dynfuse.ir.nodes import Map, Node
 
 #: Beyond this a kernel takes longer to build than a launch would ever save.
-_MOST_MEMBERS = 400
+_MOST_STATEMENTS = 1600
+#: Positions behind stacked views that never simplify grow with each view.
+_LONGEST_POSITION = 40
 #: Each keeps a row's values in registers, or reads the row again.
 _MOST_REDUCTIONS = 12
+#: How many of a tensor's other readers a member invites, on each side. More would make planning quadratic.
+_NEAREST_SIBLINGS = 16
 
 
 @dataclass(frozen=True)
@@ -72,8 +78,8 @@ class _Grower:
         domain = self.domains[name] = Domain.around(seed)
         self.seed_of[name] = name
         arguments = {name, *self._inputs[name]}
-        shared: set[str] = set()
-        offers = sorted(self._offers(name, seed, shared))
+        invited: set[str] = set()
+        offers = sorted(self._offers(name, seed, invited))
         while offers:
             *_, candidate = heapq.heappop(offers)
             if candidate in self.seed_of:
@@ -85,7 +91,7 @@ class _Grower:
                 links += [(candidate, each.node.output.name) for each, _ in domain.reads.get(candidate, [])]
                 self.refusals.update(dict.fromkeys(links, reason))
             else:
-                for offer in self._offers(candidate, seed, shared):
+                for offer in self._offers(candidate, seed, invited):
                     heapq.heappush(offers, offer)
 
     def escapes(self, name: str, domain: Domain, joining: str | None = None) -> bool:
@@ -94,7 +100,7 @@ class _Grower:
         is_read = any(reader not in domain.members and reader != joining for reader in readers)
         return is_read or name in self._program.stored
 
-    def _offers(self, name: str, seed: Node, shared: set[str]) -> Iterator[tuple[int, int, str]]:
+    def _offers(self, name: str, seed: Node, invited: set[str]) -> Iterator[tuple[int, int, str]]:
         """A new member's neighbours, keyed so that producers come first, nearest first, and siblings last."""
         for reader in self._readers.get(name, []):
             yield 1, self._order[reader], reader
@@ -103,11 +109,12 @@ class _Grower:
         for source in self._inputs[name]:
             if source in self._order:
                 yield 0, -self._order[source], source
-            if source not in shared:
-                shared.add(source)
-                for sibling in self._readers[source]:
-                    if sibling not in self.seed_of and type(self._program.nodes[sibling]) is type(seed):
-                        yield 2, self._order[sibling], sibling
+            readers = self._readers[source]
+            own = bisect.bisect_left(readers, self._order[name], key=self._order.__getitem__)
+            for sibling in readers[max(own - _NEAREST_SIBLINGS, 0) : own + 1 + _NEAREST_SIBLINGS]:
+                if sibling not in invited and type(self._program.nodes[sibling]) is type(seed):
+                    invited.add(sibling)
+                    yield 2, self._order[sibling], sibling
 
     def _admit(self, name: str, seed: str, arguments: set[str]) -> str | None:
         """Add a node to the group of `seed`, or give the reason against it."""
@@ -122,7 +129,7 @@ class _Grower:
             return "fusion is off"
         if is_anchor(node):
             return "its reader uses each element in many results"
-        if len(domain.members) >= _MOST_MEMBERS or (
+        if domain.statements >= _MOST_STATEMENTS or (
             is_reduction(node)
             and sum(is_reduction(each.node) for each in domain.members.values()) >= _MOST_REDUCTIONS
         ):
@@ -130,6 +137,8 @@ class _Grower:
         member = domain.place(node)
         if isinstance(member, str):
             return member
+        if statement_count(member.position) > _LONGEST_POSITION:
+            return "the kernel would be too long"
         internal = {each for each in (*linked, name) if not self.escapes(each, domain, joining=name)}
         if len(arguments.union([name], self._inputs[name]) - internal) > self._max_tensors:
             return "the kernel would have too many arguments"

@@ -18,6 +18,8 @@ class MemoryOrders:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._ordered_by_contraction: set[str] = set()
+        self._taken = {load.tensor.name for node in program.nodes.values() for load in node.loads}
+        self._taken.update(program.nodes)
 
     def reorder(self, node: Node) -> tuple[Node, Map] | None:
         """The node with its axes in a better order, and a view of that as the original tensor."""
@@ -30,7 +32,7 @@ class MemoryOrders:
         self._ordered_by_contraction.add(output.name)
         order = _axes_by_stride(max(leads, key=lambda load: load.tensor.size), output)
         name = f"{output.name}#reordered"
-        if order == sorted(order) or name in self._program.origins:
+        if order == sorted(order) or name in self._taken:
             return None
         stored = Tensor(name, tuple(output.shape[axis] for axis in order), output.dtype)
         self._ordered_by_contraction.add(name)

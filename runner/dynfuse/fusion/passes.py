@@ -1,6 +1,7 @@
 """The fusion passes, in order."""
 
 from dynfuse.fusion.assembly import assemble
+from dynfuse.fusion.attribution import with_operations
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.growth import partition
 from dynfuse.fusion.lowering import lower
@@ -20,4 +21,4 @@ def fuse_graph(graph: Graph, target: Target, fuse: bool) -> list[Group]:
     program = inline_views(lower(graph, target, fuse))
     max_tensors = target.max_arguments - _RESERVED_ARGUMENTS
     groups = assemble(program, partition(program, fuse, max_tensors))
-    return inline_prologues(program, groups, max_tensors)
+    return with_operations(program, inline_prologues(program, groups, max_tensors))

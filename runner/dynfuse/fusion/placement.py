@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from dynfuse.fusion.groups import COLUMN, ROW
 from dynfuse.ir.digits import invert
 from dynfuse.ir.dtypes import Shape
-from dynfuse.ir.expr import TRUE, Load
+from dynfuse.ir.expr import TRUE, Load, statement_count
 from dynfuse.ir.index import Index, substitute, unflatten, variable
 from dynfuse.ir.nodes import Map, Node, Reduce, axis_names
 
@@ -67,6 +67,8 @@ class Domain:
     members: dict[str, Member] = field(default_factory=dict)
     #: For each tensor that members read, their loads of it.
     reads: dict[str, list[tuple[Member, Load]]] = field(default_factory=dict)
+    #: Roughly how long the members' source is.
+    statements: int = 0
 
     @classmethod
     def around(cls, seed: Node) -> "Domain":
@@ -77,6 +79,7 @@ class Domain:
 
     def add(self, member: Member) -> None:
         self.members[member.node.output.name] = member
+        self.statements += statement_count(*member.node.expressions)
         if isinstance(member.node, Map) or is_reduction(member.node):
             for load in member.node.loads:
                 self.reads.setdefault(load.tensor.name, []).append((member, load))

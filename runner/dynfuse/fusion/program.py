@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from dynfuse.graph.model import Operation
+from dynfuse.ir.expr import may_fault
 from dynfuse.ir.nodes import Node
 
 
@@ -13,17 +14,21 @@ class Program:
     nodes: Mapping[str, Node]
     #: The operation that each node belongs to.
     origins: Mapping[str, Operation]
-    #: The views that were inlined into each node.
-    absorbed: Mapping[str, tuple[Operation, ...]]
+    #: The views that were inlined into each node, and into each view.
+    absorbed: Mapping[str, tuple[str, ...]]
     #: Tensors that must reach memory as they are.
     stored: frozenset[str]
     #: Stored tensors that nothing fuses across, and why.
     barriers: Mapping[str, str]
 
     def without_dead_nodes(self) -> "Program":
-        live = set(self.stored)
+        """One that checks its data stays, so that a bad index is an error whether or not it is fused."""
+        stored, live = set(self.stored), set(self.stored)
         for name, node in reversed(list(self.nodes.items())):
+            if name not in live and may_fault(*node.expressions):
+                stored.add(name)
+                live.add(name)
             if name in live:
                 live.update(load.tensor.name for load in node.loads)
         nodes = {name: node for name, node in self.nodes.items() if name in live and node.output.size}
-        return replace(self, nodes=nodes)
+        return replace(self, nodes=nodes, stored=frozenset(stored))

@@ -10,7 +10,18 @@ from dataclasses import replace
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
 from dynfuse.fusion.program import Program
 from dynfuse.ir.digits import invert
-from dynfuse.ir.expr import Expr, Load, Tensor, instruction_count, loads, masked, replace_loads
+from dynfuse.ir.expr import (
+    Expr,
+    Load,
+    Tensor,
+    instruction_count,
+    loads,
+    masked,
+    may_fault,
+    replace_loads,
+    statement_count,
+)
+from dynfuse.ir.footprint import reads_everything
 from dynfuse.ir.index import substitute
 from dynfuse.ir.nodes import Attention, Contraction, Node, Reduce
 
@@ -59,10 +70,8 @@ def _with_prologue(reader: Group, producer: Group, store: Store) -> Group:
         assert row is not None
         return masked(substitute(store.value, {ROW: row}), load.mask)
 
-    operations = {operation.name: operation for operation in (*producer.operations, *reader.operations)}
     return replace(
         reader.transformed(lambda body: replace_loads(body, recompute)),
-        operations=tuple(operations.values()),
         boundaries={**producer.boundaries, **reader.boundaries},
     )
 
@@ -71,6 +80,8 @@ def _objection(producer: Group, store: Store, readers: list[Group], max_tensors:
     tensor, sources = store.tensor, {load.tensor for load in loads(store.value)}
     if invert(store.offset, producer.rows, store.offset) is None:
         return "it is computed in an order that its reader can't follow"
+    if may_fault(store.value) and not any(_reads_all_of(reader, tensor) for reader in readers):
+        return "every index must be checked, and its readers may skip some"
     instructions = instruction_count(store.value)
     source_bytes = sum(min(source.size, tensor.size) * source.dtype.itemsize for source in sources)
     stored_cost = (
@@ -79,7 +90,7 @@ def _objection(producer: Group, store: Store, readers: list[Group], max_tensors:
     inlined_cost = 0.0
     for reader in readers:
         uses = list(_uses(reader, tensor))
-        if instruction_count(*reader.expressions) + instructions * len(uses) > _MOST_INSTRUCTIONS:
+        if _length(*reader.expressions) + _length(store.value) * len(uses) > _MOST_INSTRUCTIONS:
             return "the kernel would be too long"
         if len(sources.union(reader.tensors)) > max_tensors:
             return "the kernel would have too many arguments"
@@ -90,6 +101,15 @@ def _objection(producer: Group, store: Store, readers: list[Group], max_tensors:
     return (
         "recomputing it at every read would cost more than storing it" if inlined_cost > stored_cost else None
     )
+
+
+def _length(*roots: Expr) -> int:
+    return max(instruction_count(*roots), statement_count(*roots))
+
+
+def _reads_all_of(group: Group, tensor: Tensor) -> bool:
+    skips_keys = isinstance(group.anchor, Attention) and group.anchor.causal_offset is not None
+    return not skips_keys and any(load.tensor == tensor and reads_everything(load) for load in group.loads)
 
 
 def _uses(group: Group, tensor: Tensor) -> Iterator[tuple[int, int]]:

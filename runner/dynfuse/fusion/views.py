@@ -4,20 +4,28 @@ from dataclasses import replace
 
 from dynfuse.fusion.layout import MemoryOrders
 from dynfuse.fusion.program import Program
-from dynfuse.graph.model import Operation
-from dynfuse.ir.expr import Constant, Expr, IndexValue, Load, masked, plain_load, replace_loads
+from dynfuse.ir.expr import (
+    Constant,
+    Expr,
+    IndexValue,
+    Load,
+    masked,
+    plain_load,
+    replace_loads,
+    statement_count,
+)
 from dynfuse.ir.index import substitute
 from dynfuse.ir.nodes import Map, Node, axis_names
 
-#: Views that never simplify grow exponentially when stacked. One this long, as text, is stored instead.
-_LONGEST_INDEX = 600
+#: Stacked views may never simplify. One with more index arithmetic than this is stored instead.
+_MOST_STATEMENTS = 40
 
 
 def inline_views(program: Program) -> Program:
     views: dict[str, Map] = {}
     nodes: dict[str, Node] = {}
     origins = dict(program.origins)
-    absorbed: dict[str, tuple[Operation, ...]] = {}
+    absorbed: dict[str, tuple[str, ...]] = {}
     orders = MemoryOrders(program)
 
     def read_through(load: Load) -> Expr:
@@ -25,8 +33,7 @@ def inline_views(program: Program) -> Program:
 
     for name, node in program.nodes.items():
         read = dict.fromkeys(load.tensor.name for load in node.loads if load.tensor.name in views)
-        operations = {each.name: each for view in read for each in (*absorbed[view], origins[view])}
-        absorbed[name] = tuple(operations.values())
+        absorbed[name] = tuple(read)
         if read:
             node = node.transformed(lambda body: replace_loads(body, read_through))
         if not _is_view(node) and (reordered := orders.reorder(node)):
@@ -47,7 +54,7 @@ def _is_view(node: Node) -> bool:
     if isinstance(node.body, Constant | IndexValue):
         return True
     load = plain_load(node.body, any_fill=True)
-    if load is None or len(node.loads) > 1 or len(repr(load.indices)) > _LONGEST_INDEX:
+    if load is None or len(node.loads) > 1 or statement_count(*load.indices, load.mask) > _MOST_STATEMENTS:
         return False
     rounds = node.output.dtype.is_half and node.output.dtype is not load.tensor.dtype
     return not rounds

@@ -1,9 +1,10 @@
-"""Indices that permute the digits of one variable, as reshapes, transposes and flips do, and their inverses."""
+"""Indices that permute a variable's digits, as reshapes, transposes and flips do, and their inverses."""
 
 import math
 from dataclasses import dataclass
 
 from dynfuse.ir.index import Atom, Index, Quotient, Remainder, Variable, as_index, unflatten, weighted_sum
+from dynfuse.ir.terms import walk
 
 
 @dataclass(frozen=True, order=True)
@@ -22,18 +23,30 @@ def digit_of(atom: Atom, weight: int) -> Digit | None:
     return Digit(unit, atom.bounds[1] + 1, weight) if isinstance(source, Variable) else None
 
 
+def is_onto(index: Index) -> bool:
+    """Whether it is made of independent digits that take every value from 0 to its greatest."""
+    by_variable: dict[frozenset[str], list[Digit]] = {}
+    for atom, weight in index.summands:
+        if (digit := digit_of(atom, weight)) is None:
+            return False
+        by_variable.setdefault(atom.variables, []).append(digit)
+    extents = {term.variables: term.extent for term in walk([index]) if isinstance(term, Variable)}
+    for name, digits in by_variable.items():
+        if _gaps(sorted((digit.unit, digit.base) for digit in digits), extents[name]) is None:
+            return False
+    places = sorted((abs(digit.weight), digit.base) for digits in by_variable.values() for digit in digits)
+    return index.low == 0 and _gaps(places, index.high + 1) == []
+
+
 def invert(index: Index, extent: int, value: Index, spare: Index | None = None) -> Index | None:
     """Solve `index == value` for its one variable, which is below `extent`.
 
     `index` must take every value from 0 to its greatest, and equally often. If it ignores some of the
     variable's digits, as a broadcast does, they are taken from `spare`, whose range must match theirs.
     """
-    found = [digit_of(atom, weight) for atom, weight in index.summands]
-    digits = sorted(digit for digit in found if digit)
-    if len(digits) < len(found) or index.low != 0:
+    if not is_onto(index):
         return None
-    if _gaps(sorted((abs(digit.weight), digit.base) for digit in digits), index.high + 1) != []:
-        return None
+    digits = sorted(filter(None, (digit_of(atom, weight) for atom, weight in index.summands)))
     gaps = _gaps([(digit.unit, digit.base) for digit in digits], extent)
     spare = spare or as_index(0)
     if gaps is None or math.prod(base for _, base in gaps) != spare.high + 1:

@@ -316,6 +316,20 @@ def instruction_count(*roots: Term) -> int:
     return sum(counts)
 
 
+def statement_count(*roots: Term) -> int:
+    """Roughly how long the source is, with its index arithmetic.
+
+    A lookup counts as many: it is written out for each lane, and nests whatever computes its index.
+    """
+    return sum(
+        50 if isinstance(term, Lookup) else isinstance(term, Apply | Load | Atom) for term in walk(roots)
+    )
+
+
+def may_fault(*roots: Term) -> bool:
+    return any(isinstance(term, Checked) for term in walk(roots))
+
+
 def replace_loads(root: Expr, replace: Callable[[Load], Expr]) -> Expr:
     return rewrite(root, lambda term: replace(term) if isinstance(term, Load) else term)
 

@@ -4,6 +4,7 @@ An index is a constant plus a weighted sum of atoms. The bounds remove most divi
 that views introduce, prove vector accesses aligned, and tell when an offset needs 64 bits.
 """
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from typing import Any
 
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.terms import Term, TermT, rewrite
+
+_LONGEST_TEXT = 200
 
 
 class Atom(Term):
@@ -25,7 +28,9 @@ class Atom(Term):
     @cached_property
     def text(self) -> str:
         """Orders the atoms of a sum, the same way in every process."""
-        return repr(self)
+        text = repr(self)
+        # Nested atoms repeat their operands, so their full text can grow exponentially.
+        return text if len(text) <= _LONGEST_TEXT else f"<{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,7 +279,8 @@ def _remainder(index: Index, modulus: int) -> Index:
         unit, upper, lower = split
         return upper % (modulus // unit) * unit + lower
     for atom, weight in rest.summands:
-        if isinstance(atom, Remainder) and atom.modulus * weight % modulus == 0:
+        # It holds for other weights too, but under stacked views they would multiply past 64 bits.
+        if isinstance(atom, Remainder) and abs(weight) == 1 and atom.modulus % modulus == 0:
             return weighted_sum([(rest, 1), (atom, -weight), (atom.operand, weight)]) % modulus
     return as_index(Remainder(rest, modulus))
 

@@ -87,14 +87,12 @@ class Primitive(StrEnum):
         return _COSTS.get(self, 1)
 
 
+_LIBRARY_CALLS = (
+    "floor_div mod pow acos acosh asin asinh atan atanh cos cosh erf erfc expm1 fmod log log1p "
+    "sin sinh tan tanh"
+)
 _COSTS = (
     dict.fromkeys([Primitive.FAST_EXP2, Primitive.FAST_RECIPROCAL, Primitive.RSQRT], 4)
     | dict.fromkeys([Primitive.DIV, Primitive.SQRT, Primitive.EXP], 8)
-    | {
-        Primitive(name): 24
-        for name in (
-            "floor_div mod pow acos acosh asin asinh atan atanh cos cosh erf erfc expm1 fmod log log1p "
-            "sin sinh tan tanh"
-        ).split()
-    }
+    | dict.fromkeys(map(Primitive, _LIBRARY_CALLS.split()), 24)
 )

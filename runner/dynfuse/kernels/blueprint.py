@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from dynfuse.errors import DeviceError
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor, replace_loads
@@ -70,7 +71,13 @@ class Blueprint:
             kind(self.group, self.target, self.constants)
             for kind in _families(self.group, self.target, is_narrow and self.target.has_tensor_cores)
         )
-        return next(family for family in families if any(family.candidates()))
+        if family := next((family for family in families if any(family.candidates())), None):
+            return family
+        target = self.target
+        raise DeviceError(
+            f"a kernel has no {target.name} schedule for work-groups of {target.max_work_group} and "
+            f"{target.local_memory >> 10} KB of local memory; the cpu target needs neither"
+        )
 
 
 def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[type[Family]]:

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline.arrays import Arrays, load_inputs
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice, Plan
-from dynfuse.runtime import ConstantStore, Device, Progress, Workload
+from dynfuse.runtime import ConstantStore, Device, Progress, WorkGroupError, Workload
 from dynfuse.spec import Definition, Spec
 from dynfuse.spec.data.sources import Source
 from dynfuse.spec.validation import unknown
@@ -108,9 +109,17 @@ class Engine:
         """Built, with its prepare stage run."""
         key = (repr(spec.params), tuple(entry.tensor for entry in spec.inputs.values()))
         with self._lock:
-            if key not in self._workloads:
+            while key not in self._workloads:
                 store = self._store(spec)
-                self._workloads[key] = Workload(self.device, self.plan(spec, arrays), store, self._progress)
+                try:
+                    self._workloads[key] = Workload(
+                        self.device, self.plan(spec, arrays), store, self._progress
+                    )
+                except WorkGroupError as error:
+                    if error.limit >= self.target.max_work_group:
+                        raise
+                    self.target = replace(self.target, max_work_group=error.limit)
+                    self.device.notes.append(f"{error.cause}, so smaller ones are used")
             return self._workloads[key]
 
     def _store(self, spec: Spec) -> ConstantStore:

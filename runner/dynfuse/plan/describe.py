@@ -3,42 +3,48 @@
 import math
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dynfuse.fusion.groups import Group
-from dynfuse.ir.expr import Apply
-from dynfuse.ir.index import Variable
+from dynfuse.ir.expr import Apply, Load, Tensor
+from dynfuse.ir.footprint import elements_reached
 from dynfuse.ir.nodes import Attention, Contraction, Window
 from dynfuse.ir.terms import walk
 from dynfuse.kernels.code import KernelCode
 
+_ARGUMENT = r"\b(?:tensor|packed)\d+\b"
+
 
 def kernel_name(group: Group) -> str:
-    """After its last result. Tensors that the compiler adds have a suffix from `#` on, which is dropped."""
-    name = group.stores[-1].tensor.name
+    """After its last result."""
+    return _shown(group.stores[-1].tensor.name)
+
+
+def _shown(name: str) -> str:
+    """Tensors that the compiler adds have a suffix from `#` on, which is dropped."""
     return re.sub(r"(#(\d+|reordered))+$", "", name) or name
 
 
-def operator_names(group: Group) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for each in group.operations for name in (*each.replaces, each.name)))
+def operator_names(group: Group, order: Mapping[str, int]) -> tuple[str, ...]:
+    """Those of the spec, in its graph's `order`."""
+    names = {name for each in group.operations for name in (*each.replaces, each.name)}
+    return tuple(sorted(names, key=order.__getitem__))
 
 
 def boundaries(group: Group) -> tuple[str, ...]:
-    read = {load.tensor.name for load in group.loads}
+    read = (load.tensor.name for load in group.loads if load.tensor.name in group.boundaries)
     return tuple(
-        f"'{name}' is stored because {reason}" for name, reason in group.boundaries.items() if name in read
+        dict.fromkeys(f"'{_shown(name)}' is stored because {group.boundaries[name]}" for name in read)
     )
 
 
 def bytes_moved(group: Group) -> int:
     """Each tensor once, but no more of it than the kernel's loads can reach."""
-    reach: dict[str, int] = {}
+    reads: dict[Tensor, list[Load]] = {}
     for load in group.loads:
-        counts = {term.name: term.extent for term in walk([load]) if isinstance(term, Variable)}
-        reach[load.tensor.name] = reach.get(load.tensor.name, 0) + math.prod(counts.values())
-    return sum(
-        min(reach.get(each.name, each.size), each.size) * each.dtype.itemsize for each in group.tensors
-    )
+        reads.setdefault(load.tensor, []).append(load)
+    read = sum(elements_reached(loads) * tensor.dtype.itemsize for tensor, loads in reads.items())
+    return read + sum(store.tensor.nbytes for store in group.stores)
 
 
 def flops(group: Group) -> int:
@@ -57,21 +63,18 @@ def flops(group: Group) -> int:
     return group.rows * group.columns * (operations + len(group.reductions))
 
 
-def readable_source(group: Group, code: KernelCode, names: Sequence[str]) -> str:
+def readable_source(code: KernelCode, names: Sequence[str], operators: Sequence[str]) -> str:
     """The source with each argument called after its tensor, under a list of the operators that it fuses."""
     identifiers: dict[str, str] = {}
     for argument, name in zip(code.arguments, names, strict=True):
-        if argument.name.startswith("tensor"):
+        if re.fullmatch(_ARGUMENT, argument.name):
             # No keyword, built-in or template name ends with an underscore.
             identifier = re.sub(r"^(?=\d|_)", "t", re.sub(r"[^A-Za-z0-9]+", "_", name)[:60]) + "_"
             while identifier in identifiers.values():
                 identifier += "_"
             identifiers[argument.name] = identifier
-    operations = [f"{each.name} ({each.operator.name})" for each in group.operations] or [
-        "packing of constants"
-    ]
-    heading = f"{code.schedule}: {', '.join(operations)}."
+    heading = f"{code.schedule}: {', '.join(operators) or 'packing of constants'}."
     # A backslash, or the trigraph for one, would continue the comment on the next line.
     printable = "".join(each if each.isprintable() and each not in "\\?" else "_" for each in heading)
     comment = textwrap.fill(printable, 110, initial_indent="// ", subsequent_indent="// ")
-    return comment + "\n" + re.sub(r"\btensor\d+\b", lambda match: identifiers[match[0]], code.source)
+    return comment + "\n" + re.sub(_ARGUMENT, lambda match: identifiers.get(match[0], match[0]), code.source)

@@ -53,19 +53,24 @@ def assign_memory(
         pooled = {
             name: buffer.tensor.nbytes for name, buffer in buffers.items() if buffer.lifetime is lifetime
         }
-        slots[stage], slot_of = _pool(pooled, spans)
+        # Neither direction always packs better.
+        packings = (_pool(pooled, spans, direction) for direction in (1, -1))
+        slots[stage], slot_of = min(packings, key=lambda packing: sum(packing[0]))
         buffers |= {name: replace(buffers[name], slot=slot) for name, slot in slot_of.items()}
     return buffers, slots
 
 
 def _pool(
-    sizes: Mapping[str, int], spans: Mapping[str, tuple[int, int]]
+    sizes: Mapping[str, int], spans: Mapping[str, tuple[int, int]], direction: int
 ) -> tuple[tuple[int, ...], dict[str, int]]:
-    """Largest first, each into the first slot that is free for its whole span."""
+    """Largest first, each into the first slot that is free for its whole span.
+
+    Equal sizes are taken forwards in time, or backwards if `direction` is -1.
+    """
     capacities: list[int] = []
     bookings: list[list[tuple[int, int]]] = []
     slot_of = {}
-    for name in sorted(sizes, key=lambda name: (-sizes[name], spans[name])):
+    for name in sorted(sizes, key=lambda name: (-sizes[name], direction * spans[name][0])):
         slot = next(
             (slot for slot, booked in enumerate(bookings) if _is_free(booked, spans[name])), len(bookings)
         )

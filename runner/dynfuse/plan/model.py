@@ -106,6 +106,11 @@ class Plan:
     @property
     def auxiliary_bytes(self) -> int:
         """What stays allocated between runs, beside core memory."""
-        kept = (Lifetime.PERSISTENT, Lifetime.STATE)
-        unpooled = sum(buffer.tensor.nbytes for buffer in self.buffers.values() if buffer.lifetime in kept)
+        of_runs = {name for kernel in self.stage_kernels(Stage.RUN) for name in kernel.arguments}
+        unpooled = sum(
+            buffer.tensor.nbytes
+            for name, buffer in self.buffers.items()
+            if buffer.lifetime is Lifetime.PERSISTENT
+            or (buffer.lifetime is Lifetime.STATE and name in of_runs)
+        )
         return unpooled + sum(self.slots[Stage.RUN])

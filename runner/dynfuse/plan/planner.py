@@ -44,6 +44,8 @@ class Planner:
             store.tensor for group in self._groups if group.stage is Stage.PREPARE for store in group.stores
         ]
         self._constants = frozenset([*prepared, *(graph.tensors[name] for name in graph.constants)])
+        self._order = {each.name: position for position, each in enumerate(graph.operations)}
+        self._labels = {each.name: f"{each.name} ({each.operator.name})" for each in graph.operations}
         self._shared: dict[str, Blueprint] = {}
         self._blueprints = {group: self._blueprint(group) for group in self._groups}
         self._code: dict[tuple[str, int], KernelCode] = {}
@@ -80,29 +82,32 @@ class Planner:
         code = self._written(blueprint, choice.configuration)
 
         actual = {f"tensor{position}": tensor for position, tensor in enumerate(group.tensors)}
-        for own in (*code.scratch, *code.state, *(pack.stores[0].tensor for pack in code.packs)):
+        for own in (*code.scratch, *code.state):
             actual[own.name] = draft.declare(own, f"{name}#{own.name}")
         draft.state.update(actual[own.name].name for own in code.state)
         for pack in code.packs:
+            own, source = pack.stores[0].tensor, actual[pack.loads[0].tensor.name]
+            actual[own.name] = draft.declare(own, f"{source.name}#packed")
             packing = _with_tensors(pack, actual)
             self._add(draft, packing, self._blueprint(packing), choices)
 
         arguments = tuple(actual[tensor.name].name for tensor in code.arguments)
         results = tuple(store.tensor.name for store in group.stores)
         if group.stage is Stage.PREPARE:
-            sources = [draft.content_keys.get(load.tensor.name, load.tensor.name) for load in group.loads]
+            sources = [draft.content_keys.get(load.tensor.name, load.tensor) for load in group.loads]
             for position, result in enumerate(results):
                 identity = repr((code.source, sources, position))
                 draft.content_keys[result] = hashlib.sha256(identity.encode()).hexdigest()
+        operators = operator_names(group, self._order)
         draft.kernels.append(
             Kernel(
                 name=name,
                 stage=group.stage,
-                operators=operator_names(group),
+                operators=operators,
                 schedule=code.schedule,
                 boundaries=boundaries(group),
                 source=code.source,
-                readable_source=readable_source(group, code, arguments),
+                readable_source=readable_source(code, arguments, [self._labels[each] for each in operators]),
                 launches=code.launches,
                 arguments=arguments,
                 results=results,

@@ -8,6 +8,7 @@ from dynfuse.runtime.ceilings import Ceilings, measure_ceilings
 from dynfuse.runtime.constants import ConstantStore
 from dynfuse.runtime.device import Device
 from dynfuse.runtime.discovery import DeviceInfo, list_devices
+from dynfuse.runtime.limits import WorkGroupError
 from dynfuse.runtime.programs import Progress
 from dynfuse.runtime.selection import open_device
 from dynfuse.runtime.workload import Workload
@@ -21,6 +22,7 @@ __all__ = [
     "DeviceInfo",
     "DiskCache",
     "Progress",
+    "WorkGroupError",
     "Workload",
     "list_devices",
     "measure_ceilings",

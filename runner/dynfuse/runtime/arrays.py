@@ -2,6 +2,7 @@
 
 from typing import Any, TypeAlias, cast
 
+import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
@@ -9,8 +10,12 @@ from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
 from dynfuse.runtime.failures import reporting
+from dynfuse.target import Target
 
 DeviceArray: TypeAlias = pyopencl.array.Array
+
+#: In bytes: eight 64-bit elements.
+_WIDEST_ACCESS = 64
 
 
 def check_array(tensor: Tensor, array: Array | DeviceArray) -> None:
@@ -22,8 +27,10 @@ def check_array(tensor: Tensor, array: Array | DeviceArray) -> None:
         raise SpecError(f"'{tensor.name}' is {tensor.dtype}, but its array is {array.dtype}")
 
 
-def buffer_in_place(tensor: Tensor, array: DeviceArray, queue: cl.CommandQueue) -> cl.Buffer:
-    """The memory of a device array that is not empty, as a buffer that starts at its first element."""
+def buffer_in_place(
+    tensor: Tensor, array: DeviceArray, queue: cl.CommandQueue, is_written: bool, target: Target
+) -> cl.Buffer:
+    """The memory of a device array that is not empty, as a buffer. The caller keeps the array alive."""
     subject = f"the device array for '{tensor.name}'"
     data = cast(cl.Buffer, array.base_data)
     if not isinstance(array.base_data, cl.MemoryObjectHolder):
@@ -35,9 +42,19 @@ def buffer_in_place(tensor: Tensor, array: DeviceArray, queue: cl.CommandQueue) 
     if array.offset + tensor.nbytes > data.size:
         raise SpecError(f"{subject} is larger than its buffer")
     with reporting(f"use {subject}"):
-        if array.queue != queue:
+        if data.flags & (cl.mem_flags.READ_ONLY if is_written else cl.mem_flags.WRITE_ONLY):
+            raise SpecError(
+                f"{subject} is in a buffer that kernels may not {'write' if is_written else 'read'}"
+            )
+        # A device that shares the host's memory may use it as it is, and GPU schedules read aligned vectors.
+        if data.flags & cl.mem_flags.USE_HOST_PTR and queue.device.host_unified_memory and not target.is_cpu:
+            address = data.get_host_array((1,), np.dtype(np.uint8)).ctypes.data
+            if address % _WIDEST_ACCESS:
+                raise SpecError(f"{subject} uses host memory that is not aligned to {_WIDEST_ACCESS} bytes")
+        if any(event.command_queue != queue for event in array.events):
             array.finish()
-        if not array.offset:
+        # OpenCL forbids using a whole buffer beside a part of it, which another array may be.
+        if data.size == tensor.nbytes:
             return data
         parent, start, _ = _extent(array)
         alignment = queue.device.mem_base_addr_align // 8

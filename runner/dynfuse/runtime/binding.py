@@ -51,6 +51,8 @@ class Binding:
             name for name, buffer in plan.buffers.items() if buffer.lifetime is Lifetime.INPUT
         ]
         self._uploaded: dict[str, cl.Buffer] = {}
+        #: A memory pool takes an array's buffer back as soon as the array is dropped.
+        self._borrowed: dict[str, DeviceArray] = {}
         self._has_run = False
 
         if missing := [name for name in self._input_names if name not in inputs]:
@@ -200,6 +202,8 @@ class Binding:
                     self._uploaded[name] = self._device.buffers.allocate(array.nbytes)
                 self._device.buffers.write(self._uploaded[name], array)
                 buffers[name] = self._uploaded[name]
+            self._borrowed.pop(name, None)
+        self._borrowed |= on_device
         return buffers
 
     def _check(self, arrays: Mapping[str, Array | DeviceArray], known: Sequence[str], role: str) -> None:
@@ -209,8 +213,11 @@ class Binding:
             check_array(self._plan.buffers[name].tensor, array)
 
     def _in_place(self, arrays: Mapping[str, DeviceArray]) -> dict[str, cl.Buffer]:
+        queue, target = self._device.queue, self._plan.target
         return {
-            name: buffer_in_place(self._plan.buffers[name].tensor, array, self._device.queue)
+            name: buffer_in_place(
+                self._plan.buffers[name].tensor, array, queue, name in self._outputs, target
+            )
             for name, array in arrays.items()
             if array.size
         }

@@ -1,17 +1,14 @@
 """An open device: its context, queues and programs, and the targets that it can run."""
 
-import re
 from collections.abc import Iterable
 from functools import cached_property
 
 import pyopencl as cl
-from rich.filesize import decimal
 
-from dynfuse.errors import DeviceError, SpecError
-from dynfuse.graph.model import Stage
-from dynfuse.ir.dtypes import Array, DType
+from dynfuse.errors import DeviceError
+from dynfuse.ir.dtypes import Array
 from dynfuse.plan.model import Plan
-from dynfuse.runtime import self_checks
+from dynfuse.runtime import limits, self_checks
 from dynfuse.runtime.arrays import DeviceArray
 from dynfuse.runtime.cache import DiskCache
 from dynfuse.runtime.discovery import DeviceInfo
@@ -72,29 +69,8 @@ class Device:
 
     def check_fits(self, plan: Plan) -> None:
         """Refuse a plan that this device can't hold, before anything is allocated for it."""
-        needed = plan.core_bytes + plan.auxiliary_bytes + sum(plan.slots[Stage.PREPARE])
-        if needed > self.memory:
-            raise SpecError(
-                f"the plan needs {decimal(needed)} of device memory, "
-                f"and {self.name} has {decimal(self.memory)} available"
-            )
-        tensors = [buffer.tensor for buffer in plan.buffers.values()]
-        limit = self.info.handle.max_mem_alloc_size
-        for tensor in tensors:
-            if tensor.nbytes > limit:
-                raise SpecError(
-                    f"tensor '{tensor.name}' needs {decimal(tensor.nbytes)} of device memory, "
-                    f"and {self.name} has at most {decimal(limit)} available in one allocation"
-                )
-        if not self._has_f64:
-            users = [f"tensor '{tensor.name}'" for tensor in tensors if tensor.dtype is DType.F64]
-            users += [
-                f"kernel '{kernel.name}'"
-                for kernel in plan.kernels
-                if re.search(r"\bdouble\d*\b", kernel.source)
-            ]
-            if users:
-                raise SpecError(f"{users[0]} needs f64, which {self.name} does not support; use f32")
+        limits.check_memory(plan, self.info, self.memory)
+        limits.check_types(plan, self.info)
 
     def target(self, name: TargetName | None = None) -> Target:
         """This device's abilities under the named schedule, or under the best one that works on it."""
@@ -112,24 +88,23 @@ class Device:
         if native and (problem := self._problem(name)):
             raise DeviceError(problem)
         handle = self.info.handle
+        work_items = min(handle.max_work_group_size, handle.max_work_item_sizes[0], _MOST_WORK_ITEMS)
+        is_intel_cpu = self.type == "cpu" and self.platform.startswith("Intel")
         return Target(
             name,
             compute_units=self.info.compute_units,
-            max_work_group=min(handle.max_work_group_size, handle.max_work_item_sizes[0], _MOST_WORK_ITEMS),
+            max_work_group=work_items,
             local_memory=self._declarable_bytes
             if native
             else min(handle.local_mem_size, _MOST_PORTABLE_LOCAL_BYTES),
             max_arguments=min(handle.max_parameter_size // 8, Target.max_arguments),
-            has_f64=self._has_f64,
+            has_f64=self.info.has_f64,
             native_floats=max(handle.native_vector_width_float, 4)
             if self.type == "cpu"
             else Target.native_floats,
             emulated=name is TargetName.MMA and not native,
+            hides_negation=is_intel_cpu and name is not TargetName.CPU,
         )
-
-    @property
-    def _has_f64(self) -> bool:
-        return "cl_khr_fp64" in self.info.handle.extensions
 
     @property
     def _offered(self) -> tuple[TargetName, ...]:

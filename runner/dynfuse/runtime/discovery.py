@@ -35,6 +35,14 @@ class DeviceInfo:
         return self.platform == "Portable Computing Language"
 
     @property
+    def has_f64(self) -> bool:
+        return "cl_khr_fp64" in self.handle.extensions
+
+    @property
+    def has_i64(self) -> bool:
+        return self.handle.profile == "FULL_PROFILE" or "cles_khr_int64" in self.handle.extensions
+
+    @property
     def compute_capability(self) -> tuple[int, int] | None:
         """Only NVIDIA's own driver has one."""
         if self.is_pocl or "cl_nv_device_attribute_query" not in self.handle.extensions:

@@ -13,6 +13,7 @@ from dynfuse.runtime.binding import Binding, Preparation
 from dynfuse.runtime.compiler import Program
 from dynfuse.runtime.constants import ConstantStore, Prepared
 from dynfuse.runtime.device import Device
+from dynfuse.runtime.limits import check_work_groups
 from dynfuse.runtime.programs import Progress
 from dynfuse.runtime.stage import BoundStage
 
@@ -58,9 +59,13 @@ class Workload:
 
     def _still_to_prepare(self) -> list[Kernel]:
         wanted = set(self._missing())
+        read = {name for each in self.plan.kernels for name in each.arguments if name not in each.results}
+        read.update(self.plan.outputs)
         kernels = []
         for kernel in reversed(self.plan.stage_kernels(Stage.PREPARE)):
-            if wanted.intersection(kernel.results):
+            # A kernel whose results nothing reads is there to check its indices.
+            only_checks = kernel.faults and read.isdisjoint(kernel.results)
+            if only_checks or wanted.intersection(kernel.results):
                 kernels.append(kernel)
                 wanted.update(name for name in kernel.arguments if name not in self._persistent)
         return kernels[::-1]
@@ -70,7 +75,11 @@ class Workload:
         for kernel in kernels:
             if failure := failures.get(kernel.source):
                 raise DeviceError(f"kernel '{kernel.name}' ({kernel.schedule}): {failure.cause}")
-        return {source: self.device.programs.get(source) for source in {kernel.source for kernel in kernels}}
+        programs = {}
+        for source, kernel in {kernel.source: kernel for kernel in kernels}.items():
+            programs[source] = self.device.programs.get(source)
+            check_work_groups(kernel, programs[source], self.device.info)
+        return programs
 
     def _prepare(
         self, kernels: list[Kernel], programs: Mapping[str, Program]

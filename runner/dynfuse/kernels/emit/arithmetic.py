@@ -6,7 +6,7 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Apply, Constant
 from dynfuse.ir.primitives import Primitive
 from dynfuse.kernels.emit.storage import decode, encode
-from dynfuse.kernels.emit.types import storage_type, value_type, vector_of
+from dynfuse.kernels.emit.types import hidden_minus_one, storage_type, value_type, vector_of
 from dynfuse.kernels.emit.writer import Writer
 
 _INFIX = {
@@ -73,7 +73,9 @@ def _on_floats(writer: Writer, term: Apply, operands: Sequence[str], width: int)
         return _lanewise(writer, name, scalar, operands, width)
     match primitive:
         case Primitive.NEG:
-            return f"-{first}"
+            return (
+                f"{first} * {hidden_minus_one(term.dtype)}" if writer.target.hides_negation else f"-{first}"
+            )
         case Primitive.ABS:
             return f"fabs({first})"
         case Primitive.MIN | Primitive.MAX:

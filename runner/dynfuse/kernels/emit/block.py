@@ -26,6 +26,7 @@ from dynfuse.kernels.emit.types import (
     LANE,
     bits_type,
     component,
+    hidden_minus_one,
     literal,
     storage_type,
     value_type,
@@ -145,6 +146,8 @@ class Block:
                 return self._sum(term)
             case Atom():
                 return self._declare(vector_of(self.writer.index_type, width), self._atom(term, width))
+            case Constant(text="-1.0") if self.writer.target.hides_negation:
+                return hidden_minus_one(term.dtype)
             case Constant():
                 return literal(term)
             case Symbol():

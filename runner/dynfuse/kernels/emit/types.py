@@ -41,13 +41,18 @@ def value_type(dtype: DType, width: int = 1) -> str:
 
 
 def bits_type(dtype: DType, width: int) -> str:
-    """What narrow elements travel as: words, because GPUs split vectors of narrow types into small accesses."""
+    """What narrow elements travel as: words, since GPUs split narrow vectors into small accesses."""
     size = dtype.itemsize * width
     return vector_of("uint", size // 4) if dtype.itemsize < 4 <= size else storage_type(dtype, width)
 
 
 def component(vector: str, position: int, width: int) -> str:
     return vector if width == 1 else f"{vector}.s{position:x}"
+
+
+def hidden_minus_one(dtype: DType) -> str:
+    """No launch has an offset, but a compiler can't know that."""
+    return f"(({value_type(dtype)})get_global_offset(0) - 1)"
 
 
 def literal(constant: Constant) -> str:

@@ -123,7 +123,8 @@ class Writer:
 
 
 def _largest_index(group: Group) -> int:
-    indices = (term for term in walk(group.expressions) if isinstance(term, Index))
+    offsets = [access.offset for access in group.loads] + [store.offset for store in group.stores]
+    indices = (term for term in walk([*group.expressions, *offsets]) if isinstance(term, Index))
     return max(
         group.rows * group.columns,
         *(tensor.size for tensor in group.tensors),

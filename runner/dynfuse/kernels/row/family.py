@@ -8,6 +8,7 @@ the rows when those are what is contiguous in memory.
 from collections.abc import Iterator
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group
+from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import substitute, variable
 from dynfuse.kernels.code import Configuration, KernelCode
@@ -54,7 +55,7 @@ class RowFamily(Family):
             slots = max(1, min(16, self.row_count // (16 * self.target.compute_units)))
             yield self._configuration(1, slots)
             return
-        most = self.target.max_work_group
+        most = self._most_work_items()
         if self.across_rows:
             for slots, threads in ((32, 256), (16, 256), (8, 256), (32, 128), (64, 256), (32, 512)):
                 slots = min(slots, power_of_two_above(self.row_count), most)
@@ -70,6 +71,17 @@ class RowFamily(Family):
                 yield self._configuration(parts, max(1, min(threads, most) // parts))
         if self.column_count > 8 * most:
             yield from (self._configuration(parts, 1) for parts in (most // 2, most // 4))
+
+    def _most_work_items(self) -> int:
+        """Each passes its share of every total through local memory, and twins need 24 bytes more."""
+        lanes = self.width if self.across_rows else 1
+        dtypes = [each.result.dtype for each in self.group.reductions]
+        floats = dtypes.count(DType.F32) if lanes == 1 else 0
+        widest = lanes * max(4, *(dtype.itemsize for dtype in dtypes)) if floats < len(dtypes) else 0
+        # A split row that finishes in one launch combines its last totals twice.
+        shares = 4 * floats * (1 + self.target.has_tensor_cores) + widest + 24 * self.target.emulated
+        fitting = (self.target.local_memory - 16) // shares
+        return min(self.target.max_work_group, 1 << fitting.bit_length() - 1)
 
     def _configuration(self, parts: int, slots: int) -> Configuration:
         steps = ceil_div(self.column_count, parts)

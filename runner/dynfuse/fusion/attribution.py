@@ -1,0 +1,34 @@
+"""Say which of the graph's operations each group computes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dynfuse.fusion.groups import Group
+from dynfuse.fusion.program import Program
+from dynfuse.graph.model import Operation
+
+
+def with_operations(program: Program, groups: list[Group]) -> list[Group]:
+    def operations(group: Group) -> tuple[Operation, ...]:
+        origins = (program.origins[name] for name in _computed(program, group))
+        # A rewrite's operations share names, but no two write the same tensor.
+        return tuple({each.outputs: each for each in origins}.values())
+
+    return [replace(group, operations=operations(group)) for group in groups]
+
+
+def _computed(program: Program, group: Group) -> Iterator[str]:
+    """The nodes and inlined views that lie between a group's loads and its stores."""
+    stack = [store.tensor.name for store in group.stores]
+    seen = {*stack, *(load.tensor.name for load in group.loads)}
+    views: set[str] = set()
+    while stack:
+        name = stack.pop()
+        yield name
+        fresh = [view for view in program.absorbed[name] if view not in views]
+        views.update(fresh)
+        stack += fresh
+        for load in () if name in views else program.nodes[name].loads:
+            if load.tensor.name in program.nodes and load.tensor.name not in seen:
+                seen.add(load.tensor.name)
+                stack.append(load.tensor.name)

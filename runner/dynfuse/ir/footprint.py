@@ -1,0 +1,38 @@
+"""Which of a tensor's elements its loads reach, as their variables run over their whole ranges."""
+
+import math
+from collections.abc import Sequence
+
+from dynfuse.ir.digits import is_onto
+from dynfuse.ir.expr import TRUE, Load
+from dynfuse.ir.index import Index, Variable
+from dynfuse.ir.terms import walk
+
+
+def reads_everything(load: Load) -> bool:
+    """True only where that is certain."""
+    return load.mask is TRUE and load.offset.high + 1 == load.tensor.size and is_onto(load.offset)
+
+
+def elements_reached(loads: Sequence[Load]) -> int:
+    """An upper bound, for loads of one tensor. It is exact for slices, broadcasts and most windows."""
+    shape = loads[0].tensor.shape
+    spans = [
+        min(max(index.high for index in indices), extent - 1)
+        - max(min(index.low for index in indices), 0)
+        + 1
+        for extent, *indices in zip(shape, *(load.indices for load in loads), strict=True)
+    ]
+    each = (
+        min(_distinct(load.offset), math.prod(map(min, map(_distinct, load.indices), spans)))
+        for load in loads
+    )
+    return min(sum(each), math.prod(spans))
+
+
+def _distinct(index: Index) -> int:
+    """At least as many as the values that it takes."""
+    by_atoms = math.prod(atom.bounds[1] - atom.bounds[0] + 1 for atom, _ in index.summands)
+    by_variables = math.prod(term.extent for term in walk([index]) if isinstance(term, Variable))
+    step = math.gcd(*(weight for _, weight in index.summands)) or 1
+    return min(by_atoms, by_variables, (index.high - index.low) // step + 1)

@@ -1,0 +1,74 @@
+"""Whether a device can run a plan: what its description says beforehand, and its compiler afterwards."""
+
+import re
+
+import pyopencl as cl
+from rich.filesize import decimal
+
+from dynfuse.errors import DeviceError, SpecError
+from dynfuse.graph.model import Stage
+from dynfuse.ir.dtypes import DType
+from dynfuse.plan.model import Kernel, Plan
+from dynfuse.runtime.compiler import Program
+from dynfuse.runtime.discovery import DeviceInfo
+from dynfuse.runtime.failures import reporting
+
+
+class WorkGroupError(DeviceError):
+    """A built kernel needs so many registers that its work-groups may have only `limit` work-items."""
+
+    def __init__(self, cause: str, limit: int) -> None:
+        super().__init__(cause)
+        self.limit = limit
+
+
+def check_memory(plan: Plan, info: DeviceInfo, available: int) -> None:
+    needed = plan.core_bytes + plan.auxiliary_bytes + sum(plan.slots[Stage.PREPARE])
+    if needed > available:
+        raise SpecError(
+            f"the plan needs {decimal(needed)} of device memory, "
+            f"and {info.name} has {decimal(available)} available"
+        )
+    limit = info.handle.max_mem_alloc_size
+    for name, buffer in plan.buffers.items():
+        if buffer.tensor.nbytes > limit:
+            raise SpecError(
+                f"tensor '{name}' needs {decimal(buffer.tensor.nbytes)} of device memory, "
+                f"and {info.name} has at most {decimal(limit)} available in one allocation"
+            )
+
+
+def check_types(plan: Plan, info: DeviceInfo) -> None:
+    optional = [
+        (info.has_f64, {DType.F64}, "double", "f64", "f32"),
+        (info.has_i64, {DType.I64, DType.U64}, "u?long", "64-bit integers", "i32"),
+    ]
+    for is_supported, dtypes, spelling, description, advice in optional:
+        if is_supported:
+            continue
+        users = [f"tensor '{name}'" for name, buffer in plan.buffers.items() if buffer.tensor.dtype in dtypes]
+        in_code = re.compile(rf"^(?:(?!//).)*\b{spelling}\d*\b", re.MULTILINE)
+        users += [f"kernel '{kernel.name}'" for kernel in plan.kernels if in_code.search(kernel.source)]
+        if users:
+            raise SpecError(
+                f"{users[0]} needs {description}, which {info.name} does not support; use {advice}"
+            )
+
+
+def check_work_groups(kernel: Kernel, program: Program, info: DeviceInfo) -> None:
+    for launch in kernel.launches:
+        with reporting(f"describe kernel '{kernel.name}'"):
+            limit = _work_group_limit(cl.Kernel(program, launch.entry), info)
+        if launch.group_size > limit:
+            raise WorkGroupError(
+                f"kernel '{kernel.name}' ({kernel.schedule}) needs work-groups of {launch.group_size}, "
+                f"and {info.name} allows it {limit}",
+                limit,
+            )
+
+
+def _work_group_limit(kernel: cl.Kernel, info: DeviceInfo) -> int:
+    # NVIDIA's driver answers 256 for kernels that run with more, and fits registers to the required size.
+    if info.compute_capability:
+        return info.handle.max_work_group_size
+    return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, info.handle)

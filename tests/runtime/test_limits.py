@@ -1,0 +1,91 @@
+"""Devices with the least that OpenCL promises, and NVIDIA cards other than the H100."""
+
+from dataclasses import replace
+
+import pyopencl as cl
+import pytest
+
+import dynfuse
+from dynfuse.plan import Planner
+from dynfuse.plan.model import Choice
+from dynfuse.runtime import limits, open_device
+from dynfuse.spec import Spec
+from dynfuse.target import TargetName, typical_target
+from tests.support.family_cases import CASES, LARGE_CASES, family_case
+from tests.support.kernels import assert_close, reference_values, run_plan, spec_of
+
+SOFTMAX = {
+    "tensors": {"x": {"shape": [3, 2000], "data": {"random": "normal"}}, "y": {"memory": "core"}},
+    "operators": ["y = softmax(x)"],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "work_items", "kilobytes"), [("portable", 64, 32), ("mma", 1024, 48), ("wgmma", 1024, 48)]
+)
+def test_every_family_has_a_schedule_for_a_small_device(name, work_items, kilobytes):
+    target = replace(
+        typical_target(TargetName(name)), max_work_group=work_items, local_memory=kilobytes << 10
+    )
+    for case in CASES | LARGE_CASES:
+        spec, _ = family_case(case)
+        for kernel in Planner(spec.graph, target, tf32=spec.options.tf32).plan().kernels:
+            assert max(launch.group_size for launch in kernel.launches) <= work_items, case
+
+
+def test_a_device_that_is_too_small_is_named_as_the_cause():
+    target = replace(typical_target(TargetName.PORTABLE), max_work_group=16)
+    with pytest.raises(dynfuse.DeviceError, match="no portable schedule for work-groups of 16"):
+        Planner(family_case("matmul-f32")[0].graph, target).plan()
+
+
+def test_a_work_group_limit_need_not_be_a_power_of_two():
+    spec, device = spec_of("x: f32[3, 9000]", "y = sum(x, axis=1)"), open_device("cpu")
+    plan = Planner(spec.graph, replace(device.target(TargetName.PORTABLE), max_work_group=192)).plan()
+    assert_close(run_plan(spec, device, plan), reference_values(spec), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("declaration", "formula"),
+    [
+        ("x: f32[40, 20000]", "y = " + " + ".join(f"sum(x + {shift}, axis=1)" for shift in range(12))),
+        ("x: f16[64, 4096]", "y = " + " + ".join(f"cast(max(x + {n}, axis=0), to=f64)" for n in range(3))),
+        ("x: bool[3000, 4096]", "y = sum(x, axis=0)"),
+    ],
+    ids=["many totals", "vectors of totals", "wide totals"],
+)
+def test_rows_keep_within_the_least_local_memory(declaration, formula):
+    device = open_device("cpu")
+    target = replace(device.target(TargetName.PORTABLE), local_memory=16 << 10, compute_units=4)
+    planner = Planner(spec_of(declaration, formula).graph, target)
+    (kernel,) = planner.plan().kernels
+    widest = max(kernel.candidates, key=lambda each: each["parts"] * each["slots"])
+    (kernel,) = planner.plan({kernel.key: Choice(widest, "test")}).kernels
+    built = cl.Kernel(device.programs.get(kernel.source), "run")
+    assert (
+        0
+        < built.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.info.handle)
+        <= 16 << 10
+    )
+
+
+def test_a_kernels_own_work_group_limit_leads_to_a_new_plan(monkeypatch):
+    monkeypatch.setattr(limits, "_work_group_limit", lambda kernel, info: 96)
+    monkeypatch.setattr(open_device("cpu"), "notes", [])
+    pipeline = dynfuse.compile(SOFTMAX, device="cpu", target="portable")
+    assert_close(pipeline.run(), dynfuse.run_reference(SOFTMAX), 1e-4)
+    (note,) = open_device("cpu").notes
+    assert "allows it 96" in note
+
+
+def test_a_plan_that_cannot_fit_is_refused_before_any_data_is_made(monkeypatch):
+    monkeypatch.setattr(Spec, "load", lambda *_: pytest.fail("data was made"))
+    huge = {"shape": [10**6, 10**6], "data": {"random": "normal"}}
+    tensors = {"x": huge, "w": huge | {"constant": True}, "y": {"memory": "core"}}
+    for tune in (False, True):
+        with pytest.raises(
+            dynfuse.SpecError, match=r"needs 12\.0 TB of device memory, and .* has .* available"
+        ):
+            dynfuse.compile(
+                {"tensors": tensors, "operators": ["y = x + w"]}, target="portable", tune=tune
+            ).run()
