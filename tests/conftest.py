@@ -9,13 +9,16 @@ from dynfuse.errors import DynfuseError
 from dynfuse.runtime import open_device
 from dynfuse.target import TargetName
 
+pytest_plugins = ["tests.support.commands"]
+
 _cache = tempfile.TemporaryDirectory(prefix="dynfuse-tests-")
 os.environ["DYNFUSE_CACHE_DIR"] = _cache.name
 # An element that no kernel writes must not pass as a zero, or as the last run's value.
 os.environ["DYNFUSE_POISON"] = "1"
 
 PLACEMENTS = [pytest.param(("cpu", name), id=name) for name in ("cpu", "portable", "mma")] + [
-    pytest.param(("gpu", name), id=f"gpu-{name}", marks=pytest.mark.gpu) for name in ("portable", "mma", "wgmma")
+    pytest.param(("gpu", name), id=f"gpu-{name}", marks=pytest.mark.gpu)
+    for name in ("portable", "mma", "wgmma")
 ]
 
 

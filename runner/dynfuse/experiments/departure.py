@@ -3,16 +3,21 @@
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 
+import numpy as np
+
 from dynfuse import reference
 from dynfuse.experiments.records import Departure
-from dynfuse.experiments.tolerances import compare_arrays
+from dynfuse.experiments.tolerances import Agreement, compare_arrays
+from dynfuse.fusion.lowering import lower
 from dynfuse.graph.model import Graph
-from dynfuse.ir.dtypes import Array
+from dynfuse.ir.dtypes import Array, Shape
+from dynfuse.ir.expr import Load
+from dynfuse.ir.nodes import Map
 from dynfuse.plan.model import Plan
 from dynfuse.runtime import Binding
 from dynfuse.spec.models import Tolerance
 
-_REORDERED = "#reordered"
+_MOST_REORDERED_AXES = 5
 
 
 def find_departure(
@@ -29,41 +34,56 @@ def find_departure(
     for kernel in reversed(plan.kernels):
         if needed.intersection(kernel.results):
             needed.update(name for name in kernel.arguments if name not in kernel.results)
-    written = {name for operation in graph.operations for name in operation.outputs}
-    originals = {name: name if name in written else name.removesuffix(_REORDERED) for name in needed}
-    originals = {name: original for name, original in originals.items() if original in written}
+    originals = {name: original for name, original in _originals(graph, plan).items() if name in needed}
     wanted = reference.evaluate(graph, data, keep=originals.values())
+
+    def judge(name: str, stored: Array) -> Agreement:
+        original = originals[name]
+        views = [stored] if name == original else _in_each_order(stored, wanted[original].shape)
+        misses = []
+        for view in views:
+            if (agreement := compare_arrays(view, wanted[original], tolerance, rtols[original])).passed:
+                return agreement
+            misses.append(agreement)
+        return min(misses, key=lambda agreement: agreement.misses)
 
     #: For each result that the reference lacks, the kernels that it could not clear.
     unchecked: dict[str, list[str]] = {}
     for kernel, results in binding.trace():
-        suspects = [suspect for name in kernel.arguments for suspect in unchecked.get(name, ())]
+        suspects = list(dict.fromkeys(each for name in kernel.arguments for each in unchecked.get(name, ())))
         for name in filter(needed.__contains__, kernel.results):
             if name not in originals or name not in results:
-                unchecked[name] = list(dict.fromkeys([*suspects, kernel.name]))
-                continue
-            original = originals[name]
-            views = [results[name]] if name == original else _in_any_order(results[name], wanted[original])
-            agreements = [
-                compare_arrays(view, wanted[original], tolerance, rtols[original]) for view in views
-            ]
-            if not any(agreement.passed for agreement in agreements):
+                unchecked[name] = [*suspects, kernel.name]
+            elif not (agreement := judge(name, results[name])).passed:
                 detail = (
                     f"kernel '{kernel.name}' ({kernel.schedule}) is the first to depart from the reference, "
-                    f"in '{original}': {agreements[0].detail}"
+                    f"in '{originals[name]}': {agreement.detail}"
                 )
-                if names := ", ".join(f"'{suspect}'" for suspect in dict.fromkeys(suspects)):
+                if names := ", ".join(f"'{suspect}'" for suspect in suspects):
                     detail += f". It reads results of {names}, which the reference cannot check"
                 return Departure(kernel=kernel.name, detail=detail)
-    detail = (
-        "every kernel agrees with the reference, so the expected values differ from what the spec computes"
-    )
+    detail = "every kernel agrees with the reference, so the expected values are not what the spec computes"
     return Departure(kernel=None, detail=detail)
 
 
-def _in_any_order(stored: Array, like: Array) -> Iterator[Array]:
-    """A plan does not say how it reordered a tensor's axes, so each order that fits the shape is tried."""
-    stored, shape = stored.squeeze(), like.squeeze().shape
-    for order in itertools.permutations(range(stored.ndim)):
-        if tuple(stored.shape[axis] for axis in order) == shape:
-            yield stored.transpose(order).reshape(like.shape)
+def _originals(graph: Graph, plan: Plan) -> dict[str, str]:
+    """For each tensor that a plan may store, the tensor of the spec that has the same elements.
+
+    Beside the spec's own, those are the ones that an operator only reshapes or transposes into its result.
+    """
+    originals = {name: name for operation in graph.operations for name in operation.outputs}
+    for name, node in reversed(list(lower(graph, plan.target, fuse=False).nodes.items())):
+        if name in originals and isinstance(node, Map) and isinstance(node.body, Load):
+            source = node.body.tensor
+            if source.name not in graph.tensors and source.size == node.output.size:
+                originals[source.name] = originals[name]
+    return {f"{name}#reordered": original for name, original in originals.items()} | originals
+
+
+def _in_each_order(stored: Array, shape: Shape) -> Iterator[Array]:
+    """A plan does not say in which order it stores a tensor's axes, so each is tried."""
+    extents = [extent for extent in shape if extent != 1]
+    kept = max(len(extents) - _MOST_REORDERED_AXES, 0)
+    for moved in itertools.permutations(range(kept, len(extents))):
+        order = [*range(kept), *moved]
+        yield stored.reshape([extents[axis] for axis in order]).transpose(np.argsort(order)).reshape(shape)

@@ -23,7 +23,7 @@ def make_lock(spec: Spec, plan: Plan, device: Device) -> Lock:
             name: source.file.sha256
             if isinstance(source := entry.source, Stored)
             else digest(spec.load(name))
-            for name, entry in spec.inputs.items()
+            for name, entry in sorted(spec.inputs.items())
         },
         device=device.name,
         driver=f"{device.platform} {device.driver}",

@@ -21,6 +21,7 @@ _CHUNK = 1 << 18
 class Agreement:
     passed: bool
     detail: str
+    misses: int = 0
 
 
 def default_rtols(graph: Graph, tf32: bool) -> dict[str, float]:
@@ -76,6 +77,7 @@ def compare_arrays(got: Array, wanted: Array, tolerance: Tolerance, default_rtol
         misses / got.size <= tolerance.max_mismatch,
         f"{misses:,} of {got.size:,} elements miss; the worst, at {index}, "
         f"is {got[worst_position]!s} but should be {wanted[worst_position]!s} ({limits})",
+        misses,
     )
 
 

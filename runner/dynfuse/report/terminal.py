@@ -15,6 +15,7 @@ from dynfuse.report import text
 from dynfuse.report.text import counted, duration, figure, plain, printable, say
 
 _MOST_KERNELS = 16
+_MOST_WRAPPED_ROWS = 5
 _MOST_OUTPUTS = 12
 _EXCERPT_WIDTH = 100
 
@@ -137,7 +138,10 @@ def _kernel_table(report: Report) -> Table:
     table = text.new_table("kernel", "operators", "schedule", numbers=("time", "GB/s", "TFLOP/s"))
     for kernel in shown:
         schedule = f"{kernel.schedule} ({kernel.origin})" if is_mixed else kernel.schedule
-        table.add_row(plain(kernel.name, "cyan"), kinds[kernel.name], schedule, *_rates([kernel]))
+        cells = plain(kernel.name, "cyan"), plain(kinds[kernel.name]), plain(schedule)
+        for cell in cells if len(shown) > _MOST_WRAPPED_ROWS else ():
+            cell.no_wrap, cell.overflow = True, "ellipsis"
+        table.add_row(*cells, *_rates([kernel]))
     if others := [kernel for kernel in kernels if kernel.name not in slowest]:
         table.add_row(f"{len(others)} others", "", "", *_rates(others), style="dim")
     return table

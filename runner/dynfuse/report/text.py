@@ -1,5 +1,6 @@
 """Users' text made safe for a terminal, and quantities in words."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -18,7 +19,10 @@ STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red"}
 
 
 def make_console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        console.width = 120  # A log has no edge to wrap at.
+    return console
 
 
 def printable(text: str) -> str:

@@ -15,6 +15,12 @@ class _Dumper(_BaseDumper):  # type: ignore[misc]
     def ignore_aliases(self, data: object) -> bool:
         return True
 
+    def represent_dict(self, entries: dict[str, Any]) -> Any:
+        is_long = (
+            len(entries) > 8 or sum(len(each) for each in entries.values() if isinstance(each, str)) > 60
+        )
+        return self.represent_mapping("tag:yaml.org,2002:map", entries, False if is_long else None)
+
     def represent_list(self, items: list[Any]) -> Any:
         """Formulas read best one to a line, and shapes on one."""
         has_formulas = any(isinstance(item, str) and "=" in item for item in items)
@@ -25,6 +31,7 @@ class _Dumper(_BaseDumper):  # type: ignore[misc]
 _Dumper.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(f"(?:{NUMBER.pattern})$", NUMBER.flags), list("+-.0123456789")
 )
+_Dumper.add_representer(dict, _Dumper.represent_dict)
 _Dumper.add_representer(list, _Dumper.represent_list)
 _Dumper.add_multi_representer(str, lambda dumper, text: dumper.represent_str(str(text)))
 _Dumper.add_representer(np.ndarray, lambda dumper, array: dumper.represent_data(array.tolist()))

@@ -40,6 +40,7 @@ chart("roofline", () => {
   ].filter(([, peak]) => peak);
   const intensities = [1, ...points.map((point) => point.x), ...peaks.map(([, peak]) => peak / bandwidth)];
   const [min, max] = [Math.min(...intensities) / 4, Math.max(...intensities) * 4];
+  const rates = [...points.map((point) => point.y), ...peaks.map(([, peak]) => peak)];
   const roofs = peaks.map(([name, peak, tone]) => ({
     label: `${name}: ${flops(peak)}, ${bytes(bandwidth)}/s`,
     data: [min, peak / bandwidth, max].map((x) => ({ x, y: Math.min(x * bandwidth, peak) })),
@@ -61,7 +62,7 @@ chart("roofline", () => {
       onClick: (_, [element]) => showInGraph(element?.datasetIndex === 0 && points[element.index].kernel),
       scales: {
         x: { type: "logarithmic", min, max, ticks: decades(String), title: { display: true, text: "FLOP per byte" } },
-        y: { type: "logarithmic", ticks: decades(flops) },
+        y: { type: "logarithmic", max: 2 * Math.max(1, ...rates), ticks: decades(flops) },
       },
       plugins: { tooltip: { callbacks: { label: ({ raw }) => `${raw.kernel?.name ?? "limit"}: ${flops(raw.y)}` } } },
     },
@@ -78,15 +79,17 @@ chart("memory", () => {
     for (let position = span[0]; position <= span[1]; position++) temporaries[position - firstRunning] += size;
   }
   const series = (label, data, tone) => ({ label, data, backgroundColor: colour(tone), borderColor: colour(tone) });
-  const allocated = series("allocated", running.map(() => report.memory.auxiliary_bytes), "muted");
+  const allocated = series("allocated for temporaries", running.map(() => report.memory.auxiliary_bytes - kept), "muted");
+  // Weights can dwarf the temporaries, which are what changes.
+  const hidden = kept > 4 * Math.max(...temporaries) && temporaries.some(Boolean);
   return {
     type: "bar",
     data: {
       labels: names,
       datasets: [
-        { ...allocated, type: "line", stack: "pool", borderWidth: 1, pointRadius: running.length > 1 ? 0 : 3 },
-        series("prepared constants", running.map(() => kept), "prepare"),
         series("temporaries", temporaries, "auxiliary"),
+        { ...allocated, type: "line", stack: "pool", borderWidth: 1, pointRadius: 0, order: -1 },
+        { ...series(`prepared constants: ${bytes(kept)}`, running.map(() => kept), "prepare"), hidden },
       ],
     },
     options: {

@@ -40,7 +40,7 @@ function chart(id, configure) {
       borderColor: colour("line"),
     });
     Chart.defaults.datasets.bar.maxBarThickness = 48;
-    Chart.defaults.plugins.legend.labels.boxHeight = 2;
+    Object.assign(Chart.defaults.plugins.legend.labels, { boxWidth: 10, boxHeight: 10 });
     new Chart(id, configure());
   };
   redraws.push(draw);
