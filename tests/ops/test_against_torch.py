@@ -28,6 +28,10 @@ def test_activations():
     assert_agrees(functional.silu(x), "silu", x)
     assert_agrees(functional.softplus(x), "softplus", x)
     assert_agrees(functional.hardswish(x), "hard_swish", x)
+    assert_agrees(functional.hardsigmoid(x), "hard_sigmoid", x, alpha=1 / 6)
+    for name in ("elu", "selu", "softsign", "mish"):
+        assert_agrees(getattr(functional, name)(x), name, x)
+    assert_agrees(functional.celu(x, 2), "celu", x, alpha=2)
 
 
 def test_softmax_and_norms():
@@ -86,3 +90,19 @@ def test_attention():
     assert_agrees(theirs(is_causal=True, scale=0.7), "attention", q, k, v, causal="start", scale=0.7)
     assert_agrees(theirs(attn_mask=mask), "attention", q, k, v, mask)
     assert_agrees(theirs(attn_mask=mask > -0.5), "attention", q, k, v, mask > -0.5)
+
+
+@pytest.mark.parametrize(("groups", "stride", "dilation"), list(product([1, 3], [2, (2, 3)], [1, (2, 1)])))
+def test_conv_transpose2d(groups, stride, dilation):
+    x, w, bias = tensor(2, 6, 5, 4), tensor(6, 2, 3, 2), tensor(2 * groups)
+    window = {"stride": stride, "padding": (2, 1), "output_padding": (1, 0), "dilation": dilation}
+    wanted = functional.conv_transpose2d(x, w, bias, groups=groups, **window)
+    assert_agrees(wanted, "conv_transpose2d", x, w, bias, layout="nchw", groups=groups, **window)
+
+
+def test_group_norm_pixel_shuffle_and_bicubic():
+    x, scale, bias = tensor(2, 8, 5, 3), tensor(8), tensor(8, seed=1)
+    assert_agrees(functional.group_norm(x, 2, scale, bias), "group_norm", x, scale, bias, groups=2, axis=1)
+    assert_agrees(functional.pixel_shuffle(x, 2), "depth_to_space", x, block=2, mode="crd", layout="nchw")
+    wanted = functional.interpolate(x, scale_factor=1.5, mode="bicubic")
+    assert_agrees(wanted, "resize", x, size=[7, 4], scale=1.5, mode="bicubic", layout="nchw")

@@ -20,6 +20,42 @@ BLANK, VALUES = np.zeros((1, 1, 3, 2), np.float32), array([3, 6, 12]).reshape(1,
 LN2, LN3 = math.log(2), math.log(3)
 
 KNOWN = [
+    (case("trunc_div", array([-7, 7, 5, -128], "i8"), array([2, -2, 0, -1], "i8")), [-3, -3, 0, -128]),
+    (case("fmod", A, B), [-1, 1, 0]),
+    (case("shift_left", array([3, 65, 1], "i8"), array([2, 1, 8], "i8")), [12, -126, 0]),
+    (case("shift_right", array([12, -7, -1], "i8"), array([2, 1, 8], "i8")), [3, -4, -1]),
+    (case("isinf", array([-inf, nan, 1])), [1, 0, 0]),
+    *((case(name, array(0.5)), getattr(math, name)(0.5)) for name in ["tan", "asin", "acos", "atan", "sinh"]),
+    *((case(name, array(0.5)), getattr(math, name)(0.5)) for name in ["cosh", "asinh", "atanh"]),
+    (case("acosh", array(1.25)), LN2),
+    *((case(name, array(1e-20)), 1e-20) for name in ["expm1", "log1p"]),
+    (case("prelu", A, B), [-14, 7, 2]),
+    (case("elu", array([-LN2, 3]), alpha=4), [-2, 3]),
+    (case("selu", array([-LN2, 3]), alpha=4, gamma=2), [-4, 6]),
+    (case("celu", array([-4 * LN2, 3]), alpha=4), [-2, 3]),
+    (case("softsign", array([-3, inf])), [-0.75, 1]),
+    (case("mish", array([LN2, -inf])), [0.8 * LN2, 0]),
+    (case("hard_sigmoid", A), [0, 1, 0.9]),
+    (case("tile", A[1:], repeats=2), [7, 2, 7, 2]),
+    (case("trilu", GRID, k=1), [[0, 2, 3], [0, 0, 6]]),
+    (case("pad", A, pads=[[1, 2]], mode="wrap"), [2, -7, 7, 2, -7, 7]),
+    (case("gather_elements", GRID, array([[1, -2, 1]], "i32")), [[4, 2, 6]]),
+    (case("gather_nd", GRID, array([[1, 0], [0, -1]], "i32")), [4, 3]),
+    (case("gather_nd", GRID, array([[2], [0]], "i32"), batch_dims=1), [3, 4]),
+    (case("l1_norm", A), 16),
+    (case("sum_square", A), 102),
+    (case("l2_norm", array([3, -4])), 5),
+    (case("logsumexp", array([[1000, 1000], [-inf, -inf]]), axis=1), [1000 + LN2, -inf]),
+    (case("softmax", array([0, -50]), log=True), [-math.exp(-50), -50]),
+    (case("cumsum", A, exclusive=True, reverse=True), [9, 2, 0]),
+    (case("cumprod", GRID, axis=0), [[1, 2, 3], [4, 10, 18]]),
+    (case("top_k", array([2, 5, nan, 5]), k=3, results=2), [[nan, 5, 5], [2, 1, 3]]),
+    (case("top_k", array([2, 1, nan, 1]), k=3, largest=False, results=2), [[1, 1, 2], [1, 3, 0]]),
+    (case("instance_norm", array([[[1, 0], [3, 8]]]), eps=0), [[[-1, -1], [1, 1]]]),
+    (case("group_norm", array([[1, 3, 8, 0]]), groups=2, eps=0), [[-1, 1, 1, -1]]),
+    (case("gemm", GRID, GRID, array([1, 2]), alpha=2, beta=-1, transpose_b=True), [[27, 62], [63, 152]]),
+    (case("einsum", GRID, A, equation="ij,j->i"), [13, 19]),
+    (case("rotary_embedding", A, array([0]), array([1])), [-7, -7, 2]),
     (case("add", A, B), [-5, 5, 4]),
     (case("add", array([127], "i8"), 1), [-128]),
     (case("add", P, Q), [0, 1, 1, 1]),
@@ -122,6 +158,31 @@ KNOWN = [
 ]
 
 KNOWN_PIXELS = [
+    (case("depth_to_space", array(range(8)).reshape(1, 1, 2, 4), block=2), [0, 1, 4, 5, 2, 3, 6, 7]),
+    (
+        case("space_to_depth", array(range(8)).reshape(1, 2, 2, 2), block=2, mode="crd"),
+        [0, 2, 4, 6, 1, 3, 5, 7],
+    ),
+    *(
+        (case(name.format(rank), *(x.reshape(*[1] * rank, -1, 1) for x in inputs), **attributes), wanted)
+        for rank in (1, 2, 3)
+        for name, inputs, attributes, wanted in [
+            ("conv{}d", (LINE, B), {}, [20, 40]),
+            ("conv_transpose{}d", (A, B), {"stride": 2}, [-14, 14, 0, -14, 18, -4, 4]),
+            (
+                "max_pool{}d",
+                (LINE,),
+                {"kernel": [1] * (rank - 1) + [2], "dilation": 2, "stride": 1},
+                [20, 30],
+            ),
+            (
+                "avg_pool{}d",
+                (LINE,),
+                {"kernel": [1] * (rank - 1) + [2], "dilation": 2, "stride": 1},
+                [10, 20],
+            ),
+        ]
+    ),
     (case("conv2d", IMAGE, array([1, 0, 0, 10]).reshape(1, 2, 2, 1), array([100])), [151, 162, 184, 195]),
     (case("conv2d", IMAGE, np.ones((1, 2, 2, 1), "f4"), stride=2, padding="same"), [12, 9, 15, 9]),
     (case("conv2d", IMAGE, np.ones((1, 2, 2, 1), "f4"), dilation=2, padding=[1, 0, 0, 0]), [10, 20]),

@@ -82,7 +82,10 @@ _ELEMENTWISE_FLOORS = {
         ["floor_div", "mod", "pow", "exp", "log", "rsqrt", "sin", "cos", "tanh", "erf"], RELATIVE
     ),
     **dict.fromkeys(["sigmoid", "silu", "softplus", "hard_swish", "leaky_relu"], RELATIVE),
+    **dict.fromkeys(["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"], RELATIVE),
+    **dict.fromkeys(["expm1", "log1p", "prelu", "elu", "selu", "celu", "softsign", "mish"], RELATIVE),
     "gelu": 1e-6,
+    "hard_sigmoid": 1,
 }
 
 
@@ -95,6 +98,7 @@ def _elementwise(dtype):
         "clamp": [{"min": 1, "max": 6}, {"max": 2}, {"min": 3, "max": 1}],
         "gelu": [{}, {"approximate": "tanh"}],
         "leaky_relu": [{}, {"alpha": 2}],
+        "celu": [{"alpha": 2}],
     }
     for name, operator in OPERATORS.items():
         if issubclass(operator, Elementwise) and dtype in operator.accepts.members:
@@ -137,6 +141,11 @@ def _views(dtype):
     yield case("slice", x, starts=[-2, 1], ends=[None, 99], axes=[2, 1], steps=[-2, 3])
     yield case("pad", row, pads=[[2, 3]], value=1)
     yield case("gather", x, array([[6, -7], [-1, 2]], "i32"), axis=-1)
+    yield case("gather_elements", x, array([[[4, -5, 0]], [[1, 2, -1]]], "i64"), axis=1)
+    yield case("gather_nd", x, array([[2, -1], [0, 3]], "i32"))
+    yield case("tile", x, repeats=[2, 1, 3])
+    yield case("trilu", x, k=1)
+    yield case("depth_to_space", sample(2, 3, 5, 12, dtype=dtype), block=2)
 
 
 def _view_corners():
@@ -148,7 +157,7 @@ def _view_corners():
     yield case("concat", x, axis=0)
     yield case("split", x, parts=3, axis=0, results=3)
     yield case("slice", x, starts=[2], ends=[1])
-    for mode in ("constant", "edge", "reflect"):
+    for mode in ("constant", "edge", "reflect", "wrap"):
         yield case("pad", x, pads=[[0, 1], [4, 0], [2, 6]], mode=mode, value=-inf)
         yield case("pad", sample(1, 3), pads=[[1, 2], [7, 9]], mode=mode)
     yield case("pad", sample(0, 2), pads=[[1, 1], [0, 0]], value=nan)
@@ -156,6 +165,11 @@ def _view_corners():
     yield case("gather", sample(300, 3), array([-128, 127, -1], "i8"))
     yield case("gather", x, array([4, 0], "u64"), axis=1)
     yield case("gather", sample(1, 4), array([0, -1], "i64"))
+    yield case("gather_nd", x, array([[[4]], [[-1]], [[0]]], "i64"), batch_dims=1)
+    yield case("trilu", x, k=-2, upper=False)
+    for mode, layout in [("crd", "nchw"), ("crd", "nhwc"), ("dcr", "nchw")]:
+        yield case("depth_to_space", sample(1, 18, 2, 9), block=3, mode=mode, layout=layout)
+        yield case("space_to_depth", sample(2, 4, 6, 2), block=2, mode=mode, layout=layout)
 
 
 def _reductions(dtype):
@@ -168,6 +182,13 @@ def _reductions(dtype):
     yield case("argmin", x)
     if DType(dtype).is_float:
         yield case("mean", x, axis=[1, 2], floor=1)
+        yield case("l2_norm", x, axis=1, floor=RELATIVE)
+        yield case("logsumexp", x, axis=[0, 2], floor=1)
+    if dtype != "bool":
+        yield case("l1_norm", x, axis=1, floor=RELATIVE)
+        yield case("sum_square", x, axis=0, keepdims=True, floor=RELATIVE)
+        yield case("cumsum", x, axis=1, floor=5)
+        yield case("top_k", x, k=4, axis=1, results=2)
 
 
 def _reduction_corners():
@@ -181,6 +202,24 @@ def _reduction_corners():
     yield case("sum", sample(3, 5), axis=[])
     yield case("argmax", sample(4, 1), axis=1)
     yield case("sum", array([1] * 5000, "f16"))
+    yield case("logsumexp", rows, axis=-1, floor=1)
+    yield case("logsumexp", sample(3, 0), axis=1)
+
+
+def _scans_and_selection():
+    rows = array([[1, nan, 3, nan], [-inf] * 4, [2, inf, inf, -inf], [5, -1, 5, -1]])
+    yield case("cumsum", rows, floor=EQUAL)
+    yield case("cumsum", sample(2, 1100, dtype="i32"), exclusive=True, reverse=True)
+    yield case("cumsum", sample(3, 1), exclusive=True)
+    yield case("cumsum", sample(3, 0))
+    yield case("cumprod", sample(35, 3), axis=0, exclusive=True, floor=RELATIVE)
+    for largest in (True, False):
+        yield case("top_k", rows, k=3, largest=largest, results=2)
+    yield case("top_k", rows, k=0, results=2)
+    yield case("top_k", sample(3, 1), k=1, results=2)
+    # Three rounds, with ties and a last heat that is shorter than k.
+    yield case("top_k", sample(2, 2051, dtype="i8"), k=9, results=2)
+    yield case("top_k", sample(300, 2, dtype="i8"), k=290, axis=0, largest=False, results=2)
 
 
 def _normalization(dtype):
@@ -190,6 +229,8 @@ def _normalization(dtype):
     yield case("layer_norm", x, scale, bias, floor=1)
     yield case("rms_norm", x, scale, axis=1, floor=RELATIVE)
     yield case("batch_norm", x, scale, bias, scale, abs(bias), floor=5)
+    yield case("instance_norm", x, scale, bias, floor=1)
+    yield case("group_norm", sample(2, 6, 3, 5, dtype=dtype), scale[:6], groups=2, axis=1, floor=1)
     top = float(ml_dtypes.finfo(DType(dtype).numpy).max)
     extremes = [[top, -top, top / 2], [top] * 3, [top / 1e3, 0, 1], [0, 0, 0], [1, -inf, 2], [nan, 1, 2]]
     rows = array([*extremes, [-inf] * 3, [inf, 0, 1], [50000.1] * 3, [1e-3, 2e-3, 0]], dtype)
@@ -217,6 +258,10 @@ def _products(dtype):
     x = sample(2, 9, 37, dtype=dtype)
     yield case("matmul", x, sample(3, 1, 37, 11, dtype=dtype), floor=5)
     yield case("linear", x, sample(19, 37, dtype=dtype), sample(19, dtype=dtype), floor=5)
+    yield case("einsum", x, sample(2, 37, 3, 5, dtype=dtype), equation="bij,bjkl->lbik", floor=5)
+    if DType(dtype).is_float:
+        operands = (sample(*shape, dtype=dtype) for shape in [(37, 9), (37, 5), (9, 1)])
+        yield case("gemm", *operands, alpha=0.5, beta=-2, transpose_a=True, floor=5)
 
 
 def _product_corners():
@@ -235,6 +280,14 @@ def _product_corners():
     yield case("matmul", sample(2, 0), sample(0, 3))
     yield case("matmul", sample(0, 2, 3), sample(3, 4))
     yield case("matmul", array([[inf, 1], [nan, 1], [2, 3]]), array([[1, 0, -1], [1, 1, 1]]))
+    for equation, shapes in {
+        "...ii": [(2, 3, 3)],
+        "i,j": [(3,), (5,)],
+        "...ij,...jk": [(2, 1, 3, 4), (5, 4, 2)],
+        "ab, bcx, cd -> da": [(2, 3), (3, 4, 2), (4, 5)],
+        "i,i->": [(7,), (1,)],
+    }.items():
+        yield case("einsum", *(sample(*shape) for shape in shapes), equation=equation, floor=5)
     yield case("linear", sample(7), sample(3, 7), floor=3)
     yield case("linear", sample(2, 0), sample(3, 0), sample(3))
 
@@ -243,6 +296,9 @@ def _attention(dtype):
     q, k, v = (sample(*shape, dtype=dtype) for shape in [(2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 3)])
     yield case("attention", q, k, v, floor=1)
     yield case("attention", q, k, v, sample(2, 1, 5, 7, dtype="bool"), causal="start", scale=0.5, floor=1)
+    for pairs, interleaved in [(4, False), (3, True), (3, False)]:
+        cos, sin = (sample(5, pairs, dtype=dtype, seed=seed) for seed in range(2))
+        yield case("rotary_embedding", q, cos, sin, interleaved=interleaved, floor=3)
 
 
 def _attention_corners():
@@ -263,6 +319,7 @@ def _images(dtype):
     yield case("conv2d", x, sample(6, 3, 3, 1, dtype=dtype), groups=6, padding="same", floor=3)
     yield case("max_pool2d", x, kernel=3, stride=2, padding=1)
     yield case("resize", x, size=[4, 11])
+    yield case("conv_transpose2d", x, sample(6, 3, 2, 10, dtype=dtype), bias, stride=2, padding=1, floor=5)
     if DType(dtype).is_float:
         yield case("avg_pool2d", x, kernel=[3, 2], padding=1, floor=1)
         yield case("resize", x, size=[4, 11], mode="bilinear", floor=1)
@@ -279,6 +336,13 @@ def _convolution_corners():
     yield case("conv2d", nhwc, sample(6, 1, 1, 1), groups=6, floor=RELATIVE)
     yield case("conv2d", sample(0, 4, 4, 2), sample(5, 3, 3, 2))
     yield case("conv2d", sample(1, 4, 4, 0), sample(5, 3, 3, 0), sample(5))
+    line, volume = sample(2, 6, 9), sample(1, 4, 5, 3, 2)
+    yield case("conv1d", line, sample(10, 3, 2), layout="ncw", groups=2, padding=[2, 0], floor=5)
+    yield case("conv3d", volume, sample(5, 2, 3, 1, 2), stride=[1, 2, 1], padding="same", floor=5)
+    spread = {"stride": 3, "dilation": 2, "padding": [4, 1], "output_padding": 2, "groups": 2}
+    yield case("conv_transpose1d", line, sample(6, 5, 3), layout="ncw", floor=5, **spread)
+    yield case("conv_transpose2d", nchw, sample(6, 1, 2, 2), layout="nchw", stride=2, groups=6, floor=5)
+    yield case("conv_transpose3d", volume, sample(2, 1, 2, 3, 3), stride=[2, 1, 2], floor=5)
 
 
 def _pooling_corners():
@@ -289,6 +353,9 @@ def _pooling_corners():
     yield case("avg_pool2d", x, count_padding=True, floor=1, **common)
     yield case("avg_pool2d", x, kernel=2, stride=1, padding="same", floor=1)
     yield case("max_pool2d", x, kernel=1, stride=2)
+    for name in ("max_pool", "avg_pool"):
+        yield case(f"{name}1d", x[0], kernel=3, stride=2, dilation=2, padding=1, ceil_mode=True, floor=1)
+        yield case(f"{name}3d", x[None], kernel=[2, 3, 2], padding=1, layout="ncdhw", floor=1)
     for name in ("max_pool2d", "avg_pool2d"):
         yield case(name, array([1, nan, -inf, -inf, inf, 2]).reshape(1, 1, 6, 1), kernel=[1, 2])
 
@@ -300,6 +367,9 @@ def _resize_corners():
         yield case("resize", x, size=[1, 13], mode="bilinear", floor=1, **common)
         for rounding in ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"):
             yield case("resize", x, size=[3, 10], rounding=rounding, **common)
+    for coordinates in ("align_corners", "pytorch_half_pixel", "half_pixel_symmetric"):
+        common = {"coordinates": coordinates, "layout": "nchw", "floor": 1}
+        yield case("resize", x, size=[1, 11], scale=[0.3, 2.3], mode="bicubic", **common)
     line = array([1, inf, 3]).reshape(1, 1, 3, 1)
     yield case("resize", line, size=[1, 5], mode="bilinear", coordinates="align_corners")
     yield case("resize", x, size=[0, 3])
@@ -318,6 +388,7 @@ _ONCE = [
     _sources,
     _view_corners,
     _reduction_corners,
+    _scans_and_selection,
     _normalization_corners,
     _product_corners,
     _attention_corners,

@@ -17,7 +17,7 @@ from dynfuse.ops.attributes import AnyCase, Finite, Scalar
 from dynfuse.ops.base import NUMBERS, Result
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.functions import each
-from dynfuse.ops.rules import held
+from dynfuse.ops.rules import held, require
 
 LOG2_E = math.log2(math.e)
 
@@ -82,6 +82,65 @@ class LeakyRelu(Elementwise):
         return select(x < 0, x * self.alpha, x)
 
 
+class Prelu(Elementwise):
+    """`slope * x` where `x` is negative, and `x` elsewhere. The operands broadcast."""
+
+    name = "prelu"
+    operands = ("x", "slope")
+    accepts = NUMBERS
+
+    def reference(self, x: Array, slope: Array) -> Array:
+        return np.where(x < 0, x * slope, x)
+
+    def element(self, x: Expr, slope: Expr) -> Expr:
+        return select(x < 0, x * slope, x)
+
+
+class Elu(Elementwise):
+    """`alpha * (exp(x) - 1)` where `x` is negative, and `x` elsewhere."""
+
+    name = "elu"
+
+    alpha: Finite = 1
+
+    def reference(self, x: Array) -> Array:
+        return np.where(x < 0, self.alpha * np.expm1(x), x)
+
+    def element(self, x: Expr) -> Expr:
+        return select(x < 0, self.alpha * apply(Primitive.EXPM1, x), x)
+
+
+class Selu(Elu):
+    """`gamma * elu(x, alpha)`."""
+
+    name = "selu"
+
+    alpha: Finite = 1.6732632423543772
+    gamma: Finite = 1.0507009873554805
+
+    def reference(self, x: Array) -> Array:
+        return self.gamma * super().reference(x)
+
+    def element(self, x: Expr) -> Expr:
+        return self.gamma * super().element(x)
+
+
+class Celu(Elu):
+    """`alpha * (exp(x / alpha) - 1)` where `x` is negative, and `x` elsewhere."""
+
+    name = "celu"
+
+    def infer(self, *inputs: Tensor) -> Result:
+        require(self.alpha, "alpha cannot be 0")
+        return super().infer(*inputs)
+
+    def reference(self, x: Array) -> Array:
+        return np.where(x < 0, self.alpha * np.expm1(x / self.alpha), x)
+
+    def element(self, x: Expr) -> Expr:
+        return select(x < 0, self.alpha * apply(Primitive.EXPM1, x / self.alpha), x)
+
+
 class Clamp(Elementwise):
     """Raises `x` to `min`, then lowers it to `max`. Either may be left out."""
 
@@ -141,6 +200,48 @@ class Softplus(Elementwise):
 
     def element(self, x: Expr) -> Expr:
         return apply(Primitive.MAX, x, 0) + apply(Primitive.LOG1P, apply(Primitive.EXP, -abs(x)))
+
+
+class Softsign(Elementwise):
+    """`x / (1 + abs(x))`."""
+
+    name = "softsign"
+
+    def reference(self, x: Array) -> Array:
+        return np.where(np.isinf(x), np.sign(x), x / (1 + abs(x)))
+
+    def element(self, x: Expr) -> Expr:
+        return select(abs(x) > 1e30, apply(Primitive.COPYSIGN, 1, x), x / (1 + abs(x)))
+
+
+class Mish(Elementwise):
+    """`x * tanh(softplus(x))`."""
+
+    name = "mish"
+
+    def reference(self, x: Array) -> Array:
+        return _gated_reference(x, np.tanh(np.logaddexp(x, 0)))
+
+    def element(self, x: Expr) -> Expr:
+        # With e = exp(x), the gate is e * (e + 2) / (e * (e + 2) + 2), which has rounded to 1 by x = 20.
+        power = apply(Primitive.EXP, apply(Primitive.MIN, x, 20))
+        numerator = power * (power + 2)
+        return _gated(x, numerator * apply(Primitive.FAST_RECIPROCAL, numerator + 2))
+
+
+class HardSigmoid(Elementwise):
+    """`clamp(alpha * x + beta, min=0, max=1)`. The defaults are ONNX's; PyTorch's `alpha` is 1/6."""
+
+    name = "hard_sigmoid"
+
+    alpha: Finite = 0.2
+    beta: Finite = 0.5
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(np.clip(self.alpha * x + self.beta, 0, 1))
+
+    def element(self, x: Expr) -> Expr:
+        return Clamp(min=0, max=1).element(apply(Primitive.FMA, x, self.alpha, self.beta))
 
 
 class HardSwish(Elementwise):

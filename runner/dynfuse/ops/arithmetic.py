@@ -12,7 +12,7 @@ from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor, apply, constant, select
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
-from dynfuse.ops.base import ANY_DTYPE, NUMBERS
+from dynfuse.ops.base import ANY_DTYPE, INTEGERS, NUMBERS
 from dynfuse.ops.elementwise import Binary, Elementwise
 
 
@@ -72,6 +72,36 @@ class Mod(Binary):
     accepts = NUMBERS
     ufunc = np.mod
     primitive = Primitive.MOD
+
+
+class TruncDiv(Binary):
+    """The quotient of integers, rounded toward zero as in C. A divisor of 0 gives 0."""
+
+    name = "trunc_div"
+    accepts = INTEGERS
+    dtype_hint = "use div (/)"
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray((a - np.fmod(a, b)) // b)
+
+    def element(self, a: Expr, b: Expr) -> Expr:
+        return apply(Primitive.FLOOR_DIV, a - Fmod().element(a, b), b)
+
+
+class Fmod(Binary):
+    """The remainder with the sign of `a`, as in C. An integer divisor of 0 gives 0."""
+
+    name = "fmod"
+    accepts = NUMBERS
+    ufunc = np.fmod
+
+    def element(self, a: Expr, b: Expr) -> Expr:
+        if a.dtype.is_float:
+            return apply(Primitive.FMOD, a, b)
+        floored = apply(Primitive.MOD, a, b)
+        if a.dtype.is_unsigned:
+            return floored
+        return select(((a < 0) & (floored > 0)) | ((a > 0) & (floored < 0)), floored - b, floored)
 
 
 class Pow(Binary):

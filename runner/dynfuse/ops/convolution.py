@@ -20,9 +20,11 @@ from dynfuse.ops.base import NUMBERS, Result
 from dynfuse.ops.rules import require, require_rank, require_shape
 from dynfuse.ops.sliding import (
     ImageLayout,
+    LineLayout,
     Padding,
     Slide,
     Spatial,
+    VolumeLayout,
     rearranged,
     rearranged_array,
     reference_taps,
@@ -218,3 +220,23 @@ class Conv2d(Convolution):
 
     layout: ImageLayout = "nhwc"
     weight_layout: Annotated[Literal["ohwi", "oihw", "hwio"], AnyCase] | None = None
+
+
+class Conv1d(Convolution):
+    """`conv2d` along one axis. `weight_layout` defaults to `owi` with `nwc`, and to `oiw` with `ncw`."""
+
+    name = "conv1d"
+    spatial_axes = "w"
+
+    layout: LineLayout = "nwc"
+    weight_layout: Annotated[Literal["owi", "oiw", "wio"], AnyCase] | None = None
+
+
+class Conv3d(Convolution):
+    """`conv2d` along three axes. `weight_layout` defaults to `odhwi` with `ndhwc`, else to `oidhw`."""
+
+    name = "conv3d"
+    spatial_axes = "dhw"
+
+    layout: VolumeLayout = "ndhwc"
+    weight_layout: Annotated[Literal["odhwi", "oidhw", "dhwio"], AnyCase] | None = None

@@ -92,3 +92,91 @@ class Erf(Elementwise):
 
     def reference(self, x: Array) -> Array:
         return each(math.erf, x)
+
+
+class Tan(Elementwise):
+    """The tangent of an angle in radians."""
+
+    name = "tan"
+    ufunc = np.tan
+    primitive = Primitive.TAN
+
+
+class Asin(Elementwise):
+    """The inverse sine."""
+
+    name = "asin"
+    ufunc = np.arcsin
+    primitive = Primitive.ASIN
+
+
+class Acos(Elementwise):
+    """The inverse cosine."""
+
+    name = "acos"
+    ufunc = np.arccos
+    primitive = Primitive.ACOS
+
+
+class Atan(Elementwise):
+    """The inverse tangent."""
+
+    name = "atan"
+    ufunc = np.arctan
+    primitive = Primitive.ATAN
+
+
+class Sinh(Elementwise):
+    """The hyperbolic sine."""
+
+    name = "sinh"
+    ufunc = np.sinh
+    primitive = Primitive.SINH
+
+
+class Cosh(Elementwise):
+    """The hyperbolic cosine."""
+
+    name = "cosh"
+    ufunc = np.cosh
+    primitive = Primitive.COSH
+
+
+class Asinh(Elementwise):
+    """The inverse hyperbolic sine."""
+
+    name = "asinh"
+    ufunc = np.arcsinh
+    primitive = Primitive.ASINH
+
+
+class Acosh(Elementwise):
+    """The inverse hyperbolic cosine."""
+
+    name = "acosh"
+    ufunc = np.arccosh
+    primitive = Primitive.ACOSH
+
+
+class Atanh(Elementwise):
+    """The inverse hyperbolic tangent."""
+
+    name = "atanh"
+    ufunc = np.arctanh
+    primitive = Primitive.ATANH
+
+
+class Expm1(Elementwise):
+    """`exp(x) - 1`, accurate near 0."""
+
+    name = "expm1"
+    ufunc = np.expm1
+    primitive = Primitive.EXPM1
+
+
+class Log1p(Elementwise):
+    """`log(1 + x)`, accurate near 0."""
+
+    name = "log1p"
+    ufunc = np.log1p
+    primitive = Primitive.LOG1P

@@ -12,7 +12,7 @@ import numpy as np
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import FALSE, Expr, apply, cast, select
 from dynfuse.ir.primitives import Primitive
-from dynfuse.ops.base import ANY_DTYPE, BITS, BOOL, NUMBERS, DTypeClass
+from dynfuse.ops.base import ANY_DTYPE, BITS, BOOL, INTEGERS, NUMBERS, DTypeClass
 from dynfuse.ops.elementwise import Binary, Elementwise
 
 
@@ -95,6 +95,17 @@ def is_nan(x: Expr) -> Expr:
     return apply(Primitive.NE, x, x) if x.dtype.is_float else FALSE
 
 
+class IsInf(Elementwise):
+    """Whether `x` is either infinity."""
+
+    name = "isinf"
+    result_dtype = DType.BOOL
+    ufunc = np.isinf
+
+    def element(self, x: Expr) -> Expr:
+        return apply(Primitive.EQ, abs(x), np.inf)
+
+
 class BitwiseAnd(Binary):
     """`a & b`."""
 
@@ -129,6 +140,24 @@ class BitwiseNot(Elementwise):
     accepts = BITS
     ufunc = np.invert
     primitive = Primitive.NOT
+
+
+class ShiftLeft(Binary):
+    """The bits of `a`, moved up by `b`. A count that is negative or not below the width gives 0."""
+
+    name = "shift_left"
+    accepts = INTEGERS
+    ufunc = np.left_shift
+    primitive = Primitive.SHIFT_LEFT
+
+
+class ShiftRight(Binary):
+    """The bits of `a`, moved down by `b`, keeping the sign. A count out of range shifts them all out."""
+
+    name = "shift_right"
+    accepts = INTEGERS
+    ufunc = np.right_shift
+    primitive = Primitive.SHIFT_RIGHT
 
 
 class LogicalAnd(BitwiseAnd):

@@ -10,16 +10,17 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from dynfuse.ir.builder import NodeBuilder
-from dynfuse.ir.dtypes import Array, DType
-from dynfuse.ir.expr import Expr, Tensor, apply, constant, select
+from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, select
 from dynfuse.ir.index import Indices
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.activations import LOG2_E
-from dynfuse.ops.attributes import Epsilon, Finite, Integer
+from dynfuse.ops.attributes import Epsilon, Finite, Integer, Positive
 from dynfuse.ops.base import FLOATS, Operator, Result
 from dynfuse.ops.reductions import Rows
-from dynfuse.ops.rules import require, require_broadcast, require_shape, resolve_axis
+from dynfuse.ops.rules import replaced, require, require_broadcast, require_shape, resolve_axis
+from dynfuse.ops.views import Reshape
 
 Element = Callable[[Indices], Expr]
 
@@ -48,7 +49,7 @@ class Softmax(Operator):
         shifted -= shifted.max(self.axis, keepdims=True, initial=-np.inf)
         shifted *= 2 * abs(self.beta)
         if self.log:
-            return np.asarray(shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True)))
+            return np.asarray(shifted - np.logaddexp.reduce(shifted, self.axis, keepdims=True))
         weights = np.exp(shifted, out=shifted)
         weights /= weights.sum(self.axis, keepdims=True)
         return weights
@@ -56,7 +57,7 @@ class Softmax(Operator):
     def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
         peak, weights, total = self.lower_weights(build, x)
         if self.log:
-            offset = build.map(total.shape, total.dtype, lambda at: apply(Primitive.LOG, total.at(at)))
+            offset = self._log_total(build, x, peak, weights)
             return build.map(
                 x.shape, x.dtype, lambda at: self._shifted(x, peak, at, 1) - offset.broadcast_at(at)
             )
@@ -71,6 +72,17 @@ class Softmax(Operator):
             x.shape, dtype, lambda at: apply(Primitive.FAST_EXP2, self._shifted(x, peak, at, LOG2_E))
         )
         return peak, weights, rows.reduce(build, Combiner.SUM, dtype, weights.at)
+
+    def _log_total(self, build: NodeBuilder, x: Tensor, peak: Tensor, weights: Tensor) -> Tensor:
+        """The peak's own weight of 1 is kept out of the sum, where it would swamp small ones."""
+        rows, dtype = Rows(x.shape, (resolve_axis(self.axis, x.shape),)), weights.dtype
+
+        def is_peak(at: Indices) -> Expr:
+            return apply(Primitive.EQ, self._shifted(x, peak, at, LOG2_E), 0)
+
+        peaks = rows.reduce(build, Combiner.SUM, dtype, lambda at: cast(is_peak(at), dtype))
+        rest = rows.reduce(build, Combiner.SUM, dtype, lambda at: select(is_peak(at), 0, weights.at(at)))
+        return build.map(rest.shape, dtype, lambda at: apply(Primitive.LOG1P, peaks.at(at) - 1 + rest.at(at)))
 
     def _shifted(self, x: Tensor, peak: Tensor, at: Indices, unit: float) -> Expr:
         """(x - peak) * beta * unit."""
@@ -197,6 +209,75 @@ class RmsNorm(TrailingNorm):
     name = "rms_norm"
     operands = ("x", "scale?")
     centres = False
+
+
+class ChannelNorm(Operator):
+    operands = ("x", "scale?", "bias?")
+    accepts = FLOATS
+
+    axis: Integer = -1
+    eps: Epsilon = 1e-5
+
+    def _groups(self, channels: int) -> int:
+        raise NotImplementedError
+
+    def _rows(self, shape: Shape) -> Rows:
+        """With the channels split into groups, a row runs along every axis but the batch and the group."""
+        axis = resolve_axis(self.axis, shape)
+        require(axis, f"axis 0 of {list(shape)} is the batch, so it cannot hold the channels")
+        groups = self._groups(shape[axis])
+        require(shape[axis] % groups == 0, f"groups={groups} does not divide {shape[axis]} channels")
+        split = replaced(shape, axis, groups, shape[axis] // groups)
+        return Rows(split, tuple(each for each in range(1, len(split)) if each != axis))
+
+    def infer(self, x: Tensor, *affine: Tensor) -> Result:
+        self._rows(x.shape)
+        for role, tensor in zip(("scale", "bias"), affine, strict=False):
+            require_shape(tensor, f"for axis {self.axis} of {list(x.shape)}, {role}", (x.shape[self.axis],))
+        return Result(x.shape, x.dtype)
+
+    def reference(self, x: Array, scale: Array | float = 1, bias: Array | float = 0) -> Array:
+        rows = self._rows(x.shape)
+        y = standardized_reference(x.reshape(rows.shape), rows.axes, self.eps, centres=True).reshape(x.shape)
+        return np.moveaxis(np.moveaxis(y, self.axis, -1) * scale + bias, -1, self.axis)
+
+    def lower(
+        self, build: NodeBuilder, x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        rows, axis = self._rows(x.shape), resolve_axis(self.axis, x.shape)
+        grouped = Reshape(shape=rows.shape).lower(build, x)
+        standardized = lower_standardized(build, grouped, rows, self.eps, centres=True)
+
+        def body(at: Indices) -> Expr:
+            channel, width = at[axis], rows.shape[axis + 1]
+            value = standardized(replaced(at, axis, channel // width, channel % width))
+            value = value if scale is None else value * scale.at([channel])
+            return value if bias is None else value + bias.at([channel])
+
+        return build.map(x.shape, x.dtype, body)
+
+
+class GroupNorm(ChannelNorm):
+    """Normalizes each of `groups` runs of channels over one item of the batch, which is axis 0.
+
+    The channels are along `axis`, and `scale` and `bias` hold one number for each.
+    """
+
+    name = "group_norm"
+
+    groups: Positive
+
+    def _groups(self, channels: int) -> int:
+        return self.groups
+
+
+class InstanceNorm(ChannelNorm):
+    """`group_norm` with a group for each channel."""
+
+    name = "instance_norm"
+
+    def _groups(self, channels: int) -> int:
+        return max(channels, 1)
 
 
 class BatchNorm(Operator):

@@ -1,7 +1,7 @@
 """Pooling
 
-`kernel` and `stride` are a number or `[h, w]`, and `stride` defaults to `kernel`. `padding` is as for
-`conv2d`. With `ceil_mode`, as in PyTorch, a last window may overhang if it starts inside the image.
+`kernel`, `stride` and `dilation` are a number or one per axis, and `stride` defaults to `kernel`. `padding`
+is as for `conv2d`. With `ceil_mode`, as in PyTorch, a last window may overhang if it starts inside the image.
 """
 
 import math
@@ -19,9 +19,11 @@ from dynfuse.ops.base import FLOATS, NUMBERS, Result
 from dynfuse.ops.rules import require
 from dynfuse.ops.sliding import (
     ImageLayout,
+    LineLayout,
     Padding,
     Slide,
     Spatial,
+    VolumeLayout,
     rearranged_array,
     reference_taps,
     sources,
@@ -32,6 +34,7 @@ class Pooling(Spatial):
     kernel: Positives
     stride: Positives | None = None
     padding: Padding = (0,)
+    dilation: Positives = (1,)
     ceil_mode: bool = False
 
     def _window(self, extents: Shape) -> list[Slide]:
@@ -39,7 +42,7 @@ class Pooling(Spatial):
             extents,
             kernel=self.kernel,
             stride=self.kernel if self.stride is None else self.stride,
-            dilation=(1,),
+            dilation=self.dilation,
             padding=self.padding,
             ceil_mode=self.ceil_mode,
         )
@@ -114,7 +117,8 @@ class AveragePooling(Pooling):
         """How many of the window's taps along one axis count."""
         low, high = (-slide.before, slide.extent + slide.after) if self.count_padding else (0, slide.extent)
         start = slide.source(position, as_index(0))
-        return least(start + slide.kernel, high) - greatest(start, low)
+        first, end = (-((start - bound) // slide.dilation) for bound in (low, high))
+        return least(end, slide.kernel) - greatest(first, 0)
 
 
 class MaxPool2d(MaxPooling):
@@ -131,3 +135,39 @@ class AveragePool2d(AveragePooling):
     name = "avg_pool2d"
 
     layout: ImageLayout = "nhwc"
+
+
+class MaxPool1d(MaxPooling):
+    """`max_pool2d` along one axis."""
+
+    name = "max_pool1d"
+    spatial_axes = "w"
+
+    layout: LineLayout = "nwc"
+
+
+class AveragePool1d(AveragePooling):
+    """`avg_pool2d` along one axis."""
+
+    name = "avg_pool1d"
+    spatial_axes = "w"
+
+    layout: LineLayout = "nwc"
+
+
+class MaxPool3d(MaxPooling):
+    """`max_pool2d` along three axes."""
+
+    name = "max_pool3d"
+    spatial_axes = "dhw"
+
+    layout: VolumeLayout = "ndhwc"
+
+
+class AveragePool3d(AveragePooling):
+    """`avg_pool2d` along three axes."""
+
+    name = "avg_pool3d"
+    spatial_axes = "dhw"
+
+    layout: VolumeLayout = "ndhwc"

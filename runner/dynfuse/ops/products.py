@@ -4,6 +4,7 @@ Products of f16 and bf16 are summed in f32.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,8 +12,9 @@ from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Expr, Tensor
 from dynfuse.ir.index import Index, Indices, flatten, unflatten
-from dynfuse.ops.base import NUMBERS, Operator, Result
-from dynfuse.ops.rules import broadcast_shape, require, require_rank, require_shape
+from dynfuse.ops.attributes import Finite
+from dynfuse.ops.base import FLOATS, NUMBERS, Operator, Result
+from dynfuse.ops.rules import broadcast_shape, require, require_broadcast, require_rank, require_shape
 
 
 class MatrixStack:
@@ -31,7 +33,10 @@ class MatrixStack:
         return self._tensor.broadcast_at((*outer[:split], *(*outer[split:], k)[:: self._step]))
 
 
-def lower_product(build: NodeBuilder, a: Tensor, b: Tensor, matmul: "Matmul", bias: Tensor | None) -> Tensor:
+def lower_product(
+    build: NodeBuilder, a: Tensor, b: Tensor, matmul: "Matmul", finish: Callable[[Expr, Indices], Expr]
+) -> Tensor:
+    """`finish` turns a sum into the result's element."""
     left, right = matmul.stacks(a, b)
     shape = matmul.infer(a, b).shape
     end = len(shape) - len(right.free)
@@ -54,7 +59,7 @@ def lower_product(build: NodeBuilder, a: Tensor, b: Tensor, matmul: "Matmul", bi
         total = sums.at(
             [flatten(at[:start], batch), flatten(at[start:end], rows), flatten(at[end:], columns)]
         )
-        return total if bias is None else total + bias.at(at[end:])
+        return finish(total, at)
 
     return build.map(shape, a.dtype, body)
 
@@ -88,7 +93,7 @@ class Matmul(Operator):
         return np.asarray(a @ b)
 
     def lower(self, build: NodeBuilder, a: Tensor, b: Tensor) -> Tensor:
-        return lower_product(build, a, b, self, None)
+        return lower_product(build, a, b, self, lambda total, _: total)
 
 
 class Linear(Operator):
@@ -106,8 +111,48 @@ class Linear(Operator):
         return Result(x.shape[:-1] + w.shape[:1], x.dtype)
 
     def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
-        product = np.tensordot(x, w, (-1, 1))
+        product = x @ w.T  # Unlike np.dot, it doesn't skip a lone zero, which would hide NaN.
         return product if bias is None else product + bias
 
     def lower(self, build: NodeBuilder, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-        return lower_product(build, x, w, Matmul(transpose_b=True), bias)
+        return lower_product(
+            build,
+            x,
+            w,
+            Matmul(transpose_b=True),
+            lambda total, at: total if bias is None else total + bias.at(at[-1:]),
+        )
+
+
+class Gemm(Operator):
+    """`alpha * (a @ b) + beta * c`, for matrices `a` and `b`. `c` broadcasts to the result."""
+
+    name = "gemm"
+    operands = ("a", "b", "c?")
+    accepts = FLOATS
+
+    alpha: Finite = 1
+    beta: Finite = 1
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+    @property
+    def _product(self) -> Matmul:
+        return Matmul(transpose_a=self.transpose_a, transpose_b=self.transpose_b)
+
+    def infer(self, a: Tensor, b: Tensor, c: Tensor | None = None) -> Result:
+        for role, tensor in (("a", a), ("b", b)):
+            require_rank(tensor, role, 2, "as a matrix")
+        result = self._product.infer(a, b)
+        require_broadcast(c, "c", result.shape)
+        return result
+
+    def reference(self, a: Array, b: Array, c: Array | None = None) -> Array:
+        product = self.alpha * self._product.reference(a, b)
+        return product if c is None else product + self.beta * c
+
+    def lower(self, build: NodeBuilder, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+        def finish(total: Expr, at: Indices) -> Expr:
+            return total * self.alpha if c is None else total * self.alpha + c.broadcast_at(at) * self.beta
+
+        return lower_product(build, a, b, self._product, finish)

@@ -14,11 +14,11 @@ import numpy as np
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value, select
-from dynfuse.ir.index import Indices, flatten
+from dynfuse.ir.index import Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.attributes import Integer, Integers
-from dynfuse.ops.base import FLOATS, Operator, Result
+from dynfuse.ops.base import FLOATS, NUMBERS, Operator, Result
 from dynfuse.ops.logic import is_nan
 from dynfuse.ops.rules import require, resolve_axes
 
@@ -119,6 +119,77 @@ class Mean(Sum):
         rows = self._rows(x)
         total = rows.reduce(build, Combiner.SUM, x.dtype.computed, x.at, self.keepdims)
         return build.map(total.shape, x.dtype, lambda at: total.at(at) / rows.length)
+
+
+class L1Norm(Sum):
+    """The sum of the magnitudes."""
+
+    name = "l1_norm"
+    accepts = NUMBERS
+
+    def reference(self, x: Array) -> Array:
+        return super().reference(np.asarray(abs(x)))
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        return self._rows(x).reduce(build, Combiner.SUM, x.dtype, lambda at: abs(x.at(at)), self.keepdims)
+
+
+class SumSquare(Sum):
+    """The sum of the squares."""
+
+    name = "sum_square"
+    accepts = NUMBERS
+
+    def reference(self, x: Array) -> Array:
+        return super().reference(np.asarray(x * x))
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        return self._squares(build, x, x.dtype)
+
+    def _squares(self, build: NodeBuilder, x: Tensor, dtype: DType) -> Tensor:
+        return self._rows(x).reduce(build, Combiner.SUM, dtype, lambda at: x.at(at) * x.at(at), self.keepdims)
+
+
+class L2Norm(SumSquare):
+    """The square root of the sum of the squares, which must itself be finite in f32 (or f64)."""
+
+    name = "l2_norm"
+    accepts = FLOATS
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(np.sqrt(super().reference(x)))
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        squares = self._squares(build, x, x.dtype.computed)
+        return build.map(squares.shape, x.dtype, lambda at: apply(Primitive.SQRT, squares.at(at)))
+
+
+class LogSumExp(Sum):
+    """`log(sum(exp(x)))`, stable for every input."""
+
+    name = "logsumexp"
+    accepts = FLOATS
+
+    def reference(self, x: Array) -> Array:
+        peak = np.max(x, self.axis, keepdims=True, initial=-np.inf)
+        peak = np.where(np.isfinite(peak), peak, 0)
+        total = super().reference(np.asarray(np.exp(x - peak)))
+        return np.asarray(np.log(total) + peak.reshape(total.shape))
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        rows, dtype = self._rows(x), x.dtype.computed
+        peak = rows.reduce(build, Combiner.MAX, dtype, x.at)
+        shift = build.map(peak.shape, dtype, lambda at: select(abs(peak.at(at)) < math.inf, peak.at(at), 0))
+        total = rows.reduce(
+            build, Combiner.SUM, dtype, lambda at: apply(Primitive.EXP, x.at(at) - shift.broadcast_at(at))
+        )
+        shape = self.infer(x).shape
+
+        def body(at: Indices) -> Expr:
+            row = unflatten(flatten(at, shape), total.shape)
+            return apply(Primitive.LOG, total.at(row)) + shift.at(row)
+
+        return build.map(shape, x.dtype, body)
 
 
 class Prod(Reduction):

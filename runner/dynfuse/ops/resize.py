@@ -3,15 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import reduce
 from typing import Annotated, Literal
 
 import numpy as np
+from pydantic import BeforeValidator, Field
 
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor, index_value, non_negative, select
-from dynfuse.ir.index import Index, Indices, least
-from dynfuse.ops.attributes import AnyCase, Counts
+from dynfuse.ir.index import Index, Indices
+from dynfuse.ops.attributes import AnyCase, Counts, Finite, listed
 from dynfuse.ops.base import Result
 from dynfuse.ops.rules import require
 from dynfuse.ops.sliding import ImageLayout, Spatial
@@ -25,48 +27,83 @@ _ROUNDINGS: dict[str, Callable[[Fraction], int]] = {
 }
 
 
+Coordinates = Literal[
+    "half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel", "half_pixel_symmetric"
+]
+Scales = Annotated[
+    tuple[Annotated[Finite, Field(ge=1e-6, le=1e6)], ...],
+    BeforeValidator(listed, json_schema_input_type=float | list[float]),
+]
+
+
 class Resize(Spatial):
     """Resamples images to `size`, which is `[h, w]`, with no antialiasing.
 
     Pixel `i` of `out` comes from position `(i + 0.5) * in / out - 0.5` (`half_pixel`), `i * in / out`
-    (`asymmetric`) or `i * (in - 1) / (out - 1)` (`align_corners`). `nearest` rounds that position exactly, by
-    `rounding`, and takes any dtype; `bilinear` needs floats.
+    (`asymmetric`) or `i * (in - 1) / (out - 1)` (`align_corners`); the other `coordinates` are ONNX's. Where
+    `size` was rounded from a factor, give that as `scale`, and `1 / scale` stands for `in / out`.
+    `nearest` rounds the position exactly, by `rounding`, and takes any dtype. `bilinear` and `bicubic` need
+    floats; `cubic_a` is the coefficient of the cubic kernel.
     """
 
     name = "resize"
 
     size: Counts
-    mode: Annotated[Literal["nearest", "bilinear"], AnyCase] = "nearest"
-    coordinates: Annotated[Literal["half_pixel", "asymmetric", "align_corners"], AnyCase] = "half_pixel"
+    mode: Annotated[Literal["nearest", "bilinear", "bicubic"], AnyCase] = "nearest"
+    coordinates: Annotated[Coordinates, AnyCase] = "half_pixel"
     rounding: Annotated[Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"], AnyCase] = (
         "round_prefer_floor"
     )
     layout: ImageLayout = "nhwc"
+    scale: Scales | None = None
+    cubic_a: Finite = -0.75
 
     def infer(self, x: Tensor) -> Result:
         batch, extents, channels = self._split_shape(x)
         size = self._per_axis(self.size, "size")
-        require(self.mode == "nearest" or x.dtype.is_float, f"bilinear needs floats, not {x.dtype}; use cast")
+        cause = f"{self.mode} needs floats, not {x.dtype}; use cast"
+        require(self.mode == "nearest" or x.dtype.is_float, cause)
+        require(self.scale is None or len(self.scale) in (1, 2), "scale must be a number or [h, w]")
         has_pixels = all(extent or not count for extent, count in zip(extents, size, strict=True))
         require(has_pixels, f"x, shaped {list(x.shape)}, has no pixels to resize")
         return Result(self._join(batch, size, channels), x.dtype)
 
+    def _line(self, axis: int, extent: int) -> tuple[Fraction, Fraction]:
+        """Along a spatial axis, the position of the first pixel and the step to the next."""
+        count = self._per_axis(self.size, "size")[axis]
+        step = Fraction(extent, count)
+        if self.scale:
+            step = 1 / Fraction(self.scale[axis % len(self.scale)]).limit_denominator(10**6)
+        match self.coordinates:
+            case "align_corners":
+                return Fraction(0), Fraction(extent - 1, max(count - 1, 1))
+            case "half_pixel_symmetric":
+                return (extent - (count - 1) * step - 1) / 2, step
+        is_from_zero = self.coordinates == "asymmetric" or (self.coordinates, count) == (
+            "pytorch_half_pixel",
+            1,
+        )
+        return Fraction(0) if is_from_zero else (step - 1) / 2, step
+
     def reference(self, x: Array) -> Array:
-        for letter, count in zip(self.spatial_axes, self._per_axis(self.size, "size"), strict=True):
-            axis = self.layout.index(letter)
-            x = np.moveaxis(self._resample_last(np.moveaxis(x, axis, -1), count), -1, axis)
+        for spatial, count in enumerate(self._per_axis(self.size, "size")):
+            axis = self.layout.index(self.spatial_axes[spatial])
+            x = np.moveaxis(self._resample_last(np.moveaxis(x, axis, -1), spatial, count), -1, axis)
         return x
 
-    def _resample_last(self, x: Array, count: int) -> Array:
+    def _resample_last(self, x: Array, axis: int, count: int) -> Array:
         extent = x.shape[-1]
         if not count:
             return x[..., :0]
-        first, step = {
-            "half_pixel": (Fraction(extent, 2 * count) - _HALF, Fraction(extent, count)),
-            "asymmetric": (Fraction(0), Fraction(extent, count)),
-            "align_corners": (Fraction(0), Fraction(extent - 1, max(count - 1, 1))),
-        }[self.coordinates]
-        positions = [min(max(first + i * step, Fraction(0)), Fraction(extent - 1)) for i in range(count)]
+        first, step = self._line(axis, extent)
+        positions = [first + i * step for i in range(count)]
+        if self.mode == "bicubic":
+            centres = np.array(positions, float)[:, None]
+            taps = np.floor(centres).astype(int) + np.arange(-1, 3)
+            distance, a = abs(taps - centres), self.cubic_a
+            near, far = np.polyval([a + 2, -a - 3, 0, 1], distance), a * np.polyval([1, -5, 8, -4], distance)
+            return np.asarray((x.take(taps, -1, mode="clip") * np.where(distance <= 1, near, far)).sum(-1))
+        positions = [min(max(at, Fraction(0)), Fraction(extent - 1)) for at in positions]
         if self.mode == "nearest":
             return x[..., [_ROUNDINGS[self.rounding](at) for at in positions]]
         low, high = x[..., list(map(math.floor, positions))], x[..., list(map(math.ceil, positions))]
@@ -74,38 +111,41 @@ class Resize(Spatial):
         return np.where(weight == 0, low, low * (1 - weight) + high * weight)
 
     def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        shape = self.infer(x).shape
-        extents, size = self._split(x.shape)[1], self._split(shape)[1]
+        extents = self._split(x.shape)[1]
 
         def body(at: Indices) -> Expr:
             batch, pixel, channel = self._split(at)
-            positions = list(map(self._position, pixel, extents, size))
+            positions = list(map(self._position, pixel, range(2), extents))
             if self.mode == "nearest":
                 return x.at(self._join(batch, list(map(self._nearest, positions, extents)), channel))
-            clamped = [
-                (numerator.clamped(0, (extent - 1) * denominator), denominator)
-                for (numerator, denominator), extent in zip(positions, extents, strict=True)
-            ]
+            if self.mode == "bilinear":
+                positions = [
+                    (numerator.clamped(0, (extent - 1) * denominator), denominator)
+                    for (numerator, denominator), extent in zip(positions, extents, strict=True)
+                ]
+            reach, blend = (range(2), _blend) if self.mode == "bilinear" else (range(-1, 3), self._cubic)
             rows, columns = (
-                (numerator // denominator, least(numerator // denominator + 1, extent - 1))
-                for (numerator, denominator), extent in zip(clamped, extents, strict=True)
+                [(numerator // denominator + tap).clamped(0, extent - 1) for tap in reach]
+                for (numerator, denominator), extent in zip(positions, extents, strict=True)
             )
-            corners = [
-                [x.at(self._join(batch, (row, column), channel)) for column in columns] for row in rows
-            ]
-            return _blend([_blend(pair, clamped[1]) for pair in corners], clamped[0])
+            patch = [[x.at(self._join(batch, (row, column), channel)) for column in columns] for row in rows]
+            return blend([blend(line, positions[1]) for line in patch], positions[0])
 
-        return build.map(shape, x.dtype, body)
+        return build.map(self.infer(x).shape, x.dtype, body)
 
-    def _position(self, index: Index, extent: int, count: int) -> tuple[Index, int]:
+    def _position(self, index: Index, axis: int, extent: int) -> tuple[Index, int]:
         """Where a pixel comes from, as a numerator and a denominator."""
-        slope, offset, denominator = {
-            "half_pixel": (2 * extent, extent - count, 2 * count),
-            "asymmetric": (extent, 0, count),
-            "align_corners": (extent - 1, 0, max(count - 1, 1)),
-        }[self.coordinates]
-        common = math.gcd(slope, offset, denominator)
-        return index * (slope // common) + offset // common, denominator // common
+        first, step = self._line(axis, extent)
+        denominator = math.lcm(first.denominator, step.denominator)
+        return index * int(step * denominator) + int(first * denominator), denominator
+
+    def _cubic(self, neighbours: Sequence[Expr], position: tuple[Index, int]) -> Expr:
+        (numerator, denominator), a = position, self.cubic_a
+        past = index_value(numerator % denominator, neighbours[0].dtype) * (1 / denominator)
+        short = 1 - past
+        outer = [a * past * short * short, a * short * past * past]
+        inner = [((a + 2) * distance - (a + 3)) * distance * distance + 1 for distance in (past, short)]
+        return reduce(Expr.__add__, map(Expr.__mul__, neighbours, (outer[0], *inner, outer[1])))
 
     def _nearest(self, position: tuple[Index, int], extent: int) -> Index:
         numerator, denominator = position

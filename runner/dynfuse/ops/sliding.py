@@ -32,6 +32,8 @@ Padding = Annotated[
     Shape | PaddingWord, PlainValidator(_padding, json_schema_input_type=int | list[int] | PaddingWord)
 ]
 ImageLayout = Annotated[Literal["nhwc", "nchw"], AnyCase]
+LineLayout = Annotated[Literal["nwc", "ncw"], AnyCase]
+VolumeLayout = Annotated[Literal["ndhwc", "ncdhw"], AnyCase]
 
 
 def rearranged(items: Sequence[T], layout: str, wanted: str) -> tuple[T, ...]:

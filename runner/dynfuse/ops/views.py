@@ -4,19 +4,18 @@ These only rearrange elements, so they usually cost no kernel.
 """
 
 import math
-from collections.abc import Mapping
 from itertools import accumulate
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
 from dynfuse.ir.builder import NodeBuilder
-from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.ir.expr import Expr, Tensor, cast, checked, lookup, select, within
+from dynfuse.ir.dtypes import Array, Shape
+from dynfuse.ir.expr import Expr, Tensor, within
 from dynfuse.ir.index import Index, Indices, as_index, flatten, least, unflatten
 from dynfuse.ops.attributes import AnyCase, Count, Counts, Integer, Integers, Positive, Scalar, listed
-from dynfuse.ops.base import INTEGERS, DTypeClass, Operator, Result
+from dynfuse.ops.base import Operator, Result
 from dynfuse.ops.rules import held, replaced, require, require_broadcast, resolve_axes, resolve_axis
 
 Bounds = Annotated[
@@ -210,13 +209,13 @@ class Pad(Operator):
     """Adds `pads`, a `[before, after]` pair for each axis.
 
     The new elements are `value`, or the nearest element (`edge`), or a mirror image that does not repeat
-    the edge (`reflect`).
+    the edge (`reflect`), or those from the other end (`wrap`).
     """
 
     name = "pad"
 
     pads: tuple[tuple[Count, Count], ...]
-    mode: Annotated[Literal["constant", "edge", "reflect"], AnyCase] = "constant"
+    mode: Annotated[Literal["constant", "edge", "reflect", "wrap"], AnyCase] = "constant"
     value: Scalar = 0
 
     def infer(self, x: Tensor) -> Result:
@@ -250,52 +249,8 @@ class Pad(Operator):
             return as_index(0)
         if self.mode == "edge":
             return index.clamped(0, last)
+        if self.mode == "wrap":
+            return index % extent
         is_mirrored_once = -last <= index.low and index.high <= 2 * last
         phase = abs(index) if is_mirrored_once else index % (2 * last)
         return least(phase, 2 * last - phase)
-
-
-class Gather(Operator):
-    """Picks the slices of `x` along `axis` that `indices` name, as `numpy.take` does.
-
-    Negative indices count from the end. One that is out of range is never read, and is an error when the
-    results are collected.
-    """
-
-    name = "gather"
-    operands = ("x", "indices")
-    independent: ClassVar[Mapping[str, DTypeClass]] = {"indices": INTEGERS}
-
-    axis: Integer = 0
-
-    def infer(self, x: Tensor, indices: Tensor) -> Result:
-        return Result(replaced(x.shape, resolve_axis(self.axis, x.shape), *indices.shape), x.dtype)
-
-    def reference(self, x: Array, indices: Array) -> Array:
-        axis = self.axis % x.ndim
-        shape = replaced(x.shape, axis, *indices.shape)
-        if not math.prod(shape):
-            return np.empty(shape, x.dtype)
-        for index in (int(indices.min()), int(indices.max())):
-            is_inside = -x.shape[axis] <= index < x.shape[axis]
-            require(is_inside, f"index {index} is out of range for an axis of size {x.shape[axis]}")
-        return np.take(x, indices.astype(np.intp), axis)
-
-    def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor) -> Tensor:
-        axis = resolve_axis(self.axis, x.shape)
-        end, extent = axis + len(indices.shape), x.shape[axis]
-
-        def body(at: Indices) -> Expr:
-            index, fault = data_index(indices.at(at[axis:end]), extent)
-            value = x.at((*at[:axis], index, *at[end:]))
-            return checked(value, fault, f"an index is out of range for an axis of size {extent}")
-
-        return build.map(self.infer(x, indices).shape, x.dtype, body)
-
-
-def data_index(value: Expr, extent: int) -> tuple[Index, Expr]:
-    """An index from data that may count from the end, and whether it is out of range."""
-    is_narrow = max(value.dtype.highest, extent) <= DType.I32.highest
-    position = cast(value, DType.I32 if is_narrow else DType.I64)
-    position = select(position < 0, position + extent, position)
-    return lookup(position, extent), (position < 0) | (position >= extent)

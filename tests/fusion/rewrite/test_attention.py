@@ -47,6 +47,14 @@ def test_scales_and_masks(scale, mask):
     assert [*attention.replaces, attention.name] == [each.name for each in sketch.graph(y).operations]
 
 
+@pytest.mark.parametrize(("fill", "is_recognised"), [(0, True), (1, False)])
+def test_the_guard_against_fully_masked_rows(fill, is_recognised):
+    sketch = Sketch()
+    weights = sketch.op("softmax", STEPS["plus"](sketch, sketch.op("matmul", Q, K, transpose_b=True)))
+    guarded = sketch.op("where", sketch.op("isnan", weights), fill, weights)
+    assert (run_stage(rewritten(sketch, sketch.op("matmul", guarded, V))) == ["attention"]) == is_recognised
+
+
 def test_scaled_operands_and_beta():
     sketch = Sketch()
     y = composed(sketch, q=sketch.op("mul", Q, 0.3), k=sketch.op("div", K, 2), beta=1.5)

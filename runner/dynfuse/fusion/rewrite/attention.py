@@ -3,7 +3,8 @@
     softmax(mask(scale(q @ k))) @ v
 
 The scale multiplies or divides by numbers, after the product or on its operands. The mask is optional: an
-`add`, or a `where` with a number.
+`add`, or a `where` with a number. PyTorch's exporter follows the softmax with `where(isnan(p), 0, p)`, for
+fully masked rows. The kernel gives those rows 0 too, though a NaN in q or k stays NaN.
 """
 
 import math
@@ -15,7 +16,7 @@ from dynfuse.ir.expr import Tensor
 from dynfuse.ops.arithmetic import Add, Div, Mul
 from dynfuse.ops.attention import Attention, fits_one_kernel
 from dynfuse.ops.base import Result
-from dynfuse.ops.logic import LogicalNot, Where
+from dynfuse.ops.logic import IsNan, LogicalNot, Where
 from dynfuse.ops.normalization import Softmax
 from dynfuse.ops.products import Matmul
 from dynfuse.ops.rules import broadcasts_to
@@ -37,6 +38,12 @@ class ComposedAttention(Attention):
         return Result((*q.shape[:-1], v.shape[-1]), q.dtype)
 
 
+class GuardedAttention(ComposedAttention):
+    """With the NaN of a fully masked row replaced by 0."""
+
+    masked_row_value = 0.0
+
+
 @dataclass
 class Scores:
     """What is learnt on the way from the softmax back to the first product."""
@@ -48,6 +55,8 @@ class Scores:
     #: For a `where`: the score that the mask puts in, and whether it does so where it is true.
     fill: float = -math.inf
     is_inverted: bool = False
+    #: The operations that replace the softmax's NaN.
+    guard: list[Operation] = field(default_factory=list)
 
 
 def with_attention_recognised(graph: Graph) -> Graph:
@@ -65,7 +74,7 @@ def _match(editor: Editor, last: Operation) -> tuple[Operation, Scores] | None:
     """The first product of an attention that ends in `last`."""
     if not isinstance(last.operator, Matmul) or last.operator.transpose_a:
         return None
-    softmax = editor.private_writer(last.inputs[0], Softmax)
+    softmax, *guard = _guarded_softmax(editor, last.inputs[0])
     if softmax is None:
         return None
     attributes, rank = softmax.operator, len(editor.tensor(softmax.outputs[0]).shape)
@@ -77,8 +86,19 @@ def _match(editor: Editor, last: Operation) -> tuple[Operation, Scores] | None:
         readings += _mask_readings(editor, softmax)
     for operand, scores in readings:
         if first := editor.private_writer(_unscaled(editor, operand, scores), Matmul):
-            return first, scores
+            return first, replace(scores, guard=list(filter(None, guard)))
     return None
+
+
+def _guarded_softmax(editor: Editor, weights: Operand) -> list[Operation | None]:
+    """The softmax that gives `weights`, then any operations between the two."""
+    where = editor.private_writer(weights, Where)
+    if where is None:
+        return [editor.private_writer(weights, Softmax)]
+    condition, zero, kept = where.inputs
+    test = editor.private_writer(condition, IsNan)
+    is_guard = test and test.inputs == (kept,) and isinstance(zero, Number) and zero.value == 0
+    return [editor.private_writer(kept, Softmax, readers=2) if is_guard else None, test, where]
 
 
 def _mask_readings(editor: Editor, softmax: Operation) -> list[tuple[Operand, Scores]]:
@@ -136,6 +156,7 @@ def _replace(editor: Editor, last: Operation, first: Operation, scores: Scores) 
         added.append(editor.derive(last, "allowed", LogicalNot(), scores.mask))
         scores.mask = added[-1].outputs[0]
     inputs = tuple(operands if scores.mask is None else [*operands, scores.mask])
-    attention = replace(last, operator=ComposedAttention(scale=scores.scale, fill=scores.fill), inputs=inputs)
-    editor.substitute(last, [*added, absorbing(attention, [first, *scores.parts])])
+    kind = GuardedAttention if scores.guard else ComposedAttention
+    attention = replace(last, operator=kind(scale=scores.scale, fill=scores.fill), inputs=inputs)
+    editor.substitute(last, [*added, absorbing(attention, [first, *scores.parts, *scores.guard])])
     return True

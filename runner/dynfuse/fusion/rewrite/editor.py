@@ -47,9 +47,9 @@ class Editor:
     def readers(self, name: str) -> Sequence[Operation]:
         return self._readers.get(name, ())
 
-    def private_writer(self, operand: Operand, *kinds: type[Operator]) -> Operation | None:
-        """What writes `operand` in the run stage, if it is one of `kinds` and has no other use."""
-        if not isinstance(operand, str) or self.is_stored(operand) or len(self.readers(operand)) != 1:
+    def private_writer(self, operand: Operand, *kinds: type[Operator], readers: int = 1) -> Operation | None:
+        """What writes `operand` in the run stage, if it is one of `kinds` and has only so many readers."""
+        if not isinstance(operand, str) or self.is_stored(operand) or len(self.readers(operand)) != readers:
             return None
         writer = self._writers.get(operand)
         return writer if writer and isinstance(writer.operator, kinds) else None

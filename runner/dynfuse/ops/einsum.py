@@ -1,0 +1,149 @@
+"""Einstein summation"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.expr import Expr, Tensor
+from dynfuse.ir.index import Index, Indices, flatten, unflatten
+from dynfuse.ir.nodes import Combiner
+from dynfuse.ops.base import NUMBERS, Operator, Result
+from dynfuse.ops.rules import require
+
+_TERM = r"[A-Za-z]*(?:\.\.\.)?[A-Za-z]*"
+_EQUATION = re.compile(rf"{_TERM}(?:,{_TERM})*(?:->{_TERM})?")
+#: The labels of the axes that `...` stands for, aligned at the right.
+_ELLIPSIS = "01234567"
+
+
+def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """A label for each axis of each operand, and of the result."""
+    text = "".join(equation.split())
+    require(_EQUATION.fullmatch(text), f"cannot read the equation {equation!r}; write it as 'ij,jk->ik'")
+    left, arrow, right = text.partition("->")
+    terms = left.split(",")
+    require(len(terms) == len(ranks), f"the equation has {len(terms)} terms, for {len(ranks)} inputs")
+    inputs, widest = [], ""
+    for term, rank in zip(terms, ranks, strict=True):
+        spanned = _ELLIPSIS[len(_ELLIPSIS) - (rank - len(term) + 3) :] if "..." in term else ""
+        inputs.append(term.replace("...", spanned))
+        require(len(inputs[-1]) == rank, f"the term '{term}' does not fit an input of rank {rank}")
+        widest = max(widest, spanned, key=len)
+    counts = Counter(label for label in left if label.isalpha())
+    if not arrow:
+        return inputs, widest + "".join(sorted(label for label in counts if counts[label] == 1))
+    output = right.replace("...", widest)
+    require("..." in right or not widest, "the result needs '...' too")
+    is_sound = len(set(output)) == len(output) and set(output) <= {*counts, *widest}
+    require(is_sound, f"each label of the result '{right}' must come once, and be in an input")
+    return inputs, output
+
+
+class _Factor(NamedTuple):
+    labels: str
+    element: Callable[[Mapping[str, Index]], Expr]
+
+
+class Einsum(Operator):
+    """As `numpy.einsum`, with the `equation` in quotes. Operands are multiplied from left to right."""
+
+    name = "einsum"
+    operands = ("x", "...")
+    accepts = NUMBERS
+
+    equation: str
+
+    def _parsed(self, tensors: Sequence[Tensor]) -> tuple[list[str], str, dict[str, int]]:
+        inputs, output = parse_equation(self.equation, [len(tensor.shape) for tensor in tensors])
+        sizes: dict[str, int] = {}
+        for labels, tensor in zip(inputs, tensors, strict=True):
+            for label, extent in zip(labels, tensor.shape, strict=True):
+                known = sizes.get(label, 1)
+                fits = extent == tensor.shape[labels.index(label)] and (
+                    1 in (extent, known) or extent == known
+                )
+                shown = label if label.isalpha() else "..."
+                require(fits, f"the label '{shown}' has both the sizes {known} and {extent}")
+                sizes[label] = extent if known == 1 else known
+        return inputs, output, sizes
+
+    def infer(self, *tensors: Tensor) -> Result:
+        _, output, sizes = self._parsed(tensors)
+        return Result(tuple(sizes[label] for label in output), tensors[0].dtype)
+
+    def reference(self, *arrays: Array) -> Array:
+        return np.asarray(np.einsum("".join(self.equation.split()), *arrays))
+
+    def lower(self, build: NodeBuilder, *tensors: Tensor) -> Tensor:
+        inputs, output, sizes = self._parsed(tensors)
+        algebra = _Algebra(build, sizes, tensors[0].dtype)
+        first, *others = map(algebra.factor, tensors, inputs)
+        for position, factor in enumerate(others, 2):
+            first = algebra.product(first, factor, output + "".join(inputs[position:]))
+        element = algebra.summed(first, output).element
+        return build.map(algebra.shape(output), algebra.dtype, lambda at: element(_named(output, at)))
+
+
+def _named(labels: str, indices: Indices) -> dict[str, Index]:
+    return dict(zip(labels, indices, strict=True))
+
+
+def _among(labels: str, others: str, is_in: bool = True) -> str:
+    return "".join(label for label in labels if (label in others) == is_in)
+
+
+class _Algebra:
+    def __init__(self, build: NodeBuilder, sizes: Mapping[str, int], dtype: DType) -> None:
+        self._build, self._sizes, self.dtype = build, sizes, dtype
+
+    def shape(self, labels: str) -> Shape:
+        return tuple(self._sizes[label] for label in labels)
+
+    def factor(self, tensor: Tensor, labels: str) -> _Factor:
+        distinct = "".join(dict.fromkeys(labels))
+        return _Factor(distinct, lambda at: tensor.broadcast_at([at[label] for label in labels]))
+
+    def summed(self, factor: _Factor, needed: str) -> _Factor:
+        """Over the labels that are not `needed`."""
+        kept, dropped = _among(factor.labels, needed), _among(factor.labels, needed, False)
+        if not dropped:
+            return factor
+        total = self._build.reduce(
+            Combiner.SUM,
+            self.shape(kept),
+            self.shape(dropped),
+            self.dtype.computed,
+            lambda at, inner: factor.element(_named(kept + dropped, at + inner)),
+        )
+        return self.factor(total, kept)
+
+    def product(self, a: _Factor, b: _Factor, needed: str) -> _Factor:
+        a, b = self.summed(a, needed + b.labels), self.summed(b, needed + a.labels)
+        shared = _among(a.labels, b.labels)
+        batch, inner = _among(shared, needed), _among(shared, needed, False)
+        rows, columns = _among(a.labels, shared, False), _among(b.labels, shared, False)
+        if not inner:
+            return _Factor(batch + rows + columns, lambda at: a.element(at) * b.element(at))
+
+        def operand(factor: _Factor, free: str) -> Callable[..., Expr]:
+            def element(*offsets: Index) -> Expr:
+                digits = map(unflatten, offsets, map(self.shape, (batch, free, inner)))
+                return factor.element(_named(batch + free + inner, sum(digits, ())))
+
+            return element
+
+        parts = (batch, rows, columns)
+        matrices, height, width, depth = (math.prod(self.shape(part)) for part in (*parts, inner))
+        sums = self._build.contract(
+            (matrices, height, width), depth, self.dtype, operand(a, rows), operand(b, columns)
+        )
+        return _Factor(
+            "".join(parts),
+            lambda at: sums.at([flatten([at[label] for label in part], self.shape(part)) for part in parts]),
+        )

@@ -1,0 +1,136 @@
+"""Gathers
+
+Negative indices count from the end. One that is out of range is never read, and is an error when the results
+are collected.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.expr import Expr, Tensor, cast, checked, lookup, select
+from dynfuse.ir.index import Index, Indices
+from dynfuse.ops.attributes import Count, Integer
+from dynfuse.ops.base import INTEGERS, DTypeClass, Operator, Result
+from dynfuse.ops.rules import replaced, require, resolve_axis
+
+
+def _element(x: Tensor, at: Sequence[Index | Expr]) -> Expr:
+    """`x` at indices, of which those that are expressions come from data."""
+    indices, faults = [], []
+    for index, extent in zip(at, x.shape, strict=True):
+        if isinstance(index, Expr):
+            is_narrow = max(index.dtype.highest, extent) <= DType.I32.highest
+            position = cast(index, DType.I32 if is_narrow else DType.I64)
+            position = select(position < 0, position + extent, position)
+            faults.append(((position < 0) | (position >= extent), extent))
+            index = lookup(position, extent)
+        indices.append(index)
+    value = x.at(indices)
+    for fault, extent in faults:
+        value = checked(value, fault, f"an index is out of range for an axis of size {extent}")
+    return value
+
+
+def _in_range(indices: Array, extent: int) -> Array:
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        require(-extent <= index < extent, f"index {index} is out of range for an axis of size {extent}")
+    return indices.astype(np.intp)
+
+
+class Picking(Operator):
+    operands = ("x", "indices")
+    independent: ClassVar[Mapping[str, DTypeClass]] = {"indices": INTEGERS}
+
+
+class Gather(Picking):
+    """Picks the slices of `x` along `axis` that `indices` name, as `numpy.take` does."""
+
+    name = "gather"
+
+    axis: Integer = 0
+
+    def infer(self, x: Tensor, indices: Tensor) -> Result:
+        return Result(replaced(x.shape, resolve_axis(self.axis, x.shape), *indices.shape), x.dtype)
+
+    def reference(self, x: Array, indices: Array) -> Array:
+        axis = self.axis % x.ndim
+        shape = replaced(x.shape, axis, *indices.shape)
+        if not math.prod(shape):
+            return np.empty(shape, x.dtype)
+        return np.take(x, _in_range(indices, x.shape[axis]), axis)
+
+    def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor) -> Tensor:
+        axis = resolve_axis(self.axis, x.shape)
+        end = axis + len(indices.shape)
+        return build.map(
+            self.infer(x, indices).shape,
+            x.dtype,
+            lambda at: _element(x, (*at[:axis], indices.at(at[axis:end]), *at[end:])),
+        )
+
+
+class GatherElements(Picking):
+    """Each element of `indices` picks one of `x`, at its own position but along `axis`, as `torch.gather`."""
+
+    name = "gather_elements"
+
+    axis: Integer = 0
+
+    def infer(self, x: Tensor, indices: Tensor) -> Result:
+        axis = resolve_axis(self.axis, x.shape)
+        others = zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=False)
+        require(
+            len(indices.shape) == len(x.shape) and all(own <= limit for own, limit in others),
+            f"indices, shaped {list(indices.shape)}, must fit in {list(x.shape)} but for axis {self.axis}",
+        )
+        return Result(indices.shape, x.dtype)
+
+    def reference(self, x: Array, indices: Array) -> Array:
+        grid = np.indices(indices.shape, sparse=True)
+        return np.asarray(x[replaced(grid, self.axis % x.ndim, _in_range(indices, x.shape[self.axis]))])
+
+    def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor) -> Tensor:
+        axis = resolve_axis(self.axis, x.shape)
+        return build.map(
+            indices.shape, x.dtype, lambda at: _element(x, (*at[:axis], indices.at(at), *at[axis + 1 :]))
+        )
+
+
+class GatherNd(Picking):
+    """Each row along the last axis of `indices` indexes the leading axes of `x`.
+
+    The first `batch_dims` axes are shared by the two, and the rows index those after them.
+    """
+
+    name = "gather_nd"
+
+    batch_dims: Count = 0
+
+    def infer(self, x: Tensor, indices: Tensor) -> Result:
+        shared, shapes = self.batch_dims, f"x is {list(x.shape)} and indices {list(indices.shape)}"
+        require(
+            shared < len(indices.shape) and x.shape[:shared] == indices.shape[:shared],
+            f"the first batch_dims={shared} axes must agree, and indices needs one more: {shapes}",
+        )
+        end = shared + indices.shape[-1]
+        require(shared < end <= len(x.shape), f"a row of indices must name one or more axes of x: {shapes}")
+        return Result(indices.shape[:-1] + x.shape[end:], x.dtype)
+
+    def reference(self, x: Array, indices: Array) -> Array:
+        batch = np.indices(indices.shape[:-1], sparse=True)[: self.batch_dims]
+        columns = map(_in_range, np.moveaxis(indices, -1, 0), x.shape[self.batch_dims :])
+        return np.asarray(x[(*batch, *columns)])
+
+    def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor) -> Tensor:
+        rank = len(indices.shape) - 1
+
+        def body(at: Indices) -> Expr:
+            row = [indices.at((*at[:rank], column)) for column in range(indices.shape[-1])]
+            return _element(x, (*at[: self.batch_dims], *row, *at[rank:]))
+
+        return build.map(self.infer(x, indices).shape, x.dtype, body)

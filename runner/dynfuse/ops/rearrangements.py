@@ -1,0 +1,149 @@
+"""Tiles, triangles and pixel shuffles
+
+Like views, these usually cost no kernel.
+"""
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array
+from dynfuse.ir.expr import Expr, Tensor, non_negative, select
+from dynfuse.ir.index import Indices, flatten, unflatten
+from dynfuse.ops.attributes import AnyCase, Counts, Integer, Positive
+from dynfuse.ops.base import Operator, Result
+from dynfuse.ops.rules import require
+from dynfuse.ops.sliding import ImageLayout, Spatial, rearranged, rearranged_array
+
+
+class Tile(Operator):
+    """Repeats the whole of `x`, `repeats[i]` times along axis `i`."""
+
+    name = "tile"
+
+    repeats: Counts
+
+    def infer(self, x: Tensor) -> Result:
+        require(len(self.repeats) == len(x.shape), f"repeats needs a number for each axis of {list(x.shape)}")
+        return Result(tuple(map(math.prod, zip(x.shape, self.repeats, strict=True))), x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return np.tile(x, self.repeats)
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        return build.map(
+            self.infer(x).shape,
+            x.dtype,
+            lambda at: x.at([index % extent for index, extent in zip(at, x.shape, strict=True)]),
+        )
+
+
+class Trilu(Operator):
+    """Keeps the upper or the lower triangle of each matrix, and zeroes the rest.
+
+    The triangle includes the diagonal `k`, where column - row is `k`.
+    """
+
+    name = "trilu"
+
+    k: Integer = 0
+    upper: bool = True
+
+    def infer(self, x: Tensor) -> Result:
+        require(len(x.shape) >= 2, f"x must be one or more matrices, but is shaped {list(x.shape)}")
+        return Result(x.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return (np.triu if self.upper else np.tril)(x, min(max(self.k, -x.shape[-2]), x.shape[-1]))
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        def body(at: Indices) -> Expr:
+            above = at[-1] - at[-2] - self.k
+            return select(non_negative(above if self.upper else -above), x.at(at), 0)
+
+        return build.map(x.shape, x.dtype, body)
+
+
+class PixelShuffle(Spatial):
+    """A deep image's channel is made of the digits y and x, within a block, and c, the shallow channel."""
+
+    block: Positive
+    mode: Annotated[Literal["dcr", "crd"], AnyCase] = "dcr"
+    layout: ImageLayout = "nhwc"
+
+    @property
+    def _digits(self) -> str:
+        return "yxc" if self.mode == "dcr" else "cyx"
+
+    def _radices(self, channels: int) -> tuple[int, ...]:
+        return rearranged((self.block, self.block, channels), "yxc", self._digits)
+
+
+class DepthToSpace(PixelShuffle):
+    """Spreads each pixel's channels over `block` by `block` pixels.
+
+    In `dcr` mode the position in the block varies slowest among the channels, and in `crd` mode, which is
+    PyTorch's `pixel_shuffle`, fastest.
+    """
+
+    name = "depth_to_space"
+
+    def infer(self, x: Tensor) -> Result:
+        batch, extents, channels = self._split_shape(x)
+        area = self.block**2
+        require(channels % area == 0, f"{channels} channels do not fill blocks of {area} pixels")
+        return Result(
+            self._join(batch, [extent * self.block for extent in extents], channels // area), x.dtype
+        )
+
+    def reference(self, x: Array) -> Array:
+        x = rearranged_array(x, self.layout, "nhwc")
+        batch, height, width, channels = *x.shape[:3], x.shape[3] // self.block**2
+        split = x.reshape(batch, height, width, *self._radices(channels))
+        spread = rearranged_array(split, f"nhw{self._digits}", "nhywxc")
+        y = spread.reshape(batch, height * self.block, width * self.block, channels)
+        return rearranged_array(y, "nhwc", self.layout)
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        shape = self.infer(x).shape
+
+        def body(at: Indices) -> Expr:
+            batch, pixel, channel = self._split(at)
+            digits = rearranged((*(index % self.block for index in pixel), channel), "yxc", self._digits)
+            deep = flatten(digits, self._radices(self._split(shape)[2]))
+            return x.at(self._join(batch, [index // self.block for index in pixel], deep))
+
+        return build.map(shape, x.dtype, body)
+
+
+class SpaceToDepth(PixelShuffle):
+    """The inverse of `depth_to_space`."""
+
+    name = "space_to_depth"
+
+    def infer(self, x: Tensor) -> Result:
+        batch, extents, channels = self._split_shape(x)
+        cause = f"block={self.block} does not divide an image of {list(extents)}"
+        require(not any(extent % self.block for extent in extents), cause)
+        blocks = [extent // self.block for extent in extents]
+        return Result(self._join(batch, blocks, channels * self.block**2), x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        x, block = rearranged_array(x, self.layout, "nhwc"), self.block
+        batch, height, width, channels = len(x), x.shape[1] // block, x.shape[2] // block, x.shape[3]
+        split = x.reshape(batch, height, block, width, block, channels)
+        gathered = rearranged_array(split, "nhywxc", f"nhw{self._digits}")
+        y = gathered.reshape(batch, height, width, channels * block**2)
+        return rearranged_array(y, "nhwc", self.layout)
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        def body(at: Indices) -> Expr:
+            batch, pixel, deep = self._split(at)
+            digits = unflatten(deep, self._radices(self._split(x.shape)[2]))
+            *inside, channel = rearranged(digits, self._digits, "yxc")
+            source = [index * self.block + offset for index, offset in zip(pixel, inside, strict=True)]
+            return x.at(self._join(batch, source, channel))
+
+        return build.map(self.infer(x).shape, x.dtype, body)

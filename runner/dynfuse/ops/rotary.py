@@ -1,0 +1,58 @@
+"""Position embeddings"""
+
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array
+from dynfuse.ir.expr import Expr, Tensor, non_negative, select
+from dynfuse.ir.index import Indices
+from dynfuse.ops.base import FLOATS, Operator, Result
+from dynfuse.ops.rules import require, require_broadcast, require_shape
+
+
+class RotaryEmbedding(Operator):
+    """Rotates pairs of elements along the last axis of `x`, by angles given as their `cos` and `sin`.
+
+    These end in an axis of `n` angles, and their other axes broadcast to those of `x`. Pair `i` is the
+    elements `i` and `n + i`, or if `interleaved`, `2 * i` and `2 * i + 1`. Elements from `2 * n` on are kept.
+    """
+
+    name = "rotary_embedding"
+    operands = ("x", "cos", "sin")
+    accepts = FLOATS
+
+    interleaved: bool = False
+
+    def infer(self, x: Tensor, cos: Tensor, sin: Tensor) -> Result:
+        require(
+            x.shape and cos.shape and 0 < 2 * cos.shape[-1] <= x.shape[-1],
+            f"cos, shaped {list(cos.shape)}, must end in at most half the last size of {list(x.shape)}",
+        )
+        require_broadcast(cos, "cos", (*x.shape[:-1], cos.shape[-1]))
+        require_shape(sin, "sin", cos.shape)
+        return Result(x.shape, x.dtype)
+
+    def reference(self, x: Array, cos: Array, sin: Array) -> Array:
+        pairs = np.arange(cos.shape[-1])
+        first, second = (2 * pairs, 2 * pairs + 1) if self.interleaved else (pairs, pairs + len(pairs))
+        y = x.copy()
+        y[..., first] = x[..., first] * cos - x[..., second] * sin
+        y[..., second] = x[..., second] * cos + x[..., first] * sin
+        return y
+
+    def lower(self, build: NodeBuilder, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        pairs = cos.shape[-1]
+
+        def body(at: Indices) -> Expr:
+            *outer, element = at
+            if self.interleaved:
+                pair, side = element // 2 % pairs, element % 2
+                partner = 2 * pair + 1 - side
+            else:
+                pair, side = element % pairs, element // pairs % 2
+                partner = pair + (1 - side) * pairs
+            cross = x.at((*outer, partner)) * sin.broadcast_at((*outer, pair))
+            rotated = x.at(at) * cos.broadcast_at((*outer, pair)) + select(non_negative(-side), -cross, cross)
+            return select(non_negative(2 * pairs - 1 - element), rotated, x.at(at))
+
+        return build.map(x.shape, x.dtype, body)

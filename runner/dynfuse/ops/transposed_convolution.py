@@ -1,0 +1,150 @@
+"""Transposed convolution
+
+As in PyTorch, each pixel of `x` adds a scaled copy of the kernel to the result, `stride` apart. `padding`,
+in the numeric forms of `conv2d`, is cut from the result's edges, and `output_padding` is added at its end.
+The weights hold `outputs / groups` outputs: they are `ihwo` with `nhwc`, and `iohw` with `nchw`.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, Shape
+from dynfuse.ir.expr import Expr, Tensor, non_negative, select, within
+from dynfuse.ir.index import Index, Indices, flatten, unflatten
+from dynfuse.ops.attributes import Counts, Positive, Positives
+from dynfuse.ops.base import NUMBERS, Result
+from dynfuse.ops.rules import require, require_rank, require_shape
+from dynfuse.ops.sliding import ImageLayout, LineLayout, Slide, Spatial, VolumeLayout, rearranged_array
+
+
+class TransposedConvolution(Spatial):
+    """The weights' axes are in the order of those of `x`, with inputs for n and outputs for c."""
+
+    operands = ("x", "w", "bias?")
+    accepts = NUMBERS
+
+    stride: Positives = (1,)
+    padding: Counts = (0,)
+    output_padding: Counts = (0,)
+    dilation: Positives = (1,)
+    groups: Positive = 1
+
+    def _window(self, extents: Shape, kernel: Shape) -> list[Slide]:
+        """That of the convolution which this one transposes: its `extent` is the result's."""
+        slides = []
+        for count, size, stride, dilation, extra, pads in zip(
+            extents,
+            kernel,
+            self._per_axis(self.stride, "stride"),
+            self._per_axis(self.dilation, "dilation"),
+            self._per_axis(self.output_padding, "output_padding"),
+            self._pad_pairs(self.padding),
+            strict=True,
+        ):
+            before, after = pads or (0, 0)
+            extent = (count - 1) * stride + (size - 1) * dilation + 1 + extra - before - after
+            require(count and size and extent > 0, "the result would have no pixels")
+            slides.append(Slide(extent, size, stride, dilation, before, after, count))
+        return slides
+
+    def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Result:
+        batch, extents, channels = self._split_shape(x)
+        weight_layout = self._layout.replace("n", "i").replace("c", "o")
+        require_rank(w, "w", len(x.shape), weight_layout)
+        inputs, kernel, group_outputs = self._split(w.shape)
+        cause = f"x has {channels} channels, but w, shaped {list(w.shape)} ({weight_layout}), takes {inputs}"
+        require(inputs == channels, cause)
+        require(channels % self.groups == 0, f"groups={self.groups} does not divide {channels} channels")
+        require_shape(bias, "bias", (group_outputs * self.groups,))
+        pixels = [slide.extent for slide in self._window(extents, kernel)]
+        return Result(self._join(batch, pixels, group_outputs * self.groups), x.dtype)
+
+    def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        x, w = (rearranged_array(each, self._layout, self._channels_last) for each in (x, w))
+        slides = self._window(x.shape[1:-1], w.shape[1:-1])
+        split = (self.groups, len(w) // self.groups)
+        y = np.zeros(
+            (len(x), *(s.before + s.extent + s.after for s in slides), self.groups, w.shape[-1]), x.dtype
+        )
+        for tap in np.ndindex(w.shape[1:-1]):
+            view = y[:, *(np.s_[k * s.dilation :: s.stride] for k, s in zip(tap, slides, strict=True))]
+            view[:, *(np.s_[: s.count] for s in slides)] += np.einsum(
+                "...gi,gio->...go", x.reshape(*x.shape[:-1], *split), w[:, *tap].reshape(*split, w.shape[-1])
+            )
+        y = y[:, *(np.s_[s.before : s.before + s.extent] for s in slides)]
+        y = y.reshape(*y.shape[:-2], self.groups * w.shape[-1])
+        return rearranged_array(y if bias is None else y + bias, self._channels_last, self._layout)
+
+    def lower(self, build: NodeBuilder, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Pixels at the same phase of the stride meet the same taps, so each phase is one matrix product."""
+        (batch, extents, channels), (_, kernel, group_outputs) = self._split(x.shape), self._split(w.shape)
+        slides, group_inputs = self._window(extents, kernel), channels // self.groups
+        phases = (self.groups, *(s.stride for s in slides))
+        pixels = (batch, *(-(-s.extent // s.stride) for s in slides))
+        taps = (*(-(-s.span // s.stride) for s in slides), group_inputs)
+
+        def meeting(matrix: Index, k: Index) -> tuple[Index, list[Index], list[Index], Expr]:
+            """The input channel; per axis, the shift in x and the element of the kernel; if there is one."""
+            (group, *phase), (*tap, channel) = unflatten(matrix, phases), unflatten(k, taps)
+            axes = list(zip(slides, phase, tap, strict=True))
+            shifts = [(own + s.before) // s.stride - step for s, own, step in axes]
+            spans = [((own + s.before) % s.stride + step * s.stride, s.dilation) for s, own, step in axes]
+            elements = [offset // dilation for offset, dilation in spans]
+            tests = (non_negative(-(offset % dilation)) for offset, dilation in spans)
+            exists = reduce(Expr.__and__, tests, within(elements, kernel))
+            return group * group_inputs + channel, shifts, elements, exists
+
+        def input_at(matrix: Index, row: Index, k: Index) -> Expr:
+            (channel, shifts, _, exists), (image, *pixel) = meeting(matrix, k), unflatten(row, pixels)
+            source = self._join(image, list(map(Index.__add__, pixel, shifts)), channel)
+            return _or_zero(x, source, exists & within(source, x.shape))
+
+        def weight_at(matrix: Index, column: Index, k: Index) -> Expr:
+            channel, _, elements, exists = meeting(matrix, k)
+            return _or_zero(w, self._join(channel, elements, column), exists)
+
+        shape = (math.prod(phases), math.prod(pixels), group_outputs)
+        sums = build.contract(shape, math.prod(taps), x.dtype, input_at, weight_at)
+
+        def body(at: Indices) -> Expr:
+            image, pixel, output = self._split(at)
+            matrix = flatten((output // group_outputs, *map(Index.__mod__, pixel, phases[1:])), phases)
+            row = flatten((image, *map(Index.__floordiv__, pixel, phases[1:])), pixels)
+            total = sums.at([matrix, row, output % group_outputs])
+            return total if bias is None else total + bias.at([output])
+
+        return build.map(self.infer(x, w).shape, x.dtype, body)
+
+
+def _or_zero(tensor: Tensor, indices: Sequence[Index], exists: Expr) -> Expr:
+    return select(exists, tensor.at(indices, exists), 0)
+
+
+class ConvTranspose1d(TransposedConvolution):
+    """Along one axis."""
+
+    name = "conv_transpose1d"
+    spatial_axes = "w"
+
+    layout: LineLayout = "nwc"
+
+
+class ConvTranspose2d(TransposedConvolution):
+    """Along two axes."""
+
+    name = "conv_transpose2d"
+
+    layout: ImageLayout = "nhwc"
+
+
+class ConvTranspose3d(TransposedConvolution):
+    """Along three axes."""
+
+    name = "conv_transpose3d"
+    spatial_axes = "dhw"
+
+    layout: VolumeLayout = "ndhwc"
