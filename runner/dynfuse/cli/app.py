@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from dynfuse.cli import compare, devices, explain, init, run
+from dynfuse.cli import compare, devices, explain, import_model, init, run
 from dynfuse.errors import DynfuseError, SpecError
 
 _INTERRUPTED = 130
@@ -23,6 +23,7 @@ def _new_app() -> typer.Typer:
 app, run_app = _new_app(), _new_app()
 for command in (run.run, explain.explain, compare.compare, devices.devices, init.init):
     app.command()(command)
+app.command("import")(import_model.import_model)
 run_app.command()(run.run)
 
 

@@ -14,8 +14,9 @@ from dynfuse import reference, runtime
 from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline.arrays import Arrays, fit_inputs, load_constants, load_inputs, on_host, read_arrays
 from dynfuse.pipeline.engine import Engine, locked_target, read_target
+from dynfuse.pipeline.models import Models
 from dynfuse.pipeline.resolver import Resolver
-from dynfuse.spec import Definition, Spec, SpecSource, read_document
+from dynfuse.spec import Definition, Spec, SpecSource
 from dynfuse.tuning import read_tuning
 
 #: `run` keeps its device buffers for this many of the latest shapes.
@@ -67,7 +68,8 @@ def _resolver(
 ) -> Resolver:
     # Copies, since a constant may be uploaded only when a later shape first needs it.
     copies = {name: np.array(array) for name, array in on_host(read_arrays(constants)).items()}
-    return Resolver(Definition(read_document(spec), params), copies)
+    models = Models()
+    return Resolver(Definition(models.read_document(spec), params, load_model=models.load), copies)
 
 
 class Pipeline:

@@ -13,6 +13,11 @@ _FORMAT = "v1"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
+def cache_folder(section: str) -> Path:
+    root = os.environ.get("DYNFUSE_CACHE_DIR") or platformdirs.user_cache_dir("dynfuse", appauthor=False)
+    return Path(root, _FORMAT, section).absolute()
+
+
 class DiskCache:
     """Bytes by key, one checksummed file each. A cache that is damaged or can't be written only misses.
 
@@ -44,6 +49,5 @@ class DiskCache:
                 partial.unlink()
 
     def _path(self, key: str) -> Path:
-        root = os.environ.get("DYNFUSE_CACHE_DIR") or platformdirs.user_cache_dir("dynfuse", appauthor=False)
         name = hashlib.sha256(json.dumps([*self._scope, key]).encode()).hexdigest()
-        return Path(root, _FORMAT, self._section, name)
+        return cache_folder(self._section) / name

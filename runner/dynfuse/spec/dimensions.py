@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from string import Template
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Shape
@@ -21,7 +22,8 @@ def infer_dimensions(
 ) -> dict[str, int]:
     """`given` are the params that the caller set, and `params` all that are known so far."""
     found: dict[str, tuple[int, str]] = {}
-    for name, node in parts.tensors.items():
+    for key, node in parts.tensors.items():
+        name = Template(key).safe_substitute(params)
         dimensions = [(axis, param) for axis, param in _dimensions(node) if param in parts.params]
         if not dimensions:
             continue

@@ -9,6 +9,7 @@ from typing import Any
 from dynfuse.errors import SpecError
 from dynfuse.spec import limits
 from dynfuse.spec.constants import Params, show
+from dynfuse.spec.data.files import HUB_SCHEME, download
 from dynfuse.spec.document import Document, read_document
 from dynfuse.spec.models import as_list
 from dynfuse.spec.nodes import Node, Origin, from_python
@@ -69,7 +70,8 @@ class _Joiner:
     def included(self, name: object, origin: Origin, params: Params, chain: tuple[str, ...]) -> Parts:
         if not isinstance(name, str) or not name.isprintable():
             raise SpecError(f"'include' takes paths, not {show(name)}")
-        path = origin.folder / name
+        is_remote_model = name.startswith(HUB_SCHEME) and name.lower().endswith(".onnx")
+        path = download(name)[0] if is_remote_model else origin.folder / name
         identity = realpath(path)
         if identity in chain:
             raise SpecError(f"the includes form a cycle: '{name}' includes itself")

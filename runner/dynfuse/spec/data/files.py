@@ -94,17 +94,22 @@ class Files:
         return {file.name: file.revision for file in self._opened.values() if file.revision}
 
     def _download(self, name: str) -> DataFile:
-        address = _HUB_ADDRESS.fullmatch(name)
-        if address is None:
-            raise SpecError(f"'{name}' should have the form hf://OWNER/REPO[@REVISION]/FILE")
-        try:
-            from huggingface_hub import hf_hub_download
-        except ImportError:
-            raise SpecError(f"'{name}' needs the hub extra: pip install 'dynfuse[hub]'") from None
-        revision = self._pinned.get(name) or (address["revision"] and unquote(address["revision"]))
-        try:
-            path = Path(hf_hub_download(address["repository"], address["file"], revision=revision))
-        except Exception as error:  # Its HTTP client, and with it these types, changes between releases.
-            raise SpecError(f"cannot fetch '{name}': {' '.join(str(error).split())}") from error
-        # The hub's cache keeps a file at snapshots/COMMIT/FILE.
-        return DataFile(name, path, path.parents[address["file"].count("/")].name)
+        return DataFile(name, *download(name, self._pinned.get(name)))
+
+
+def download(name: str, pinned: str | None = None) -> tuple[Path, str]:
+    """Where the file at an hf:// address now is, and the commit that it is from."""
+    address = _HUB_ADDRESS.fullmatch(name)
+    if address is None:
+        raise SpecError(f"'{name}' should have the form hf://OWNER/REPO[@REVISION]/FILE")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise SpecError(f"'{name}' needs the hub extra: pip install 'dynfuse[hub]'") from None
+    revision = pinned or (address["revision"] and unquote(address["revision"]))
+    try:
+        path = Path(hf_hub_download(address["repository"], address["file"], revision=revision))
+    except Exception as error:  # Its HTTP client, and with it these types, changes between releases.
+        raise SpecError(f"cannot fetch '{name}': {' '.join(str(error).split())}") from error
+    # The hub's cache keeps a file at snapshots/COMMIT/FILE.
+    return path, path.parents[address["file"].count("/")].name

@@ -1,0 +1,62 @@
+"""`dynfuse import`."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dynfuse.errors import Location, SpecError
+
+
+def import_model(
+    model: Annotated[Path, Argument(metavar="MODEL.onnx", help="An ONNX model.")],
+    output: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="SPEC", help="The spec to write. Default: the model's name, here."),
+    ] = None,
+    precision: Annotated[
+        str | None, Option(metavar="DTYPE", help="Convert every float to f16, bf16, f32 or f64.")
+    ] = None,
+    sizes: Annotated[
+        list[str] | None, Option("--set", metavar="NAME=SIZE", help="Fix a symbolic dimension.")
+    ] = None,
+) -> None:
+    """Write an ONNX model as a spec, with its weights beside it in safetensors."""
+    from dynfuse.ir.dtypes import DType
+    from dynfuse.pipeline.models import require_onnx
+
+    require_onnx()
+    from dynfuse.onnx.files import read_model, write_spec
+
+    floats = {name: dtype for dtype in DType if dtype.is_float for name in (dtype.value, dtype.numpy.name)}
+    if precision is not None and precision.lower() not in floats:
+        raise SpecError(f"--precision takes f16, bf16, f32 or f64, not '{precision}'")
+    path = output or Path()
+    if path.is_dir():
+        path /= f"{model.stem}.yaml"
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise SpecError("the spec's name must end in .yaml or .yml", Location(str(path)))
+    # A model often lies beside files of these names that came with it, such as model.safetensors.
+    weights = path.with_suffix(".safetensors")
+    if os.path.lexists(weights) and not path.exists():
+        raise SpecError(
+            "the weights would replace this file; name another spec with -o", Location(str(weights))
+        )
+    if output is None and os.path.lexists(path):
+        raise SpecError("the file exists; to replace it, name it with -o", Location(str(path)))
+
+    imported = read_model(model, floats[precision.lower()] if precision else None, _read_sizes(sizes or []))
+    written = write_spec(imported, path, f"Imported from {model.name}.")
+    print(f"Wrote {' and '.join(map(str, written))}. Run it with: dynfuse-run {shlex.quote(str(path))}")
+
+
+def _read_sizes(assignments: list[str]) -> dict[str, int]:
+    sizes = {}
+    for assignment in assignments:
+        name, _, size = assignment.partition("=")
+        if not size.strip().isdecimal():
+            raise SpecError(f"--set takes NAME=SIZE, with a whole number, not '{assignment}'")
+        sizes[name.strip()] = int(size)
+    return sizes

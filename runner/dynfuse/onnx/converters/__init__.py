@@ -1,0 +1,13 @@
+"""For each ONNX operator, a function from a node and its inputs to its results.
+
+One that returns None leaves the node to the onnx library's definition of the operator, as a function.
+"""
+
+from dynfuse.onnx.converters import attention, elementwise, images, indexing, layers, reductions, shaping
+from dynfuse.onnx.converters.node import Converters
+
+CONVERTERS: Converters = {
+    name: converter
+    for family in (attention, elementwise, images, indexing, layers, reductions, shaping)
+    for name, converter in family.CONVERTERS.items()
+}

@@ -1,0 +1,90 @@
+"""What a converter knows of its node."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from dynfuse.errors import SpecError
+from dynfuse.onnx.program import Program
+from dynfuse.onnx.symbols import is_symbolic
+from dynfuse.onnx.values import Value, read_dtype
+from dynfuse.ops.rules import require
+
+Converters = Mapping[str, Callable[..., Value | tuple[Value, ...] | None]]
+
+
+class UnknownError(SpecError):
+    """A converter needs to know something that the model's inputs decide: their sizes, or these values."""
+
+    def __init__(self, cause: str, inputs: Collection[str] = ()) -> None:
+        super().__init__(cause)
+        self.inputs = inputs
+
+
+def read_tensor(program: Program, tensor: onnx.TensorProto) -> Value:
+    dtype = read_dtype(tensor.data_type)
+    require(not onnx.external_data_helper.uses_external_data(tensor), "its external data is not loaded")
+    return program.constant(onnx.numpy_helper.to_array(tensor), dtype)
+
+
+class Node:
+    def __init__(
+        self, program: Program, proto: onnx.NodeProto, schema: onnx.defs.OpSchema, is_used: Sequence[bool]
+    ) -> None:
+        self.program = program
+        self.call = program.call
+        self.operator = proto.op_type
+        #: The opset in which the operator got the meaning that it has here.
+        self.version = schema.since_version
+        #: For each output.
+        self.is_used = is_used
+        defaults = (each.default_value for each in schema.attributes.values() if each.default_value.type)
+        self.attributes = {attribute.name: attribute for attribute in (*defaults, *proto.attribute)}
+
+    def __getitem__(self, name: str) -> Any:
+        """An attribute, or its default; None if this version has neither."""
+        if name not in self.attributes:
+            return None
+        value = onnx.helper.get_attribute_value(self.attributes[name])
+        if isinstance(value, float):
+            # The shortest spelling of its 32 bits.
+            return float(str(np.float32(value)))
+        return value.decode() if isinstance(value, bytes) else value
+
+    def sizes(self, value: Value | None, role: str) -> Any:
+        """The elements of an input that a shape depends on, as a list. They may be symbolic."""
+        if value is None:
+            return None
+        if value.content is None:
+            inputs = value.inputs_behind()
+            source = (
+                f"the data of {', '.join(map(repr, sorted(inputs)))}" if inputs else "a large computation"
+            )
+            raise UnknownError(f"{role} must be known before it runs, but comes from {source}", inputs)
+        return value.content.ravel().tolist()
+
+    def numbers(self, value: Value | None, role: str) -> Any:
+        """As `sizes`, where a symbolic number will not do."""
+        return self.fixed(self.sizes(value, role), role)
+
+    def number(self, value: Value | None, role: str) -> Any:
+        return None if value is None else self.numbers(value, role)[0]
+
+    def fixed(self, item: Any, role: str) -> Any:
+        if is_symbolic(item):
+            hint = "give that a size, as in 'dynfuse import --set batch=1'"
+            raise UnknownError(f"{role} cannot depend on a symbolic dimension; {hint}")
+        return item
+
+    def axes(self, given: Value | None, rank: int) -> list[int] | None:
+        """From the front. They were an attribute before they became an input."""
+        axes = self["axes"] if given is None else self.numbers(given, "its axes")
+        return None if axes is None else [self.axis(rank, axis) for axis in axes]
+
+    def axis(self, rank: int, axis: int | None = None) -> int:
+        """From the front; by default, the attribute."""
+        axis = self["axis"] if axis is None else axis
+        require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+        return axis % rank

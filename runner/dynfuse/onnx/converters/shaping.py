@@ -1,0 +1,178 @@
+"""Constants, shapes and the operators that only rearrange elements."""
+
+from itertools import zip_longest
+
+import numpy as np
+
+from dynfuse.errors import SpecError
+from dynfuse.ir.dtypes import DType
+from dynfuse.onnx import symbols
+from dynfuse.onnx.converters.node import Converters, Node, read_tensor
+from dynfuse.onnx.symbols import Size, product
+from dynfuse.onnx.values import Value, read_dtype
+from dynfuse.ops.rules import require
+
+
+def _constant(node: Node) -> Value:
+    if node["value"] is not None:
+        return read_tensor(node.program, node["value"])
+    for kind, dtype in (("float", DType.F32), ("int", DType.I64)):
+        for name in node.attributes.keys() & {f"value_{kind}", f"value_{kind}s"}:
+            return node.program.constant(np.array(node[name], dtype.numpy), dtype)
+    raise SpecError("strings and sparse data are not supported")
+
+
+def _constant_of_shape(node: Node, shape: Value) -> Value:
+    program = node.program
+    fill = read_tensor(program, node["value"]) if node["value"] else program.numbers(0, DType.F32)
+    return program.broadcast(program.reshape(fill, ()), node.sizes(shape, "its shape"))
+
+
+def _range(node: Node, *bounds: Value) -> Value:
+    start, stop, step = (node.sizes(bound, "each of its bounds")[0] for bound in bounds)
+    return node.call("arange", start=start, stop=stop, step=step, dtype=bounds[0].dtype)
+
+
+def _eye_like(node: Node, x: Value) -> Value:
+    rows, columns = (node.call("arange", stop=size) for size in x.shape)
+    diagonal = node.call("add", node.program.reshape(rows, (x.shape[0], 1)), node["k"])
+    dtype = read_dtype(node["dtype"]) if node["dtype"] else x.dtype
+    return node.program.cast(node.call("eq", diagonal, columns), dtype)
+
+
+def _reshape(node: Node, x: Value, shape: Value) -> Value:
+    sizes = node.sizes(shape, "its shape")
+    if not node["allowzero"]:
+        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    return node.program.reshape(x, sizes)
+
+
+def flattened(node: Node, x: Value, axis: int) -> Value:
+    return node.program.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+def _squeeze(node: Node, x: Value, given: Value | None = None) -> Value:
+    axes = node.axes(given, x.rank)
+    if axes is None:
+        axes = [axis for axis, size in enumerate(node.fixed(x.shape, "the axes to drop")) if size == 1]
+    return node.program.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def _unsqueeze(node: Node, x: Value, given: Value | None = None) -> Value:
+    rank = x.rank + len(node.numbers(given, "its axes") if given else node["axes"])
+    axes, sizes = set(node.axes(given, rank) or ()), iter(x.shape)
+    require(len(axes) == rank - x.rank, "an axis is repeated")
+    return node.program.reshape(x, [1 if axis in axes else next(sizes) for axis in range(rank)])
+
+
+def _transpose(node: Node, x: Value) -> Value:
+    perm = [node.axis(x.rank, axis) for axis in node["perm"] or reversed(range(x.rank))]
+    return x if perm == list(range(x.rank)) else node.call("transpose", x, perm=perm)
+
+
+def _expand(node: Node, x: Value, shape: Value) -> Value:
+    def broadcast(own: Size, wanted: Size) -> Size:
+        if own == 1 or (isinstance(wanted, int) and wanted != 1):
+            return wanted
+        is_settled = isinstance(own, int) or wanted == 1
+        return own if is_settled else symbols.where(symbols.equal(own, 1), wanted, own)
+
+    pairs = zip_longest(reversed(x.shape), reversed(node.sizes(shape, "its shape")), fillvalue=1)
+    return node.program.broadcast(x, [broadcast(*pair) for pair in pairs][::-1])
+
+
+def _concat(node: Node, *parts: Value) -> Value:
+    return node.call("concat", *parts, axis=node.axis(parts[0].rank)) if parts[1:] else parts[0]
+
+
+def _split(node: Node, x: Value, given: Value | None = None) -> tuple[Value, ...]:
+    axis, count = node.axis(x.rank), len(node.is_used)
+    sizes = node.sizes(given, "its sizes") if given else node["split"]
+    if not sizes:
+        part = (x.shape[axis] + (count - 1)) // count
+        sizes = [*[part] * (count - 1), x.shape[axis] - part * (count - 1)]
+    return tuple(node.program.results("split", x, sizes=sizes, axis=axis))
+
+
+def _slice(
+    node: Node,
+    x: Value,
+    starts: Value | None = None,
+    ends: Value | None = None,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value:
+    first = node.sizes(starts, "its starts") if starts else node["starts"]
+    last = node.sizes(ends, "its ends") if ends else node["ends"]
+    cut = node.axes(axes, x.rank) or list(range(len(first)))
+    strides = node.numbers(steps, "its steps") or [1] * len(first)
+    # Going backwards from before the first element, ONNX starts at that element, where Python takes none.
+    first = [
+        symbols.extreme("maximum", start, x.shape[axis] * -1) if step < 0 and start != -1 else start
+        for start, axis, step in zip(first, cut, strides, strict=True)
+    ]
+    y = node.call("slice", x, starts=first, ends=last, axes=cut, steps=strides)
+    return x if y.shape == x.shape and set(strides) == {1} else y
+
+
+def _pad(
+    node: Node, x: Value, given: Value | None = None, fill: Value | None = None, axes: Value | None = None
+) -> Value:
+    program, mode = node.program, node["mode"]
+    amounts = node.sizes(given, "its pads") if given else node["pads"]
+    padded = node.axes(axes, x.rank) or range(x.rank)
+    pads: list[list[Size]] = [[0, 0] for _ in x.shape]
+    cuts = {}
+    for axis, *pair in zip(padded, amounts[: len(padded)], amounts[len(padded) :], strict=True):
+        pads[axis] = [symbols.where(symbols.less(amount, 0), 0, amount) for amount in pair]
+        if pads[axis] != pair:
+            cuts[axis] = [kept - amount for kept, amount in zip(pads[axis], pair, strict=True)]
+
+    def cut(y: Value) -> Value:
+        """By the negative pads. They may reach into a constant's padding, but other modes see the cut."""
+        for axis, (before, after) in cuts.items():
+            y = program.cut(y, axis, before, y.shape[axis] - after)
+        return y
+
+    if mode != "constant":
+        return node.call("pad", cut(x), pads=pads, mode=mode)
+    if fill is None or fill.scalar is not None:
+        return cut(node.call("pad", x, pads=pads, value=fill.scalar if fill else node["value"]))
+    inside = node.call("pad", program.broadcast(program.numbers(True, DType.BOOL), x.shape), pads=pads)
+    return cut(node.call("where", inside, node.call("pad", x, pads=pads), program.reshape(fill, ())))
+
+
+def _trilu(node: Node, x: Value, k: Value | None = None) -> Value:
+    diagonal = node.sizes(k, "its diagonal")[0] if k else None
+    return node.call("trilu", x, k=diagonal, upper=bool(node["upper"]))
+
+
+def _shuffle(node: Node, x: Value) -> Value:
+    operator = "depth_to_space" if node.operator == "DepthToSpace" else "space_to_depth"
+    return node.call(
+        operator, x, block=node["blocksize"], mode=(node["mode"] or "dcr").lower(), layout="nchw"
+    )
+
+
+CONVERTERS: Converters = {
+    "Concat": _concat,
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "DepthToSpace": _shuffle,
+    "Expand": _expand,
+    "EyeLike": _eye_like,
+    "Flatten": lambda node, x: flattened(node, x, node["axis"]),
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Shape": lambda node, x: node.program.numbers(x.shape[node["start"] : node["end"]]),
+    "Size": lambda node, x: node.program.numbers(product(x.shape)),
+    "Slice": _slice,
+    "SpaceToDepth": _shuffle,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": lambda node, x, repeats: node.call("tile", x, repeats=node.sizes(repeats, "its repeats")),
+    "Transpose": _transpose,
+    "Trilu": _trilu,
+    "Unsqueeze": _unsqueeze,
+}

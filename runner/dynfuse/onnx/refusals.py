@@ -1,0 +1,31 @@
+"""Why a model cannot be imported: every reason, in one message."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dynfuse.errors import SpecError
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One reason that a model cannot be imported."""
+
+    subject: str
+    cause: str
+    node: str = ""
+    #: None if it stands whatever the inputs are. Otherwise, those whose values would settle it.
+    wanted: frozenset[str] | None = None
+
+
+class UnsupportedError(SpecError):
+    def __init__(self, findings: Sequence[Finding]) -> None:
+        nodes: dict[str, list[str]] = defaultdict(list)
+        for finding in dict.fromkeys(findings):
+            nodes[f"{finding.subject}: {finding.cause}"] += [repr(finding.node)] * bool(finding.node)
+        lines = [
+            f"{text} (node{'s' * (len(names) > 1)} {', '.join(names)})" if names else text
+            for text, names in nodes.items()
+        ]
+        super().__init__("\n  ".join(["the model cannot be imported:", *lines]))
+        self.findings = findings

@@ -1,0 +1,77 @@
+"""What the onnx library knows of an operator: its schema, and its definition as a function."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import defs
+
+from dynfuse.onnx.converters import CONVERTERS
+from dynfuse.onnx.values import Value
+from dynfuse.ops.rules import require
+
+#: An operator that changed outside this range of opsets has a meaning that the converters do not know.
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+
+_EXPLANATIONS = {
+    "control flow is not supported": ("Loop", "Scan", "SequenceMap"),
+    "its shape depends on the data": ("NonZero", "Unique", "Compress", "NonMaxSuppression"),
+    "strings are not supported": ("StringConcat", "StringNormalizer", "StringSplit", "RegexFullMatch"),
+}
+
+
+def checked_schema(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema:
+    """That of a node which is well formed, and of a supported operator."""
+    operator, domain, opset = proto.op_type, proto.domain, opsets.get(proto.domain, 0)
+    causes = (cause for cause, operators in _EXPLANATIONS.items() if operator in operators)
+    unsupported = next(causes, f"the operator {f'of {domain} ' * bool(domain)}is not supported")
+    require(
+        defs.has(operator, opset, domain), unsupported if domain else f"opset {opset} has no such operator"
+    )
+    schema = defs.get_schema(operator, opset, domain)
+    is_function = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+    is_converted = not domain and (operator in CONVERTERS or operator == "If")
+    require(is_converted or (is_function and operator != "SequenceMap"), unsupported)
+    if not domain:
+        oldest = defs.get_schema(operator, max(opset, OLDEST_OPSET)).since_version
+        is_known = oldest == schema.since_version <= NEWEST_OPSET and opset <= defs.onnx_opset_version()
+        require(is_known, f"its form in opset {opset} is not supported; convert the model to opset 21")
+    for attribute in proto.attribute:
+        declared = schema.attributes.get(attribute.name)
+        is_declared = declared is not None and int(declared.type) == attribute.type  # type: ignore[call-overload]
+        require(is_declared, f"its attribute '{attribute.name}' is unknown, or of the wrong type")
+    given = {attribute.name for attribute in proto.attribute}
+    for name, declared in schema.attributes.items():
+        require(name in given or not declared.required, f"it lacks the attribute '{name}'")
+    is_complete = schema.min_input <= len(proto.input) <= schema.max_input
+    optional = {at for at, each in enumerate(schema.inputs) if each.option == each.option.Optional}
+    is_complete &= all(name or at in optional for at, name in enumerate(proto.input))
+    require(is_complete, "it has too few or too many inputs")
+    return schema
+
+
+def function_body(
+    schema: defs.OpSchema, proto: onnx.NodeProto, inputs: Sequence[Value | None], opset: int
+) -> onnx.FunctionProto:
+    """The onnx library's definition of an operator in terms of others."""
+    library: Any = schema
+
+    def nearest(versions: Sequence[int]) -> int:
+        return max((version for version in versions if version <= opset), default=min(versions))
+
+    if library.has_context_dependent_function:
+        types = [_type_of(value) if value else onnx.TypeProto() for value in inputs]
+        version = nearest(library.context_dependent_function_opset_versions)
+        body = library.get_context_dependent_function_with_opset_version(
+            version, proto.SerializeToString(), [each.SerializeToString() for each in types]
+        )
+    else:
+        body = library.get_function_with_opset_version(nearest(library.function_opset_versions))
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(body)
+    require(function.node, "the onnx library has no definition of it for these inputs")
+    return function
+
+
+def _type_of(value: Value) -> onnx.TypeProto:
+    sizes = [size if isinstance(size, int) else None for size in value.shape]
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy), sizes)

@@ -1,0 +1,91 @@
+"""The tensors of a model while it is imported."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from dynfuse.errors import SpecError
+from dynfuse.ir.dtypes import Array, DType
+from dynfuse.onnx.symbols import Scalar, Sizes, Symbolic
+
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+
+
+def read_dtype(code: int) -> DType:
+    if code not in _DTYPES:
+        names = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
+        raise SpecError(f"the element type {names.get(code, code)} is not supported")
+    return _DTYPES[code]
+
+
+@dataclass(eq=False)
+class Value:
+    """An input, a constant, or a result of a call."""
+
+    #: Expressions refer to it as `{number}`, since its name is settled last.
+    number: int
+    shape: Sizes
+    #: The model's own; any change of precision comes when the spec is written.
+    dtype: DType
+    #: A constant's elements: an array of objects if some of them are symbolic.
+    content: Array | None = None
+    call: "Call | None" = None
+    name: str = ""
+    #: How often the model's nodes and outputs use it.
+    readers: int = 0
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def reference(self) -> str:
+        return f"{{{self.number}}}"
+
+    def measured(self, axis: int) -> Symbolic:
+        """A size that the spec reads off this tensor."""
+        return Symbolic((f"{self.reference}.shape[{axis}]",), has_natural_factors=True)
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it is a constant with no symbolic element."""
+        return self.content is not None and self.content.dtype != object
+
+    @property
+    def scalar(self) -> Scalar | None:
+        """The only element of a constant."""
+        return self.content.item() if self.content is not None and self.content.size == 1 else None
+
+    @property
+    def uniform(self) -> Scalar | None:
+        """The number that all its elements are, if it is a constant or a broadcast of one."""
+        (source,) = self.operands("broadcast") or (self,)
+        content = source.content
+        is_uniform = (
+            content is not None and source.is_numeric and content.size and content.min() == content.max()
+        )
+        return content.item(0) if content is not None and is_uniform else None
+
+    def operands(self, operator: str) -> tuple["Value", ...]:
+        """Those of the call that computes it, if that is one of `operator`; otherwise none."""
+        return self.call.inputs if self.call and self.call.operator == operator else ()
+
+    def inputs_behind(self) -> set[str]:
+        """The model's inputs that it is computed from."""
+        seen, pending = {self}, [self]
+        while pending:
+            call = pending.pop().call
+            fresh = set(call.inputs if call else ()) - seen
+            seen |= fresh
+            pending += fresh
+        return {value.name for value in seen if value.call is None and value.content is None}
+
+
+@dataclass(eq=False)
+class Call:
+    operator: str
+    inputs: tuple[Value, ...]
+    attributes: Mapping[str, Any]
+    results: list[Value] = field(default_factory=list)

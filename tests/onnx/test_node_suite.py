@@ -1,0 +1,52 @@
+"""ONNX's node tests. A wrong result or a crash fails these; a refusal must be on the coverage page."""
+
+import copy
+from pathlib import Path
+
+import pytest
+
+import dynfuse
+from dynfuse.onnx.importer import import_model, input_names
+from tests.support.onnx_suite import check, coverage_page, node_tests, refusal
+
+PAGE = Path(__file__).parents[2] / "docs" / "onnx-coverage.md"
+SAMPLED = slice(None, None, 23)
+
+
+def test_a_sample():
+    page = PAGE.read_text("utf-8")
+    for test in node_tests()[SAMPLED]:
+        cause = refusal(test)
+        assert bool(cause) == (f"`{test.name.removeprefix('test_')}`" in page), f"{test.name}: {cause}"
+
+
+@pytest.mark.onnx_suite
+def test_the_coverage_page_is_current():
+    page = coverage_page()
+    assert int(page.split("**")[1].split()[0].replace(",", "")) >= 1200
+    assert PAGE.read_text("utf-8") == page, "run: python -m tests.support.onnx_suite > docs/onnx-coverage.md"
+
+
+def passes_with_symbolic_shapes(test):
+    model = copy.deepcopy(test.model)
+    for each in model.graph.input:
+        for dimension in each.type.tensor_type.shape.dim:
+            dimension.Clear()
+    try:
+        spec = import_model(model).spec()
+    except dynfuse.SpecError:
+        return False
+
+    def run(inputs):
+        outputs = dynfuse.run_reference(spec, dict(zip(input_names(model), inputs, strict=True)))
+        return [outputs[each.name] for each in model.graph.output]
+
+    check(test, run)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("chosen", "least"), [(SAMPLED, 45), pytest.param(slice(None), 1200, marks=pytest.mark.onnx_suite)]
+)
+def test_with_every_dimension_symbolic(chosen, least):
+    assert sum(map(passes_with_symbolic_shapes, node_tests()[chosen])) >= least
