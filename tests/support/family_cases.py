@@ -51,6 +51,10 @@ CASES = {
         "q: f16[2, 1, 33, 20]; k: f16[2, 1, 47, 20]; v: f16[2, 1, 47, 10]; m: bool[2, 1, 1, 47]",
         "y = attention(q, k, v, m)",
     ),
+    "attention-biased": (
+        "q: f16[1, 2, 20, 32]; k: f16[1, 2, 38, 32]; v: f16[1, 2, 38, 32]; m: f16[20, 38]",
+        "y = attention(q, k, v, m)",
+    ),
     "attention-f32": (
         "q: f32[1, 1, 40, 256]; k: f32[1, 1, 40, 256]; v: f32[1, 1, 40, 256]",
         "y = attention(q, k, v)",
@@ -66,6 +70,7 @@ LARGE_CASES = {
     ),
     "matmul-large-deep": ("a: f16[49, 4608]; const w: f16[512, 4608]", "y = gelu(linear(a, w))"),
     "matmul-large-odd": ("a: f16[1500, 333]; b: f16[333, 1201]", "y = relu(a) @ b"),
+    "matmul-large-tf32": ("a: f32[1100, 300]; b: f32[300, 1202]", "y = a @ b"),
     "stem": ("x: f16[4, 224, 224, 3]; const w: f16[64, 7, 7, 3]", "y = conv2d(x, w, stride=2, padding=3)"),
     "attention-large": (
         "q: f16[2, 8, 1000, 64]; k: f16[2, 4, 1000, 64]; v: f16[2, 4, 1000, 64]",

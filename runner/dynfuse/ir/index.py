@@ -155,6 +155,8 @@ class Index(Term):
         return least(greatest(self, low), high)
 
     def __add__(self, other: "Index | int") -> "Index":
+        if isinstance(other, int):
+            return Index(self.summands, self.constant + other)
         return weighted_sum([(self, 1), (other, 1)])
 
     def __sub__(self, other: "Index | int") -> "Index":
@@ -193,6 +195,7 @@ def as_index(value: Index | Atom | int) -> Index:
     return value if isinstance(value, Index) else weighted_sum([(value, 1)])
 
 
+@lru_cache(maxsize=4096)
 def variable(name: str, extent: int) -> Index:
     """A variable that takes the values 0 to `extent` - 1."""
     return as_index(Variable(name, int(extent)) if extent > 1 else 0)
@@ -216,6 +219,7 @@ def weighted_sum(parts: Iterable[tuple[Index | Atom | int, int]], constant: int 
     return _rejoined(Index(tuple(summands), int(constant)))
 
 
+@lru_cache(maxsize=4096)
 def _rejoined(index: Index) -> Index:
     """Undo a split into digits: m * (x // m) + x % m is x, and likewise below a further remainder."""
     weights = dict(index.summands)
@@ -285,6 +289,7 @@ def _remainder(index: Index, modulus: int) -> Index:
     return as_index(Remainder(rest, modulus))
 
 
+@lru_cache(maxsize=4096)
 def sign_equivalent(index: Index) -> Index:
     """A simpler index that is negative exactly when `index` is: 8 * i + lane - 64 becomes i - 8."""
     split = _clean_split(index, 0)

@@ -55,7 +55,7 @@ def walk(roots: Iterable[Term], enter: Callable[[Term], bool] = lambda term: Tru
             seen.add(term)
             stack.append((term, True))
             if enter(term):
-                stack.extend((child, False) for child in reversed(term.children))
+                stack += [(child, False) for child in reversed(term.children) if child not in seen]
 
 
 def rewrite(
@@ -66,7 +66,7 @@ def rewrite(
     """Rebuild `root` from the leaves up, passing every rebuilt term through `replace`."""
     done: dict[Term, Term] = {}
     for term in walk([root], enter):
-        children = [done.get(child, child) for child in term.children]
-        is_changed = any(new is not old for new, old in zip(children, term.children, strict=True))
-        done[term] = replace(term.rebuilt(children) if is_changed else term)
+        old = list(term.children)
+        new = [done.get(child, child) for child in old]
+        done[term] = replace(term if new == old else term.rebuilt(new))
     return cast(TermT, done[root])

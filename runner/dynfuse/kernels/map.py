@@ -76,7 +76,7 @@ class TransposeFamily(Family):
         self.staged = [load for load, digit in crossing if digit == self.digit][: self._MOST_TILES]
 
     def candidates(self) -> Iterator[Configuration]:
-        for threads in (256, 128) if self.staged and not self.target.is_cpu else ():
+        for threads in (128, 256) if self.staged and not self.target.is_cpu else ():
             yield {"tile": 32, "threads": min(threads, self.target.max_work_group)}
 
     def write(self, writer: Writer, configuration: Configuration) -> KernelCode:

@@ -45,6 +45,11 @@ class Operand:
         return 0 < abs(first_step(offset, "side")) < abs(first_step(offset, "depth"))
 
     @property
+    def is_transposed(self) -> bool:
+        """Whether tensor cores can take it along the side as it is, which only 16-bit types allow."""
+        return self.runs_along_side and self.dtype.is_half
+
+    @property
     def has_windows(self) -> bool:
         """Whether it repeats its source's elements, as a convolution's input does."""
         sizes = [load.tensor.size for load in loads(self.body)]

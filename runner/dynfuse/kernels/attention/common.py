@@ -12,7 +12,7 @@ from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.types import literal, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family
-from dynfuse.kernels.lanes import placed, round_up, symbol
+from dynfuse.kernels.lanes import Strips, placed, round_up, symbol
 from dynfuse.kernels.operands import Operand
 from dynfuse.target import Target
 
@@ -31,10 +31,17 @@ class AttentionFamily(Family):
         )
         self.head = variable("batch", self.heads)
 
-    def write_score(self, writer: Writer, query: Index, key_tile: int, width: int = 1) -> None:
-        """The hook `masked_score(batch, query, key, product)`: the scale, then any mask."""
+    def write_score(
+        self, writer: Writer, query: Index, key_tile: int, width: int = 1, key_width: int = 1
+    ) -> None:
+        """The hook `masked_score(batch, query, key, product)`: the scale, then any mask.
+
+        Its `width` lanes are queries, or else `key_width` keys, which `key` then counts in.
+        """
         product = symbol("product", RAW_SCORE, width > 1)
-        key = least(variable("key", round_up(self.node.keys, key_tile)), self.node.keys - 1)
+        key = Strips(self.node.keys, key_width).lanes(
+            variable("key", round_up(self.node.keys, key_tile) // key_width)
+        )
         values = {"i0": self.head, "i1": least(query, self.queries - 1), "r0": key}
         block = Block(writer, width)
         block.add(

@@ -56,8 +56,10 @@ class TensorCoreAttention(AttentionFamily):
             tile.write_hook(writer, self.head, steps, copying)
         # Without a mask, a positive scale can wait until the exponential, which has a factor anyway.
         is_plain = self.node.score is RAW_SCORE and 0 < self.node.scale < 1
+        mask_width = math.gcd(self.node.keys, 2)
         if not is_plain:
-            self.write_score(writer, variable("query", round_up(self.queries, query.sides)), key.sides)
+            row = variable("query", round_up(self.queries, query.sides))
+            self.write_score(writer, row, key.sides, mask_width, mask_width)
         self.write_power_of_two(writer)
         narrow = half_helper(writer, "narrow", self.node.operand_dtype, 8)
         width = math.gcd(self.value_depth, 8)
@@ -88,6 +90,7 @@ class TensorCoreAttention(AttentionFamily):
             resident=self._resident(configuration),
             width=width,
             is_plain=is_plain,
+            mask_width=mask_width,
             is_hopper=is_hopper,
             has_edges=self.node.causal_offset is not None or self.node.keys % key.sides != 0,
         )

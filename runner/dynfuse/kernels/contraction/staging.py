@@ -27,6 +27,8 @@ def is_awkward(operand: Operand) -> bool:
     itemsize, load = operand.dtype.itemsize, plain_load(operand.body)
     if extent * itemsize < _LONG_ROW_BYTES or operand.has_windows:
         return False
+    if operand.runs_along_side and not operand.is_transposed:
+        return True
     return (
         load is None
         or substitute(load.offset, {along: as_index(0)}).alignment * itemsize % _SECTOR_BYTES != 0
@@ -39,7 +41,7 @@ def write_staging(writer: Writer, operands: Sequence[Operand], threads: int) -> 
     width, line = CHUNK_BYTES // dtype.itemsize, LINE_BYTES // dtype.itemsize
     padded = [
         replace(each, sides=round_up(each.sides, line))
-        if each.runs_along_side
+        if each.is_transposed
         else replace(each, depth=round_up(each.depth, line))
         for each in operands
     ]
@@ -47,7 +49,7 @@ def write_staging(writer: Writer, operands: Sequence[Operand], threads: int) -> 
     block, item, staged = Block(writer, width), variable("item", items), []
     for source, operand in zip(operands, padded, strict=True):
         extents = {"batch": operand.batches, "side": operand.sides, "depth": operand.depth}
-        order = ("batch", "depth", "side") if source.runs_along_side else ("batch", "side", "depth")
+        order = ("batch", "depth", "side") if source.is_transposed else ("batch", "side", "depth")
         tensor = writer.scratch(tuple(extents[name] for name in order), dtype)
         chunks = Strips(tensor.size, width)
         at = dict(zip(order, unflatten(chunks.lanes(item), tensor.shape), strict=True))

@@ -29,16 +29,15 @@ class TensorCoreContraction(Family):
         assert isinstance(group.anchor, Contraction)
         self.node = group.anchor
         self.left, self.right = contraction_operands(self.node)
+        # Vectors of fewer than 4 results would be scattered, so those go one to a lane, side by side.
+        width = math.gcd(self.node.output.shape[2], 8)
+        self.store_width = width if width >= 4 else 1
 
     def candidates(self) -> Iterator[Configuration]:
         if not any(self._worth_staging()):
             return (asdict(tiling) for tiling in ranked_tilings(self._problem(False), self.target))
         staged, direct = (ranked_tilings(self._problem(stages), self.target) for stages in (True, False))
-        direct += [replace(each, cached=1) for each in direct[:2]]
-        return iter(
-            [asdict(replace(each, staged=1)) for each in staged[:8]]
-            + [asdict(each) for each in direct[:2] + direct[-2:]]
-        )
+        return map(asdict, [*(replace(each, staged=1) for each in staged[:8]), *direct[:4]])
 
     def _worth_staging(self) -> list[bool]:
         """For each operand. A constant is packed instead."""
@@ -63,6 +62,7 @@ class TensorCoreContraction(Family):
             ),
             epilogue_instructions=instruction_count(*values),
             has_side_input=any(2 * load.tensor.size >= self.group.rows for load in loads(*values)),
+            turns_results=self.store_width == 1,
             has_windows=self.left.has_windows,
             has_close_repeats=self.left.has_windows and any(tensor.shape[-1:] < (32,) for tensor in sources),
             is_asynchronous=stages or all(map(self._is_asynchronous, (self.left, self.right))),
@@ -89,7 +89,7 @@ class TensorCoreContraction(Family):
         asynchronous = [
             tile.write_hook(writer, batch, steps * tiling.splits, copying) for tile in (left, right)
         ]
-        width = math.gcd(columns, 8)
+        width = self.store_width
         write_epilogue(writer, self.group, width, tiling.rows, tiling.columns)
 
         row_tiles, column_tiles = ceil_div(rows, tiling.rows), ceil_div(columns, tiling.columns)
@@ -139,10 +139,8 @@ class TensorCoreContraction(Family):
 
     def _is_asynchronous(self, operand: Operand) -> bool:
         """Whether its tiles are plain copies, whatever their size."""
-        tiles = [Tile("", operand, 64, 32), Tile("", operand, 64, 32, transposed=True)]
-        return operand.can_be_packed(self.constants) or any(
-            tile.is_asynchronous for tile in tiles[: 1 + operand.dtype.is_half]
-        )
+        tile = Tile("", operand, 64, 32, operand.is_transposed)
+        return operand.can_be_packed(self.constants) or tile.is_asynchronous
 
     def _tile(self, writer: Writer, name: str, operand: Operand, sides: int, depth: int) -> Tile:
         straight = Tile(name, operand, sides, depth, is_left=name == "left", interleaved=name == "right")
@@ -151,7 +149,6 @@ class TensorCoreContraction(Family):
             return replace(
                 straight, operand=operand.packed_along_depth(writer, row_bytes // operand.dtype.itemsize)
             )
-        # Tensor cores transpose only 16-bit types, in panels of 64.
-        if operand.runs_along_side and operand.dtype.is_half and sides % 64 == 0:
+        if operand.is_transposed and sides % 64 == 0:
             return replace(straight, transposed=True, interleaved=False)
         return straight

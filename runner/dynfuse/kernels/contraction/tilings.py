@@ -55,6 +55,7 @@ _CANDIDATES = 12
 _REGISTERS = 65536
 #: Of each work-group's local memory, for the driver and for barriers.
 _RESERVED_BYTES = 2048
+_TURNING_BYTES = 8 * 32 * 4
 WARPGROUP = 128
 
 
@@ -69,6 +70,8 @@ class Problem:
     #: For each result: what the epilogue computes, and whether it reads a whole tensor, such as a residual.
     epilogue_instructions: int
     has_side_input: bool
+    #: The epilogue passes its results through local memory.
+    turns_results: bool
     #: The left operand's elements repeat, as a convolution's windows do.
     has_windows: bool
     #: They repeat within one tile, as they do when there are few channels.
@@ -146,8 +149,11 @@ def _depth_chunks(problem: Problem, target: Target) -> int:
     return 2 if chunks <= 2 else 4 if is_padded or target.name is TargetName.MMA else 8
 
 
-def _stages_that_fit(rows: int, columns: int, chunks: int, resident: int, target: Target) -> int:
-    return (target.local_memory // resident - _RESERVED_BYTES) // ((rows + columns) * chunks * CHUNK_BYTES)
+def _stages_that_fit(problem: Problem, sides: int, warps: int, resident: int, target: Target) -> int:
+    reserved = _RESERVED_BYTES + problem.turns_results * warps * _TURNING_BYTES
+    return (target.local_memory // resident - reserved) // (
+        sides * _depth_chunks(problem, target) * CHUNK_BYTES
+    )
 
 
 def _plain_tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
@@ -162,7 +168,9 @@ def _plain_tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         registers = rows * columns + 32 * row_warps * column_warps * (56 if is_hopper else 100)
         for resident in range(min(_REGISTERS // registers, jobs, 6), 0, -1):
             stages = min(
-                _stages_that_fit(rows, columns, chunks, resident, target), steps, 8 if jobs == 1 else 4
+                _stages_that_fit(problem, rows + columns, row_warps * column_warps, resident, target),
+                steps,
+                8 if jobs == 1 else 4,
             )
             if stages >= min(3, steps):
                 # A job of one short step is over too soon to hide the start of a new work-group.
@@ -176,7 +184,7 @@ def _team_tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
     chunks, cached = _depth_chunks(problem, target), problem.has_close_repeats
     for rows, columns, warps, teams in _TEAM_SHAPES if target.name is TargetName.WGMMA else ():
         # What the ring leaves of local memory is the L1 cache.
-        stages = min(_stages_that_fit(rows, columns, chunks, 1, target), 4 if cached else 8)
+        stages = min(_stages_that_fit(problem, rows + columns, warps * teams, 1, target), 4 if cached else 8)
         has_turns = problem.jobs_per_unit(rows, columns, 1, target) >= teams or rows == 64
         if problem.is_asynchronous and stages >= 3 and has_turns:
             yield Tiling(rows, columns, warps, 1, chunks, stages, 1, 1, 1, 1, int(cached), teams)

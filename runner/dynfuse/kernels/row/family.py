@@ -57,7 +57,12 @@ class RowFamily(Family):
             return
         most = self._most_work_items()
         if self.across_rows:
-            for slots, threads in ((32, 256), (16, 256), (8, 256), (32, 128), (64, 256), (32, 512)):
+            shapes = [(16, 256), (32, 256), (8, 256), (32, 128), (64, 256), (32, 512)]
+            if len(self.group.reductions) > 1:
+                # Several passes read memory once only if the work-items are enough to keep the row.
+                needed = self.column_count * self.width / _MOST_KEPT
+                shapes.sort(key=lambda shape: shape[1] // shape[0] < needed)
+            for slots, threads in shapes:
                 slots = min(slots, power_of_two_above(self.row_count), most)
                 parts = min(min(threads, most) // slots, power_of_two_above(ceil_div(self.column_count, 4)))
                 yield self._configuration(parts, max(slots, min(128, most) // parts))
@@ -65,7 +70,7 @@ class RowFamily(Family):
         # Few rows need more work-items each, to occupy the device.
         wanted = power_of_two_above(ceil_div(self.target.compute_units * 256, self.row_count))
         wanted = min(wanted, power_of_two_above(self.column_count), 256)
-        for per_item in (5, 2, 8, 1):
+        for per_item in (5, 2, 8, 1) if self.width > 1 else (8, 16, 4):
             parts = min(max(power_of_two_above(ceil_div(self.column_count, per_item)), wanted), most)
             for threads in (128, 256, 64):
                 yield self._configuration(parts, max(1, min(threads, most) // parts))

@@ -93,7 +93,12 @@ KERNEL run(TENSORS) {
     }
 {% endif %}
 
-{% if not is_plain %}
+{% if not is_plain and mask_width == 2 %}
+    EACH_ROW EACH_IN_ROW(e, SCORES) if (e % 2 == 0) {
+      const float2 pair = masked_score(ARGUMENTS, batch, QUERY, KEY(e) >> 1, (float2)(scores[i][e], scores[i][e + 1]));
+      scores[i][e] = pair.x, scores[i][e + 1] = pair.y;
+    }
+{% elif not is_plain %}
     EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = masked_score(ARGUMENTS, batch, QUERY, KEY(e), scores[i][e]);
 {% endif %}
 {% if has_edges %}

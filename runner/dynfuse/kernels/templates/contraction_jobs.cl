@@ -69,7 +69,7 @@ INLINE void finish_products(float sums[ROW_BLOCKS][SUMS]) {
 
 {% endif %}
 // A warp has summed 16 rows in each of its row blocks.
-INLINE void store_tile(TENSORS, float sums[ROW_BLOCKS][SUMS], Job job{{ ", local uint *exchange" if target.emulated }}) {
+INLINE void store_tile(TENSORS, float sums[ROW_BLOCKS][SUMS], Job job{{ ", local float8 *turned" if width == 1 }}{{ ", local uint *exchange" if target.emulated }}) {
   const uint thread = work_item(), lane = thread % 32, warp = thread / 32;
   const index_t batch = job.batch, top = job.row_tile * TILE_ROWS + warp % ROW_WARPS * 16 + lane / 4;
   const index_t first = job.column_tile * TILE_COLUMNS + warp / ROW_WARPS % COLUMN_WARPS * COLUMN_BLOCKS * 8;
@@ -77,7 +77,7 @@ INLINE void store_tile(TENSORS, float sums[ROW_BLOCKS][SUMS], Job job{{ ", local
     UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
       UNROLL for (int lower = 0; lower < 2; lower++) {
         const index_t row = top + i * ROW_WARPS * 16 + lower * 8;
-        {{ tiles.store_columns("sums[i] + 4 * block", "lower", "row", "first + block * 8", right.interleaved, width) | trim | indent(8) }}
+        {{ tiles.store_columns("sums[i] + 4 * block", "lower", "row", "first + block * 8", right.interleaved, width, turns=width == 1) | trim | indent(8) }}
       }
 }
 

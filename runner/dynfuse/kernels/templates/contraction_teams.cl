@@ -6,6 +6,9 @@
 // Two teams take jobs in turn, so one's epilogue overlaps the other's products.
 KERNEL run(TENSORS) {
   local uint4 shared[STAGES * STAGE_BYTES / 16] __attribute__((aligned(1024)));
+{% if width == 1 %}
+  local float8 turned[TEAMS * TEAM_THREADS];
+{% endif %}
   local ulong filled[STAGES], emptied[STAGES];
   RESIDENT(1);
   if (get_local_id(0) < STAGES) {
@@ -64,7 +67,7 @@ KERNEL run(TENSORS) {
 {% endif %}
       finish_products(sums);
       if (is_first_lane) arrive(emptied + previous);
-      store_tile(ARGUMENTS, sums, locate(number));
+      store_tile(ARGUMENTS, sums, locate(number){{ ", turned" if width == 1 }});
     }
   }
 }

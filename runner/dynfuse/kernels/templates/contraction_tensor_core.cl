@@ -11,6 +11,9 @@ INLINE void start_copies(TENSORS, local uint4 *shared, Job job) {
 // Every warp both copies and multiplies, AHEAD steps apart in a ring of stages.
 KERNEL run(TENSORS) {
   local uint4 shared[STAGES * STAGE_BYTES / 16] __attribute__((aligned(1024)));
+{% if width == 1 %}
+  local float8 turned[THREADS];
+{% endif %}
 {% if SPLITS > 1 %}
   local int arrivals;
 {% endif %}
@@ -84,7 +87,7 @@ KERNEL run(TENSORS) {
           own[0] += share.s0, own[1] += share.s1, own[2] += share.s2, own[3] += share.s3;
         }
 {% endif %}
-    store_tile(ARGUMENTS, sums, job{{ ", exchange" if target.emulated }});
+    store_tile(ARGUMENTS, sums, job{{ ", turned" if width == 1 }}{{ ", exchange" if target.emulated }});
   }
 }
 {% endblock %}

@@ -23,10 +23,12 @@ INLINE float shuffle_xor(float value, int distance) {
 {% macro work_item() %}
 {% if target.emulated %}
 #define RESIDENT(groups)
+#define AWAIT_WARP barrier(CLK_LOCAL_MEM_FENCE)
 #define work_item() ((uint)get_local_id(0))
 {% else %}
 // Limits the registers, so that this many work-groups fit a compute unit.
 #define RESIDENT(groups) asm volatile("{{ RESIDENT_MARK }}" #groups)
+#define AWAIT_WARP asm volatile("bar.warp.sync -1;" ::: "memory")
 // The local id, hidden from the compiler, which would keep all that follows from it in registers for good.
 INLINE uint work_item(void) {
   uint id;

@@ -37,7 +37,7 @@ INLINE ulong {{ name }}_descriptor(local uint4 *shared, uint from, uint side, ui
 {% endmacro %}
 
 {# Store 32 columns of one row of `sums`, from `column` on. `lower` picks row r + 8 rather than r. #}
-{% macro store_columns(sums, lower, row, column, is_interleaved, width, finish="") %}
+{% macro store_columns(sums, lower, row, column, is_interleaved, width, finish="", turns=false) %}
 float2 pairs[4];
 UNROLL for (int j = 0; j < 4; j++) pairs[j] = (float2)(({{ sums }})[4 * j + 2 * {{ lower }}], ({{ sums }})[4 * j + 2 * {{ lower }} + 1]);
 {% if not is_interleaved %}
@@ -53,8 +53,17 @@ UNROLL for (int distance = 1; distance <= 2; distance *= 2)
   }
 {% endif %}
 const float8 result = {{ finish }}(float8)(pairs[0], pairs[1], pairs[2], pairs[3]);
+{% if turns %}
+// Rows of odd length allow no vectors. Through local memory, a warp's lanes still get adjacent columns.
+AWAIT_WARP;
+turned[thread] = result;
+AWAIT_WARP;
+UNROLL for (int each = 0; each < 8; each++)
+  store_result(ARGUMENTS, batch, {{ row }} - lane / 4 + each, {{ column }} + lane, ((local float *)turned)[(warp * 8 + each) * 32 + lane]);
+{% else %}
 {{ store_vector("result", 8, width, row, column ~ " + lane % 4 * 8") }}
-{%- endmacro %}
+{% endif %}
+{% endmacro %}
 
 {# Pass `count` adjacent results to the epilogue, which takes `width` at a time. #}
 {% macro store_vector(result, count, width, row, column) %}

@@ -69,7 +69,9 @@ def _fill(tensor: Tensor, seed: int, distribution: str, draw: _Draw, per_draw: i
             flat[start : start + _CHUNK] = draw(stream, min(_CHUNK, flat.size - start))
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(fill_chunk, range(0, flat.size, _CHUNK)))
+        others = pool.map(fill_chunk, range(_CHUNK, flat.size, _CHUNK))
+        fill_chunk(0)
+        list(others)
     return flat.reshape(tensor.shape)
 
 
