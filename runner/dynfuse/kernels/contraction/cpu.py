@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 
 from dynfuse.fusion.groups import Group
-from dynfuse.ir.expr import Tensor
+from dynfuse.ir.expr import Tensor, loads
 from dynfuse.ir.index import variable
 from dynfuse.ir.nodes import Contraction
 from dynfuse.kernels.code import Configuration, KernelCode, Launch
 from dynfuse.kernels.contraction.tiled import write_multiply_add
-from dynfuse.kernels.emit.types import value_type
+from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family
 from dynfuse.kernels.lanes import ceil_div, round_up
@@ -62,6 +62,7 @@ class CpuContraction(Family):
         along_depth = lanes_of("vector", steps * deep // _WIDTH, _WIDTH)
         value = left.at(batch, variable("row", round_up(rows, _BLOCK_ROWS)), along_depth)
         write_fetch(writer, "fetch_left", ["batch", "row", "vector"], value, _WIDTH)
+        gathers_left = any(load.offset.stride(LANE) not in (0, 1) for load in loads(value))
         along_side = lanes_of("vector", round_up(columns, panel) // _WIDTH, _WIDTH)
         value = right.at(batch, along_side, variable("depth", steps * deep))
         write_fetch(writer, "fetch_right", ["batch", "vector", "depth"], value, _WIDTH)
@@ -84,7 +85,7 @@ class CpuContraction(Family):
             "STEPS": steps,
         }
         launch = Launch("run", batches * row_tiles * column_tiles, 1)
-        values = {"type": value_type(self.node.output.dtype), "width": width}
+        values = {"type": value_type(self.node.output.dtype), "width": width, "gathers_left": gathers_left}
         return writer.finish(
             "contraction_cpu.cl", f"contraction cpu {tall}x{wide}x{deep}", [launch], defines, **values
         )

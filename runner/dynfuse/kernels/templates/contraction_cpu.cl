@@ -11,8 +11,14 @@ KERNEL run(TENSORS) {
   {{ type }}16 left[TILE_ROWS][TILE_DEPTH / 16], panel[TILE_DEPTH][BLOCK_VECTORS], totals[TILE_ROWS][TILE_COLUMNS / 16];
 
   for (int step = 0; step < STEPS; step++) {
+{% if gathers_left %}
+    // A gathered vector's offsets cost more to work out than a row's, so they are in the outer loop.
+    for (int vector = 0; vector < TILE_DEPTH / 16; vector++)
+      for (int row = 0; row < padded_rows; row++)
+{% else %}
     for (int row = 0; row < padded_rows; row++)
       for (int vector = 0; vector < TILE_DEPTH / 16; vector++)
+{% endif %}
         left[row][vector] = fetch_left(ARGUMENTS, batch, top + row, step * (TILE_DEPTH / 16) + vector);
 
     for (int column = 0; column < columns; column += PANEL) {
