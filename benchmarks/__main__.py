@@ -20,6 +20,8 @@ RESULTS = ROOT / "benchmarks" / "results.json"
 PEERS = ROOT / "benchmarks" / "peers.json"
 TUNING = SPECS / "tuning.json"
 PAGE = ROOT / "docs" / "performance.md"
+#: What can be named beside the rows.
+_EXTRAS = ("startup", "imported")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -37,7 +39,9 @@ class PeerSource(StrEnum):
 
 @app.command()
 def run(
-    names: Annotated[list[str] | None, typer.Argument(help="Rows, or: main, variants, cpu, startup.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Rows, or: main, variants, cpu, startup, imported.")
+    ] = None,
     configurations: Annotated[Configurations, typer.Option(help="Which to time.")] = Configurations.BOTH,
     tune: Annotated[
         bool, typer.Option("--tune", help="Search first, and save the tuning in the folder.")
@@ -61,8 +65,8 @@ def run(
     from benchmarks.session import Session, Settings  # Only this command needs PyTorch.
 
     names, skip = names or ["main"], skip or []
-    skipped = select([name for name in skip if name != "startup"])
-    rows = [row for row in select([name for name in names if name != "startup"]) if row not in skipped]
+    skipped = select([name for name in skip if name not in _EXTRAS])
+    rows = [row for row in select([name for name in names if name not in _EXTRAS]) if row not in skipped]
     if tune and configurations is Configurations.DEFAULT:
         raise typer.BadParameter("--tune needs the tuned configurations")
     labels = ("default", "tuned") if configurations is Configurations.BOTH else (configurations.value,)
@@ -75,11 +79,15 @@ def run(
         session = Session(Settings(out, labels, tune, tuning, recorded, device, target, params), log)
         if "startup" in names and "startup" not in skip:
             session.run_startup()
+        if "imported" in names and "imported" not in skip:
+            session.run_imported()
         left = session.run(rows) if rows else []
     if left:
         print("The device no longer works in this process; carrying on in a new one.", flush=True)
         done = [f"--skip={row.name}" for row in rows if row not in left]
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], *done, "--skip=startup"])
+        os.execv(
+            sys.executable, [sys.executable, *sys.orig_argv[1:], *done, *(f"--skip={x}" for x in _EXTRAS)]
+        )
     for group in GROUPS:
         for label in labels if target is None and not params else ():
             if mean := session.results.mean_ratio(group, label):

@@ -103,7 +103,7 @@ def bert(t: Tensors, params: Params) -> Tensor:
         return functional.linear(x, t[f"{at}/w"], t[f"{at}/b"])
 
     def norm(x: Tensor, at: str) -> Tensor:
-        return functional.layer_norm(x, x.shape[-1:], t[f"{at}/scale"], t[f"{at}/bias"], eps=1e-12)
+        return functional.layer_norm(x, [int(x.shape[-1])], t[f"{at}/scale"], t[f"{at}/bias"], eps=1e-12)
 
     x = t["embeddings"]
     for index in range(params["layers"]):

@@ -17,7 +17,7 @@ import torch
 from benchmarks.measure import Entry, Measurement
 from benchmarks.peers import configure_torch
 from benchmarks.results import Machine, Peers, RecordedPeers, Results, Run
-from benchmarks.rows import Row
+from benchmarks.rows import ROWS, Row
 from benchmarks.startup import measure_startup
 from dynfuse.errors import DeviceError
 from dynfuse.runtime import Device, open_device
@@ -83,6 +83,20 @@ class Session:
             self.results.write(self._results_path)
             peer = f"; torch.compile {startup.torch_compile_s} s" if with_peer else ""
             print(f"ResNet-50's first result: {startup.cold_s} s cold, {startup.warm_s} s warm{peer}")
+
+    def run_imported(self) -> None:
+        from benchmarks import imported  # Only these rows need the onnx extra.
+
+        settings = self._settings
+
+        def compare(name: str) -> None:
+            entry = Entry.plan(ROWS[name], settings.device, settings.target, settings.params)
+            for line in imported.compare(entry, settings.tune, self._log):
+                print(line, flush=True)
+                print(f"\n{line}", file=self._log, flush=True)
+
+        for name in imported.NETWORKS:
+            self._attempt(f"{name}, imported", partial(compare, name))
 
     def _plan_and_build(self, rows: Sequence[Row]) -> list[Entry]:
         settings, start = self._settings, time.perf_counter()
