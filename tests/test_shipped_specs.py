@@ -15,7 +15,8 @@ RESNET = SPECS / "examples" / "resnet18.yaml"
 JOBS = [
     job
     for path in find_specs([SPECS / "examples", SPECS / "regression"])
-    if path != RESNET
+    # These two download their networks. tests/onnx/test_networks.py runs the second.
+    if path.stem not in ("resnet18", "minilm")
     for job in jobs_of(path, Overrides())
 ]
 

@@ -1,7 +1,6 @@
 description: >
   Sentence embeddings from all-MiniLM-L6-v2 (Sentence Transformers, Apache 2.0; ONNX export by Xenova), with
   the masking, pooling and normalisation written here. It needs the hub and onnx extras. minilm.py feeds it text.
-tags: [download]
 include: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 
 tensors:
