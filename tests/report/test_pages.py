@@ -107,3 +107,22 @@ def test_names_stay_text_in_the_terminal_csv_and_paths(cli, awkward):
         cells = [(row["name"], row["label"]) for row in csv.DictReader(file)]
     assert cells == [(f"'{AWKWARD}", "-1"), (f"'{AWKWARD}", "'-x")]
     assert {len(path.parts) for path in Path().rglob("report.json")} == {4}
+
+
+def test_of_a_long_plan_a_part_is_drawn_and_the_rest_can_be_reached(cli, browser):
+    write(
+        "s.yaml",
+        """
+        tensors: {x: {shape: [4], data: {fill: 1}}, y: {}}
+        blocks: {step: {inputs: [h], operators: [y = h + x], output: y}}
+        operators: ["y = step(-x, repeat=130)"]
+        """,
+    )
+    cli("run s.yaml --no-fuse --out o")
+    visit(browser, Path("o/report.html"))
+    assert (len(texts(browser, "#graph .group")), texts(browser, "#graph p")[0][:23]) == (
+        120,
+        "Kernels 1 to 120 of 131",
+    )
+    browser.execute_script("showInGraph(running.at(-1))")
+    assert texts(browser, "#graph .selected > text")[0].startswith("y · ")

@@ -3,9 +3,11 @@
 const CHARACTER = 7.3;
 const LINE = 22;
 // Beyond these a layout takes too long and shows too little, so only a part is drawn.
-const MOST_KERNELS = 300;
+const MOST_KERNELS = 120;
 const MOST_OPERATORS = 60;
 const MOST_READS = 24;
+// A tensor with more readers, such as a mask, is drawn beside each: its long edges would hide the rest.
+const MOST_READERS = 4;
 
 const operators = new Map(report.operators.map((each) => [each.name, each]));
 const buffers = new Map(report.buffers.map((each) => [each.name, each]));
@@ -72,11 +74,14 @@ function layOutOperators(kernel) {
 
 function layOut(kernels) {
   const graph = newGraph({ nodesep: 24, ranksep: 22, marginx: 16, marginy: 16 });
-  const tensorNode = (name) => {
+  const readers = new Map();
+  for (const name of kernels.flatMap((kernel) => kernel.reads)) readers.set(name, (readers.get(name) ?? 0) + 1);
+  const tensorNode = (name, reader = "") => {
+    const id = JSON.stringify([name, readers.get(name) > MOST_READERS ? reader : ""]);
     const buffer = buffers.get(name);
     const label = `${shortened(name, 28)} ${typeOf(buffer)}`;
-    graph.setNode(`tensor ${name}`, { item: buffer, label, width: widthOf(label), height: LINE });
-    return `tensor ${name}`;
+    graph.setNode(id, { item: buffer, label, width: widthOf(label), height: LINE });
+    return id;
   };
   for (const kernel of kernels) {
     const id = `kernel ${kernel.name}`;
@@ -85,7 +90,7 @@ function layOut(kernels) {
     const width = Math.max(widthOf(label), inside.graph().width + 20);
     graph.setNode(id, { item: kernel, label, inside, width, height: inside.graph().height + LINE + 12 });
     const reads = kernel.reads.filter((name) => showPrepare.checked || !isFixed(buffers.get(name)));
-    for (const name of reads.slice(0, MOST_READS)) graph.setEdge(tensorNode(name), id);
+    for (const name of reads.slice(0, MOST_READS)) graph.setEdge(tensorNode(name, id), id);
     for (const name of kernel.writes) graph.setEdge(id, tensorNode(name));
   }
   dagre.layout(graph);
