@@ -13,6 +13,8 @@ __all__ = ["Binding", "DeviceError", "DynfuseError", "Pipeline", "SpecError", "c
 
 def __getattr__(name: str) -> object:
     # pytest imports this package at every start, so NumPy and OpenCL wait until they are needed.
+    if name == "onnx":
+        return import_module("dynfuse.onnx")
     if name not in __all__:
         raise AttributeError(f"module 'dynfuse' has no attribute '{name}'")
     return getattr(import_module("dynfuse.pipeline.api"), name)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -34,3 +37,7 @@ def test_what_is_unsupported_is_refused_before_any_run():
 def test_devices():
     assert Backend.supports_device("CPU")
     assert not Backend.supports_device("no such device")
+
+
+def test_it_is_reached_from_the_package_alone():
+    subprocess.run([sys.executable, "-c", "import dynfuse; dynfuse.onnx.Backend"], check=True)
