@@ -70,6 +70,3 @@ def wide_sum(count):
         return sketch.op("add", x, np.full(19, turn, np.float32))
 
     return _repeated(count - 1, np.ones(19, np.float32), step)
-
-
-LARGE_GRAPHS = [chain, views, shuffles, lookups, stencils, layers, siblings, wide_sum]

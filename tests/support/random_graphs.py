@@ -64,7 +64,7 @@ class RandomGraph:
 
     def any_shape(self):
         while True:
-            shape = [self.any_size() for _ in range(self.pick([0, 1, 1, *[2, 2, 3, 3, 4, 4, 4] * 2, 5]))]
+            shape = [self.any_size() for _ in range(self.pick([0, 1, 1, *[2, 2, 3, 3, 4, 4, 4] * 2, 5, 5]))]
             if shape and self.chance(0.3):
                 shape[self.random.randrange(len(shape))] = self.pick(_LONG_SIZES)
             if math.prod(shape) <= _MOST_ELEMENTS:

@@ -89,9 +89,12 @@ def cast(draw, x):
     draw.op("cast", x, to=to.value, **({"overflow": "wrap"} if wraps else {}))
 
 
-@move(2)
+@move(3)
 def choose(draw, x):
     condition = draw.op(draw.pick(["lt", "ge", "eq"]), x, partner(draw, x, draw.dtype(x)))
+    if draw.chance(0.5):
+        name = draw.pick(["logical_and", "logical_or", "logical_xor", "logical_not"])
+        condition = draw.op(name, condition, *[partner(draw, x, DType.BOOL)][: name != "logical_not"])
     draw.op("where", condition, x, partner(draw, x, draw.dtype(x)))
 
 
@@ -303,9 +306,75 @@ def attend(draw, x):
         draw.op("matmul", draw.op("softmax", scores), v)
 
 
-@move(3)
+@move(7)
+def slide_in_other_ranks(draw, x):
+    rank, dtype = len(draw.shape(x)) - 2, draw.dtype(x)
+    need(1 <= rank <= 3)
+    kind, kernel = draw.pick(["conv", "conv_transpose", "max_pool", "avg_pool"]), draw.pick([1, 2, 3])
+    attributes = {"stride": draw.pick([1, 2]), "padding": draw.pick([0, kernel // 2])}
+    if kind.endswith("pool"):
+        draw.op(f"{kind}{rank}d", x, kernel=kernel, **attributes)
+        return
+    ends = (draw.any_size(), draw.shape(x)[-1])[:: 1 if kind == "conv" else -1]
+    weights = draw.fresh((ends[0], *[kernel] * rank, ends[1]), dtype)
+    # Whether an infinity meets the zeros between a transposed convolution's inputs is left open.
+    need(kind == "conv" or all(np.isfinite(draw.values[name].array).all() for name in (x, weights)))
+    draw.op(f"{kind}{rank}d", x, weights, **attributes)
+
+
+@move(4)
+def rearrange(draw, x):
+    axis = any_axis(draw, x)
+    variants = {
+        "tile": {"repeats": [draw.pick([1, 1, 2, 3]) for _ in draw.shape(x)]},
+        "trilu": {"k": draw.pick([0, 1, -2]), "upper": draw.chance(0.5)},
+        "depth_to_space": {"block": 2, "layout": draw.pick(["nhwc", "nchw"])},
+        "space_to_depth": {"block": 2, "layout": draw.pick(["nhwc", "nchw"])},
+        "cumsum": {"axis": axis, "reverse": draw.chance(0.3), "exclusive": draw.chance(0.3)},
+        "top_k": {"k": draw.pick([1, 2, 5]), "axis": axis, "largest": draw.chance(0.5), "results": 2},
+    }
+    name = draw.pick(variants)
+    draw.op(name, x, **variants[name])
+
+
+@move(1)
+def pick_elements(draw, x):
+    axis, shape = any_axis(draw, x), draw.shape(x)
+    need(all(shape))
+    if draw.chance(0.5):
+        indices = draw.fresh((draw.any_size(), 1), DType.I64, low=0, high=shape[0])
+        draw.op("gather_nd", x, indices)
+    else:
+        indices = draw.fresh(with_size(shape, axis, draw.any_size()), DType.I32, low=0, high=shape[axis])
+        draw.op("gather_elements", x, indices, axis=axis)
+
+
+@move(2)
+def einsum(draw, x):
+    sizes = dict(zip("abcdefgh", draw.shape(x), strict=False))
+    own = "".join(sizes)
+    sizes["z"] = draw.any_size()
+    other, result = (
+        "".join(draw.random.sample(list(sizes), draw.random.randint(1, len(sizes)))) for _ in "12"
+    )
+    # A sum that is taken before the product meets infinities differently.
+    operands = [x, draw.operand([sizes[letter] for letter in other], draw.dtype(x))]
+    need(all(np.isfinite(draw.values[name].array).all() for name in operands))
+    draw.op("einsum", *operands, equation=f"{own},{other}->{result}")
+
+
+@move(6)
 def any_operator(draw, x):
     """Reaches operators that no other move knows, if they take one tensor and need at most an axis."""
-    operator = draw.pick(each for each in OPERATORS.values() if not issubclass(each, Elementwise))
-    need(operator.name not in ("prod", "arange"))
-    draw.op(operator.name, x, **({"axis": any_axis(draw, x)} if "axis" in operator.model_fields else {}))
+    operator = draw.pick(
+        each
+        for each in OPERATORS.values()
+        if not issubclass(each, Elementwise)
+        and each.operand_names(1)
+        and {key for key, field in each.model_fields.items() if field.is_required()} <= {"axis", "groups"}
+    )
+    need(not ("prod" in operator.name and draw.dtype(x).is_float))
+    attributes = {"axis": any_axis(draw, x), "groups": draw.pick([1, 2])}
+    draw.op(
+        operator.name, x, **{key: value for key, value in attributes.items() if key in operator.model_fields}
+    )

@@ -17,16 +17,23 @@ def names(text):
     return frozenset(text.split())
 
 
-_VIEWS = names("reshape transpose broadcast concat split slice pad gather identity where cast")
-_CORRECTLY_ROUNDED = names("add sub mul div sqrt neg abs minimum maximum relu clamp max min max_pool2d")
-_STEPS = names("floor ceil round sign")
-_SUMS = names("sum matmul linear conv2d")
+_VIEWS = names(
+    "reshape transpose broadcast concat split slice pad gather identity where cast "
+    "tile trilu depth_to_space space_to_depth gather_elements gather_nd"
+)
+_CORRECTLY_ROUNDED = names(
+    "add sub mul div sqrt neg abs minimum maximum relu clamp max min max_pool1d max_pool2d max_pool3d"
+)
+_STEPS = names("floor ceil round sign top_k")
+_SUMS = names(
+    "sum cumsum matmul linear einsum conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+)
 #: These round or approximate at the precision of a storage type inside.
 _COARSE = names("attention batch_norm gelu")
 #: Only these may read a tensor that is not exact.
 _CONTINUOUS = (_VIEWS | _CORRECTLY_ROUNDED | _SUMS | _COARSE) | names(
     "exp log rsqrt reciprocal sin cos tanh erf leaky_relu sigmoid silu softplus hard_swish "
-    "mean prod softmax layer_norm rms_norm avg_pool2d resize"
+    "mean prod softmax layer_norm rms_norm group_norm avg_pool1d avg_pool2d avg_pool3d resize"
 )
 
 _SHADOWS = 8

@@ -56,7 +56,8 @@ def check_types(plan: Plan, info: DeviceInfo) -> None:
 
 
 def check_work_groups(kernel: Kernel, program: Program, info: DeviceInfo) -> None:
-    for launch in kernel.launches:
+    # NVIDIA's compiler fits registers to the required size, and its driver's answer can be too low.
+    for launch in () if info.compute_capability else kernel.launches:
         with reporting(f"describe kernel '{kernel.name}'"):
             limit = _work_group_limit(cl.Kernel(program, launch.entry), info)
         if launch.group_size > limit:
@@ -68,7 +69,4 @@ def check_work_groups(kernel: Kernel, program: Program, info: DeviceInfo) -> Non
 
 
 def _work_group_limit(kernel: cl.Kernel, info: DeviceInfo) -> int:
-    # NVIDIA's driver answers 256 for kernels that run with more, and fits registers to the required size.
-    if info.compute_capability:
-        return info.handle.max_work_group_size
     return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, info.handle)

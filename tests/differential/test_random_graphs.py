@@ -1,0 +1,56 @@
+"""Fusion never changes an answer: random graphs agree fused, unfused and in the reference."""
+
+from collections import Counter
+
+import hypothesis
+import pytest
+from hypothesis import strategies
+
+from dynfuse.ir.dtypes import DType
+from dynfuse.ops import OPERATORS
+from dynfuse.runtime import open_device
+from tests.support.differential import check_graph
+from tests.support.random_graphs import RandomGraph
+
+#: These need operands or attributes that no move in `random_moves` makes up.
+NEVER_DRAWN = {"gemm", "rotary_embedding"}
+
+
+def test_fused_and_unfused_agree_with_the_reference(placement):
+    device = open_device(placement["device"])
+
+    # A smaller seed is no smaller a graph, so there is nothing to shrink.
+    @hypothesis.settings(
+        max_examples=15, deadline=None, database=None, phases=[hypothesis.Phase.generate], print_blob=False
+    )
+    @hypothesis.seed(placement["target"])
+    @hypothesis.given(strategies.integers(0, 2**32))
+    def check(seed):
+        check_graph(seed, device, placement["target"])
+
+    check()
+
+
+def test_the_graphs_cover_the_registry():
+    missing = set(OPERATORS) - NEVER_DRAWN
+    for seed in range(4000):
+        graph = RandomGraph(seed).graph
+        missing -= {each.operator.name for each in graph.operations_for(graph.outputs)}
+        if not missing:
+            break
+    assert not missing
+
+
+def test_the_graphs_cover_the_corners():
+    draws = [RandomGraph(seed) for seed in range(150)]
+    outputs = [draw.values[name] for draw in draws for name in draw.graph.outputs]
+    assert {each.dtype for each in outputs} == set(DType)
+    assert {0, 1, 13, 16} <= {size for each in outputs for size in each.array.shape}
+    assert any(draw.graph.materialized for draw in draws)
+    # Most results are compared exactly, where even one wrong rounding shows.
+    is_exact = Counter(not each.shadows for each in outputs)
+    assert is_exact[True] > is_exact[False] > 0
+
+
+def test_a_seed_always_gives_the_same_graph():
+    assert str(RandomGraph(7)) == str(RandomGraph(7))

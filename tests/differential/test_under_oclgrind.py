@@ -1,0 +1,73 @@
+"""Each family's GPU schedules under Oclgrind, which finds races and stray accesses that right answers hide.
+
+It exits with 0 whatever it finds, so its log is what counts. This file is also the script that it runs.
+"""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from dynfuse.kernels.code import Launch
+from dynfuse.plan import Planner
+from dynfuse.runtime import Device, open_device
+from dynfuse.target import TargetName
+from tests.support.family_cases import CASES, family_case
+from tests.support.kernels import run_plan
+
+pytestmark = pytest.mark.oclgrind
+
+_FAULTY = "kernel void run(global int *y) { y[0] = get_local_id(0); y[get_local_id(0) + 1] = 1; }"
+
+
+def logged(folder, options, *arguments):
+    log = folder / "oclgrind.log"
+    # It can't interpret what inlining makes of `restrict`, and it adds up a program's local memory.
+    checker = ["oclgrind", "--build-options", "-Drestrict=", "--local-mem-size", str(1 << 20), "--log", log]
+    script = [sys.executable, "-m", "tests.differential.test_under_oclgrind", *arguments]
+    subprocess.run([*checker, *options, *script], cwd=Path(__file__).parents[2], check=True)
+    return log.read_text()
+
+
+def test_the_checker_sees_a_race_and_a_stray_write(tmp_path):
+    log = logged(tmp_path, ["--data-races"])
+    assert "data race" in log and "Invalid write" in log
+
+
+def test_portable_schedules_are_clean(tmp_path):
+    assert logged(tmp_path, ["--data-races"], "portable", "uncounted") == ""
+
+
+def test_mma_schedules_are_clean(tmp_path):
+    """Twins are slow to simulate, so only the first and the last work-group run."""
+    assert logged(tmp_path, ["--data-races", "--quick"], "mma", "uncounted") == ""
+
+
+def test_schedules_that_count_arrivals_make_no_stray_access(tmp_path):
+    """Oclgrind knows of no way for work-groups to wait for each other, so to it these always race."""
+    assert logged(tmp_path, [], "mma", "counted") == ""
+
+
+def run_cases(device, target, kind):
+    # As on a small GPU, so that long rows and deep products are split.
+    abilities = replace(device.target(TargetName(target)), compute_units=8)
+    launched = 0
+    for spec, _ in map(family_case, CASES):
+        plan = Planner(spec.graph, abilities, tf32=spec.options.tf32).plan()
+        if any("counters" in kernel.source for kernel in plan.kernels) == (kind == "counted"):
+            run_plan(spec, device, plan, runs=1)
+            launched += 1
+    assert launched
+
+
+if __name__ == "__main__":
+    with mock.patch.object(Device, "check_health"):  # It needs every work-group to run.
+        simulator = open_device("oclgrind")
+    if sys.argv[1:]:
+        run_cases(simulator, *sys.argv[1:])
+    else:
+        simulator.prober.result(_FAULTY, Launch("run", 1, 2), [], np.zeros(2, np.int32))
