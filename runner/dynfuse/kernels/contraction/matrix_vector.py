@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, anchor_result
-from dynfuse.ir.expr import Tensor
+from dynfuse.ir.expr import TRUE, Tensor
 from dynfuse.ir.index import substitute, unflatten, variable
 from dynfuse.ir.nodes import Combiner, Contraction, axis_names
 from dynfuse.kernels.code import Configuration
@@ -18,7 +18,9 @@ class MatrixVectorContraction(RowFamily):
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         node = group.anchor
         assert isinstance(node, Contraction)
-        self._applies = min(node.output.shape[1:]) <= _FEW and node.depth > 1
+        # Here a padded convolution would test each tap again for every output channel.
+        is_padded = any(load.mask is not TRUE for load in node.loads)
+        self._applies = min(node.output.shape[1:]) <= _FEW and node.depth > 1 and not is_padded
         element = unflatten(variable(ROW, group.rows), node.output.shape)
         values = dict(zip(axis_names(3), element, strict=True)) | {"r0": variable(COLUMN, node.depth)}
         body = substitute(node.left * node.right, values)
