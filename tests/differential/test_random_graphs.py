@@ -3,7 +3,6 @@
 from collections import Counter
 
 import hypothesis
-import pytest
 from hypothesis import strategies
 
 from dynfuse.ir.dtypes import DType
@@ -11,6 +10,7 @@ from dynfuse.ops import OPERATORS
 from dynfuse.runtime import open_device
 from tests.support.differential import check_graph
 from tests.support.random_graphs import RandomGraph
+from tests.support.random_moves import MOVES
 
 #: These need operands or attributes that no move in `random_moves` makes up.
 NEVER_DRAWN = {"gemm", "rotary_embedding"}
@@ -31,14 +31,20 @@ def test_fused_and_unfused_agree_with_the_reference(placement):
     check()
 
 
-def test_the_graphs_cover_the_registry():
-    missing = set(OPERATORS) - NEVER_DRAWN
-    for seed in range(4000):
-        graph = RandomGraph(seed).graph
-        missing -= {each.operator.name for each in graph.operations_for(graph.outputs)}
-        if not missing:
+def test_the_moves_cover_the_registry():
+    drawn = set()
+    for seed in range(300):
+        draw = RandomGraph(seed)
+        for move, weight in MOVES.items():
+            for _ in range(weight):
+                shape = (2, 4, 4, 4, 4)[: draw.pick([2, 3, 4, 4, 5])]
+                draw.attempt(
+                    move, draw.fresh(shape, DType(draw.pick(["f32", "f32", "f32", "i32"])), low=1, high=4)
+                )
+        drawn |= draw.operators
+        if set(OPERATORS) - drawn == NEVER_DRAWN:
             break
-    assert not missing
+    assert set(OPERATORS) - drawn == NEVER_DRAWN
 
 
 def test_the_graphs_cover_the_corners():

@@ -28,6 +28,7 @@ class RandomGraph:
         self.random = random.Random(seed)
         self.noise = np.random.default_rng(seed)
         self.values = {}
+        self.operators = set()
         self._sketch = Sketch()
         self._computed = []
         self._has_specials = self.chance(0.25)
@@ -36,13 +37,16 @@ class RandomGraph:
         length = self.random.choice([2, 3, 4, 5, 6, 8, 11])
         while len(self._computed) < length:
             (move,) = self.random.choices(list(MOVES), list(MOVES.values()))
-            with contextlib.suppress(SpecError, UnpredictableError):
-                move(self, self._latest if self.chance(0.7) else self.pick(self.values))
+            self.attempt(move, self._latest if self.chance(0.7) else self.pick(self.values))
         self.arrays = self._sketch.arrays
         read = {name for each in self._sketch.graph().operations_for(self._computed) for name in each.reads}
         outputs = [name for name in self._computed if name not in read or self.chance(0.12)]
         materialized = [name for name in self._computed if name not in outputs and self.chance(0.05)]
         self.graph = self._sketch.graph(*outputs, materialized=materialized)
+
+    def attempt(self, move, x):
+        with contextlib.suppress(SpecError, UnpredictableError):
+            move(self, x)
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -116,6 +120,7 @@ class RandomGraph:
         ]
         values = results_of(operation.operator, operands, [tensor.dtype for tensor in tensors], self.noise)
         self.values.update(zip(operation.outputs, values, strict=True))
+        self.operators.add(operator)
         self._computed += [name for name in as_tuple(outputs) if results == 1 or self.chance(0.8)]
         self._latest = self.pick(operation.outputs)
         return outputs

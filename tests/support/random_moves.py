@@ -333,6 +333,8 @@ def rearrange(draw, x):
         "cumsum": {"axis": axis, "reverse": draw.chance(0.3), "exclusive": draw.chance(0.3)},
         "top_k": {"k": draw.pick([1, 2, 5]), "axis": axis, "largest": draw.chance(0.5), "results": 2},
     }
+    if draw.dtype(x).is_integer:
+        variants["cumprod"] = variants["cumsum"]
     name = draw.pick(variants)
     draw.op(name, x, **variants[name])
 
