@@ -8,18 +8,16 @@ KERNEL run(TENSORS) {
   const int rows = min(ROWS - top, (index_t)TILE_ROWS), columns = min(COLUMNS - first, (index_t)TILE_COLUMNS);
   const int padded_rows = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS * BLOCK_ROWS;
   // A panel of the right operand stays in the first-level cache while every row passes over it.
-  {{ type }}16 left[TILE_ROWS][TILE_DEPTH / 16], panel[TILE_DEPTH][BLOCK_VECTORS], totals[TILE_ROWS][TILE_COLUMNS / 16];
+  {{ type }} left[TILE_ROWS][TILE_DEPTH] __attribute__((aligned(64)));
+  {{ type }}16 panel[TILE_DEPTH][BLOCK_VECTORS], totals[TILE_ROWS][TILE_COLUMNS / 16];
 
   for (int step = 0; step < STEPS; step++) {
-{% if gathers_left %}
-    // A gathered vector's offsets cost more to work out than a row's, so they are in the outer loop.
-    for (int vector = 0; vector < TILE_DEPTH / 16; vector++)
-      for (int row = 0; row < padded_rows; row++)
-{% else %}
+    // A run is contiguous in memory. Its last vector overlaps the one before, if they don't divide it.
     for (int row = 0; row < padded_rows; row++)
-      for (int vector = 0; vector < TILE_DEPTH / 16; vector++)
-{% endif %}
-        left[row][vector] = fetch_left(ARGUMENTS, batch, top + row, step * (TILE_DEPTH / 16) + vector);
+      for (int run = 0; run < TILE_DEPTH / RUN; run++)
+        UNROLL for (int piece = 0; piece < {{ run.count }}; piece++)
+          vstore{{ run.size }}(fetch_left(ARGUMENTS, batch, top + row, step * (TILE_DEPTH / RUN) + run, piece), 0,
+                   left[row] + run * RUN + min(piece * {{ run.size }}, RUN - {{ run.size }}));
 
     for (int column = 0; column < columns; column += PANEL) {
       for (int k = 0; k < TILE_DEPTH; k++)
@@ -30,11 +28,10 @@ KERNEL run(TENSORS) {
         {{ type }}16 sums[BLOCK_ROWS][BLOCK_VECTORS];
         UNROLL for (int i = 0; i < BLOCK_ROWS; i++)
           UNROLL for (int j = 0; j < BLOCK_VECTORS; j++) sums[i][j] = step ? totals[row + i][column / 16 + j] : ({{ type }}16)0;
-        const {{ type }} *a = (const {{ type }} *)left[row];
         _Pragma("unroll 2") for (int k = 0; k < TILE_DEPTH; k++)
           UNROLL for (int i = 0; i < BLOCK_ROWS; i++)
             UNROLL for (int j = 0; j < BLOCK_VECTORS; j++)
-              sums[i][j] = multiply_add(({{ type }}16)a[i * TILE_DEPTH + k], panel[k][j], sums[i][j]);
+              sums[i][j] = multiply_add(({{ type }}16)left[row + i][k], panel[k][j], sums[i][j]);
         UNROLL for (int i = 0; i < BLOCK_ROWS; i++)
           UNROLL for (int j = 0; j < BLOCK_VECTORS; j++) totals[row + i][column / 16 + j] = sums[i][j];
       }
