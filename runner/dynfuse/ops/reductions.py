@@ -232,7 +232,7 @@ class Search(Operator):
         return Result(self._rows(x).reduced_shape(self.keepdims), DType.I64)
 
     def reference(self, x: Array) -> Array:
-        search = np.argmax if self.combiner is Combiner.MAX else np.argmin
+        search: Callable[..., Array] = np.argmax if self.combiner is Combiner.MAX else np.argmin
         return np.asarray(search(x, self.axis, keepdims=self.keepdims))
 
     def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
