@@ -31,6 +31,14 @@ def test_padding_comes_after_a_prologue(formula, placement):
     assert_close(got, reference_values(spec), 1e-2)
 
 
+@pytest.mark.parametrize("producer", ["x + 1", "x @ x", "softmax(x)"])
+def test_a_value_is_reused_only_where_it_was_computed(producer):
+    uses = ["transpose(t)", "t[::-1]", "max(t, axis=1)", "max(t, axis=0, keepdims=true)", "t[0]"]
+    formulas = [f"y{number} = t - {use}" for number, use in enumerate(uses)]
+    spec = spec_of("x: f32[6, 6]", f"t = {producer}", *formulas, outputs="y0 y1 y2 y3 y4")
+    assert_close(run(spec, {"device": "cpu", "target": "cpu"})[1], reference_values(spec), 1e-4)
+
+
 @pytest.mark.parametrize("constant", [False, True])
 @pytest.mark.parametrize(
     "use",

@@ -176,6 +176,26 @@ def gather(draw, x):
     draw.op("gather", x, indices, axis=axis)
 
 
+@move(14)
+def meet_itself(draw, x):
+    """A computed tensor is read in place and elsewhere, which is what a wrong fusion would mix up."""
+    axis, shape = any_axis(draw, x), draw.shape(x)
+    x = draw.op("add", x, 1) if draw.chance(0.5) else x
+    order = draw.random.sample(range(len(shape)), len(shape))
+    match draw.pick(["flipped", "shuffled", "shifted", "reduced"]):
+        case "flipped":
+            other = draw.op("slice", x, starts=[None], ends=[None], axes=[axis], steps=[-1])
+        case "shuffled":
+            other = draw.op("reshape", draw.op("transpose", x, perm=order), shape=shape)
+        case "shifted":
+            padded = draw.op("pad", x, pads=[[size, 0] for size in with_size([0] * len(shape), axis, 1)])
+            other = draw.op("slice", padded, starts=[0], ends=[-1], axes=[axis])
+        case "reduced":
+            shuffled = draw.op("reshape", draw.op("transpose", x, perm=order), shape=shape)
+            other = draw.op("max", shuffled, axis=axis, keepdims=True)
+    draw.op("sub", *draw.random.sample([x, other], 2))
+
+
 @move(2)
 def stencil(draw, x):
     axis = any_axis(draw, x)
