@@ -4,7 +4,7 @@ A spec that writes attention out as matmul, scale, mask, softmax and matmul gets
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -59,15 +59,21 @@ class Attention(Operator):
         "false"
     )
 
-    @property
-    def forbidden_score(self) -> float:
-        """The score where a bool mask is false."""
-        return -math.inf
+    def mask_scores(self, scores: Array, masks: Sequence[Array]) -> Array:
+        for mask in masks:
+            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+        return scores
+
+    def mask_score(self, score: Expr, masks: Sequence[Expr]) -> Expr:
+        for mask in masks:
+            is_flag = mask.dtype is DType.BOOL
+            score = select(mask, score, -math.inf) if is_flag else score + cast(mask, score.dtype)
+        return score
 
     def _scale(self, depth: int) -> float:
         return 1 / math.sqrt(max(depth, 1)) if self.scale is None else self.scale
 
-    def infer(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Result:
+    def infer(self, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Result:
         for role, tensor in zip("qkv", (q, k, v), strict=True):
             require_rank(tensor, role, 4, "[batch, heads, length, dim]")
         shapes = f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
@@ -80,10 +86,11 @@ class Attention(Operator):
         require(is_grouped, f"the heads of q must be a multiple of those of k: {shapes}")
         cause = f"causal=true needs equal lengths, not {queries} queries and {keys} keys; use start or end"
         require(self.causal != "true" or queries == keys, cause)
-        require_broadcast(mask, "the mask", (batch, heads, queries, keys))
+        for mask in masks:
+            require_broadcast(mask, "the mask", (batch, heads, queries, keys))
         return Result((batch, heads, queries, v.shape[-1]), q.dtype)
 
-    def reference(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Array:
+    def reference(self, q: Array, k: Array, v: Array, *masks: Array) -> Array:
         queries, keys = q.shape[-2], k.shape[-2]
         result = np.empty((*q.shape[:-1], v.shape[-1]))
         is_visible = np.tri(queries, keys, keys - queries if self.causal == "end" else 0, dtype=bool)
@@ -93,31 +100,23 @@ class Attention(Operator):
                 x[tuple(own * x.shape[axis] // q.shape[axis] for axis, own in enumerate(head))]
                 for x in (k, v)
             )
-            scores = q[head] @ key.T * self._scale(q.shape[-1])
-            if mask is not None:
-                part = np.broadcast_to(mask, (*q.shape[:-1], keys))[head]
-                scores = np.where(part, scores, self.forbidden_score) if mask.dtype == bool else scores + part
+            parts = [np.broadcast_to(mask, (*q.shape[:-1], keys))[head] for mask in masks]
+            scores = self.mask_scores(q[head] @ key.T * self._scale(q.shape[-1]), parts)
             if self.causal != "false":
                 scores[~is_visible] = -np.inf
             result[head] = Softmax().reference(scores) @ value
             result[head][np.isneginf(scores).all(-1)] = self.masked_row_value
         return result
 
-    def lower(
-        self, build: NodeBuilder, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
-    ) -> Tensor:
+    def lower(self, build: NodeBuilder, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Tensor:
         heads, (queries, depth), keys = q.shape[:-2], q.shape[-2:], k.shape[-2]
         shape = (math.prod(heads), queries, v.shape[-1])
         offset = None if self.causal == "false" else keys - queries if self.causal == "end" else 0
         query, key, value = (_by_head(tensor, heads) for tensor in (q, k, v))
 
         def masked(score: Expr, head: Index, row: Index, position: Index) -> Expr:
-            if mask is None:
-                return score
-            element = mask.broadcast_at((*unflatten(head, heads), row, position))
-            if mask.dtype is DType.BOOL:
-                return select(element, score, self.forbidden_score)
-            return score + cast(element, score.dtype)
+            at = (*unflatten(head, heads), row, position)
+            return self.mask_score(score, [mask.broadcast_at(at) for mask in masks])
 
         def score_at(products: Tensor, at: Indices) -> Expr:
             score = masked(products.at(at) * self._scale(depth), *at)

@@ -20,6 +20,9 @@ STEPS = {
     "where not": lambda sketch, x: sketch.op("where", ~ALLOWED, -1e9, x),
     "under": lambda sketch, x: sketch.op("div", 8, x),
     "negated": lambda sketch, x: sketch.op("mul", x, -1),
+    "minus": lambda sketch, x: sketch.op("sub", x, sample(3, 1, 7)),
+    "tanh": lambda sketch, x: sketch.op("tanh", x),
+    "squared": lambda sketch, x: sketch.op("mul", x, x),
     "growing mask": lambda sketch, x: sketch.op("add", x, sample(2, 1, 1, 1, 7)),
 }
 
@@ -33,7 +36,7 @@ def composed(sketch, steps=(), q=Q, k=K, v=V, **softmax):
 
 def assert_recognised(graph):
     assert "attention" in run_stage(graph)
-    assert set(run_stage(graph)) <= {"attention", "transpose", "logical_not"}
+    assert set(run_stage(graph)) <= {"attention", "transpose"}
 
 
 @pytest.mark.parametrize("scale", [[], ["times"], ["over", "times, from the left"]])
@@ -45,6 +48,32 @@ def test_scales_and_masks(scale, mask):
     assert_recognised(graph)
     attention = graph.operations[-1]
     assert [*attention.replaces, attention.name] == [each.name for each in sketch.graph(y).operations]
+
+
+@pytest.mark.parametrize("beta", [1, 2])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["plus"],
+        ["times", "where", "plus, from the left"],
+        ["plus", "times"],
+        ["minus", "where not", "over"],
+        ["over", "tanh", "times", "plus"],
+        ["under"],
+        ["negated"],
+    ],
+)
+def test_several_steps_in_any_order(steps, beta):
+    sketch = Sketch()
+    assert_recognised(rewritten(sketch, composed(sketch, steps, beta=beta)))
+
+
+def test_a_bias_that_is_itself_a_product():
+    sketch = Sketch()
+    bias = sketch.op("matmul", sample(5, 2), sample(2, 7))
+    scores = sketch.op("add", bias, sketch.op("matmul", Q, K, transpose_b=True))
+    graph = rewritten(sketch, sketch.op("matmul", sketch.op("softmax", scores), V))
+    assert run_stage(graph) == ["matmul", "attention"]
 
 
 @pytest.mark.parametrize(("fill", "is_recognised"), [(0, True), (1, False)])
@@ -80,10 +109,9 @@ def test_other_ranks_and_shared_keys(q, k, v):
     [
         {"axis": -2},
         {"log": True},
-        {"steps": ["plus"], "beta": 2},
-        {"steps": ["plus", "times"]},
-        {"steps": ["under"]},
-        {"steps": ["negated"]},
+        {"beta": -1},
+        {"steps": ["squared"]},
+        {"steps": ["minus"] * 9},
         {"steps": ["growing mask"], "v": V[None]},
         {"q": Q[:1]},
         {"v": V[0, 0, :, 0]},
@@ -110,13 +138,26 @@ def test_a_product_serves_one_attention():
     assert run_stage(rewritten(sketch, y)) == ["attention", "softmax", "matmul"]
 
 
+def spec_of(inputs, *formulas):
+    tensors = {name: {"shape": list(x.shape), "dtype": x.dtype.name} for name, x in inputs.items()}
+    return {"tensors": tensors | {"y": {"memory": "core"}}, "operators": list(formulas)}
+
+
 def test_a_fully_masked_row_stays_nan_on_a_device(placement):
     inputs = {"q": Q[0], "k": K[0, :1], "v": V[0], "allowed": ALLOWED}
-    spec = {
-        "tensors": {name: {"shape": list(x.shape), "dtype": x.dtype.name} for name, x in inputs.items()}
-        | {"y": {"memory": "core"}},
-        "operators": ["y = softmax(where(allowed, q @ transpose(k, perm=[0, 2, 1]) / 2, -inf)) @ v"],
-    }
+    spec = spec_of(inputs, "y = softmax(where(allowed, q @ transpose(k, perm=[0, 2, 1]) / 2, -inf)) @ v")
     got = dynfuse.compile(spec, **placement).run(inputs)["y"]
     assert np.isnan(got[:, 0]).all()
     np.testing.assert_allclose(got, dynfuse.run_reference(spec, inputs)["y"], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 1e-2)])
+def test_two_masks_a_cap_and_a_late_scale_on_a_device(dtype, tolerance, placement):
+    q, k, v, bias = (x.astype(dtype) for x in (Q, K.mT, V, sample(2, 1, 1, 7)))
+    inputs = {"q": q, "k": k, "v": v, "bias": bias, "allowed": ALLOWED}
+    # f16 cannot hold this fill, which must stay finite: the first row then weighs all keys alike.
+    spec = spec_of(inputs, "y = softmax(where(allowed, 3 * tanh(q @ k / 3) + bias, -1e9) / 2) @ v")
+    weights = np.exp(np.where(ALLOWED, 3 * np.tanh(q.astype(float) @ k / 3) + bias, -1000) / 2)
+    wanted = weights / weights.sum(-1, keepdims=True) @ v
+    got = dynfuse.compile(spec, **placement).run(inputs)["y"]
+    np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)

@@ -1,93 +1,83 @@
 """Recognises attention that is written out in parts, so that its scores are never stored.
 
-    softmax(mask(scale(q @ k))) @ v
+    softmax(steps(scale(q @ k))) @ v
 
-The scale multiplies or divides by numbers, after the product or on its operands. The mask is optional: an
-`add`, or a `where` with a number. PyTorch's exporter follows the softmax with `where(isnan(p), 0, p)`, for
-fully masked rows. The kernel gives those rows 0 too, though a NaN in q or k stays NaN.
+The scale multiplies or divides by numbers, after the product or on its operands. The steps are any few
+masks, biases, further scales or caps. PyTorch's exporter follows the softmax with `where(isnan(p), 0, p)`,
+for fully masked rows.
 """
 
-import math
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+from dynfuse.fusion.rewrite.composed_attention import ComposedAttention, GuardedAttention, Step
 from dynfuse.fusion.rewrite.editor import Editor, Operand, absorbing
 from dynfuse.graph import Graph, Number, Operation
-from dynfuse.ir.expr import Tensor
-from dynfuse.ops.arithmetic import Add, Div, Mul
-from dynfuse.ops.attention import Attention, fits_one_kernel
-from dynfuse.ops.base import Result
-from dynfuse.ops.logic import IsNan, LogicalNot, Where
+from dynfuse.ops.arithmetic import Add, Div, Mul, Sub
+from dynfuse.ops.attention import fits_one_kernel
+from dynfuse.ops.elementwise import Elementwise
+from dynfuse.ops.functions import Tanh
+from dynfuse.ops.logic import IsNan, Where
 from dynfuse.ops.normalization import Softmax
 from dynfuse.ops.products import Matmul
 from dynfuse.ops.rules import broadcasts_to
 from dynfuse.ops.views import Transpose
 
-
-class ComposedAttention(Attention):
-    """Attention as its parts behave: at any rank, and with softmax's NaN for a fully masked row."""
-
-    masked_row_value = math.nan
-
-    fill: float = -math.inf
-
-    @property
-    def forbidden_score(self) -> float:
-        return self.fill
-
-    def infer(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Result:
-        return Result((*q.shape[:-1], v.shape[-1]), q.dtype)
+_STEP_KINDS = (Add, Sub, Mul, Div, Where, Tanh)
+#: Each step may add arguments to a kernel that cannot be split.
+_MAX_STEPS = 8
 
 
-class GuardedAttention(ComposedAttention):
-    """With the NaN of a fully masked row replaced by 0."""
-
-    masked_row_value = 0.0
-
-
-@dataclass
+@dataclass(frozen=True)
 class Scores:
     """What is learnt on the way from the softmax back to the first product."""
 
     #: The operations passed.
-    parts: list[Operation] = field(default_factory=list)
+    parts: tuple[Operation, ...]
+    is_guarded: bool
     scale: float = 1
-    mask: Operand | None = None
-    #: For a `where`: the score that the mask puts in, and whether it does so where it is true.
-    fill: float = -math.inf
-    is_inverted: bool = False
-    #: The operations that replace the softmax's NaN.
-    guard: list[Operation] = field(default_factory=list)
+    steps: tuple[Step, ...] = ()
+    masks: tuple[Operand, ...] = ()
+
+    def preceded_by(self, step: Step, masks: tuple[Operand, ...], *parts: Operation) -> "Scores":
+        return replace(
+            self, parts=(*parts, *self.parts), steps=(step, *self.steps), masks=(*masks, *self.masks)
+        )
 
 
 def with_attention_recognised(graph: Graph) -> Graph:
     editor = Editor(graph)
     claimed: set[tuple[str, ...]] = set()
-    for operation in editor.run_stage:
-        match = _match(editor, operation)
-        # One attention's last product can be the next one's first, and it cannot serve both.
-        if match and match[0].outputs not in claimed and _replace(editor, operation, *match):
-            claimed.add(operation.outputs)
+    for last in editor.run_stage:
+        for first, scores in _matches(editor, last):
+            # One attention's last product can be the next one's first, and it cannot serve both.
+            if first.outputs not in claimed and _replace(editor, last, first, scores):
+                claimed.add(last.outputs)
+                break
     return editor.finish()
 
 
-def _match(editor: Editor, last: Operation) -> tuple[Operation, Scores] | None:
-    """The first product of an attention that ends in `last`."""
+def _matches(editor: Editor, last: Operation) -> Iterator[tuple[Operation, Scores]]:
+    """Each product that could be the first of an attention that ends in `last`, the nearest first."""
     if not isinstance(last.operator, Matmul) or last.operator.transpose_a:
-        return None
+        return
     softmax, *guard = _guarded_softmax(editor, last.inputs[0])
     if softmax is None:
-        return None
-    attributes, rank = softmax.operator, len(editor.tensor(softmax.outputs[0]).shape)
+        return
+    attributes, weights = softmax.operator, editor.tensor(softmax.outputs[0])
     assert isinstance(attributes, Softmax)
-    if attributes.log or attributes.axis % rank != rank - 1:
-        return None
-    readings = [(softmax.inputs[0], Scores([softmax], attributes.beta))]
-    if attributes.beta == 1:
-        readings += _mask_readings(editor, softmax)
-    for operand, scores in readings:
-        if first := editor.private_writer(_unscaled(editor, operand, scores), Matmul):
-            return first, replace(scores, guard=list(filter(None, guard)))
-    return None
+    if attributes.log or attributes.beta <= 0 or attributes.axis not in (-1, len(weights.shape) - 1):
+        return
+    start = Scores((softmax, *filter(None, guard)), bool(guard))
+    pending = deque([(softmax.inputs[0], start)])
+    while pending:
+        operand, scores = pending.popleft()
+        product, scaled = _unscaled(editor, operand, scores)
+        if first := editor.private_writer(product, Matmul):
+            yield first, _with_beta(scaled, Number(attributes.beta, weights.dtype))
+        elif len(scores.steps) < _MAX_STEPS:
+            pending += _earlier_scores(editor, operand, scores)
 
 
 def _guarded_softmax(editor: Editor, weights: Operand) -> list[Operation | None]:
@@ -101,39 +91,43 @@ def _guarded_softmax(editor: Editor, weights: Operand) -> list[Operation | None]
     return [editor.private_writer(kept, Softmax, readers=2) if is_guard else None, test, where]
 
 
-def _mask_readings(editor: Editor, softmax: Operation) -> list[tuple[Operand, Scores]]:
-    """Each way to see the softmax's input as masked scores."""
-    masking = editor.private_writer(softmax.inputs[0], Add, Where)
-    if masking is None:
-        return []
-    *condition, a, b = masking.inputs
-    if not condition:
-        return [(kept, Scores([masking, softmax], mask=mask)) for kept, mask in ((a, b), (b, a))]
-    return [
-        (kept, Scores([masking, softmax], mask=condition[0], fill=fill.value, is_inverted=is_inverted))
-        for kept, fill, is_inverted in ((a, b, False), (b, a, True))
-        if isinstance(fill, Number)
-    ]
+def _earlier_scores(editor: Editor, operand: Operand, scores: Scores) -> Iterator[tuple[Operand, Scores]]:
+    """Each way to see `operand` as one step's work on scores."""
+    if writer := editor.private_writer(operand, *_STEP_KINDS):
+        assert isinstance(writer.operator, Elementwise)
+        for position, (role, earlier) in enumerate(zip(writer.operator.operands, writer.inputs, strict=True)):
+            masks = (*writer.inputs[:position], *writer.inputs[position + 1 :])
+            if role not in writer.operator.independent and earlier not in masks:
+                yield earlier, scores.preceded_by(Step(writer.operator, position), masks, writer)
 
 
-def _unscaled(editor: Editor, operand: Operand, scores: Scores) -> Operand:
+def _with_beta(scores: Scores, beta: Number) -> Scores:
+    if beta.value == 1 or not scores.steps:
+        return replace(scores, scale=scores.scale * beta.value)
+    return replace(scores, steps=(*scores.steps, Step(Mul(), 0)), masks=(*scores.masks, beta))
+
+
+def _unscaled(editor: Editor, operand: Operand, scores: Scores) -> tuple[Operand, Scores]:
     """Move the positive numbers that multiply or divide `operand` into the scale, and give what is left."""
+    scale, parts = scores.scale, []
     while scaling := editor.private_writer(operand, Mul, Div):
         is_product = isinstance(scaling.operator, Mul)
         left, right = scaling.inputs
         rest, factor = (right, left) if is_product and isinstance(left, Number) else (left, right)
         if not (isinstance(factor, Number) and factor.value > 0):
             break
-        scores.scale = scores.scale * factor.value if is_product else scores.scale / factor.value
-        scores.parts.insert(0, scaling)
+        scale = scale * factor.value if is_product else scale / factor.value
+        parts.append(scaling)
         operand = rest
-    return operand
+    return operand, replace(scores, scale=scale, parts=(*reversed(parts), *scores.parts))
 
 
 def _replace(editor: Editor, last: Operation, first: Operation, scores: Scores) -> bool:
     """Put one operation in place of the parts, if the kernel can take their shapes."""
     assert isinstance(first.operator, Matmul) and isinstance(last.operator, Matmul)
-    operands = [*(_unscaled(editor, operand, scores) for operand in first.inputs), last.inputs[1]]
+    queries, scores = _unscaled(editor, first.inputs[0], scores)
+    keys, scores = _unscaled(editor, first.inputs[1], scores)
+    operands = [queries, keys, last.inputs[1]]
     tensors = [editor.tensor(operand) for operand in operands]
     rank = len(tensors[0].shape)
     if rank < 2 or any(len(tensor.shape) != rank for tensor in tensors) or not 1e-30 < scores.scale < 1e30:
@@ -147,16 +141,17 @@ def _replace(editor: Editor, last: Operation, first: Operation, scores: Scores) 
             added.append(editor.derive(last, role, swap, operands[position]))
             operands[position] = added[-1].outputs[0]
     q, k, v = map(editor.tensor, operands)
-    mask_shape = () if scores.mask is None else editor.tensor(scores.mask).shape
-    fits = all(broadcasts_to(tensor.shape[:-2], q.shape[:-2]) for tensor in (k, v))
-    if not (fits and broadcasts_to(mask_shape, (*q.shape[:-1], k.shape[-2])) and fits_one_kernel(q, k, v)):
+    if not (
+        all(broadcasts_to(tensor.shape[:-2], q.shape[:-2]) for tensor in (k, v))
+        and all(
+            broadcasts_to(editor.tensor(mask).shape, (*q.shape[:-1], k.shape[-2])) for mask in scores.masks
+        )
+        and fits_one_kernel(q, k, v)
+    ):
         return False
 
-    if scores.mask is not None and scores.is_inverted:
-        added.append(editor.derive(last, "allowed", LogicalNot(), scores.mask))
-        scores.mask = added[-1].outputs[0]
-    inputs = tuple(operands if scores.mask is None else [*operands, scores.mask])
-    kind = GuardedAttention if scores.guard else ComposedAttention
-    attention = replace(last, operator=kind(scale=scores.scale, fill=scores.fill), inputs=inputs)
-    editor.substitute(last, [*added, absorbing(attention, [first, *scores.parts, *scores.guard])])
+    kind = GuardedAttention if scores.is_guarded else ComposedAttention
+    operator = kind(scale=scores.scale, steps=scores.steps)
+    attention = replace(last, operator=operator, inputs=(*operands, *scores.masks))
+    editor.substitute(last, [*added, absorbing(attention, [first, *scores.parts])])
     return True
