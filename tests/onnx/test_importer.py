@@ -156,12 +156,12 @@ EXPORTED_ATTENTION = """
 
 
 @pytest.mark.parametrize("lowest", [-np.inf, np.finfo(np.float32).min])
-def test_exported_attention_is_one_kernel_even_with_a_fully_masked_row(lowest, placement):
+def test_exported_attention_stores_no_scores_even_with_a_fully_masked_row(lowest, placement):
     model = parse(EXPORTED_ATTENTION, scale=array(0.6), zero=array(0), lowest=array(lowest))
     inputs = {name: sample(2, 2, 5, 8, seed=seed) for seed, name in enumerate("qkv")}
     inputs["seen"] = array([[1, 1, 0, 1, 0], [0] * 5], "bool").reshape(2, 1, 1, 5)
     imported = import_model(model)
-    assert schedules(imported, b=2, n=5) == ["attention"]
+    assert schedules(imported, b=2, n=5) == ["column", "attention"]
     assert_agrees(dynfuse.compile(imported.spec(), **placement).run(inputs), expected(model, inputs))
 
 

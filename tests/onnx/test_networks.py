@@ -70,7 +70,7 @@ def test_resnet50(tmp_path):
 def test_vit(tmp_path):
     kind = pytest.importorskip("transformers").AutoModelForImageClassification
     network = kind.from_pretrained("google/vit-base-patch16-224")
-    compare_with_torch(network, lambda network, x: network(x).logits, sample(2, 3, 224, 224), tmp_path, 90)
+    compare_with_torch(network, lambda network, x: network(x).logits, sample(2, 3, 224, 224), tmp_path, 100)
 
 
 def test_distilgpt2(tmp_path):

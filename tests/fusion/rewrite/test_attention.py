@@ -161,3 +161,17 @@ def test_two_masks_a_cap_and_a_late_scale_on_a_device(dtype, tolerance, placemen
     wanted = weights / weights.sum(-1, keepdims=True) @ v
     got = dynfuse.compile(spec, **placement).run(inputs)["y"]
     np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_the_guard_zeroes_every_nan_of_the_softmax_and_none_of_the_values(dtype, placement):
+    q, k, v = (x.astype(dtype) for x in (Q, K.mT, V))
+    q[0, 0, 2, 1] = k[0, 1, 3, 0] = v[1, 0, 6, 4] = np.nan
+    q[0, 2, 3, 0] = v[1, 1, 0, 2] = inf
+    inputs = {"q": q, "k": k, "v": v, "allowed": ALLOWED}
+    spec = spec_of(inputs, "p = softmax(where(allowed, q @ k, -inf))", "y = where(isnan(p), 0, p) @ v")
+    got = dynfuse.compile(spec, **placement).run(inputs)["y"]
+    assert not got[0, 0, 2].any() and not got[0, 1].any() and not got[0, 2, 3].any()
+    assert np.isnan(got[1, 0, :, 4]).all() and np.isnan(got[1, 1, 0, 2])
+    tolerance = 1e-5 if dtype is np.float32 else 1e-2
+    np.testing.assert_allclose(got, dynfuse.run_reference(spec, inputs)["y"], rtol=tolerance, atol=tolerance)

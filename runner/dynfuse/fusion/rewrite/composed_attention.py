@@ -5,11 +5,17 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from dynfuse.ir.dtypes import Array
-from dynfuse.ir.expr import Expr, Tensor
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.expr import Expr, Tensor, select
+from dynfuse.ir.index import Indices
+from dynfuse.ir.nodes import Combiner
 from dynfuse.ops.attention import Attention
 from dynfuse.ops.base import Result
 from dynfuse.ops.elementwise import Elementwise
+from dynfuse.ops.logic import IsNan
 
 T = TypeVar("T")
 
@@ -51,6 +57,30 @@ class ComposedAttention(Attention):
 
 
 class GuardedAttention(ComposedAttention):
-    """With the NaN of a fully masked row replaced by 0."""
+    """With the softmax's NaN replaced by 0, whether a row is fully masked or has a score of NaN or inf.
 
-    masked_row_value = 0.0
+    Such a row is NaN throughout, so its result is zeros times `v`: 0, or NaN where a column of `v` is not
+    finite. That product can stand in for every NaN of the unguarded result, since the only others are in
+    those same columns.
+    """
+
+    def reference(self, q: Array, k: Array, v: Array, *masks: Array) -> Array:
+        unguarded = super().reference(q, k, v, *masks)
+        return np.where(np.isnan(unguarded), (0 * v).sum(-2, keepdims=True), unguarded)
+
+    def lower(self, build: NodeBuilder, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Tensor:
+        *heads, keys, depth = v.shape
+        unweighted = build.reduce(
+            Combiner.SUM,
+            (*heads, 1, depth),
+            (keys,),
+            DType.F32,
+            lambda at, key: v.at((*at[:-2], *key, at[-1])) * 0,
+        )
+        unguarded = super().lower(build, q, k, v, *masks)
+
+        def guarded(at: Indices) -> Expr:
+            value = unguarded.at(at)
+            return select(IsNan().element(value), unweighted.broadcast_at(at), value)
+
+        return build.map(unguarded.shape, unguarded.dtype, guarded)
