@@ -164,10 +164,12 @@ def checked_plan(stage):
     return plan([checked], buffers, ["y"])
 
 
-def test_a_fault_is_raised_once_and_cleared():
+def test_a_fault_is_raised_until_the_next_launch():
     binding = load(checked_plan(Stage.RUN)).bind({"x": -X})
     with pytest.raises(SpecError, match=r"^negative$"):
         run(binding)
+    with pytest.raises(SpecError, match=r"^negative$"):
+        binding.outputs()
     binding.update({"x": X})
     assert_array_equal(run(binding)["y"], X)
 

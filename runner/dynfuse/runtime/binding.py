@@ -54,6 +54,8 @@ class Binding:
         #: A memory pool takes an array's buffer back as soon as the array is dropped.
         self._borrowed: dict[str, DeviceArray] = {}
         self._has_run = False
+        #: Collected since the last launch. They hold for as long as its outputs do.
+        self._faults: list[str] = []
 
         if missing := [name for name in self._input_names if name not in inputs]:
             raise SpecError(f"input '{missing[0]}' is not bound")
@@ -94,7 +96,8 @@ class Binding:
         if not self._has_run:
             raise SpecError("there are no outputs before the first launch()")
         self.wait()
-        if faults := [*self._preparation.faults, *self._stage.collect_faults()]:
+        self._faults += self._stage.collect_faults()
+        if faults := [*self._preparation.faults, *self._faults]:
             raise SpecError("; ".join(dict.fromkeys(faults)))
         if on_device:
             return dict(self._outputs)
@@ -166,6 +169,7 @@ class Binding:
 
     def _begin_run(self) -> None:
         self._has_run = True
+        self._faults.clear()
         if self._stage.poisons:
             self._stage.poison(self._written)
         for name in self._copied:
