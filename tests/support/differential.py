@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -121,7 +122,12 @@ def main():
         os.environ.setdefault("CL_CONFIG_USE_VECTORIZER", "False")
         # Unlike a Pool, an executor reports a worker that a stray access has killed.
         with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
-            for done, (seed, failure) in enumerate(zip(seeds, pool.map(check, seeds), strict=True), 1):
+            outcomes = pool.map(check, seeds)
+            for done, seed in enumerate(seeds, 1):
+                try:
+                    failure = next(outcomes)
+                except BrokenProcessPool:
+                    return f"a process died at seed {seed}, or with several processes at one soon after it"
                 if failure:
                     failed.append(seed)
                     print(failure, flush=True)

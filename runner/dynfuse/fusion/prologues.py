@@ -32,6 +32,8 @@ _SYNCHRONOUS_COPY = 16
 _TILE = 128
 #: How far inlining may grow a kernel's source.
 _MOST_INSTRUCTIONS = 1000
+#: An address is simplified again at each inlining, so a long one would make planning quadratic.
+_LONGEST_ADDRESS = 120
 
 
 def inline_prologues(program: Program, groups: list[Group], max_tensors: int) -> list[Group]:
@@ -82,6 +84,8 @@ def _objection(producer: Group, store: Store, readers: list[Group], max_tensors:
         return "it is computed in an order that its reader can't follow"
     if may_fault(store.value) and not any(_reads_all_of(reader, tensor) for reader in readers):
         return "every index must be checked, and its readers may skip some"
+    if any(statement_count(load.offset) > _LONGEST_ADDRESS for load in loads(store.value)):
+        return "the kernel would be too long"
     instructions = instruction_count(store.value)
     source_bytes = sum(min(source.size, tensor.size) * source.dtype.itemsize for source in sources)
     stored_cost = (
