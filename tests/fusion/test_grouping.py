@@ -148,3 +148,8 @@ def test_no_kernel_passes_the_argument_limit(name, limit):
     spec = spec_of("; ".join(f"{name}: f32[8, 8]" for name in NAMES), *formulas, outputs=outputs)
     plan = Planner(spec.graph, replace(typical_target(TargetName.MMA), max_arguments=limit)).plan()
     assert 12 < max(len(kernel.arguments) for kernel in plan.kernels) <= limit
+
+
+def test_a_kernel_that_only_reads_a_product_does_not_list_it():
+    kernels = run_kernels(spec_of(MATRICES, "t = a @ b", "y = softmax(t)"))
+    assert [list(kernel.operators) for kernel in kernels] == [["t"], ["y"]]

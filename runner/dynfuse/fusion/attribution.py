@@ -6,11 +6,21 @@ from dataclasses import replace
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.program import Program
 from dynfuse.graph.model import Operation
+from dynfuse.ir.nodes import Map
 
 
 def with_operations(program: Program, groups: list[Group]) -> list[Group]:
+    # A product or an attention ends in a view. The kernel that reads through it does none of that work.
+    rooted = {
+        program.origins[name].outputs for name, node in program.nodes.items() if not isinstance(node, Map)
+    }
+
     def operations(group: Group) -> tuple[Operation, ...]:
-        origins = (program.origins[name] for name in _computed(program, group))
+        origins = (
+            program.origins[name]
+            for name in _computed(program, group)
+            if name in program.nodes or program.origins[name].outputs not in rooted
+        )
         # A rewrite's operations share names, but no two write the same tensor.
         return tuple({each.outputs: each for each in origins}.values())
 
