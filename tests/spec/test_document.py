@@ -95,7 +95,9 @@ def test_a_refusal_has_its_place_and_cause(text, place, cause):
 
 def test_a_file_that_is_missing_or_not_text_is_named(tmp_path):
     (tmp_path / "latin.yaml").write_text(SPEC, "latin-1")
-    assert "latin.yaml: the file is not text in UTF-8 or UTF-16" in str(refusal(tmp_path / "latin.yaml"))
+    message = str(refusal(tmp_path / "latin.yaml"))
+    assert "latin.yaml: the file is not text in UTF-8 or UTF-16" in message
+    assert message.endswith(f"at byte {SPEC.index('ß')}")
     assert "absent.yaml: cannot read the spec: No such file" in str(refusal(tmp_path / "absent.yaml"))
 
 

@@ -15,7 +15,10 @@ def typed_operands(operator: Operator, given: Sequence[Tensor | float]) -> list[
     """Check the operands, and give each number its dtype."""
     roles = operator.operand_names(len(given))
     if roles is None:
-        raise SpecError(f"expected the inputs {operator.signature()}, but got {len(given)}")
+        attributes = ", ".join(f"{name}=" for name in type(operator).model_fields)
+        has_extra = attributes and len(given) > len(operator.operands)
+        hint = f"; attributes are given by name: {attributes}" if has_extra else ""
+        raise SpecError(f"expected the inputs {operator.signature()}, but got {len(given)}{hint}")
     pairs = list(zip(roles, given, strict=True))
     shared = _shared_dtype(operator, [operand for role, operand in pairs if role not in operator.independent])
     typed: list[Tensor | Number] = []
@@ -39,16 +42,23 @@ def _shared_dtype(operator: Operator, operands: Sequence[Tensor | float]) -> DTy
         return operator.dtype_of_numbers([number for number in operands if not isinstance(number, Tensor)])
     first = tensors[0]
     for other in tensors:
-        require(
-            other.dtype is first.dtype,
-            f"the inputs must share a dtype, but {_described(first)} and {_described(other)}; "
-            f"convert one, as in cast(x, to={first.dtype})",
-        )
+        if other.dtype is not first.dtype:
+            # The hint must not be a cast that loses values, such as that of x to bool in (x > 0) * x.
+            narrow, wide = sorted((first, other), key=_generality)
+            subject = narrow.name if narrow.name.isidentifier() else "..."
+            raise SpecError(
+                f"the inputs must share a dtype, but {_described(first)} and {_described(other)}; "
+                f"convert one, as in cast({subject}, to={wide.dtype})"
+            )
     require(
         first.dtype in operator.accepts.members,
         f"needs {operator.accepts.description}, but {_described(first)}; {operator.dtype_hint}",
     )
     return first.dtype
+
+
+def _generality(tensor: Tensor) -> tuple[bool, bool, int]:
+    return tensor.dtype.is_float, tensor.dtype.is_integer, tensor.dtype.itemsize
 
 
 def _described(tensor: Tensor) -> str:

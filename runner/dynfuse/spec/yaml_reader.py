@@ -41,8 +41,8 @@ def read_yaml(content: bytes, origin: Origin) -> tuple[Node, SpecError | None]:
             reader.take(event)
     except yaml.MarkedYAMLError as error:
         reader.faults.append(reader.syntax_error(error, content))
-    except yaml.YAMLError as error:
-        cause = f"the file is not text in UTF-8 or UTF-16: {str(error).splitlines()[0]}"
+    except yaml.reader.ReaderError as error:
+        cause = f"the file is not text in UTF-8 or UTF-16: {error.reason} at byte {error.position:,}"
         reader.faults.append(SpecError(cause, Location(origin.file)))
     except SpecError as error:
         reader.faults.append(error)

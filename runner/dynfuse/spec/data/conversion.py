@@ -18,7 +18,8 @@ _BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DType}
 
 def dtype_of(dtype: np.dtype[Any]) -> DType:
     if dtype.name not in _BY_NUMPY_NAME:
-        reason = "pickles are never loaded" if dtype.hasobject else f"the dtypes are {' '.join(DType)}"
+        objects = "it holds Python objects rather than numbers, and pickles are never loaded"
+        reason = objects if dtype.hasobject else f"the dtypes are {' '.join(DType)}"
         raise SpecError(f"the dtype {dtype} is not supported: {reason}")
     return _BY_NUMPY_NAME[dtype.name]
 
