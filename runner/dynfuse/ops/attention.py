@@ -1,6 +1,9 @@
 """Attention
 
-A spec that writes attention out as matmul, scale, mask, softmax and matmul gets the same kernel.
+A spec that writes attention out as `softmax(q @ k * scale) @ v` gets the same kernel. Between the product and
+the softmax it may have up to eight of `add`, `sub`, `mul`, `div`, `where` and `tanh`, for masks, biases and
+caps; a `cast` there keeps the parts apart. PyTorch's guard after the softmax, `where(isnan(p), 0, p)`, adds
+one small kernel.
 """
 
 import math
