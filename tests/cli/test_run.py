@@ -1,13 +1,13 @@
 import json
 from pathlib import Path
 
-import jsonschema
 import numpy as np
 import pytest
 
 from dynfuse.experiments.records import schema_text
 from tests.support.commands import DOUBLE, python, report_in, write
 
+jsonschema = pytest.importorskip("jsonschema")
 SCHEMA = Path(__file__).parents[2] / "schemas" / "report.schema.json"
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from dynfuse.kernels.code import HOPPER_MARK, Launch
+from dynfuse.kernels.code import HOPPER_MARK, RESIDENT_MARK, Launch
 from dynfuse.runtime import DiskCache, compiler, open_device
 from dynfuse.runtime.probe import Prober
 from dynfuse.runtime.programs import Programs
@@ -109,3 +109,13 @@ def test_readers_see_only_whole_cache_entries(tmp_path):
     assert set(seen) <= set(values)
     assert len(entries(tmp_path)) == 1
     assert DiskCache("section", "other device").read("key") is None
+
+
+def test_a_register_limit_applies_only_to_the_entry_that_asks():
+    def entry(name, body, limit=b""):
+        return b".entry %s()\n.reqntid 128, 1, 1%s\n{ %s }\n" % (name, limit, body)
+
+    marks = [RESIDENT_MARK.encode() + count for count in (b"6", b"2")]
+    ptx = entry(b"stage", b"") + entry(b"a", marks[0]) + entry(b"b", marks[1])
+    limited = entry(b"a", marks[0], b"\n.minnctapersm 6") + entry(b"b", marks[1], b"\n.minnctapersm 2")
+    assert compiler.with_residency(ptx) == entry(b"stage", b"") + limited

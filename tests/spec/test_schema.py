@@ -1,13 +1,13 @@
 import json
 
 import pytest
-from jsonschema import Draft202012Validator
 
 from dynfuse import SpecError
 from dynfuse.spec.schema import schema_text
 from tests.support.specs import SPECS, document, load, with_operators
 
 STORED = (SPECS.parent / "schemas/spec.schema.json").read_text()
+Draft202012Validator = pytest.importorskip("jsonschema").Draft202012Validator
 VALIDATOR = Draft202012Validator(json.loads(STORED))
 
 UNUSUAL = """

@@ -71,9 +71,13 @@ def for_hopper(ptx: bytes, mark: str) -> bytes:
 
 
 def with_residency(ptx: bytes) -> bytes:
-    """Turn a kernel's RESIDENT_MARK comment into the directive that limits its registers."""
-    wanted = re.search(rb"//resident (\d+)", ptx)
-    return re.sub(rb"\.reqntid.*", rb"\g<0>\n.minnctapersm " + wanted[1], ptx) if wanted else ptx
+    """Turn each entry point's RESIDENT_MARK comment into the directive that limits its registers."""
+
+    def limited(entry: bytes) -> bytes:
+        wanted = re.search(rb"//resident (\d+)", entry)
+        return re.sub(rb"\.reqntid.*", rb"\g<0>\n.minnctapersm " + wanted[1], entry) if wanted else entry
+
+    return b".entry".join(map(limited, ptx.split(b".entry")))
 
 
 def _built(program: Program, context: cl.Context, options: str) -> Program:
