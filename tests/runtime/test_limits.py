@@ -1,5 +1,6 @@
 """Devices with the least that OpenCL promises, and NVIDIA cards other than the H100."""
 
+import re
 from dataclasses import replace
 
 import pyopencl as cl
@@ -89,3 +90,14 @@ def test_a_plan_that_cannot_fit_is_refused_before_any_data_is_made(monkeypatch):
             dynfuse.compile(
                 {"tensors": tensors, "operators": ["y = x + w"]}, target="portable", tune=tune
             ).run()
+
+
+@pytest.mark.parametrize("name", ["portable", "mma", "cpu"])
+def test_kernels_avoid_the_words_that_opencl_c_reserves(name):
+    # The CPU runtimes accept some of these as names, so building a kernel doesn't show it.
+    reserved = re.compile(r"\b(?:(?:quad|half|bool)\d+|quad|complex|imaginary|uniform|pipe|generic)\b")
+    for case in CASES:
+        spec, _ = family_case(case)
+        plan = Planner(spec.graph, typical_target(TargetName(name)), tf32=spec.options.tf32).plan()
+        for kernel in plan.kernels:
+            assert not reserved.findall(re.sub(r"//.*", "", kernel.source)), case

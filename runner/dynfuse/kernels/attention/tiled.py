@@ -40,13 +40,13 @@ class TiledAttention(AttentionFamily):
         quads, value_quads = ceil_div(self.node.depth, 4), round_up(ceil_div(self.value_depth, 4), _PARTS)
         query = variable("query", round_up(self.queries, queries))
         key = variable("key", round_up(self.node.keys, keys))
-        along, along_value = lanes_of("quad", quads, 4), lanes_of("quad", value_quads, 4)
+        along, along_value = lanes_of("quartet", quads, 4), lanes_of("quartet", value_quads, 4)
         write_fetch(
-            writer, "fetch_query", ["batch", "query", "quad"], self.query.at(self.head, query, along), 4
+            writer, "fetch_query", ["batch", "query", "quartet"], self.query.at(self.head, query, along), 4
         )
-        write_fetch(writer, "fetch_key", ["batch", "key", "quad"], self.key.at(self.head, key, along), 4)
+        write_fetch(writer, "fetch_key", ["batch", "key", "quartet"], self.key.at(self.head, key, along), 4)
         write_fetch(
-            writer, "fetch_value", ["batch", "key", "quad"], self.value.at(self.head, along_value, key), 4
+            writer, "fetch_value", ["batch", "key", "quartet"], self.value.at(self.head, along_value, key), 4
         )
         self.write_score(writer, query, keys)
         width = math.gcd(self.value_depth, 4)

@@ -28,9 +28,9 @@ KERNEL run(TENSORS) {
 
     float scores[ROWS][OWN_KEYS];
     EACH_ROW UNROLL for (int j = 0; j < OWN_KEYS; j++) scores[i][j] = 0;
-    for (int quad = 0; quad < QUADS; quad++)
+    for (int quartet = 0; quartet < QUADS; quartet++)
       EACH_ROW UNROLL for (int j = 0; j < OWN_KEYS; j++) {
-        const float4 a = queries[row + i][quad], b = operand[j * PARTS + part][quad];
+        const float4 a = queries[row + i][quartet], b = operand[j * PARTS + part][quartet];
         scores[i][j] = fma(a.s3, b.s3, fma(a.s2, b.s2, fma(a.s1, b.s1, fma(a.s0, b.s0, scores[i][j]))));
       }
     EACH_ROW {

@@ -10,25 +10,25 @@
 #define {{ count }} ({{ sides }} * TILE_DEPTH / 4)
 INLINE void stage_{{ name }}(TENSORS, {{ type }}4 *staged, index_t batch, index_t tile, index_t step) {
   UNROLL for (int first = 0; first < {{ count }}; first += THREADS) {
-    const uint quad = (first + get_local_id(0) % THREADS) % {{ count }};
+    const uint quartet = (first + get_local_id(0) % THREADS) % {{ count }};
   {% if along_side[name] %}
-    staged[first / THREADS] = fetch_{{ name }}(ARGUMENTS, batch, tile, step, quad % ({{ sides }} / 4), quad / ({{ sides }} / 4));
+    staged[first / THREADS] = fetch_{{ name }}(ARGUMENTS, batch, tile, step, quartet % ({{ sides }} / 4), quartet / ({{ sides }} / 4));
   {% else %}
-    staged[first / THREADS] = fetch_{{ name }}(ARGUMENTS, batch, tile, step, quad / (TILE_DEPTH / 4), quad % (TILE_DEPTH / 4));
+    staged[first / THREADS] = fetch_{{ name }}(ARGUMENTS, batch, tile, step, quartet / (TILE_DEPTH / 4), quartet % (TILE_DEPTH / 4));
   {% endif %}
   }
 }
 
 INLINE void share_{{ name }}(local {{ type }}4 (*tile)[{{ sides }} / 4 + 1], const {{ type }}4 *staged) {
   UNROLL for (int first = 0; first < {{ count }}; first += THREADS) {
-    const uint quad = first + get_local_id(0) % THREADS;
+    const uint quartet = first + get_local_id(0) % THREADS;
     const {{ type }}4 values = staged[first / THREADS];
-    if (quad >= {{ count }}) break;
+    if (quartet >= {{ count }}) break;
   {% if along_side[name] %}
-    tile[quad / ({{ sides }} / 4)][quad % ({{ sides }} / 4)] = values;
+    tile[quartet / ({{ sides }} / 4)][quartet % ({{ sides }} / 4)] = values;
   {% else %}
     {% for lane in range(4) %}
-    ((local {{ type }} *)tile[quad % (TILE_DEPTH / 4) * 4 + {{ lane }}])[quad / (TILE_DEPTH / 4)] = values.s{{ lane }};
+    ((local {{ type }} *)tile[quartet % (TILE_DEPTH / 4) * 4 + {{ lane }}])[quartet / (TILE_DEPTH / 4)] = values.s{{ lane }};
     {% endfor %}
   {% endif %}
   }
@@ -43,8 +43,8 @@ INLINE void share_{{ name }}(local {{ type }}4 (*tile)[{{ sides }} / 4 + 1], con
 
 INLINE void read_block({{ type }} *values, int count, local const {{ type }}4 *quads, int stride) {
   UNROLL for (int i = 0; i < count; i += 4) {
-    const {{ type }}4 quad = quads[i / 4 * stride];
-    values[i] = quad.s0, values[i + 1] = quad.s1, values[i + 2] = quad.s2, values[i + 3] = quad.s3;
+    const {{ type }}4 quartet = quads[i / 4 * stride];
+    values[i] = quartet.s0, values[i + 1] = quartet.s1, values[i + 2] = quartet.s2, values[i + 3] = quartet.s3;
   }
 }
 
@@ -115,10 +115,10 @@ KERNEL run(TENSORS) {
 {% if SPLITS > 1 %}
 
 KERNEL add_splits(TENSORS) {
-  const index_t quad = get_global_id(0), element = quad * 4;
+  const index_t quartet = get_global_id(0), element = quartet * 4;
   {{ type }}4 total = 0;
   for (int split = 0; split < SPLITS; split++) {
-    const {{ type }}4 share = ((global {{ type }}4 *)partials0)[split * (TILES * TILE_ROWS * TILE_COLUMNS / 4) + quad];
+    const {{ type }}4 share = ((global {{ type }}4 *)partials0)[split * (TILES * TILE_ROWS * TILE_COLUMNS / 4) + quartet];
     total = ({{ type }}4)({% for lane in range(4) %}multiply_add(share.s{{ lane }}, 1, total.s{{ lane }}){{ ", " if not loop.last }}{% endfor %});
   }
   finish(ARGUMENTS, element / (TILE_ROWS * TILE_COLUMNS), element / TILE_COLUMNS % TILE_ROWS, element % TILE_COLUMNS, total);
