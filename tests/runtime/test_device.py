@@ -63,6 +63,14 @@ def test_a_device_that_computes_nothing_is_not_trusted(monkeypatch):
         Device(info)
 
 
+def test_a_device_that_orders_narrow_lanes_differently_is_not_trusted(monkeypatch):
+    info, source = open_device().info, self_checks.probe_source("square")
+    swapped = "#undef as_ushort2\n#define as_ushort2(word) ((ushort2)((word) >> 16, (word) & 0xffff))\n"
+    monkeypatch.setattr(self_checks, "probe_source", lambda _: swapped + source)
+    with pytest.raises(DeviceError, match="7 of 8 values wrong"):
+        Device(info)
+
+
 @pytest.mark.parametrize(
     ("capability", "failing", "best", "kilobytes"),
     [
@@ -84,6 +92,19 @@ def test_the_best_target_that_passes_its_check_is_chosen(pretend, capability, fa
         assert f"the target {name} failed its self-check and is not used: wrong sums" in device.notes
         with pytest.raises(DeviceError, match="wrong sums"):
             device.target(TargetName(name))
+
+
+def test_a_driver_that_allows_no_more_local_memory_than_it_reports_keeps_its_tensor_cores(
+    pretend, monkeypatch
+):
+    def refuse(_prober, _nbytes):
+        raise DeviceError("uses too much shared data")
+
+    device = pretend((8, 0))
+    monkeypatch.setattr(self_checks, "check_local_memory", refuse)
+    target = device.target()
+    assert (target.name, target.local_memory) == ("mma", device.info.handle.local_mem_size)
+    assert "kernels can't use 99 KB of local memory: uses too much shared data" in device.notes
 
 
 def test_only_a_passed_check_is_remembered(pretend):

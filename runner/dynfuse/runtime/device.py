@@ -127,7 +127,10 @@ class Device:
 
     @cached_property
     def _declarable_bytes(self) -> int:
-        """NVIDIA's driver reports 48 KB of local memory, but a kernel may declare all that the card has."""
+        """NVIDIA's driver reports 48 KB of local memory, yet on an H100 a kernel may declare all there is.
+
+        Nothing promises that, and `ptxas` refuses it but for targets such as sm_90a, so each card is tried.
+        """
         if known := self._verified.read("local memory"):
             return int(known)
         for size in self_checks.likely_local_memory(self.info.compute_capability or (0, 0)):

@@ -56,7 +56,7 @@ def check_types(plan: Plan, info: DeviceInfo) -> None:
 
 
 def check_work_groups(kernel: Kernel, program: Program, info: DeviceInfo) -> None:
-    # NVIDIA's compiler fits registers to the required size, and its driver's answer can be too low.
+    # NVIDIA's assembler fits registers to the required size, so there the question need not be asked.
     for launch in () if info.compute_capability else kernel.launches:
         with reporting(f"describe kernel '{kernel.name}'"):
             limit = _work_group_limit(cl.Kernel(program, launch.entry), info)
