@@ -21,7 +21,6 @@ class Target:
     local_memory: int
     #: Buffers that one kernel may take.
     max_arguments: int = 128
-    has_f64: bool = True
     #: Floats in one of the CPU's vector registers.
     native_floats: int = 8
     #: PTX instructions are replaced by their plain OpenCL C twins, so `mma` runs on any device.

@@ -101,7 +101,9 @@ def test_faulty_candidates_lose_and_are_reported(constants):
     choices, warnings = chosen(planner, constants, True)
     assert choices == [(5, "tuned"), (7, "tuned")]
     for warning, cause in zip(
-        warnings, ["misspelt", "INVALID_WORK", "results differ", "results differ"], strict=True
+        warnings,
+        ["misspelt", "needs work-groups of 1048576", "results differ", "results differ"],
+        strict=True,
     ):
         assert "for kernel 's'" in warning and cause in warning
 

@@ -70,7 +70,6 @@ class Primitive(StrEnum):
     SQRT = auto()
     TAN = auto()
     TANH = auto()
-    TRUNC = auto()
 
     #: For use inside built-in operators. In f32 they are good to a few units in the last place and may
     #: flush subnormal operands and results to zero; infinities and NaN behave. In f64 they are accurate.

@@ -35,7 +35,6 @@ Integer = Annotated[int, _NotFlag]
 Count = Annotated[int, Field(ge=0), _NotFlag]
 Positive = Annotated[int, Field(ge=1), _NotFlag]
 
-Real = Annotated[float, _NotFlag]
 Finite = Annotated[float, Field(allow_inf_nan=False), _NotFlag]
 Epsilon = Annotated[float, Field(ge=0, allow_inf_nan=False), _NotFlag]
 #: A value for a tensor of any dtype. An integer stays one, so that all 64 bits count.

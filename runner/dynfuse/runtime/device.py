@@ -98,7 +98,6 @@ class Device:
             if native
             else min(handle.local_mem_size, _MOST_PORTABLE_LOCAL_BYTES),
             max_arguments=min(handle.max_parameter_size // 8, Target.max_arguments),
-            has_f64=self.info.has_f64,
             native_floats=max(handle.native_vector_width_float, 4)
             if self.type == "cpu"
             else Target.native_floats,
