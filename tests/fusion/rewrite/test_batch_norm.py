@@ -53,3 +53,16 @@ def test_folded_weights_on_a_device(placement):
     }
     got = dynfuse.compile(spec, **placement).run({})["y"]
     np.testing.assert_allclose(got, dynfuse.run_reference(spec, {})["y"], rtol=1e-5, atol=1e-5)
+
+
+def test_a_fold_that_overflows_f16_is_an_error_with_a_way_round(placement):
+    values = {"w": [[300]], "scale": [300], "shift": [0], "mean": [0], "var": [1]}
+    tensors = {
+        name: {"dtype": "f16", "constant": True, "data": {"values": each}} for name, each in values.items()
+    }
+    tensors |= {"x": {"dtype": "f16", "data": {"values": [[0.125]]}}, "y": {"memory": "core"}}
+    operators = ["h = linear(x, w)", "y = batch_norm(h, scale, shift, mean, var, eps=0)"]
+    with pytest.raises(dynfuse.SpecError, match=r"overflows f16.*materialize"):
+        dynfuse.compile({"tensors": tensors, "operators": operators}, **placement).run()
+    unfolded = {"tensors": tensors | {"h": {"materialize": True}}, "operators": operators}
+    assert dynfuse.compile(unfolded, **placement).run()["y"].tolist() == [[np.float16(11250)]]

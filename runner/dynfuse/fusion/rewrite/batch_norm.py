@@ -7,8 +7,8 @@ import numpy as np
 from dynfuse.fusion.rewrite.editor import Editor, absorbing
 from dynfuse.graph import Graph, Operation
 from dynfuse.ir.builder import NodeBuilder
-from dynfuse.ir.dtypes import Array
-from dynfuse.ir.expr import Expr, Tensor, apply
+from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, checked
 from dynfuse.ir.index import Index, Indices
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.base import Operator, Result
@@ -53,10 +53,19 @@ class FoldBatchNorm(Operator):
 
         def folded_bias(at: Indices) -> Expr:
             centred = -mean.at(at) if bias is None else bias.at(at) - mean.at(at)
-            return apply(Primitive.FMA, centred, factor(at[0]), shift.at(at))
+            return _storable(apply(Primitive.FMA, centred, factor(at[0]), shift.at(at)), w.dtype)
 
-        weights = build.map(w.shape, w.dtype, lambda at: w.at(at) * factor(at[self.axis]))
+        weights = build.map(w.shape, w.dtype, lambda at: _storable(w.at(at) * factor(at[self.axis]), w.dtype))
         return weights, build.map(scale.shape, w.dtype, folded_bias)
+
+
+def _storable(value: Expr, dtype: DType) -> Expr:
+    """A folded value can outgrow f16 where the unfolded results would not, and must not pass as infinity."""
+    if dtype is not DType.F16:
+        return value
+    overflows = (abs(value) < np.inf) & (abs(cast(value, dtype)) >= np.inf)
+    cause = "folding a batch norm into its weights overflows f16; mark the norm's input `materialize`"
+    return checked(value, overflows, cause)
 
 
 def with_batch_norms_folded(graph: Graph) -> Graph:
