@@ -10,7 +10,7 @@ from functools import cached_property
 
 from dynfuse.graph.model import Operation, Stage
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, Load, Symbol, Tensor, loads
+from dynfuse.ir.expr import Expr, Load, Symbol, Tensor, loads, with_tensors
 from dynfuse.ir.index import Index
 from dynfuse.ir.nodes import Combiner, Node
 
@@ -73,3 +73,8 @@ class Group:
             reductions=tuple(replace(each, body=change(each.body)) for each in self.reductions),
             stores=tuple(replace(each, value=change(each.value)) for each in self.stores),
         )
+
+    def renamed(self, rename: Callable[[Tensor], Tensor]) -> "Group":
+        """The same computation, reading and writing other tensors."""
+        stores = tuple(replace(each, tensor=rename(each.tensor)) for each in self.stores)
+        return replace(self, stores=stores).transformed(lambda body: with_tensors(body, rename))

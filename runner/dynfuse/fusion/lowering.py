@@ -7,8 +7,9 @@ from dataclasses import replace
 from dynfuse.fusion.program import Program
 from dynfuse.graph.model import Graph, Number, Operation, Stage
 from dynfuse.ir.builder import NodeBuilder
-from dynfuse.ir.expr import Tensor, replace_loads
+from dynfuse.ir.expr import Tensor, with_tensors
 from dynfuse.ir.nodes import Node
+from dynfuse.ops import as_tuple
 from dynfuse.target import Target
 
 
@@ -40,8 +41,7 @@ def _lower_operation(graph: Graph, operation: Operation, target: Target) -> tupl
         build.numbers[tensor] = source.value
         return tensor
 
-    lowered = operation.operator.lower(build, *map(operand, operation.inputs))
-    results = lowered if isinstance(lowered, tuple) else (lowered,)
+    results = as_tuple(operation.operator.lower(build, *map(operand, operation.inputs)))
     renamed = {result: graph.tensors[name] for result, name in zip(results, operation.outputs, strict=True)}
     for result, declared in renamed.items():
         assert replace(result, name=declared.name) == declared, f"{operation.name} lowered to {result}"
@@ -50,9 +50,5 @@ def _lower_operation(graph: Graph, operation: Operation, target: Target) -> tupl
 
 def _renamed(node: Node, names: Mapping[Tensor, Tensor]) -> Node:
     if any(load.tensor in names for load in node.loads):
-        node = node.transformed(
-            lambda body: replace_loads(
-                body, lambda load: names.get(load.tensor, load.tensor).at(load.indices, load.mask)
-            )
-        )
+        node = node.transformed(lambda body: with_tensors(body, lambda tensor: names.get(tensor, tensor)))
     return replace(node, output=names.get(node.output, node.output))

@@ -334,6 +334,11 @@ def replace_loads(root: Expr, replace: Callable[[Load], Expr]) -> Expr:
     return rewrite(root, lambda term: replace(term) if isinstance(term, Load) else term)
 
 
+def with_tensors(root: Expr, replace: Callable[[Tensor], Tensor]) -> Expr:
+    """`root`, reading the same elements of other tensors."""
+    return replace_loads(root, lambda load: replace(load.tensor).at(load.indices, load.mask))
+
+
 def masked(root: Expr, mask: Expr) -> Expr:
     """`root`, made to touch no memory and report no fault where `mask` is false."""
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from dynfuse.errors import DeviceError
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Tensor, replace_loads
+from dynfuse.ir.expr import Tensor
 from dynfuse.ir.nodes import Attention, Contraction, Window
 from dynfuse.ir.terms import Term, walk
 from dynfuse.kernels.attention.cpu import CpuAttention
@@ -35,7 +35,7 @@ class Blueprint:
         names = {
             tensor: replace(tensor, name=f"tensor{position}") for position, tensor in enumerate(group.tensors)
         }
-        self.group = _renamed(group, names)
+        self.group = _anonymous(group, names)
         self.target = target
         self.constants = frozenset(renamed for tensor, renamed in names.items() if tensor in constants)
         self.tf32 = tf32 and isinstance(group.anchor, Contraction) and group.anchor.operand_dtype is DType.F32
@@ -97,16 +97,13 @@ def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[t
             yield from (TransposeFamily, MapFamily)
 
 
-def _renamed(group: Group, names: Mapping[Tensor, Tensor]) -> Group:
-    group = group.transformed(
-        lambda body: replace_loads(body, lambda load: names[load.tensor].at(load.indices, load.mask))
-    )
+def _anonymous(group: Group, names: Mapping[Tensor, Tensor]) -> Group:
+    group = group.renamed(names.__getitem__)
     return replace(
         group,
         operations=(),
         boundaries={},
         anchor=group.anchor and replace(group.anchor, output=replace(group.anchor.output, name="result")),
-        stores=tuple(replace(store, tensor=names[store.tensor]) for store in group.stores),
     )
 
 

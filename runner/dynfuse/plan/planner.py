@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.passes import fuse_graph
 from dynfuse.graph.model import Graph, Stage
-from dynfuse.ir.expr import Tensor, replace_loads
+from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.blueprint import Blueprint
 from dynfuse.kernels.code import Configuration, KernelCode
 from dynfuse.plan.describe import boundaries, bytes_moved, flops, kernel_name, operator_names, readable_source
@@ -88,7 +88,7 @@ class Planner:
         for pack in code.packs:
             own, source = pack.stores[0].tensor, actual[pack.loads[0].tensor.name]
             actual[own.name] = draft.declare(own, f"{source.name}#packed")
-            packing = _with_tensors(pack, actual)
+            packing = pack.renamed(lambda tensor: actual[tensor.name])
             self._add(draft, packing, self._blueprint(packing), choices)
 
         arguments = tuple(actual[tensor.name].name for tensor in code.arguments)
@@ -126,15 +126,6 @@ class Planner:
         if entry not in self._code:
             self._code[entry] = blueprint.write(configuration)
         return self._code[entry]
-
-
-def _with_tensors(group: Group, actual: Mapping[str, Tensor]) -> Group:
-    group = group.transformed(
-        lambda body: replace_loads(body, lambda load: actual[load.tensor.name].at(load.indices, load.mask))
-    )
-    return replace(
-        group, stores=tuple(replace(each, tensor=actual[each.tensor.name]) for each in group.stores)
-    )
 
 
 def _numbered(kernels: list[Kernel]) -> Iterator[Kernel]:
