@@ -6,6 +6,7 @@ from collections import defaultdict
 from dynfuse.experiments.describe import digest, version
 from dynfuse.experiments.jobs import RunOptions
 from dynfuse.experiments.standalone import standalone
+from dynfuse.graph.model import Stage
 from dynfuse.plan.model import Plan
 from dynfuse.runtime import Device
 from dynfuse.spec import Spec
@@ -39,7 +40,7 @@ def lock_text(spec: Spec, lock: Lock) -> str:
     return _HEADING + write_yaml({**sections, "lock": complete.model_dump()})
 
 
-def lock_differences(spec: Spec, now: Lock) -> list[str]:
+def lock_differences(spec: Spec, plan: Plan, now: Lock) -> list[str]:
     """Warnings, for a spec that has a lock, of whatever may change the bits of its results."""
     locked = spec.definition.lock
     warnings = [
@@ -57,9 +58,10 @@ def lock_differences(spec: Spec, now: Lock) -> list[str]:
         warnings.append(
             f"{subject} of input '{names[0]}'{others} differs from the lock's: its SHA-256 has changed"
         )
-    if locked.kernels and (unknown := now.kernels.keys() - locked.kernels.keys()):
+    origins = [kernel.choice.origin for kernel in plan.stage_kernels(Stage.RUN)]
+    if locked.kernels and (unpinned := len(origins) - origins.count("lock")):
         warnings.append(
-            f"the lock is stale: it has no configuration for {len(unknown)} of {len(now.kernels)} kernels"
+            f"the lock is stale: it has no configuration for {unpinned} of {len(origins)} kernels"
         )
     return warnings
 
