@@ -44,6 +44,11 @@ def test_functions_of_numbers_are_folded():
     assert (divide.inputs[1].value, softmax.operator.beta) == (2, 0.25)
 
 
+def test_a_number_is_converted_to_a_dtype():
+    spec = with_operators("y = x[: i64(f32(f32(0.7) * 10)) - 5] * u8(-253) + f16(2049) + i8(300.5)")
+    assert values(spec) == {"y": [2178, 2181]}
+
+
 def test_any_word_or_quoted_text_names_a_tensor():
     spec = with_operators('"a.0" = x + 1', "lambda = 'a.0' * 2", "f16 = lambda", "y = cast(f16, to=f16)")
     assert values(spec) == {"y": [4, 6, 8]}

@@ -4,9 +4,14 @@ import math
 import operator
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from dynfuse.errors import SpecError, suggestion
+from dynfuse.ir.dtypes import DType
+from dynfuse.ops.sources import Cast
 from dynfuse.spec import limits
 from dynfuse.spec.nodes import check_integer
 from dynfuse.spec.syntax import Instruction, Kind, parse_expression
@@ -28,7 +33,15 @@ def _power(base: float, exponent: float) -> float:
     return base**exponent if isinstance(base + exponent, int) and exponent >= 0 else estimate
 
 
+def _converted(dtype: DType, number: float) -> Any:
+    exact = np.array(number % 2**64, np.uint64) if dtype.is_integer and isinstance(number, int) else None
+    with np.errstate(over="ignore"):
+        cast = Cast(to=dtype, overflow="wrap")
+        return cast.reference(np.array(number, np.float64) if exact is None else exact).item()
+
+
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    **{dtype.value: partial(_converted, dtype) for dtype in DType if dtype is not DType.BOOL},
     **{name: getattr(operator, name) for name in "add sub mul mod neg abs eq ne lt le gt ge xor".split()},  # noqa: SIM905
     **{name: getattr(math, name) for name in ("floor", "ceil", "exp", "sqrt", "sin", "cos", "tanh", "erf")},
     "div": operator.truediv,
