@@ -8,6 +8,7 @@ import pytest
 
 import dynfuse
 from dynfuse.cli.app import main, run_main
+from dynfuse.onnx import Backend
 from tests.support.onnx_models import assert_agrees, expected, parse
 from tests.support.operator_cases import sample
 
@@ -94,3 +95,132 @@ def test_no_stranger_file_is_replaced(model, existing):
     Path(existing).write_text("precious")
     assert main(["import", "net.onnx"]) == 2
     assert Path(existing).read_text() == "precious"
+
+
+def saved(text, **weights):
+    onnx.save(model := parse(text, **weights), "net.onnx")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("body", "old", "new"),
+    [
+        ("y = MatMul(x, w)", sample(3, 3), sample(3, 3, seed=1)),
+        ("y = MatMul(x, w)", sample(3, 2), sample(3, 2, seed=1)),
+        ("y = MatMul(x, w)", sample(3, 2), sample(3, 3)),
+        ("y = Gemm(x, w)", sample(3, 3), sample(3, 3, seed=1)),
+        ("p = MatMul(x, w) y = Add(p, w)", sample(3, 3), sample(3, 3, seed=1)),
+        ("t = Transpose(w) e = Exp(t) y = Add(x, e)", sample(3, 3), sample(3, 3, seed=1)),
+        ("y = Mul(x, w)", np.float32(2), np.float32(3)),
+        ("y = Clip(x, w)", np.float32(0), np.float32(0.5)),
+        ("y = Reshape(x, w)", np.int64([1, 9]), np.int64([9, 1])),
+        ("y = Where(w, x, zero)", np.ones(3, bool), np.array([True, False, True])),
+    ],
+)
+def test_a_constant_replaces_the_initializer(model, body, old, new):
+    text, x = f"(float[n, 3] x) => (y) <float zero = {{0}}> {{ {body} }}", {"x": sample(3, 3, seed=2)}
+    saved(text, w=old)
+    wanted = expected(parse(text, w=new), x)
+    for spec in ("net.onnx", {"include": "net.onnx"}):
+        assert_agrees(dynfuse.run_reference(spec, x, constants={"w": new}), wanted)
+
+
+def test_a_matrix_that_fits_only_transposed_is_the_specs_own(model):
+    w = sample(30, 40, seed=1)
+    y = dynfuse.run_reference("net.onnx", {"x": X}, constants={"w": w})["y"]
+    np.testing.assert_allclose(y, np.maximum(X @ w.T, 0).reshape(1, -1), atol=1e-5)
+
+
+BRANCH = """(float[n, 3] x) => (y) <int64[1] first = {0}, int64[1] one = {1}> {
+    p = MatMul(x, w) sizes = Shape(x) size = Gather(sizes, first) single = Equal(size, one)
+    y = If(single) <
+        then_branch = a () => (s) { s = Squeeze(p, first) }, else_branch = b () => (k) { k = Neg(p) }
+    >
+}"""
+
+
+def test_a_branch_on_a_size_is_taken_for_each_shape(model):
+    model = saved(BRANCH, w=sample(3, 3))
+    pipeline = dynfuse.compile("net.onnx", device="cpu")
+    Path("net.onnx").rename("moved.onnx")
+    for x in ({"x": sample(2, 3)}, {"x": sample(1, 3)}):
+        assert_agrees(pipeline.run(x), expected(model, x))
+        assert_agrees(dynfuse.run_reference({"include": "moved.onnx"}, x), expected(model, x))
+
+
+def test_the_size_of_a_branch_is_not_guessed_where_an_operator_writes_the_input(model):
+    model, x = saved(BRANCH, w=sample(3, 3)), sample(2, 3)
+    spec = {
+        "include": "net.onnx",
+        "tensors": {"a": {}, "x": {"memory": "auxiliary"}},
+        "operators": ["x = -a"],
+    }
+    assert_agrees(dynfuse.run_reference(spec, {"a": x}, {"n": 2}), expected(model, {"x": -x}))
+    for params, cause in (({}, "the param 'n' has no default"), ({"n": 5}, r"'x' is shaped \[2, 3\]")):
+        with pytest.raises(dynfuse.SpecError, match=cause):
+            dynfuse.run_reference(spec, {"a": x}, params)
+
+
+def test_the_command_line_replaces_and_branches_and_its_lock_repeats_that(model, capsys):
+    saved(BRANCH, w=sample(3, 3))
+    x, w = sample(2, 3), sample(3, 3, seed=1)
+    np.savez("given.npz", x=x, w=w)
+    inputs = ["--input", "x=given.npz", "--input", "w=given.npz"]
+    assert run_main(["net.onnx", *inputs, "--device", "cpu", "--out", "first"]) == 0
+    assert run_main(["first/spec.lock.yaml", "--device", "cpu", "--out", "second"]) == 0
+    assert "differs" not in "".join(capsys.readouterr())
+    for folder in ("first", "second"):
+        assert_agrees(dict(np.load(f"{folder}/outputs.npz")), {"y": -x @ w})
+
+
+def test_an_input_may_be_an_output(model):
+    model = saved("(float[n, 40] x) => (float[n, 40] x, y) { y = Neg(x) }")
+    for got in (
+        dynfuse.compile("net.onnx", device="cpu").run({"x": X}),
+        dynfuse.run_reference("net.onnx", {"x": X}),
+    ):
+        assert_agrees(got, {"x": X, "y": -X})
+    np.testing.assert_array_equal(Backend.prepare(model).run([X])["x"], X)
+
+
+@pytest.fixture
+def external(model):
+    wanted = expected(model, {"x": X})
+    Path("repo/snapshots/main/onnx").mkdir(parents=True)
+    path = Path("repo/snapshots/main/onnx/net.onnx")
+    onnx.save(model, path, save_as_external_data=True, location="net.data")
+    return path, wanted
+
+
+@pytest.mark.parametrize("linked", [["net.data"], ["net.onnx", "net.data"]])
+def test_external_data_behind_the_links_of_a_hub_cache(external, linked):
+    path, wanted = external
+    Path("repo/blobs").mkdir()
+    for number, name in enumerate(linked):
+        path.with_name(name).rename(f"repo/blobs/{number}")
+        path.with_name(name).symlink_to(f"../../../blobs/{number}")
+    assert_agrees(dynfuse.run_reference(path, {"x": X}), wanted)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("location", "../outside.data", "no path inside the model's folder"),
+        ("location", "{folder}/net.data", "no path inside the model's folder"),
+        ("location", "link.data", "a link that leads out"),
+        ("location", "", "no such file"),
+        ("offset", "99999", "exceeds"),
+        ("offset", "far", "cannot read its data"),
+        ("length", "8", "cannot read its data"),
+    ],
+)
+def test_bad_external_data_is_refused(external, key, value, cause):
+    path, _ = external
+    path.parent.with_name("outside.data").write_bytes(path.with_name("net.data").read_bytes())
+    path.with_name("link.data").symlink_to("../outside.data")
+    model = onnx.load(path, load_external_data=False)
+    (entry,) = (each for each in model.graph.initializer[0].external_data if each.key == key)
+    entry.value = value.format(folder=path.parent.absolute())
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(dynfuse.SpecError, match=f"'w'.*{cause}"):
+        dynfuse.compile(path)

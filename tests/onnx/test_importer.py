@@ -246,6 +246,7 @@ def test_one_message_lists_all_that_is_unsupported():
         (18, "Softmax<axis = 1.0>(x)", "its attribute 'axis' is unknown, or of the wrong type"),
         (18, "Softmax<axis = 2>(x)", "axis 2 is out of range"),
         (18, "Squeeze(x)", "cannot depend on a symbolic dimension"),
+        (18, "ReduceSum(x, x)", "ReduceSum: its input .axes. must hold integers, but is f32"),
     ],
 )
 def test_a_faulty_node_is_refused(opset, node, cause):

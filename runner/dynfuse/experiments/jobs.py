@@ -11,14 +11,13 @@ from typing import Any
 from dynfuse.errors import Location, SpecError
 from dynfuse.experiments.folders import is_run_folder
 from dynfuse.pipeline import Resolver
-from dynfuse.pipeline.models import Models
+from dynfuse.pipeline.models import ModelDefinition, read_spec_or_model
 from dynfuse.plan.model import Choice
-from dynfuse.spec import Definition, Document, Header, Spec
+from dynfuse.spec import Document, Header, Spec
 from dynfuse.spec.constants import Computed, Params
 from dynfuse.target import TargetName
 
 _MOST_POINTS = 10_000
-_MODELS = Models(stores_weights=True)
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Job:
     def resolve(self) -> Spec:
         """The spec with the overrides applied, and no data loaded."""
         overrides = self.overrides
-        definition = Definition(self.document, self.params, overrides.keep, _MODELS.load)
+        definition = ModelDefinition(self.document, self.params, overrides.keep, stores_weights=True)
         spec = Resolver(definition, files=overrides.inputs).resolve()
         if overrides.check and not spec.expect.reference:
             spec = replace(spec, expect=spec.expect.model_copy(update={"reference": True}))
@@ -119,7 +118,7 @@ def _specs_below(folder: Path) -> list[Path]:
 
 def jobs_of(source: Path | Document, overrides: Overrides) -> list[Job]:
     """A faulty spec still has its jobs, and is refused when they are resolved."""
-    document = _MODELS.read_document(source) if isinstance(source, Path) else source
+    document = read_spec_or_model(source, stores_weights=True) if isinstance(source, Path) else source
     sweep = {**document.header(overrides.params).sweep, **overrides.sweep}
     sweep = {name: values for name, values in sweep.items() if name not in overrides.params}
     if (count := math.prod(map(len, sweep.values()))) > _MOST_POINTS:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.graph.model import Graph, Number, Operation, Stage
 from dynfuse.graph.operands import typed_operands
+from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import Operator, as_tuple
 from dynfuse.ops.rules import require
@@ -13,6 +14,11 @@ from dynfuse.ops.rules import require
 MAX_RANK = 8
 #: Keeps every offset in bytes well inside 64 bits.
 MAX_ELEMENTS = 2**56
+
+
+def check_limits(subject: str, shape: Shape) -> None:
+    require(len(shape) <= MAX_RANK, f"{subject} has rank {len(shape)}, and the limit is {MAX_RANK}")
+    require(math.prod(filter(None, shape)) <= MAX_ELEMENTS, f"{subject} is too large: {list(shape)}")
 
 
 class GraphBuilder:
@@ -89,13 +95,12 @@ class GraphBuilder:
     def _define(self, tensors: Sequence[Tensor]) -> None:
         added: dict[str, Tensor] = {}
         for tensor in tensors:
-            name, shape = tensor.name, tensor.shape
+            name = tensor.name
             require(
                 name not in self and name not in added,
                 f"'{name}' is written twice; each tensor has one value",
             )
-            require(len(shape) <= MAX_RANK, f"'{name}' has rank {len(shape)}, and the limit is {MAX_RANK}")
-            require(math.prod(filter(None, shape)) <= MAX_ELEMENTS, f"'{name}' is too large: {list(shape)}")
+            check_limits(f"'{name}'", tensor.shape)
             added[name] = tensor
         self._tensors |= added
 

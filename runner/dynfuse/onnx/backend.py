@@ -29,6 +29,7 @@ class PreparedModel(base.BackendRep):
         self._names = input_names(model)
         self._specialised: set[str] = set()
         self._pipelines: dict[Hashable, api.Pipeline] = {}
+        self._aliases: dict[str, str] = {}
         self._lock = threading.Lock()
         #: None if it must be imported anew for each set of shapes.
         self._general: api.Pipeline | None = None
@@ -45,6 +46,7 @@ class PreparedModel(base.BackendRep):
             pipeline = self._general or self._special(arrays)
             fed = {name: array for name, array in arrays.items() if name not in self._specialised}
         results = pipeline.run(fed)
+        results = {self._aliases.get(name, name): array for name, array in results.items()}
         names = [output.name for output in self._model.graph.output]
         return base.namedtupledict("Outputs", names)(*(results[name] for name in names))
 
@@ -85,6 +87,7 @@ class PreparedModel(base.BackendRep):
                 self._specialised |= wanted
 
     def _compile(self, imported: Imported) -> api.Pipeline:
+        self._aliases.update(imported.aliases)
         return api.compile(imported.spec(), **self._options)
 
 

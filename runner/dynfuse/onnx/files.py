@@ -18,18 +18,29 @@ from dynfuse.spec import Definition, read_document
 from dynfuse.spec.yaml_writer import write_yaml
 
 
-def read_model(
-    path: Path, precision: DType | None = None, sizes: Mapping[str, int] | None = None
-) -> Imported:
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        return import_model(onnx.load(path, format="protobuf"), precision, Assumptions(sizes or {}))
+        yield
+        return
     except SpecError as error:
         cause = error.cause
     except DecodeError:
         cause = "cannot read the model: it is cut off, damaged or not an ONNX file"
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+    except (OSError, ValueError) as error:
         cause = f"cannot read the model: {getattr(error, 'strerror', None) or error}"
     raise SpecError(cause, Location(str(path)))
+
+
+def load_proto(path: Path) -> onnx.ModelProto:
+    return onnx.load(path, format="protobuf", load_external_data=False)
+
+
+def read_model(
+    path: Path, precision: DType | None = None, sizes: Mapping[str, int] | None = None
+) -> Imported:
+    with reading(path):
+        return import_model(load_proto(path), precision, Assumptions(sizes or {}), path)
 
 
 def default_size(model: Imported) -> int | None:

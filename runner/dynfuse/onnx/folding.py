@@ -35,15 +35,18 @@ def fold(operator: Operator, inputs: Sequence[Value], results: Sequence[Result])
             ]
     if operator.name in _REARRANGING and (operator.name != "gather" or inputs[1].is_numeric):
         folded = as_tuple(operator.reference(*arrays))
-    elif operator.name in ("sum", "prod"):
+        return [as_content(x, result.dtype) for x, result in zip(folded, results, strict=True)]
+    if operator.name in ("sum", "prod"):
         given: Any = operator
-        reduce = np.sum if operator.name == "sum" else np.prod
-        folded = (reduce(arrays[0], given.axis, keepdims=given.keepdims),)
+        exact = (np.sum if operator.name == "sum" else np.prod)(
+            arrays[0], given.axis, keepdims=given.keepdims
+        )
     elif function := _symbolic_function(operator, inputs[0].dtype):
-        folded = (np.frompyfunc(function, len(arrays), 1)(*(array.astype(object) for array in arrays)),)
+        exact = np.frompyfunc(function, len(arrays), 1)(*(array.astype(object) for array in arrays))
     else:
         return None
-    return [as_content(x, result.dtype) for x, result in zip(folded, results, strict=True)]
+    dtype = results[0].dtype
+    return [as_content(np.frompyfunc(lambda number: symbols.converted(number, dtype), 1, 1)(exact), dtype)]
 
 
 def as_content(numbers: Any, dtype: DType) -> Array:
@@ -59,6 +62,4 @@ def _symbolic_function(operator: Operator, source: DType) -> Callable[..., Any] 
         return lambda number: symbols.where(symbols.equal(number, 0), False, True)
     if source is DType.BOOL:
         return lambda flag: symbols.where(flag, 1, 0)
-    if operator.to.itemsize < 4:
-        return None
-    return symbols.truncated if source.is_float and operator.to.is_integer else lambda number: number
+    return lambda number: number

@@ -41,7 +41,7 @@ class Writer:
 
     def write(self, values: Sequence[Value], inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         expressions, uses = self._needed(values, outputs)
-        texts = {value.number: _spelt(value.name) for value in (*inputs, *outputs)}
+        texts = {value.number: spelt(value.name) for value in (*inputs, *outputs)}
         taken = {value.name for value in (*inputs, *outputs)}
 
         def name(value: Value) -> str:
@@ -49,7 +49,7 @@ class Writer:
             while wanted in taken:
                 wanted += "_"
             taken.add(wanted)
-            texts[value.number] = _spelt(wanted)
+            texts[value.number] = spelt(wanted)
             return wanted
 
         for value in values:
@@ -137,7 +137,7 @@ def _greatest(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
 
 
-def _spelt(name: str) -> str:
+def spelt(name: str) -> str:
     is_bare = name.isascii() and name.isidentifier() and name not in _RESERVED_WORDS
     text = repr(escaped(name))
     return name if is_bare else text if '"' in text else f'"{text[1:-1]}"'

@@ -1,21 +1,23 @@
 """From a model to a spec and its weights."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import onnx
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.onnx.formulas import Writer, escaped
+from dynfuse.onnx.formulas import Writer, escaped, spelt
 from dynfuse.onnx.program import Program
-from dynfuse.onnx.refusals import Finding, UnsupportedError
+from dynfuse.onnx.refusals import Finding, UnsupportedError, require_text
 from dynfuse.onnx.symbols import Size
 from dynfuse.onnx.values import Call, Value, read_dtype
 from dynfuse.onnx.walk import Scope, Walker, read_opsets
 from dynfuse.ops.rules import require
+from dynfuse.spec.data.sources import Source
 from dynfuse.spec.validation import unknown
 
 
@@ -28,6 +30,11 @@ class Imported:
     outputs: list[str]
     formulas: list[str]
     weights: dict[str, Array]
+    #: A spec's tensor is not both an input and an output. These outputs are copies of the inputs named.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    #: The model's constants, whether or not the spec has them, and those that the caller replaced.
+    constants: frozenset[str] = frozenset()
+    replaced: frozenset[str] = frozenset()
 
     def spec(
         self, weights_file: str | None = None, default: int | None = None, sampled: bool = False
@@ -63,6 +70,15 @@ class Assumptions:
     #: By input. One whose value is given becomes a constant.
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)
+    #: What replaces the model's constants.
+    constants: Mapping[str, Source] = field(default_factory=dict)
+
+
+class SizesNeededError(UnsupportedError):
+    """The model can be imported once its symbolic dimensions are fixed."""
+
+    #: Its declarations, with a placeholder for each output.
+    outline: Imported
 
 
 def input_names(model: onnx.ModelProto) -> list[str]:
@@ -72,12 +88,20 @@ def input_names(model: onnx.ModelProto) -> list[str]:
 
 
 def import_model(
-    model: onnx.ModelProto, precision: DType | None = None, assumed: Assumptions | None = None
+    model: onnx.ModelProto,
+    precision: DType | None = None,
+    assumed: Assumptions | None = None,
+    path: Path | None = None,
 ) -> Imported:
+    """External data is found from the model's `path`."""
+    assumed = assumed or Assumptions()
     require(model.graph.output, "the model has no outputs; is it an ONNX model?")
+    for each in (*model.graph.input, *model.graph.output):
+        require(each.name, "an input or an output of the model has no name")
+        require_text(each.name, *(size.dim_param for size in each.type.tensor_type.shape.dim))
     require(precision is None or precision.is_float, f"the precision must be a float type, not {precision}")
     program, writer = Program(), Writer(precision)
-    walker, signature = Walker(model, program), _Signature(program, assumed or Assumptions())
+    walker, signature = Walker(model, program, assumed.constants, path), _Signature(program, assumed)
     values: dict[str, Value | None] = dict.fromkeys(input_names(model))
     for declared in model.graph.input:
         try:
@@ -87,28 +111,52 @@ def import_model(
             wanted = frozenset[str]() if isinstance(error, _RanklessError) else None
             walker.findings.append(Finding(f"the input '{declared.name}'", error.cause, wanted=wanted))
     signature.refuse_unknown_sizes()
-    walker.findings += [
-        Finding(f"the output '{each.name}'", "it is also an input, and a spec's tensor cannot be both")
-        for each in model.graph.output
-        if each.name in values
-    ]
-    results = walker.graph(model.graph, Scope(values, read_opsets(model.opset_import)))
-    if walker.findings:
-        raise UnsupportedError(walker.findings)
-
-    outputs: dict[str, Value] = {}
-    for declared, result in zip(model.graph.output, results, strict=True):
-        require(result, f"nothing computes the output '{declared.name}'")
-        if result and declared.name not in outputs:
-            is_spare = result.call is not None and result not in outputs.values()
-            outputs[declared.name] = result if is_spare else _copy(program, result)
-            outputs[declared.name].name = declared.name
-    writer.write(program.values, list(signature.shapes), list(outputs.values()))
     inputs = {
         value.name: {"shape": shape, "dtype": writer.dtype(value.dtype).value}
         for value, shape in signature.shapes.items()
     }
-    return Imported(list(signature.params), inputs, list(outputs), writer.formulas, writer.weights)
+    is_declared = not walker.findings
+    results = walker.graph(model.graph, Scope(values, read_opsets(model.opset_import)))
+    names = {
+        each.name: _unused(each.name, values) if each.name in inputs else each.name
+        for each in model.graph.output
+    }
+    if walker.findings:
+        if not (
+            is_declared and signature.params and all(each.wanted == frozenset() for each in walker.findings)
+        ):
+            raise UnsupportedError(walker.findings)
+        refusal, placeholders = (
+            SizesNeededError(walker.findings),
+            [f"{spelt(name)} = 0" for name in names.values()],
+        )
+        refusal.outline = Imported(list(signature.params), inputs, list(names.values()), placeholders, {})
+        raise refusal
+
+    outputs: dict[str, Value] = {}
+    for declared, result in zip(model.graph.output, results, strict=True):
+        require(result, f"nothing computes the output '{declared.name}'")
+        if result and (name := names[declared.name]) not in outputs:
+            is_spare = result.call is not None and result not in outputs.values()
+            outputs[name] = result if is_spare else _copy(program, result)
+            outputs[name].name = name
+    writer.write(program.values, list(signature.shapes), list(outputs.values()))
+    return Imported(
+        list(signature.params),
+        inputs,
+        list(outputs),
+        writer.formulas,
+        writer.weights,
+        aliases={name: own for own, name in names.items() if name != own},
+        constants=frozenset(walker.constants),
+        replaced=frozenset(walker.replaced),
+    )
+
+
+def _unused(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
 
 
 def _copy(program: Program, value: Value) -> Value:
@@ -147,7 +195,7 @@ class _Signature:
             written = [self._dimension(name, *each) for each in enumerate(tensor.shape.dim)]
         else:
             raise _RanklessError("the model does not give its rank")
-        value = self._program.value([], dtype)
+        value = self._program.value([size if isinstance(size, int) else None for size in written], dtype)
         value.name = name
         value.shape = tuple(
             size if isinstance(size, int) else self.params.setdefault(size, value.measured(axis))
@@ -164,9 +212,7 @@ class _Signature:
         identity = label or (tensor, axis)
         if identity not in self._names:
             param = re.sub(r"[^A-Za-z0-9_]+|^(?=\d)", "_", label or f"{tensor}_{axis}")
-            while param in self._names.values():
-                param += "_"
-            self._names[identity] = param
+            self._names[identity] = _unused(param, self._names.values())
         return self._assumed.sizes.get(self._names[identity], self._names[identity])
 
     def refuse_unknown_sizes(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from dynfuse.graph.builder import check_limits
 from dynfuse.graph.operands import typed_operands
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Tensor
@@ -27,6 +28,7 @@ class Program:
 
     def value(self, shape: Sequence[Size | None], dtype: DType, call: Call | None = None) -> Value:
         """A size that is None is left for the spec to read."""
+        check_limits("a tensor", tuple(size if isinstance(size, int) else 1 for size in shape))
         value = Value(len(self.values), (), dtype, call=call)
         value.shape = tuple(
             value.measured(axis) if size is None or (call and len(str(size)) > _LONGEST_SIZE) else size

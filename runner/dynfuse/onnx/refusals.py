@@ -18,6 +18,13 @@ class Finding:
     wanted: frozenset[str] | None = None
 
 
+def require_text(*names: str | bytes) -> None:
+    """Protobuf gives bytes for text that it cannot decode."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise SpecError(f"the name {name!r} is not UTF-8")
+
+
 class UnsupportedError(SpecError):
     def __init__(self, findings: Sequence[Finding]) -> None:
         nodes: dict[str, list[str]] = defaultdict(list)

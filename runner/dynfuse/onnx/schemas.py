@@ -6,6 +6,7 @@ from typing import Any
 import onnx
 from onnx import defs
 
+from dynfuse.errors import SpecError
 from dynfuse.onnx.converters import CONVERTERS
 from dynfuse.onnx.values import Value
 from dynfuse.ops.rules import require
@@ -48,6 +49,25 @@ def checked_schema(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> defs.OpS
     is_complete &= all(name or at in optional for at, name in enumerate(proto.input))
     require(is_complete, "it has too few or too many inputs")
     return schema
+
+
+def check_dtypes(schema: defs.OpSchema, inputs: Sequence[Value | None]) -> None:
+    """Axes, sizes and indices must be integers, of any width. Other dtypes are for the operators to judge."""
+    for declared, value in zip(schema.inputs, inputs, strict=False):
+        if value and not value.dtype.is_integer and all("int" in each for each in declared.types):
+            raise SpecError(f"its input '{declared.name}' must hold integers, but is {value.dtype}")
+
+
+def without_blanks(proto: onnx.NodeProto, schema: defs.OpSchema) -> onnx.NodeProto:
+    """Some exporters write empty text for an attribute that they leave at its default."""
+    kept = [
+        each
+        for each in proto.attribute
+        if each.type != each.STRING or each.s or schema.attributes[each.name].required
+    ]
+    if len(kept) == len(proto.attribute):
+        return proto
+    return onnx.NodeProto(op_type=proto.op_type, input=proto.input, output=proto.output, attribute=kept)
 
 
 def function_body(

@@ -3,12 +3,14 @@
 Products are kept apart from other expressions, so that the sizes in a reshape cancel.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
+from dynfuse.ir.dtypes import DType
 from dynfuse.ops.rules import require
 from dynfuse.spec.constants import BINARY, apply
 
@@ -151,10 +153,15 @@ def extreme(function: str, a: Scalar, b: Scalar) -> Any:
     return a if a == b else call(function, a, b, is_size=is_natural(a) and is_natural(b))
 
 
-def truncated(number: Scalar) -> Any:
-    if is_natural(number):
+def converted(number: Scalar, dtype: DType) -> Any:
+    """As `dtype` holds it. One size is taken to fit 32 bits, and a small multiple of a product of them 64."""
+    if dtype is DType.BOOL:
         return number
-    return where(less(number, 0), call("ceil", number), call("floor", number))
+    if isinstance(number, Symbolic) and dtype.is_integer and is_natural(number):
+        is_one_size = number.coefficient == 1 and re.fullmatch(r"\{\d+\}\.shape\[\d+\]", str(number))
+        if (is_one_size and dtype.itemsize >= 4) or (dtype is DType.I64 and number.coefficient < 2**31):
+            return number
+    return call(dtype.value, number)
 
 
 def _not(flag: Scalar) -> Any:
@@ -163,6 +170,10 @@ def _not(flag: Scalar) -> Any:
 
 def _truncated_quotient(a: Scalar, b: Scalar) -> Any:
     return where(equal(less(a, 0), less(b, 0)), floor_divide(a, b), floor_divide(a * -1, b) * -1)
+
+
+def _truncated_remainder(a: Scalar, b: Scalar) -> Any:
+    return multiply(call("mod", call("abs", a), call("abs", b)), where(less(a, 0), -1, 1))
 
 
 #: The elementwise operators that fold on symbolic numbers.
@@ -175,6 +186,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "mul": multiply,
     "neg": lambda a: a * -1,
     "trunc_div": _truncated_quotient,
+    "fmod": _truncated_remainder,
     "where": where,
     "eq": equal,
     "lt": less,

@@ -3,21 +3,28 @@
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import onnx
+from onnx.shape_inference import InferenceError
 
 from dynfuse.errors import SpecError
+from dynfuse.ir.expr import Tensor
 from dynfuse.onnx.converters import CONVERTERS
-from dynfuse.onnx.converters.node import Node, UnknownError, read_tensor
+from dynfuse.onnx.converters.node import Node, UnknownError
 from dynfuse.onnx.idioms import recognised
 from dynfuse.onnx.program import Program
-from dynfuse.onnx.refusals import Finding
-from dynfuse.onnx.schemas import checked_schema, function_body
+from dynfuse.onnx.refusals import Finding, require_text
+from dynfuse.onnx.schemas import check_dtypes, checked_schema, function_body, without_blanks
+from dynfuse.onnx.tensors import read_tensor
 from dynfuse.onnx.values import Value
 from dynfuse.ops import as_tuple
 from dynfuse.ops.rules import require
+from dynfuse.spec.data.sources import Source
 
 _DEEPEST_NESTING = 32
+#: What converters and the onnx library meet in a node whose attributes do not fit its inputs.
+_MISFITS = (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError, InferenceError)
 
 
 @dataclass(frozen=True)
@@ -42,8 +49,14 @@ def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 class Walker:
-    def __init__(self, model: onnx.ModelProto, program: Program) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, program: Program, replacements: Mapping[str, Source], path: Path | None
+    ) -> None:
         self.findings: list[Finding] = []
+        #: The names of the model's constants, and of those among them that were replaced.
+        self.constants: set[str] = set()
+        self.replaced: set[str] = set()
+        self._replacements, self._path = replacements, path
         self._program = program
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
 
@@ -51,7 +64,8 @@ class Walker:
         for tensor in graph.initializer:
             if tensor.name not in scope.values:
                 try:
-                    scope.values[tensor.name] = value = read_tensor(self._program, tensor)
+                    own = self._program.constant(*read_tensor(tensor, self._path))
+                    scope.values[tensor.name] = value = self._constant(tensor.name, own)
                     value.name = tensor.name
                 except SpecError as error:
                     scope.values[tensor.name] = None
@@ -63,6 +77,16 @@ class Walker:
             )
         return self._nodes(graph.node, [output.name for output in graph.output], scope)
 
+    def _constant(self, name: str, own: Value) -> Value:
+        """The model's own, or what the caller replaces it with."""
+        self.constants.add(name)
+        source = self._replacements.get(name)
+        # A matrix that fits only when transposed is bound to the spec's tensor, as `linear` takes it.
+        if source is None or (own.rank == 2 and own.shape != source.shape == own.shape[::-1]):
+            return own
+        self.replaced.add(name)
+        return self._program.constant(source.load(Tensor(name, source.shape or (), own.dtype)), own.dtype)
+
     def _nodes(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope
     ) -> list[Value | None]:
@@ -71,12 +95,14 @@ class Walker:
             label = proto.name or next(filter(None, proto.output), "")
             try:
                 results = self._node(proto, label, scope, readers)
-            # A converter meets the last two in a node whose attributes do not fit its inputs.
-            except (SpecError, IndexError, ValueError) as error:
+            except (SpecError, *_MISFITS) as error:
                 self._refuse(proto.op_type, label, error, scope)
                 results = []
             for position, name in enumerate(proto.output):
-                scope.values[name] = value = results[position] if position < len(results) else None
+                value = results[position] if position < len(results) else None
+                if value and value.is_numeric and not scope.callers:
+                    value = self._constant(name, value)
+                scope.values[name] = value
                 if value:
                     value.name = value.name or (name if scope.is_named else "")
                     value.readers += readers[name] - (not scope.is_named and name in outputs)
@@ -86,7 +112,7 @@ class Walker:
         cause = error.cause if isinstance(error, SpecError) else f"it is malformed: {error}".splitlines()[0]
         wanted = frozenset(error.inputs) if isinstance(error, UnknownError) else None
         path = [*scope.callers, (operator, label)]
-        subject = " in ".join(operator for operator, _ in reversed(path))
+        subject = " in ".join(str(operator) for operator, _ in reversed(path))
         self.findings.append(Finding(subject, cause, label if scope.is_named else path[0][1], wanted))
 
     def _look_up(self, name: str, scope: Scope) -> Value | None:
@@ -97,6 +123,7 @@ class Walker:
         self, proto: onnx.NodeProto, label: str, scope: Scope, readers: Counter[str]
     ) -> Sequence[Value | None]:
         """No results if an input is missing because of an earlier refusal."""
+        require_text(proto.op_type, *proto.input, *proto.output)
         proto = _bound(proto, scope)
         inputs = [self._look_up(name, scope) if name else None for name in proto.input]
         require(len(scope.callers) < _DEEPEST_NESTING, "functions or branches are nested too deeply")
@@ -106,8 +133,10 @@ class Walker:
         schema = checked_schema(proto, scope.opsets)
         if any(name and value is None for name, value in zip(proto.input, inputs, strict=True)):
             return []
+        check_dtypes(schema, inputs)
+        proto = without_blanks(proto, schema)
         is_used = [bool(name and readers[name]) for name in proto.output]
-        node = Node(self._program, proto, schema, is_used)
+        node = Node(self._program, proto, schema, is_used, self._path)
         if proto.op_type == "If":
             branch = node["then_branch" if node.number(inputs[0], "its condition") else "else_branch"]
             own: dict[str, Value | None] = {}

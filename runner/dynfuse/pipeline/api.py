@@ -14,9 +14,9 @@ from dynfuse import reference, runtime
 from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline.arrays import Arrays, fit_inputs, load_constants, load_inputs, on_host, read_arrays
 from dynfuse.pipeline.engine import Engine, locked_target, read_target
-from dynfuse.pipeline.models import Models
+from dynfuse.pipeline.models import ModelDefinition, read_spec_or_model
 from dynfuse.pipeline.resolver import Resolver
-from dynfuse.spec import Definition, Spec, SpecSource
+from dynfuse.spec import Spec, SpecSource
 from dynfuse.tuning import read_tuning
 
 #: `run` keeps its device buffers for this many of the latest shapes.
@@ -58,9 +58,8 @@ def run_reference(
     """Evaluate a spec as written, in NumPy. It needs no device."""
     arrays = on_host(read_arrays(inputs))
     resolved = _resolver(spec, params, constants).resolve(arrays)
-    return reference.evaluate(
-        resolved.graph, on_host(load_inputs(resolved, arrays)) | load_constants(resolved)
-    )
+    loaded = on_host(load_inputs(resolved, arrays)) | load_constants(resolved)
+    return resolved.aliased(reference.evaluate(resolved.graph, loaded))
 
 
 def _resolver(
@@ -68,8 +67,7 @@ def _resolver(
 ) -> Resolver:
     # Copies, since a constant may be uploaded only when a later shape first needs it.
     copies = {name: np.array(array) for name, array in on_host(read_arrays(constants)).items()}
-    models = Models()
-    return Resolver(Definition(models.read_document(spec), params, load_model=models.load), copies)
+    return Resolver(ModelDefinition(read_spec_or_model(spec), params), copies)
 
 
 class Pipeline:
@@ -97,7 +95,7 @@ class Pipeline:
         else:
             binding = self._bind(spec, arrays, None)
         binding.launch()
-        outputs = binding.outputs()
+        outputs = spec.aliased(binding.outputs())
         # One that holds the caller's device arrays would keep them alive.
         if not any(isinstance(array, runtime.DeviceArray) for array in arrays.values()):
             self._leave_idle(spec, binding)
@@ -155,4 +153,4 @@ class Binding:
 
     def outputs(self, on_device: bool = False) -> dict[str, Any]:
         """Wait, and return new NumPy arrays, or else the device arrays that each launch writes."""
-        return self._binding.outputs(on_device)
+        return self._spec.aliased(self._binding.outputs(on_device))

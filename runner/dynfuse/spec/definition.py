@@ -1,7 +1,7 @@
 """From a document to a spec with a graph. One definition gives a spec for each set of input shapes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,11 @@ class Spec:
     #: The graph's inputs and constants.
     inputs: Mapping[str, Input]
     definition: "Definition"
+    #: What a model calls the outputs that are also its inputs, and so have other names in the graph.
+    output_aliases: Mapping[str, str] = field(default_factory=dict)
+
+    def aliased(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.output_aliases.get(name, name): array for name, array in outputs.items()}
 
     def load(self, name: str) -> Array:
         """An input's or a constant's data."""
@@ -118,9 +123,7 @@ class Definition:
     ) -> Spec:
         """`bound` overrides tensors' data. Raises `UnboundError` if the graph needs another array."""
         bound, root = bound or {}, self.document.root
-        given = self._given | infer_dimensions(self.parts, self._given, self._known_params, bound, self.files)
-        params = resolve_params(self.parts.params, given, {})
-        refuse_missing_params(self.parts, params)
+        given, params = self._params(bound)
         labels = self.document.labels(params)
         self.document.sweep(params)
         settings = self._settings(params)
@@ -153,6 +156,13 @@ class Definition:
             assembly.inputs,
             self,
         )
+
+    def _params(self, bound: Mapping[str, Source]) -> tuple[Params, Params]:
+        """Those that the caller set or that arrays decide, and all of them."""
+        given = self._given | infer_dimensions(self.parts, self._given, self._known_params, bound, self.files)
+        params = resolve_params(self.parts.params, given, {})
+        refuse_missing_params(self.parts, params)
+        return given, params
 
     def _settings(self, params: Params) -> Settings:
         root = self.document.root

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
+import numpy as np
+
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx.converters.node import Converters, Node
 from dynfuse.onnx.values import Value, read_dtype
@@ -37,10 +39,28 @@ def _div(node: Node, a: Value, b: Value) -> Value:
 
 
 def _pow(node: Node, base: Value, exponent: Value) -> Value:
-    cast = node.program.cast
-    if base.dtype.is_float or exponent.dtype.is_integer:
+    """In a type that holds both."""
+    cast, dtypes = node.program.cast, (base.dtype, exponent.dtype)
+    if base.dtype is exponent.dtype or _holds(base.dtype, exponent):
         return node.call("pow", base, cast(exponent, base.dtype))
-    return cast(node.call("pow", cast(base, DType.F64), cast(exponent, DType.F64)), base.dtype)
+    if base.dtype.is_integer:
+        wide = DType.I64 if exponent.dtype.is_integer else DType.F64
+    else:
+        wide = DType.F64 if DType.F64 in dtypes else DType.F32
+    parts = [exponent]
+    if wide.is_float and exponent.dtype.is_integer and exponent.dtype.itemsize >= wide.itemsize:
+        # Rounding would make a large odd exponent even, and lose the sign.
+        odd = node.call("fmod", exponent, 2)
+        parts = [node.call("sub", exponent, odd), odd]
+    powers = (node.call("pow", cast(base, wide), cast(part, wide)) for part in parts)
+    return cast(_chain("mul")(node, *powers), base.dtype)
+
+
+def _holds(dtype: DType, constant: Value) -> bool:
+    if constant.content is None or not constant.is_numeric:
+        return False
+    with np.errstate(all="ignore"):
+        return bool(constant.content.astype(dtype.numpy).tolist() == constant.content.tolist())
 
 
 def _clip(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dynfuse.ir.dtypes import DType
 from dynfuse.onnx import symbols
 from dynfuse.onnx.converters.node import Converters, Node
 from dynfuse.onnx.symbols import Size, product
@@ -108,6 +109,9 @@ def _global_lp_pool(node: Node, x: Value) -> Value:
 
 
 def _resize(node: Node, x: Value, *others: Value | None) -> Value:
+    if x.dtype.is_integer and node["mode"] != "nearest":
+        floats = node.program.cast(x, DType.F32 if x.dtype.itemsize < 4 else DType.F64)
+        return node.program.cast(node.call("round", _resize(node, floats, *others)), x.dtype)
     # Before opset 11 there was no region of interest, and no choice of coordinates.
     scales, sizes = [*others[node.version >= 11 :], None, None][:2]
     require(node["mode"] in _RESIZE_MODES, f"the mode {node['mode']} is not supported")
@@ -149,19 +153,23 @@ def _resized_axes(node: Node, x: Value, sizes: Any, scales: Value | None) -> dic
     if sizes:
         extents = node.fixed([[x.shape[axis] for axis in axes], sizes], "a kept aspect ratio")[0]
         require(all(extents), "it has no pixels to resize")
-        scale = (min if policy == "not_larger" else max)(np.divide(sizes, extents).tolist())
-        return {axis: (int(extent * scale + 0.5), scale) for axis, extent in zip(axes, extents, strict=True)}
-    factors = node.numbers(scales, "its scales") or node["scales"] or []
+        scale = (min if policy == "not_larger" else max)(np.divide(sizes, extents, dtype=np.float32))
+        rounded = (int(float(scale * np.float32(extent)) + 0.5) for extent in extents)
+        return {axis: (size, float(str(scale))) for axis, size in zip(axes, rounded, strict=True)}
+    factors = np.array(node.numbers(scales, "its scales") or node["scales"] or [], np.float32)
+    require(len(factors) == len(axes), f"it needs sizes or scales, one for each of {len(axes)} axes")
     return {
-        axis: (
-            x.shape[axis] * int(factor)
-            if factor % 1 == 0
-            else symbols.call("floor", x.shape[axis] * factor, is_size=True),
-            float(str(np.float32(factor))),
-        )
+        axis: (_scaled(x.shape[axis], float(factor)), float(str(factor)))
         for axis, factor in zip(axes, factors, strict=True)
         if factor != 1
     }
+
+
+def _scaled(size: Size, factor: float) -> Any:
+    """The product is rounded to f32 first, so that 10 times 0.7 is 7."""
+    if factor % 1 == 0:
+        return size * int(factor)
+    return symbols.call("floor", symbols.converted(size * factor, DType.F32), is_size=True)
 
 
 CONVERTERS: Converters = {

@@ -24,7 +24,7 @@ def _gather_nd(node: Node, x: Value, indices: Value) -> Value:
 
 
 def _top_k(node: Node, x: Value, k: Value | None = None) -> tuple[Value, ...]:
-    count = node.sizes(k, "its k")[0] if k else node["k"]
+    count = node.size(k, "its k") if k else node["k"]
     return tuple(node.program.results("top_k", x, k=count, axis=node["axis"], largest=node["largest"] != 0))
 
 
@@ -45,7 +45,7 @@ def is_at(node: Node, positions: Value, axis: int, count: Size) -> Value:
 
 def _one_hot(node: Node, indices: Value, depth: Value, values: Value) -> Value:
     program, axis = node.program, node.axis(indices.rank + 1)
-    count = node.sizes(program.cast(depth, DType.I64), "its depth")[0]
+    count = node.size(program.cast(depth, DType.I64), "its depth")
     shape = (*indices.shape[:axis], 1, *indices.shape[axis:])
     positions = program.reshape(program.cast(indices, DType.I64), shape)
     if node.version >= 11:

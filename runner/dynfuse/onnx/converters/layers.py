@@ -32,8 +32,11 @@ def _batch_normalization(node: Node, x: Value, *statistics: Value) -> Value:
     require(node["spatial"] != 0, "spatial=0 is not supported")
     # In f32 if the statistics are, since a variance may not fit in f16.
     dtype = max((x, *statistics), key=lambda value: value.dtype.itemsize).dtype
-    widened = [node.program.cast(value, dtype) for value in (x, *statistics)]
-    return node.program.cast(node.call("batch_norm", *widened, axis=1, eps=node["epsilon"]), x.dtype)
+    # A vector is a batch of one channel.
+    channels = node.program.reshape(x, (*x.shape, 1)) if x.rank == 1 else x
+    widened = [node.program.cast(value, dtype) for value in (channels, *statistics)]
+    y = node.call("batch_norm", *widened, axis=1, eps=node["epsilon"])
+    return node.program.reshape(node.program.cast(y, x.dtype), x.shape)
 
 
 def _group_normalization(node: Node, x: Value, *affine: Value) -> Value:

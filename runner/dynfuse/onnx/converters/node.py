@@ -1,6 +1,7 @@
 """What a converter knows of its node."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import onnx
 from dynfuse.errors import SpecError
 from dynfuse.onnx.program import Program
 from dynfuse.onnx.symbols import is_symbolic
-from dynfuse.onnx.values import Value, read_dtype
+from dynfuse.onnx.tensors import read_tensor
+from dynfuse.onnx.values import Value
 from dynfuse.ops.rules import require
 
 Converters = Mapping[str, Callable[..., Value | tuple[Value, ...] | None]]
@@ -23,16 +25,16 @@ class UnknownError(SpecError):
         self.inputs = inputs
 
 
-def read_tensor(program: Program, tensor: onnx.TensorProto) -> Value:
-    dtype = read_dtype(tensor.data_type)
-    require(not onnx.external_data_helper.uses_external_data(tensor), "its external data is not loaded")
-    return program.constant(onnx.numpy_helper.to_array(tensor), dtype)
-
-
 class Node:
     def __init__(
-        self, program: Program, proto: onnx.NodeProto, schema: onnx.defs.OpSchema, is_used: Sequence[bool]
+        self,
+        program: Program,
+        proto: onnx.NodeProto,
+        schema: onnx.defs.OpSchema,
+        is_used: Sequence[bool],
+        model_path: Path | None,
     ) -> None:
+        self._model_path = model_path
         self.program = program
         self.call = program.call
         self.operator = proto.op_type
@@ -48,6 +50,8 @@ class Node:
         if name not in self.attributes:
             return None
         value = onnx.helper.get_attribute_value(self.attributes[name])
+        if isinstance(value, onnx.TensorProto):
+            return self.program.constant(*read_tensor(value, self._model_path))
         if isinstance(value, float):
             # The shortest spelling of its 32 bits.
             return float(str(np.float32(value)))
@@ -70,7 +74,13 @@ class Node:
         return self.fixed(self.sizes(value, role), role)
 
     def number(self, value: Value | None, role: str) -> Any:
-        return None if value is None else self.numbers(value, role)[0]
+        return self.fixed(self.size(value, role), role)
+
+    def size(self, value: Value | None, role: str) -> Any:
+        """As `sizes`, for an input of one element."""
+        sizes = [None] if value is None else self.sizes(value, role)
+        require(len(sizes) == 1, f"{role} must be one number, not {len(sizes)}")
+        return sizes[0]
 
     def fixed(self, item: Any, role: str) -> Any:
         if is_symbolic(item):

@@ -7,15 +7,15 @@ import numpy as np
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx import symbols
-from dynfuse.onnx.converters.node import Converters, Node, read_tensor
+from dynfuse.onnx.converters.node import Converters, Node
 from dynfuse.onnx.symbols import Size, product
 from dynfuse.onnx.values import Value, read_dtype
 from dynfuse.ops.rules import require
 
 
 def _constant(node: Node) -> Value:
-    if node["value"] is not None:
-        return read_tensor(node.program, node["value"])
+    if isinstance(value := node["value"], Value):
+        return value
     for kind, dtype in (("float", DType.F32), ("int", DType.I64)):
         for name in node.attributes.keys() & {f"value_{kind}", f"value_{kind}s"}:
             return node.program.constant(np.array(node[name], dtype.numpy), dtype)
@@ -24,12 +24,12 @@ def _constant(node: Node) -> Value:
 
 def _constant_of_shape(node: Node, shape: Value) -> Value:
     program = node.program
-    fill = read_tensor(program, node["value"]) if node["value"] else program.numbers(0, DType.F32)
+    fill = node["value"] or program.numbers(0, DType.F32)
     return program.broadcast(program.reshape(fill, ()), node.sizes(shape, "its shape"))
 
 
 def _range(node: Node, *bounds: Value) -> Value:
-    start, stop, step = (node.sizes(bound, "each of its bounds")[0] for bound in bounds)
+    start, stop, step = (node.size(bound, "each of its bounds") for bound in bounds)
     return node.call("arange", start=start, stop=stop, step=step, dtype=bounds[0].dtype)
 
 
@@ -143,7 +143,7 @@ def _pad(
 
 
 def _trilu(node: Node, x: Value, k: Value | None = None) -> Value:
-    diagonal = node.sizes(k, "its diagonal")[0] if k else None
+    diagonal = node.size(k, "its diagonal")
     return node.call("trilu", x, k=diagonal, upper=bool(node["upper"]))
 
 
