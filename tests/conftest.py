@@ -15,8 +15,6 @@ _cache = tempfile.TemporaryDirectory(prefix="dynfuse-tests-")
 os.environ["DYNFUSE_CACHE_DIR"] = _cache.name
 # An element that no kernel writes must not pass as a zero, or as the last run's value.
 os.environ["DYNFUSE_POISON"] = "1"
-# Intel's runtime would spend most of a GPU schedule's build on packing work-items together.
-os.environ.setdefault("CL_CONFIG_USE_VECTORIZER", "False")
 
 PLACEMENTS = [pytest.param(("cpu", name), id=name) for name in ("cpu", "portable", "mma")] + [
     pytest.param(("gpu", name), id=f"gpu-{name}", marks=pytest.mark.gpu)

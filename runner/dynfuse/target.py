@@ -1,7 +1,8 @@
 """A device's abilities as plain data, so that a plan needs no device."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Flag, StrEnum, auto
+from functools import partial
 
 
 class TargetName(StrEnum):
@@ -9,6 +10,26 @@ class TargetName(StrEnum):
     MMA = "mma"
     WGMMA = "wgmma"
     CPU = "cpu"
+
+
+class HalfConversion(StrEnum):
+    """How f16 converts. `vload_half` takes a pointer, which registers have only through a forbidden cast."""
+
+    BIT_ARITHMETIC = auto()
+    FP16_EXTENSION = auto()
+    PTX = auto()
+
+
+class Workaround(Flag):
+    """For faults of a device's compiler. tests/kernels/test_compiler_faults.py has a kernel for each."""
+
+    NONE = 0
+    #: Intel's CPU compiler reads the wrong elements of a private array in loops that it vectorises.
+    NO_VECTORIZER = auto()
+    #: It also mixes up work-items' negated floats at a barrier, so it must not see a negation.
+    HIDE_NEGATION = auto()
+    #: Mesa folds `x * 0`, `0 / x` and `x + 0` as if there were no NaN and no -0, so it must not see a zero.
+    HIDE_ZERO = auto()
 
 
 @dataclass(frozen=True)
@@ -25,8 +46,10 @@ class Target:
     native_floats: int = 8
     #: PTX instructions are replaced by their plain OpenCL C twins, so `mma` runs on any device.
     emulated: bool = False
-    #: The device's compiler mixes up work-items' negated floats at a barrier, so it must not see a negation.
-    hides_negation: bool = False
+    #: Without hardware for it, `fma` is a long routine, and `mad` takes its place.
+    has_fast_fma: bool = True
+    half_conversion: HalfConversion = HalfConversion.BIT_ARITHMETIC
+    workarounds: Workaround = Workaround.NONE
 
     def __post_init__(self) -> None:
         # Work-items combine their results in pairs, but a device may allow 192 or 384 of them.
@@ -47,12 +70,13 @@ class Target:
 
 def typical_target(name: TargetName) -> Target:
     """The abilities assumed when a plan is made without a device."""
+    nvidia = partial(Target, name, max_work_group=1024, half_conversion=HalfConversion.PTX)
     match name:
         case TargetName.PORTABLE:
             return Target(name, compute_units=32, max_work_group=256, local_memory=32 * 1024)
         case TargetName.MMA:
-            return Target(name, compute_units=108, max_work_group=1024, local_memory=99 * 1024)
+            return nvidia(compute_units=108, local_memory=99 * 1024)
         case TargetName.WGMMA:
-            return Target(name, compute_units=132, max_work_group=1024, local_memory=226 * 1024)
+            return nvidia(compute_units=132, local_memory=226 * 1024)
         case TargetName.CPU:
             return Target(name, compute_units=8, max_work_group=256, local_memory=32 * 1024)

@@ -5,7 +5,7 @@ params: {batch: 2, size: 28, channels: 64, precision: f16}
 tensors:
   x: {shape: [$batch, $size, $size, $channels], dtype: $precision, data: {random: normal}}
   w: {shape: [$channels, 3, 3, $channels], dtype: $precision, constant: true, data: {random: normal, std: 0.04}}
-  # The norm's statistics are constants, so the prepare stage folds them into the weights.
+  # The norm's statistics are constants, so the prepare stage folds them into a factor and an offset.
   scale: &statistic {shape: [$channels], dtype: $precision, constant: true, data: {random: uniform, low: 0.5, high: 1.5}}
   bias: *statistic
   mean: *statistic

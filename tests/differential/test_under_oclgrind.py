@@ -26,8 +26,8 @@ _FAULTY = "kernel void run(global int *y) { y[0] = get_local_id(0); y[get_local_
 
 def logged(folder, options, *arguments):
     log = folder / "oclgrind.log"
-    # It can't interpret what inlining makes of `restrict`, and it adds up a program's local memory.
-    checker = ["oclgrind", "--build-options", "-Drestrict=", "--local-mem-size", str(1 << 20), "--log", log]
+    # It adds up the local memory of all of a program's kernels.
+    checker = ["oclgrind", "--local-mem-size", str(1 << 20), "--log", log]
     script = [sys.executable, "-m", "tests.differential.test_under_oclgrind", *arguments]
     subprocess.run([*checker, *options, *script], cwd=Path(__file__).parents[2], check=True)
     return log.read_text()

@@ -4,16 +4,7 @@ import numpy as np
 import pytest
 
 from dynfuse import SpecError
-from dynfuse.plan import Planner
-from dynfuse.runtime import open_device
-from dynfuse.target import TargetName
-from tests.support.kernels import assert_close, reference_values, run_plan, spec_of
-
-
-def run(spec, placement):
-    device = open_device(placement["device"])
-    plan = Planner(spec.graph, device.target(TargetName(placement["target"]))).plan()
-    return plan, run_plan(spec, device, plan)
+from tests.support.kernels import assert_close, reference_values, run, spec_of
 
 
 @pytest.mark.parametrize(

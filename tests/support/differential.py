@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import os
-import re
 import sys
 import tempfile
 import traceback
@@ -41,26 +40,6 @@ def random_plan(draw, target, fuse):
     return wide_indices()(plan)() if draw.chance(0.1) else plan()
 
 
-def _with_suffix(source, suffix):
-    """On every macro, function and type that a program defines, outside its strings."""
-    definitions = re.findall(r"^(?:#define |\w[^(\n]* (?=\w+\())(\w+)|^(?:typedef|}).* (\w+);$", source, re.M)
-    defined = {"".join(groups) for groups in definitions}
-    return re.sub(r'"[^"\n]*"|\w+', lambda word: word[0] + suffix * (word[0] in defined), source)
-
-
-def in_one_program(plans):
-    """Most of a small build is a fixed cost, so the kernels get names of their own and are built together."""
-    sources = dict.fromkeys(kernel.source for plan in plans for kernel in plan.kernels)
-    suffixes = {source: f"_{number}" for number, source in enumerate(sources)}
-    joined = "".join(map(_with_suffix, suffixes, suffixes.values()))
-
-    def moved(kernel):
-        launches = [replace(each, entry=each.entry + suffixes[kernel.source]) for each in kernel.launches]
-        return replace(kernel, source=joined, launches=tuple(launches))
-
-    return [replace(plan, kernels=tuple(map(moved, plan.kernels))) for plan in plans]
-
-
 def check_graph(seed, device, target):
     draw = RandomGraph(seed)
     wanted = reference.evaluate(draw.graph, draw.arrays)
@@ -68,7 +47,7 @@ def check_graph(seed, device, target):
     notes = [f"seed {seed}, target {target}", str(draw)]
     try:
         plans = [random_plan(draw, device.target(TargetName(target)), fuse) for fuse in (True, False)]
-        for title, plan in zip(("fused", "unfused"), in_one_program(plans), strict=True):
+        for title, plan in zip(("fused", "unfused"), plans, strict=True):
             notes[2:] = [f"{title}:", *(f"  {each.results}: {each.schedule}" for each in plan.kernels)]
             workload = Workload(device, plan, ConstantStore(device, draw.arrays.__getitem__))
             binding = workload.bind({name: draw.arrays[name] for name in draw.graph.inputs})
@@ -118,8 +97,6 @@ def main():
     seeds, failed = range(options.first, options.first + options.count), []
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(DYNFUSE_CACHE_DIR=cache, DYNFUSE_POISON="1", OPENBLAS_NUM_THREADS="1")
-        # Intel's runtime would spend half of each build on packing work-items together.
-        os.environ.setdefault("CL_CONFIG_USE_VECTORIZER", "False")
         # Unlike a Pool, an executor reports a worker that a stray access has killed.
         with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
             outcomes = pool.map(check, seeds)

@@ -7,7 +7,7 @@ import numpy as np
 from dynfuse import reference
 from dynfuse.graph import Stage
 from dynfuse.plan import Planner
-from dynfuse.runtime import ConstantStore, Workload
+from dynfuse.runtime import ConstantStore, Workload, open_device
 from dynfuse.target import TargetName, typical_target
 from tests.support.specs import load
 
@@ -43,6 +43,13 @@ def run_plan(spec, device, plan, runs=2):
     for _ in range(runs):
         binding.launch()
     return binding.outputs()
+
+
+def run(spec, placement):
+    """The default plan, and its results."""
+    device = open_device(placement["device"])
+    plan = Planner(spec.graph, device.target(TargetName(placement["target"]))).plan()
+    return plan, run_plan(spec, device, plan)
 
 
 def reference_values(spec):

@@ -2,8 +2,9 @@
 
 from dynfuse.fusion.groups import ROW, Group, Reduction, Store, anchor_result
 from dynfuse.fusion.growth import Partition, is_anchor
-from dynfuse.fusion.placement import Domain, indices_at
+from dynfuse.fusion.placement import Domain, indices_at, is_reduction
 from dynfuse.fusion.program import Program
+from dynfuse.fusion.single_values import is_selection
 from dynfuse.ir.expr import Expr, Symbol, cast, replace_loads
 from dynfuse.ir.index import substitute
 from dynfuse.ir.nodes import Map, Node, Reduce
@@ -39,7 +40,9 @@ def _group(program: Program, partition: Partition, domain: Domain, names: list[s
         if name in partition.stored:
             stores.append(Store(node.output, member.offset, value))
             # Readers inside the group see what those outside it do, so comparisons between them hold.
-            value = cast(value, dtype)
+            # A maximum must still equal the unrounded element that it came from.
+            if name in program.stored or not (is_reduction(node) and is_selection(node)):
+                value = cast(value, dtype)
         values[name] = value
 
     boundaries = {

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
 from dynfuse.fusion.program import Program
+from dynfuse.fusion.single_values import compared_tensors, is_reproducible
 from dynfuse.ir.digits import invert
 from dynfuse.ir.expr import (
     Expr,
@@ -37,7 +38,7 @@ _LONGEST_ADDRESS = 120
 
 
 def inline_prologues(program: Program, groups: list[Group], max_tensors: int) -> list[Group]:
-    groups = list(groups)
+    groups, compared = list(groups), compared_tensors(program)
     readers: dict[Tensor, set[int]] = {}
     for position, group in enumerate(groups):
         for load in group.loads:
@@ -47,11 +48,25 @@ def inline_prologues(program: Program, groups: list[Group], max_tensors: int) ->
         if group.anchor or group.reductions:
             continue
         kept = []
+        # A group's stores share terms, so they are counted together.
+        fragile = [
+            each for each in group.stores if each.tensor.name in compared and not is_reproducible(each)
+        ]
+        evaluations = sum(
+            load.tensor == store.tensor
+            for store in fragile
+            for reader in readers[store.tensor]
+            for load in groups[reader].loads
+        )
         for store in group.stores:
             name, positions = store.tensor.name, sorted(readers.get(store.tensor, ()))
             if name in program.stored or any(groups[each].stage is not group.stage for each in positions):
                 kept.append(store)
-            elif reason := _objection(group, store, [groups[each] for each in positions], max_tensors):
+            elif reason := (
+                "it is compared, and two evaluations could differ in the last bit"
+                if evaluations > 1 and store in fragile
+                else _objection(group, store, [groups[each] for each in positions], max_tensors)
+            ):
                 kept.append(store)
                 for each in positions:
                     groups[each] = replace(groups[each], boundaries={**groups[each].boundaries, name: reason})

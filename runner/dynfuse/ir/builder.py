@@ -6,7 +6,18 @@ from collections.abc import Callable
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, constant
 from dynfuse.ir.index import Index, Indices
-from dynfuse.ir.nodes import RAW_SCORE, Attention, Combiner, Contraction, Map, Node, Reduce, Window, axes
+from dynfuse.ir.nodes import (
+    RAW_SCORE,
+    Attention,
+    AttentionFactors,
+    Combiner,
+    Contraction,
+    Map,
+    Node,
+    Reduce,
+    Window,
+    axes,
+)
 
 ReductionBody = Callable[[Indices, Indices], Expr]
 OperandBody = Callable[[Index, Index, Index], Expr]
@@ -72,6 +83,7 @@ class NodeBuilder:
         scale: float,
         causal_offset: int | None,
         masked_row_value: float,
+        factors: AttentionFactors,
     ) -> Tensor:
         """Attention in one node, shaped (heads, queries, value depth), in f32.
 
@@ -91,6 +103,7 @@ class NodeBuilder:
             causal_offset,
             masked_row_value,
             dtype,
+            factors,
         )
         return self._add(node)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Expr, Load, Symbol, Tensor, apply, constant, loads
@@ -109,6 +109,18 @@ class Contraction(Node):
 RAW_SCORE = Symbol("score", DType.F32, frozenset())
 
 
+class AttentionFactors(NamedTuple):
+    """Factors that can't join the scale, since the scores might then overflow."""
+
+    query: float = 1
+    key: float = 1
+    #: The softmax's, which applies once the highest score is subtracted.
+    beta: float = 1
+
+
+NO_FACTORS = AttentionFactors()
+
+
 @dataclass(frozen=True, eq=False)
 class Attention(Node):
     """output[i0, i1, i2] = the sum over r0 < keys of softmax(score)(i0, i1, r0) * value(i0, r0, i2).
@@ -129,6 +141,7 @@ class Attention(Node):
     #: The result for a query whose scores are all -inf: 0 or NaN.
     masked_row_value: float
     operand_dtype: DType
+    factors: AttentionFactors = NO_FACTORS
 
     expression_fields = ("query", "key", "value", "score")
 

@@ -31,13 +31,13 @@ from dynfuse.target import Target
 class Blueprint:
     """Its tensors are called tensor0, tensor1 and so on, in the order of the group's `tensors`."""
 
-    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor], tf32: bool) -> None:
+    def __init__(self, group: Group, target: Target, constants: frozenset[str], tf32: bool) -> None:
         names = {
             tensor: replace(tensor, name=f"tensor{position}") for position, tensor in enumerate(group.tensors)
         }
         self.group = _anonymous(group, names)
         self.target = target
-        self.constants = frozenset(renamed for tensor, renamed in names.items() if tensor in constants)
+        self.constants = frozenset(renamed for tensor, renamed in names.items() if tensor.name in constants)
         self.tf32 = tf32 and isinstance(group.anchor, Contraction) and group.anchor.operand_dtype is DType.F32
 
     @cached_property
@@ -108,7 +108,10 @@ def _anonymous(group: Group, names: Mapping[Tensor, Tensor]) -> Group:
 
 
 def _described(item: object, numbers: Mapping[Term, int]) -> object:
-    """A dataclass's type and fields, with the terms among them as numbers."""
+    """A dataclass's type and fields, with the terms among them as numbers.
+
+    A field that has its default is left out, so that adding one keeps the keys that users have stored.
+    """
 
     def field(value: object) -> object:
         if isinstance(value, tuple):
@@ -118,4 +121,5 @@ def _described(item: object, numbers: Mapping[Term, int]) -> object:
         return f"#{numbers.get(value)}" if isinstance(value, Term) else value
 
     assert dataclasses.is_dataclass(item)
-    return type(item).__name__, [field(getattr(item, each.name)) for each in dataclasses.fields(item)]
+    values = ((getattr(item, each.name), each.default) for each in dataclasses.fields(item))
+    return type(item).__name__, [field(value) for value, default in values if value != default]

@@ -73,6 +73,9 @@ class Attention(Operator):
             score = select(mask, score, -math.inf) if is_flag else score + cast(mask, score.dtype)
         return score
 
+    def extra_factors(self) -> nodes.AttentionFactors:
+        return nodes.NO_FACTORS
+
     def _scale(self, depth: int) -> float:
         return 1 / math.sqrt(max(depth, 1)) if self.scale is None else self.scale
 
@@ -95,6 +98,8 @@ class Attention(Operator):
 
     def reference(self, q: Array, k: Array, v: Array, *masks: Array) -> Array:
         queries, keys = q.shape[-2], k.shape[-2]
+        factors = self.extra_factors()
+        q, k = q * factors.query, k * factors.key
         result = np.empty((*q.shape[:-1], v.shape[-1]))
         is_visible = np.tri(queries, keys, keys - queries if self.causal == "end" else 0, dtype=bool)
         # One head at a time, so that all the scores are never in memory.
@@ -107,7 +112,7 @@ class Attention(Operator):
             scores = self.mask_scores(q[head] @ key.T * self._scale(q.shape[-1]), parts)
             if self.causal != "false":
                 scores[~is_visible] = -np.inf
-            result[head] = Softmax().reference(scores) @ value
+            result[head] = Softmax(beta=factors.beta).reference(scores) @ value
             result[head][np.isneginf(scores).all(-1)] = self.masked_row_value
         return result
 
@@ -138,6 +143,7 @@ class Attention(Operator):
                 scale=self._scale(depth),
                 causal_offset=offset,
                 masked_row_value=self.masked_row_value,
+                factors=self.extra_factors(),
             )
         else:
             products = build.contract((shape[0], queries, keys), depth, q.dtype, query, key)

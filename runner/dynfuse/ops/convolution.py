@@ -60,9 +60,8 @@ class Convolution(Spatial):
         return f"o{self.spatial_axes}i"
 
     @property
-    def output_channel_axes(self) -> tuple[int, int]:
-        """Where the output channels are, in the weights and in the result."""
-        return self._weight_layout.index("o"), self._layout.index("c")
+    def channel_axis(self) -> int:
+        return self._layout.index("c")
 
     def _weight_sizes(self, w: Tensor) -> Shape:
         """Output channels, the kernel's sizes, and input channels per group."""

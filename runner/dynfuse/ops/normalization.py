@@ -283,7 +283,7 @@ class InstanceNorm(ChannelNorm):
 class BatchNorm(Operator):
     """`(x - mean) / sqrt(var + eps) * scale + bias`, with one of each per channel along `axis`.
 
-    After a `conv2d` or `linear` with constant weights, it is folded into them.
+    After a `conv2d` or `linear`, constant statistics become one multiply-add in f32, in that layer's kernel.
     """
 
     name = "batch_norm"

@@ -34,7 +34,8 @@ def plan_without_device(
     spec: Spec, target: Target, fuse: bool | None = None, tuning: Mapping[str, Choice] | None = None
 ) -> Plan:
     """`fuse` overrides the spec's option."""
-    return _planner(spec, target, fuse).plan({**(tuning or {}), **_locked(spec)})
+    planner = _planner(spec, target, fuse)
+    return planner.plan(_pinned(planner, spec, tuning or {}))
 
 
 def _planner(spec: Spec, target: Target, fuse: bool | None) -> Planner:
@@ -43,8 +44,9 @@ def _planner(spec: Spec, target: Target, fuse: bool | None) -> Planner:
     )
 
 
-def _locked(spec: Spec) -> dict[str, Choice]:
-    return {key: Choice(configuration, "lock") for key, configuration in spec.definition.lock.kernels.items()}
+def _pinned(planner: Planner, spec: Spec, tuning: Mapping[str, Choice]) -> dict[str, Choice]:
+    locked = {key: Choice(each, "lock") for key, each in spec.definition.lock.kernels.items()}
+    return planner.migrated(tuning) | planner.migrated(locked)
 
 
 class _SharedConstants:
@@ -94,7 +96,7 @@ class Engine:
             # A plan that is only to be shown needs no data, so a constant may lack it.
             store = self._store(spec) if self._tune else _SharedConstants(self.device).store
             planner = _planner(spec, self.target, self._fuse)
-            pinned = {**self._tuning, **_locked(spec)}
+            pinned = _pinned(planner, spec, self._tuning)
             return choose_plan(
                 planner,
                 self.device,

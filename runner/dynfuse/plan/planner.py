@@ -12,6 +12,7 @@ from dynfuse.kernels.blueprint import Blueprint
 from dynfuse.kernels.code import Configuration, KernelCode
 from dynfuse.plan.describe import boundaries, bytes_moved, flops, kernel_name, operator_names, readable_source
 from dynfuse.plan.memory import assign_memory
+from dynfuse.plan.migration import as_released
 from dynfuse.plan.model import Choice, Kernel, Plan
 from dynfuse.target import Target
 
@@ -40,10 +41,8 @@ class Planner:
     def __init__(self, graph: Graph, target: Target, fuse: bool = True, tf32: bool = False) -> None:
         self._graph, self._target, self._tf32 = graph, target, tf32
         self._groups = fuse_graph(graph, target, fuse)
-        prepared = [
-            store.tensor for group in self._groups if group.stage is Stage.PREPARE for store in group.stores
-        ]
-        self._constants = frozenset([*prepared, *(graph.tensors[name] for name in graph.constants)])
+        prepared = (store for group in self._groups if group.stage is Stage.PREPARE for store in group.stores)
+        self._constants = frozenset([*graph.constants, *(store.tensor.name for store in prepared)])
         self._order = {each.name: position for position, each in enumerate(graph.operations)}
         self._labels = {each.name: f"{each.name} ({each.operator.name})" for each in graph.operations}
         self._shared: dict[str, Blueprint] = {}
@@ -64,6 +63,15 @@ class Planner:
         return Plan(
             self._target, kernels, buffers, slots, graph.outputs, tuple(dict.fromkeys(draft.warnings))
         )
+
+    def migrated(self, stored: Mapping[str, Choice]) -> dict[str, Choice]:
+        """Choices from a lock or a tuning file of any release, as `plan` takes them."""
+        choices = dict(stored)
+        for group, blueprint in self._blueprints.items() if stored else ():
+            if group.anchor and blueprint.key not in choices:
+                released_key = self._blueprint(as_released(group)).key
+                choices |= {blueprint.key: stored[released_key]} if released_key in stored else {}
+        return choices
 
     def _blueprint(self, group: Group) -> Blueprint:
         """Identical layers share one, and so are written once."""

@@ -16,7 +16,7 @@ from dynfuse.runtime.failures import reporting
 from dynfuse.runtime.memory import Memory
 from dynfuse.runtime.probe import Prober
 from dynfuse.runtime.programs import Programs, Progress
-from dynfuse.target import Target, TargetName
+from dynfuse.target import Target, TargetName, Workaround
 
 _PINNED_CHUNK_BYTES = 4 << 20
 _MOST_WORK_ITEMS = 1024
@@ -89,7 +89,6 @@ class Device:
             raise DeviceError(problem)
         handle = self.info.handle
         work_items = min(handle.max_work_group_size, handle.max_work_item_sizes[0], _MOST_WORK_ITEMS)
-        is_intel_cpu = self.type == "cpu" and self.platform.startswith("Intel")
         return Target(
             name,
             compute_units=self.info.compute_units,
@@ -102,8 +101,16 @@ class Device:
             if self.type == "cpu"
             else Target.native_floats,
             emulated=name is TargetName.MMA and not native,
-            hides_negation=is_intel_cpu and name is not TargetName.CPU,
+            has_fast_fma=self.info.has_fast_fma,
+            half_conversion=self.info.half_conversion,
+            workarounds=self._workarounds(name),
         )
+
+    def _workarounds(self, name: TargetName) -> Workaround:
+        if self.type == "cpu" and self.platform.startswith("Intel"):
+            has_barriers = name is not TargetName.CPU
+            return Workaround.NO_VECTORIZER | (Workaround.HIDE_NEGATION if has_barriers else Workaround.NONE)
+        return Workaround.HIDE_ZERO if self.platform in ("rusticl", "Clover") else Workaround.NONE
 
     @property
     def _offered(self) -> tuple[TargetName, ...]:

@@ -11,6 +11,11 @@ import pyopencl as cl
 
 from dynfuse.runtime.compiler import Address, addressed_devices
 from dynfuse.runtime.failures import reporting
+from dynfuse.target import HalfConversion
+
+#: By PCI vendor: the f32 lanes in what a GPU's driver calls a compute unit. Intel's is one execution unit.
+_LANES_PER_UNIT = {0x10DE: 128, 0x1002: 64, 0x8086: 8}
+_USUAL_LANES_PER_UNIT = 64
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,17 @@ class DeviceInfo:
     @property
     def has_i64(self) -> bool:
         return self.handle.profile == "FULL_PROFILE" or "cles_khr_int64" in self.handle.extensions
+
+    @property
+    def has_fast_fma(self) -> bool:
+        return bool(self.handle.single_fp_config & cl.device_fp_config.FMA)
+
+    @property
+    def half_conversion(self) -> HalfConversion:
+        if self.compute_capability:
+            return HalfConversion.PTX
+        has_extension = "cl_khr_fp16" in self.handle.extensions
+        return HalfConversion.FP16_EXTENSION if has_extension else HalfConversion.BIT_ARITHMETIC
 
     @property
     def compute_capability(self) -> tuple[int, int] | None:
@@ -76,10 +92,12 @@ def _describe(address: Address, handle: cl.Device) -> DeviceInfo:
     )
 
 
-def _rank(device: DeviceInfo) -> tuple[bool, bool, bool, int]:
-    """GPUs before CPUs, a maker's own driver before PoCL, and cards before integrated GPUs."""
+def _rank(device: DeviceInfo) -> tuple[bool, bool, bool, bool, int]:
+    """GPUs before CPUs, a maker's own driver before PoCL, cards before integrated GPUs, and then by size."""
+    is_gpu_on_a_cpu = device.type == "cpu" and device.platform == "rusticl"
     integrated = bool(device.handle.host_unified_memory)
-    return device.type == "cpu", device.is_pocl, integrated, -device.compute_units
+    lanes = device.compute_units * _LANES_PER_UNIT.get(device.handle.vendor_id, _USUAL_LANES_PER_UNIT)
+    return device.type == "cpu", is_gpu_on_a_cpu, device.is_pocl, integrated, -lanes
 
 
 @functools.cache

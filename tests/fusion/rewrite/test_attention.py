@@ -3,8 +3,10 @@ import pytest
 from numpy import inf
 
 import dynfuse
+from dynfuse.fusion.rewrite import rewrite_graph
 from tests.support.graphs import Sketch, rewritten, run_stage
-from tests.support.operator_cases import sample
+from tests.support.operator_cases import array, sample
+from tests.support.specs import load
 
 Q, K, V = sample(2, 3, 5, 4), sample(2, 3, 7, 4), sample(2, 3, 7, 6)
 #: Its first row allows nothing.
@@ -175,3 +177,23 @@ def test_the_guard_zeroes_every_nan_of_the_softmax_and_none_of_the_values(dtype,
     assert np.isnan(got[1, 0, :, 4]).all() and np.isnan(got[1, 1, 0, 2])
     tolerance = 1e-5 if dtype is np.float32 else 1e-2
     np.testing.assert_allclose(got, dynfuse.run_reference(spec, inputs)["y"], rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize(
+    ("size", "weights"),
+    [
+        (2.0**66, "softmax((q * 2 ** -46) @ (k * 2 ** -46))"),
+        (2.0**-80, "softmax((q * 2 ** 90) @ (k / 2 ** -90))"),
+        (2.0**55, "softmax(q @ k, beta=1e20)"),
+        (2.0**55, "softmax(q @ k + 1, beta=1e20)"),
+    ],
+)
+def test_factors_stay_where_the_scores_can_hold_them(size, weights, dtype, placement):
+    q, k, v = (array(x, dtype) for x in (Q * size, K.mT * size, V))
+    inputs = {"q": q, "k": k, "v": v}
+    spec = spec_of(inputs, f"y = {weights} @ v")
+    assert_recognised(rewrite_graph(load(spec).graph))
+    chosen = (q.astype(float) @ k.astype(float)).argmax(-1)
+    got = dynfuse.compile(spec, **placement).run(inputs)["y"]
+    np.testing.assert_array_equal(got, np.take_along_axis(v, chosen[..., None], 2))

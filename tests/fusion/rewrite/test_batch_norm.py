@@ -4,6 +4,7 @@ import pytest
 import dynfuse
 from dynfuse.graph import Stage
 from tests.support.graphs import Sketch, rewritten, run_stage
+from tests.support.kernels import reference_values, run, spec_of
 from tests.support.operator_cases import sample
 
 
@@ -28,8 +29,9 @@ def test_a_norm_folds_into_the_layer(operator, weights, attributes, axis, has_bi
     layer = sketch.op(operator, sample(2, 4, 4, 4), *parameters, **attributes)
     norm = normalized(sketch, layer, axis)
     graph = rewritten(sketch, norm)
-    assert run_stage(graph) == [operator]
-    assert [(each.name, each.replaces) for each in graph.operations] == [(norm, ()), (layer, (norm,))]
+    assert run_stage(graph) == [operator, "channel_affine"]
+    assert [each.name for each in graph.operations] == [norm, layer, norm]
+    assert graph.operations[1].inputs[1:] == (parameters[0],)
 
 
 @pytest.mark.parametrize("obstacle", ["axis", "statistics", "weights", "output", "materialized", "reader"])
@@ -43,7 +45,7 @@ def test_what_prevents_folding(obstacle):
     assert "batch_norm" in run_stage(graph)
 
 
-def test_folded_weights_on_a_device(placement):
+def test_folded_statistics_on_a_device(placement):
     shapes = {"w": [3, 3, 4, 6], "bias": [6], "scale": [6], "shift": [6], "mean": [6], "var": [6]}
     data = {"random": "uniform", "low": 0.5, "high": 2}
     spec = {
@@ -55,14 +57,30 @@ def test_folded_weights_on_a_device(placement):
     np.testing.assert_allclose(got, dynfuse.run_reference(spec, {})["y"], rtol=1e-5, atol=1e-5)
 
 
-def test_a_fold_that_overflows_f16_is_an_error_with_a_way_round(placement):
+def test_weights_times_the_factor_may_exceed_f16(placement):
     values = {"w": [[300]], "scale": [300], "shift": [0], "mean": [0], "var": [1]}
     tensors = {
         name: {"dtype": "f16", "constant": True, "data": {"values": each}} for name, each in values.items()
     }
     tensors |= {"x": {"dtype": "f16", "data": {"values": [[0.125]]}}, "y": {"memory": "core"}}
-    operators = ["h = linear(x, w)", "y = batch_norm(h, scale, shift, mean, var, eps=0)"]
-    with pytest.raises(dynfuse.SpecError, match=r"overflows f16.*materialize"):
-        dynfuse.compile({"tensors": tensors, "operators": operators}, **placement).run()
-    unfolded = {"tensors": tensors | {"h": {"materialize": True}}, "operators": operators}
-    assert dynfuse.compile(unfolded, **placement).run()["y"].tolist() == [[np.float16(11250)]]
+    spec = {"tensors": tensors, "operators": ["y = batch_norm(linear(x, w), scale, shift, mean, var, eps=0)"]}
+    assert dynfuse.compile(spec, **placement).run()["y"].tolist() == [[np.float16(11250)]]
+
+
+@pytest.mark.parametrize("layer", ["linear(x, w[:, 0, 0])", "conv2d(x, w, padding=1)"])
+def test_an_f16_layer_with_its_norm_is_rounded_only_once(layer, placement):
+    positive = {
+        "shape": [16],
+        "dtype": "f16",
+        "constant": True,
+        "data": {"random": "uniform", "low": 0.5, "high": 2},
+    }
+    spec = spec_of(
+        "x: f16[2, 5, 5, 32]; const w: f16[16, 3, 3, 32]; const shift: f16[16]; const mean: f16[16]",
+        f"y = batch_norm({layer}, scale, shift, mean, var)",
+        tensors={"scale": positive, "var": positive},
+    )
+    plan, got = run(spec, placement)
+    assert len(plan.stage_kernels(Stage.RUN)) == 1
+    # Only a result within f32's error of a tie may round the other way.
+    assert np.mean(got["y"] != reference_values(spec)["y"]) < 0.01

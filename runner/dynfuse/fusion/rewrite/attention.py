@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from dynfuse.fusion.rewrite.composed_attention import ComposedAttention, GuardedAttention, Step
 from dynfuse.fusion.rewrite.editor import Editor, Operand, absorbing
 from dynfuse.graph import Graph, Number, Operation
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.nodes import AttentionFactors
 from dynfuse.ops.arithmetic import Add, Div, Mul, Sub
 from dynfuse.ops.attention import fits_one_kernel
 from dynfuse.ops.elementwise import Elementwise
@@ -36,6 +38,7 @@ class Scores:
     #: The operations passed.
     parts: tuple[Operation, ...]
     is_guarded: bool
+    beta: float
     scale: float = 1
     steps: tuple[Step, ...] = ()
     masks: tuple[Operand, ...] = ()
@@ -69,13 +72,13 @@ def _matches(editor: Editor, last: Operation) -> Iterator[tuple[Operation, Score
     assert isinstance(attributes, Softmax)
     if attributes.log or attributes.beta <= 0 or attributes.axis not in (-1, len(weights.shape) - 1):
         return
-    start = Scores((softmax, *filter(None, guard)), bool(guard))
+    start = Scores((softmax, *filter(None, guard)), bool(guard), attributes.beta)
     pending = deque([(softmax.inputs[0], start)])
     while pending:
         operand, scores = pending.popleft()
-        product, scaled = _unscaled(editor, operand, scores)
+        product, scale, parts = _without_scale(editor, operand)
         if first := editor.private_writer(product, Matmul):
-            yield first, _with_beta(scaled, Number(attributes.beta, weights.dtype))
+            yield first, replace(scores, scale=scale, parts=(*parts, *scores.parts))
         elif len(scores.steps) < _MAX_STEPS:
             pending += _earlier_scores(editor, operand, scores)
 
@@ -101,15 +104,9 @@ def _earlier_scores(editor: Editor, operand: Operand, scores: Scores) -> Iterato
                 yield earlier, scores.preceded_by(Step(writer.operator, position), masks, writer)
 
 
-def _with_beta(scores: Scores, beta: Number) -> Scores:
-    if beta.value == 1 or not scores.steps:
-        return replace(scores, scale=scores.scale * beta.value)
-    return replace(scores, steps=(*scores.steps, Step(Mul(), 0)), masks=(*scores.masks, beta))
-
-
-def _unscaled(editor: Editor, operand: Operand, scores: Scores) -> tuple[Operand, Scores]:
-    """Move the positive numbers that multiply or divide `operand` into the scale, and give what is left."""
-    scale, parts = scores.scale, []
+def _without_scale(editor: Editor, operand: Operand) -> tuple[Operand, float, list[Operation]]:
+    """`operand` before positive numbers multiplied or divided it, their factor, and the operations."""
+    scale, parts = 1.0, []
     while scaling := editor.private_writer(operand, Mul, Div):
         is_product = isinstance(scaling.operator, Mul)
         left, right = scaling.inputs
@@ -119,18 +116,23 @@ def _unscaled(editor: Editor, operand: Operand, scores: Scores) -> tuple[Operand
         scale = scale * factor.value if is_product else scale / factor.value
         parts.append(scaling)
         operand = rest
-    return operand, replace(scores, scale=scale, parts=(*reversed(parts), *scores.parts))
+    return operand, scale, parts[::-1]
 
 
 def _replace(editor: Editor, last: Operation, first: Operation, scores: Scores) -> bool:
     """Put one operation in place of the parts, if the kernel can take their shapes."""
     assert isinstance(first.operator, Matmul) and isinstance(last.operator, Matmul)
-    queries, scores = _unscaled(editor, first.inputs[0], scores)
-    keys, scores = _unscaled(editor, first.inputs[1], scores)
+    queries, query_scale, query_parts = _without_scale(editor, first.inputs[0])
+    keys, key_scale, key_parts = _without_scale(editor, first.inputs[1])
     operands = [queries, keys, last.inputs[1]]
     tensors = [editor.tensor(operand) for operand in operands]
     rank = len(tensors[0].shape)
-    if rank < 2 or any(len(tensor.shape) != rank for tensor in tensors) or not 1e-30 < scores.scale < 1e30:
+    scale, factors = scores.scale, AttentionFactors(query_scale, key_scale, scores.beta)
+    if tensors[0].dtype is DType.F16:
+        # No sum of f16 products overflows f32 or vanishes, and unscaled tiles can be copied asynchronously.
+        scale, factors = scale * query_scale * key_scale, AttentionFactors(beta=scores.beta)
+    is_moderate = all(1e-30 < factor < 1e30 for factor in (scale, *factors))
+    if rank < 2 or any(len(tensor.shape) != rank for tensor in tensors) or not is_moderate:
         return False
 
     added: list[Operation] = []
@@ -151,7 +153,7 @@ def _replace(editor: Editor, last: Operation, first: Operation, scores: Scores) 
         return False
 
     kind = GuardedAttention if scores.is_guarded else ComposedAttention
-    operator = kind(scale=scores.scale, steps=scores.steps)
+    operator = kind(scale=scale, steps=scores.steps, factors=factors)
     attention = replace(last, operator=operator, inputs=(*operands, *scores.masks))
-    editor.substitute(last, [*added, absorbing(attention, [first, *scores.parts])])
+    editor.substitute(last, [*added, absorbing(attention, [first, *key_parts, *query_parts, *scores.parts])])
     return True

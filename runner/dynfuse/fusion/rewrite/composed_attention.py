@@ -11,7 +11,7 @@ from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Expr, Tensor, select
 from dynfuse.ir.index import Indices
-from dynfuse.ir.nodes import Combiner
+from dynfuse.ir.nodes import AttentionFactors, Combiner
 from dynfuse.ops.attention import Attention
 from dynfuse.ops.base import Result
 from dynfuse.ops.elementwise import Elementwise
@@ -39,9 +39,13 @@ class ComposedAttention(Attention):
     masked_row_value = math.nan
 
     steps: tuple[Step, ...] = ()
+    factors: AttentionFactors
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Result:
         return Result((*q.shape[:-1], v.shape[-1]), q.dtype)
+
+    def extra_factors(self) -> AttentionFactors:
+        return self.factors
 
     def mask_scores(self, scores: Array, masks: Sequence[Array]) -> Array:
         unused = iter(masks)

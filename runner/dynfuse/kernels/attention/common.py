@@ -1,5 +1,6 @@
 """What the attention families share."""
 
+import math
 from typing import Any
 
 from dynfuse.fusion.groups import Group
@@ -24,8 +25,9 @@ class AttentionFamily(Family):
         self.node = node = group.anchor
         self.heads, self.queries, self.value_depth = node.output.shape
         dtype = node.operand_dtype
-        self.query = Operand.of(node.query, {"i0": self.heads, "i1": self.queries, "r1": node.depth}, dtype)
-        self.key = Operand.of(node.key, {"i0": self.heads, "r0": node.keys, "r1": node.depth}, dtype)
+        query, key = _scaled(node.query, node.factors.query), _scaled(node.key, node.factors.key)
+        self.query = Operand.of(query, {"i0": self.heads, "i1": self.queries, "r1": node.depth}, dtype)
+        self.key = Operand.of(key, {"i0": self.heads, "r0": node.keys, "r1": node.depth}, dtype)
         self.value = Operand.of(
             node.value, {"i0": self.heads, "i2": self.value_depth, "r0": node.keys}, dtype
         )
@@ -59,7 +61,7 @@ class AttentionFamily(Family):
             "function", "power_of_two", type=value_type(DType.F32, width), operands="x", body=block.take()
         )
 
-    def defines(self) -> dict[str, Any]:
+    def defines(self, deferred_scale: float = 1) -> dict[str, Any]:
         offset = self.node.causal_offset
         return {
             "HEADS": self.heads,
@@ -68,8 +70,13 @@ class AttentionFamily(Family):
             "LAST_KEY(query)": "(KEYS - 1)"
             if offset is None
             else f"min((index_t)KEYS - 1, (index_t)(query) + {offset})",
+            "TO_EXPONENT": float_literal(math.log2(math.e) * self.node.factors.beta * deferred_scale),
             "MASKED_ROW": float_literal(self.node.masked_row_value),
         }
+
+
+def _scaled(operand: Expr, factor: float) -> Expr:
+    return operand if factor == 1 else operand * factor
 
 
 def float_literal(value: float) -> str:

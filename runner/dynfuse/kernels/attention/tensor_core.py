@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dynfuse.ir.index import variable
 from dynfuse.ir.nodes import RAW_SCORE
-from dynfuse.kernels.attention.common import AttentionFamily, float_literal
+from dynfuse.kernels.attention.common import AttentionFamily
 from dynfuse.kernels.code import Configuration, KernelCode, Launch
 from dynfuse.kernels.emit.storage import half_helper
 from dynfuse.kernels.emit.writer import Writer
@@ -55,7 +55,7 @@ class TensorCoreAttention(AttentionFamily):
         for tile, steps in ((query, 1), (key, 1), (value, ceil_div(self.node.keys, key.sides))):
             tile.write_hook(writer, self.head, steps, copying)
         # Without a mask, a positive scale can wait until the exponential, which has a factor anyway.
-        is_plain = self.node.score is RAW_SCORE and 0 < self.node.scale < 1
+        is_plain = self.node.score is RAW_SCORE and 0 < self.node.scale < 1 and self.node.factors.beta == 1
         mask_width = math.gcd(self.node.keys, 2)
         if not is_plain:
             row = variable("query", round_up(self.queries, query.sides))
@@ -65,7 +65,7 @@ class TensorCoreAttention(AttentionFamily):
         width = math.gcd(self.value_depth, 8)
         write_epilogue(writer, self.group, width, query.sides, value.sides)
         warps, query_tiles = configuration["warps"], ceil_div(self.queries, query.sides)
-        defines = self.defines() | {
+        defines = self.defines(self.node.scale if is_plain else 1) | {
             "THREADS": 32 * warps,
             "COPY_THREADS": copying,
             "TILE_QUERIES": query.sides,
@@ -74,7 +74,6 @@ class TensorCoreAttention(AttentionFamily):
             "ROW_WARPS": warps,
             "ROW_BLOCKS": query.sides // warps // 16,
             "VALUE_BLOCKS": value.sides // 8,
-            "TO_EXPONENT": float_literal(math.log2(math.e) * (self.node.scale if is_plain else 1)),
         }
         is_hopper = self.target.name is TargetName.WGMMA
         return writer.finish(

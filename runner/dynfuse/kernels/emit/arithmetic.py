@@ -6,8 +6,9 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Apply, Constant
 from dynfuse.ir.primitives import Primitive
 from dynfuse.kernels.emit.storage import decode, encode
-from dynfuse.kernels.emit.types import hidden_minus_one, storage_type, value_type, vector_of
+from dynfuse.kernels.emit.types import hidden_zero, storage_type, value_type, vector_of
 from dynfuse.kernels.emit.writer import Writer
+from dynfuse.target import Workaround
 
 _INFIX = {
     Primitive.ADD: "+",
@@ -72,10 +73,10 @@ def _on_floats(writer: Writer, term: Apply, operands: Sequence[str], width: int)
         name = writer.helper("instruction", f"{primitive}_ptx", text=_PTX[primitive], count=len(operands))
         return _lanewise(writer, name, scalar, operands, width)
     match primitive:
+        case Primitive.NEG if Workaround.HIDE_NEGATION in writer.target.workarounds:
+            return f"{first} * ({hidden_zero(scalar)} - 1)"
         case Primitive.NEG:
-            return (
-                f"{first} * {hidden_minus_one(term.dtype)}" if writer.target.hides_negation else f"-{first}"
-            )
+            return f"-{first}"
         case Primitive.ABS:
             return f"fabs({first})"
         case Primitive.MIN | Primitive.MAX:

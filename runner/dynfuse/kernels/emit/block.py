@@ -26,13 +26,14 @@ from dynfuse.kernels.emit.types import (
     LANE,
     bits_type,
     component,
-    hidden_minus_one,
+    hidden_zero,
     literal,
     storage_type,
     value_type,
     vector_of,
 )
 from dynfuse.kernels.emit.writer import Writer
+from dynfuse.target import Workaround
 
 
 class Block:
@@ -140,14 +141,16 @@ class Block:
         return name
 
     def _compute(self, term: Term) -> str:
-        width = self.width_of(term)
+        width, workarounds = self.width_of(term), self.writer.target.workarounds
         match term:
             case Index():
                 return self._sum(term)
             case Atom():
                 return self._declare(vector_of(self.writer.index_type, width), self._atom(term, width))
-            case Constant(text="-1.0") if self.writer.target.hides_negation:
-                return hidden_minus_one(term.dtype)
+            case Constant(text="-1.0") if Workaround.HIDE_NEGATION in workarounds:
+                return f"({hidden_zero(value_type(term.dtype))} - 1)"
+            case Constant(text="0.0" | "-0.0") if Workaround.HIDE_ZERO in workarounds:
+                return f"({term.text.removesuffix('0.0')}{hidden_zero(value_type(term.dtype))})"
             case Constant():
                 return literal(term)
             case Symbol():
@@ -165,7 +168,10 @@ class Block:
             case Load():
                 return storage.decode(self.writer, self.bits(term), term.tensor.dtype, width)
             case IndexValue():
-                return f"convert_{value_type(term.dtype, width)}({self.names[term.index]})"
+                index = self.names[term.index]
+                if Workaround.HIDE_ZERO in self.writer.target.workarounds:
+                    index += f" + {hidden_zero(self.writer.index_type)}"
+                return f"convert_{value_type(term.dtype, width)}({index})"
             case NonNegative():
                 test = f"{self.names[term.index]} >= 0"
                 return (

@@ -48,11 +48,11 @@ def write_vector(pointer: str, bits: str, dtype: DType, width: int, is_aligned: 
 
 
 def half_helper(writer: Writer, direction: str, dtype: DType, width: int) -> str:
-    variant = "ptx" if writer.target.has_ptx and width > 1 else dtype
+    if writer.target.has_ptx and width > 1:
+        variant = "pairs_ptx"
+    else:
+        variant = f"f16_{writer.target.half_conversion}" if dtype is DType.F16 else "bf16"
+    name = f"{direction}_{dtype}x{width}"
     return writer.helper(
-        f"{direction}_{variant}",
-        f"{direction}_{dtype}x{width}",
-        dtype=dtype,
-        bits=bits_type(dtype, width),
-        width=width,
+        f"{direction}_{variant}", name, dtype=dtype, bits=bits_type(dtype, width), width=width
     )

@@ -50,9 +50,9 @@ def component(vector: str, position: int, width: int) -> str:
     return vector if width == 1 else f"{vector}.s{position:x}"
 
 
-def hidden_minus_one(dtype: DType) -> str:
+def hidden_zero(kind: str) -> str:
     """No launch has an offset, but a compiler can't know that."""
-    return f"(({value_type(dtype)})get_global_offset(0) - 1)"
+    return f"(({kind})get_global_offset(0))"
 
 
 def literal(constant: Constant) -> str:

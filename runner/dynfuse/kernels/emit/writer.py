@@ -14,7 +14,7 @@ from dynfuse.ir.index import Index, Indices, unflatten, variable
 from dynfuse.ir.terms import walk
 from dynfuse.kernels.code import HOPPER_MARK, RESIDENT_MARK, KernelCode, Launch
 from dynfuse.kernels.emit import types
-from dynfuse.target import Target
+from dynfuse.target import Target, Workaround
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("dynfuse.kernels"),
@@ -24,7 +24,11 @@ _TEMPLATES = jinja2.Environment(
     auto_reload=False,
 )
 _TEMPLATES.globals.update(
-    HOPPER=HOPPER_MARK, RESIDENT_MARK=RESIDENT_MARK, component=types.component, vector_of=types.vector_of
+    HOPPER=HOPPER_MARK,
+    RESIDENT_MARK=RESIDENT_MARK,
+    Workaround=Workaround,
+    component=types.component,
+    vector_of=types.vector_of,
 )
 
 #: Half of what an int holds, which leaves room for tiles that overhang a tensor.
@@ -93,8 +97,11 @@ class Writer:
         if flags:
             self._state.append(flags)
             self.argument(flags, written=True)
+        # Work-items reach each other's partial sums, counters and flags, which `restrict` would deny.
+        shared = {*self._scratch, *self._state}
         parameters = [
-            f"global {'' if written else 'const '}{types.storage_type(tensor.dtype)} *restrict {tensor.name}"
+            f"global {'' if written else 'const '}{types.storage_type(tensor.dtype)} "
+            f"*{'' if tensor in shared else 'unaliased '}{tensor.name}"
             for tensor, written in self._is_written.items()
         ]
         source = _TEMPLATES.get_template(template).render(
@@ -107,8 +114,9 @@ class Writer:
             arguments=[tensor.name for tensor in self._is_written],
             functions=self._functions.values(),
         )
-        if "double" in source:
-            source = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" + source
+        for word, extension in (("double", "cl_khr_fp64"), ("_half", "cl_khr_fp16")):
+            if word in source:
+                source = f"#pragma OPENCL EXTENSION {extension} : enable\n{source}"
         return KernelCode(
             schedule,
             source.rstrip() + "\n",

@@ -78,7 +78,6 @@ def write_passes(writer: Writer, group: Group, layout: RowLayout) -> KernelCode:
         launches,
         {"THREADS": threads, "PARTS": layout.parts, "SLOTS": layout.slots, "BLOCKS": layout.blocks},
         layout=layout,
-        widest="long" if any(each.result.dtype.itemsize == 8 for each in group.reductions) else "int",
         entries=[(launch.entry, loops) for launch, (_, loops) in zip(launches, entries, strict=True)],
     )
 

@@ -2,10 +2,11 @@
 {% block kernels %}
 #define FOUR(j) UNROLL for (int j = 0; j < 4; j++)
 
-KERNEL run(TENSORS) {
+KERNEL(run) {
   const index_t batch = get_group_id(0) / QUERY_TILES, first_vector = get_group_id(0) % QUERY_TILES * TILE_VECTORS;
   float16 queries[TILE_VECTORS][DEPTH], sums[TILE_VECTORS][PADDED_VALUE_DEPTH], peak[TILE_VECTORS], total[TILE_VECTORS];
-  float16 keys[TILE_KEYS][PADDED_DEPTH / 16], values[TILE_KEYS][PADDED_VALUE_DEPTH / 16], scores[TILE_KEYS];
+  float keys[TILE_KEYS][PADDED_DEPTH] __attribute__((aligned(64))), values[TILE_KEYS][PADDED_VALUE_DEPTH] __attribute__((aligned(64)));
+  float16 scores[TILE_KEYS];
   for (int v = 0; v < TILE_VECTORS; v++) {
     peak[v] = -INFINITY, total[v] = 0;
     for (int e = 0; e < DEPTH; e++) queries[v][e] = fetch_query(ARGUMENTS, batch, first_vector + v, e);
@@ -14,8 +15,8 @@ KERNEL run(TENSORS) {
 
   for (index_t first = 0; first <= LAST_KEY((first_vector + TILE_VECTORS) * 16 - 1); first += TILE_KEYS) {
     for (int key = 0; key < TILE_KEYS; key++) {
-      for (int e = 0; e < PADDED_DEPTH / 16; e++) keys[key][e] = fetch_key(ARGUMENTS, batch, first + key, e);
-      for (int e = 0; e < PADDED_VALUE_DEPTH / 16; e++) values[key][e] = fetch_value(ARGUMENTS, batch, first + key, e);
+      for (int e = 0; e < PADDED_DEPTH / 16; e++) vstore16(fetch_key(ARGUMENTS, batch, first + key, e), e, keys[key]);
+      for (int e = 0; e < PADDED_VALUE_DEPTH / 16; e++) vstore16(fetch_value(ARGUMENTS, batch, first + key, e), e, values[key]);
     }
     for (int v = 0; v < TILE_VECTORS; v++) {
       int visible[16];
@@ -26,7 +27,7 @@ KERNEL run(TENSORS) {
         float16 products[4];
         FOUR(j) products[j] = 0;
         for (int e = 0; e < DEPTH; e++)
-          FOUR(j) products[j] = fma(queries[v][e], (float16)(((const float *)keys[key + j])[e]), products[j]);
+          FOUR(j) products[j] = fma(queries[v][e], (float16)keys[key + j][e], products[j]);
         FOUR(j) {
           const float16 score = masked_score(ARGUMENTS, batch, first_vector + v, first + key + j, products[j]);
           scores[key + j] = key + j < vload16(0, visible) ? score : (float16)(-INFINITY);
@@ -36,17 +37,17 @@ KERNEL run(TENSORS) {
 
       // The online softmax: weights are relative to the highest score so far, and a higher one rescales the sums.
       const float16 origin = highest == -INFINITY ? (float16)0 : highest;
-      const float16 rescale = power_of_two((peak[v] - origin) * M_LOG2E_F);
+      const float16 rescale = power_of_two((peak[v] - origin) * TO_EXPONENT);
       peak[v] = highest, total[v] *= rescale;
       for (int key = 0; key < TILE_KEYS; key++) {
-        scores[key] = power_of_two((scores[key] - origin) * M_LOG2E_F);
+        scores[key] = power_of_two((scores[key] - origin) * TO_EXPONENT);
         total[v] += scores[key];
       }
       for (int e = 0; e < PADDED_VALUE_DEPTH; e += 4) {
         float16 running[4];
         FOUR(j) running[j] = sums[v][e + j] * rescale;
         for (int key = 0; key < TILE_KEYS; key++)
-          FOUR(j) running[j] = fma(scores[key], (float16)(((const float *)values[key])[e + j]), running[j]);
+          FOUR(j) running[j] = fma(scores[key], (float16)values[key][e + j], running[j]);
         FOUR(j) sums[v][e + j] = running[j];
       }
     }

@@ -34,7 +34,7 @@
 #define KEY_STAGE(step) (QUERY_BYTES + (uint)(step) % 2 * STAGE_BYTES)
 #define VALUE_STAGE(step) (KEY_STAGE(step) + KEY_BYTES)
 
-KERNEL run(TENSORS) {
+KERNEL(run) {
   local uint4 shared[(QUERY_BYTES + 2 * STAGE_BYTES) / 16] __attribute__((aligned(1024)));
 {% if target.emulated %}
   DECLARE_EXCHANGE;

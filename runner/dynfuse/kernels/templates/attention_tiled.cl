@@ -6,7 +6,7 @@
 #define EACH_ROW UNROLL for (int i = 0; i < ROWS; i++)
 
 // PARTS work-items share ROWS queries: each scores some of a tile's keys, and sums some of the value's columns.
-KERNEL run(TENSORS) {
+KERNEL(run) {
   local float4 queries[TILE_QUERIES][QUADS + 1], operand[TILE_KEYS][{{ [QUADS, VALUE_QUADS] | max }} + 1];
   local float weights[TILE_QUERIES][TILE_KEYS + 1], shares[TILE_QUERIES][PARTS];
   const int thread = get_local_id(0), part = thread % PARTS, row = thread / PARTS * ROWS;
@@ -51,10 +51,10 @@ KERNEL run(TENSORS) {
     EACH_ROW {
       float highest = peak[i];
       UNROLL for (int other = 0; other < PARTS; other++) highest = fmax(highest, shares[row + i][other]);
-      const float origin = highest == -INFINITY ? 0 : highest, rescale = exp(peak[i] - origin);
+      const float origin = highest == -INFINITY ? 0 : highest, rescale = exp2((peak[i] - origin) * TO_EXPONENT);
       peak[i] = highest, total[i] *= rescale;
       UNROLL for (int j = 0; j < OWN_QUADS; j++) sums[i][j] *= rescale;
-      UNROLL for (int j = 0; j < OWN_KEYS; j++) weights[row + i][j * PARTS + part] = exp(scores[i][j] - origin);
+      UNROLL for (int j = 0; j < OWN_KEYS; j++) weights[row + i][j * PARTS + part] = exp2((scores[i][j] - origin) * TO_EXPONENT);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 

@@ -2,20 +2,27 @@
 #pragma OPENCL FP_CONTRACT OFF
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL{{ "" if target.emulated else ' _Pragma("unroll")' }}
-{% if target.is_cpu %}
-// The hint says that the code is already vectorised, so the runtime doesn't pack work-items together.
-#define KERNEL kernel __attribute__((reqd_work_group_size(THREADS, 1, 1), vec_type_hint(float16))) void
-{% else %}
-#define KERNEL kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
+{% if not target.has_fast_fma %}
+#define fma mad
 {% endif %}
+{% if Workaround.NO_VECTORIZER in target.workarounds %}
+// This compiler gets some loops wrong when it vectorises them, so it is left none, nor work-items to pack.
+#define for _Pragma("clang loop vectorize(disable)") for
+{% set hint = ", intel_vec_len_hint(1)" %}
+{% elif target.is_cpu %}
+// The hint says that the code is already vectorised, so the runtime doesn't pack work-items together.
+{% set hint = ", vec_type_hint(float16)" %}
+{% endif %}
+#define KERNEL(name) kernel __attribute__((reqd_work_group_size(THREADS, 1, 1){{ hint | default }})) void name(PARAMETERS(restrict))
 typedef {{ index_type }} index_t;
 
 {% for name, value in defines.items() %}
 #define {{ name }} {{ value }}
 {% endfor %}
 
-#define TENSORS \
+#define PARAMETERS(unaliased) \
   {{ parameters | join(", \\\n  ") }}
+#define TENSORS PARAMETERS()
 #define ARGUMENTS {{ arguments | join(", ") }}
 
 {% block instructions %}{% endblock %}

@@ -82,7 +82,7 @@ INLINE void store_tile(TENSORS, float sums[ROW_BLOCKS][SUMS], Job job{{ ", local
 }
 
 {% if tiling.staged %}
-KERNEL stage(TENSORS) { stage_chunk(ARGUMENTS, get_global_id(0)); }
+KERNEL(stage) { stage_chunk(ARGUMENTS, get_global_id(0)); }
 
 {% endif %}
 {% block run %}{% endblock %}

@@ -4,7 +4,7 @@
 
 // One warpgroup only copies, and runs on into the next job. Teams of warps only multiply and store.
 // Two teams take jobs in turn, so one's epilogue overlaps the other's products.
-KERNEL run(TENSORS) {
+KERNEL(run) {
   local uint4 shared[STAGES * STAGE_BYTES / 16] __attribute__((aligned(1024)));
 {% if width == 1 %}
   local float8 turned[TEAMS * TEAM_THREADS];

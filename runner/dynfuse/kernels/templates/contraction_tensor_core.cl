@@ -9,7 +9,7 @@ INLINE void start_copies(TENSORS, local uint4 *shared, Job job) {
 }
 
 // Every warp both copies and multiplies, AHEAD steps apart in a ring of stages.
-KERNEL run(TENSORS) {
+KERNEL(run) {
   local uint4 shared[STAGES * STAGE_BYTES / 16] __attribute__((aligned(1024)));
 {% if width == 1 %}
   local float8 turned[THREADS];

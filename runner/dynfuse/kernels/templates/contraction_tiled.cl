@@ -54,7 +54,7 @@ INLINE void finish(TENSORS, index_t tile, int row, int column, {{ type }}4 resul
   {{ tiles.store_vector("result", 4, width, "top + row", "first + column") | trim | indent(2) }}
 }
 
-KERNEL run(TENSORS) {
+KERNEL(run) {
   local {{ type }}4 left[2][TILE_DEPTH][TILE_ROWS / 4 + 1], right[2][TILE_DEPTH][TILE_COLUMNS / 4 + 1];
 {% if target.has_ptx %}
   RESIDENT({{ resident }});
@@ -114,7 +114,7 @@ KERNEL run(TENSORS) {
 }
 {% if SPLITS > 1 %}
 
-KERNEL add_splits(TENSORS) {
+KERNEL(add_splits) {
   const index_t quartet = get_global_id(0), element = quartet * 4;
   {{ type }}4 total = 0;
   for (int split = 0; split < SPLITS; split++) {

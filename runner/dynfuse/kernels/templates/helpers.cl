@@ -1,5 +1,7 @@
 {# Functions that expressions may need. Each macro defines one, under the name that it is given. #}
 
+{% macro elements(array, count) %}{% for each in range(count) %}{{ array }}[{{ each }}]{{ ", " if not loop.last }}{% endfor %}{% endmacro %}
+
 {% macro function(name, type, operands, body) %}
 INLINE {{ type }} {{ name }}({% for operand in operands %}{{ type }} {{ operand }}{{ ", " if not loop.last }}{% endfor %}) {
   {{ body | indent(2) }}
@@ -23,17 +25,59 @@ INLINE float {{ name }}(float a{{ ", float b" if count > 1 }}) {
 }
 {% endmacro %}
 
-{% macro widen_f16(name, dtype, bits, width) %}
+{% macro widen_f16_fp16_extension(name, dtype, bits, width) %}
 INLINE {{ vector_of("float", width) }} {{ name }}({{ bits }} bits) {
-  return {{ vector_of("vload_half", width) }}(0, (const private half *)&bits);
+  return convert_{{ vector_of("float", width) }}(as_{{ vector_of("half", width) }}(bits));
 }
 {% endmacro %}
 
-{% macro narrow_f16(name, dtype, bits, width) %}
+{% macro narrow_f16_fp16_extension(name, dtype, bits, width) %}
 INLINE {{ bits }} {{ name }}({{ vector_of("float", width) }} value) {
-  {{ bits }} bits;
-  {{ vector_of("vstore_half", width) }}_rte(value, 0, (private half *)&bits);
-  return bits;
+  return as_{{ bits }}(convert_{{ vector_of("half", width) }}_rte(value));
+}
+{% endmacro %}
+
+{% macro widen_f16_bit_arithmetic(name, dtype, bits, width) %}
+{% set floats, words = vector_of("float", width), vector_of("uint", width) %}
+// The exponent's bias goes from 15 to 127, and that of an infinity or NaN to all ones.
+INLINE {{ floats }} {{ name }}({{ bits }} bits) {
+  const {{ words }} whole = convert_{{ words }}(as_{{ vector_of("ushort", width) }}(bits)), magnitude = whole & 0x7fff;
+  const {{ words }} normal = (magnitude << 13) + (magnitude < 0x7c00 ? ({{ words }})(112 << 23) : ({{ words }})(224 << 23));
+  const {{ words }} subnormal = as_{{ words }}(as_{{ floats }}(normal + (1 << 23)) - 0x1p-14f);
+  return as_{{ floats }}((magnitude < 0x400 ? subnormal : normal) | (whole & 0x8000) << 16);
+}
+{% endmacro %}
+
+{% macro narrow_f16_bit_arithmetic(name, dtype, bits, width) %}
+{% set floats, words = vector_of("float", width), vector_of("uint", width) %}
+// Rounds to nearest even. Adding 0.5 does that for a subnormal, whose last place is then the sum's.
+INLINE {{ bits }} {{ name }}({{ floats }} value) {
+  const {{ words }} whole = as_{{ words }}(value), magnitude = whole & 0x7fffffff;
+  const {{ words }} normal = min((magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13, 0x7c00u);
+  const {{ words }} subnormal = as_{{ words }}(as_{{ floats }}(magnitude) + 0.5f) - as_uint(0.5f);
+  const {{ words }} rounded = magnitude > 0x7f800000 ? ({{ words }})0x7e00 : magnitude < 113 << 23 ? subnormal : normal;
+  return as_{{ bits }}(convert_{{ vector_of("ushort", width) }}(rounded | (whole >> 16 & 0x8000)));
+}
+{% endmacro %}
+
+{% macro widen_f16_ptx(name, dtype, bits, width) %}
+INLINE {{ vector_of("float", width) }} {{ name }}({{ bits }} bits) {
+  const {{ vector_of("ushort", width) }} halves = as_{{ vector_of("ushort", width) }}(bits);
+  float lanes[{{ width }}];
+  {% for lane in range(width) %}
+  asm("cvt.f32.f16 %0, %1;" : "=f"(lanes[{{ lane }}]) : "h"({{ component("halves", lane, width) }}));
+  {% endfor %}
+  return ({{ vector_of("float", width) }})({{ elements("lanes", width) }});
+}
+{% endmacro %}
+
+{% macro narrow_f16_ptx(name, dtype, bits, width) %}
+INLINE {{ bits }} {{ name }}({{ vector_of("float", width) }} value) {
+  ushort lanes[{{ width }}];
+  {% for lane in range(width) %}
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(lanes[{{ lane }}]) : "f"({{ component("value", lane, width) }}));
+  {% endfor %}
+  return as_{{ bits }}(({{ vector_of("ushort", width) }})({{ elements("lanes", width) }}));
 }
 {% endmacro %}
 
@@ -52,7 +96,7 @@ INLINE {{ bits }} {{ name }}({{ vector_of("float", width) }} value) {
 }
 {% endmacro %}
 
-{% macro widen_ptx(name, dtype, bits, width) %}
+{% macro widen_pairs_ptx(name, dtype, bits, width) %}
 INLINE float{{ width }} {{ name }}({{ bits }} bits) {
   float low[{{ width // 2 }}], high[{{ width // 2 }}];
   {% for pair in range(width // 2) %}
@@ -68,13 +112,13 @@ INLINE float{{ width }} {{ name }}({{ bits }} bits) {
 }
 {% endmacro %}
 
-{% macro narrow_ptx(name, dtype, bits, width) %}
+{% macro narrow_pairs_ptx(name, dtype, bits, width) %}
 INLINE {{ bits }} {{ name }}(float{{ width }} value) {
   uint pairs[{{ width // 2 }}];
   {% for pair in range(width // 2) %}
   asm("cvt.rn.{{ dtype }}x2.f32 %0, %1, %2;" : "=r"(pairs[{{ pair }}]) : "f"({{ component("value", 2 * pair + 1, width) }}), "f"({{ component("value", 2 * pair, width) }}));
   {% endfor %}
-  return ({{ bits }})({% for pair in range(width // 2) %}pairs[{{ pair }}]{{ ", " if not loop.last }}{% endfor %});
+  return ({{ bits }})({{ elements("pairs", width // 2) }});
 }
 {% endmacro %}
 

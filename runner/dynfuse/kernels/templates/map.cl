@@ -1,6 +1,6 @@
 {% extends "base.cl" %}
 {% block kernels %}
-KERNEL run(TENSORS) {
+KERNEL(run) {
   const index_t group = get_group_id(0), thread = get_local_id(0);
 {% if target.is_cpu %}
   const index_t end = min((group + 1) * VECTORS_PER_ITEM, (index_t)VECTORS);

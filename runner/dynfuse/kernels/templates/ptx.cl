@@ -1,5 +1,6 @@
 {# NVIDIA's instructions, each in one small function. On an emulated target each is a twin in plain OpenCL C,
    which passes values between lanes through the local array `exchange` and must be called by the whole group. #}
+{% import "helpers.cl" as helpers %}
 
 {% macro shuffle() %}
 {% if target.emulated %}
@@ -81,8 +82,9 @@ INLINE bool is_last_to_arrive(volatile global int *counter, int count, local int
 {% macro copies(cached, is_hopper) %}
 {% if target.emulated %}
 INLINE void copy_async(local uint4 *shared, uint to, global const void *from, int size) {
-  for (int each = 0; each < 8; each++)
-    ((local ushort *)shared)[to / 2 + each] = 2 * each < size ? ((global const ushort *)from)[each] : 0;
+  uchar bytes[16];
+  for (int each = 0; each < 16; each++) bytes[each] = each < size ? ((global const uchar *)from)[each] : 0;
+  shared[to / 16] = as_uint4(vload16(0, bytes));
 }
 #define COMMIT_COPIES
 #define AWAIT_COPIES(pending) barrier(CLK_LOCAL_MEM_FENCE)
@@ -107,20 +109,21 @@ INLINE void copy_async(local uint4 *shared, uint to, global const void *from, in
 {% set name = "load_matrices" ~ ("_transposed" if transposed else "") %}
 // Four 8x8 matrices of 16-bit elements. Lane 8m + r names row r of matrix m, and gets two elements of each.
 {% if target.emulated %}
+#define word_of(chunk, word) ((word) == 0 ? (chunk).s0 : (word) == 1 ? (chunk).s1 : (word) == 2 ? (chunk).s2 : (chunk).s3)
 #define {{ name }}(shared, at) {{ name }}_twin(exchange, shared, at)
 uint4 {{ name }}_twin(local uint *exchange, local uint4 *shared, uint at) {
   const int thread = get_local_id(0), lane = thread % 32;
   barrier(CLK_LOCAL_MEM_FENCE);
-  exchange[thread] = at / 2;
+  exchange[thread] = at / 16;
   barrier(CLK_LOCAL_MEM_FENCE);
-  local const ushort *elements = (local const ushort *)shared;
   uint words[4];
   for (int m = 0; m < 4; m++) {
     local const uint *rows = exchange + thread - lane + 8 * m;
   {% if transposed %}
-    words[m] = upsample(elements[rows[lane % 4 * 2 + 1] + lane / 4], elements[rows[lane % 4 * 2] + lane / 4]);
+    const uint low = word_of(shared[rows[lane % 4 * 2]], lane / 8), high = word_of(shared[rows[lane % 4 * 2 + 1]], lane / 8);
+    words[m] = lane / 4 % 2 ? low >> 16 | (high & 0xffff0000) : (low & 0xffff) | high << 16;
   {% else %}
-    words[m] = upsample(elements[rows[lane / 4] + lane % 4 * 2 + 1], elements[rows[lane / 4] + lane % 4 * 2]);
+    words[m] = word_of(shared[rows[lane / 4]], lane % 4);
   {% endif %}
   }
   return vload4(0, words);
@@ -139,9 +142,12 @@ INLINE uint4 {{ name }}(local uint4 *shared, uint at) {
 // sums += a (16 rows) times b (8 columns), 32 bytes deep. Lane 4r + c holds columns 2c and 2c + 1 of rows r and r + 8.
 {% if target.emulated %}
 #define mma(sums, a, b) mma_twin(exchange, sums, a, b)
+{% if type == "f16" %}
+{{ helpers["widen_f16_" ~ target.half_conversion]("widen_pair", type, "uint", 2) -}}
+{% endif %}
 float word_product(uint a, uint b) {
   {% if type == "f16" %}
-  return dot(vload_half2(0, (const private half *)&a), vload_half2(0, (const private half *)&b));
+  return dot(widen_pair(a), widen_pair(b));
   {% elif type == "bf16" %}
   return as_float(a << 16) * as_float(b << 16) + as_float(a & 0xffff0000) * as_float(b & 0xffff0000);
   {% else %}

@@ -25,13 +25,13 @@
     {% if not loop.first or total.kind != "float" %}
     barrier(CLK_LOCAL_MEM_FENCE);
     {% endif %}
-    local {{ total.kind }} *shares = (local {{ total.kind }} *){{ total.name ~ "_shares" if total.kind == "float" else "wide_shares" }};
-    shares[thread] = {{ total.name }};
+    {% set shares = total.name ~ "_shares" if total.kind == "float" else "wide_shares.of_" ~ total.kind %}
+    {{ shares }}[thread] = {{ total.name }};
     barrier(CLK_LOCAL_MEM_FENCE);
-    shares += thread - thread / {{ stride }} % {{ count }} * {{ stride }};
-    {{ total.name }} = shares[0];
+    const uint first = thread - thread / {{ stride }} % {{ count }} * {{ stride }};
+    {{ total.name }} = {{ shares }}[first];
     UNROLL for (int other = 1; other < {{ count }}; other++)
-      {{ total.name }} = {{ combine }}({{ total.name }}, shares[other * {{ stride }}]);
+      {{ total.name }} = {{ combine }}({{ total.name }}, {{ shares }}[first + other * {{ stride }}]);
   }
 {% endfor %}
 {% endmacro %}
@@ -39,13 +39,14 @@
 {% block kernels %}
 {% for entry, loops in entries %}
 {% set totals = loops | map(attribute="totals") | sum(start=[]) %}
-KERNEL {{ entry }}(TENSORS) {
+KERNEL({{ entry }}) {
 {% if PARTS > 1 %}
 {% for total in totals if total.kind == "float" %}
   local float {{ total.name }}_shares[THREADS] __attribute__((aligned(16)));
 {% endfor %}
-{% if totals | rejectattr("kind", "eq", "float") | list %}
-  local {{ vector_of(widest, layout.rows.size) }} wide_shares[THREADS];
+{% set kinds = totals | map(attribute="kind") | reject("eq", "float") | unique | list %}
+{% if kinds %}
+  local union { {% for kind in kinds %}{{ kind }} of_{{ kind }}[THREADS]; {% endfor %}} wide_shares;
 {% endif %}
 {% endif %}
 {% if "counters" in arguments %}

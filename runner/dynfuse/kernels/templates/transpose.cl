@@ -3,7 +3,7 @@
 #define SLOW_TILES ((SLOW + TILE - 1) / TILE)
 #define FAST_TILES ((FAST + TILE - 1) / TILE)
 
-KERNEL run(TENSORS) {
+KERNEL(run) {
   // The extra column puts a tile's column in different banks.
 {% for kind in kinds %}
   local {{ kind }} tile{{ loop.index0 }}[TILE][TILE + 1];

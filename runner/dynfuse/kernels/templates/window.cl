@@ -1,6 +1,6 @@
 {% extends "base.cl" %}
 {% block kernels %}
-KERNEL run(TENSORS) {
+KERNEL(run) {
   const index_t item = get_global_id(0);
   if (item >= ITEMS) return;
 {% for total in totals %}

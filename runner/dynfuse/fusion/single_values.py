@@ -1,0 +1,41 @@
+"""Legality of recomputing: a tensor that is compared, ranked or rounded must have a single value.
+
+Two evaluations of one expression can differ in the last bit. A library's `exp` on vectors is not its `exp` on
+scalars, and f16 is rounded only where it is stored. That is harmless until the two meet, as they do in
+`max_pool2d(t) == t` and in `top_k`.
+"""
+
+from dynfuse.fusion.groups import Store
+from dynfuse.fusion.program import Program
+from dynfuse.ir.expr import Apply
+from dynfuse.ir.nodes import Combiner, Map, Node, Reduce
+from dynfuse.ir.terms import walk
+from dynfuse.ops.arithmetic import FloorDiv, Fmod, Mod, Rounding, Sign, TruncDiv
+from dynfuse.ops.normalization import Softmax
+
+#: Beside those with integer or bool results. Softmax subtracts a row's peak from the peak itself.
+_DISCONTINUOUS = (FloorDiv, Fmod, Mod, Rounding, Sign, Softmax, TruncDiv)
+_NEVER_ROUNDED = {"select", "min", "max", "neg", "abs", "round_to_f16", "round_to_bf16"}
+_CORRECTLY_ROUNDED = _NEVER_ROUNDED | {"add", "sub", "mul", "convert", "floor", "ceil", "rint"}
+
+
+def compared_tensors(program: Program) -> set[str]:
+    """Those whose last bits reach a discontinuous operator, unless a sum on the way blurs them."""
+    compared: set[str] = set()
+    for name, node in reversed(list(program.nodes.items())):
+        decides = not node.output.dtype.is_float or isinstance(program.origins[name].operator, _DISCONTINUOUS)
+        if decides or (name in compared and (isinstance(node, Map) or is_selection(node))):
+            compared.update(load.tensor.name for load in node.loads if load.dtype.is_float)
+    return compared
+
+
+def is_selection(node: Node) -> bool:
+    """Whether its result is one of the values that it reads."""
+    return isinstance(node, Reduce) and node.combiner in (Combiner.MAX, Combiner.MIN)
+
+
+def is_reproducible(store: Store) -> bool:
+    """Whether every evaluation gives the bits that would be stored."""
+    exact = _NEVER_ROUNDED if store.tensor.dtype.is_half else _CORRECTLY_ROUNDED
+    applied = (term for term in walk([store.value]) if isinstance(term, Apply) and term.dtype.is_float)
+    return all(term.primitive in exact for term in applied)
