@@ -46,7 +46,7 @@ def test_an_edited_manifest_cannot_reach_outside_its_folder(cli):
 @pytest.mark.parametrize(
     ("failure", "status"), [(OSError(errno.ENOSPC, "No space left on device"), 2), (KeyboardInterrupt(), 130)]
 )
-def test_a_failed_write_changes_nothing(cli, earlier, monkeypatch, failure, status):
+def test_a_failed_write_loses_nothing(cli, earlier, monkeypatch, failure, status):
     def write_some(arrays, file):
         file.write(b"half")
         raise failure
@@ -55,7 +55,8 @@ def test_a_failed_write_changes_nothing(cli, earlier, monkeypatch, failure, stat
     for out in ("o", "new"):
         done = cli(f"run s.yaml --out {out}")
         assert (done.status, "Traceback" in done.err) == (status, False)
-    assert snapshot("o") == earlier
+    assert snapshot("o").items() >= earlier.items()
+    assert snapshot("o").keys() - earlier.keys() == {Path("o/dynfuse-outdated.txt")}
     assert sorted(os.listdir()) == ["o", "s.yaml"]  # noqa: PTH208
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dynfuse.cli.output import as_data, print_json, show_refusal
 from dynfuse.errors import DynfuseError
-from dynfuse.experiments import folders
+from dynfuse.experiments import folders, outdated
 from dynfuse.experiments.describe import storable
 from dynfuse.experiments.destinations import choose_destinations, finished_earlier
 from dynfuse.experiments.jobs import Job, RunOptions, settled
@@ -26,12 +26,10 @@ from dynfuse.tuning import write_tuning
 
 
 class Batch:
-    def __init__(
-        self, specs: Sequence[list[Job]], options: RunOptions, out: Path | None, saves_outputs: bool
-    ) -> None:
-        self._options = options
-        self._saves_outputs = saves_outputs
+    def __init__(self, specs: Sequence[list[Job]], options: RunOptions, out: Path | None) -> None:
+        self._options, self._out = options, out
         self._destinations = choose_destinations(specs, out)
+        self._check_room()
         self._rows: dict[Job, summary.Row] = {}
         self._recorder = Recorder()
         #: Labelled lines for the end of the output.
@@ -40,11 +38,14 @@ class Batch:
         self._refusals: list[Refusal] = []
 
     def run(self, cluster: str | None, resume: bool) -> None:
-        self._check_room()
+        if self._out:
+            outdated.mark_all(self._out, self._destinations.specs)
         with progress_bars(len(self._destinations.runs)) as bars:
             missing = []
             for job, folder in self._destinations.runs.items():
+                outdated.bring_back(folder, "run")
                 if resume and (report := finished_earlier(job, self._options, folder)):
+                    outdated.unmark(folder)
                     self._rows[job] = summary.Row(job, report, folder)
                     bars.finish_run()
                 else:
@@ -64,7 +65,7 @@ class Batch:
 
     def _check_room(self) -> None:
         """Before any long work."""
-        names = [folders.REPORT, folders.PAGE, folders.LOCK, *[folders.OUTPUTS] * self._saves_outputs]
+        names = [folders.REPORT, folders.PAGE, folders.LOCK, *[folders.OUTPUTS] * self._options.saves_outputs]
         for folder in self._destinations.runs.values():
             folders.check_room(folder, "run", names)
         for folder in self._destinations.summaries:
@@ -76,10 +77,12 @@ class Batch:
             with self._keeping_errors():
                 self._recorder.add(outcome)
         self._rows[job] = summary.Row(job, result, None)
-        if isinstance(result, Report):
-            # If the run cannot be saved, its report is still shown.
-            with self._keeping_errors():
+        # If the run cannot be saved, its report is still shown.
+        with self._keeping_errors():
+            if isinstance(result, Report):
                 self._rows[job] = self._save(outcome, result, self._destinations.runs[job])
+            else:
+                outdated.set_aside(self._destinations.runs[job], "run")
 
     def _save(self, outcome: Outcome, report: Report, folder: Path) -> summary.Row:
         files: dict[str, folders.Content] = {}
@@ -89,12 +92,13 @@ class Batch:
             spec = without_expected_files(spec) if self._options.recording else spec
             report = report.model_copy(update={"fingerprint": fingerprint(spec, self._options)})
             files |= {**run.sources, folders.LOCK: lock_text(spec, run.lock)}
-            if self._saves_outputs:
+            if self._options.saves_outputs:
                 arrays = {name: storable(array) for name, array in run.outputs.items()}
                 files[folders.OUTPUTS] = partial(folders.write_npz, arrays)
         files[folders.PAGE] = report_page(report, run.sources if run else {})
         files[folders.REPORT] = json.dumps(as_data(report), indent=1) + "\n"
         folders.write_files(folder, "run", files)
+        outdated.unmark(folder)
         return summary.Row(outcome.job, report, folder)
 
     def save_findings(self, tuning: Path | None) -> None:
@@ -121,6 +125,7 @@ class Batch:
                 folders.write_files(
                     folder, "summary", {folders.SUMMARY_PAGE: page, folders.SUMMARY_TABLE: table}
                 )
+                outdated.discard(folder, "summary")
                 self._notes.append(("summary", str(folder / folders.SUMMARY_PAGE)))
 
     def show(self, as_json: bool) -> int:

@@ -1,7 +1,7 @@
 """The flags that commands share, and the reading of their values."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from dynfuse.experiments.jobs import Overrides
 
 Set = Annotated[
-    list[str] | None, Option("--set", metavar="NAME=VALUE", help="Set a param; the value is read as YAML.")
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="Set a param: as YAML, unless its default is text."),
 ]
 Input = Annotated[
     list[str] | None, Option("--input", metavar="NAME=FILE", help="Bind a tensor, overriding its data.")
@@ -43,13 +44,12 @@ def read_overrides(
     check: bool = False,
 ) -> "Overrides":
     from dynfuse.experiments.jobs import Overrides
-    from dynfuse.spec import read_value
 
-    swept: dict[str, list[Any]] = {}
+    swept: dict[str, list[str]] = {}
     for name, text in _pairs("--sweep", "NAME=V1,V2", sweep):
-        swept[name] = [*swept.get(name, []), *read_value(f"[{text}]")]
+        swept[name] = [*swept.get(name, []), text.removesuffix(",")]
     return Overrides(
-        params={name: read_value(text) for name, text in _pairs("--set", "NAME=VALUE", params)},
+        params=dict(_pairs("--set", "NAME=VALUE", params)),
         sweep=swept,
         # A shell leaves the ~ of NAME=~/FILE as it is.
         inputs={

@@ -46,22 +46,31 @@ def run(
     Exit status: 0 passed; 1 an expectation failed; 2 a bad spec, input or usage, or too large for the
     device; 3 no device, or a build or device failure.
     """
-    if resume and out is None:
-        raise SpecError("--resume needs the --out of the runs to resume")
-    if update_expected and (resume or cluster):
-        raise SpecError("--update-expected runs every point here, so it cannot go with --resume or --cluster")
-
     from dynfuse.cli.batch import Batch
+    from dynfuse.experiments import outdated
     from dynfuse.experiments.jobs import RunOptions, find_specs, jobs_of
     from dynfuse.pipeline import read_target
     from dynfuse.tuning import read_tuning
 
-    overrides = flags.read_overrides(params, inputs, keep, no_fuse, sweep, check)
-    choices = read_tuning(tuning) if tuning else {}
-    # The variable is read here, since a cluster's workers would not see it.
-    device = device or os.environ.get("DYNFUSE_DEVICE")
-    options = RunOptions(device, read_target(target), tune, choices, repeat, update_expected)
-    batch = Batch([jobs_of(path, overrides) for path in find_specs(specs)], options, out, not no_save)
-    batch.run(cluster, resume)
+    with outdated.on_refusal(out):
+        if resume and out is None:
+            raise SpecError("--resume needs the --out of the runs to resume")
+        if update_expected and (resume or cluster):
+            raise SpecError(
+                "--update-expected runs every point here, so it cannot go with --resume or --cluster"
+            )
+        overrides = flags.read_overrides(params, inputs, keep, no_fuse, sweep, check)
+        options = RunOptions(
+            # The variable is read here, since a cluster's workers would not see it.
+            device=device or os.environ.get("DYNFUSE_DEVICE"),
+            target=read_target(target),
+            tune=tune,
+            tuning=read_tuning(tuning) if tuning else {},
+            repeat=repeat,
+            recording=update_expected,
+            saves_outputs=not no_save,
+        )
+        batch = Batch([jobs_of(path, overrides) for path in find_specs(specs)], options, out)
+        batch.run(cluster, resume)
     batch.save_findings(save_tuning)
     return batch.show(as_json)

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dynfuse.errors import Location, SpecError
-from dynfuse.experiments.folders import LOCK, OUTPUTS, REPORT
+from dynfuse.experiments.folders import LOCK, OUTPUTS, REPORT, visible_below
 from dynfuse.experiments.jobs import point_label, value_text
+from dynfuse.experiments.outdated import NOTE, is_marked
 from dynfuse.experiments.records import Check, OutputRecord, Record, Report, Timing, read_report
 from dynfuse.experiments.tolerances import compare_arrays
 from dynfuse.ir.dtypes import Array
@@ -43,6 +44,8 @@ class Comparison(Record):
     runs: list[RunComparison]
     only_in_first: list[str]
     only_in_second: list[str]
+    #: The folders that were left out.
+    outdated: list[str]
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class _Saved:
 
 def compare(first: Path, second: Path, tolerance: Tolerance, max_slowdown: float | None) -> Comparison:
     """The first is the baseline: what it has and the second lacks is a failure."""
-    before, after = _find_runs(first), _find_runs(second)
+    (before, outdated), (after, also_outdated) = _find_runs(first), _find_runs(second)
     if len(before) == len(after) == 1:
         old, new = {before[0].report.name: before[0]}, {before[0].report.name: after[0]}
     else:
@@ -75,21 +78,24 @@ def compare(first: Path, second: Path, tolerance: Tolerance, max_slowdown: float
         runs=runs,
         only_in_first=missing,
         only_in_second=[label for label in new if label not in old],
+        outdated=[str(folder) for folder in (*outdated, *also_outdated)],
     )
 
 
-def _find_runs(path: Path) -> list[_Saved]:
-    if path.is_file() or (path / REPORT).is_file():
-        files = [path if path.is_file() else path / REPORT]
+def _find_runs(path: Path) -> tuple[list[_Saved], list[Path]]:
+    """The current runs, and the folders of outdated ones."""
+    if path.is_file():
+        files, outdated = [path], [path.parent] if is_marked(path.parent) else []
+    elif (path / REPORT).is_file() and not is_marked(path):
+        files, outdated = [path / REPORT], []
     else:
-        below = sorted(path.rglob(REPORT))
-        files = [
-            file for file in below if not any(part.startswith(".") for part in file.relative_to(path).parts)
-        ]
-    if not files:
-        cause = f"there is no finished run here: no {REPORT} is in it" if path.exists() else "no such folder"
-        raise SpecError(cause, Location(str(path)))
-    return [_Saved(file.parent, read_report(file)) for file in files]
+        files, outdated = visible_below(path, REPORT), [note.parent for note in visible_below(path, NOTE)]
+    if runs := [_Saved(file.parent, read_report(file)) for file in files if not is_marked(file.parent)]:
+        return runs, outdated
+    cause = f"there is no finished run here: no {REPORT} is in it" if path.exists() else "no such folder"
+    if outdated:
+        cause = f"there are only outdated runs here; see {outdated[0] / NOTE}"
+    raise SpecError(cause, Location(str(path)))
 
 
 def _labelled(runs: list[_Saved], with_names: bool) -> dict[str, _Saved]:

@@ -1,7 +1,7 @@
 """Which folder each run goes to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -18,6 +18,8 @@ class Destinations:
     runs: dict[Job, Path] = field(default_factory=dict)
     #: The jobs that each folder's summary covers.
     summaries: dict[Path, list[Job]] = field(default_factory=dict)
+    #: The names of the specs' own folders.
+    specs: list[str] = field(default_factory=list)
 
 
 def choose_destinations(specs: Sequence[list[Job]], out: Path | None) -> Destinations:
@@ -29,7 +31,8 @@ def choose_destinations(specs: Sequence[list[Job]], out: Path | None) -> Destina
     names = Siblings(folders.SUMMARY_TABLE, folders.SUMMARY_PAGE, folders.REPORT)
     timestamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")
     for jobs in specs:
-        name = names.take(jobs[0].document.header(jobs[0].overrides.params).name)
+        name = names.take(jobs[0].spec_name)
+        chosen.specs.append(name)
         folder, points = out / name if out else Path("outputs", name, timestamp), Siblings()
         for job in jobs:
             chosen.runs[job] = folder / points.take(point_label(job.point)) if job.point else folder
@@ -42,8 +45,15 @@ def finished_earlier(job: Job, options: RunOptions, folder: Path) -> Report | No
     """The report in the folder, if it is of a whole run of this very job."""
     if not folders.is_complete_run(folder):
         return None
+    if options.saves_outputs != (folders.OUTPUTS in folders.own_files(folder, "run")):
+        return None
     try:
-        report = read_report(folder / folders.REPORT)
-        return report if report.fingerprint == fingerprint(job.resolve(), options) else None
+        report, spec = read_report(folder / folders.REPORT), job.resolve()
+        # A run without --repeat will do if it took as many samples. Release 0.1.0 stored every run as one.
+        repeats = (
+            [options.repeat, None] if options.repeat == len(report.timing.samples_us) else [options.repeat]
+        )
+        fingerprints = (fingerprint(spec, replace(options, repeat=repeat)) for repeat in repeats)
+        return report if report.fingerprint in fingerprints else None
     except DynfuseError:
         return None  # Running the job will say what is wrong.

@@ -33,9 +33,14 @@ class _Manifest(BaseModel):
 
     format: Literal[1] = 1
     files: dict[Kind, list[Annotated[str, Field(pattern=r"^(kernels/)?[^./\\:][^/\\:]*$")]]] = {}
+    #: The subfolders that hold a spec's runs.
+    specs: list[Annotated[str, Field(pattern=r"^[^./\\:][^/\\:]*$")]] = []
 
     def listing(self, kind: Kind, names: Iterable[str]) -> str:
-        return _Manifest(files={**self.files, kind: sorted(set(names))}).model_dump_json() + "\n"
+        return self.changed(files={**self.files, kind: sorted(set(names))})
+
+    def changed(self, **fields: object) -> str:
+        return self.model_copy(update=fields).model_dump_json() + "\n"
 
 
 def _read_manifest(folder: Path) -> _Manifest:
@@ -49,9 +54,28 @@ def is_run_folder(folder: Path) -> bool:
     return "run" in _read_manifest(folder).files
 
 
+def own_files(folder: Path, kind: Kind) -> list[str]:
+    return _read_manifest(folder).files.get(kind, [])
+
+
+def remember_specs(folder: Path, names: Iterable[str]) -> list[str]:
+    """Returns those of earlier commands too."""
+    manifest = _read_manifest(folder)
+    if (specs := sorted({*manifest.specs, *names})) != manifest.specs:
+        replace_file(folder / _MANIFEST, manifest.changed(specs=specs))
+    return specs
+
+
 def is_complete_run(folder: Path) -> bool:
-    names = _read_manifest(folder).files.get("run", [])
+    names = own_files(folder, "run")
     return REPORT in names and all((folder / name).is_file() for name in names)
+
+
+def visible_below(folder: Path, pattern: str) -> list[Path]:
+    found = sorted(folder.rglob(pattern))
+    return [
+        file for file in found if not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    ]
 
 
 def check_room(folder: Path, kind: Kind, names: Iterable[str]) -> None:
@@ -62,7 +86,7 @@ def check_room(folder: Path, kind: Kind, names: Iterable[str]) -> None:
         raise SpecError(f"cannot write here: {nearest} is a file", Location(str(folder)))
     if not os.access(nearest, os.W_OK):
         raise SpecError(f"cannot write here: {nearest} is read-only", Location(str(folder)))
-    ours = _read_manifest(folder).files.get(kind, [])
+    ours = own_files(folder, kind)
     for name in names:
         if name not in ours and os.path.lexists(folder / name):
             cause = (

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dynfuse.errors import Location, SpecError
-from dynfuse.experiments.folders import is_run_folder
+from dynfuse.experiments.assignments import read_assignments
+from dynfuse.experiments.folders import is_run_folder, visible_below
 from dynfuse.pipeline import Resolver
 from dynfuse.pipeline.models import ModelDefinition, read_spec_or_model
 from dynfuse.plan.model import Choice
@@ -24,8 +25,9 @@ _MOST_POINTS = 10_000
 class Overrides:
     """What the caller changes in a spec."""
 
-    params: Params = field(default_factory=dict)
-    sweep: Mapping[str, list[Any]] = field(default_factory=dict)
+    #: As typed, since a spec decides how they are read. Each entry of a sweep is a list of values.
+    params: Mapping[str, str] = field(default_factory=dict)
+    sweep: Mapping[str, list[str]] = field(default_factory=dict)
     #: Files by tensor, relative to the working directory.
     inputs: Mapping[str, str] = field(default_factory=dict)
     keep: tuple[str, ...] = ()
@@ -45,19 +47,27 @@ class RunOptions:
     repeat: int | None = None
     #: The expected files are about to be recorded, so they are not checked.
     recording: bool = False
+    saves_outputs: bool = True
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
     document: Document
     overrides: Overrides
+    #: The params that are set for every point.
+    given: Params
     #: The swept params' values; empty if nothing is swept.
     point: Params
     header: Header
 
     @property
     def params(self) -> Params:
-        return {**self.overrides.params, **self.point}
+        return {**self.given, **self.point}
+
+    @property
+    def spec_name(self) -> str:
+        """The same for every point."""
+        return self.document.header(self.given).name
 
     def resolve(self) -> Spec:
         """The spec with the overrides applied, and no data loaded."""
@@ -105,10 +115,8 @@ def find_specs(paths: Iterable[Path]) -> list[Path]:
 def _specs_below(folder: Path) -> list[Path]:
     files = [
         file
-        for file in sorted(folder.rglob("*"))
-        if file.suffix.lower() in (".yaml", ".yml")
-        and not file.is_dir()
-        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+        for file in visible_below(folder, "*")
+        if file.suffix.lower() in (".yaml", ".yml") and not file.is_dir()
     ]
     if not files:
         raise SpecError("there is no .yaml or .yml file below this folder", Location(str(folder)))
@@ -119,13 +127,12 @@ def _specs_below(folder: Path) -> list[Path]:
 def jobs_of(source: Path | Document, overrides: Overrides) -> list[Job]:
     """A faulty spec still has its jobs, and is refused when they are resolved."""
     document = read_spec_or_model(source, stores_weights=True) if isinstance(source, Path) else source
-    sweep = {**document.header(overrides.params).sweep, **overrides.sweep}
-    sweep = {name: values for name, values in sweep.items() if name not in overrides.params}
+    given, swept = read_assignments(document, overrides.params, overrides.sweep)
+    sweep = {**document.header(given).sweep, **swept}
+    sweep = {name: values for name, values in sweep.items() if name not in given}
     if (count := math.prod(map(len, sweep.values()))) > _MOST_POINTS:
         cause = f"the sweep has {count:,} points, over the limit of {_MOST_POINTS:,}"
         raise SpecError(cause, document.root.nearest("sweep").location)
     combinations = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
     points = {repr(point): point for point in combinations}.values()
-    return [
-        Job(document, overrides, point, document.header({**overrides.params, **point})) for point in points
-    ]
+    return [Job(document, overrides, given, point, document.header({**given, **point})) for point in points]

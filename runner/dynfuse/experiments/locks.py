@@ -73,5 +73,6 @@ def fingerprint(spec: Spec, options: RunOptions) -> str:
         write_yaml(standalone(spec, lambda file: file.sha256)),
         spec.definition.lock.model_dump_json(),
         (options.device, options.target, options.tune, tuning),
+        *([] if options.repeat is None else [options.repeat]),
     )
     return hashlib.sha256(repr(described).encode()).hexdigest()

@@ -22,6 +22,8 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
         say(console, "FAILED", f"{printable(label)} is missing from the second", "bold red")
     for label in comparison.only_in_second:
         say(console, "note", f"{printable(label)} is only in the second", "yellow")
+    for folder in comparison.outdated:
+        say(console, "note", f"{printable(folder)} is outdated, and was left out", "yellow")
     summary = f"{text.counted(len(comparison.runs), 'run')} compared"
     say(console, comparison.status, summary, f"bold {text.STATUS_STYLES[comparison.status]}")
 

@@ -125,7 +125,7 @@ def _cell(value: Any) -> str:
 
 
 def summary_page(rows: Sequence[Row], root: Path) -> str:
-    names = list(dict.fromkeys(row.job.document.header(row.job.overrides.params).name for row in rows))
+    names = list(dict.fromkeys(row.job.spec_name for row in rows))
     entries = [
         {
             "label": point_label(row.job.point) if len(names) == 1 and row.job.point else row.label,
