@@ -1,6 +1,8 @@
 """Measures the limits that a roofline draws."""
 
+import functools
 import json
+import time
 from dataclasses import asdict, dataclass
 
 from dynfuse.kernels.code import Launch
@@ -10,6 +12,10 @@ from dynfuse.runtime.device import Device
 from dynfuse.runtime.probe import probe_source
 
 _ROUNDS = 2048
+#: The longest that a launch should take, in a measurement and in a brief probe.
+_LAUNCH_SECONDS, _BRIEF_SECONDS = 0.2, 0.004
+_NOISE = 1.1
+_VALID_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -22,35 +28,59 @@ class Ceilings:
     tensor_flops: float | None
 
 
+@functools.cache
 def measure_ceilings(device: Device) -> Ceilings:
-    """Measured once for each device and driver, in under a second on a GPU."""
-    cache = DiskCache("ceilings", device.info.identity)
-    if known := cache.read("ceilings"):
-        return Ceilings(**json.loads(known))
-    ceilings = Ceilings(*_vector_rates(device), _tensor_rate(device))
-    cache.write("ceilings", json.dumps(asdict(ceilings)).encode())
-    return ceilings
+    """The best that has been seen on this device and driver, since other work only ever lowers a rate.
+
+    They are measured again once they are old, or if a brief probe shows that the device was busy then.
+    """
+    probes, cache = _VectorProbes(device), DiskCache("ceilings", device.info.identity)
+    stored = json.loads(cache.read(probes.source) or "{}")
+    best, flops = stored.get("rates", {}), probes.flops(_BRIEF_SECONDS)
+    if not best or flops > _NOISE * best["f32_flops"] or abs(time.time() - stored["time"]) > _VALID_SECONDS:
+        found = Ceilings(probes.bandwidth(), max(flops, probes.flops(_LAUNCH_SECONDS)), _tensor_rate(device))
+        best = {name: rate and max(rate, best.get(name) or 0) for name, rate in asdict(found).items()}
+        cache.write(probes.source, json.dumps({"rates": best, "time": time.time()}).encode())
+    return Ceilings(**best)
 
 
-def _vector_rates(device: Device) -> tuple[float, float]:
-    is_gpu = device.type == "gpu"
-    width = 4 if is_gpu else 16
-    chains = 4 if is_gpu else max(device.target().native_floats * 12 // width, 3)
-    source = probe_source("ceilings", VECTOR=f"float{width}", CHAINS=chains, ROUNDS=_ROUNDS)
-    group_size = min(device.target().max_work_group, 256)
-    group_bytes = group_size * width * 4
-    nbytes = min(1 << 30 if is_gpu else 1 << 28, device.memory // 8, device.info.handle.max_mem_alloc_size)
-    buffers = [device.buffers.allocate(nbytes) for _ in range(2)]
-    for buffer in buffers:
-        device.buffers.fill(buffer, 0x3E, nbytes)  # As a float, about 0.19.
+class _VectorProbes:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        is_gpu, target = device.type == "gpu", device.target()
+        width, rounds = (4, _ROUNDS) if is_gpu else (16, _ROUNDS // 8)
+        chains = 4 if is_gpu else max(target.native_floats * 12 // width, 3)
+        self.source = probe_source("ceilings", VECTOR=f"float{width}", CHAINS=chains, ROUNDS=rounds)
+        self._group_size = min(target.max_work_group, 256)
+        self._group_bytes = self._group_size * width * 4
+        self._group_flops = 2 * self._group_size * width * chains * rounds
 
-    groups = nbytes // group_bytes
-    seconds = device.prober.best_seconds(source, Launch("stream", groups, group_size), buffers)
-    bandwidth = 2 * groups * group_bytes / seconds
+    def bandwidth(self) -> float:
+        device = self._device
+        beyond_caches = 1 << 30 if device.type == "gpu" else 1 << 28
+        nbytes = min(beyond_caches, device.memory // 8, device.info.handle.max_mem_alloc_size)
+        return (
+            2 * self._group_bytes * self._group_rate("stream", nbytes // self._group_bytes, _LAUNCH_SECONDS)
+        )
 
-    groups = min(groups, device.info.compute_units * (64 if is_gpu else 8))
-    seconds = device.prober.best_seconds(source, Launch("multiply_add", groups, group_size), buffers)
-    return bandwidth, 2 * groups * group_size * width * chains * _ROUNDS / seconds
+    def flops(self, launch_seconds: float) -> float:
+        groups = 64 * self._device.info.compute_units
+        return self._group_flops * self._group_rate("multiply_add", groups, launch_seconds)
+
+    def _group_rate(self, entry: str, most_groups: int, launch_seconds: float) -> float:
+        """Work-groups per second. The launch starts small, and grows only while it fits `launch_seconds`."""
+        device, nbytes = self._device, most_groups * self._group_bytes
+        buffers = [device.buffers.allocate(nbytes) for _ in range(2)]
+        for buffer in buffers:
+            device.buffers.fill(buffer, 0x3E, nbytes)  # As a float, about 0.19.
+        groups = min(device.info.compute_units, most_groups)
+        while True:
+            launch = Launch(entry, groups, self._group_size)
+            seconds = device.prober.best_seconds(self.source, launch, buffers, 2 * launch_seconds)
+            growth = min(int(launch_seconds / seconds), 16)
+            if growth < 2 or groups == most_groups:
+                return groups / seconds
+            groups = min(groups * growth, most_groups)
 
 
 def _tensor_rate(device: Device) -> float | None:
@@ -62,7 +92,6 @@ def _tensor_rate(device: Device) -> float | None:
     buffers = [device.buffers.upload(operand) for operand in self_checks.product_operands()]
     buffers.append(device.buffers.allocate(groups * rows * columns * 4))
     source = self_checks.product_source(target.name, _ROUNDS)
-    seconds = device.prober.best_seconds(
-        source, Launch("product", groups, self_checks.PRODUCT_WORK_ITEMS), buffers
-    )
+    launch = Launch("product", groups, self_checks.PRODUCT_WORK_ITEMS)
+    seconds = device.prober.best_seconds(source, launch, buffers, 2 * _LAUNCH_SECONDS)
     return 2 * groups * rows * columns * depth * _ROUNDS / seconds

@@ -33,16 +33,19 @@ class Prober:
         launches.enqueue()
         return self.memory.read(buffers[-1], output)
 
-    def best_seconds(self, source: str, launch: Launch, buffers: Sequence[cl.Buffer]) -> float:
+    def best_seconds(self, source: str, launch: Launch, buffers: Sequence[cl.Buffer], budget: float) -> float:
+        """Of one launch. It is timed twice, as the first may compile, and then within `budget` seconds."""
         launches = self._launches(source, launch, buffers)
-        batch, times = 4, []
+        times, deadline = [], time.perf_counter() + budget
         with reporting("run a measurement"):
-            for _ in range(4):
+            for batch in (1, 1, 4, 4, 4):
                 start = time.perf_counter()
                 for _ in range(batch):
                     launches.enqueue()
                 self.queue.finish()
                 times.append((time.perf_counter() - start) / batch)
+                if len(times) > 1 and time.perf_counter() + 4 * min(times) > deadline:
+                    break
         return min(times)
 
     def _launches(self, source: str, launch: Launch, buffers: Sequence[cl.Buffer]) -> LaunchList:
