@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from types import UnionType
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,18 @@ class SpecError(DynfuseError):
     """A bad spec, input or usage, or a plan too large for the device."""
 
 
+class _ArgumentError(SpecError, TypeError):
+    """Also a TypeError, as Python's callers expect."""
+
+
 class DeviceError(DynfuseError):
     """No device, or a failure to build or run on one."""
+
+
+def check_argument(name: str, value: object, types: type | UnionType, wanted: str) -> None:
+    """`wanted` says `types` in words."""
+    if not isinstance(value, types):
+        raise _ArgumentError(f"the argument '{name}' must be {wanted}, not of type {type(value).__name__}")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,9 +1,11 @@
 import gc
+import inspect
 import re
 import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -155,6 +157,23 @@ def test_compile_refuses_what_it_can_know(spec, arguments, cause):
     with pytest.raises(SpecError) as caught:
         dynfuse.compile(spec, device="cpu", **arguments)
     assert cause in caught.value.cause
+
+
+@pytest.mark.parametrize("wrong", [1.5, b"cpu", [], ["x"], object(), np.zeros(3)])
+def test_an_argument_of_the_wrong_type_is_refused_by_name(pipeline, wrong):
+    binding = pipeline.bind()
+    functions = [partial(dynfuse.compile, spec=AFFINE), partial(dynfuse.run_reference, spec=AFFINE)]
+    for function in (*functions, pipeline.run, pipeline.bind, binding.update, binding.outputs):
+        for name in inspect.signature(function).parameters:
+            with pytest.raises(SpecError, match=f"the argument '{name}' must be") as caught:
+                function(**{name: wrong})
+            assert isinstance(caught.value, TypeError)
+
+
+def test_flags_may_be_numbers_but_not_text():
+    dynfuse.compile(AFFINE, device="cpu", fuse=np.False_, tune=0)
+    with pytest.raises(SpecError, match="'fuse' must be True or False"):
+        dynfuse.compile(AFFINE, fuse="false")
 
 
 def test_an_index_out_of_range_spoils_only_its_own_run():

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from dynfuse import reference, runtime
+from dynfuse.errors import check_argument
 from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline.arrays import Arrays, fit_inputs, load_constants, load_inputs, on_host, read_arrays
 from dynfuse.pipeline.engine import Engine, locked_target, read_target
@@ -35,6 +37,10 @@ def compile(
     tuning: str | PathLike[str] | None = None,
 ) -> "Pipeline":
     """Compile a spec, given as a path or a mapping. Any other shape compiles when it is first run."""
+    check_argument("device", device, str | Integral | None, "text or an index")
+    check_argument("target", target, str | None, "text")
+    check_argument("tuning", tuning, str | PathLike | None, "a path")
+    _check_flags(fuse=fuse, tune=tune)
     resolver = _resolver(spec, params, constants)
     early = resolver.resolve_early()
     target_name = read_target(target)
@@ -56,7 +62,7 @@ def run_reference(
     constants: Mapping[str, Any] | None = None,
 ) -> dict[str, Array]:
     """Evaluate a spec as written, in NumPy. It needs no device."""
-    arrays = on_host(read_arrays(inputs))
+    arrays = on_host(_arrays("inputs", inputs))
     resolved = _resolver(spec, params, constants).resolve(arrays)
     loaded = on_host(load_inputs(resolved, arrays)) | load_constants(resolved)
     return resolved.aliased(reference.evaluate(resolved.graph, loaded))
@@ -65,9 +71,22 @@ def run_reference(
 def _resolver(
     spec: SpecSource, params: Mapping[str, Any] | None, constants: Mapping[str, Any] | None
 ) -> Resolver:
+    check_argument("spec", spec, str | PathLike | Mapping, "a path or a mapping")
+    check_argument("params", params, Mapping | None, "a mapping from names to values")
     # Copies, since a constant may be uploaded only when a later shape first needs it.
-    copies = {name: np.array(array) for name, array in on_host(read_arrays(constants)).items()}
+    copies = {name: np.array(array) for name, array in on_host(_arrays("constants", constants)).items()}
     return Resolver(ModelDefinition(read_spec_or_model(spec), params), copies)
+
+
+def _arrays(name: str, given: Mapping[str, Any] | None) -> Arrays:
+    check_argument(name, given, Mapping | None, "a mapping of arrays, bound by name as in {'x': x}")
+    return read_arrays(given or {})
+
+
+def _check_flags(**flags: object) -> None:
+    """Text such as "false" would count as true."""
+    for name, flag in flags.items():
+        check_argument(name, flag, Integral | np.bool_ | None, "True or False")
 
 
 class Pipeline:
@@ -88,7 +107,7 @@ class Pipeline:
 
     def run(self, inputs: Mapping[str, Any] | None = None) -> dict[str, Array]:
         """The outputs, as new NumPy arrays. An input that is not given takes the spec's data."""
-        arrays = read_arrays(inputs)
+        arrays = _arrays("inputs", inputs)
         spec = self._resolver.resolve(arrays)
         if binding := self._take_idle(spec):
             binding.update(fit_inputs(spec, arrays))
@@ -105,9 +124,9 @@ class Pipeline:
         self, inputs: Mapping[str, Any] | None = None, outputs: Mapping[str, Any] | None = None
     ) -> "Binding":
         """Upload the inputs, for repeated launches. `outputs` may name device arrays to write to."""
-        arrays = read_arrays(inputs)
+        arrays = _arrays("inputs", inputs)
         spec = self._resolver.resolve(arrays)
-        return Binding(spec, self._bind(spec, arrays, read_arrays(outputs)))
+        return Binding(spec, self._bind(spec, arrays, _arrays("outputs", outputs)))
 
     def _bind(self, spec: Spec, arrays: Arrays, outputs: Any) -> runtime.Binding:
         return self._workload(spec, arrays).bind(load_inputs(spec, arrays), outputs)
@@ -149,8 +168,9 @@ class Binding:
 
     def update(self, inputs: Mapping[str, Any]) -> None:
         """Give some or all inputs new data of the same shapes."""
-        self._binding.update(fit_inputs(self._spec, read_arrays(inputs)))
+        self._binding.update(fit_inputs(self._spec, _arrays("inputs", inputs)))
 
     def outputs(self, on_device: bool = False) -> dict[str, Any]:
         """Wait, and return new NumPy arrays, or else the device arrays that each launch writes."""
+        _check_flags(on_device=on_device)
         return self._spec.aliased(self._binding.outputs(on_device))

@@ -15,14 +15,8 @@ from dynfuse.spec.validation import unknown
 Arrays = Mapping[str, Array | DeviceArray]
 
 
-def read_arrays(given: Mapping[str, object] | None) -> dict[str, Array | DeviceArray]:
+def read_arrays(given: Mapping[str, object]) -> dict[str, Array | DeviceArray]:
     """Anything that NumPy can make an array of will do. Nothing is copied or converted yet."""
-    if given is None:
-        return {}
-    if not isinstance(given, Mapping):
-        raise SpecError(
-            f"arrays are bound by name, in a mapping such as {{'x': x}}, not a {type(given).__name__}"
-        )
     arrays = {}
     for name, value in given.items():
         try:
