@@ -12,9 +12,6 @@ from tests.support.differential import check_graph
 from tests.support.random_graphs import RandomGraph
 from tests.support.random_moves import MOVES
 
-#: These need operands or attributes that no move in `random_moves` makes up.
-NEVER_DRAWN = {"gemm", "rotary_embedding"}
-
 
 def test_fused_and_unfused_agree_with_the_reference(placement):
     device = open_device(placement["device"])
@@ -42,17 +39,24 @@ def test_the_moves_cover_the_registry():
                     move, draw.fresh(shape, DType(draw.pick(["f32", "f32", "f32", "i32"])), low=1, high=4)
                 )
         drawn |= draw.operators
-        if set(OPERATORS) - drawn == NEVER_DRAWN:
+        if drawn == set(OPERATORS):
             break
-    assert set(OPERATORS) - drawn == NEVER_DRAWN
+    assert drawn == set(OPERATORS)
 
 
 def test_the_graphs_cover_the_corners():
     draws = [RandomGraph(seed) for seed in range(150)]
     outputs = [draw.values[name] for draw in draws for name in draw.graph.outputs]
     assert {each.dtype for each in outputs} == set(DType)
-    assert {0, 1, 13, 16} <= {size for each in outputs for size in each.array.shape}
+    assert {0, 1, 2, 13, 16} <= {size for each in outputs for size in each.array.shape}
     assert any(draw.graph.materialized for draw in draws)
+    selected = [
+        draw.values[each.inputs[0]]
+        for draw in draws
+        for each in draw.graph.operations
+        if each.operator.name == "top_k"
+    ]
+    assert any(each.shadows for each in selected)
     # Most results are compared exactly, where even one wrong rounding shows.
     is_exact = Counter(not each.shadows for each in outputs)
     assert is_exact[True] > is_exact[False] > 0

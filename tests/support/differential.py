@@ -15,10 +15,11 @@ from unittest import mock
 import numpy as np
 
 from dynfuse import reference
+from dynfuse.ir.dtypes import DType
 from dynfuse.kernels.emit import writer
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice
-from dynfuse.runtime import ConstantStore, Workload, open_device
+from dynfuse.runtime import ConstantStore, WorkGroupError, Workload, open_device
 from dynfuse.target import TargetName
 from tests.support.random_graphs import RandomGraph
 
@@ -40,16 +41,35 @@ def random_plan(draw, target, fuse):
     return wide_indices()(plan)() if draw.chance(0.1) else plan()
 
 
-def check_graph(seed, device, target):
+def built_workload(draw, device, target, fuse):
+    """As for users, a kernel whose work-groups the device refuses is planned again with smaller ones."""
+    while True:
+        try:
+            return Workload(
+                device, random_plan(draw, target, fuse), ConstantStore(device, draw.arrays.__getitem__)
+            )
+        except WorkGroupError as error:
+            assert error.limit < target.max_work_group
+            target = replace(target, max_work_group=error.limit)
+
+
+def graph_for(device, seed):
+    """A device without f64 gets another graph in place of one that needs it."""
     draw = RandomGraph(seed)
+    needs_f64 = any(tensor.dtype is DType.F64 for tensor in draw.graph.tensors.values())
+    return graph_for(device, seed + 2**32) if needs_f64 and not device.info.has_f64 else draw
+
+
+def check_graph(seed, device, target):
+    draw = graph_for(device, seed)
     wanted = reference.evaluate(draw.graph, draw.arrays)
     tolerances = {name: draw.values[name].tolerance(draw.noise) for name in wanted}
     notes = [f"seed {seed}, target {target}", str(draw)]
     try:
-        plans = [random_plan(draw, device.target(TargetName(target)), fuse) for fuse in (True, False)]
-        for title, plan in zip(("fused", "unfused"), plans, strict=True):
-            notes[2:] = [f"{title}:", *(f"  {each.results}: {each.schedule}" for each in plan.kernels)]
-            workload = Workload(device, plan, ConstantStore(device, draw.arrays.__getitem__))
+        for title, fuse in (("fused", True), ("unfused", False)):
+            notes[2:] = [f"{title}:"]
+            workload = built_workload(draw, device, device.target(TargetName(target)), fuse)
+            notes += [f"  {each.results}: {each.schedule}" for each in workload.plan.kernels]
             binding = workload.bind({name: draw.arrays[name] for name in draw.graph.inputs})
             for _ in range(2):  # The second run meets the first one's counters and scratch memory.
                 binding.launch()

@@ -33,6 +33,8 @@ class RandomGraph:
         self._computed = []
         self._has_specials = self.chance(0.25)
         self._has_empty_axes = self.chance(0.06)
+        # Axes of 1 and 2 leave a kernel's loops a turn or two, where compilers rearrange the most.
+        self._is_thin = self.chance(0.25)
         self._latest = self.fresh(self.any_shape(), self.any_dtype(), constant=self.chance(0.05))
         length = self.random.choice([2, 3, 4, 5, 6, 8, 11])
         while len(self._computed) < length:
@@ -64,7 +66,9 @@ class RandomGraph:
         return self.pick(_DTYPES)
 
     def any_size(self):
-        return 0 if self._has_empty_axes and self.chance(0.2) else self.pick(_SIZES)
+        if self._has_empty_axes and self.chance(0.2):
+            return 0
+        return self.pick([1, 1, 2] if self._is_thin and self.chance(0.65) else _SIZES)
 
     def any_shape(self):
         while True:
@@ -89,6 +93,9 @@ class RandomGraph:
             array = np.array(np.round(array * 4) / 4 if self.chance(0.75) else array)
             for _ in range(3 if self._has_specials and array.size and self.chance(0.6) else 0):
                 array.flat[self.random.randrange(array.size)] = self.pick([np.nan, np.inf, -np.inf])
+        return self.given(array, dtype, constant)
+
+    def given(self, array, dtype, constant=None):
         array = np.asarray(array).astype(dtype.numpy)
         name = self._sketch.input(array, self.chance(0.3) if constant is None else constant)
         self.values[name] = Value.of(array, dtype)

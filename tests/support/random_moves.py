@@ -233,7 +233,7 @@ def batch_norm(draw, x, axis=None):
     axis = any_axis(draw, x) if axis is None else axis
     shape, dtype = (draw.shape(x)[axis],), draw.dtype(x)
     statistics = [draw.fresh(shape, dtype, True, low, 4) for low in (1, -3, -3, 1)]
-    draw.op("batch_norm", x, *statistics, axis=axis)
+    return draw.op("batch_norm", x, *statistics, axis=axis)
 
 
 @move(7)
@@ -247,6 +247,53 @@ def matmul(draw, x):
     other = [*batch, *((free, depth) if flips[1 - side] != side else (depth, free))]
     operands = [x, draw.operand([depth] if draw.chance(0.08) else other, draw.dtype(x))]
     draw.op("matmul", *operands[:: 1 - 2 * side], transpose_a=flips[0], transpose_b=flips[1])
+
+
+@move(3)
+def small_product(draw, x):
+    """Few columns and a short sum, with a second input in the epilogue."""
+    need(draw.shape(x))
+    dtype, columns = draw.dtype(x), draw.pick([1, 1, 2, 3])
+    rows = draw.op("reshape", x, shape=[-1, 1]) if draw.chance(0.5) else x
+    product = draw.op("matmul", rows, draw.fresh((draw.shape(rows)[-1], columns), dtype))
+    draw.op("add", product, draw.fresh(draw.shape(product), dtype))
+
+
+@move(4)
+def gemm(draw, x):
+    need(len(draw.shape(x)) == 2)
+    dtype, flips = draw.dtype(x), {"transpose_a": draw.chance(0.3), "transpose_b": draw.chance(0.5)}
+    (m, k), n = draw.shape(x)[:: -1 if flips["transpose_a"] else 1], draw.any_size()
+    b = draw.operand((n, k) if flips["transpose_b"] else (k, n), dtype)
+    c = [draw.operand(draw.pick([(m, n), (n,), (m, 1)]), dtype)] if draw.chance(0.7) else []
+    draw.op("gemm", x, b, *c, alpha=draw.pick([1, 0.5, 2]), beta=draw.pick([1, 0.5]), **flips)
+
+
+@move(2)
+def rotate(draw, x):
+    need(draw.shape(x) and draw.shape(x)[-1] > 1)
+    *outer, length = draw.shape(x)
+    shape = [*(draw.pick([1, size]) for size in outer), draw.pick([length // 2, length // 2, 1])]
+    cos, sin = (draw.fresh(shape, draw.dtype(x)) for _ in range(2))
+    draw.op("rotary_embedding", x, cos, sin, interleaved=draw.chance(0.5))
+
+
+@move(3)
+def select_among_inexact(draw, x):
+    """The values lie far apart, so only two evaluations that disagree could change the choice."""
+    axis, shape, dtype = any_axis(draw, x), draw.shape(x), draw.dtype(x)
+    need(dtype.is_float)
+    steps = draw.noise.random(shape).argsort(axis) / max(shape[axis], 1)
+    spread = draw.given(0.25 + 2 * steps, dtype)
+    producer = draw.pick(["exp", "rsqrt", "log", "tanh", "sigmoid", "batch_norm"])
+    if producer == "batch_norm":
+        inexact = batch_norm(draw, spread, (axis + 1) % len(shape))
+    else:
+        inexact = draw.op(producer, spread)
+    if draw.chance(0.6):
+        draw.op("top_k", inexact, k=draw.pick([1, 2, 5]), axis=axis, largest=draw.chance(0.5), results=2)
+    else:
+        draw.op(draw.pick(["argmax", "argmin"]), inexact, axis=axis)
 
 
 @move(4)

@@ -26,14 +26,18 @@ _CORRECTLY_ROUNDED = names(
 )
 _STEPS = names("floor ceil round sign top_k")
 _SUMS = names(
-    "sum cumsum matmul linear einsum conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+    "sum cumsum matmul linear gemm einsum conv1d conv2d conv3d "
+    "conv_transpose1d conv_transpose2d conv_transpose3d"
 )
 #: These round or approximate at the precision of a storage type inside.
-_COARSE = names("attention batch_norm gelu")
-#: Only these may read a tensor that is not exact.
+_COARSE = names("attention gelu")
+#: These may read a tensor that is not exact, if its errors are far too small to change what they choose.
+_SELECTIONS = names("top_k argmax argmin")
+#: Otherwise, only these may.
 _CONTINUOUS = (_VIEWS | _CORRECTLY_ROUNDED | _SUMS | _COARSE) | names(
     "exp log rsqrt reciprocal sin cos tanh erf leaky_relu sigmoid silu softplus hard_swish "
-    "mean prod softmax layer_norm rms_norm group_norm avg_pool1d avg_pool2d avg_pool3d resize"
+    "mean prod softmax layer_norm rms_norm group_norm avg_pool1d avg_pool2d avg_pool3d resize "
+    "batch_norm rotary_embedding"
 )
 
 _SHADOWS = 8
@@ -79,7 +83,9 @@ def results_of(operator, inputs, dtypes, random):
     with np.errstate(all="ignore"):
         arrays = _evaluated(operator, [each.array for each in inputs], dtypes)
         if any(each.shadows for each in inputs):
-            if operator.name not in _CONTINUOUS or not all(dtype.is_float for dtype in dtypes):
+            if operator.name in _SELECTIONS:
+                _require_same_positions(operator, inputs[0], arrays[-1], random)
+            elif operator.name not in _CONTINUOUS or not all(dtype.is_float for dtype in dtypes):
                 raise UnpredictableError
         elif not all(map(_same, arrays, _evaluated(operator, map(_with_zeros_negated, inputs), dtypes))):
             raise UnpredictableError  # Sums and maxima leave the sign of a zero open.
@@ -96,6 +102,14 @@ def results_of(operator, inputs, dtypes, random):
             else Value(array, dtype)
             for array, dtype, own in zip(arrays, dtypes, shadows, strict=True)
         ]
+
+
+def _require_same_positions(operator, x, positions, random):
+    for shadow in x.read(random):
+        for gain in (16, -16):
+            strayed = np.where(np.isfinite(x.array), x.array + gain * (shadow - x.array), x.array)
+            if not _same(as_tuple(operator.reference(strayed))[-1], positions):
+                raise UnpredictableError
 
 
 def _evaluated(operator, arrays, dtypes):
@@ -124,7 +138,7 @@ def _magnitudes(operator, inputs):
 def _error(operator, inputs, array, dtype):
     """The size of the error that the operator itself may add."""
     size, rounding = _finite(array), _ROUNDING[dtype.computed]
-    if operator.name in _VIEWS | _CORRECTLY_ROUNDED:
+    if operator.name in _VIEWS | _CORRECTLY_ROUNDED | _SELECTIONS:
         return rounding * size + _SMALLEST * (size > 0)
     if operator.name in _SUMS | {"mean", "avg_pool2d"}:
         return rounding * _magnitudes(operator, inputs)

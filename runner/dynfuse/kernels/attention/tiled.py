@@ -23,7 +23,7 @@ class TiledAttention(AttentionFamily):
             (32, 32, 2),
             (32, 16, 2),
             (16, 16, 1),
-            (8, 8, 1),
+            (8, 8, 1 if self.target.max_work_group > 32 else 2),
         ):
             floats = (
                 queries * (depth + 4) + keys * (max(depth, value_depth) + 4) + queries * (keys + 4 + _PARTS)

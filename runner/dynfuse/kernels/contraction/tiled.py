@@ -30,6 +30,8 @@ _SHAPES = [
     (64, 32, 16, 4, 4),
     (32, 32, 16, 4, 4),
 ]
+#: For a device that allows work-groups of only 32, as Mesa does.
+_SMALLEST_SHAPE = (16, 32, 16, 4, 4)
 
 
 def write_multiply_add(writer: Writer, dtype: DType, width: int) -> None:
@@ -52,7 +54,9 @@ class TiledContraction(Family):
         batches, rows, columns = self.node.output.shape
         itemsize, units = max(self.node.output.dtype.itemsize, 4), self.target.compute_units
         options: list[tuple[float, Configuration]] = []
-        for tall, wide, deep, block_rows, block_columns in _SHAPES:
+        for tall, wide, deep, block_rows, block_columns in (
+            _SHAPES if self.target.max_work_group > 32 else [_SMALLEST_SHAPE]
+        ):
             threads = tall * wide // (block_rows * block_columns)
             fits = 2 * deep * (tall + wide + 8) * itemsize <= self.target.local_memory
             if (
