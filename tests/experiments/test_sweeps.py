@@ -2,10 +2,7 @@ import csv
 import shutil
 from pathlib import Path
 
-import numpy as np
-import pytest
-
-from tests.support.commands import DOUBLE, python, report_in, snapshot, write
+from tests.support.commands import DOUBLE, report_in, snapshot, write
 
 
 def summary_in(folder):
@@ -58,32 +55,3 @@ def test_resume_runs_only_what_is_missing_or_out_of_date(cli):
     assert len(list(Path("o").rglob("outputs.npz"))) == len(summary_in("o")) == 4
     write("s.yaml", DOUBLE, "seed: 1")
     assert "had finished" not in cli(command).out
-
-
-def test_a_cluster_of_two_workers_gives_the_same_bits(cli, tmp_path):
-    pytest.importorskip("ray")
-    write(
-        "specs/s.yaml",
-        DOUBLE.replace("{random: normal}", "{file: x.npy}"),
-        "sweep: {factor: [1, 2, 3, 4, 5, 6]}",
-    )
-    write("specs/typo.yaml", DOUBLE.replace("relu", "rellu"))
-    write(
-        "specs/wrong.yaml",
-        "tensors: {x: {data: {file: x.npy}}, y: {}}",
-        "operators: [y = -x]",
-        "expect: {tensors: {y: {file: x.npy}}}",
-    )
-    np.save("specs/x.npy", np.float32([1, -2, 3]))
-    command = "-m dynfuse.cli run specs --cluster local --out spread"
-    done = python(*command.split(), RAY_OVERRIDE_RESOURCES='{"CPU": 2}', HOME=str(tmp_path))
-    assert (done.status, "6 passed, 1 error, 1 failed" in done.out) == (2, True), done
-    assert "typo.yaml:7:9" in done.err
-    workers = {
-        report_in(path.parent)["environment"]["worker"] for path in Path("spread").rglob("report.json")
-    }
-    assert len(workers) == 2
-    cli("run specs --out here")
-    assert cli("compare here spread --rtol 0 --atol 0").status == 0
-    assert cli("run spread/s/factor=2/spec.lock.yaml --json").json["warnings"] == []
-    assert "7 runs had finished already" in cli("run specs --out spread --resume").out

@@ -24,15 +24,18 @@ _PRIVATE_CLUSTER = {
     # Despite its name, this keeps Ray to the loopback interface on every system.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
+#: What hides the other GPUs from AMD's and Intel's OpenCL drivers. NVIDIA's reads the variable that Ray sets.
+_GPU_MASKS = ("GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
 
 
 def run_on_cluster(jobs: Iterable[Job], options: RunOptions, address: str) -> Generator[Outcome, None, None]:
     """Outcomes as they finish. Specs are resolved here, so that errors keep their places."""
     with _connected(address) as ray:
         resources = ray.cluster_resources()
-        # One GPU to a task. Ray hides the others from it, so the default device is the one that it was given.
         gpus = int(resources.get("GPU", 0)) if (options.device or "").lower() != "cpu" else 0
-        task = ray.remote(num_cpus=1, num_gpus=min(gpus, 1), max_retries=1)(_run_remotely)
+        # A driver lists its GPUs once in a process, so a task with a GPU gets a process of its own.
+        own_gpu = {"num_gpus": 1, "max_calls": 1} if gpus else {}
+        task = ray.remote(num_cpus=1, max_retries=1, **own_gpu)(_run_remotely)
         # Results wait in the cluster's memory until they are collected, so only so many are under way.
         most_running = 2 * max(gpus or int(resources.get("CPU", 0)), 1)
         uploaded: dict[str, Any] = {}
@@ -83,6 +86,8 @@ def _run_remotely(source: Mapping[str, Any], options: RunOptions, **files: bytes
     import ray
 
     context = ray.get_runtime_context()
+    if gpu := ",".join(context.get_accelerator_ids()["GPU"]):
+        os.environ.update(dict.fromkeys(_GPU_MASKS, gpu))
     try:
         with own_errors_only(), tempfile.TemporaryDirectory(prefix="dynfuse-") as folder:
             for name, content in files.items():
@@ -91,7 +96,7 @@ def _run_remotely(source: Mapping[str, Any], options: RunOptions, **files: bytes
     except DynfuseError as error:
         error.location = None
         return error
-    worker = f"node {context.get_node_id()[:8]}, process {os.getpid()}"
+    worker = f"node {context.get_node_id()[:8]}, process {os.getpid()}" + (gpu and f", GPU {gpu}")
     report = run.report.model_copy(update={"environment": {**run.report.environment, "worker": worker}})
     return replace(run, report=report)
 
@@ -107,7 +112,8 @@ def _connected(address: str) -> Iterator[Any]:
             raise SpecError("--cluster needs the ray extra: install dynfuse[ray]") from None
         if address == "local":
             # With the dashboard off, all that this server does is gather usage statistics. Even when they
-            # are off too, it asks the cloud providers' metadata addresses where it is running.
+            # are off too, it asks the cloud providers' metadata addresses where it is running. Ray has no
+            # public switch for that, so pyproject.toml pins its version.
             stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
         stack.callback(ray.shutdown)
         settings: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
