@@ -120,6 +120,30 @@ def test_a_lock_pins_the_revision_on_the_hub(cli, monkeypatch, tmp_path):
     assert "[-3.0]" in cli("run first/spec.lock.yaml").out
 
 
+ADDRESS, CACHED = "hf://owner/net/onnx/model.onnx", "models--owner--net/snapshots/abc123/onnx/model.onnx"
+
+
+@pytest.mark.parametrize("name", [ADDRESS, CACHED])
+@pytest.mark.parametrize("is_included", [False, True], ids=["direct", "included"])
+def test_a_lock_names_the_revision_of_a_model(cli, monkeypatch, tmp_path, name, is_included):
+    hub, onnx = pytest.importorskip("huggingface_hub"), pytest.importorskip("onnx")
+    graph = '<ir_version: 9, opset_import: ["": 18]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
+    onnx.save(onnx.parser.parse_model(graph), write(CACHED, ""))
+    monkeypatch.setattr(hub, "hf_hub_download", lambda repository, file, revision: tmp_path / CACHED)
+    np.save("x.npy", np.float32([1, 2]))
+    spec = write("s.yaml", f"include: {name}") if is_included else name
+    assert "[-1.0, -2.0]" in cli("run --input x=x.npy --out first", spec).out
+    assert cli("run first/spec.lock.yaml --out second").status == 0
+    for folder in ("first", "second"):
+        lock = yaml.safe_load(Path(folder, "spec.lock.yaml").read_text())["lock"]
+        assert lock["revisions"] == {ADDRESS: "abc123"}
+
+
+def test_a_model_that_cannot_be_fetched_is_refused_by_its_address(cli):
+    error = cli("run hf://model.onnx --json").json["error"]
+    assert (error["file"], "should have the form" in error["cause"]) == ("hf://model.onnx", True)
+
+
 def test_written_yaml_reads_back_the_same():
     data = {"<<": ["1e-5", "0o17", "09", "no", "null", "", "é: #", "a = b", 1e-5, -np.inf, 2**70, None, True]}
     assert read_value(write_yaml(data)) == data

@@ -91,7 +91,7 @@ class Batch:
             # While recording, the expected files that a lock would name are yet to be written.
             spec = without_expected_files(spec) if self._options.recording else spec
             report = report.model_copy(update={"fingerprint": fingerprint(spec, self._options)})
-            files |= {**run.sources, folders.LOCK: lock_text(spec, run.lock)}
+            files |= {**run.sources, folders.LOCK: lock_text(spec, run.lock, outcome.job.revisions)}
             if self._options.saves_outputs:
                 arrays = {name: storable(array) for name, array in run.outputs.items()}
                 files[folders.OUTPUTS] = partial(folders.write_npz, arrays)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +17,9 @@ from dynfuse.pipeline.models import ModelDefinition, read_spec_or_model
 from dynfuse.plan.model import Choice
 from dynfuse.spec import Document, Header, Spec
 from dynfuse.spec.constants import Computed, Params
+from dynfuse.spec.data.files import HUB_SCHEME
+from dynfuse.spec.includes import locate_spec
+from dynfuse.spec.nodes import Node, Origin
 from dynfuse.target import TargetName
 
 _MOST_POINTS = 10_000
@@ -59,6 +63,8 @@ class Job:
     #: The swept params' values; empty if nothing is swept.
     point: Params
     header: Header
+    #: The commit of a model from the hub, by its address.
+    revisions: Mapping[str, str]
 
     @property
     def params(self) -> Params:
@@ -124,9 +130,19 @@ def _specs_below(folder: Path) -> list[Path]:
     return [file for file in files if not is_run_folder(file.parent)] or files
 
 
+def _read(source: Path) -> tuple[Document, dict[str, str]]:
+    # A Path keeps only one of an address's two slashes.
+    name = re.sub("^hf:/", HUB_SCHEME, source.as_posix())
+    try:
+        path, revisions = locate_spec(name, Path())
+    except SpecError as error:
+        return Document(Node(None, Origin(name, Path())), error), {}
+    return read_spec_or_model(path, stores_weights=True), revisions
+
+
 def jobs_of(source: Path | Document, overrides: Overrides) -> list[Job]:
     """A faulty spec still has its jobs, and is refused when they are resolved."""
-    document = read_spec_or_model(source, stores_weights=True) if isinstance(source, Path) else source
+    document, revisions = _read(source) if isinstance(source, Path) else (source, {})
     given, swept = read_assignments(document, overrides.params, overrides.sweep)
     sweep = {**document.header(given).sweep, **swept}
     sweep = {name: values for name, values in sweep.items() if name not in given}
@@ -135,4 +151,7 @@ def jobs_of(source: Path | Document, overrides: Overrides) -> list[Job]:
         raise SpecError(cause, document.root.nearest("sweep").location)
     combinations = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
     points = {repr(point): point for point in combinations}.values()
-    return [Job(document, overrides, given, point, document.header({**given, **point})) for point in points]
+    return [
+        Job(document, overrides, given, point, document.header({**given, **point}), revisions)
+        for point in points
+    ]

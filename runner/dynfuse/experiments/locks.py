@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Mapping
 
 from dynfuse.experiments.describe import digest, version
 from dynfuse.experiments.jobs import RunOptions
@@ -33,10 +34,15 @@ def make_lock(spec: Spec, plan: Plan, device: Device) -> Lock:
     )
 
 
-def lock_text(spec: Spec, lock: Lock) -> str:
-    sections = standalone(spec)
+def lock_text(spec: Spec, lock: Lock, model_revisions: Mapping[str, str]) -> str:
+    sections, definition = standalone(spec), spec.definition
+    # A lock holds a model's graph in place of the model, so it passes on where that came from.
+    inherited = {
+        name: each for name, each in definition.lock.revisions.items() if name.lower().endswith(".onnx")
+    }
     # Only now is every file open, the expected ones too.
-    complete = lock.model_copy(update={"revisions": spec.definition.files.revisions})
+    revisions = {**inherited, **model_revisions, **definition.parts.revisions, **definition.files.revisions}
+    complete = lock.model_copy(update={"revisions": revisions})
     return _HEADING + write_yaml({**sections, "lock": complete.model_dump()})
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from dynfuse.errors import SpecError
 from dynfuse.spec import limits
 from dynfuse.spec.constants import Params, show
-from dynfuse.spec.data.files import HUB_SCHEME, download
+from dynfuse.spec.data.files import HUB_SCHEME, download, revisions_in_cache
 from dynfuse.spec.document import Document, read_document
 from dynfuse.spec.models import as_list
 from dynfuse.spec.nodes import Node, Origin, from_python
@@ -31,6 +31,8 @@ class Parts:
     operators: list[Node] = field(default_factory=list)
     #: The including spec's come first.
     weights: list[Node] = field(default_factory=list)
+    #: The commit of each model that is from the hub, by its address.
+    revisions: dict[str, str] = field(default_factory=dict)
 
 
 def join(document: Document, given: Params, load_model: ModelLoader | None) -> Parts:
@@ -38,10 +40,21 @@ def join(document: Document, given: Params, load_model: ModelLoader | None) -> P
     return _Joiner(load_model).parts(document, given, (realpath(file) if file else "",))
 
 
+def locate_spec(name: str, folder: Path) -> tuple[Path, dict[str, str]]:
+    """Where a spec or a model is and, for a model from the hub, its commit by its address."""
+    if not name.lower().endswith(".onnx"):
+        return folder / name, {}
+    if not name.startswith(HUB_SCHEME):
+        return folder / name, revisions_in_cache(folder / name)
+    path, commit = download(name)
+    return path, {name: commit}
+
+
 class _Joiner:
     def __init__(self, load_model: ModelLoader | None) -> None:
         self.load_model = load_model
         self.seen: set[str] = set()
+        self.revisions: dict[str, str] = {}
 
     def parts(self, document: Document, given: Params, chain: tuple[str, ...]) -> Parts:
         document.check()
@@ -65,13 +78,14 @@ class _Joiner:
             joined.blocks | own.blocks,
             joined.operators + root.sequence("operators"),
             own.weights + joined.weights,
+            self.revisions,
         )
 
     def included(self, name: object, origin: Origin, params: Params, chain: tuple[str, ...]) -> Parts:
         if not isinstance(name, str) or not name.isprintable():
             raise SpecError(f"'include' takes paths, not {show(name)}")
-        is_remote_model = name.startswith(HUB_SCHEME) and name.lower().endswith(".onnx")
-        path = download(name)[0] if is_remote_model else origin.folder / name
+        path, revisions = locate_spec(name, origin.folder)
+        self.revisions |= revisions
         identity = realpath(path)
         if identity in chain:
             raise SpecError(f"the includes form a cycle: '{name}' includes itself")

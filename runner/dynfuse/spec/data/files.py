@@ -97,6 +97,12 @@ class Files:
         return DataFile(name, *download(name, self._pinned.get(name)))
 
 
+def revisions_in_cache(path: Path) -> dict[str, str]:
+    """The address and the commit of a file that lies in the hub's cache; nothing for any other."""
+    found = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/([^/]+)/(.+)", path.absolute().as_posix())
+    return {f"{HUB_SCHEME}{found[1]}/{found[2]}/{found[4]}": found[3]} if found else {}
+
+
 def download(name: str, pinned: str | None = None) -> tuple[Path, str]:
     """Where the file at an hf:// address now is, and the commit that it is from."""
     address = _HUB_ADDRESS.fullmatch(name)
