@@ -3,21 +3,34 @@
 This file is also the script that build workers run. It imports nothing of dynfuse, so that they start fast.
 """
 
+import ctypes
+import functools
+import inspect
 import os
 import pickle
 import re
+import sys
 from typing import Any, TypeAlias
 
 import pyopencl as cl
 
-# pyopencl.Program would add a cache of its own, options from the environment, and a warning for any log.
-Program: TypeAlias = cl._cl._Program
+Program: TypeAlias = cl.Program
 #: Finds a device from any process: its platform's name and version, its name, and its place in the platform.
 Address: TypeAlias = tuple[str, str, str, int]
 
 
 class BuildError(Exception):
     """Holds the compiler's log."""
+
+
+@functools.cache
+def opencl_library() -> ctypes.CDLL:
+    """The one that pyopencl calls, for the few calls where its wrappers do too much."""
+    if sys.platform == "win32":
+        return ctypes.WinDLL("OpenCL")
+    # As the dynamic linker does, look first among preloaded libraries, such as Oclgrind's.
+    process = ctypes.CDLL(None)
+    return process if hasattr(process, "clBuildProgram") else ctypes.CDLL(inspect.getfile(cl.Context))
 
 
 def addressed_devices() -> dict[Address, cl.Device]:
@@ -37,7 +50,12 @@ def from_source(
     context: cl.Context, source: str, options: str, hopper_mark: str
 ) -> tuple[Program, bytes | None]:
     """The built program and, where it took a second build, the binary that it was built from."""
-    program = _built(Program(context, source), context, options)
+    create = opencl_library().clCreateProgramWithSource
+    create.restype = ctypes.c_void_p
+    text = ctypes.c_char_p(source.encode())
+    if not (handle := create(ctypes.c_void_p(context.int_ptr), 1, ctypes.byref(text), None, None)):
+        raise BuildError("the driver could not create a program")
+    program = _built(Program.from_int_ptr(handle, retain=False), context, options)
     if hopper_mark in source:
         binary = for_hopper(binary_of(program), hopper_mark)
     elif "NVIDIA" in context.devices[0].platform.name:
@@ -81,11 +99,11 @@ def with_residency(ptx: bytes) -> bytes:
 
 
 def _built(program: Program, context: cl.Context, options: str) -> Program:
-    try:
-        program._build(options=options.encode(), devices=context.devices)
-    except cl.Error as error:
+    """`Program.build` would add a cache of its own, options from the environment, and a warning for any log."""
+    handle = ctypes.c_void_p(program.int_ptr)
+    if status := opencl_library().clBuildProgram(handle, 0, None, options.encode(), None, None):
         log = str(program.get_build_info(context.devices[0], cl.program_build_info.LOG))
-        raise BuildError(log.strip() or str(error)) from error
+        raise BuildError(log.strip() or f"clBuildProgram gave status {status}")
     return program
 
 

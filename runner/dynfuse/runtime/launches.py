@@ -1,28 +1,15 @@
 """Launches whose arguments are set once, enqueued at the least cost to the host."""
 
 import ctypes
-import functools
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyopencl as cl
 
 from dynfuse.kernels.code import Launch
-from dynfuse.runtime.compiler import Program
+from dynfuse.runtime.compiler import Program, opencl_library
 from dynfuse.runtime.failures import reporting, status_error
-
-
-@functools.cache
-def _enqueue_function() -> Callable[..., int]:
-    """The clEnqueueNDRangeKernel that pyopencl calls, whose own wrapper always pays for an event."""
-    if sys.platform == "win32":
-        return ctypes.WinDLL("OpenCL").clEnqueueNDRangeKernel
-    # As the dynamic linker does, look first among preloaded libraries, such as Oclgrind's.
-    process = ctypes.CDLL(None)
-    library = process if hasattr(process, "clEnqueueNDRangeKernel") else ctypes.CDLL(cl._cl.__file__)
-    return library.clEnqueueNDRangeKernel
 
 
 @dataclass(frozen=True)
@@ -39,7 +26,8 @@ class LaunchList:
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue = queue
-        self._enqueue = _enqueue_function()
+        # pyopencl's own wrapper always pays for an event.
+        self._enqueue = opencl_library().clEnqueueNDRangeKernel
         self._entries: list[_Entry] = []
         self._by_name: defaultdict[str, list[_Entry]] = defaultdict(list)
 
