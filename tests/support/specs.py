@@ -40,6 +40,18 @@ def refusal(source, params=None, keep=(), bound=None):
     return caught.value
 
 
+def reading(file, dtype=None, **fields):
+    """A spec whose output is a file's array."""
+    return with_operators("y = x", tensors={"x": {"dtype": dtype, "data": {"file": str(file), **fields}}})
+
+
+def read(file, dtype=None):
+    """A file's array, which must come without a warning."""
+    spec = load(reading(file, dtype))
+    assert spec.warnings == []
+    return spec.load("x")
+
+
 def with_operators(*operators, x=(1, 2, 3), **keys):
     """A spec from the input `x` to the output `y`."""
     tensors = {"x": {"data": {"values": x}}, "y": {"memory": "core"}, **keys.pop("tensors", {})}

@@ -75,7 +75,7 @@ def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
         target=plan.target.name,
         kernels=kernels,
         memory=records.Memory(core_bytes=plan.core_bytes, auxiliary_bytes=plan.auxiliary_bytes),
-        warnings=list(plan.warnings),
+        warnings=[*spec.warnings, *plan.warnings],
         operators=operators,
         buffers=buffers,
     )

@@ -68,7 +68,11 @@ def execute(spec: Spec, options: RunOptions, progress: Progress | None = None) -
     explanation = describe.explain_plan(spec, plan)
     kernels = [each.model_copy(update={"time_us": times.get(each.name)}) for each in explanation.kernels]
     report = records.Report(
-        **dict(explanation, kernels=kernels, warnings=[*lock_differences(spec, plan, lock), *plan.warnings]),
+        **dict(
+            explanation,
+            kernels=kernels,
+            warnings=[*lock_differences(spec, plan, lock), *explanation.warnings],
+        ),
         status="passed" if all(check.passed for check in checks) else "failed",
         device=device_record,
         environment=describe.environment(),

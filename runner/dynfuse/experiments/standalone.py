@@ -5,23 +5,27 @@ from typing import Any
 
 from dynfuse.experiments.jobs import settled
 from dynfuse.spec import Spec
-from dynfuse.spec.data.files import HUB_SCHEME, DataFile
+from dynfuse.spec.data.files import HUB_SCHEME, DataFile, ShardIndex
 from dynfuse.spec.data.sources import Stored
 from dynfuse.spec.models import FORMAT_VERSION
-from dynfuse.spec.params import named_entries, placed, substitute
+from dynfuse.spec.params import named_entries, placed
 
 #: Gives the path by which the mapping is to name a file.
 Place = Callable[[DataFile], str]
 
 
 def lasting_address(file: DataFile) -> str:
-    return file.name if file.name.startswith(HUB_SCHEME) else str(file.path.resolve())
+    if file.name.startswith(HUB_SCHEME):
+        return file.name
+    # A link in the hub's cache leads to a file without a suffix, whose format could not be told.
+    target = file.path.resolve()
+    return str(target if target.suffix == file.path.suffix else file.path.parent.resolve() / file.path.name)
 
 
 def standalone(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
     """Blocks and formulas stay as they were written. It has no `sweep` and no `lock`."""
     parts = spec.definition.parts
-    weights_file, weights = _first_weights(spec, place)
+    weights_file, weights = _own_weights(spec, place)
     sections = {
         "version": FORMAT_VERSION,
         **_literal({"name": spec.name, "description": spec.description, "tags": list(spec.tags)}),
@@ -47,13 +51,11 @@ def _literal(value: Any) -> Any:
     return value.replace("$", "$$") if isinstance(value, str) else value
 
 
-def _first_weights(spec: Spec, place: Place) -> tuple[DataFile | None, dict[str, Any]]:
-    """A spec has room for one file of weights. What it uses of its includes' files is declared."""
-    for node in spec.definition.parts.weights:
-        written = substitute(node, spec.params)
-        fields = {"file": written} if isinstance(written, str) else written
-        file = spec.definition.files.open(str(fields["file"]), node.origin.folder)
-        return file, {**fields, "file": place(file)}
+def _own_weights(spec: Spec, place: Place) -> tuple[DataFile | None, dict[str, Any]]:
+    """A spec has room for one file of weights. What it uses of shards and of includes' files is declared."""
+    for weights in spec.weights:
+        if not weights.is_included and not isinstance(file := weights.open(), ShardIndex):
+            return file, weights.fields.model_dump(mode="json", exclude_none=True) | {"file": place(file)}
     return None, {}
 
 

@@ -64,6 +64,8 @@ def run_reference(
     """Evaluate a spec as written, in NumPy. It needs no device."""
     arrays = on_host(_arrays("inputs", inputs))
     resolved = _resolver(spec, params, constants).resolve(arrays)
+    for warning in resolved.warnings:
+        warnings.warn(warning, stacklevel=2)
     loaded = on_host(load_inputs(resolved, arrays)) | load_constants(resolved)
     return resolved.aliased(reference.evaluate(resolved.graph, loaded))
 
@@ -134,7 +136,7 @@ class Pipeline:
     def _workload(self, spec: Spec, arrays: Arrays) -> runtime.Workload:
         if id(spec) not in self._workloads:
             self._workloads[id(spec)] = workload = self._engine.workload(spec, arrays)
-            for warning in workload.plan.warnings:
+            for warning in (*spec.warnings, *workload.plan.warnings):
                 warnings.warn(warning, stacklevel=1)
         return self._workloads[id(spec)]
 

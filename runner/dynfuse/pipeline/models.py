@@ -68,14 +68,18 @@ class ModelDefinition(Definition):
         super().__init__(document, params, keep, load)
 
     def resolve(
-        self, bound: Mapping[str, Source] | None = None, assumed_dtype: DType | None = DType.F32
+        self,
+        bound: Mapping[str, Source] | None = None,
+        assumed_dtype: DType | None = DType.F32,
+        *,
+        early: bool = False,
     ) -> Spec:
         bound = dict(bound or {})
         constants = {name: source for name, source in bound.items() if not isinstance(source, Promised)}
         params = self._params(bound)[1] if any(each.needs_sizes for each in self._models.values()) else {}
         variants = {path: model.variant(params, constants) for path, model in self._models.items()}
         if all(variants[path] is model.general for path, model in self._models.items()):
-            spec = super().resolve(bound, assumed_dtype)
+            spec = super().resolve(bound, assumed_dtype, early=early)
         else:
             document = self.document
             if self._own:
@@ -83,7 +87,7 @@ class ModelDefinition(Definition):
             definition = Definition(document, self._given, self._keep, lambda path: variants[path].spec)
             for variant in variants.values():
                 bound = variant.rebound(bound, definition)
-            spec = definition.resolve(bound, assumed_dtype)
+            spec = definition.resolve(bound, assumed_dtype, early=early)
             for variant in variants.values():
                 variant.check_inputs(spec)
         return replace(spec, output_aliases=variants[self._own.path].imported.aliases) if self._own else spec

@@ -43,14 +43,14 @@ class Resolver:
     def resolve_early(self) -> Spec | None:
         """None if the graph depends on arrays that are still to come. It is checked as far as it can be."""
         try:
-            return self._specs.setdefault(frozenset(), self._resolve({}, None))
+            return self._specs.setdefault(frozenset(), self._resolve({}, None, early=True))
         except UnboundError:
             pass
         # If only dtypes are open, a fault that every kind of dtype meets alike is a fault of the spec.
         refusals = []
         for dtype in (DType.F32, DType.I32, DType.BOOL):
             try:
-                self._resolve({}, dtype)
+                self._resolve({}, dtype, early=True)
             except SpecError as error:
                 refusals.append(error)
             else:
@@ -59,8 +59,10 @@ class Resolver:
             return None
         raise refusals[0]
 
-    def _resolve(self, promised: Mapping[str, Source], assumed_dtype: DType | None) -> Spec:
-        spec = self.definition.resolve({**self._fixed, **promised}, assumed_dtype)
+    def _resolve(
+        self, promised: Mapping[str, Source], assumed_dtype: DType | None, early: bool = False
+    ) -> Spec:
+        spec = self.definition.resolve({**self._fixed, **promised}, assumed_dtype, early=early)
         for name in spec.graph.constants:
             if name in promised:
                 raise SpecError(f"'{name}' is a constant, so it is bound once: pass it in constants=")

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.graph import GraphBuilder
@@ -21,7 +20,7 @@ Operand = str | int | float | bool
 
 class Assembly:
     def __init__(self, inputs: Inputs, declared: dict[str, Declared]) -> None:
-        self.scheduler = Scheduler()
+        self.scheduler = Scheduler(lambda name: Job(self._add_weight(name)))
         self.inputs: dict[str, Input] = {}
         self._settler = inputs
         self._builder = GraphBuilder()
@@ -35,14 +34,8 @@ class Assembly:
         self._steps = 0
 
     def is_known(self, name: str) -> bool:
-        places = (
-            self._tensors,
-            self.scheduler.writers,
-            self._top_level,
-            self._unbound,
-            self._settler.weights,
-        )
-        return any(name in place for place in places)
+        places = (self._tensors, self.scheduler.writers, self._top_level, self._unbound)
+        return any(name in place for place in places) or self._settler.find_weights(name) is not None
 
     def tensor(self, name: str, location: Location | None) -> Steps[Tensor]:
         if name not in self._tensors:
@@ -105,8 +98,9 @@ class Assembly:
         self._define(settled.tensor)
 
     def _add_weight(self, name: str) -> Steps[None]:
-        if name not in self._top_level and name not in self._unbound:
-            self._add_input(Declared(name, Declaration(), self._settler.weights[name].node))
+        is_declared = name in self._top_level or name in self._unbound
+        if not is_declared and (weights := self._settler.find_weights(name)):
+            self._add_input(Declared(name, Declaration(), weights.node))
         yield from ()
 
     def _define(self, tensor: Tensor) -> None:
@@ -125,8 +119,6 @@ class Assembly:
         """Run the top level's statements. `kept` are outputs beside the declared ones."""
         self.scheduler.start(statements)
         self._declare_top_level(wait_for_blocks=True)
-        for name in self._settler.weights:
-            self.scheduler.offer(name, partial(self._weight_job, name))
         self.scheduler.run()
         asked = [*kept, *(Need(name, declared.node.location) for name, declared in self._undecided())]
         self.scheduler.start([Job(self._wait(need)) for need in asked])
@@ -135,9 +127,6 @@ class Assembly:
         self.scheduler.run()
         self._refuse_unfinished()
         return self._finish(kept, location)
-
-    def _weight_job(self, name: str) -> Job:
-        return Job(self._add_weight(name))
 
     def _wait(self, need: Need) -> Steps[None]:
         yield from self.tensor(*need)
@@ -176,9 +165,8 @@ class Assembly:
     def _hint(self, name: str) -> str:
         if name in self._settler.params:
             return f"; the param is written ${name}"
-        return suggestion(
-            name, {*self._tensors, *self.scheduler.writers, *self._top_level, *self._settler.weights}
-        )
+        entries = (key for weights in self._settler.weights for key in weights.open().keys)
+        return suggestion(name, {*self._tensors, *self.scheduler.writers, *self._top_level, *entries})
 
     def _finish(self, kept: Sequence[Need], location: Location) -> Graph:
         top_level = [

@@ -24,6 +24,7 @@ from dynfuse.spec.scheduler import Need
 from dynfuse.spec.statements import Blocks, read_statement
 from dynfuse.spec.tensors import Input, Inputs, read_declaration
 from dynfuse.spec.validation import unknown, validate
+from dynfuse.spec.weights import WeightsFile, read_weights
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,24 @@ class Spec:
     graph: Graph
     #: The graph's inputs and constants.
     inputs: Mapping[str, Input]
+    #: The spec's own file, if it has one, and then those of its includes.
+    weights: Sequence[WeightsFile]
     definition: "Definition"
     #: What a model calls the outputs that are also its inputs, and so have other names in the graph.
     output_aliases: Mapping[str, str] = field(default_factory=dict)
 
     def aliased(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
         return {self.output_aliases.get(name, name): array for name, array in outputs.items()}
+
+    @property
+    def warnings(self) -> list[str]:
+        """Of whatever the inputs' files hold that their tensors do not get."""
+        return [
+            f"tensor '{name}': {warning}"
+            for name, entry in self.inputs.items()
+            if entry.source
+            for warning in entry.source.warnings(entry.tensor)
+        ]
 
     def load(self, name: str) -> Array:
         """An input's or a constant's data."""
@@ -65,11 +78,12 @@ class Spec:
         """What `expect.tensors` wants: a file's array as stored, or the values in the tensor's dtype."""
         wanted = self.expect.tensors[name]
         node = self.definition.document.root.nearest("expect", "tensors", name)
+        dtype = self.graph.tensors[name].dtype
         with placed(node):
             if wanted.file is not None:
-                file = self.definition.files.open(wanted.file, node.origin.folder)
-                return file.read(file.choose_key(wanted.key, name))
-            source, dtype = inline(wanted.values, node.location), self.graph.tensors[name].dtype
+                entry = stored(self.definition.files.open(wanted.file, node.origin.folder), wanted.key, name)
+                return entry.file.read(entry.key, dtype)
+            source = inline(wanted.values, node.location)
             return source.load(Tensor(name, source.shape, dtype))
 
 
@@ -119,9 +133,16 @@ class Definition:
         return stored(self.files.open(file, Path.cwd()), None, tensor)
 
     def resolve(
-        self, bound: Mapping[str, Source] | None = None, assumed_dtype: DType | None = DType.F32
+        self,
+        bound: Mapping[str, Source] | None = None,
+        assumed_dtype: DType | None = DType.F32,
+        *,
+        early: bool = False,
     ) -> Spec:
-        """`bound` overrides tensors' data. Raises `UnboundError` if the graph needs another array."""
+        """`bound` overrides tensors' data. Raises `UnboundError` if the graph needs another array.
+
+        `early` says that the caller may yet bind more arrays.
+        """
         bound, root = bound or {}, self.document.root
         given, params = self._params(bound)
         labels = self.document.labels(params)
@@ -129,7 +150,8 @@ class Definition:
         settings = self._settings(params)
 
         tensors = named_entries(root.nearest("tensors"), self.parts.tensors, params)
-        inputs = Inputs(self.files, self.parts.weights, params, settings.seed, bound, assumed_dtype)
+        weights = list(read_weights(self.parts.weights, root.child("weights"), params, self.files))
+        inputs = Inputs(self.files, weights, params, settings.seed, bound, assumed_dtype, early)
         assembly = Assembly(
             inputs, {name: read_declaration(name, node, params) for name, node in tensors.items()}
         )
@@ -141,7 +163,7 @@ class Definition:
         for name in bound:
             if name in graph.tensors and name not in assembly.inputs:
                 raise SpecError(f"'{name}' cannot be bound, since an operator writes it")
-            if name not in assembly.inputs and name not in inputs.weights:
+            if name not in assembly.inputs and not inputs.find_weights(name):
                 raise SpecError(unknown("input", name, assembly.inputs))
         return Spec(
             labels.name or self.document.stem,
@@ -154,6 +176,7 @@ class Definition:
             settings.expect,
             graph,
             assembly.inputs,
+            weights,
             self,
         )
 

@@ -92,7 +92,7 @@ class Signature(Model):
 
 
 class Weights(Model):
-    """A .safetensors or .npz file whose entries are constants; dtype converts the float ones."""
+    """A .safetensors, shard index or .npz file whose entries are constants; dtype converts floats."""
 
     file: Name
     dtype: DType | None = None

@@ -32,7 +32,9 @@ class Job:
 
 
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, last_resort: Callable[[str], Job]) -> None:
+        """`last_resort` tries to define a tensor that is needed, and that nothing else offers."""
+        self._last_resort = last_resort
         self.writers: dict[str, Job] = {}
         self.waiting: dict[str, list[Job]] = defaultdict(list)
         self._ready: list[Job] = []
@@ -72,8 +74,9 @@ class Scheduler:
                 self.start(request)
 
     def _demand(self, name: str) -> None:
-        if name in self._on_demand and name not in self.writers:
-            self.start([self._on_demand.pop(name)()])
+        if name not in self.writers:
+            make_job = self._on_demand.pop(name, None)
+            self.start([make_job() if make_job else self._last_resort(name)])
 
     def unwritten(self) -> list[Need]:
         """What jobs wait for in vain."""

@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.spec.constants import Params
-from dynfuse.spec.data.files import DataFile, Files
-from dynfuse.spec.data.sources import Source, Stored, open_source, stored
-from dynfuse.spec.models import Declaration, Weights
+from dynfuse.spec.data.files import Files
+from dynfuse.spec.data.sources import Held, Source, Stored, open_source, stored
+from dynfuse.spec.models import Declaration
 from dynfuse.spec.nodes import Node
-from dynfuse.spec.params import placed, substitute
+from dynfuse.spec.params import substitute
 from dynfuse.spec.validation import validate
+from dynfuse.spec.weights import WeightsFile
 
 
 class UnboundError(SpecError):
@@ -61,43 +61,40 @@ class Input:
 
 
 @dataclass(frozen=True)
-class WeightsFile:
-    file: DataFile
-    dtype: DType | None
-    node: Node
-
-
-@dataclass(frozen=True)
 class Inputs:
     files: Files
-    weights_nodes: list[Node]
+    #: The first that has an entry gives it.
+    weights: list[WeightsFile]
     params: Params
     seed: int
     bound: Mapping[str, Source]
     #: For an input with no dtype, no data and no array. None leaves it unbound.
     assumed_dtype: DType | None
+    #: Whether the caller may yet bind more arrays.
+    is_early: bool
 
-    @cached_property
-    def weights(self) -> dict[str, WeightsFile]:
-        """By key."""
-        entries: dict[str, WeightsFile] = {}
-        for node in reversed(self.weights_nodes):
-            written = substitute(node, self.params)
-            fields = validate(
-                Weights, {"file": written} if isinstance(written, str) else written, node, "weights"
-            )
-            with placed(node.nearest("file")):
-                file = self.files.open(fields.file, node.origin.folder)
-                if "" in file.keys:
-                    raise SpecError(f"the weights must be a .safetensors or .npz file, not '{fields.file}'")
-            entries |= dict.fromkeys(file.keys, WeightsFile(file, fields.dtype, node))
-        return entries
+    def find_weights(self, name: str) -> WeightsFile | None:
+        return next((weights for weights in self.weights if name in weights.open().keys), None)
+
+    def _weights_of(self, declared: Declared) -> WeightsFile | None:
+        """What the caller binds as an input is not worth a download, to see whether it is a weight too."""
+        name, fields = declared.name, declared.fields
+        source = self.bound.get(name)
+        for weights in self.weights if fields.data is None else ():
+            if weights.is_costly and fields.constant is None and not isinstance(source, Held):
+                if source:
+                    continue
+                if self.is_early:
+                    raise UnboundError(f"tensor '{name}' may be an input or a weight", declared.node.location)
+            if name in weights.open().keys:
+                return weights
+        return None
 
     def settle(self, declared: Declared) -> Input:
         name, fields = declared.name, declared.fields
         if not fields.is_core:
             raise declared.refusal("it is auxiliary, but no operator writes it", "memory")
-        weights = self.weights.get(name) if fields.data is None else None
+        weights = self._weights_of(declared)
         source = self.bound.get(name)
         try:
             own, own_dtype = self._own_data(declared, weights)
@@ -126,8 +123,8 @@ class Inputs:
         """The data that the spec gives the tensor, and the dtype that goes with it."""
         name, data = declared.name, declared.fields.data
         if weights:
-            entry = stored(weights.file, name, name, weights.node.location)
-            return entry, (entry.dtype.is_float and weights.dtype) or entry.dtype
+            entry = stored(weights.open(), name, name, weights.node.location)
+            return entry, (entry.dtype.is_float and weights.fields.dtype) or entry.dtype
         # A file that another file replaces need not even exist.
         if data is None or (data.file and isinstance(self.bound.get(name), Stored)):
             return None, None

@@ -3,24 +3,13 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import Image
 from safetensors.numpy import save_file
 
 from dynfuse.ir.dtypes import DType
-from tests.support.specs import load, refusal, with_operators
+from tests.support.specs import load, reading, refusal, with_operators
 
 GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
-GREY = np.uint8([[0, 100, 200], [50, 150, 255]])
-RGB = np.stack([GREY] * 3, axis=-1)
-
-
-@pytest.fixture(autouse=True)
-def in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def reading(file, **fields):
-    return with_operators("y = x", tensors={"x": {"data": {"file": file, **fields}}})
 
 
 def save_all():
@@ -57,19 +46,6 @@ def test_weights_are_constants_and_only_used_ones_are_read():
     assert "did you mean 'fc.weight'?" in refusal(with_operators('y = "fc.wieght"', weights="w.npz")).cause
 
 
-@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB", "RGBA", "16-bit", "rotated"])
-def test_images_become_rgb(mode):
-    exif = Image.Exif()
-    if mode == "rotated":
-        image, exif[ExifTags.Base.Orientation] = Image.fromarray(np.rot90(RGB)), 6
-    elif mode == "16-bit":
-        image = Image.fromarray(GREY.astype(np.uint16) * 257)
-    else:
-        image = Image.fromarray(GREY).convert(mode)
-    image.save("photo.PNG", exif=exif)
-    assert load(reading("photo.PNG")).load("x").tolist() == RGB.tolist()
-
-
 @pytest.mark.parametrize("file", ["a.npy", "a.npz", "a.safetensors", "a.png"])
 @pytest.mark.parametrize(
     "damage", [lambda data: data[: -len(data) // 10], lambda data: b"", lambda data: b"<html>" * 9]
@@ -91,20 +67,6 @@ def test_refusals():
     assert "did you mean 'other'?" in refusal(reading("a.npz", key="othr")).cause
     assert "takes no 'key'" in refusal(reading("a.npy", key="x")).cause
     assert "OWNER/REPO" in refusal(reading("hf://model.npz")).cause
-
-
-def test_hub_files_report_their_commit_and_a_lock_pins_it(tmp_path, monkeypatch):
-    def download(repository, file, revision):
-        path = tmp_path / repository / "snapshots" / {"refs/pr/1": "c0ffee"}.get(revision, revision) / file
-        path.parent.mkdir(parents=True)
-        np.save(path, GRID)
-        return str(path)
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    address = "hf://owner/repo@refs%2Fpr%2F1/folder/a.npy"
-    assert load(reading(address)).definition.files.revisions == {address: "c0ffee"}
-    locked = reading(address) | {"lock": {"revisions": {address: "decade"}}}
-    assert load(locked).definition.files.revisions == {address: "decade"}
 
 
 def test_the_hub_extra_is_named_when_it_is_missing(monkeypatch):

@@ -1,20 +1,39 @@
 """Finds and opens data files, here or on the Hugging Face hub."""
 
 import hashlib
+import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
+from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
 from dynfuse.errors import SpecError, suggestion
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.spec.data.formats import FORMATS
+from dynfuse.spec.data.formats import Format, Npy, Npz, Safetensors
+from dynfuse.spec.data.images import open_picture
+from dynfuse.spec.data.sounds import Wav
+from dynfuse.spec.data.tables import Table
 from dynfuse.spec.validation import unknown
 
 HUB_SCHEME = "hf://"
-_HUB_ADDRESS = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
+_HUB_ADDRESS = re.compile(
+    r"""hf://(?P<dataset>datasets/)?(?P<repository>[^/@]+/[^/@]+)
+        (?:@(?P<revision>refs/pr/[0-9]+|refs/convert/[^/]+|[^/]+))?/(?P<file>.+)""",
+    re.VERBOSE,
+)
+_INDEX_SUFFIX = ".safetensors.index.json"
+_PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+_FORMATS: dict[str, Callable[[Path], Format]] = {
+    ".npy": Npy,
+    ".npz": Npz,
+    ".safetensors": Safetensors,
+    ".csv": Table,
+    ".tsv": Table,
+    ".wav": Wav,
+    **dict.fromkeys(_PICTURES, open_picture),
+}
 
 
 class DataFile:
@@ -30,8 +49,15 @@ class DataFile:
             if not path.exists():
                 beside = [other.name for other in path.parent.glob("*")]
                 raise SpecError(f"there is no such file as {path}{suggestion(path.name, beside)}")
-            self._format = FORMATS[path.suffix.lower()](path)
-            self.keys: Collection[str] = self._format.list_keys()
+            self.keys = self._list_keys()
+
+    def _list_keys(self) -> Collection[str]:
+        self._format = _FORMATS[self.path.suffix.lower()](self.path)
+        return self._format.list_keys()
+
+    def holder(self, key: str) -> "DataFile":
+        """The file to read this entry from."""
+        return self
 
     def choose_key(self, key: str | None, preferred: str) -> str:
         """Without a key, the only entry will do, or else the one named `preferred`."""
@@ -48,9 +74,13 @@ class DataFile:
         with self._reading():
             return self._format.describe(key)
 
-    def read(self, key: str) -> Array:
+    def read(self, key: str, dtype: DType | None = None) -> Array:
         with self._reading():
-            return self._format.read(key)
+            return self._format.read(key, dtype)
+
+    def warnings(self, key: str, dtype: DType) -> list[str]:
+        with self._reading():
+            return [f"'{self.name}': {warning}" for warning in self._format.warnings(key, dtype)]
 
     @cached_property
     def sha256(self) -> str:
@@ -63,11 +93,42 @@ class DataFile:
             yield
         except SpecError as error:
             raise SpecError(f"cannot read '{self.name}': {error.cause}") from None
+        except ImportError as error:
+            raise SpecError(f"cannot read '{self.name}': {error}") from error
         except Exception as error:  # The decoders raise a dozen unrelated types for a damaged file.
             damage = f"it is cut off, damaged or not a {self.path.suffix} file ({error})"
             raise SpecError(
                 f"cannot read '{self.name}': {getattr(error, 'strerror', None) or damage}"
             ) from error
+
+
+class ShardIndex(DataFile):
+    """Says which .safetensors file holds each entry. A shard is opened, and fetched, when it is needed."""
+
+    def __init__(
+        self, name: str, path: Path, revision: str | None, open_file: Callable[[str], DataFile]
+    ) -> None:
+        self._open_file = open_file
+        super().__init__(name, path, revision)
+
+    def _list_keys(self) -> Collection[str]:
+        index = json.loads(self.path.read_bytes())
+        shards = index.get("weight_map") if isinstance(index, dict) else None
+        if not isinstance(shards, dict):
+            raise SpecError("it has no 'weight_map' from each entry to its shard")
+        for shard in map(str, shards.values()):
+            # Windows' rules take either slash for a separator. On the hub, an @ would start a revision.
+            path = PureWindowsPath(shard)
+            if path.anchor or ".." in path.parts or re.search("[:@]", shard) or path.suffix != ".safetensors":
+                raise SpecError(f"the shard {shard!r} is not a .safetensors file inside the index's folder")
+        self._shards: dict[str, str] = shards
+        return shards
+
+    def holder(self, key: str) -> DataFile:
+        shard = self._open_file(self.name.removesuffix(Path(self.name).name) + self._shards[key])
+        if key not in shard.keys:
+            raise SpecError(f"'{self.name}' puts '{key}' in '{shard.name}', which does not hold it")
+        return shard
 
 
 class Files:
@@ -77,24 +138,30 @@ class Files:
         self._pinned = pinned_revisions
         self._opened: dict[tuple[str, Path], DataFile] = {}
 
-    def open(self, name: str, folder: Path) -> DataFile:
-        if Path(name).suffix.lower() not in FORMATS:
+    def open(self, name: str, folder: Path, commit: str | None = None) -> DataFile:
+        """A shard is read from the `commit` of its index."""
+        if (name, folder) in self._opened:
+            return self._opened[name, folder]
+        # The index of a variant is named like model.safetensors.index.fp16.json.
+        is_index = re.search(r"\.safetensors\.index(\.\w+)?\.json$", name, re.IGNORECASE)
+        if not is_index and Path(name).suffix.lower() not in _FORMATS:
             raise SpecError(
-                f"cannot read '{name}': a data file ends in one of {' '.join(FORMATS)};"
+                f"cannot read '{name}': a data file ends in one of {' '.join(_FORMATS)} {_INDEX_SUFFIX};"
                 " pickles are never loaded"
             )
-        if (name, folder) not in self._opened:
-            is_remote = name.startswith(HUB_SCHEME)
-            self._opened[name, folder] = self._download(name) if is_remote else DataFile(name, folder / name)
+        is_remote = name.startswith(HUB_SCHEME)
+        path, commit = download(name, self._pinned.get(name, commit)) if is_remote else (folder / name, None)
+        self._opened[name, folder] = (
+            ShardIndex(name, path, commit, partial(self.open, folder=folder, commit=commit))
+            if is_index
+            else DataFile(name, path, commit)
+        )
         return self._opened[name, folder]
 
     @property
     def revisions(self) -> dict[str, str]:
         """The commit behind each hf:// address that has been opened."""
         return {file.name: file.revision for file in self._opened.values() if file.revision}
-
-    def _download(self, name: str) -> DataFile:
-        return DataFile(name, *download(name, self._pinned.get(name)))
 
 
 def revisions_in_cache(path: Path) -> dict[str, str]:
@@ -107,14 +174,15 @@ def download(name: str, pinned: str | None = None) -> tuple[Path, str]:
     """Where the file at an hf:// address now is, and the commit that it is from."""
     address = _HUB_ADDRESS.fullmatch(name)
     if address is None:
-        raise SpecError(f"'{name}' should have the form hf://OWNER/REPO[@REVISION]/FILE")
+        raise SpecError(f"'{name}' should have the form hf://[datasets/]OWNER/REPO[@REVISION]/FILE")
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
         raise SpecError(f"'{name}' needs the hub extra: pip install 'dynfuse[hub]'") from None
     revision = pinned or (address["revision"] and unquote(address["revision"]))
+    fetch = partial(hf_hub_download, repo_type="dataset") if address["dataset"] else hf_hub_download
     try:
-        path = Path(hf_hub_download(address["repository"], address["file"], revision=revision))
+        path = Path(fetch(address["repository"], address["file"], revision=revision))
     except Exception as error:  # Its HTTP client, and with it these types, changes between releases.
         raise SpecError(f"cannot fetch '{name}': {' '.join(str(error).split())}") from error
     # The hub's cache keeps a file at snapshots/COMMIT/FILE.

@@ -1,8 +1,8 @@
-"""The kinds of data file. Each lists its arrays' shapes and dtypes without loading them."""
+"""Files of arrays. Each kind lists its arrays' shapes and dtypes without loading them."""
 
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import IO
@@ -29,7 +29,12 @@ class Format(ABC):
     def describe(self, key: str) -> tuple[Shape, DType]: ...
 
     @abstractmethod
-    def read(self, key: str) -> Array: ...
+    def read(self, key: str, dtype: DType | None = None) -> Array:
+        """`dtype` is what the array will be converted to, for a format that can be read in several ways."""
+
+    def warnings(self, key: str, dtype: DType) -> Iterable[str]:
+        """What is lost by reading it for that dtype."""
+        return ()
 
 
 class Npy(Format):
@@ -37,7 +42,7 @@ class Npy(Format):
         with self.path.open("rb") as file:
             return _npy_header(file, self.path.stat().st_size)
 
-    def read(self, key: str) -> Array:
+    def read(self, key: str, dtype: DType | None = None) -> Array:
         with self.path.open("rb") as file:
             return npy.read_array(file, allow_pickle=False)
 
@@ -56,7 +61,7 @@ class Npz(Format):
         with zipfile.ZipFile(self.path) as archive, archive.open(f"{key}.npy") as file:
             return _npy_header(file, self._members[key].file_size)
 
-    def read(self, key: str) -> Array:
+    def read(self, key: str, dtype: DType | None = None) -> Array:
         with zipfile.ZipFile(self.path) as archive, archive.open(f"{key}.npy") as file:
             return npy.read_array(file, allow_pickle=False)
 
@@ -87,38 +92,6 @@ class Safetensors(Format):
             raise SpecError(f"'{key}' has the dtype {dtype}, which is not supported")
         return shape, DType(dtype)
 
-    def read(self, key: str) -> Array:
+    def read(self, key: str, dtype: DType | None = None) -> Array:
         with safe_open(self.path, framework="numpy") as file:
             return np.asarray(file.get_tensor(key))
-
-
-class Picture(Format):
-    """An image as a viewer shows it, in 8-bit RGB. Transparency is dropped."""
-
-    @cached_property
-    def _pixels(self) -> Array:
-        from PIL import Image, ImageOps  # Slow to import, and seldom needed.
-
-        with Image.open(self.path, formats=["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode == "F":
-                raise SpecError("its pixels are floats, with no agreed scale; save them as .npy")
-            if image.mode.startswith("I"):
-                # Pillow would clip 16-bit grey to 255 rather than scale it.
-                image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
-            return np.asarray(image.convert("RGBA").convert("RGB"))
-
-    def describe(self, key: str) -> tuple[Shape, DType]:
-        return self._pixels.shape, DType.U8
-
-    def read(self, key: str) -> Array:
-        return self._pixels
-
-
-_PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-FORMATS: dict[str, type[Format]] = {
-    ".npy": Npy,
-    ".npz": Npz,
-    ".safetensors": Safetensors,
-    **dict.fromkeys(_PICTURES, Picture),
-}

@@ -36,6 +36,10 @@ class Source(ABC):
         if self.shape != tensor.shape:
             raise SpecError(f"its shape is {list(tensor.shape)}, but its data's is {list(self.shape or ())}")
 
+    def warnings(self, tensor: Tensor) -> list[str]:
+        """What of the data the tensor does not get."""
+        return []
+
     def load(self, tensor: Tensor) -> Array:
         """The elements in the tensor's dtype and row-major order. They may be shared: do not write."""
         try:
@@ -169,8 +173,11 @@ class Stored(Source):
                 f"its shape is {list(tensor.shape)}, but '{self.file.name}' holds {list(self.shape)}"
             )
 
+    def warnings(self, tensor: Tensor) -> list[str]:
+        return self.file.warnings(self.key, tensor.dtype)
+
     def _load(self, tensor: Tensor) -> Array:
-        array = self.file.read(self.key)
+        array = self.file.read(self.key, tensor.dtype)
         if array.shape != self.shape:
             raise SpecError(f"'{self.file.name}' has changed since the spec was compiled")
         return convert(array, tensor.dtype)
@@ -178,7 +185,8 @@ class Stored(Source):
 
 def stored(file: DataFile, key: str | None, tensor: str, location: Location | None = None) -> Stored:
     key = file.choose_key(key, tensor)
-    return Stored(file, key, *file.describe(key), location=location)
+    holder = file.holder(key)
+    return Stored(holder, key, *holder.describe(key), location=location)
 
 
 def inline(values: object, location: Location) -> Held | Values:

@@ -1,0 +1,44 @@
+"""The files that `weights` names. An include's is opened only if a tensor may need it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dynfuse.errors import SpecError
+from dynfuse.spec.constants import Params
+from dynfuse.spec.data.files import HUB_SCHEME, DataFile, Files
+from dynfuse.spec.models import Weights
+from dynfuse.spec.nodes import Node
+from dynfuse.spec.params import placed, substitute
+from dynfuse.spec.validation import validate
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    fields: Weights
+    node: Node
+    files: Files
+    is_included: bool
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether to look into it may mean a download that the spec's author has no use for."""
+        return self.is_included and self.fields.file.startswith(HUB_SCHEME)
+
+    def open(self) -> DataFile:
+        with placed(self.node.nearest("file")):
+            file = self.files.open(self.fields.file, self.node.origin.folder)
+            if "" in file.keys:
+                raise SpecError(f"the weights must be a .safetensors or .npz file, not '{self.fields.file}'")
+        return file
+
+
+def read_weights(nodes: list[Node], own: Node | None, params: Params, files: Files) -> Iterator[WeightsFile]:
+    for node in nodes:
+        written = substitute(node, params)
+        fields = validate(
+            Weights, {"file": written} if isinstance(written, str) else written, node, "weights"
+        )
+        weights = WeightsFile(fields, node, files, node is not own)
+        if not weights.is_included:
+            weights.open()
+        yield weights
