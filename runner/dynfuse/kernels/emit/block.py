@@ -120,6 +120,17 @@ class Block:
 
     def _gathered(self, load: Load) -> str:
         dtype, kind = load.tensor.dtype, storage_type(load.tensor.dtype)
+        if self.writer.target.is_cpu and LANE in load.mask.variables:
+            name = self.writer.helper(
+                "gather",
+                f"gather_{kind}{self.width}",
+                type=kind,
+                width=self.width,
+                index_type=self.writer.index_type,
+            )
+            offsets = f"({vector_of(self.writer.index_type, self.width)})({self.value(load.offset)})"
+            call = f"{name}({load.tensor.name}, {offsets}, {self.value(load.mask)})"
+            return storage.as_bits(call, dtype, self.width)
         reads = [f"{load.tensor.name}[{offset}]" for offset in self._lanes(load.offset)]
         if load.mask is not TRUE:
             reads = [

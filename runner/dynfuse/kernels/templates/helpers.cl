@@ -17,6 +17,17 @@ INLINE {{ returns }} {{ name }}({{ type }} a{{ ", " ~ type ~ " b" if count > 1 }
 }
 {% endmacro %}
 
+{% macro gather(name, type, width, index_type) %}
+// Not inlined: a branch for every lane of every load is what makes a CPU's compiler slow.
+__attribute__((noinline)) {{ type }}{{ width }} {{ name }}(global const {{ type }} *tensor, {{ index_type }}{{ width }} offsets, int{{ width }} mask) {
+  if (!any(mask)) return 0;
+  return ({{ type }}{{ width }})(
+  {% for lane in range(width) %}
+    {{ component("mask", lane, width) }} ? tensor[{{ component("offsets", lane, width) }}] : ({{ type }})0{{ ");" if loop.last else "," }}
+  {% endfor %}
+}
+{% endmacro %}
+
 {% macro instruction(name, text, count) %}
 INLINE float {{ name }}(float a{{ ", float b" if count > 1 }}) {
   float result;
