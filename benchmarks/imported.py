@@ -15,7 +15,7 @@ from benchmarks.data import Sample, check, draw
 from benchmarks.measure import Entry
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.onnx.importer import import_model
+from dynfuse.onnx_import.importer import import_model
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice
 from dynfuse.runtime import ConstantStore, Workload

@@ -4,7 +4,7 @@ import pytest
 import dynfuse
 from dynfuse.graph import Stage
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx.importer import Assumptions, import_model
+from dynfuse.onnx_import.importer import Assumptions, import_model
 from dynfuse.pipeline import plan_without_device
 from dynfuse.spec import Definition, read_document
 from dynfuse.target import TargetName, typical_target

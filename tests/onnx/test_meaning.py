@@ -6,7 +6,7 @@ from onnx.reference import ReferenceEvaluator
 
 import dynfuse
 from dynfuse.onnx import Backend
-from dynfuse.onnx.importer import import_model
+from dynfuse.onnx_import.importer import import_model
 from tests.support.onnx_models import assert_agrees, expected, imported_agrees, parse
 from tests.support.onnx_mutations import fault, mutant
 from tests.support.operator_cases import array, sample

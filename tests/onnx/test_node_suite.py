@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import dynfuse
-from dynfuse.onnx.importer import import_model, input_names
+from dynfuse.onnx_import.importer import import_model, input_names
 from tests.support.onnx_suite import check, coverage_page, node_tests, refusal
 
 PAGE = Path(__file__).parents[2] / "docs" / "onnx-coverage.md"

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import dynfuse
-from dynfuse.onnx.importer import import_model
+from dynfuse.onnx_import.importer import import_model
 
 
 def parse(text, opset=18, **weights):

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from dynfuse import SpecError
-from dynfuse.onnx.importer import import_model
+from dynfuse.onnx_import.importer import import_model
 from dynfuse.spec import Definition, read_document
 from tests.support.onnx_suite import arrays, node_tests
 

@@ -28,7 +28,7 @@ def import_model(
     from dynfuse.pipeline.models import require_onnx
 
     require_onnx()
-    from dynfuse.onnx.files import read_model, write_spec
+    from dynfuse.onnx_import.files import read_model, write_spec
 
     floats = {name: dtype for dtype in DType if dtype.is_float for name in (dtype.value, dtype.numpy.name)}
     if precision is not None and precision.lower() not in floats:

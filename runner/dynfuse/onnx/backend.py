@@ -11,14 +11,14 @@ from onnx.backend import base
 from dynfuse import runtime
 from dynfuse.errors import DynfuseError, SpecError
 from dynfuse.ir.dtypes import Array
-from dynfuse.onnx.folding import LARGEST_FOLDED
-from dynfuse.onnx.importer import Assumptions, Imported, import_model, input_names
-from dynfuse.onnx.refusals import UnsupportedError
-from dynfuse.onnx.values import read_dtype
+from dynfuse.onnx_import.importer import Assumptions, Imported, import_model, input_names
+from dynfuse.onnx_import.refusals import UnsupportedError
+from dynfuse.onnx_import.tensors import read_dtype
 from dynfuse.ops.rules import require
 from dynfuse.pipeline import api
 from dynfuse.spec.data.conversion import convert
 from dynfuse.spec.validation import unknown
+from dynfuse.tracing.folding import LARGEST_FOLDED
 
 
 class PreparedModel(base.BackendRep):

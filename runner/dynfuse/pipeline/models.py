@@ -16,7 +16,7 @@ from dynfuse.spec.data.sources import Promised, Source
 from dynfuse.spec.nodes import Node, Origin, from_python
 
 if TYPE_CHECKING:
-    from dynfuse.onnx.variants import ModelFile
+    from dynfuse.onnx_import.variants import ModelFile
 
 
 def require_onnx() -> None:
@@ -26,7 +26,7 @@ def require_onnx() -> None:
 
 def _open_model(path: Path, stores_weights: bool, is_included: bool) -> "ModelFile":
     require_onnx()
-    from dynfuse.onnx.variants import ModelFile
+    from dynfuse.onnx_import.variants import ModelFile
 
     return ModelFile(path, cache_folder("models") if stores_weights else None, is_included)
 

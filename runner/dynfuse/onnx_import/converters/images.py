@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx import symbols
-from dynfuse.onnx.converters.node import Converters, Node
-from dynfuse.onnx.symbols import Size, product
-from dynfuse.onnx.values import Value
+from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.ops.rules import replaced, require
+from dynfuse.tracing import symbols
+from dynfuse.tracing.symbols import Size, product
+from dynfuse.tracing.values import Value
 
 _LAYOUTS = {3: "ncw", 4: "nchw", 5: "ncdhw"}
 _RESIZE_MODES = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic"}
 
 
-def _sliding(node: Node, x: Value) -> dict[str, Any]:
+def _sliding(node: NodeContext, x: Value) -> dict[str, Any]:
     require(x.rank in _LAYOUTS, "only 1 to 3 spatial axes are supported")
     require(node["auto_pad"] in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "its auto_pad is unknown")
     ones = [1] * (x.rank - 2)
@@ -27,13 +27,13 @@ def _sliding(node: Node, x: Value) -> dict[str, Any]:
     }
 
 
-def _given_padding(node: Node, axes: int) -> list[Size]:
+def _given_padding(node: NodeContext, axes: int) -> list[Size]:
     """Before and after each axis in turn."""
     pads = node["pads"] if node["pads"] and node["auto_pad"] == "NOTSET" else [0] * 2 * axes
     return [side for pair in zip(pads[:axes], pads[axes:], strict=True) for side in pair]
 
 
-def _halves(node: Node, total: Size) -> list[Size]:
+def _halves(node: NodeContext, total: Size) -> list[Size]:
     return [total // 2, total - total // 2][:: 1 if node["auto_pad"] == "SAME_UPPER" else -1]
 
 
@@ -41,7 +41,7 @@ def _spans(kernel: Sequence[Size], dilations: Sequence[int]) -> list[Size]:
     return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
 
 
-def _window(node: Node, x: Value, kernel: Sequence[Size]) -> dict[str, Any]:
+def _window(node: NodeContext, x: Value, kernel: Sequence[Size]) -> dict[str, Any]:
     window = _sliding(node, x)
     if node["auto_pad"] == "SAME_UPPER":
         return {**window, "padding": "same"}
@@ -57,12 +57,12 @@ def _window(node: Node, x: Value, kernel: Sequence[Size]) -> dict[str, Any]:
     return {**window, "padding": padding[:1] if len(set(padding)) == 1 else padding}
 
 
-def _conv(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
+def _conv(node: NodeContext, x: Value, w: Value, bias: Value | None = None) -> Value:
     window = _window(node, x, w.shape[2:])
     return node.call(f"conv{x.rank - 2}d", x, w, bias, groups=node["group"], **window)
 
 
-def _conv_transpose(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
+def _conv_transpose(node: NodeContext, x: Value, w: Value, bias: Value | None = None) -> Value:
     axes, window = x.rank - 2, _sliding(node, x)
     padding, extra = _given_padding(node, axes), node["output_padding"] or [0] * axes
     if node["output_shape"] or node["auto_pad"].startswith("SAME"):
@@ -76,7 +76,7 @@ def _conv_transpose(node: Node, x: Value, w: Value, bias: Value | None = None) -
     return node.call(f"conv_transpose{axes}d", x, w, bias, **attributes)
 
 
-def _pool(node: Node, operator: str, x: Value, **attributes: Any) -> Value:
+def _pool(node: NodeContext, operator: str, x: Value, **attributes: Any) -> Value:
     kernel, rounds_up = node["kernel_shape"], bool(node["ceil_mode"]) and node["auto_pad"] == "NOTSET"
     window = _window(node, x, kernel)
     return node.call(
@@ -84,7 +84,7 @@ def _pool(node: Node, operator: str, x: Value, **attributes: Any) -> Value:
     )
 
 
-def _average_pool(node: Node, x: Value) -> Value:
+def _average_pool(node: NodeContext, x: Value) -> Value:
     counts_padding = bool(node["count_include_pad"])
     require(
         not (counts_padding and node["ceil_mode"] and max(node["dilations"] or [1]) > 1),
@@ -93,25 +93,25 @@ def _average_pool(node: Node, x: Value) -> Value:
     return _pool(node, "avg_pool", x, count_padding=counts_padding)
 
 
-def _lp_pool(node: Node, x: Value) -> Value:
+def _lp_pool(node: NodeContext, x: Value) -> Value:
     require(not node["ceil_mode"], "ceil_mode is not supported")
     mean = _pool(node, "avg_pool", node.call("pow", node.call("abs", x), node["p"]), count_padding=True)
     return node.call("pow", node.call("mul", mean, product(node["kernel_shape"])), 1 / node["p"])
 
 
-def _global(node: Node, operator: str, x: Value) -> Value:
+def _global(node: NodeContext, operator: str, x: Value) -> Value:
     return node.call(operator, x, axis=list(range(2, x.rank)), keepdims=True)
 
 
-def _global_lp_pool(node: Node, x: Value) -> Value:
+def _global_lp_pool(node: NodeContext, x: Value) -> Value:
     total = _global(node, "sum", node.call("pow", node.call("abs", x), node["p"]))
     return node.call("pow", total, 1 / node["p"])
 
 
-def _resize(node: Node, x: Value, *others: Value | None) -> Value:
+def _resize(node: NodeContext, x: Value, *others: Value | None) -> Value:
     if x.dtype.is_integer and node["mode"] != "nearest":
-        floats = node.program.cast(x, DType.F32 if x.dtype.itemsize < 4 else DType.F64)
-        return node.program.cast(node.call("round", _resize(node, floats, *others)), x.dtype)
+        floats = node.trace.cast(x, DType.F32 if x.dtype.itemsize < 4 else DType.F64)
+        return node.trace.cast(node.call("round", _resize(node, floats, *others)), x.dtype)
     # Before opset 11 there was no region of interest, and no choice of coordinates.
     scales, sizes = [*others[node.version >= 11 :], None, None][:2]
     require(node["mode"] in _RESIZE_MODES, f"the mode {node['mode']} is not supported")
@@ -137,14 +137,16 @@ def _resize(node: Node, x: Value, *others: Value | None) -> Value:
         if x.rank == 4 and changes.keys() <= set(axes):
             return resized(x, axes, layout)
     for axis, (size, _) in changes.items():
-        lines = node.program.reshape(
+        lines = node.trace.reshape(
             x, (product(x.shape[:axis]), 1, x.shape[axis], product(x.shape[axis + 1 :]))
         )
-        x = node.program.reshape(resized(lines, [None, axis], "nhwc"), replaced(x.shape, axis, size))
+        x = node.trace.reshape(resized(lines, [None, axis], "nhwc"), replaced(x.shape, axis, size))
     return x
 
 
-def _resized_axes(node: Node, x: Value, sizes: Any, scales: Value | None) -> dict[int, tuple[Any, Any]]:
+def _resized_axes(
+    node: NodeContext, x: Value, sizes: Any, scales: Value | None
+) -> dict[int, tuple[Any, Any]]:
     """For each axis that changes: its size, and the factor that this was rounded from, if any."""
     axes = node.axes(None, x.rank) or range(x.rank)
     policy = node["keep_aspect_ratio_policy"] or "stretch"

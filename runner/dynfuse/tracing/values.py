@@ -4,20 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import onnx
-
-from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.onnx.symbols import Scalar, Sizes, Symbolic
-
-_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
-
-
-def read_dtype(code: int) -> DType:
-    if code not in _DTYPES:
-        names = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
-        raise SpecError(f"the element type {names.get(code, code)} is not supported")
-    return _DTYPES[code]
+from dynfuse.tracing.symbols import Scalar, Sizes, Symbolic
 
 
 @dataclass(eq=False)

@@ -7,9 +7,10 @@ from functools import partial, reduce
 import numpy as np
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx.converters.node import Converters, Node
-from dynfuse.onnx.values import Value, read_dtype
+from dynfuse.onnx_import.converters.context import Converters, NodeContext
+from dynfuse.onnx_import.tensors import read_dtype
 from dynfuse.ops.rules import require
+from dynfuse.tracing.values import Value
 
 _SAME_NAME = (
     "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Exp Expm1 Floor Gelu IsNaN Log Log1p "
@@ -26,7 +27,7 @@ _DIRECT = {
 }
 
 
-def _direct(node: Node, *inputs: Value) -> Value:
+def _direct(node: NodeContext, *inputs: Value) -> Value:
     return node.call(_DIRECT[node.operator], *inputs, **{name: node[name] for name in node.attributes})
 
 
@@ -34,13 +35,13 @@ def _chain(operator: str) -> Callable[..., Value]:
     return lambda node, *inputs: reduce(partial(node.call, operator), inputs)
 
 
-def _div(node: Node, a: Value, b: Value) -> Value:
+def _div(node: NodeContext, a: Value, b: Value) -> Value:
     return node.call("div" if a.dtype.is_float else "trunc_div", a, b)
 
 
-def _pow(node: Node, base: Value, exponent: Value) -> Value:
+def _pow(node: NodeContext, base: Value, exponent: Value) -> Value:
     """In a type that holds both."""
-    cast, dtypes = node.program.cast, (base.dtype, exponent.dtype)
+    cast, dtypes = node.trace.cast, (base.dtype, exponent.dtype)
     if base.dtype is exponent.dtype or _holds(base.dtype, exponent):
         return node.call("pow", base, cast(exponent, base.dtype))
     if base.dtype.is_integer:
@@ -63,7 +64,7 @@ def _holds(dtype: DType, constant: Value) -> bool:
         return bool(constant.content.astype(dtype.numpy).tolist() == constant.content.tolist())
 
 
-def _clip(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+def _clip(node: NodeContext, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     if node.version < 11:
         return node.call("clamp", x, min=node["min"], max=node["max"])
     if all(bound is None or bound.scalar is not None for bound in (low, high)) and x.content is None:
@@ -72,15 +73,15 @@ def _clip(node: Node, x: Value, low: Value | None = None, high: Value | None = N
     return node.call("minimum", x, high) if high else x
 
 
-def _where(node: Node, condition: Value, a: Value, b: Value) -> Value:
+def _where(node: NodeContext, condition: Value, a: Value, b: Value) -> Value:
     y = node.call("where", condition, a, b)
     if condition.uniform is None or y.call is None:
         return y
     # Exporters write masks that hide nothing, and those would stand between the parts of an attention.
-    return node.program.broadcast(a if condition.uniform else b, y.shape)
+    return node.trace.broadcast(a if condition.uniform else b, y.shape)
 
 
-def _is_inf(node: Node, x: Value) -> Value:
+def _is_inf(node: NodeContext, x: Value) -> Value:
     match bool(node["detect_negative"]), bool(node["detect_positive"]):
         case True, True:
             return node.call("isinf", x)
@@ -90,30 +91,30 @@ def _is_inf(node: Node, x: Value) -> Value:
 
 
 def _dropout(
-    node: Node, x: Value, ratio: Value | None = None, training: Value | None = None
+    node: NodeContext, x: Value, ratio: Value | None = None, training: Value | None = None
 ) -> tuple[Value, ...]:
     is_random = node.number(training, "training_mode") and node.number(ratio, "its ratio") != 0
     require(not is_random, "training mode is not supported")
-    mask = node.program.numbers(1, DType.BOOL if node.version >= 10 else x.dtype)
-    return x, node.program.broadcast(mask, x.shape)
+    mask = node.trace.numbers(1, DType.BOOL if node.version >= 10 else x.dtype)
+    return x, node.trace.broadcast(mask, x.shape)
 
 
-def _bit_shift(node: Node, a: Value, b: Value) -> Value:
+def _bit_shift(node: NodeContext, a: Value, b: Value) -> Value:
     require(node["direction"] in ("LEFT", "RIGHT"), "its direction must be LEFT or RIGHT")
     return node.call(f"shift_{node['direction'].lower()}", a, b)
 
 
-def _by_axis(node: Node, parameter: Value, x: Value) -> Value:
+def _by_axis(node: NodeContext, parameter: Value, x: Value) -> Value:
     """A scale or a zero point, shaped to broadcast against `x`."""
     require(not node["block_size"], "quantization in blocks is not supported")
     if parameter.shape in ((), (1,)):
-        return node.program.reshape(parameter, ())
+        return node.trace.reshape(parameter, ())
     require(node.version >= 13, "its scale must be one number")
-    return node.program.reshape(parameter, (-1, *[1] * (x.rank - 1 - node.axis(x.rank))))
+    return node.trace.reshape(parameter, (-1, *[1] * (x.rank - 1 - node.axis(x.rank))))
 
 
-def _quantize(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    cast = node.program.cast
+def _quantize(node: NodeContext, x: Value, scale: Value, zero: Value | None = None) -> Value:
+    cast = node.trace.cast
     dtype = zero.dtype if zero else read_dtype(node["output_dtype"]) if node["output_dtype"] else DType.U8
     precision = read_dtype(node["precision"]) if node["precision"] else scale.dtype
     steps = node.call(
@@ -123,8 +124,8 @@ def _quantize(node: Node, x: Value, scale: Value, zero: Value | None = None) -> 
     return cast(node.call("add", steps, cast(_by_axis(node, zero, x), steps.dtype)) if zero else steps, dtype)
 
 
-def _dequantize(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    cast, steps = node.program.cast, node.program.cast(x, DType.I32)
+def _dequantize(node: NodeContext, x: Value, scale: Value, zero: Value | None = None) -> Value:
+    cast, steps = node.trace.cast, node.trace.cast(x, DType.I32)
     steps = node.call("sub", steps, cast(_by_axis(node, zero, x), DType.I32)) if zero else steps
     y = node.call("mul", cast(steps, DType.F32), cast(_by_axis(node, scale, x), DType.F32))
     return cast(y, read_dtype(node["output_dtype"]) if node["output_dtype"] else scale.dtype)
@@ -133,8 +134,8 @@ def _dequantize(node: Node, x: Value, scale: Value, zero: Value | None = None) -
 CONVERTERS: Converters = {
     **dict.fromkeys(_DIRECT, _direct),
     "BitShift": _bit_shift,
-    "Cast": lambda node, x: node.program.cast(x, read_dtype(node["to"])),
-    "CastLike": lambda node, x, like: node.program.cast(x, like.dtype),
+    "Cast": lambda node, x: node.trace.cast(x, read_dtype(node["to"])),
+    "CastLike": lambda node, x, like: node.trace.cast(x, like.dtype),
     "Clip": _clip,
     "DequantizeLinear": _dequantize,
     "Div": _div,

@@ -1,73 +1,74 @@
 """Matrix products and normalization."""
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx.converters.node import Converters, Node
-from dynfuse.onnx.symbols import product
-from dynfuse.onnx.values import Value, read_dtype
+from dynfuse.onnx_import.converters.context import Converters, NodeContext
+from dynfuse.onnx_import.tensors import read_dtype
 from dynfuse.ops.rules import require
+from dynfuse.tracing.symbols import product
+from dynfuse.tracing.values import Value
 
 
-def _matmul(node: Node, a: Value, b: Value) -> Value:
+def _matmul(node: NodeContext, a: Value, b: Value) -> Value:
     if b.is_numeric and b.rank == 2 and a.content is None:
-        return node.call("linear", a, node.program.transposed_weights(b))
+        return node.call("linear", a, node.trace.transposed_weights(b))
     return node.call("matmul", a, b)
 
 
-def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value | None:
+def _gemm(node: NodeContext, a: Value, b: Value, c: Value | None = None) -> Value | None:
     if not a.dtype.is_float:
         return None
     c = c if node["beta"] else None
     is_plain = node["alpha"] == 1 and not node["transA"] and b.rank == 2
     has_bias = c is None or (node["beta"] == 1 and c.shape == b.shape[not node["transB"] :][:1])
     if is_plain and has_bias and (node["transB"] or b.is_numeric):
-        return node.call("linear", a, b if node["transB"] else node.program.transposed_weights(b), c)
+        return node.call("linear", a, b if node["transB"] else node.trace.transposed_weights(b), c)
     if a.rank != 2:
         return None
     flags = {"transpose_a": bool(node["transA"]), "transpose_b": bool(node["transB"])}
     return node.call("gemm", a, b, c, alpha=node["alpha"], beta=node["beta"], **flags)
 
 
-def _batch_normalization(node: Node, x: Value, *statistics: Value) -> Value:
+def _batch_normalization(node: NodeContext, x: Value, *statistics: Value) -> Value:
     require(not node["training_mode"] and len(node.is_used) == 1, "training mode is not supported")
     require(node["spatial"] != 0, "spatial=0 is not supported")
     # In f32 if the statistics are, since a variance may not fit in f16.
     dtype = max((x, *statistics), key=lambda value: value.dtype.itemsize).dtype
     # A vector is a batch of one channel.
-    channels = node.program.reshape(x, (*x.shape, 1)) if x.rank == 1 else x
-    widened = [node.program.cast(value, dtype) for value in (channels, *statistics)]
+    channels = node.trace.reshape(x, (*x.shape, 1)) if x.rank == 1 else x
+    widened = [node.trace.cast(value, dtype) for value in (channels, *statistics)]
     y = node.call("batch_norm", *widened, axis=1, eps=node["epsilon"])
-    return node.program.reshape(node.program.cast(y, x.dtype), x.shape)
+    return node.trace.reshape(node.trace.cast(y, x.dtype), x.shape)
 
 
-def _group_normalization(node: Node, x: Value, *affine: Value) -> Value:
-    program, groups = node.program, node["num_groups"]
+def _group_normalization(node: NodeContext, x: Value, *affine: Value) -> Value:
+    trace, groups = node.trace, node["num_groups"]
     if node.version < 21:
         # Then, there was a scale and a bias for each group.
         shape = (groups, x.shape[1] // groups)
-        spread = (program.broadcast(program.reshape(each, (groups, 1)), shape) for each in affine)
-        affine = tuple(program.reshape(each, (-1,)) for each in spread)
+        spread = (trace.broadcast(trace.reshape(each, (groups, 1)), shape) for each in affine)
+        affine = tuple(trace.reshape(each, (-1,)) for each in spread)
     return node.call("group_norm", x, *affine, groups=groups, axis=1, eps=node["epsilon"])
 
 
-def _layer_normalization(node: Node, x: Value, *affine: Value) -> tuple[Value, ...]:
-    program, axis, eps = node.program, node.axis(x.rank), node["epsilon"]
+def _layer_normalization(node: NodeContext, x: Value, *affine: Value) -> tuple[Value, ...]:
+    trace, axis, eps = node.trace, node.axis(x.rank), node["epsilon"]
     y = node.call("layer_norm", x, *affine, axis=axis - x.rank, eps=eps)
     if not any(node.is_used[1:]):
         return (y,)
     rows = {"axis": list(range(axis, x.rank)), "keepdims": True}
-    stashed = program.cast(x, read_dtype(node["stash_type"]))
+    stashed = trace.cast(x, read_dtype(node["stash_type"]))
     mean = node.call("mean", stashed, **rows)
     variance = node.call("mean", node.call("pow", node.call("sub", stashed, mean), 2), **rows)
     return y, mean, node.call("rsqrt", node.call("add", variance, eps))
 
 
-def _rms_normalization(node: Node, x: Value, scale: Value) -> Value | None:
+def _rms_normalization(node: NodeContext, x: Value, scale: Value) -> Value | None:
     if x.dtype is not scale.dtype:
         return None
     return node.call("rms_norm", x, scale, axis=node["axis"], eps=node["epsilon"])
 
 
-def _local_response_normalization(node: Node, x: Value) -> Value:
+def _local_response_normalization(node: NodeContext, x: Value) -> Value:
     size, lines = node["size"], (x.shape[0], 1, x.shape[1], product(x.shape[2:]))
     window = {
         "kernel": [size, 1],
@@ -76,22 +77,22 @@ def _local_response_normalization(node: Node, x: Value) -> Value:
         "count_padding": True,
     }
     squares = node.call(
-        "avg_pool2d", node.program.reshape(node.call("pow", x, 2), lines), layout="nchw", **window
+        "avg_pool2d", node.trace.reshape(node.call("pow", x, 2), lines), layout="nchw", **window
     )
     level = node.call(
-        "add", node.call("mul", node.program.reshape(squares, x.shape), node["alpha"]), node["bias"]
+        "add", node.call("mul", node.trace.reshape(squares, x.shape), node["alpha"]), node["bias"]
     )
     return node.call("div", x, node.call("pow", level, node["beta"]))
 
 
 def _matmul_integer(
-    node: Node, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+    node: NodeContext, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     def centred(x: Value, zero: Value | None) -> Value:
-        wide = node.program.cast(x, DType.I32)
-        return node.call("sub", wide, node.program.cast(zero, DType.I32)) if zero else wide
+        wide = node.trace.cast(x, DType.I32)
+        return node.call("sub", wide, node.trace.cast(zero, DType.I32)) if zero else wide
 
-    a_zero = node.program.reshape(a_zero, (-1, 1)) if a_zero and a_zero.rank == 1 and a.rank > 1 else a_zero
+    a_zero = node.trace.reshape(a_zero, (-1, 1)) if a_zero and a_zero.rank == 1 and a.rank > 1 else a_zero
     return node.call("matmul", centred(a, a_zero), centred(b, b_zero))
 
 

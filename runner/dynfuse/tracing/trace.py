@@ -7,20 +7,20 @@ from dynfuse.graph.builder import check_limits
 from dynfuse.graph.operands import typed_operands
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Tensor
-from dynfuse.onnx.folding import as_content, fold
-from dynfuse.onnx.shapes import symbolic_shapes
-from dynfuse.onnx.symbols import Scalar, Size, is_symbolic
-from dynfuse.onnx.values import Call, Value
 from dynfuse.ops import OPERATORS, Operator, as_tuple
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.reductions import Search
 from dynfuse.ops.rules import require
+from dynfuse.tracing.folding import as_content, fold
+from dynfuse.tracing.shapes import symbolic_shapes
+from dynfuse.tracing.symbols import Scalar, Size, is_symbolic
+from dynfuse.tracing.values import Call, Value
 
 #: A size whose expression is longer than this is read off its tensor instead.
 _LONGEST_SIZE = 60
 
 
-class Program:
+class Trace:
     def __init__(self) -> None:
         #: By their numbers, and so each after those that it needs.
         self.values: list[Value] = []

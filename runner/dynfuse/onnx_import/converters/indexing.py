@@ -1,58 +1,56 @@
 """The operators that take or give positions."""
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx.converters.node import Converters, Node
-from dynfuse.onnx.symbols import Size
-from dynfuse.onnx.values import Value
+from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.ops.rules import replaced, require
+from dynfuse.tracing.symbols import Size
+from dynfuse.tracing.values import Value
 
 
-def _gather(node: Node, x: Value, indices: Value) -> Value:
+def _gather(node: NodeContext, x: Value, indices: Value) -> Value:
     axis, index = node.axis(x.rank), indices.scalar
     if not isinstance(index, int) or x.content is not None:
         return node.call("gather", x, indices, axis=axis)
     # One known index is only a view.
     size = x.shape[axis]
     require(not isinstance(size, int) or -size <= index < size, f"index {index} is out of range")
-    row = node.program.cut(x, axis, index, size if index == -1 else index + 1)
-    return node.program.reshape(row, replaced(x.shape, axis, *indices.shape))
+    row = node.trace.cut(x, axis, index, size if index == -1 else index + 1)
+    return node.trace.reshape(row, replaced(x.shape, axis, *indices.shape))
 
 
-def _gather_nd(node: Node, x: Value, indices: Value) -> Value:
+def _gather_nd(node: NodeContext, x: Value, indices: Value) -> Value:
     node.fixed(indices.shape[-1], "the last size of its indices")
     return node.call("gather_nd", x, indices, batch_dims=node["batch_dims"])
 
 
-def _top_k(node: Node, x: Value, k: Value | None = None) -> tuple[Value, ...]:
+def _top_k(node: NodeContext, x: Value, k: Value | None = None) -> tuple[Value, ...]:
     count = node.size(k, "its k") if k else node["k"]
-    return tuple(node.program.results("top_k", x, k=count, axis=node["axis"], largest=node["largest"] != 0))
+    return tuple(node.trace.results("top_k", x, k=count, axis=node["axis"], largest=node["largest"] != 0))
 
 
-def _search(node: Node, x: Value) -> Value:
+def _search(node: NodeContext, x: Value) -> Value:
     axis, is_last = node.axis(x.rank), node["select_last_index"]
-    searched = node.program.cut(x, axis, -1, -(2**63), -1) if is_last else x
+    searched = node.trace.cut(x, axis, -1, -(2**63), -1) if is_last else x
     position = node.call(node.operator.lower(), searched, axis=axis, keepdims=bool(node["keepdims"]))
     return node.call("sub", x.shape[axis] - 1, position) if is_last else position
 
 
-def is_at(node: Node, positions: Value, axis: int, count: Size) -> Value:
+def is_at(node: NodeContext, positions: Value, axis: int, count: Size) -> Value:
     """True along `axis`, where `positions` has size 1, at the place that it names."""
-    places = node.program.reshape(
-        node.call("arange", stop=count), (count, *[1] * (positions.rank - 1 - axis))
-    )
+    places = node.trace.reshape(node.call("arange", stop=count), (count, *[1] * (positions.rank - 1 - axis)))
     return node.call("eq", positions, places)
 
 
-def _one_hot(node: Node, indices: Value, depth: Value, values: Value) -> Value:
-    program, axis = node.program, node.axis(indices.rank + 1)
-    count = node.size(program.cast(depth, DType.I64), "its depth")
+def _one_hot(node: NodeContext, indices: Value, depth: Value, values: Value) -> Value:
+    trace, axis = node.trace, node.axis(indices.rank + 1)
+    count = node.size(trace.cast(depth, DType.I64), "its depth")
     shape = (*indices.shape[:axis], 1, *indices.shape[axis:])
-    positions = program.reshape(program.cast(indices, DType.I64), shape)
+    positions = trace.reshape(trace.cast(indices, DType.I64), shape)
     if node.version >= 11:
         positions = node.call(
             "where", node.call("lt", positions, 0), node.call("add", positions, count), positions
         )
-    off, on = (program.cut(values, 0, start, start + 1) for start in range(2))
+    off, on = (trace.cut(values, 0, start, start + 1) for start in range(2))
     return node.call("where", is_at(node, positions, axis, count), on, off)
 
 

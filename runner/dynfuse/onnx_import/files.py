@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx.importer import Assumptions, Imported, import_model
+from dynfuse.onnx_import.importer import Assumptions, Imported, import_model
 from dynfuse.spec import Definition, read_document
 from dynfuse.spec.yaml_writer import write_yaml
 

@@ -1,4 +1,4 @@
-"""Writes a program as a spec's formulas and weights. Only what the outputs need is written."""
+"""Writes a trace as a spec's formulas and weights. Only what the outputs need is written."""
 
 import re
 from collections import Counter
@@ -9,10 +9,10 @@ import ml_dtypes
 import numpy as np
 
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.onnx.values import Call, Value
 from dynfuse.ops import OPERATORS
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.rules import require
+from dynfuse.tracing.values import Call, Value
 
 _REFERENCE = re.compile(r"\{(\d+)\}")
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "matmul": "@"}

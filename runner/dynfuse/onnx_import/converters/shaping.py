@@ -6,71 +6,72 @@ import numpy as np
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx import symbols
-from dynfuse.onnx.converters.node import Converters, Node
-from dynfuse.onnx.symbols import Size, product
-from dynfuse.onnx.values import Value, read_dtype
+from dynfuse.onnx_import.converters.context import Converters, NodeContext
+from dynfuse.onnx_import.tensors import read_dtype
 from dynfuse.ops.rules import require
+from dynfuse.tracing import symbols
+from dynfuse.tracing.symbols import Size, product
+from dynfuse.tracing.values import Value
 
 
-def _constant(node: Node) -> Value:
+def _constant(node: NodeContext) -> Value:
     if isinstance(value := node["value"], Value):
         return value
     for kind, dtype in (("float", DType.F32), ("int", DType.I64)):
         for name in node.attributes.keys() & {f"value_{kind}", f"value_{kind}s"}:
-            return node.program.constant(np.array(node[name], dtype.numpy), dtype)
+            return node.trace.constant(np.array(node[name], dtype.numpy), dtype)
     raise SpecError("strings and sparse data are not supported")
 
 
-def _constant_of_shape(node: Node, shape: Value) -> Value:
-    program = node.program
-    fill = node["value"] or program.numbers(0, DType.F32)
-    return program.broadcast(program.reshape(fill, ()), node.sizes(shape, "its shape"))
+def _constant_of_shape(node: NodeContext, shape: Value) -> Value:
+    trace = node.trace
+    fill = node["value"] or trace.numbers(0, DType.F32)
+    return trace.broadcast(trace.reshape(fill, ()), node.sizes(shape, "its shape"))
 
 
-def _range(node: Node, *bounds: Value) -> Value:
+def _range(node: NodeContext, *bounds: Value) -> Value:
     start, stop, step = (node.size(bound, "each of its bounds") for bound in bounds)
     return node.call("arange", start=start, stop=stop, step=step, dtype=bounds[0].dtype)
 
 
-def _eye_like(node: Node, x: Value) -> Value:
+def _eye_like(node: NodeContext, x: Value) -> Value:
     rows, columns = (node.call("arange", stop=size) for size in x.shape)
-    diagonal = node.call("add", node.program.reshape(rows, (x.shape[0], 1)), node["k"])
+    diagonal = node.call("add", node.trace.reshape(rows, (x.shape[0], 1)), node["k"])
     dtype = read_dtype(node["dtype"]) if node["dtype"] else x.dtype
-    return node.program.cast(node.call("eq", diagonal, columns), dtype)
+    return node.trace.cast(node.call("eq", diagonal, columns), dtype)
 
 
-def _reshape(node: Node, x: Value, shape: Value) -> Value:
+def _reshape(node: NodeContext, x: Value, shape: Value) -> Value:
     sizes = node.sizes(shape, "its shape")
     if not node["allowzero"]:
         sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
-    return node.program.reshape(x, sizes)
+    return node.trace.reshape(x, sizes)
 
 
-def flattened(node: Node, x: Value, axis: int) -> Value:
-    return node.program.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+def flattened(node: NodeContext, x: Value, axis: int) -> Value:
+    return node.trace.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
-def _squeeze(node: Node, x: Value, given: Value | None = None) -> Value:
+def _squeeze(node: NodeContext, x: Value, given: Value | None = None) -> Value:
     axes = node.axes(given, x.rank)
     if axes is None:
         axes = [axis for axis, size in enumerate(node.fixed(x.shape, "the axes to drop")) if size == 1]
-    return node.program.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+    return node.trace.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-def _unsqueeze(node: Node, x: Value, given: Value | None = None) -> Value:
+def _unsqueeze(node: NodeContext, x: Value, given: Value | None = None) -> Value:
     rank = x.rank + len(node.numbers(given, "its axes") if given else node["axes"])
     axes, sizes = set(node.axes(given, rank) or ()), iter(x.shape)
     require(len(axes) == rank - x.rank, "an axis is repeated")
-    return node.program.reshape(x, [1 if axis in axes else next(sizes) for axis in range(rank)])
+    return node.trace.reshape(x, [1 if axis in axes else next(sizes) for axis in range(rank)])
 
 
-def _transpose(node: Node, x: Value) -> Value:
+def _transpose(node: NodeContext, x: Value) -> Value:
     perm = [node.axis(x.rank, axis) for axis in node["perm"] or reversed(range(x.rank))]
     return x if perm == list(range(x.rank)) else node.call("transpose", x, perm=perm)
 
 
-def _expand(node: Node, x: Value, shape: Value) -> Value:
+def _expand(node: NodeContext, x: Value, shape: Value) -> Value:
     def broadcast(own: Size, wanted: Size) -> Size:
         if own == 1 or (isinstance(wanted, int) and wanted != 1):
             return wanted
@@ -78,24 +79,24 @@ def _expand(node: Node, x: Value, shape: Value) -> Value:
         return own if is_settled else symbols.where(symbols.equal(own, 1), wanted, own)
 
     pairs = zip_longest(reversed(x.shape), reversed(node.sizes(shape, "its shape")), fillvalue=1)
-    return node.program.broadcast(x, [broadcast(*pair) for pair in pairs][::-1])
+    return node.trace.broadcast(x, [broadcast(*pair) for pair in pairs][::-1])
 
 
-def _concat(node: Node, *parts: Value) -> Value:
+def _concat(node: NodeContext, *parts: Value) -> Value:
     return node.call("concat", *parts, axis=node.axis(parts[0].rank)) if parts[1:] else parts[0]
 
 
-def _split(node: Node, x: Value, given: Value | None = None) -> tuple[Value, ...]:
+def _split(node: NodeContext, x: Value, given: Value | None = None) -> tuple[Value, ...]:
     axis, count = node.axis(x.rank), len(node.is_used)
     sizes = node.sizes(given, "its sizes") if given else node["split"]
     if not sizes:
         part = (x.shape[axis] + (count - 1)) // count
         sizes = [*[part] * (count - 1), x.shape[axis] - part * (count - 1)]
-    return tuple(node.program.results("split", x, sizes=sizes, axis=axis))
+    return tuple(node.trace.results("split", x, sizes=sizes, axis=axis))
 
 
 def _slice(
-    node: Node,
+    node: NodeContext,
     x: Value,
     starts: Value | None = None,
     ends: Value | None = None,
@@ -116,9 +117,13 @@ def _slice(
 
 
 def _pad(
-    node: Node, x: Value, given: Value | None = None, fill: Value | None = None, axes: Value | None = None
+    node: NodeContext,
+    x: Value,
+    given: Value | None = None,
+    fill: Value | None = None,
+    axes: Value | None = None,
 ) -> Value:
-    program, mode = node.program, node["mode"]
+    trace, mode = node.trace, node["mode"]
     amounts = node.sizes(given, "its pads") if given else node["pads"]
     padded = node.axes(axes, x.rank) or range(x.rank)
     pads: list[list[Size]] = [[0, 0] for _ in x.shape]
@@ -131,23 +136,23 @@ def _pad(
     def cut(y: Value) -> Value:
         """By the negative pads. They may reach into a constant's padding, but other modes see the cut."""
         for axis, (before, after) in cuts.items():
-            y = program.cut(y, axis, before, y.shape[axis] - after)
+            y = trace.cut(y, axis, before, y.shape[axis] - after)
         return y
 
     if mode != "constant":
         return node.call("pad", cut(x), pads=pads, mode=mode)
     if fill is None or fill.scalar is not None:
         return cut(node.call("pad", x, pads=pads, value=fill.scalar if fill else node["value"]))
-    inside = node.call("pad", program.broadcast(program.numbers(True, DType.BOOL), x.shape), pads=pads)
-    return cut(node.call("where", inside, node.call("pad", x, pads=pads), program.reshape(fill, ())))
+    inside = node.call("pad", trace.broadcast(trace.numbers(True, DType.BOOL), x.shape), pads=pads)
+    return cut(node.call("where", inside, node.call("pad", x, pads=pads), trace.reshape(fill, ())))
 
 
-def _trilu(node: Node, x: Value, k: Value | None = None) -> Value:
+def _trilu(node: NodeContext, x: Value, k: Value | None = None) -> Value:
     diagonal = node.size(k, "its diagonal")
     return node.call("trilu", x, k=diagonal, upper=bool(node["upper"]))
 
 
-def _shuffle(node: Node, x: Value) -> Value:
+def _shuffle(node: NodeContext, x: Value) -> Value:
     operator = "depth_to_space" if node.operator == "DepthToSpace" else "space_to_depth"
     return node.call(
         operator, x, block=node["blocksize"], mode=(node["mode"] or "dcr").lower(), layout="nchw"
@@ -165,8 +170,8 @@ CONVERTERS: Converters = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
-    "Shape": lambda node, x: node.program.numbers(x.shape[node["start"] : node["end"]]),
-    "Size": lambda node, x: node.program.numbers(product(x.shape)),
+    "Shape": lambda node, x: node.trace.numbers(x.shape[node["start"] : node["end"]]),
+    "Size": lambda node, x: node.trace.numbers(product(x.shape)),
     "Slice": _slice,
     "SpaceToDepth": _shuffle,
     "Split": _split,

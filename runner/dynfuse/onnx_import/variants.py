@@ -10,8 +10,8 @@ import onnx
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array
-from dynfuse.onnx.files import cached_weights, default_size, load_proto, reading
-from dynfuse.onnx.importer import Assumptions, Imported, SizesNeededError, import_model
+from dynfuse.onnx_import.files import cached_weights, default_size, load_proto, reading
+from dynfuse.onnx_import.importer import Assumptions, Imported, SizesNeededError, import_model
 from dynfuse.ops.rules import require
 from dynfuse.spec import Definition, Spec
 from dynfuse.spec.constants import Params, whole_number

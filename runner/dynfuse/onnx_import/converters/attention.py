@@ -3,30 +3,30 @@
 import math
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx.converters.node import Converters, Node
-from dynfuse.onnx.symbols import equal, product
-from dynfuse.onnx.values import Value
+from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.ops.rules import require
+from dynfuse.tracing.symbols import equal, product
+from dynfuse.tracing.values import Value
 
 _HEADS_FIRST = [0, 2, 1, 3]
 
 
-def _split_heads(node: Node, x: Value, attribute: str) -> Value:
+def _split_heads(node: NodeContext, x: Value, attribute: str) -> Value:
     if x.rank == 4:
         return x
     heads = node[attribute]
     require(x.rank == 3 and heads, f"its inputs must have rank 4, or rank 3 beside {attribute}")
-    split = node.program.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
+    split = node.trace.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
     return node.call("transpose", split, perm=_HEADS_FIRST)
 
 
-def _joined_heads(node: Node, y: Value) -> Value:
+def _joined_heads(node: NodeContext, y: Value) -> Value:
     moved = node.call("transpose", y, perm=_HEADS_FIRST)
-    return node.program.reshape(moved, (*moved.shape[:2], product(moved.shape[2:])))
+    return node.trace.reshape(moved, (*moved.shape[:2], product(moved.shape[2:])))
 
 
 def _attention(
-    node: Node,
+    node: NodeContext,
     query: Value,
     key: Value,
     value: Value,
@@ -55,14 +55,16 @@ def _attention(
     return _joined_heads(node, y) if query.rank == 3 else y, k, v
 
 
-def _rotary_embedding(node: Node, x: Value, cos: Value, sin: Value, positions: Value | None = None) -> Value:
+def _rotary_embedding(
+    node: NodeContext, x: Value, cos: Value, sin: Value, positions: Value | None = None
+) -> Value:
     heads = _split_heads(node, x, "num_heads")
     pairs = (node["rotary_embedding_dim"] or heads.shape[-1]) // 2
 
     def angles(table: Value) -> Value:
         table = node.call("gather", table, positions) if positions else table
-        table = table if table.shape[-1] == pairs else node.program.cut(table, -1, 0, pairs)
-        return node.program.reshape(table, (table.shape[0], 1, *table.shape[1:]))
+        table = table if table.shape[-1] == pairs else node.trace.cut(table, -1, 0, pairs)
+        return node.trace.reshape(table, (table.shape[0], 1, *table.shape[1:]))
 
     y = node.call("rotary_embedding", heads, angles(cos), angles(sin), interleaved=bool(node["interleaved"]))
     return _joined_heads(node, y) if x.rank == 3 else y

@@ -7,9 +7,9 @@ import onnx
 from onnx import defs
 
 from dynfuse.errors import SpecError
-from dynfuse.onnx.converters import CONVERTERS
-from dynfuse.onnx.values import Value
+from dynfuse.onnx_import.converters import CONVERTERS
 from dynfuse.ops.rules import require
+from dynfuse.tracing.values import Value
 
 #: An operator that changed outside this range of opsets has a meaning that the converters do not know.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29

@@ -10,8 +10,8 @@ from typing import Any
 from numpy.polynomial import Polynomial
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx.program import Program
-from dynfuse.onnx.values import Value
+from dynfuse.tracing.trace import Trace
+from dynfuse.tracing.values import Value
 
 _GELU_ARGUMENTS = {
     ("erf", "none"): Polynomial([0, math.sqrt(0.5)]),
@@ -21,8 +21,8 @@ _GELU_ARGUMENTS = {
 _LONGEST_ARGUMENT = 10
 
 
-def recognised(program: Program, value: Value) -> Value:
-    candidates = (idiom(program, value) for idiom in _IDIOMS) if value.call and value.dtype.is_float else ()
+def recognised(trace: Trace, value: Value) -> Value:
+    candidates = (idiom(trace, value) for idiom in _IDIOMS) if value.call and value.dtype.is_float else ()
     return next((each for each in candidates if each and each.rank == value.rank), value)
 
 
@@ -46,7 +46,7 @@ def _unscaled(value: Value) -> tuple[Value, float]:
     return value, 1
 
 
-def _gelu(program: Program, value: Value) -> Value | None:
+def _gelu(trace: Trace, value: Value) -> Value | None:
     """x * (1 + f(p(x))) / 2, with the factors in any order."""
     # As close as the constants can be after rounding to the model's type.
     tolerance = {DType.F16: 2e-3, DType.BF16: 1e-2, DType.F32: 2e-6, DType.F64: 1e-12}[value.dtype]
@@ -60,7 +60,7 @@ def _gelu(program: Program, value: Value) -> Value | None:
                     continue
                 pairs = zip(argument.coef, wanted.coef, strict=True)
                 if len(argument) == len(wanted) and all(math.isclose(*p, rel_tol=tolerance) for p in pairs):
-                    return program.call("gelu", x, approximate=approximate)
+                    return trace.call("gelu", x, approximate=approximate)
     return None
 
 
@@ -97,7 +97,7 @@ def _row_reduction_of(value: Value, operator: str, x: Value) -> int | None:
     return None
 
 
-def _layer_norm(program: Program, value: Value) -> Value | None:
+def _layer_norm(trace: Trace, value: Value) -> Value | None:
     """d / sqrt(mean(d * d) + eps), where d is x - mean(x)."""
     match value.operands("div"):
         case [centred, root] if centred.operands("sub") and root.operands("sqrt"):
@@ -107,11 +107,11 @@ def _layer_norm(program: Program, value: Value) -> Value | None:
                 axes = {_row_reduction_of(mean, "mean", x), _row_reduction_of(variance, "mean", squares)}
                 is_square = axes == {-1} and _polynomial(squares, centred) == Polynomial([0, 0, 1])
                 if is_square and 0 < (_number(eps) or 0) < math.inf:
-                    return program.call("layer_norm", x, eps=float(f"{eps.scalar:.7g}"))
+                    return trace.call("layer_norm", x, eps=float(f"{eps.scalar:.7g}"))
     return None
 
 
-def _softmax(program: Program, value: Value) -> Value | None:
+def _softmax(trace: Trace, value: Value) -> Value | None:
     """e / sum(e), or d - log(sum(e)), where e is exp(d) and d is x - max(x)."""
     match value.operands("div"), value.operands("sub"):
         case [weights, total], _ if weights.operands("exp"):
@@ -124,7 +124,7 @@ def _softmax(program: Program, value: Value) -> Value | None:
     if weights.operands("exp") == (shifted,) and shifted.operands("sub"):
         x, peak = shifted.operands("sub")
         if (axis := _row_reduction_of(peak, "max", x)) and axis == _row_reduction_of(total, "sum", weights):
-            return program.call("softmax", x, axis=axis, log=bool(value.operands("sub")))
+            return trace.call("softmax", x, axis=axis, log=bool(value.operands("sub")))
     return None
 
 
@@ -132,27 +132,27 @@ def _softmax(program: Program, value: Value) -> Value | None:
 _NEXT_OPERAND = {("linear", 2): "add", ("layer_norm", 1): "mul", ("layer_norm", 2): "add"}
 
 
-def _scale_or_bias(program: Program, value: Value) -> Value | None:
+def _scale_or_bias(trace: Trace, value: Value) -> Value | None:
     assert value.call
     for layer, vector in _either_way(value, value.call.operator) if len(value.call.inputs) == 2 else ():
         call = layer.call
         is_next = call and _NEXT_OPERAND.get((call.operator, len(call.inputs))) == value.call.operator
         if call and is_next and layer.readers == 1 and vector.is_numeric and vector.shape == layer.shape[-1:]:
-            return program.call(call.operator, *call.inputs, vector, **call.attributes)
+            return trace.call(call.operator, *call.inputs, vector, **call.attributes)
     return None
 
 
-def _widened_softmax(program: Program, value: Value) -> Value | None:
+def _widened_softmax(trace: Trace, value: Value) -> Value | None:
     """A softmax in f32 between two casts, which is how one on f16 or bf16 is computed anyway."""
     match value.operands("cast"):
         case [Value(dtype=DType.F32, call=call) as softmax] if call and softmax.operands("softmax"):
             for x in call.inputs[0].operands("cast"):
                 if x.dtype is value.dtype and x.dtype.is_half:
-                    return program.call("softmax", x, **call.attributes)
+                    return trace.call("softmax", x, **call.attributes)
     return None
 
 
-_IDIOMS: tuple[Callable[[Program, Value], Value | None], ...] = (
+_IDIOMS: tuple[Callable[[Trace, Value], Value | None], ...] = (
     _gelu,
     _layer_norm,
     _softmax,

@@ -10,17 +10,17 @@ from onnx.shape_inference import InferenceError
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.expr import Tensor
-from dynfuse.onnx.converters import CONVERTERS
-from dynfuse.onnx.converters.node import Node, UnknownError
-from dynfuse.onnx.idioms import recognised
-from dynfuse.onnx.program import Program
-from dynfuse.onnx.refusals import Finding, require_text
-from dynfuse.onnx.schemas import check_dtypes, checked_schema, function_body, without_blanks
-from dynfuse.onnx.tensors import read_tensor
-from dynfuse.onnx.values import Value
+from dynfuse.onnx_import.converters import CONVERTERS
+from dynfuse.onnx_import.converters.context import NodeContext, UnknownError
+from dynfuse.onnx_import.idioms import recognised
+from dynfuse.onnx_import.refusals import Finding, require_text
+from dynfuse.onnx_import.schemas import check_dtypes, checked_schema, function_body, without_blanks
+from dynfuse.onnx_import.tensors import read_tensor
 from dynfuse.ops import as_tuple
 from dynfuse.ops.rules import require
 from dynfuse.spec.data.sources import Source
+from dynfuse.tracing.trace import Trace
+from dynfuse.tracing.values import Value
 
 _DEEPEST_NESTING = 32
 #: What converters and the onnx library meet in a node whose attributes do not fit its inputs.
@@ -50,21 +50,21 @@ def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 class Walker:
     def __init__(
-        self, model: onnx.ModelProto, program: Program, replacements: Mapping[str, Source], path: Path | None
+        self, model: onnx.ModelProto, trace: Trace, replacements: Mapping[str, Source], path: Path | None
     ) -> None:
         self.findings: list[Finding] = []
         #: The names of the model's constants, and of those among them that were replaced.
         self.constants: set[str] = set()
         self.replaced: set[str] = set()
         self._replacements, self._path = replacements, path
-        self._program = program
+        self._trace = trace
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
 
     def graph(self, graph: onnx.GraphProto, scope: Scope) -> list[Value | None]:
         for tensor in graph.initializer:
             if tensor.name not in scope.values:
                 try:
-                    own = self._program.constant(*read_tensor(tensor, self._path))
+                    own = self._trace.constant(*read_tensor(tensor, self._path))
                     scope.values[tensor.name] = value = self._constant(tensor.name, own)
                     value.name = tensor.name
                 except SpecError as error:
@@ -85,7 +85,7 @@ class Walker:
         if source is None or (own.rank == 2 and own.shape != source.shape == own.shape[::-1]):
             return own
         self.replaced.add(name)
-        return self._program.constant(source.load(Tensor(name, source.shape or (), own.dtype)), own.dtype)
+        return self._trace.constant(source.load(Tensor(name, source.shape or (), own.dtype)), own.dtype)
 
     def _nodes(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope
@@ -136,7 +136,7 @@ class Walker:
         check_dtypes(schema, inputs)
         proto = without_blanks(proto, schema)
         is_used = [bool(name and readers[name]) for name in proto.output]
-        node = Node(self._program, proto, schema, is_used, self._path)
+        node = NodeContext(self._trace, proto, schema, is_used, self._path)
         if proto.op_type == "If":
             branch = node["then_branch" if node.number(inputs[0], "its condition") else "else_branch"]
             own: dict[str, Value | None] = {}
@@ -149,7 +149,7 @@ class Walker:
         if converter and (converted := converter(node, *inputs)) is not None:
             results = as_tuple(converted)
             require(not any(is_used[len(results) :]), "only its first output is supported")
-            return [recognised(self._program, value) for value in results]
+            return [recognised(self._trace, value) for value in results]
         body = function_body(schema, proto, inputs, scope.opsets[schema.domain])
         defaults = [each.default_value for each in schema.attributes.values() if each.default_value.type]
         return self._expand(body, proto, inputs, replace(inner, is_named=False), defaults)

@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 
 from dynfuse.errors import SpecError
-from dynfuse.onnx.program import Program
-from dynfuse.onnx.symbols import is_symbolic
-from dynfuse.onnx.tensors import read_tensor
-from dynfuse.onnx.values import Value
+from dynfuse.onnx_import.tensors import read_tensor
 from dynfuse.ops.rules import require
+from dynfuse.tracing.symbols import is_symbolic
+from dynfuse.tracing.trace import Trace
+from dynfuse.tracing.values import Value
 
 Converters = Mapping[str, Callable[..., Value | tuple[Value, ...] | None]]
 
@@ -25,18 +25,18 @@ class UnknownError(SpecError):
         self.inputs = inputs
 
 
-class Node:
+class NodeContext:
     def __init__(
         self,
-        program: Program,
+        trace: Trace,
         proto: onnx.NodeProto,
         schema: onnx.defs.OpSchema,
         is_used: Sequence[bool],
         model_path: Path | None,
     ) -> None:
         self._model_path = model_path
-        self.program = program
-        self.call = program.call
+        self.trace = trace
+        self.call = trace.call
         self.operator = proto.op_type
         #: The opset in which the operator got the meaning that it has here.
         self.version = schema.since_version
@@ -51,7 +51,7 @@ class Node:
             return None
         value = onnx.helper.get_attribute_value(self.attributes[name])
         if isinstance(value, onnx.TensorProto):
-            return self.program.constant(*read_tensor(value, self._model_path))
+            return self.trace.constant(*read_tensor(value, self._model_path))
         if isinstance(value, float):
             # The shortest spelling of its 32 bits.
             return float(str(np.float32(value)))

@@ -7,8 +7,16 @@ import onnx
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.onnx.values import read_dtype
 from dynfuse.ops.rules import require
+
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+
+
+def read_dtype(code: int) -> DType:
+    if code not in _DTYPES:
+        names = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
+        raise SpecError(f"the element type {names.get(code, code)} is not supported")
+    return _DTYPES[code]
 
 
 def read_tensor(tensor: onnx.TensorProto, model_path: Path | None) -> tuple[Array, DType]:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.onnx import symbols
-from dynfuse.onnx.values import Value
 from dynfuse.ops import Operator, as_tuple
 from dynfuse.ops.base import Result
 from dynfuse.ops.sources import Cast
+from dynfuse.tracing import symbols
+from dynfuse.tracing.values import Value
 
 #: Elements. Work on larger constants stays in the spec, and runs in the prepare stage.
 LARGEST_FOLDED = 64

@@ -3,8 +3,16 @@
 One that returns None leaves the node to the onnx library's definition of the operator, as a function.
 """
 
-from dynfuse.onnx.converters import attention, elementwise, images, indexing, layers, reductions, shaping
-from dynfuse.onnx.converters.node import Converters
+from dynfuse.onnx_import.converters import (
+    attention,
+    elementwise,
+    images,
+    indexing,
+    layers,
+    reductions,
+    shaping,
+)
+from dynfuse.onnx_import.converters.context import Converters
 
 CONVERTERS: Converters = {
     name: converter

@@ -8,8 +8,6 @@ from itertools import zip_longest
 from typing import Any
 
 from dynfuse.ir.expr import Tensor
-from dynfuse.onnx.symbols import Size, Sizes, exact_quotient, is_natural, is_symbolic, product
-from dynfuse.onnx.values import Value
 from dynfuse.ops import Operator
 from dynfuse.ops.convolution import Convolution
 from dynfuse.ops.einsum import parse_equation
@@ -18,6 +16,8 @@ from dynfuse.ops.pooling import Pooling
 from dynfuse.ops.reductions import Reduction, Search
 from dynfuse.ops.rules import replaced
 from dynfuse.ops.transposed_convolution import TransposedConvolution
+from dynfuse.tracing.symbols import Size, Sizes, exact_quotient, is_natural, is_symbolic, product
+from dynfuse.tracing.values import Value
 
 Outline = Sequence[Size | None]
 

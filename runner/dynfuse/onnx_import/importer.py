@@ -10,15 +10,16 @@ import onnx
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.onnx.formulas import Writer, escaped, spelt
-from dynfuse.onnx.program import Program
-from dynfuse.onnx.refusals import Finding, UnsupportedError, require_text
-from dynfuse.onnx.symbols import Size
-from dynfuse.onnx.values import Call, Value, read_dtype
-from dynfuse.onnx.walk import Scope, Walker, read_opsets
+from dynfuse.onnx_import.refusals import Finding, UnsupportedError, require_text
+from dynfuse.onnx_import.tensors import read_dtype
+from dynfuse.onnx_import.walk import Scope, Walker, read_opsets
 from dynfuse.ops.rules import require
 from dynfuse.spec.data.sources import Source
 from dynfuse.spec.validation import unknown
+from dynfuse.tracing.formulas import Writer, escaped, spelt
+from dynfuse.tracing.symbols import Size
+from dynfuse.tracing.trace import Trace
+from dynfuse.tracing.values import Call, Value
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,8 @@ def import_model(
         require(each.name, "an input or an output of the model has no name")
         require_text(each.name, *(size.dim_param for size in each.type.tensor_type.shape.dim))
     require(precision is None or precision.is_float, f"the precision must be a float type, not {precision}")
-    program, writer = Program(), Writer(precision)
-    walker, signature = Walker(model, program, assumed.constants, path), _Signature(program, assumed)
+    trace, writer = Trace(), Writer(precision)
+    walker, signature = Walker(model, trace, assumed.constants, path), _Signature(trace, assumed)
     values: dict[str, Value | None] = dict.fromkeys(input_names(model))
     for declared in model.graph.input:
         try:
@@ -138,9 +139,9 @@ def import_model(
         require(result, f"nothing computes the output '{declared.name}'")
         if result and (name := names[declared.name]) not in outputs:
             is_spare = result.call is not None and result not in outputs.values()
-            outputs[name] = result if is_spare else _copy(program, result)
+            outputs[name] = result if is_spare else _copy(trace, result)
             outputs[name].name = name
-    writer.write(program.values, list(signature.shapes), list(outputs.values()))
+    writer.write(trace.values, list(signature.shapes), list(outputs.values()))
     return Imported(
         list(signature.params),
         inputs,
@@ -159,10 +160,10 @@ def _unused(name: str, taken: Container[str]) -> str:
     return name
 
 
-def _copy(program: Program, value: Value) -> Value:
+def _copy(trace: Trace, value: Value) -> Value:
     """An operator must write each output, so this one is never folded."""
     call = Call("identity", (value,), {})
-    call.results.append(program.value(value.shape, value.dtype, call))
+    call.results.append(trace.value(value.shape, value.dtype, call))
     return call.results[0]
 
 
@@ -173,8 +174,8 @@ class _RanklessError(SpecError):
 class _Signature:
     """The inputs. Formulas read a size off its input, so that it is right even if an operator writes that."""
 
-    def __init__(self, program: Program, assumed: Assumptions) -> None:
-        self._program, self._assumed = program, assumed
+    def __init__(self, trace: Trace, assumed: Assumptions) -> None:
+        self._trace, self._assumed = trace, assumed
         #: As the spec declares them.
         self.shapes: dict[Value, list[int | str]] = {}
         self.params: dict[str, Size] = {}
@@ -187,7 +188,7 @@ class _Signature:
         )
         dtype = read_dtype(tensor.elem_type)
         if name in self._assumed.values:
-            return self._program.constant(self._assumed.values[name], dtype)
+            return self._trace.constant(self._assumed.values[name], dtype)
         written: list[int | str]
         if name in self._assumed.shapes:
             written = list(self._assumed.shapes[name])
@@ -195,7 +196,7 @@ class _Signature:
             written = [self._dimension(name, *each) for each in enumerate(tensor.shape.dim)]
         else:
             raise _RanklessError("the model does not give its rank")
-        value = self._program.value([size if isinstance(size, int) else None for size in written], dtype)
+        value = self._trace.value([size if isinstance(size, int) else None for size in written], dtype)
         value.name = name
         value.shape = tuple(
             size if isinstance(size, int) else self.params.setdefault(size, value.measured(axis))
