@@ -209,7 +209,7 @@ def test_external_data_behind_the_links_of_a_hub_cache(external, linked):
         ("location", "{folder}/net.data", "no path inside the model's folder"),
         ("location", "link.data", "a link that leads out"),
         ("location", "", "no such file"),
-        ("offset", "99999", "exceeds"),
+        ("offset", "99999", "cannot read its data"),
         ("offset", "far", "cannot read its data"),
         ("length", "8", "cannot read its data"),
     ],
