@@ -41,3 +41,20 @@ def test_devices():
 
 def test_it_is_reached_from_the_package_alone():
     subprocess.run([sys.executable, "-c", "import dynfuse; dynfuse.onnx.Backend"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("model", lambda: Backend.prepare("model.onnx")),
+        ("model", lambda: Backend.run_model(b"", [])),
+        ("model", lambda: Backend.is_compatible(None)),
+        ("device", lambda: Backend.prepare(onnx.ModelProto(), ["CPU"])),
+        ("device", lambda: Backend.supports_device(["CPU"])),
+        ("node", lambda: Backend.run_node("Neg", [])),
+        ("inputs", lambda: Backend.run_node(onnx.NodeProto(), 1)),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_refused_by_name(name, call):
+    with pytest.raises(SpecError, match=f"the argument '{name}' must be"):
+        call()

@@ -1,7 +1,8 @@
 """ONNX's standard interface to a runtime."""
 
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import onnx
 from onnx.backend import base
 
 from dynfuse import runtime
-from dynfuse.errors import DynfuseError, SpecError
+from dynfuse.errors import DynfuseError, SpecError, check_argument
 from dynfuse.ir.dtypes import Array
 from dynfuse.onnx_import.importer import Assumptions, Imported, import_model, input_names
 from dynfuse.onnx_import.refusals import UnsupportedError
@@ -97,11 +98,13 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
         """`target`, `fuse` and `tune` go to `dynfuse.compile`. ONNX's test runner passes others."""
+        check_argument("model", model, onnx.ModelProto, "an onnx.ModelProto")
         known: dict[str, Any] = {key: options[key] for key in ("target", "fuse", "tune") if key in options}
         return PreparedModel(model, {"device": _device(device), **known})
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **unused: Any) -> bool:
+        check_argument("model", model, onnx.ModelProto, "an onnx.ModelProto")
         try:
             import_model(model)
         except UnsupportedError as error:
@@ -120,6 +123,8 @@ class Backend(base.Backend):
         **options: Any,
     ) -> tuple[Any, ...]:
         """In the newest opset, or in `opset_version`."""
+        check_argument("node", node, onnx.NodeProto, "an onnx.NodeProto")
+        check_argument("inputs", inputs, Iterable, "a list or a mapping of arrays")
         if not isinstance(inputs, Mapping):
             inputs = dict(zip(filter(None, node.input), inputs, strict=False))
         helper, arrays = onnx.helper, {name: np.asarray(x) for name, x in inputs.items()}
@@ -134,12 +139,14 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        selector = _device(device)
         try:
-            runtime.open_device(_device(device))
+            runtime.open_device(selector)
         except DynfuseError:
             return False
         return True
 
 
 def _device(name: str) -> str:
+    check_argument("device", name, str | Integral | None, "text or an index")
     return {"CPU": "cpu", "CUDA": "gpu", "CPU:0": "cpu", "CUDA:0": "gpu"}.get(name, name)
