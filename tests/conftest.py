@@ -15,6 +15,8 @@ _cache = tempfile.TemporaryDirectory(prefix="dynfuse-tests-")
 os.environ["DYNFUSE_CACHE_DIR"] = _cache.name
 # An element that no kernel writes must not pass as a zero, or as the last run's value.
 os.environ["DYNFUSE_POISON"] = "1"
+# Mesa lists its device only if asked.
+os.environ.setdefault("RUSTICL_ENABLE", "llvmpipe")
 
 PLACEMENTS = [pytest.param(("cpu", name), id=name) for name in ("cpu", "portable", "mma")] + [
     pytest.param(("gpu", name), id=f"gpu-{name}", marks=pytest.mark.gpu)

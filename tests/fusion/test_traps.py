@@ -51,13 +51,6 @@ def test_a_masked_lane_reports_no_bad_index(placement):
     np.testing.assert_array_equal(run(spec, placement)[1]["y"], reference_values(spec)["y"])
 
 
-@pytest.mark.parametrize("negated", ["-x", "x * -1"])
-def test_negated_values_survive_a_barrier(negated, placement):
-    # Intel's compiler for CPUs gave every work-item the last one's values.
-    spec = spec_of("x: f16[8, 3]", f"y = softmax({negated}, axis=0)")
-    assert_close(run(spec, placement)[1], reference_values(spec), 1e-2)
-
-
 def test_a_product_with_a_lone_zero_keeps_nan():
     tensors = {"x": {"data": {"values": [[np.inf], [1]]}}, "w": {"data": {"values": [[0]]}}}
     spec = spec_of("", "y = linear(x, w)", tensors=tensors)

@@ -1,6 +1,7 @@
 """Each family's configurations against the reference."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -32,6 +33,15 @@ def check_candidates(name, placement):
 @pytest.mark.parametrize("name", CASES)
 def test_candidates_agree_with_the_reference(name, placement):
     check_candidates(name, placement)
+
+
+def test_a_row_too_long_to_keep_is_streamed(placement):
+    """On a device so small that the row is neither split nor shared among enough work-items."""
+    (spec, rtol), device = family_case("row-long"), open_device(placement["device"])
+    small = replace(device.target(TargetName(placement["target"])), compute_units=1, max_work_group=64)
+    plan = Planner(spec.graph, small).plan()
+    assert "streamed" in plan.kernels[-1].schedule
+    assert_close(run_plan(spec, device, plan), reference_values(spec), rtol)
 
 
 @pytest.mark.gpu

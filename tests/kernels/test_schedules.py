@@ -1,9 +1,12 @@
 """Which family and schedule a kernel gets by default. No device is needed."""
 
+import re
+
 import pytest
 
 from tests.support.kernels import run_kernels, spec_of
 
+GATHERED_CHUNK = re.compile(r"shared\[.*\] = ")
 PRODUCT = "y = matmul(a, b, transpose_b=true)"
 STEM = ("x: f16[32, 224, 224, 3]; const w: f16[64, 7, 7, 3]", "y = conv2d(x, w, stride=2, padding=3)")
 
@@ -53,7 +56,9 @@ def test_rows_that_straddle_sectors_are_staged(depth, entries):
 def test_three_channels_are_padded_and_then_copied_asynchronously():
     padding, product = run_kernels(spec_of(*STEM), "wgmma")
     assert padding.schedule.startswith("map")
-    assert "as_uint4" not in product.source
+    # A gathered chunk is assigned to `shared`, as those of the small photo are.
+    [gathering] = run_kernels(spec_of(STEM[0].replace("32, 224, 224", "1, 32, 32"), STEM[1]), "wgmma")
+    assert GATHERED_CHUNK.search(gathering.source) and not GATHERED_CHUNK.search(product.source)
     assert len(run_kernels(spec_of(*STEM), "portable")) == 1
 
 

@@ -2,8 +2,10 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
+import pyopencl
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -167,7 +169,7 @@ def test_a_home_that_cannot_be_written_is_no_obstacle(tmp_path):
     blocked = tmp_path / "file"
     blocked.touch()
     environment = os.environ | dict.fromkeys(("XDG_CACHE_HOME", "DYNFUSE_CACHE_DIR"), str(blocked))
-    environment["POCL_CACHE_DIR"] = str(tmp_path)
+    environment |= dict.fromkeys(("POCL_CACHE_DIR", "MESA_SHADER_CACHE_DIR"), str(tmp_path))
     script = "from dynfuse.runtime import open_device; print(open_device().name)"
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert (done.stdout.strip(), done.stderr) == (open_device().name, "")
@@ -183,3 +185,20 @@ def test_a_gpu_passes_every_check_that_it_is_offered(monkeypatch, tmp_path):
     assert device.target().name == next(iter(device._offered), "portable")
     assert all(device.target(name).has_ptx for name in device._offered)
     assert device.notes == []
+
+
+def test_gpus_of_different_makers_are_ranked_by_their_lanes(monkeypatch):
+    def card(name, vendor, units, is_integrated=False):
+        platform = SimpleNamespace(name="its maker's")
+        sizes = {"global_mem_size": 1 << 33, "max_compute_units": units, "host_unified_memory": is_integrated}
+        kind = {"type": pyopencl.device_type.GPU, "available": True, "vendor_id": vendor}
+        return SimpleNamespace(name=name, platform=platform, driver_version="1", **sizes, **kind)
+
+    cards = [
+        card("Iris", 0x8086, 96, True),
+        card("A380", 0x8086, 128),
+        card("RX 6600", 0x1002, 28),
+        card("RTX 4080", 0x10DE, 76),
+    ]
+    monkeypatch.setattr("dynfuse.runtime.discovery.addressed_devices", lambda: dict(enumerate(cards)))
+    assert [info.name for info in list_devices()] == ["RTX 4080", "RX 6600", "A380", "Iris"]

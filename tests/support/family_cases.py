@@ -8,7 +8,7 @@ CASES = {
     "map-transposed": ("a: f16[3, 45, 70]; b: f16[3, 70, 45]", "y = transpose(a, perm=[0, 2, 1]) + b"),
     "row-short": ("x: f16[300, 77]", "y = softmax(x * 0.5)"),
     "row-kept": ("x: bf16[70, 1280]; const g: bf16[1280]", "y = layer_norm(x + x, g)"),
-    "row-streamed": ("x: f32[9, 9001]", "y = softmax(x, log=true)"),
+    "row-long": ("x: f32[9, 9001]", "y = softmax(x, log=true)"),
     "row-split": ("x: f32[2, 70000]", "y = softmax(x)"),
     "row-split-sum": ("x: f32[131075]", "y = max(x) + sum(x * x)"),
     "row-integers": ("x: i64[5, 3000]", "y = sum(x, axis=1) + argmax(x, axis=1)"),

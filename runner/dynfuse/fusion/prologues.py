@@ -55,7 +55,7 @@ def inline_prologues(program: Program, groups: list[Group], max_tensors: int) ->
         evaluations = sum(
             load.tensor == store.tensor
             for store in fragile
-            for reader in readers[store.tensor]
+            for reader in readers.get(store.tensor, ())
             for load in groups[reader].loads
         )
         for store in group.stores:

@@ -50,7 +50,10 @@ class _VectorProbes:
         is_gpu, target = device.type == "gpu", device.target()
         width, rounds = (4, _ROUNDS) if is_gpu else (16, _ROUNDS // 8)
         chains = 4 if is_gpu else max(target.native_floats * 12 // width, 3)
-        self.source = probe_source("ceilings", VECTOR=f"float{width}", CHAINS=chains, ROUNDS=rounds)
+        multiply_add = "fma" if device.info.has_fast_fma else "mad"
+        self.source = probe_source(
+            "ceilings", VECTOR=f"float{width}", CHAINS=chains, ROUNDS=rounds, MULTIPLY_ADD=multiply_add
+        )
         self._group_size = min(target.max_work_group, 256)
         self._group_bytes = self._group_size * width * 4
         self._group_flops = 2 * self._group_size * width * chains * rounds

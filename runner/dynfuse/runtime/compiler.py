@@ -99,7 +99,7 @@ def with_residency(ptx: bytes) -> bytes:
 
 
 def _built(program: Program, context: cl.Context, options: str) -> Program:
-    """`Program.build` would add a cache of its own, options from the environment, and a warning for any log."""
+    """`Program.build` would add its own cache, options from the environment, and a warning for any log."""
     handle = ctypes.c_void_p(program.int_ptr)
     if status := opencl_library().clBuildProgram(handle, 0, None, options.encode(), None, None):
         log = str(program.get_build_info(context.devices[0], cl.program_build_info.LOG))

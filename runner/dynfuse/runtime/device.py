@@ -22,6 +22,7 @@ _PINNED_CHUNK_BYTES = 4 << 20
 _MOST_WORK_ITEMS = 1024
 #: CPU runtimes report megabytes of local memory, where GPU schedules should see what a GPU would offer.
 _MOST_PORTABLE_LOCAL_BYTES = 64 << 10
+_LLVMPIPE_LIMIT = "llvmpipe silently ends a work-item's loops after 65,535 turns in all"
 
 
 class Device:
@@ -35,7 +36,7 @@ class Device:
         self.driver = info.driver
         self.memory = info.memory
         #: Why a better device or target is not in use, for the report.
-        self.notes: list[str] = []
+        self.notes: list[str] = [_LLVMPIPE_LIMIT] if info.is_llvmpipe else []
         self._problems: dict[TargetName, str | None] = {}
         self._verified = DiskCache("self-checks", info.identity)
         with reporting("open"):
@@ -75,7 +76,7 @@ class Device:
     def target(self, name: TargetName | None = None) -> Target:
         """This device's abilities under the named schedule, or under the best one that works on it."""
         if name is None:
-            if self.type == "cpu":
+            if self.type == "cpu" and not self.info.is_llvmpipe:
                 return self.target(TargetName.CPU)
             working = (offered for offered in self._offered if self._problem(offered) is None)
             return self.target(next(working, TargetName.PORTABLE))
@@ -84,6 +85,8 @@ class Device:
                 f"the target wgmma needs an NVIDIA GPU of compute capability 9.0, such as the H100, "
                 f"and {self.name} is not one; use mma or portable"
             )
+        if name is TargetName.CPU and self.info.is_llvmpipe:
+            raise DeviceError(f"the target cpu has long loops, and {_LLVMPIPE_LIMIT}; use portable")
         native = name in self._offered
         if native and (problem := self._problem(name)):
             raise DeviceError(problem)

@@ -40,6 +40,11 @@ class DeviceInfo:
         return self.platform == "Portable Computing Language"
 
     @property
+    def is_llvmpipe(self) -> bool:
+        """Mesa's GPU in software. It calls itself a CPU."""
+        return self.name.startswith("llvmpipe")
+
+    @property
     def has_f64(self) -> bool:
         return "cl_khr_fp64" in self.handle.extensions
 
@@ -94,10 +99,9 @@ def _describe(address: Address, handle: cl.Device) -> DeviceInfo:
 
 def _rank(device: DeviceInfo) -> tuple[bool, bool, bool, bool, int]:
     """GPUs before CPUs, a maker's own driver before PoCL, cards before integrated GPUs, and then by size."""
-    is_gpu_on_a_cpu = device.type == "cpu" and device.platform == "rusticl"
     integrated = bool(device.handle.host_unified_memory)
     lanes = device.compute_units * _LANES_PER_UNIT.get(device.handle.vendor_id, _USUAL_LANES_PER_UNIT)
-    return device.type == "cpu", is_gpu_on_a_cpu, device.is_pocl, integrated, -lanes
+    return device.type == "cpu", device.is_llvmpipe, device.is_pocl, integrated, -lanes
 
 
 @functools.cache

@@ -37,7 +37,9 @@ def spell(writer: Writer, term: Apply, operands: Sequence[str], width: int) -> s
     if primitive is Primitive.SELECT:
         condition, chosen, otherwise = operands
         if width > 1 and dtype.itemsize == 8:
-            condition = f"convert_long{width}({condition})"
+            # Mesa's `?:` and `select` misread a condition of 64-bit lanes.
+            mask = f"as_{value_type(dtype, width)}(convert_long{width}({condition}))"
+            return f"bitselect({otherwise}, {chosen}, {mask})"
         return f"{condition} ? {chosen} : {otherwise}"
     if primitive.is_predicate:
         # A true lane is -1, so it is less than a false one.
@@ -116,7 +118,7 @@ def _on_integers(writer: Writer, term: Apply, operands: Sequence[str], width: in
         case Primitive.NOT:
             result = f"~{bits[0]}"
         case Primitive.ABS:
-            result = f"as_{own}({operands[0]} < 0 ? -{bits[0]} : {bits[0]})" if own != unsigned else bits[0]
+            result = f"max({operands[0]}, as_{own}(-{bits[0]}))" if own != unsigned else bits[0]
         case Primitive.WRAP:
             result = f"convert_{unsigned}({operands[0]})"
         case _:

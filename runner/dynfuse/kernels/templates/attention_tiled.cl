@@ -9,7 +9,7 @@
 KERNEL(run) {
   local float4 queries[TILE_QUERIES][QUADS + 1], operand[TILE_KEYS][{{ [QUADS, VALUE_QUADS] | max }} + 1];
   local float weights[TILE_QUERIES][TILE_KEYS + 1], shares[TILE_QUERIES][PARTS];
-  const int thread = get_local_id(0), part = thread % PARTS, row = thread / PARTS * ROWS;
+  const uint thread = get_local_id(0), part = thread % PARTS, row = thread / PARTS * ROWS;
   const index_t batch = get_group_id(0) / QUERY_TILES, top = (QUERY_TILES - 1 - get_group_id(0) % QUERY_TILES) * TILE_QUERIES;
 
   for (int at = thread; at < TILE_QUERIES * QUADS; at += THREADS)

@@ -12,14 +12,16 @@ KERNEL(run) {
   const index_t slow = group / FAST_TILES % SLOW_TILES * TILE, fast = group % FAST_TILES * TILE;
 
   UNROLL for (int round = 0; round < TILE * TILE / THREADS; round++) {
-    const int element = round * THREADS + get_local_id(0), s = element % TILE, f = element / TILE;
+    const uint element = round * THREADS + get_local_id(0);
+    const index_t s = element % TILE, f = element / TILE;
 {% for kind in kinds %}
     tile{{ loop.index0 }}[f][s] = fetch{{ loop.index0 }}(ARGUMENTS, outer, min(slow + s, (index_t)SLOW - 1), min(fast + f, (index_t)FAST - 1));
 {% endfor %}
   }
   barrier(CLK_LOCAL_MEM_FENCE);
   UNROLL for (int round = 0; round < TILE * TILE / THREADS; round++) {
-    const int element = round * THREADS + get_local_id(0), s = element / TILE, f = element % TILE;
+    const uint element = round * THREADS + get_local_id(0);
+    const index_t s = element / TILE, f = element % TILE;
     if (slow + s < SLOW && fast + f < FAST)
       compute(ARGUMENTS, outer, slow + s, fast + f{% for kind in kinds %}, tile{{ loop.index0 }}[f][s]{% endfor %});
   }

@@ -1,0 +1,113 @@
+"""Faults of drivers' compilers, which `Workaround` and the templates steer around, on every compiler here."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import dynfuse
+from dynfuse.kernels.code import Launch
+from dynfuse.runtime import open_device
+from tests.support.kernels import assert_close, reference_values, run, spec_of
+
+#: Valid OpenCL C. Intel's CPU runtime 2026.2.1 vectorises the second loop, and then reads the wrong column.
+STRIDED_READ = """
+static inline __attribute__((always_inline))
+void put(global float *restrict y, global const float *restrict c, int row, float total) {
+  y[row] = total + c[row];
+}
+
+kernel void run(global const float *restrict a, global const float *restrict c, global float *restrict y) {
+  float totals[36][16];
+  _Pragma("unroll 1") for (int row = 0; row < 36; row++)
+    for (int column = 0; column < 16; column++) totals[row][column] = column ? 0 : a[row];
+  const int rows = min(36, 36), columns = min(1, 16);
+  for (int row = 0; row < rows; row++)
+    for (int column = 0; column < columns; column++) put(y, c, row, totals[row][column]);
+}
+"""
+
+
+@pytest.fixture(params=["intel", "pocl", "rusticl", pytest.param("gpu", marks=pytest.mark.gpu)])
+def compiler(request):
+    try:
+        open_device(request.param)
+    except dynfuse.DeviceError as error:
+        pytest.skip(error.cause)
+    return request.param
+
+
+def results(compiler, *formulas, outputs="y", target=None, **inputs):
+    spec = {"tensors": {name: {} for name in [*inputs, *outputs.split()]}, "operators": list(formulas)}
+    return dynfuse.compile(spec, device=compiler, target=target).run(inputs)
+
+
+@pytest.mark.parametrize("compiler", ["intel"], indirect=True)
+def test_intels_loop_vectorizer_is_at_fault(compiler):
+    """Once the second assertion fails, the `cpu` extra's runtime no longer needs NO_VECTORIZER for this."""
+
+    def sums(prefix):
+        prober, ones = open_device(compiler).prober, np.ones(36, np.float32)
+        return set(prober.result(prefix + STRIDED_READ, Launch("run", 1, 1), [6 * ones, ones], 0 * ones))
+
+    assert sums('#define for _Pragma("clang loop vectorize(disable)") for') == {7}
+    assert sums("") == {1}
+
+
+@pytest.mark.parametrize(("m", "k", "n"), list(itertools.product([7, 36], [1, 2], [1, 3])))
+def test_small_products_with_a_side_input(m, k, n, compiler):
+    a, b, c = np.full((m, k), 2, "f4"), np.full((k, n), 3, "f4"), np.ones((m, n), "f4")
+    assert (results(compiler, "y = a @ b + c", a=a, b=b, c=c)["y"] == 6 * k + 1).all()
+
+
+def test_a_small_transposed_convolution(compiler):
+    spec = spec_of("x: f32[1, 3, 3, 1]; w: f32[1, 3, 3, 2]", "y = conv_transpose2d(x, w, stride=2)")
+    got = results(compiler, "y = conv_transpose2d(x, w, stride=2)", x=spec.load("x"), w=spec.load("w"))
+    assert_close(got, reference_values(spec), 1e-5)
+
+
+@pytest.mark.parametrize("negated", ["-x", "x * -1"])
+def test_negated_values_survive_a_barrier(negated, placement):
+    spec = spec_of("x: f16[8, 3]", f"y = softmax({negated}, axis=0)")
+    assert_close(run(spec, placement)[1], reference_values(spec), 1e-2)
+
+
+def test_zeros_are_not_folded_away(compiler):
+    x = np.float32([np.nan, np.inf, -0.0, 1])
+    formulas = ["a = x * 0", "b = 0 / x", "c = 1 / (x + 0)"]
+    got = results(compiler, *formulas, outputs="a b c", x=x)
+    np.testing.assert_array_equal(got["a"], [np.nan, np.nan, 0, 0])
+    np.testing.assert_array_equal(got["b"], [np.nan, 0, np.nan, 0])
+    np.testing.assert_array_equal(got["c"], [np.nan, 0, np.inf, 1])
+
+
+def test_64_bit_lanes_are_selected_whole(compiler):
+    x, z = np.random.default_rng(0).integers(-(2**63), 2**63, (2, 48))
+    got = results(compiler, "y = where(x < z, abs(x), z)", x=x, z=z)
+    np.testing.assert_array_equal(got["y"], np.where(x < z, abs(x), z))
+
+
+@pytest.mark.parametrize("target", [None, "portable"])
+def test_every_f16_converts_both_ways(target, compiler):
+    """Each finite value, each tie between two, and the floats beside those. The odd count leaves a tail."""
+    halves = np.arange(2**16 + 1).astype(np.uint16).view(np.float16)
+    exact = np.append(halves[:0x7C00].astype(np.float32), np.float32(65536))
+    ties = (exact[:-1] + exact[1:]) / 2
+    floats = np.concatenate(
+        [exact, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [1e30, 1e-40]], dtype="f4"
+    )
+    floats = np.concatenate([floats, -floats, np.float32([np.inf, -np.inf, np.nan])])
+    formulas = ["wide = cast(x, to=f32)", "narrow = cast(z, to=f16)"]
+    got = results(compiler, *formulas, outputs="wide narrow", target=target, x=halves, z=floats)
+    with np.errstate(all="ignore"):
+        for name, wanted in (("wide", halves.astype(np.float32)), ("narrow", floats.astype(np.float16))):
+            np.testing.assert_array_equal(got[name], wanted)
+            assert (np.signbit(got[name]) == np.signbit(wanted))[~np.isnan(wanted)].all()
+
+
+@pytest.mark.parametrize("compiler", ["rusticl"], indirect=True)
+def test_llvmpipe_gets_no_loop_that_it_would_cut_short(compiler):
+    a, b = np.ones((200, 3000), "f4"), np.ones((3000, 200), "f4")
+    assert (results(compiler, "y = a @ b", a=a, b=b)["y"] == 3000).all()
+    with pytest.raises(dynfuse.DeviceError, match="65,535 turns"):
+        results(compiler, "y = a @ b", target="cpu", a=a, b=b)
