@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from dynfuse import reference
 from dynfuse.errors import SpecError
-from dynfuse.experiments.departure import find_departure
-from dynfuse.experiments.records import Check, Departure
+from dynfuse.experiments.first_mismatch import find_first_mismatch
+from dynfuse.experiments.records import Check, FirstMismatch
 from dynfuse.experiments.tolerances import compare_arrays, default_rtols
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
@@ -45,19 +45,19 @@ class Expectations:
 
     def check(
         self, plan: Plan, binding: Binding, outputs: Mapping[str, Array]
-    ) -> tuple[list[Check], Departure | None]:
+    ) -> tuple[list[Check], FirstMismatch | None]:
         """The checks and, if a tensor fails one, the search for the kernel at fault."""
-        spec, expect = self._spec, self._spec.expect
+        spec, expect, rtols = self._spec, self._spec.expect, self.rtols
         tolerance = expect.reference if isinstance(expect.reference, Tolerance) else Tolerance()
         comparisons: list[tuple[str, str, Array, Tolerance]] = [
             ("tensor", name, array, expect.tensors[name]) for name, array in self._wanted.items()
         ]
         if expect.reference:
-            evaluated = reference.evaluate(spec.graph, self._data())
+            evaluated = reference.evaluate(spec.graph, _inputs(spec))
             comparisons += [("reference", name, evaluated[name], tolerance) for name in outputs]
         checks, wrong = [], []
         for kind, name, wanted, allowed in comparisons:
-            agreement = compare_arrays(outputs[name], wanted, allowed, self.rtols[name])
+            agreement = compare_arrays(outputs[name], wanted, allowed, rtols[name])
             checks.append(Check(name=f"{kind} {name}", passed=agreement.passed, detail=agreement.detail))
             wrong += [] if agreement.passed else [name]
         if expect.max_kernels is not None and spec.options.fuse:
@@ -68,7 +68,8 @@ class Expectations:
             checks.append(error_check(expect.error, None))
         if not wrong:
             return checks, None
-        return checks, find_departure(spec.graph, self._data(), plan, binding, wrong, tolerance, self.rtols)
+        return checks, find_first_mismatch(spec.graph, _inputs(spec), plan, binding, wrong, tolerance, rtols)
 
-    def _data(self) -> dict[str, Array]:
-        return {name: self._spec.load(name) for name in self._spec.inputs}
+
+def _inputs(spec: Spec) -> dict[str, Array]:
+    return {name: spec.load(name) for name in spec.inputs}

@@ -63,7 +63,7 @@ def execute(spec: Spec, options: RunOptions, progress: Progress | None = None) -
     device_record = _describe_device(device, with_ceilings=count > 0)
 
     begin("Checking")
-    checks, departure = expectations.check(plan, binding, outputs)
+    checks, first_mismatch = expectations.check(plan, binding, outputs)
     lock = make_lock(spec, plan, device)
     explanation = describe.explain_plan(spec, plan)
     kernels = [each.model_copy(update={"time_us": times.get(each.name)}) for each in explanation.kernels]
@@ -82,7 +82,7 @@ def execute(spec: Spec, options: RunOptions, progress: Progress | None = None) -
             samples_us=samples,
         ),
         checks=checks,
-        departure=departure,
+        departure=first_mismatch,
         outputs=[describe.describe_output(name, outputs[name], expectations.rtols[name]) for name in outputs],
     )
     sources = {

@@ -121,11 +121,11 @@ class Check(Record):
     detail: str
 
 
-class Departure(Record):
+class FirstMismatch(Record):
     """The search for the cause of a failed check."""
 
     kernel: str | None
-    """The first whose result departs from the reference; null if all agree with it."""
+    """The first kernel whose result differs from the reference; null if all agree with it."""
     detail: str
 
 
@@ -152,7 +152,7 @@ class Report(Explanation):
     """The versions of the software, and the host."""
     timing: Timing = Timing()
     checks: list[Check]
-    departure: Departure | None = None
+    departure: FirstMismatch | None = None
     outputs: list[OutputRecord] = []
 
     @property

@@ -1,4 +1,4 @@
-"""Finds the first kernel whose result departs from the reference."""
+"""Finds the first kernel whose result differs from the reference."""
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping
@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 
 from dynfuse import reference
-from dynfuse.experiments.records import Departure
+from dynfuse.experiments.records import FirstMismatch
 from dynfuse.experiments.tolerances import Agreement, compare_arrays
 from dynfuse.fusion.lowering import lower
 from dynfuse.graph.model import Graph
@@ -20,7 +20,7 @@ from dynfuse.spec.models import Tolerance
 _MOST_REORDERED_AXES = 5
 
 
-def find_departure(
+def find_first_mismatch(
     graph: Graph,
     data: Mapping[str, Array],
     plan: Plan,
@@ -28,7 +28,7 @@ def find_departure(
     wrong: Collection[str],
     tolerance: Tolerance,
     rtols: Mapping[str, float],
-) -> Departure:
+) -> FirstMismatch:
     """Runs the plan again, kernel by kernel, and looks at the results that the `wrong` outputs rest on."""
     needed = set(wrong)
     for kernel in reversed(plan.kernels):
@@ -56,14 +56,14 @@ def find_departure(
                 unchecked[name] = [*suspects, kernel.name]
             elif not (agreement := judge(name, results[name])).passed:
                 detail = (
-                    f"kernel '{kernel.name}' ({kernel.schedule}) is the first to depart from the reference, "
+                    f"the first mismatch with the reference is kernel '{kernel.name}' ({kernel.schedule}), "
                     f"in '{originals[name]}': {agreement.detail}"
                 )
                 if names := ", ".join(f"'{suspect}'" for suspect in suspects):
                     detail += f". It reads results of {names}, which the reference cannot check"
-                return Departure(kernel=kernel.name, detail=detail)
+                return FirstMismatch(kernel=kernel.name, detail=detail)
     detail = "every kernel agrees with the reference, so the expected values are not what the spec computes"
-    return Departure(kernel=None, detail=detail)
+    return FirstMismatch(kernel=None, detail=detail)
 
 
 def _originals(graph: Graph, plan: Plan) -> dict[str, str]:
