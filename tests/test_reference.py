@@ -24,21 +24,19 @@ def test_results_are_new_arrays_of_the_inferred_type_and_inputs_are_left_alone(g
 
 
 @pytest.mark.parametrize(
-    ("dtype", "step", "round_storage", "wanted"),
+    ("dtype", "step", "wanted"),
     [
-        ("f16", 2**-12, False, 2**-12),
-        ("f16", 2**-12, True, 0),
-        ("bf16", 2**-12, False, 2**-12),
-        ("bf16", 2**-12, True, 0),
-        ("bf16", 2**-30, False, 0),
-        ("f32", 2**-30, False, 0),
-        ("f64", 2**-30, False, 2**-30),
+        ("f16", 2**-12, 2**-12),
+        ("bf16", 2**-12, 2**-12),
+        ("bf16", 2**-30, 0),
+        ("f32", 2**-30, 0),
+        ("f64", 2**-30, 2**-30),
     ],
 )
-def test_intermediate_precision(dtype, step, round_storage, wanted):
+def test_intermediate_precision(dtype, step, wanted):
     sketch = Sketch()
     y = sketch.op("sub", sketch.op("add", array([1], dtype), step), 1)
-    assert sketch.values(y, round_storage=round_storage)[y].tolist() == [wanted]
+    assert sketch.values(y)[y].tolist() == [wanted]
 
 
 def test_casts_and_outputs_round_but_keeping_a_tensor_changes_nothing():

@@ -15,20 +15,15 @@ from dynfuse.ir.dtypes import Array
 from dynfuse.ops import as_tuple
 
 
-def evaluate(
-    graph: Graph, arrays: Mapping[str, Array], keep: Iterable[str] = (), round_storage: bool = False
-) -> dict[str, Array]:
-    """The outputs and the tensors to `keep`, as new arrays, given the inputs and constants.
-
-    With `round_storage`, every f16 and bf16 tensor is rounded, as if nothing were fused.
-    """
+def evaluate(graph: Graph, arrays: Mapping[str, Array], keep: Iterable[str] = ()) -> dict[str, Array]:
+    """The outputs and the tensors to `keep`, as new arrays, given the inputs and constants."""
     returned = dict.fromkeys([*graph.outputs, *keep])
     for name in returned:
         if name not in graph.tensors:
             raise SpecError(f"unknown tensor '{name}'{suggestion(name, graph.tensors)}")
     operations = graph.operations_for(returned)
     uses = Counter([*returned, *(name for operation in operations for name in operation.reads)])
-    rounded = set(graph.tensors if round_storage else graph.outputs)
+    rounded = set(graph.outputs)
     with np.errstate(all="ignore"):
         values = {
             name: _bound(graph, arrays, name) for name in (*graph.inputs, *graph.constants) if uses[name]

@@ -1,6 +1,6 @@
 import pytest
 
-from dynfuse.experiments.names import Siblings, path_part
+from dynfuse.experiments.names import UniqueNames, path_part
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,6 @@ def test_long_names_stay_apart():
     assert len(first.encode()) <= 120
 
 
-def test_siblings_differ_in_more_than_case():
-    siblings = Siblings("summary.csv")
-    assert [siblings.take(name) for name in ("a", "A", "Summary.csv")] == ["a", "A-2", "Summary.csv-2"]
+def test_names_differ_in_more_than_case():
+    names = UniqueNames("summary.csv")
+    assert [names.take(name) for name in ("a", "A", "Summary.csv")] == ["a", "A-2", "Summary.csv-2"]

@@ -9,11 +9,11 @@ from pathlib import Path
 from dynfuse.cli.output import as_data, print_json, show_refusal
 from dynfuse.errors import DynfuseError
 from dynfuse.experiments import folders, outdated
-from dynfuse.experiments.describe import storable
+from dynfuse.experiments.describe import bf16_widened
 from dynfuse.experiments.destinations import choose_destinations, finished_earlier
-from dynfuse.experiments.jobs import Job, RunOptions, settled
+from dynfuse.experiments.jobs import Job, RunOptions, evaluated
 from dynfuse.experiments.locks import fingerprint, lock_text
-from dynfuse.experiments.outcomes import Outcome, own_errors_only, run_job
+from dynfuse.experiments.outcomes import Outcome, as_dynfuse_errors, run_job
 from dynfuse.experiments.recording import Recorder, without_expected_files
 from dynfuse.experiments.records import Refusal, Report
 from dynfuse.plan.model import Choice
@@ -60,7 +60,7 @@ class Batch:
                 outcomes = (run_job(job, self._options, bars.step) for job in missing)
             with closing(outcomes):
                 for outcome in outcomes:
-                    self._take(outcome)
+                    self._add_outcome(outcome)
                     bars.finish_run()
 
     def _check_room(self) -> None:
@@ -71,7 +71,7 @@ class Batch:
         for folder in self._destinations.summaries:
             folders.check_room(folder, "summary", [folders.SUMMARY_TABLE, folders.SUMMARY_PAGE])
 
-    def _take(self, outcome: Outcome) -> None:
+    def _add_outcome(self, outcome: Outcome) -> None:
         job, result = outcome.job, outcome.result
         if self._options.recording and not self._refusals:
             with self._keeping_errors():
@@ -93,7 +93,7 @@ class Batch:
             report = report.model_copy(update={"fingerprint": fingerprint(spec, self._options)})
             files |= {**run.sources, folders.LOCK: lock_text(spec, run.lock, outcome.job.revisions)}
             if self._options.saves_outputs:
-                arrays = {name: storable(array) for name, array in run.outputs.items()}
+                arrays = {name: bf16_widened(array) for name, array in run.outputs.items()}
                 files[folders.OUTPUTS] = partial(folders.write_npz, arrays)
         files[folders.PAGE] = report_page(report, run.sources if run else {})
         files[folders.REPORT] = json.dumps(as_data(report), indent=1) + "\n"
@@ -101,7 +101,7 @@ class Batch:
         outdated.unmark(folder)
         return summary.Row(outcome.job, report, folder)
 
-    def save_findings(self, tuning: Path | None) -> None:
+    def save_aggregates(self, tuning: Path | None) -> None:
         """What rests on all the runs: expected files, the tuning and the summaries."""
         if self._options.recording and not self._refusals:
             with self._keeping_errors():
@@ -135,9 +135,8 @@ class Batch:
         status = max(result.exit_status for result in results)
         is_single = len(rows) == 1 and not rows[0].job.point
         if as_json:
-            print_json(
-                as_data(results[-1]) if is_single else [*map(_entry, rows), *map(as_data, self._refusals)]
-            )
+            listed = [*map(_as_json, rows), *map(as_data, self._refusals)]
+            print_json(as_data(results[-1]) if is_single else listed)
             return status
         console, errors = make_console(), make_console(stderr=True)
         if not is_single:
@@ -161,15 +160,15 @@ class Batch:
     @contextmanager
     def _keeping_errors(self) -> Iterator[None]:
         try:
-            with own_errors_only():
+            with as_dynfuse_errors():
                 yield
         except DynfuseError as error:
             self._refusals.append(Refusal.of(error))
 
 
-def _entry(row: summary.Row) -> dict[str, object]:
+def _as_json(row: summary.Row) -> dict[str, object]:
     """In a list, a refusal says which run it is of."""
     if isinstance(row.result, Report):
         return as_data(row.result)
-    point = json.loads(json.dumps(settled(dict(row.job.point))), parse_constant=str)
+    point = json.loads(json.dumps(evaluated(dict(row.job.point))), parse_constant=str)
     return {**as_data(row.result), "name": row.job.header.name, "point": point}

@@ -48,4 +48,4 @@ def _read_ratio(text: str) -> float:
     with suppress(ValueError):
         if (ratio := 1 + float(text[:-1]) / 100 if text.endswith("%") else float(text)) > 0:
             return ratio
-    raise SpecError(f"--max-slowdown takes a ratio such as 1.1, or a share such as 10%, not '{text}'")
+    raise SpecError(f"--max-slowdown takes a ratio such as 1.1, or a percentage such as 10%, not '{text}'")

@@ -27,7 +27,7 @@ def explain(
     from dynfuse.cli.output import as_data, print_json
     from dynfuse.experiments.describe import explain_plan
     from dynfuse.experiments.jobs import jobs_of
-    from dynfuse.experiments.outcomes import own_errors_only
+    from dynfuse.experiments.outcomes import as_dynfuse_errors
     from dynfuse.pipeline import Engine, locked_target, plan_without_device, read_target
     from dynfuse.report.terminal import show_explanation
     from dynfuse.report.text import make_console
@@ -36,7 +36,7 @@ def explain(
     from dynfuse.tuning import read_tuning
 
     forced, choices = read_target(target), read_tuning(tuning) if tuning else {}
-    with own_errors_only():
+    with as_dynfuse_errors():
         resolved = jobs_of(spec, flags.read_overrides(params, inputs, keep, no_fuse))[0].resolve()
         if forced and device is None:
             plan = plan_without_device(resolved, typical_target(forced), tuning=choices)

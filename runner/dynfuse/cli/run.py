@@ -72,5 +72,5 @@ def run(
         )
         batch = Batch([jobs_of(path, overrides) for path in find_specs(specs)], options, out)
         batch.run(cluster, resume)
-    batch.save_findings(save_tuning)
+    batch.save_aggregates(save_tuning)
     return batch.show(as_json)

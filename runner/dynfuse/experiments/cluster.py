@@ -14,7 +14,7 @@ from unittest import mock
 from dynfuse.errors import DeviceError, DynfuseError, SpecError
 from dynfuse.experiments.execution import Run, execute
 from dynfuse.experiments.jobs import Job, RunOptions
-from dynfuse.experiments.outcomes import Outcome, completed, ended_by, own_errors_only
+from dynfuse.experiments.outcomes import Outcome, as_dynfuse_errors, outcome_of_error, outcome_of_run
 from dynfuse.experiments.standalone import standalone
 from dynfuse.spec import Definition, Spec, read_document
 from dynfuse.spec.data.files import DataFile
@@ -58,15 +58,15 @@ def run_on_cluster(jobs: Iterable[Job], options: RunOptions, address: str) -> Ge
             try:
                 if waiting and len(running) < most_running:
                     job = waiting.popleft()
-                    with own_errors_only():
+                    with as_dynfuse_errors():
                         spec = job.resolve()
                         running[submit(spec)] = job, spec
                     continue
                 (finished,), _ = ray.wait(list(running))
                 job, spec = running.pop(finished)
-                outcome = completed(job, spec, _collect(ray, finished))
+                outcome = outcome_of_run(job, spec, _collect(ray, finished))
             except DynfuseError as error:
-                outcome = ended_by(job, error)
+                outcome = outcome_of_error(job, error)
             yield outcome
 
 
@@ -89,7 +89,7 @@ def _run_remotely(source: Mapping[str, Any], options: RunOptions, **files: bytes
     if gpu := ",".join(context.get_accelerator_ids()["GPU"]):
         os.environ.update(dict.fromkeys(_GPU_MASKS, gpu))
     try:
-        with own_errors_only(), tempfile.TemporaryDirectory(prefix="dynfuse-") as folder:
+        with as_dynfuse_errors(), tempfile.TemporaryDirectory(prefix="dynfuse-") as folder:
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
             run = execute(Definition(read_document(source, Path(folder))).resolve(), options)

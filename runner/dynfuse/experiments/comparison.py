@@ -49,7 +49,7 @@ class Comparison(Record):
 
 
 @dataclass(frozen=True)
-class _Saved:
+class _SavedRun:
     folder: Path
     report: Report
 
@@ -82,7 +82,7 @@ def compare(first: Path, second: Path, tolerance: Tolerance, max_slowdown: float
     )
 
 
-def _find_runs(path: Path) -> tuple[list[_Saved], list[Path]]:
+def _find_runs(path: Path) -> tuple[list[_SavedRun], list[Path]]:
     """The current runs, and the folders of outdated ones."""
     if path.is_file():
         files, outdated = [path], [path.parent] if is_marked(path.parent) else []
@@ -90,7 +90,7 @@ def _find_runs(path: Path) -> tuple[list[_Saved], list[Path]]:
         files, outdated = [path / REPORT], []
     else:
         files, outdated = visible_below(path, REPORT), [note.parent for note in visible_below(path, NOTE)]
-    if runs := [_Saved(file.parent, read_report(file)) for file in files if not is_marked(file.parent)]:
+    if runs := [_SavedRun(file.parent, read_report(file)) for file in files if not is_marked(file.parent)]:
         return runs, outdated
     cause = f"there is no finished run here: no {REPORT} is in it" if path.exists() else "no such folder"
     if outdated:
@@ -98,7 +98,7 @@ def _find_runs(path: Path) -> tuple[list[_Saved], list[Path]]:
     raise SpecError(cause, Location(str(path)))
 
 
-def _labelled(runs: list[_Saved], with_names: bool) -> dict[str, _Saved]:
+def _labelled(runs: list[_SavedRun], with_names: bool) -> dict[str, _SavedRun]:
     labelled, seen = {}, Counter[str]()
     for run in runs:
         point = point_label(dict(sorted(run.report.point.items())))
@@ -109,9 +109,9 @@ def _labelled(runs: list[_Saved], with_names: bool) -> dict[str, _Saved]:
 
 
 def _compare_runs(
-    label: str, first: _Saved, second: _Saved, tolerance: Tolerance, max_slowdown: float | None
+    label: str, first: _SavedRun, second: _SavedRun, tolerance: Tolerance, max_slowdown: float | None
 ) -> RunComparison:
-    before, after = _facts(first), _facts(second)
+    before, after = _compared_values(first), _compared_values(second)
     changes = [
         Change(section=key[0], name=key[1], first=before.get(key), second=after.get(key))
         for key in before | after
@@ -140,7 +140,7 @@ def _compare_runs(
     )
 
 
-def _facts(run: _Saved) -> dict[tuple[Any, str], str]:
+def _compared_values(run: _SavedRun) -> dict[tuple[Any, str], str]:
     report, device = run.report, run.report.device
     hardware = {"device": device.name, "platform": device.platform, "driver": device.driver} if device else {}
     lock = read_document(run.folder / LOCK).root
@@ -170,7 +170,7 @@ def _facts(run: _Saved) -> dict[tuple[Any, str], str]:
     }
 
 
-def _compare_output(output: OutputRecord, first: _Saved, second: _Saved, tolerance: Tolerance) -> Check:
+def _compare_output(output: OutputRecord, first: _SavedRun, second: _SavedRun, tolerance: Tolerance) -> Check:
     name = f"output {output.name}"
     other = next((each for each in second.report.outputs if each.name == output.name), None)
     if other is None:

@@ -10,7 +10,7 @@ from importlib import metadata
 import numpy as np
 
 from dynfuse.experiments import records
-from dynfuse.experiments.jobs import settled
+from dynfuse.experiments.jobs import evaluated
 from dynfuse.experiments.names import path_part
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.plan.model import Plan
@@ -71,7 +71,7 @@ def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
     return records.Explanation(
         name=spec.name,
         description=spec.description,
-        params=settled(dict(spec.params)),
+        params=evaluated(dict(spec.params)),
         target=plan.target.name,
         kernels=kernels,
         memory=records.Memory(core_bytes=plan.core_bytes, auxiliary_bytes=plan.auxiliary_bytes),
@@ -100,7 +100,7 @@ def describe_device(info: DeviceInfo) -> records.DeviceRecord:
 
 def describe_output(name: str, array: Array, rtol: float) -> records.OutputRecord:
     is_small = array.size <= _SHOWN_IN_FULL
-    shown = storable(array if is_small else array.reshape(-1)[:_SHOWN_OF_MORE])
+    shown = bf16_widened(array if is_small else array.reshape(-1)[:_SHOWN_OF_MORE])
     text = np.array2string(shown, max_line_width=72, separator=", ", formatter={"float_kind": str})
     return records.OutputRecord(
         name=name,
@@ -112,7 +112,7 @@ def describe_output(name: str, array: Array, rtol: float) -> records.OutputRecor
     )
 
 
-def storable(array: Array) -> Array:
+def bf16_widened(array: Array) -> Array:
     """NumPy's files have no bf16, so it is widened."""
     return array.astype(np.float32) if array.dtype == DType.BF16.numpy else array
 

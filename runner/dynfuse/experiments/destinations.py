@@ -9,7 +9,7 @@ from dynfuse.errors import DynfuseError
 from dynfuse.experiments import folders
 from dynfuse.experiments.jobs import Job, RunOptions, point_label
 from dynfuse.experiments.locks import fingerprint
-from dynfuse.experiments.names import Siblings
+from dynfuse.experiments.names import UniqueNames
 from dynfuse.experiments.records import Report, read_report
 
 
@@ -28,12 +28,12 @@ def choose_destinations(specs: Sequence[list[Job]], out: Path | None) -> Destina
     if out and len(specs) == 1 and not first.point:
         return Destinations({first: out})
     chosen = Destinations()
-    names = Siblings(folders.SUMMARY_TABLE, folders.SUMMARY_PAGE, folders.REPORT)
+    names = UniqueNames(folders.SUMMARY_TABLE, folders.SUMMARY_PAGE, folders.REPORT)
     timestamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")
     for jobs in specs:
         name = names.take(jobs[0].spec_name)
         chosen.specs.append(name)
-        folder, points = out / name if out else Path("outputs", name, timestamp), Siblings()
+        folder, points = out / name if out else Path("outputs", name, timestamp), UniqueNames()
         for job in jobs:
             chosen.runs[job] = folder / points.take(point_label(job.point)) if job.point else folder
         if out or jobs[0].point:

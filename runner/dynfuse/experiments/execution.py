@@ -36,7 +36,7 @@ def execute(spec: Spec, options: RunOptions, progress: Progress | None = None) -
         if progress:
             progress(step, 0, 0)
 
-    spec = _drawing_once(spec)
+    spec = _with_random_data_cached(spec)
     for name in spec.inputs:
         spec.source(name)  # An unbound input is refused before anything is built.
     expectations = Expectations(spec, options.recording)
@@ -45,7 +45,8 @@ def execute(spec: Spec, options: RunOptions, progress: Progress | None = None) -
     begin("Compiling")
     start = time.perf_counter()
     target = options.target or locked_target(spec.definition, device)
-    workload = Engine(device, target, None, options.tune, options.tuning, progress).workload(spec)
+    engine = Engine(device, target, tune=options.tune, tuning=options.tuning, progress=progress)
+    workload = engine.workload(spec)
     compile_seconds = time.perf_counter() - start
     plan = workload.plan
 
@@ -108,7 +109,7 @@ def _describe_device(device: Device, with_ceilings: bool) -> records.DeviceRecor
 
 
 @dataclass(frozen=True)
-class _Drawn(Source):
+class _Cached(Source):
     """Random data that is drawn once for the device, the reference and the lock together."""
 
     source: Source
@@ -123,9 +124,9 @@ class _Drawn(Source):
         return self.source.load(tensor)
 
 
-def _drawing_once(spec: Spec) -> Spec:
+def _with_random_data_cached(spec: Spec) -> Spec:
     inputs = {
-        name: replace(entry, source=_Drawn(entry.source)) if isinstance(entry.source, Random) else entry
+        name: replace(entry, source=_Cached(entry.source)) if isinstance(entry.source, Random) else entry
         for name, entry in spec.inputs.items()
     }
     return replace(spec, inputs=inputs)

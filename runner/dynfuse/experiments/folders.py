@@ -100,34 +100,34 @@ def write_files(folder: Path, kind: Kind, files: Mapping[str, Content]) -> None:
     check_room(folder, kind, files)
     manifest, exists = _read_manifest(folder), folder.exists()
     earlier = manifest.files.get(kind, [])
-    staging = (folder if exists else folder.parent) / f".partial-{uuid.uuid4().hex}"
+    draft = (folder if exists else folder.parent) / f".partial-{uuid.uuid4().hex}"
     with reporting_failed_write(folder):
         try:
             for name, content in {_MANIFEST: manifest.listing(kind, files), **files}.items():
-                _write(staging / name, content)
+                _write(draft / name, content)
             if not exists:
-                staging.rename(folder)
+                draft.rename(folder)
                 return
             replace_file(folder / _MANIFEST, manifest.listing(kind, [*earlier, *files]))
             for parent in {(folder / name).parent for name in files}:
                 parent.mkdir(exist_ok=True)
             try:
-                _move_in(staging, folder, list(files), earlier)
+                _move_in(draft, folder, list(files), earlier)
             except KeyboardInterrupt:
-                _move_in(staging, folder, list(files), earlier)
+                _move_in(draft, folder, list(files), earlier)
                 raise
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            shutil.rmtree(draft, ignore_errors=True)
 
 
-def _move_in(staging: Path, folder: Path, names: list[str], earlier: list[str]) -> None:
+def _move_in(draft: Path, folder: Path, names: list[str], earlier: list[str]) -> None:
     """Needs no disk space, and can be repeated if it is interrupted."""
-    if (staging / names[-1]).exists():
+    if (draft / names[-1]).exists():
         for name in [names[-1], *set(earlier).difference(names)]:
             (folder / name).unlink(missing_ok=True)
     for name in [*names, _MANIFEST]:
-        if (staging / name).exists():
-            (staging / name).replace(folder / name)
+        if (draft / name).exists():
+            (draft / name).replace(folder / name)
 
 
 def replace_file(path: Path, content: Content) -> None:

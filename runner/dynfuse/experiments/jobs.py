@@ -87,12 +87,12 @@ class Job:
         return spec
 
 
-def settled(value: Any) -> Any:
+def evaluated(value: Any) -> Any:
     """A value with its constant expressions worked out: 768 rather than '12 * 64'."""
     if isinstance(value, list):
-        return [settled(item) for item in value]
+        return [evaluated(item) for item in value]
     if isinstance(value, dict):
-        return {key: settled(item) for key, item in value.items()}
+        return {key: evaluated(item) for key, item in value.items()}
     if isinstance(value, Computed):
         return value.outcome if isinstance(value.outcome, int | float | list) else str(value)
     return value
@@ -106,7 +106,7 @@ def value_text(value: Any) -> str:
 
 
 def point_label(point: Params) -> str:
-    return ",".join(f"{name}={value_text(settled(value))}" for name, value in point.items())
+    return ",".join(f"{name}={value_text(evaluated(value))}" for name, value in point.items())
 
 
 def find_specs(paths: Iterable[Path]) -> list[Path]:

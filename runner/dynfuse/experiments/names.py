@@ -22,7 +22,7 @@ def path_part(name: str) -> str:
     return f"{encoded[: _MOST_BYTES - 9].decode(errors='ignore')}-{hashlib.sha256(encoded).hexdigest()[:8]}"
 
 
-class Siblings:
+class UniqueNames:
     """Hands out names that differ even on a file system that ignores letter case."""
 
     def __init__(self, *reserved: str) -> None:

@@ -9,7 +9,7 @@ from dynfuse.errors import DeviceError, DynfuseError, Location, SpecError
 from dynfuse.experiments.checks import error_check
 from dynfuse.experiments.describe import environment
 from dynfuse.experiments.execution import Run, execute
-from dynfuse.experiments.jobs import Job, RunOptions, settled
+from dynfuse.experiments.jobs import Job, RunOptions, evaluated
 from dynfuse.experiments.records import Refusal, Report
 from dynfuse.runtime import Progress
 from dynfuse.spec import Spec
@@ -28,18 +28,18 @@ class Outcome:
 
 def run_job(job: Job, options: RunOptions, progress: Progress | None = None) -> Outcome:
     try:
-        with own_errors_only():
+        with as_dynfuse_errors():
             spec = job.resolve()
-            return completed(job, spec, execute(spec, options, progress))
+            return outcome_of_run(job, spec, execute(spec, options, progress))
     except DynfuseError as error:
-        return ended_by(job, error)
+        return outcome_of_error(job, error)
 
 
-def completed(job: Job, spec: Spec, run: Run) -> Outcome:
-    return Outcome(job, run.report.model_copy(update={"point": settled(dict(job.point))}), spec, run)
+def outcome_of_run(job: Job, spec: Spec, run: Run) -> Outcome:
+    return Outcome(job, run.report.model_copy(update={"point": evaluated(dict(job.point))}), spec, run)
 
 
-def ended_by(job: Job, error: DynfuseError) -> Outcome:
+def outcome_of_error(job: Job, error: DynfuseError) -> Outcome:
     """A refusal, unless the spec expects one."""
     wanted = job.header.expected_error
     if wanted is None or not isinstance(error, SpecError):
@@ -49,8 +49,8 @@ def ended_by(job: Job, error: DynfuseError) -> Outcome:
     report = Report(
         name=job.header.name,
         status="passed" if check.passed else "failed",
-        params=settled(dict(job.params)),
-        point=settled(dict(job.point)),
+        params=evaluated(dict(job.params)),
+        point=evaluated(dict(job.point)),
         environment=environment(),
         checks=[check],
     )
@@ -58,7 +58,7 @@ def ended_by(job: Job, error: DynfuseError) -> Outcome:
 
 
 @contextmanager
-def own_errors_only() -> Iterator[None]:
+def as_dynfuse_errors() -> Iterator[None]:
     """Python's own exit status for a crash is 1, which here would mean a failed expectation."""
     try:
         yield

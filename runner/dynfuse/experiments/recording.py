@@ -11,7 +11,7 @@ import safetensors.numpy
 from numpy.lib import format as npy
 
 from dynfuse.errors import SpecError
-from dynfuse.experiments.describe import storable
+from dynfuse.experiments.describe import bf16_widened
 from dynfuse.experiments.folders import replace_file, write_npz
 from dynfuse.experiments.jobs import point_label
 from dynfuse.experiments.outcomes import Outcome
@@ -24,7 +24,7 @@ from dynfuse.spec.params import placed
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _RecordedArray:
     array: Array
     #: The tensor and its run, for messages.
     owner: str
@@ -35,7 +35,7 @@ class Recorder:
 
     def __init__(self) -> None:
         #: By path, then by key.
-        self._files: dict[Path, dict[str, _Entry]] = defaultdict(dict)
+        self._files: dict[Path, dict[str, _RecordedArray]] = defaultdict(dict)
         self._read_as_data: set[tuple[Path, str]] = set()
 
     def add(self, outcome: Outcome) -> None:
@@ -53,7 +53,8 @@ class Recorder:
             if expected is None or expected.file is None:
                 continue
             point = f" at {point_label(outcome.job.point)}" if outcome.job.point else ""
-            entry = _Entry(storable(run.outputs[output.name]), f"'{output.name}' of {spec.name}{point}")
+            owner = f"'{output.name}' of {spec.name}{point}"
+            entry = _RecordedArray(bf16_widened(run.outputs[output.name]), owner)
             with placed(root.nearest("expect", "tensors", output.name)):
                 path = _writable(expected.file, root.origin.folder, expected.key)
                 key = "" if path.suffix.lower() == ".npy" else expected.key or output.name

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from dynfuse.experiments.jobs import settled
+from dynfuse.experiments.jobs import evaluated
 from dynfuse.spec import Spec
 from dynfuse.spec.data.files import HUB_SCHEME, DataFile, ShardIndex
 from dynfuse.spec.data.sources import Stored
@@ -28,26 +28,26 @@ def standalone(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
     weights_file, weights = _own_weights(spec, place)
     sections = {
         "version": FORMAT_VERSION,
-        **_literal({"name": spec.name, "description": spec.description, "tags": list(spec.tags)}),
+        **_escaped({"name": spec.name, "description": spec.description, "tags": list(spec.tags)}),
         "seed": spec.seed,
         "params": {name: node.plain() for name, node in parts.params.items()}
-        | _literal(settled(dict(spec.given_params))),
+        | _escaped(evaluated(dict(spec.given_params))),
         "options": spec.options.model_dump(),
-        "weights": _literal(weights),
+        "weights": _escaped(weights),
         "tensors": _tensors(spec, weights_file, place),
         "blocks": {name: node.plain() for name, node in parts.blocks.items()},
         "operators": [node.plain() for node in parts.operators],
-        "expect": _literal(_expect(spec, place)),
+        "expect": _escaped(_expect(spec, place)),
     }
     return {key: value for key, value in sections.items() if value not in (None, [], {})}
 
 
-def _literal(value: Any) -> Any:
+def _escaped(value: Any) -> Any:
     """Escapes text whose params are substituted already."""
     if isinstance(value, dict):
-        return {_literal(key): _literal(item) for key, item in value.items()}
+        return {_escaped(key): _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_literal(item) for item in value]
+        return [_escaped(item) for item in value]
     return value.replace("$", "$$") if isinstance(value, str) else value
 
 
@@ -62,20 +62,20 @@ def _own_weights(spec: Spec, place: Place) -> tuple[DataFile | None, dict[str, A
 def _tensors(spec: Spec, weights: DataFile | None, place: Place) -> dict[str, Any]:
     definition = spec.definition
     declared = named_entries(definition.document.root, definition.parts.tensors, spec.params)
-    tensors = {_literal(name): node.plain() for name, node in declared.items()}
+    tensors = {_escaped(name): node.plain() for name, node in declared.items()}
     # A declaration at the top level replaces a block's, whose path may rest on the block's params.
     for name, entry in spec.inputs.items():
         source = entry.source
         if isinstance(source, Stored) and (name in declared or (source.file, source.key) != (weights, name)):
-            tensors[_literal(name)] = {
+            tensors[_escaped(name)] = {
                 "shape": list(entry.tensor.shape),
                 "dtype": entry.tensor.dtype.value,
                 "constant": entry.is_constant,
-                "data": _literal({"file": place(source.file)} | ({"key": source.key} if source.key else {})),
+                "data": _escaped({"file": place(source.file)} | ({"key": source.key} if source.key else {})),
             }
     for name in spec.graph.outputs:
         stored = {"materialize": True} if name in spec.graph.materialized else {}
-        tensors[_literal(name)] = {"memory": "core", **stored}
+        tensors[_escaped(name)] = {"memory": "core", **stored}
     return tensors
 
 
@@ -83,7 +83,7 @@ def _expect(spec: Spec, place: Place) -> dict[str, Any]:
     expect = spec.expect.model_dump(exclude_defaults=True)
     for name, expected in spec.expect.tensors.items():
         if expected.file is None:
-            expect["tensors"][name]["values"] = settled(expected.values)
+            expect["tensors"][name]["values"] = evaluated(expected.values)
             continue
         root = spec.definition.document.root
         with placed(root.nearest("expect", "tensors", name)):

@@ -62,10 +62,10 @@ def compare_arrays(got: Array, wanted: Array, tolerance: Tolerance, default_rtol
             if positions.size:
                 allowed = np.minimum(atol + rtol * sizes, np.finfo(np.float64).max)
                 misses += int(np.count_nonzero(errors > allowed))
-                shares = errors / allowed
-                at = np.argmax(np.where(shares == shares.max(), errors, -1))
-                if (shares[at], errors[at]) > worst:
-                    worst_position, worst = start + int(positions[at]), (shares[at], errors[at])
+                ratios = errors / allowed
+                at = np.argmax(np.where(ratios == ratios.max(), errors, -1))
+                if (ratios[at], errors[at]) > worst:
+                    worst_position, worst = start + int(positions[at]), (ratios[at], errors[at])
     if worst_position is None:
         return Agreement(True, "equal")
     limits = f"rtol {rtol:.3g}, atol {atol:.3g}"

@@ -47,7 +47,7 @@ def compile(
     choices = None if tuning is None else read_tuning(Path(tuning))
     opened = runtime.open_device(device)
     target_name = target_name or locked_target(resolver.definition, opened)
-    pipeline = Pipeline(resolver, Engine(opened, target_name, fuse, tune, choices))
+    pipeline = Pipeline(resolver, Engine(opened, target_name, fuse=fuse, tune=tune, tuning=choices))
     # Tuning measures on real inputs, so without data it waits for them.
     if early and not (tune and any(entry.source is None for entry in early.inputs.values())):
         pipeline._workload(early, {})

@@ -36,11 +36,11 @@ def _show_changes(console: Console, run: RunComparison) -> None:
     for section in dict.fromkeys(change.section for change in run.changes):
         changes = [change for change in run.changes if change.section == section]
         for change in changes[:_MOST_CHANGES_IN_SECTION]:
-            sides = (
-                plain(side) if side is not None else plain("-", "dim")
-                for side in (change.first, change.second)
+            cells = (
+                plain(value) if value is not None else plain("-", "dim")
+                for value in (change.first, change.second)
             )
-            table.add_row(plain(section, "dim"), plain(change.name), *sides)
+            table.add_row(plain(section, "dim"), plain(change.name), *cells)
         if rest := changes[_MOST_CHANGES_IN_SECTION:]:
             table.add_row(plain(section, "dim"), f"and {len(rest)} more")
     console.print(table)

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from dynfuse.experiments.folders import PAGE
-from dynfuse.experiments.jobs import Job, point_label, settled, value_text
+from dynfuse.experiments.jobs import Job, evaluated, point_label, value_text
 from dynfuse.experiments.records import Refusal, Report
 from dynfuse.report import text
 from dynfuse.report.pages import render
@@ -111,7 +111,7 @@ def summary_csv(rows: Sequence[Row], root: Path) -> str:
         ["name", *(f"params.{name}" if name in ("name", *fixed) else name for name in swept), *fixed]
     )
     for row in rows:
-        point = [settled(row.job.point.get(name)) for name in swept]
+        point = [evaluated(row.job.point.get(name)) for name in swept]
         measures = [round(each, 3) if isinstance(each, float) else each for each in row.measures.values()]
         cells = [row.job.header.name, *point, row.result.status, *measures, row.place(root), row.problem]
         writer.writerow(map(_cell, cells))

@@ -90,11 +90,11 @@ def _tensor_rate(device: Device) -> float | None:
     target = device.target()
     if not target.has_ptx:
         return None
-    rows, columns, depth = self_checks.PRODUCT_SHAPE
+    m, n, k = self_checks.PRODUCT_SHAPE
     groups = 12 * target.compute_units
     buffers = [device.buffers.upload(operand) for operand in self_checks.product_operands()]
-    buffers.append(device.buffers.allocate(groups * rows * columns * 4))
+    buffers.append(device.buffers.allocate(groups * m * n * 4))
     source = self_checks.product_source(target.name, _ROUNDS)
     launch = Launch("product", groups, self_checks.PRODUCT_WORK_ITEMS)
     seconds = device.prober.best_seconds(source, launch, buffers, 2 * _LAUNCH_SECONDS)
-    return 2 * groups * rows * columns * depth * _ROUNDS / seconds
+    return 2 * groups * m * n * k * _ROUNDS / seconds
