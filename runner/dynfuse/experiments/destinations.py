@@ -53,7 +53,7 @@ def finished_earlier(job: Job, options: RunOptions, folder: Path) -> Report | No
         repeats = (
             [options.repeat, None] if options.repeat == len(report.timing.samples_us) else [options.repeat]
         )
-        fingerprints = (fingerprint(spec, replace(options, repeat=repeat)) for repeat in repeats)
+        fingerprints = [fingerprint(spec, replace(options, repeat=repeat)) for repeat in repeats]
         return report if report.fingerprint in fingerprints else None
     except DynfuseError:
         return None  # Running the job will say what is wrong.

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -119,9 +120,9 @@ def summary_csv(rows: Sequence[Row], root: Path) -> str:
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would run text that starts like a formula."""
+    """A spreadsheet would run text that starts like a formula, unless it is a negative number."""
     cell = "" if value is None else value_text(value)
-    return f"'{cell}" if isinstance(value, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return f"'{cell}" if isinstance(value, str) and re.match(r"\s*[=+@]|\s*-(?![0-9.]+\Z)", cell) else cell
 
 
 def summary_page(rows: Sequence[Row], root: Path) -> str:
