@@ -7,7 +7,7 @@ import dynfuse
 from dynfuse.plan import Planner
 from dynfuse.runtime import open_device
 from dynfuse.target import TargetName
-from tests.support.differential import in_one_program, wide_indices
+from tests.support.differential import wide_indices
 from tests.support.family_cases import family_case
 from tests.support.kernels import assert_close, reference_values, run_kernels, run_plan, spec_of
 
@@ -72,5 +72,5 @@ def test_each_family_works_with_wide_indices(placement):
             Planner(spec.graph, device.target(TargetName(placement["target"]))).plan() for spec, _ in cases
         ]
     assert all("typedef long index_t;" in kernel.source for plan in plans for kernel in plan.kernels)
-    for name, (spec, rtol), plan in zip(names, cases, in_one_program(plans), strict=True):
+    for name, (spec, rtol), plan in zip(names, cases, plans, strict=True):
         assert_close(run_plan(spec, device, plan), reference_values(spec), rtol, name)
