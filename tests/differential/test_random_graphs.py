@@ -1,14 +1,17 @@
-"""Fusion never changes an answer: random graphs agree fused, unfused and in the reference."""
+"""Fusion never changes an answer: random graphs agree fused, unfused, in the reference and in PyTorch."""
 
+import subprocess
+import sys
 from collections import Counter
 
 import hypothesis
+import pytest
 from hypothesis import strategies
 
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops import OPERATORS
 from dynfuse.runtime import open_device
-from tests.support.differential import check_graph
+from tests.support.differential import ORACLES, check_graph, compare
 from tests.support.random_graphs import RandomGraph
 from tests.support.random_moves import MOVES
 
@@ -26,6 +29,25 @@ def test_fused_and_unfused_agree_with_the_reference(placement):
         check_graph(seed, device, placement["target"])
 
     check()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_fused_and_unfused_agree_with_pytorch(seed):
+    check_graph(seed, open_device("cpu"), "cpu", oracle="torch")
+
+
+def test_the_oracles_agree():
+    """Building no kernels, this affords many more graphs."""
+    for seed in range(150):
+        draw = RandomGraph(seed)
+        ours, theirs = (evaluate(draw.graph, draw.arrays) for evaluate in ORACLES.values())
+        for name, got in ours.items():
+            compare(f"{name} of seed {seed}", got, theirs[name], draw.values[name].tolerance(draw.noise))
+
+
+def test_the_default_oracle_needs_no_pytorch(pytestconfig):
+    program = "import sys, tests.support.differential; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], cwd=pytestconfig.rootpath, check=True)
 
 
 def test_the_moves_cover_the_registry():

@@ -1,23 +1,21 @@
-"""Every operator's kernels against its reference, for each target."""
+"""Every operator's kernels against its reference and against PyTorch, for each target."""
 
 import numpy as np
 import pytest
 
 import dynfuse
-from tests.support.operator_cases import GROUPS, array, case, sample, spec_of
+from tests.support import torch_oracle
+from tests.support.operator_cases import GROUPS, array, case, mismatches, sample, spec_of
 
 
 @pytest.mark.parametrize("group", GROUPS)
-def test_kernels_agree_with_the_reference(group, placement):
+def test_kernels_agree_with_the_reference_and_with_pytorch(group, placement):
     spec, inputs = spec_of(GROUPS[group])
     got, wanted = dynfuse.compile(spec, **placement).run(inputs), dynfuse.run_reference(spec, inputs)
-    failures = []
-    for each, entry in zip(GROUPS[group], spec["operators"], strict=True):
-        for name in entry["output"]:
-            try:
-                each.check(got[name], wanted[name])
-            except AssertionError as failure:
-                failures.append(str(failure))
+    failures = [
+        *mismatches(GROUPS[group], got, wanted, "the reference"),
+        *mismatches(GROUPS[group], got, torch_oracle.outputs_of(spec, inputs), "PyTorch"),
+    ]
     assert not failures, "\n".join(failures)
 
 

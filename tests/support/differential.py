@@ -1,4 +1,4 @@
-"""Compares a random graph's fused and unfused results with the reference. Run it as a module for many."""
+"""Compares a random graph's fused and unfused results with an oracle. Run it as a module for many."""
 
 import argparse
 import multiprocessing
@@ -60,12 +60,21 @@ def graph_for(device, seed):
     return graph_for(device, seed + 2**32) if needs_f64 and not device.info.has_f64 else draw
 
 
-def check_graph(seed, device, target):
+def _evaluate_in_torch(graph, arrays):
+    from tests.support import torch_oracle  # Only this oracle needs PyTorch.
+
+    return torch_oracle.evaluate(graph, arrays)
+
+
+ORACLES = {"numpy": reference.evaluate, "torch": _evaluate_in_torch}
+
+
+def check_graph(seed, device, target, oracle="numpy"):
     draw = graph_for(device, seed)
-    wanted = reference.evaluate(draw.graph, draw.arrays)
-    tolerances = {name: draw.values[name].tolerance(draw.noise) for name in wanted}
-    notes = [f"seed {seed}, target {target}", str(draw)]
+    tolerances = {name: draw.values[name].tolerance(draw.noise) for name in draw.graph.outputs}
+    notes = [f"seed {seed}, target {target}, oracle {oracle}", str(draw)]
     try:
+        wanted = ORACLES[oracle](draw.graph, draw.arrays)
         for title, fuse in (("fused", True), ("unfused", False)):
             notes[2:] = [f"{title}:"]
             workload = built_workload(draw, device, device.target(TargetName(target)), fuse)
@@ -74,13 +83,13 @@ def check_graph(seed, device, target):
             for _ in range(2):  # The second run meets the first one's counters and scratch memory.
                 binding.launch()
             for name, got in binding.outputs().items():
-                _compare(name, got, wanted[name], tolerances[name])
+                compare(name, got, wanted[name], tolerances[name])
     except Exception as failure:
         failure.add_note("\n".join(notes))
         raise
 
 
-def _compare(name, got, wanted, tolerance):
+def compare(name, got, wanted, tolerance):
     assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), name
     if wanted.dtype.kind in "iub":
         wrong = got != wanted
@@ -97,9 +106,9 @@ def _compare(name, got, wanted, tolerance):
         )
 
 
-def _failure(device, targets, seed):
+def _failure(device, targets, oracle, seed):
     try:
-        check_graph(seed, open_device(device), targets[seed % len(targets)])
+        check_graph(seed, open_device(device), targets[seed % len(targets)], oracle)
     except Exception:
         return traceback.format_exc(limit=-3)
     return None
@@ -111,9 +120,10 @@ def main():
     parser.add_argument("count", type=int, help="the number of graphs")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--targets", default="cpu,portable,mma", help="the graphs take turns among these")
+    parser.add_argument("--oracle", choices=ORACLES, default="numpy", help="what gives the right values")
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
-    check = partial(_failure, options.device, options.targets.split(","))
+    check = partial(_failure, options.device, options.targets.split(","), options.oracle)
     seeds, failed = range(options.first, options.first + options.count), []
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(DYNFUSE_CACHE_DIR=cache, DYNFUSE_POISON="1", OPENBLAS_NUM_THREADS="1")

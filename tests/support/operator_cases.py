@@ -404,6 +404,20 @@ GROUPS = {
 }
 
 
+def _output_names(position, case):
+    return [f"y{position}_{result}" for result in range(case.results)]
+
+
+def mismatches(cases, got, wanted, oracle):
+    """A message for each wrong output of `spec_of(cases)`."""
+    for position, each in enumerate(cases):
+        for name in _output_names(position, each):
+            try:
+                each.check(got[name], wanted[name])
+            except AssertionError as failure:
+                yield f"against {oracle}: {failure}"
+
+
 def spec_of(cases):
     """A spec that runs all `cases`, and its inputs. Each operator's entry lists its outputs."""
     names, inputs, operators = {}, {}, []
@@ -414,7 +428,7 @@ def spec_of(cases):
                 name = names.setdefault(id(operand), f"x{len(names)}")
                 inputs[name], operand = operand, name
             operands.append(operand)
-        outputs = [f"y{position}_{result}" for result in range(each.results)]
+        outputs = _output_names(position, each)
         operators.append({"op": each.operator, "inputs": operands, "output": outputs, **each.attributes})
     tensors = {name: {"shape": list(x.shape), "dtype": x.dtype.name} for name, x in inputs.items()}
     tensors |= {name: {"memory": "core"} for entry in operators for name in entry["output"]}

@@ -1,0 +1,110 @@
+"""A second oracle: every operator in PyTorch, written from the manual, with no code from dynfuse.
+
+It has its own defaults, shapes and dtypes. Floats are computed in f64, and rounded to f32 after each operator
+unless they are f64, and to f16 or bf16 at casts and in outputs. Integers are computed in i64, then wrapped.
+"""
+
+from typing import NamedTuple
+
+import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
+import numpy as np
+import torch
+
+from tests.support.torch_oracle.integers import DTYPES, signed
+from tests.support.torch_oracle.operators import FUNCTIONS
+from tests.support.torch_oracle.unsigned import U64_FUNCTIONS
+
+#: The position of a condition, indices or a mask, whose dtype is its own.
+_INDEPENDENT = {"where": 0, "gather": 1, "gather_elements": 1, "gather_nd": 1, "attention": 3}
+
+
+class _Value(NamedTuple):
+    #: In f64, i64 or bool. A u64 is the i64 with the same bits.
+    tensor: torch.Tensor
+    dtype: torch.dtype
+
+
+def outputs_of(spec, arrays):
+    """The results of a spec whose operators are mappings, in order, that each list their outputs."""
+    steps = []
+    for entry in spec["operators"]:
+        attributes = dict(entry)
+        steps.append((*map(attributes.pop, ("op", "inputs", "output")), attributes))
+    return _run(steps, arrays, [name for entry in spec["operators"] for name in entry["output"]])
+
+
+def evaluate(graph, arrays):
+    """A graph's outputs, given its inputs and constants."""
+    steps = []
+    for operation in graph.operations_for(graph.outputs):
+        operator = operation.operator
+        inputs = [each if isinstance(each, str) else each.value for each in operation.inputs]
+        attributes = {key: getattr(operator, key) for key in operator.model_fields_set}
+        steps.append((operator.name, inputs, operation.outputs, attributes))
+    return _run(steps, arrays, graph.outputs)
+
+
+def _run(steps, arrays, outputs):
+    values = {name: _from_array(array) for name, array in arrays.items()}
+    for operator, inputs, results, attributes in steps:
+        operands = [values[each] if isinstance(each, str) else each for each in inputs]
+        for name, value in zip(results, _apply(operator, operands, attributes), strict=True):
+            values[name] = _stored(*value) if name in outputs else value
+    return {name: _to_array(values[name]) for name in outputs}
+
+
+def _apply(name, operands, attributes):
+    own = _INDEPENDENT.get(name)
+    partners = [each for at, each in enumerate(operands) if at != own and isinstance(each, _Value)]
+    dtype = partners[0].dtype if partners else torch.float32
+    tensors = [
+        each.tensor if isinstance(each, _Value) else _number(each, None if at == own else dtype)
+        for at, each in enumerate(operands)
+    ]
+    if name == "cast" and not partners:
+        tensors = [_number(operands[0], None)]
+    functions = FUNCTIONS | U64_FUNCTIONS if dtype is torch.uint64 else FUNCTIONS
+    result = functions[name](*tensors, **attributes)
+    match name:
+        case "cast":
+            return [_stored(result, DTYPES[attributes["to"]])]
+        case "arange":
+            return [_computed(result, DTYPES[attributes.get("dtype", "i64")])]
+        case "argmax" | "argmin":
+            return [_Value(result, torch.int64)]
+        case "top_k":
+            return [_computed(result[0], dtype), _Value(result[1], torch.int64)]
+        case "split":
+            return [_computed(each, dtype) for each in result]
+    return [_computed(result, result.dtype if torch.bool in (dtype, result.dtype) else dtype)]
+
+
+def _number(number, dtype):
+    """With no dtype, the number is kept exactly."""
+    if isinstance(number, float) or (dtype and dtype.is_floating_point):
+        tensor = torch.tensor(number, dtype=torch.float64)
+    else:
+        tensor = torch.tensor(number if isinstance(number, bool) else signed(number))
+    return _computed(tensor, dtype).tensor if dtype else tensor
+
+
+def _stored(tensor, dtype):
+    wide = torch.float64 if dtype.is_floating_point else torch.bool if dtype is torch.bool else torch.int64
+    return _Value(tensor.to(dtype).to(wide), dtype)
+
+
+def _computed(tensor, dtype):
+    is_half = dtype in (torch.float16, torch.bfloat16)
+    return _Value(_stored(tensor, torch.float32 if is_half else dtype).tensor, dtype)
+
+
+def _from_array(array):
+    dtype = getattr(torch, array.dtype.name)
+    # PyTorch and NumPy exchange no bf16.
+    return _stored(
+        torch.from_numpy(array.astype(np.float64 if dtype.is_floating_point else array.dtype)), dtype
+    )
+
+
+def _to_array(value):
+    return value.tensor.numpy().astype(str(value.dtype).removeprefix("torch."))

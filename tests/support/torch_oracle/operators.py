@@ -1,0 +1,233 @@
+"""A function for each operator. It is PyTorch's own, but for what the manual says differently."""
+
+import math
+from functools import partial
+
+import torch
+from torch import inf
+from torch.nn import attention, functional
+
+from tests.support.torch_oracle import images
+from tests.support.torch_oracle.integers import DTYPES, cast, dividing, signed
+
+_SAME_IN_PYTORCH = (
+    "add sub mul div pow minimum maximum neg abs floor ceil round exp log sqrt rsqrt reciprocal sin cos tanh "
+    "erf tan asin acos atan sinh cosh asinh acosh atanh expm1 log1p eq ne lt le gt ge isnan isinf where "
+    "bitwise_and bitwise_or bitwise_xor bitwise_not logical_and logical_or logical_xor logical_not "
+    "relu sigmoid"
+)
+
+
+def _with_limits(function, low=0, high=inf):
+    """At an infinity, PyTorch's activation gives NaN."""
+    return lambda x, **attributes: function(x, **attributes).where(x != -inf, low).where(x != inf, high)
+
+
+def _gelu(x, approximate="none"):
+    # PyTorch's `1 + erf` and `1 + tanh` cancel in the tail.
+    if approximate == "tanh":
+        tail = torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    else:
+        tail = torch.erfc(-x / math.sqrt(2)) / 2
+    return torch.where(x < -2, x * tail, functional.gelu(x, approximate=approximate))
+
+
+def _selu(x, **given):
+    return given["gamma"] * functional.elu(x, given["alpha"]) if given else functional.selu(x)
+
+
+def _arange(stop, start=0, step=1, dtype="i64"):
+    if DTYPES[dtype].is_floating_point:
+        return torch.arange(start, stop, step, dtype=torch.float64)
+    return signed(start) + step * torch.arange(math.ceil((stop - start) / step))
+
+
+def _slice(x, starts, ends, axes=None, steps=None):
+    # PyTorch's own slices can't step backwards.
+    for at, bounds in enumerate(zip(starts, ends, steps or [1] * len(starts), strict=True)):
+        axis = axes[at] if axes else at
+        x = x.index_select(axis, torch.tensor(range(x.shape[axis])[slice(*bounds)], dtype=torch.int64))
+    return x
+
+
+def _pad(x, pads, mode="constant", value=0):
+    if mode == "constant":
+        return images.padded(x, pads, signed(value))
+    # PyTorch pads few ranks, and by less than the length. So pad each axis's positions, again and again.
+    for axis, (before, after) in enumerate(pads):
+        size, margin = x.shape[axis], 0
+        style = "replicate" if mode == "edge" or size == 1 else {"wrap": "circular"}.get(mode, mode)
+        positions = torch.arange(size)[None]
+        while margin < max(before, after):
+            step = positions.numel() - (style == "reflect")
+            positions, margin = functional.pad(positions, (step, step), style), margin + step
+        x = x.index_select(axis, positions[0, margin - before : margin + size + after])
+    return x
+
+
+def _gather_nd(x, indices, batch_dims=0):
+    if batch_dims:
+        return torch.stack([_gather_nd(*pair, batch_dims - 1) for pair in zip(x, indices, strict=True)])
+    return x[indices.unbind(-1)]
+
+
+def _reducing(function):
+    """The axes are merged into one, since not all of PyTorch's reductions take several, or none."""
+
+    def reduce(x, axis=None, keepdims=False):
+        listed = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+        axes = sorted(each % x.ndim for each in listed)
+        rows = x.movedim(axes, list(range(-len(axes), 0)))[..., None].flatten(-len(axes) - 1)
+        result = function(rows, dim=-1)
+        kept = [1 if at in axes else size for at, size in enumerate(x.shape)]
+        return result.reshape(kept) if keepdims else result
+
+    return reduce
+
+
+def _scanning(function, identity):
+    def scan(x, axis=-1, exclusive=False, reverse=False):
+        rows = x.movedim(axis, -1).flip([-1] * reverse)
+        if exclusive:
+            rows = functional.pad(rows, (1, 0), value=identity)[..., :-1]
+        return function(rows, -1).flip([-1] * reverse).movedim(-1, axis)
+
+    return scan
+
+
+def _top_k(x, k, axis=-1, largest=True):
+    # `torch.topk` leaves the order of ties open.
+    return [each.narrow(axis, 0, k) for each in x.sort(dim=axis, descending=largest, stable=True)]
+
+
+def _softmax(x, axis=-1, beta=1, log=False):
+    if abs(beta) > 1 and x.numel():  # Then the product could overflow.
+        x = x - (x.amax if beta > 0 else x.amin)(axis, keepdim=True)
+    return (torch.log_softmax if log else torch.softmax)(beta * x, axis)
+
+
+def _normalizing(function):
+    def normalize(x, *affine, axis=-1, eps=1e-5):
+        shape = x.shape[axis:]
+        if x.numel():
+            # Rows whose squares would overflow f64 are scaled down, to where `eps` still counts for nothing.
+            peak = x.nan_to_num(0, 0, 0).abs().amax(list(range(-len(shape), 0)), keepdim=True)
+            x = x * (2.0**400 / peak).clamp(max=1)
+        return function(x, shape, *(each.expand(shape) for each in affine), eps=eps)
+
+    return normalize
+
+
+def _group_norm(x, scale=None, bias=None, axis=-1, eps=1e-5, groups=None):
+    if not x.numel():
+        return x
+    # Unlike `functional.group_norm`, this takes groups of one element.
+    result = torch.group_norm(x.movedim(axis, 1).contiguous(), groups or x.shape[axis], scale, bias, eps)
+    return result.movedim(1, axis)
+
+
+def _batch_norm(x, scale, bias, mean, var, axis=-1, eps=1e-5):
+    if not x.numel():
+        return x
+    rows = x.movedim(axis, -1)[None]
+    result = functional.batch_norm(rows.flatten(0, -2), mean, var, scale, bias, eps=eps)
+    return result.reshape(rows.shape)[0].movedim(-1, axis)
+
+
+def _matmul(a, b, transpose_a=False, transpose_b=False):
+    return (a.mT if transpose_a and a.ndim > 1 else a) @ (b.mT if transpose_b and b.ndim > 1 else b)
+
+
+def _gemm(a, b, c=None, alpha=1, beta=1, transpose_a=False, transpose_b=False):
+    a, b = a.T if transpose_a else a, b.T if transpose_b else b
+    return torch.addmm(a.new_zeros(()) if c is None else c, a, b, alpha=alpha, beta=beta)
+
+
+def _attention(q, k, v, mask=None, scale=None, causal=False):
+    queries, keys = q.shape[2], k.shape[2]
+    bias = q.new_zeros(queries, keys)
+    if mask is not None:
+        bias = bias + mask if mask.is_floating_point() else bias.where(mask, -inf)
+    if causal not in (False, "false"):
+        # `is_causal` can't be combined with a mask, and knows only `start`.
+        bias = bias.where(torch.ones(queries, keys).tril(keys - queries if causal == "end" else 0) > 0, -inf)
+    with attention.sdpa_kernel(attention.SDPBackend.MATH):
+        return functional.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=True)
+
+
+def _rotary_embedding(x, cos, sin, interleaved=False):
+    n = cos.shape[-1]
+    first, second = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if interleaved else (slice(n), slice(n, 2 * n))
+    rotated, result = torch.complex(x[..., first], x[..., second]) * torch.complex(cos, sin), x.clone()
+    result[..., first], result[..., second] = rotated.real, rotated.imag
+    return result
+
+
+FUNCTIONS = {
+    **{name: getattr(torch, name) for name in _SAME_IN_PYTORCH.split()},
+    "floor_div": dividing(torch.floor_divide),
+    "mod": dividing(torch.remainder),
+    "trunc_div": dividing(partial(torch.div, rounding_mode="trunc")),
+    "fmod": dividing(torch.fmod),
+    "sign": lambda x: torch.where(x.isnan(), x, x.sign()),
+    "shift_left": torch.bitwise_left_shift,
+    "shift_right": torch.bitwise_right_shift,
+    # Activations
+    "leaky_relu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
+    "prelu": lambda x, slope: torch.where(x < 0, slope * x, x),  # PyTorch's takes a slope per channel.
+    "elu": functional.elu,
+    "selu": _selu,
+    "celu": functional.celu,
+    "clamp": torch.clamp,
+    "silu": _with_limits(functional.silu),
+    "softplus": partial(functional.softplus, threshold=50),  # The default of 20 suits f32.
+    "softsign": _with_limits(functional.softsign, -1, 1),
+    "mish": _with_limits(functional.mish),
+    "hard_sigmoid": lambda x, alpha=0.2, beta=0.5: functional.hardsigmoid(6 * (alpha * x + beta) - 3),
+    "hard_swish": _with_limits(functional.hardswish),
+    "gelu": _with_limits(_gelu),
+    # Conversions, views and gathers
+    "identity": torch.clone,
+    "cast": cast,
+    "arange": _arange,
+    "reshape": torch.reshape,
+    "transpose": lambda x, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
+    "broadcast": lambda x, shape: x.broadcast_to(shape),
+    "concat": lambda *parts, axis: torch.cat(parts, axis),
+    "split": lambda x, parts=None, sizes=None, axis=-1: (
+        x.split(sizes, axis) if sizes else x.chunk(parts, axis)
+    ),
+    "slice": _slice,
+    "pad": _pad,
+    "tile": lambda x, repeats: x.tile(repeats),
+    "trilu": lambda x, k=0, upper=True: x.triu(k) if upper else x.tril(k),
+    "gather": lambda x, indices, axis=0: x[(slice(None),) * (axis % x.ndim) + (indices,)],
+    "gather_elements": lambda x, indices, axis=0: x.gather(axis, indices + x.shape[axis] * (indices < 0)),
+    "gather_nd": _gather_nd,
+    # Reductions, running totals and selection
+    **{name: _reducing(getattr(torch, name)) for name in ("sum", "mean", "prod", "logsumexp")},
+    "l1_norm": _reducing(lambda x, dim: x.abs().sum(dim)),
+    "sum_square": _reducing(lambda x, dim: x.square().sum(dim)),
+    "l2_norm": _reducing(torch.linalg.vector_norm),
+    "max": _reducing(torch.amax),
+    "min": _reducing(torch.amin),
+    "argmax": _reducing(lambda x, dim: x.max(dim).indices),  # Unlike `argmax`, this takes bool.
+    "argmin": _reducing(lambda x, dim: x.min(dim).indices),
+    "cumsum": _scanning(torch.cumsum, 0),
+    "cumprod": _scanning(torch.cumprod, 1),
+    "top_k": _top_k,
+    # Normalization and products
+    "softmax": _softmax,
+    "layer_norm": _normalizing(functional.layer_norm),
+    "rms_norm": _normalizing(functional.rms_norm),
+    "group_norm": _group_norm,
+    "instance_norm": _group_norm,
+    "batch_norm": _batch_norm,
+    "matmul": _matmul,
+    "linear": functional.linear,
+    "gemm": _gemm,
+    "einsum": lambda *operands, equation: torch.einsum(equation, *operands),
+    "attention": _attention,
+    "rotary_embedding": _rotary_embedding,
+    **images.FUNCTIONS,
+}
