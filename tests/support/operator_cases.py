@@ -126,6 +126,8 @@ def _sources():
     yield case("arange", stop=0)
     yield case("identity", 2.5)
     yield case("cast", 2**53 + 1, to="i64")
+    yield case("cast", 2**64 - 1, to="f32")
+    yield case("cast", 0.1, to="f64")
     yield case("where", sample(5, dtype="bool"), 0, -inf)
     yield case("add", sample(), sample(seed=1))
     yield case("add", sample(3, 0), sample(3, 1))

@@ -57,12 +57,13 @@ def _apply(name, operands, attributes):
     own = _INDEPENDENT.get(name)
     partners = [each for at, each in enumerate(operands) if at != own and isinstance(each, _Value)]
     dtype = partners[0].dtype if partners else torch.float32
+    if name == "cast" and not partners:  # The cast is a number's only rounding.
+        (number,) = operands
+        dtype = torch.float64 if isinstance(number, float) else torch.int64 if number < 0 else torch.uint64
     tensors = [
         each.tensor if isinstance(each, _Value) else _number(each, None if at == own else dtype)
         for at, each in enumerate(operands)
     ]
-    if name == "cast" and not partners:
-        tensors = [_number(operands[0], None)]
     functions = FUNCTIONS | U64_FUNCTIONS if dtype is torch.uint64 else FUNCTIONS
     result = functions[name](*tensors, **attributes)
     match name:
