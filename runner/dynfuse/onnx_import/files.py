@@ -46,7 +46,8 @@ def read_model(
 def default_size(model: Imported) -> int | None:
     """For the params: 1 if the model allows that, so that its spec runs as it is."""
     try:
-        Definition(read_document(model.spec(default=1))).resolve()
+        if model.params:
+            Definition(read_document(model.spec(default=1))).resolve()
     except SpecError:
         return None
     return 1

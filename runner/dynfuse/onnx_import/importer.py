@@ -1,10 +1,9 @@
 """From a model to a spec and its weights."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import onnx
 
@@ -16,50 +15,17 @@ from dynfuse.onnx_import.walk import Scope, Walker, read_opsets
 from dynfuse.ops.rules import require
 from dynfuse.spec.data.sources import Source
 from dynfuse.spec.validation import unknown
-from dynfuse.tracing.formulas import Writer, escaped, spelt
-from dynfuse.tracing.symbols import Size
+from dynfuse.tracing.formulas import unused
+from dynfuse.tracing.specs import Traced, finish
 from dynfuse.tracing.trace import Trace
-from dynfuse.tracing.values import Call, Value
+from dynfuse.tracing.values import Value
 
 
 @dataclass(frozen=True)
-class Imported:
-    #: Each is a symbolic dimension.
-    params: list[str]
-    #: Declarations, by the names that the model has for them.
-    inputs: dict[str, dict[str, Any]]
-    outputs: list[str]
-    formulas: list[str]
-    weights: dict[str, Array]
-    #: A spec's tensor is not both an input and an output. These outputs are copies of the inputs named.
-    aliases: Mapping[str, str] = field(default_factory=dict)
+class Imported(Traced):
     #: The model's constants, whether or not the spec has them, and those that the caller replaced.
-    constants: frozenset[str] = frozenset()
-    replaced: frozenset[str] = frozenset()
-
-    def spec(
-        self, weights_file: str | None = None, default: int | None = None, sampled: bool = False
-    ) -> dict[str, Any]:
-        """Without a file, it holds the weights. `default` is the params'; `sampled` inputs are random."""
-        tensors = {
-            name: {**declaration, "data": _sample(declaration["dtype"])} if sampled else declaration
-            for name, declaration in self.inputs.items()
-        }
-        tensors |= {name: {"memory": "core"} for name in self.outputs}
-        if weights_file is None:
-            tensors |= {name: {"constant": True, "data": {"values": x}} for name, x in self.weights.items()}
-        sections: dict[str, Any] = {
-            "params": dict.fromkeys(self.params, default),
-            "weights": weights_file and self.weights and {"file": escaped(weights_file)},
-            "tensors": {escaped(name): declaration for name, declaration in tensors.items()},
-            "operators": self.formulas,
-        }
-        return {key: section for key, section in sections.items() if section}
-
-
-def _sample(dtype: str) -> dict[str, Any]:
-    """Integers are 0 or 1, which suits indices and masks alike."""
-    return {"random": "normal"} if DType(dtype).is_float else {"random": "uniform", "high": 2}
+    constants: Set[str]
+    replaced: Set[str]
 
 
 @dataclass(frozen=True)
@@ -78,7 +44,7 @@ class Assumptions:
 class SizesNeededError(UnsupportedError):
     """The model can be imported once its symbolic dimensions are fixed."""
 
-    #: Its declarations, with a placeholder for each output.
+    #: Only its declarations hold: an output that needs the sizes is 0.
     outline: Imported
 
 
@@ -101,121 +67,69 @@ def import_model(
         require(each.name, "an input or an output of the model has no name")
         require_text(each.name, *(size.dim_param for size in each.type.tensor_type.shape.dim))
     require(precision is None or precision.is_float, f"the precision must be a float type, not {precision}")
-    trace, writer = Trace(), Writer(precision)
-    walker, signature = Walker(model, trace, assumed.constants, path), _Signature(trace, assumed)
+    trace, dimensions = Trace(), _Dimensions(assumed.sizes)
+    walker = Walker(model, trace, assumed.constants, path)
     values: dict[str, Value | None] = dict.fromkeys(input_names(model))
     for declared in model.graph.input:
         try:
             if declared.name in values:
-                values[declared.name] = signature.input(declared)
+                values[declared.name] = _input(trace, declared, assumed, dimensions)
         except SpecError as error:
             wanted = frozenset[str]() if isinstance(error, _RanklessError) else None
             walker.findings.append(Finding(f"the input '{declared.name}'", error.cause, wanted=wanted))
-    signature.refuse_unknown_sizes()
-    inputs = {
-        value.name: {"shape": shape, "dtype": writer.dtype(value.dtype).value}
-        for value, shape in signature.shapes.items()
-    }
-    is_declared = not walker.findings
-    results = walker.graph(model.graph, Scope(values, read_opsets(model.opset_import)))
-    names = {
-        each.name: _unused(each.name, values) if each.name in inputs else each.name
-        for each in model.graph.output
-    }
-    if walker.findings:
-        if not (
-            is_declared and signature.params and all(each.wanted == frozenset() for each in walker.findings)
-        ):
-            raise UnsupportedError(walker.findings)
-        refusal, placeholders = (
-            SizesNeededError(walker.findings),
-            [f"{spelt(name)} = 0" for name in names.values()],
+    for param in assumed.sizes:
+        require(
+            param in dimensions.params.values(), unknown("dimension", param, [*dimensions.params.values()])
         )
-        refusal.outline = Imported(list(signature.params), inputs, list(names.values()), placeholders, {})
-        raise refusal
+    has_params = trace.params and not walker.findings
+    results = walker.graph(model.graph, Scope(values, read_opsets(model.opset_import)))
+    if walker.findings and not (has_params and all(each.wanted == frozenset() for each in walker.findings)):
+        raise UnsupportedError(walker.findings)
 
     outputs: dict[str, Value] = {}
     for declared, result in zip(model.graph.output, results, strict=True):
-        require(result, f"nothing computes the output '{declared.name}'")
-        if result and (name := names[declared.name]) not in outputs:
-            is_spare = result.call is not None and result not in outputs.values()
-            outputs[name] = result if is_spare else _copy(trace, result)
-            outputs[name].name = name
-    writer.write(trace.values, list(signature.shapes), list(outputs.values()))
-    return Imported(
-        list(signature.params),
-        inputs,
-        list(outputs),
-        writer.formulas,
-        writer.weights,
-        aliases={name: own for own, name in names.items() if name != own},
-        constants=frozenset(walker.constants),
-        replaced=frozenset(walker.replaced),
-    )
-
-
-def _unused(name: str, taken: Container[str]) -> str:
-    while name in taken:
-        name += "_"
-    return name
-
-
-def _copy(trace: Trace, value: Value) -> Value:
-    """An operator must write each output, so this one is never folded."""
-    call = Call("identity", (value,), {})
-    call.results.append(trace.value(value.shape, value.dtype, call))
-    return call.results[0]
+        require(result or walker.findings, f"nothing computes the output '{declared.name}'")
+        outputs[declared.name] = result or trace.numbers(0)
+    traced = finish(trace, outputs, precision)
+    imported = Imported(**vars(traced), constants=walker.constants, replaced=walker.replaced)
+    if walker.findings:
+        refusal = SizesNeededError(walker.findings)
+        refusal.outline = imported
+        raise refusal
+    return imported
 
 
 class _RanklessError(SpecError):
     pass
 
 
-class _Signature:
-    """The inputs. Formulas read a size off its input, so that it is right even if an operator writes that."""
+def _input(
+    trace: Trace, declared: onnx.ValueInfoProto, assumed: Assumptions, dimensions: "_Dimensions"
+) -> Value:
+    name, tensor = declared.name, declared.type.tensor_type
+    require(declared.type.HasField("tensor_type"), "only tensors are supported, not sequences or optionals")
+    dtype = read_dtype(tensor.elem_type)
+    if name in assumed.values:
+        return trace.constant(assumed.values[name], dtype)
+    if name in assumed.shapes:
+        return trace.input(name, assumed.shapes[name], dtype)
+    if not tensor.HasField("shape"):
+        raise _RanklessError("the model does not give its rank")
+    return trace.input(name, [dimensions.read(name, *each) for each in enumerate(tensor.shape.dim)], dtype)
 
-    def __init__(self, trace: Trace, assumed: Assumptions) -> None:
-        self._trace, self._assumed = trace, assumed
-        #: As the spec declares them.
-        self.shapes: dict[Value, list[int | str]] = {}
-        self.params: dict[str, Size] = {}
-        self._names: dict[object, str] = {}
 
-    def input(self, declared: onnx.ValueInfoProto) -> Value:
-        name, tensor = declared.name, declared.type.tensor_type
-        require(
-            declared.type.HasField("tensor_type"), "only tensors are supported, not sequences or optionals"
-        )
-        dtype = read_dtype(tensor.elem_type)
-        if name in self._assumed.values:
-            return self._trace.constant(self._assumed.values[name], dtype)
-        written: list[int | str]
-        if name in self._assumed.shapes:
-            written = list(self._assumed.shapes[name])
-        elif tensor.HasField("shape"):
-            written = [self._dimension(name, *each) for each in enumerate(tensor.shape.dim)]
-        else:
-            raise _RanklessError("the model does not give its rank")
-        value = self._trace.value([size if isinstance(size, int) else None for size in written], dtype)
-        value.name = name
-        value.shape = tuple(
-            size if isinstance(size, int) else self.params.setdefault(size, value.measured(axis))
-            for axis, size in enumerate(written)
-        )
-        self.shapes[value] = [size if isinstance(size, int) else f"${size}" for size in written]
-        return value
+@dataclass(frozen=True)
+class _Dimensions:
+    fixed: Mapping[str, int]
+    #: By the model's label, or else by input and axis.
+    params: dict[object, str] = field(default_factory=dict)
 
-    def _dimension(self, tensor: str, axis: int, dimension: onnx.TensorShapeProto.Dimension) -> int | str:
+    def read(self, tensor: str, axis: int, dimension: onnx.TensorShapeProto.Dimension) -> int | str:
+        """A size, or the name of a param."""
         if dimension.HasField("dim_value") and dimension.dim_value >= 0:
             return dimension.dim_value
         # Some exporters call every unknown size "?", and those need not be equal.
         label = dimension.dim_param if re.search(r"[^\W\d]", dimension.dim_param) else ""
-        identity = label or (tensor, axis)
-        if identity not in self._names:
-            param = re.sub(r"[^A-Za-z0-9_]+|^(?=\d)", "_", label or f"{tensor}_{axis}")
-            self._names[identity] = _unused(param, self._names.values())
-        return self._assumed.sizes.get(self._names[identity], self._names[identity])
-
-    def refuse_unknown_sizes(self) -> None:
-        for param in self._assumed.sizes:
-            require(param in self._names.values(), unknown("dimension", param, list(self._names.values())))
+        wanted = re.sub(r"[^A-Za-z0-9_]+|^(?=\d)", "_", label or f"{tensor}_{axis}")
+        param = self.params.setdefault(label or (tensor, axis), unused(wanted, self.params.values()))
+        return self.fixed.get(param, param)

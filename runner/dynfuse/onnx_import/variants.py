@@ -29,12 +29,12 @@ class Variant:
     sizes: Mapping[str, int] = field(default_factory=dict)
 
     def rebound(self, bound: Mapping[str, Source], definition: Definition) -> dict[str, Source]:
-        """With the constants that it took in as its spec holds them, if it does."""
+        """`bound`, with each replaced constant in the spec's layout, or gone if it was folded away."""
         weights, replaced = self.imported.weights, self.imported.replaced
         file = definition.files.open(self.weights_file, Path()) if self.weights_file and weights else None
         return {name: source for name, source in bound.items() if name not in replaced} | {
             name: stored(file, name, name) if file else Held(weights[name])
-            for name in replaced.intersection(weights)
+            for name in weights.keys() & replaced
         }
 
     def check_inputs(self, spec: Spec) -> None:
@@ -48,12 +48,8 @@ class ModelFile:
     """A model that stands for a spec. Its weights go to a file in `cache`, or else stay in memory."""
 
     def __init__(self, path: Path, cache: Path | None, is_included: bool) -> None:
-        self.path, self._absolute, self._cache, self._is_sampled = (
-            path,
-            path.absolute(),
-            cache,
-            not is_included,
-        )
+        self.path, self._absolute = path, path.absolute()
+        self._cache, self._is_sampled = cache, not is_included
         self._variants: list[tuple[object, Variant]] = []
         self._default: int | None = None
         #: Kept only if each new shape needs it.
@@ -86,11 +82,8 @@ class ModelFile:
             if known == key:
                 return variant
         with reading(self.path):
-            proto, assumed = (
-                self._proto or load_proto(self._absolute),
-                Assumptions(sizes, constants=constants),
-            )
-            imported = import_model(proto, assumed=assumed, path=self._absolute)
+            proto = self._proto or load_proto(self._absolute)
+            imported = import_model(proto, None, Assumptions(sizes, constants=constants), self._absolute)
         # The device holds one copy of an array, however many shapes use it.
         for _, earlier in self._variants[-1:]:
             for name, array in earlier.imported.weights.items():

@@ -18,6 +18,7 @@ from dynfuse.onnx_import.schemas import check_dtypes, checked_schema, function_b
 from dynfuse.onnx_import.tensors import read_tensor
 from dynfuse.ops import as_tuple
 from dynfuse.ops.rules import require
+from dynfuse.ops.sizes import UndecidedError
 from dynfuse.spec.data.sources import Source
 from dynfuse.tracing.trace import Trace
 from dynfuse.tracing.values import Value
@@ -110,7 +111,11 @@ class Walker:
 
     def _refuse(self, operator: str, label: str, error: Exception, scope: Scope) -> None:
         cause = error.cause if isinstance(error, SpecError) else f"it is malformed: {error}".splitlines()[0]
-        wanted = frozenset(error.inputs) if isinstance(error, UnknownError) else None
+        wanted = (
+            frozenset(getattr(error, "inputs", ()))
+            if isinstance(error, UnknownError | UndecidedError)
+            else None
+        )
         path = [*scope.callers, (operator, label)]
         subject = " in ".join(str(operator) for operator, _ in reversed(path))
         self.findings.append(Finding(subject, cause, label if scope.is_named else path[0][1], wanted))

@@ -152,7 +152,7 @@ class Clamp(Elementwise):
 
     def infer(self, *inputs: Tensor) -> Result:
         for bound in (self.min, self.max):
-            held(bound or 0, inputs[0].dtype, "the bound")
+            held(0 if bound is None else bound, inputs[0].dtype, "the bound")
         return super().infer(*inputs)
 
     def reference(self, x: Array) -> Array:

@@ -22,7 +22,8 @@ from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.attributes import Finite
 from dynfuse.ops.base import BOOL, FLOATS, DTypeClass, Operator, Result
 from dynfuse.ops.normalization import Softmax
-from dynfuse.ops.rules import require, require_broadcast, require_rank
+from dynfuse.ops.rules import broadcasts_to, require, require_broadcast, require_rank
+from dynfuse.ops.sizes import agree, may
 
 
 def _causal_word(value: Any) -> str:
@@ -84,14 +85,15 @@ class Attention(Operator):
             require_rank(tensor, role, 4, "[batch, heads, length, dim]")
         shapes = f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
         (batch, heads, queries, depth), (key_batch, key_heads, keys, key_depth) = q.shape, k.shape
-        require(k.shape[:3] == v.shape[:3], f"k and v must agree in batch, heads and length: {shapes}")
+        require(agree(k.shape[:3], v.shape[:3]), f"k and v must agree in batch, heads and length: {shapes}")
         require(
-            key_batch in (1, batch) and key_depth == depth, f"q and k must agree in batch and dim: {shapes}"
+            broadcasts_to((key_batch,), (batch,)) and agree(key_depth, depth),
+            f"q and k must agree in batch and dim: {shapes}",
         )
-        is_grouped = heads % key_heads == 0 if key_heads else not heads
+        is_grouped = agree(heads % key_heads if may(key_heads) else heads, 0)
         require(is_grouped, f"the heads of q must be a multiple of those of k: {shapes}")
         cause = f"causal=true needs equal lengths, not {queries} queries and {keys} keys; use start or end"
-        require(self.causal != "true" or queries == keys, cause)
+        require(self.causal != "true" or agree(queries, keys), cause)
         for mask in masks:
             require_broadcast(mask, "the mask", (batch, heads, queries, keys))
         return Result((batch, heads, queries, v.shape[-1]), q.dtype)

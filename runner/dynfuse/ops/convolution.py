@@ -18,6 +18,7 @@ from dynfuse.ir.nodes import Combiner
 from dynfuse.ops.attributes import AnyCase, Positive, Positives
 from dynfuse.ops.base import NUMBERS, Result
 from dynfuse.ops.rules import require, require_rank, require_shape
+from dynfuse.ops.sizes import agree, may
 from dynfuse.ops.sliding import (
     ImageLayout,
     LineLayout,
@@ -78,12 +79,14 @@ class Convolution(Spatial):
         outputs, *kernel, group_inputs = self._weight_sizes(w)
         weights = f"w, shaped {list(w.shape)} ({self._weight_layout}),"
         require(
-            group_inputs * self.groups == channels,
+            agree(group_inputs * self.groups, channels),
             f"x, shaped {list(x.shape)} ({self._layout}), has {channels} channels, "
             f"but {weights} takes {group_inputs * self.groups} with groups={self.groups}",
         )
-        require(outputs % self.groups == 0, f"groups={self.groups} does not divide {outputs} output channels")
-        require(all(kernel), f"{weights} has an empty kernel")
+        require(
+            agree(outputs % self.groups, 0), f"groups={self.groups} does not divide {outputs} output channels"
+        )
+        require(all(map(may, kernel)), f"{weights} has an empty kernel")
         require_shape(bias, "bias", (outputs,))
         counts = [slide.count for slide in self._window(extents, tuple(kernel))]
         return Result(self._join(batch, counts, outputs), x.dtype)

@@ -14,7 +14,8 @@ from dynfuse.ir.expr import Expr, Tensor
 from dynfuse.ir.index import Index, Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ops.base import NUMBERS, Operator, Result
-from dynfuse.ops.rules import require
+from dynfuse.ops.rules import broadcast_size, broadcasts_to, require
+from dynfuse.ops.sizes import agree
 
 _TERM = r"[A-Za-z]*(?:\.\.\.)?[A-Za-z]*"
 _EQUATION = re.compile(rf"{_TERM}(?:,{_TERM})*(?:->{_TERM})?")
@@ -65,12 +66,10 @@ class Einsum(Operator):
         for labels, tensor in zip(inputs, tensors, strict=True):
             for label, extent in zip(labels, tensor.shape, strict=True):
                 known = sizes.get(label, 1)
-                fits = extent == tensor.shape[labels.index(label)] and (
-                    1 in (extent, known) or extent == known
-                )
+                sizes[label] = size = broadcast_size(known, extent)
+                fits = agree(extent, tensor.shape[labels.index(label)]) and broadcasts_to((extent,), (size,))
                 shown = label if label.isalpha() else "..."
                 require(fits, f"the label '{shown}' has both the sizes {known} and {extent}")
-                sizes[label] = extent if known == 1 else known
         return inputs, output, sizes
 
     def infer(self, *tensors: Tensor) -> Result:

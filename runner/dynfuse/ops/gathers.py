@@ -17,6 +17,7 @@ from dynfuse.ir.index import Index, Indices
 from dynfuse.ops.attributes import Count, Integer
 from dynfuse.ops.base import INTEGERS, DTypeClass, Operator, Result
 from dynfuse.ops.rules import replaced, require, resolve_axis
+from dynfuse.ops.sizes import agree, may
 
 
 def _element(x: Tensor, at: Sequence[Index | Expr]) -> Expr:
@@ -85,7 +86,7 @@ class GatherElements(Picking):
         axis = resolve_axis(self.axis, x.shape)
         others = zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=False)
         require(
-            len(indices.shape) == len(x.shape) and all(own <= limit for own, limit in others),
+            len(indices.shape) == len(x.shape) and all(may(own <= limit) for own, limit in others),
             f"indices, shaped {list(indices.shape)}, must fit in {list(x.shape)} but for axis {self.axis}",
         )
         return Result(indices.shape, x.dtype)
@@ -114,7 +115,7 @@ class GatherNd(Picking):
     def infer(self, x: Tensor, indices: Tensor) -> Result:
         shared, shapes = self.batch_dims, f"x is {list(x.shape)} and indices {list(indices.shape)}"
         require(
-            shared < len(indices.shape) and x.shape[:shared] == indices.shape[:shared],
+            shared < len(indices.shape) and agree(x.shape[:shared], indices.shape[:shared]),
             f"the first batch_dims={shared} axes must agree, and indices needs one more: {shapes}",
         )
         end = shared + indices.shape[-1]

@@ -5,7 +5,7 @@ These are stable for every finite input.
 
 import math
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from dynfuse.ops.attributes import Epsilon, Finite, Integer, Positive
 from dynfuse.ops.base import FLOATS, Operator, Result
 from dynfuse.ops.reductions import Rows
 from dynfuse.ops.rules import replaced, require, require_broadcast, require_shape, resolve_axis
+from dynfuse.ops.sizes import agree, maximum
 from dynfuse.ops.views import Reshape
 
 Element = Callable[[Indices], Expr]
@@ -226,7 +227,7 @@ class ChannelNorm(Operator):
         axis = resolve_axis(self.axis, shape)
         require(axis, f"axis 0 of {list(shape)} is the batch, so it cannot hold the channels")
         groups = self._groups(shape[axis])
-        require(shape[axis] % groups == 0, f"groups={groups} does not divide {shape[axis]} channels")
+        require(agree(shape[axis] % groups, 0), f"groups={groups} does not divide {shape[axis]} channels")
         split = replaced(shape, axis, groups, shape[axis] // groups)
         return Rows(split, tuple(each for each in range(1, len(split)) if each != axis))
 
@@ -276,8 +277,8 @@ class InstanceNorm(ChannelNorm):
 
     name = "instance_norm"
 
-    def _groups(self, channels: int) -> int:
-        return max(channels, 1)
+    def _groups(self, channels: int) -> Any:
+        return maximum(channels, 1)
 
 
 class BatchNorm(Operator):

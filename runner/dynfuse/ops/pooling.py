@@ -17,6 +17,7 @@ from dynfuse.ir.nodes import Combiner
 from dynfuse.ops.attributes import Positives
 from dynfuse.ops.base import FLOATS, NUMBERS, Result
 from dynfuse.ops.rules import require
+from dynfuse.ops.sizes import agree, maximum, may
 from dynfuse.ops.sliding import (
     ImageLayout,
     LineLayout,
@@ -51,8 +52,11 @@ class Pooling(Spatial):
         batch, extents, channels = self._split_shape(x)
         slides = self._window(extents)
         for slide in slides:
-            require(max(slide.before, slide.after) < slide.span, "padding must be less than the kernel")
-            require(slide.extent or not slide.count, f"x, shaped {list(x.shape)}, has no pixels to pool")
+            require(maximum(slide.before, slide.after) < slide.span, "padding must be less than the kernel")
+            require(
+                may(slide.extent) or agree(slide.count, 0),
+                f"x, shaped {list(x.shape)}, has no pixels to pool",
+            )
         return Result(self._join(batch, [slide.count for slide in slides], channels), x.dtype)
 
     def _pool(self, build: NodeBuilder, x: Tensor, combiner: Combiner, dtype: DType) -> Tensor:

@@ -15,6 +15,7 @@ from dynfuse.ir.index import Index, Indices, flatten, unflatten
 from dynfuse.ops.attributes import Finite
 from dynfuse.ops.base import FLOATS, NUMBERS, Operator, Result
 from dynfuse.ops.rules import broadcast_shape, require, require_broadcast, require_rank, require_shape
+from dynfuse.ops.sizes import agree
 
 
 class MatrixStack:
@@ -83,7 +84,9 @@ class Matmul(Operator):
     def infer(self, a: Tensor, b: Tensor) -> Result:
         left, right = self.stacks(a, b)
         cause = f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}"
-        require(left.depth == right.depth, f"{cause}: the inner sizes are {left.depth} and {right.depth}")
+        require(
+            agree(left.depth, right.depth), f"{cause}: the inner sizes are {left.depth} and {right.depth}"
+        )
         batch = broadcast_shape([left.batch, right.batch], "batch shapes")
         return Result(batch + left.free + right.free, a.dtype)
 
@@ -106,7 +109,7 @@ class Linear(Operator):
     def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Result:
         require_rank(w, "w", 2, "[out, in]")
         cause = f"x, shaped {list(x.shape)}, must end in {w.shape[1]}, as w is [out, in] = {list(w.shape)}"
-        require(x.shape[-1:] == w.shape[1:], cause)
+        require(agree(x.shape[-1:], w.shape[1:]), cause)
         require_shape(bias, "bias", w.shape[:1])
         return Result(x.shape[:-1] + w.shape[:1], x.dtype)
 

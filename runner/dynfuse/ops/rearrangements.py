@@ -15,6 +15,7 @@ from dynfuse.ir.index import Indices, flatten, unflatten
 from dynfuse.ops.attributes import AnyCase, Counts, Integer, Positive
 from dynfuse.ops.base import Operator, Result
 from dynfuse.ops.rules import require
+from dynfuse.ops.sizes import agree
 from dynfuse.ops.sliding import ImageLayout, Spatial, rearranged, rearranged_array
 
 
@@ -93,7 +94,7 @@ class DepthToSpace(PixelShuffle):
     def infer(self, x: Tensor) -> Result:
         batch, extents, channels = self._split_shape(x)
         area = self.block**2
-        require(channels % area == 0, f"{channels} channels do not fill blocks of {area} pixels")
+        require(agree(channels % area, 0), f"{channels} channels do not fill blocks of {area} pixels")
         return Result(
             self._join(batch, [extent * self.block for extent in extents], channels // area), x.dtype
         )
@@ -126,7 +127,7 @@ class SpaceToDepth(PixelShuffle):
     def infer(self, x: Tensor) -> Result:
         batch, extents, channels = self._split_shape(x)
         cause = f"block={self.block} does not divide an image of {list(extents)}"
-        require(not any(extent % self.block for extent in extents), cause)
+        require(all(agree(extent % self.block, 0) for extent in extents), cause)
         blocks = [extent // self.block for extent in extents]
         return Result(self._join(batch, blocks, channels * self.block**2), x.dtype)
 

@@ -16,6 +16,7 @@ from dynfuse.ir.index import Index, Indices
 from dynfuse.ops.attributes import AnyCase, Counts, Finite, listed
 from dynfuse.ops.base import Result
 from dynfuse.ops.rules import require
+from dynfuse.ops.sizes import agree, may
 from dynfuse.ops.sliding import ImageLayout, Spatial
 
 _HALF = Fraction(1, 2)
@@ -64,7 +65,7 @@ class Resize(Spatial):
         cause = f"{self.mode} needs floats, not {x.dtype}; use cast"
         require(self.mode == "nearest" or x.dtype.is_float, cause)
         require(self.scale is None or len(self.scale) in (1, 2), "scale must be a number or [h, w]")
-        has_pixels = all(extent or not count for extent, count in zip(extents, size, strict=True))
+        has_pixels = all(may(extent) or agree(count, 0) for extent, count in zip(extents, size, strict=True))
         require(has_pixels, f"x, shaped {list(x.shape)}, has no pixels to resize")
         return Result(self._join(batch, size, channels), x.dtype)
 

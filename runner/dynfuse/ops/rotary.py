@@ -8,6 +8,7 @@ from dynfuse.ir.expr import Expr, Tensor, non_negative, select
 from dynfuse.ir.index import Indices
 from dynfuse.ops.base import FLOATS, Operator, Result
 from dynfuse.ops.rules import require, require_broadcast, require_shape
+from dynfuse.ops.sizes import may
 
 
 class RotaryEmbedding(Operator):
@@ -25,7 +26,7 @@ class RotaryEmbedding(Operator):
 
     def infer(self, x: Tensor, cos: Tensor, sin: Tensor) -> Result:
         require(
-            x.shape and cos.shape and 0 < 2 * cos.shape[-1] <= x.shape[-1],
+            x.shape and cos.shape and may(cos.shape[-1]) and 2 * cos.shape[-1] <= x.shape[-1],
             f"cos, shaped {list(cos.shape)}, must end in at most half the last size of {list(x.shape)}",
         )
         require_broadcast(cos, "cos", (*x.shape[:-1], cos.shape[-1]))

@@ -1,18 +1,20 @@
 """The checks that shape rules are made of. Each raises a `SpecError` that names the cause."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from itertools import zip_longest
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Tensor
+from dynfuse.ops.sizes import Size, Symbolic, agree, equal, may, where
 
 T = TypeVar("T")
 
 
 def require(condition: object, cause: str) -> None:
-    if not condition:
+    if not may(condition):
         raise SpecError(cause)
 
 
@@ -22,12 +24,14 @@ def require_rank(tensor: Tensor, role: str, rank: int, layout: str) -> None:
 
 def require_shape(tensor: Tensor | None, role: str, shape: Shape) -> None:
     if tensor is not None:
-        require(tensor.shape == shape, f"{role} must be shaped {list(shape)}, but is {list(tensor.shape)}")
+        require(
+            agree(tensor.shape, shape), f"{role} must be shaped {list(shape)}, but is {list(tensor.shape)}"
+        )
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(own in (1, wanted) for own, wanted in pairs)
+    return len(shape) <= len(target) and all(agree(own, 1) or agree(own, wanted) for own, wanted in pairs)
 
 
 def require_broadcast(tensor: Tensor | None, role: str, target: Shape) -> None:
@@ -36,11 +40,18 @@ def require_broadcast(tensor: Tensor | None, role: str, target: Shape) -> None:
         require(broadcasts_to(tensor.shape, target), cause)
 
 
-def broadcast_shape(shapes: Sequence[Shape], role: str = "shapes") -> Shape:
-    columns = [set(extents) - {1} for extents in zip_longest(*map(reversed, shapes), fillvalue=1)]
-    if any(len(extents) > 1 for extents in columns):
+def broadcast_size(a: Size, b: Size) -> Any:
+    """That of two which broadcast. A plain size other than 1 settles it."""
+    a, b = (b, a) if isinstance(a, Symbolic) else (a, b)
+    return where(equal(a, 1), b, a)
+
+
+def broadcast_shape(shapes: Sequence[Sequence[Any]], role: str = "shapes") -> Shape:
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    result = tuple(reduce(broadcast_size, column) for column in columns)[::-1]
+    if not all(broadcasts_to(tuple(shape), result) for shape in shapes):
         raise SpecError(f"cannot broadcast {role} {' and '.join(str(list(shape)) for shape in shapes)}")
-    return tuple(max(extents, default=1) for extents in reversed(columns))
+    return result
 
 
 def resolve_axis(axis: int, shape: Shape) -> int:
@@ -58,6 +69,8 @@ def resolve_axes(axes: Iterable[int] | None, shape: Shape) -> tuple[int, ...]:
 
 def held(number: float, dtype: DType, role: str = "the number") -> float:
     """A number as a tensor of `dtype` would hold it, were floats not rounded."""
+    if isinstance(number, Symbolic):
+        return number
     if dtype.is_float:
         try:
             return float(number)

@@ -13,6 +13,7 @@ from dynfuse.ir.index import Index, Indices
 from dynfuse.ops.attributes import AnyCase, Counts
 from dynfuse.ops.base import Operator
 from dynfuse.ops.rules import require, require_rank
+from dynfuse.ops.sizes import maximum, where
 
 T = TypeVar("T")
 
@@ -151,12 +152,12 @@ def _slide(
     span = (kernel - 1) * dilation + 1
     if pads is None:
         count = -(-extent // stride)
-        total = max((count - 1) * stride + span - extent, 0)
+        total = maximum((count - 1) * stride + span - extent, 0)
         return Slide(extent, kernel, stride, dilation, total // 2, total - total // 2, count)
     before, after = pads
     room = before + extent + after - span
     count = room // stride + 1
-    if ceil_mode and room % stride and count * stride < before + extent:
-        count += 1
+    if ceil_mode:
+        count += where(room % stride, where(count * stride < before + extent, 1, 0), 0)
     require(count > 0, f"a window of size {span} does not fit in a padded size of {before + extent + after}")
     return Slide(extent, kernel, stride, dilation, before, after, count)

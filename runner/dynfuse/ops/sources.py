@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from dynfuse.ops.attributes import AnyCase, Scalar
 from dynfuse.ops.base import ANY_DTYPE, Operator, Result
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.rules import held, require
+from dynfuse.ops.sizes import maximum, may
 
 
 class Identity(Elementwise):
@@ -87,17 +88,19 @@ class Arange(Operator):
 
     def infer(self) -> Result:
         bounds = (self.start, self.stop, self.step)
-        require(all(abs(bound) < 1e300 for bound in bounds), "start, stop and step must be finite")
+        require(all(may(abs(bound) < 1e300) for bound in bounds), "start, stop and step must be finite")
         require(self.step, "step cannot be 0")
         require(self.dtype is not DType.BOOL, "dtype cannot be bool")
         if self.dtype.is_float:
             steps = (self.stop - self.start) / self.step
             require(steps < math.inf, "step is too small")
-            return Result((math.ceil(max(steps, 0)),), self.dtype)
+            return Result((math.ceil(maximum(steps, 0)),), self.dtype)
         require(self.start % 1 == self.step % 1 == 0, "a fractional start or step needs a float dtype")
-        length = max(0, math.ceil((Fraction(self.stop) - int(self.start)) / int(self.step)))
-        for position in (0, length - 1) if length else ():
-            held(int(self.start) + position * int(self.step), self.dtype, "the value")
+        exact: list[Any] = [Fraction(bound) if isinstance(bound, float) else bound for bound in bounds]
+        start, stop, step = exact
+        length = maximum(-((start - stop) // step), 0)
+        for position in (0, length - 1) if may(length) else ():
+            held(start + position * step, self.dtype, "the value")
         return Result((length,), self.dtype)
 
     def reference(self) -> Array:

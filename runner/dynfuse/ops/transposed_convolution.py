@@ -18,6 +18,7 @@ from dynfuse.ir.index import Index, Indices, flatten, unflatten
 from dynfuse.ops.attributes import Counts, Positive, Positives
 from dynfuse.ops.base import NUMBERS, Result
 from dynfuse.ops.rules import require, require_rank, require_shape
+from dynfuse.ops.sizes import agree, may
 from dynfuse.ops.sliding import ImageLayout, LineLayout, Slide, Spatial, VolumeLayout, rearranged_array
 
 
@@ -47,7 +48,7 @@ class TransposedConvolution(Spatial):
         ):
             before, after = pads or (0, 0)
             extent = (count - 1) * stride + (size - 1) * dilation + 1 + extra - before - after
-            require(count and size and extent > 0, "the result would have no pixels")
+            require(all(map(may, (count, size, extent > 0))), "the result would have no pixels")
             slides.append(Slide(extent, size, stride, dilation, before, after, count))
         return slides
 
@@ -57,8 +58,8 @@ class TransposedConvolution(Spatial):
         require_rank(w, "w", len(x.shape), weight_layout)
         inputs, kernel, group_outputs = self._split(w.shape)
         cause = f"x has {channels} channels, but w, shaped {list(w.shape)} ({weight_layout}), takes {inputs}"
-        require(inputs == channels, cause)
-        require(channels % self.groups == 0, f"groups={self.groups} does not divide {channels} channels")
+        require(agree(inputs, channels), cause)
+        require(agree(channels % self.groups, 0), f"groups={self.groups} does not divide {channels} channels")
         require_shape(bias, "bias", (group_outputs * self.groups,))
         pixels = [slide.extent for slide in self._window(extents, kernel)]
         return Result(self._join(batch, pixels, group_outputs * self.groups), x.dtype)

@@ -5,7 +5,7 @@ These only rearrange elements, so they usually cost no kernel.
 
 import math
 from itertools import accumulate
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, Field
@@ -17,6 +17,7 @@ from dynfuse.ir.index import Index, Indices, as_index, flatten, least, unflatten
 from dynfuse.ops.attributes import AnyCase, Count, Counts, Integer, Integers, Positive, Scalar, listed
 from dynfuse.ops.base import Operator, Result
 from dynfuse.ops.rules import held, replaced, require, require_broadcast, resolve_axes, resolve_axis
+from dynfuse.ops.sizes import agree, maximum, may, minimum, where
 
 Bounds = Annotated[
     tuple[Integer | None, ...], BeforeValidator(listed, json_schema_input_type=int | list[int | None])
@@ -36,11 +37,11 @@ class Reshape(Operator):
     def infer(self, x: Tensor) -> Result:
         known = [extent for extent in self.shape if extent != -1]
         cause = f"cannot reshape {list(x.shape)}, which has {x.size} elements, to {list(self.shape)}"
-        require(min(known, default=0) >= 0, f"{cause}: no size but -1 may be negative")
+        require(all(may(extent >= 0) for extent in known), f"{cause}: no size but -1 may be negative")
         require(len(self.shape) - len(known) <= 1, f"{cause}: only one size may be -1")
-        require(math.prod(known) or -1 not in self.shape, f"{cause}: -1 is ambiguous beside 0")
+        require(may(math.prod(known)) or -1 not in self.shape, f"{cause}: -1 is ambiguous beside 0")
         shape = tuple(x.size // math.prod(known) if extent == -1 else extent for extent in self.shape)
-        require(math.prod(shape) == x.size, cause)
+        require(agree(math.prod(shape), x.size), cause)
         return Result(shape, x.dtype)
 
     def reference(self, x: Array) -> Array:
@@ -106,7 +107,7 @@ class Concat(Operator):
         first = parts[0].shape
         axis = resolve_axis(self.axis, first)
         for part in parts:
-            fits = len(part.shape) == len(first) and replaced(part.shape, axis) == replaced(first, axis)
+            fits = len(part.shape) == len(first) and agree(replaced(part.shape, axis), replaced(first, axis))
             require(fits, f"cannot join shapes {list(first)} and {list(part.shape)} along axis {self.axis}")
         return Result(replaced(first, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype)
 
@@ -146,7 +147,7 @@ class Split(Operator):
         require((self.parts is None) != (self.sizes is None), "give either parts or sizes")
         sizes = (extent // self.parts,) * self.parts if self.parts else self.sizes or ()
         pieces = f"{self.parts} equal parts" if self.parts else f"sizes {list(sizes)}"
-        require(sizes and sum(sizes) == extent, f"cannot split an axis of size {extent} into {pieces}")
+        require(sizes and agree(sum(sizes), extent), f"cannot split an axis of size {extent} into {pieces}")
         return sizes
 
     def infer(self, x: Tensor) -> tuple[Result, ...]:
@@ -187,22 +188,30 @@ class Slice(Operator):
         by_axis = dict(zip(axes, map(slice, self.starts, self.ends, steps), strict=True))
         return tuple(by_axis.get(axis, slice(None)) for axis in range(len(shape)))
 
-    def _ranges(self, shape: Shape) -> list[range]:
-        return [range(extent)[part] for extent, part in zip(shape, self._slices(shape), strict=True)]
-
     def infer(self, x: Tensor) -> Result:
-        return Result(tuple(map(len, self._ranges(x.shape))), x.dtype)
+        return Result(tuple(map(_sliced_size, x.shape, self._slices(x.shape))), x.dtype)
 
     def reference(self, x: Array) -> Array:
         return x[self._slices(x.shape)]
 
     def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        ranges = self._ranges(x.shape)
+        ranges = [range(extent)[part] for extent, part in zip(x.shape, self._slices(x.shape), strict=True)]
         return build.map(
             self.infer(x).shape,
             x.dtype,
             lambda at: x.at([index * kept.step + kept.start for index, kept in zip(at, ranges, strict=True)]),
         )
+
+
+def _sliced_size(extent: int, part: slice) -> Any:
+    """`len(range(extent)[part])`, for symbolic numbers too."""
+    step = part.step or 1
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+    start, stop = (
+        end if bound is None else where(bound < 0, maximum(bound + extent, low), minimum(bound, high))
+        for bound, end in zip((part.start, part.stop), (low, high) if step > 0 else (high, low), strict=True)
+    )
+    return maximum(-((start - stop) // step), 0)
 
 
 class Pad(Operator):
@@ -223,7 +232,7 @@ class Pad(Operator):
         require(len(self.pads) == len(x.shape), cause)
         held(self.value, x.dtype, "the value")
         growth = list(zip(x.shape, map(sum, self.pads), strict=True))
-        has_source = all(extent or not added for extent, added in growth)
+        has_source = all(may(extent) or agree(added, 0) for extent, added in growth)
         require(has_source or self.mode == "constant", f"mode {self.mode} cannot extend an empty axis")
         return Result(tuple(extent + added for extent, added in growth), x.dtype)
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def require_onnx() -> None:
-    if find_spec("onnx") is None:
+    if not (find_spec("onnx") and find_spec("sympy")):
         raise SpecError("ONNX models need the onnx extra: pip install 'dynfuse[onnx]'")
 
 

@@ -1,7 +1,8 @@
-"""Computes calls on small constants while a model is imported. That is what removes its shape arithmetic."""
+"""Computes calls on small constants while they are traced. That is what removes shape arithmetic."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ops import Operator, as_tuple
 from dynfuse.ops.base import Result
-from dynfuse.ops.sources import Cast
-from dynfuse.tracing import symbols
+from dynfuse.ops.sizes import Scalar, compute, equal, is_symbolic, where
+from dynfuse.spec.constants import apply
 from dynfuse.tracing.values import Value
 
 #: Elements. Work on larger constants stays in the spec, and runs in the prepare stage.
@@ -20,11 +21,33 @@ LARGEST_FOLDED = 64
 _REARRANGING = ("reshape", "transpose", "broadcast", "concat", "split", "slice", "tile", "gather")
 
 
+def calculate(function: str, *numbers: Scalar) -> Any:
+    """One of the functions that a spec computes on numbers."""
+    return compute(function, *numbers, plain=lambda *_: apply(function, numbers))
+
+
+_SAME_NAME = "add sub mul div mod pow neg abs sqrt reciprocal floor ceil round minimum maximum eq lt le"
+#: The elementwise operators that fold on symbolic numbers. A cast's work is the conversion that ends each.
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{name: partial(calculate, name) for name in _SAME_NAME.split()},
+    "cast": lambda a: a,
+    "gt": lambda a, b: b < a,
+    "ge": lambda a, b: b <= a,
+    "trunc_div": lambda a, b: where(where(b < 0, a > 0, a < 0), -(-a // b), a // b),
+    "fmod": lambda a, b: calculate("mod", abs(a), abs(b)) * where(a < 0, -1, 1),
+    "where": where,
+    "logical_not": lambda a: where(a, False, True),
+    "logical_and": lambda a, b: where(a, b, False),
+    "logical_or": lambda a, b: where(a, True, b),
+}
+
+
 def fold(operator: Operator, inputs: Sequence[Value], results: Sequence[Result]) -> list[Array] | None:
     """The elements of each result, or None if the call must stay."""
     arrays = [value.content for value in inputs if value.content is not None]
-    sizes = [*(array.size for array in arrays), *(math.prod(result.shape) for result in results)]
-    if len(arrays) < len(inputs) or max(sizes) > LARGEST_FOLDED:
+    if len(arrays) < len(inputs) or is_symbolic([*vars(operator).values()]):
+        return None
+    if max([*(x.size for x in arrays), *(math.prod(result.shape) for result in results)]) > LARGEST_FOLDED:
         return None
     if all(value.is_numeric for value in inputs):
         widened = [array if array.dtype.kind in "iub" else array.astype(np.float64) for array in arrays]
@@ -38,28 +61,20 @@ def fold(operator: Operator, inputs: Sequence[Value], results: Sequence[Result])
         return [as_content(x, result.dtype) for x, result in zip(folded, results, strict=True)]
     if operator.name in ("sum", "prod"):
         given: Any = operator
-        exact = (np.sum if operator.name == "sum" else np.prod)(
-            arrays[0], given.axis, keepdims=given.keepdims
-        )
-    elif function := _symbolic_function(operator, inputs[0].dtype):
+        exact = getattr(np, operator.name)(arrays[0], given.axis, keepdims=given.keepdims)
+    elif function := _ARITHMETIC.get(operator.name):
         exact = np.frompyfunc(function, len(arrays), 1)(*(array.astype(object) for array in arrays))
     else:
         return None
     dtype = results[0].dtype
-    return [as_content(np.frompyfunc(lambda number: symbols.converted(number, dtype), 1, 1)(exact), dtype)]
+    if dtype is not DType.BOOL:
+        exact = np.frompyfunc(partial(calculate, dtype.value), 1, 1)(exact)
+    elif operator.name == "cast":
+        exact = np.frompyfunc(lambda number: where(equal(number, 0), False, True), 1, 1)(exact)
+    return [as_content(exact, dtype)]
 
 
 def as_content(numbers: Any, dtype: DType) -> Array:
     """An array of `dtype`, unless some of the numbers are symbolic."""
     objects = np.array(numbers, dtype=object)
-    return objects if symbols.is_symbolic(list(objects.flat)) else objects.astype(dtype.computed.numpy)
-
-
-def _symbolic_function(operator: Operator, source: DType) -> Callable[..., Any] | None:
-    if not isinstance(operator, Cast):
-        return symbols.ARITHMETIC.get(operator.name)
-    if operator.to is DType.BOOL:
-        return lambda number: symbols.where(symbols.equal(number, 0), False, True)
-    if source is DType.BOOL:
-        return lambda flag: symbols.where(flag, 1, 0)
-    return lambda number: number
+    return objects if is_symbolic(list(objects.flat)) else objects.astype(dtype.computed.numpy)

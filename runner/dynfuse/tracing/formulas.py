@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -12,9 +12,9 @@ from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ops import OPERATORS
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.rules import require
-from dynfuse.tracing.values import Call, Value
+from dynfuse.tracing.values import REFERENCE, Call, Value
 
-_REFERENCE = re.compile(r"\{(\d+)\}")
+_HAS_OPERATOR = re.compile(r"^-|[ *]")
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "matmul": "@"}
 _RESERVED_WORDS = ("true", "True", "false", "False", "None", "inf", "nan")
 #: Of a nested call. The limit keeps lines short, and nesting shallow.
@@ -26,6 +26,12 @@ _MASK_MAGNITUDE = 1e9
 def escaped(name: str) -> str:
     """A tensor's name, safe from the substitution of params."""
     return name.replace("$", "$$")
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
 
 
 class Writer:
@@ -41,15 +47,13 @@ class Writer:
 
     def write(self, values: Sequence[Value], inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         expressions, uses = self._needed(values, outputs)
-        texts = {value.number: spelt(value.name) for value in (*inputs, *outputs)}
+        texts = {value.number: _spelt(value.name) for value in (*inputs, *outputs)}
         taken = {value.name for value in (*inputs, *outputs)}
 
         def name(value: Value) -> str:
             wanted = value.name or f"{value.call.operator if value.call else 'constant'}_{value.number}"
-            while wanted in taken:
-                wanted += "_"
-            taken.add(wanted)
-            texts[value.number] = spelt(wanted)
+            taken.add(wanted := unused(wanted, taken))
+            texts[value.number] = _spelt(wanted)
             return wanted
 
         for value in values:
@@ -57,7 +61,7 @@ class Writer:
                 self.weights[name(value)] = self._converted(value, self.dtype(value.dtype))
             if value.number not in expressions:
                 continue
-            text = _REFERENCE.sub(lambda match: texts[int(match[1])], expressions[value.number])
+            text = REFERENCE.sub(lambda match: texts[int(match[1])], expressions[value.number])
             results = value.call.results if value.call else [value]
             if len(results) == uses[value.number] == 1 and not value.name and len(text) <= _LONGEST_NESTED:
                 texts[value.number] = f"({text})" if value.call and _is_infix(value.call) else text
@@ -79,14 +83,14 @@ class Writer:
                     expressions[value.number] = self._call(value.call)
             elif value.content is not None and not value.is_numeric and uses[value.number]:
                 expressions[value.number] = self._assembled(value)
-            uses.update(map(int, _REFERENCE.findall(expressions.get(value.number, ""))))
+            uses.update(map(int, REFERENCE.findall(expressions.get(value.number, ""))))
         return expressions, uses
 
     def _call(self, call: Call) -> str:
         inline = _numbers_among(call)
         operands = [self._number(value) if value in inline else value.reference for value in call.inputs]
         if _is_infix(call):
-            terms = (f"({text})" if text[0] == "-" or " " in text else text for text in operands)
+            terms = (f"({text})" if _HAS_OPERATOR.search(text) else text for text in operands)
             return f" {_INFIX[call.operator]} ".join(terms)
         fields = OPERATORS[call.operator].model_fields
         attributes = [
@@ -137,7 +141,7 @@ def _greatest(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
 
 
-def spelt(name: str) -> str:
+def _spelt(name: str) -> str:
     is_bare = name.isascii() and name.isidentifier() and name not in _RESERVED_WORDS
     text = repr(escaped(name))
     return name if is_bare else text if '"' in text else f'"{text[1:-1]}"'

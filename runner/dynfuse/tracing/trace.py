@@ -1,40 +1,48 @@
 """The calls of dynfuse's operators that a model turns into, with their shapes and dtypes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dynfuse.errors import SpecError
 from dynfuse.graph.builder import check_limits
 from dynfuse.graph.operands import typed_operands
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import OPERATORS, Operator, as_tuple
-from dynfuse.ops.elementwise import Elementwise
-from dynfuse.ops.reductions import Search
 from dynfuse.ops.rules import require
+from dynfuse.ops.sizes import Scalar, Size, Symbolic, is_symbolic
 from dynfuse.tracing.folding import as_content, fold
-from dynfuse.tracing.shapes import symbolic_shapes
-from dynfuse.tracing.symbols import Scalar, Size, is_symbolic
-from dynfuse.tracing.values import Call, Value
-
-#: A size whose expression is longer than this is read off its tensor instead.
-_LONGEST_SIZE = 60
+from dynfuse.tracing.values import REFERENCE, Call, Value
 
 
 class Trace:
     def __init__(self) -> None:
         #: By their numbers, and so each after those that it needs.
         self.values: list[Value] = []
+        #: With their shapes, in which text names a param.
+        self.inputs: dict[Value, Sequence[int | str]] = {}
+        self.params: dict[str, Symbolic] = {}
         self._transposed: dict[Value, Value] = {}
 
-    def value(self, shape: Sequence[Size | None], dtype: DType, call: Call | None = None) -> Value:
-        """A size that is None is left for the spec to read."""
+    def value(self, shape: Sequence[Size], dtype: DType, call: Call | None = None) -> Value:
+        """The spec reads any intricate size off the tensor. So it does a -1 that `reshape` could not see."""
         check_limits("a tensor", tuple(size if isinstance(size, int) else 1 for size in shape))
         value = Value(len(self.values), (), dtype, call=call)
         value.shape = tuple(
-            value.measured(axis) if size is None or (call and len(str(size)) > _LONGEST_SIZE) else size
+            size if isinstance(size, int) or size.is_simple_size() else value.measured(axis)
             for axis, size in enumerate(shape)
         )
         self.values.append(value)
+        return value
+
+    def input(self, name: str, shape: Sequence[int | str], dtype: DType) -> Value:
+        """Formulas read a param's size off its input, so that it is right even if an operator writes that."""
+        value = self.value([size if isinstance(size, int) else 1 for size in shape], dtype)
+        value.name, self.inputs[value] = name, shape
+        value.shape = tuple(
+            size if isinstance(size, int) else self.params.setdefault(size, value.measured(axis))
+            for axis, size in enumerate(shape)
+        )
         return value
 
     def constant(self, content: Array, dtype: DType) -> Value:
@@ -60,20 +68,19 @@ class Trace:
         dtype = next((x.dtype for x in typed if isinstance(x, Value)), DType.F32)
         inputs = tuple(x if isinstance(x, Value) else self.numbers(x, dtype) for x in given)
 
-        is_plain = not is_symbolic([[value.shape for value in inputs], list(attributes.values())])
-        operator = kind(**attributes) if is_plain else kind.model_construct(**attributes)
+        operator = _validated(kind, attributes)
         tensors = [Tensor(value.name, value.shape, value.dtype) for value in inputs]  # type: ignore[arg-type]
         if tensors:
             typed_operands(operator, tensors)
-        call = Call(name, inputs, attributes)
-        if is_plain:
+        try:
             results = as_tuple(operator.infer(*tensors))
-            if contents := fold(operator, inputs, results):
-                return [self.constant(x, result.dtype) for x, result in zip(contents, results, strict=True)]
-            call.results = [self.value(result.shape, result.dtype, call) for result in results]
-        else:
-            shapes = enumerate(symbolic_shapes(operator, inputs))
-            call.results = [self.value(shape, _dtype(operator, dtype, at), call) for at, shape in shapes]
+        except SpecError as error:
+            error.cause = REFERENCE.sub(lambda match: self.values[int(match[1])].name, error.cause)
+            raise
+        if contents := fold(operator, inputs, results):
+            return [self.constant(x, result.dtype) for x, result in zip(contents, results, strict=True)]
+        call = Call(name, inputs, attributes)
+        call.results = [self.value(result.shape, result.dtype, call) for result in results]
         return call.results
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
@@ -86,11 +93,11 @@ class Trace:
         return x if tuple(shape) == x.shape else self.call("broadcast", x, shape=list(shape))
 
     def cast(self, x: Value, to: DType) -> Value:
-        """As ONNX does, where integers wrap."""
+        """Integers wrap, as they do in ONNX and PyTorch."""
         wraps = x.dtype.is_integer and to.is_integer
         return x if x.dtype is to else self.call("cast", x, to=to, overflow="wrap" if wraps else None)
 
-    def cut(self, x: Value, axis: int, start: Size, end: Size, step: int = 1) -> Value:
+    def cut(self, x: Value, axis: int, start: Size, end: Size | None, step: int = 1) -> Value:
         return self.call("slice", x, starts=[start], ends=[end], axes=[axis % x.rank], steps=[step])
 
     def transposed_weights(self, matrix: Value) -> Value:
@@ -102,9 +109,14 @@ class Trace:
         return self._transposed[matrix]
 
 
-def _dtype(operator: Operator, operands: DType, result: int) -> DType:
-    if isinstance(operator, Search) or (operator.name, result) == ("top_k", 1):
-        return DType.I64
-    attributes = vars(operator)
-    own = operator.result_dtype if isinstance(operator, Elementwise) else None
-    return attributes.get("to") or attributes.get("dtype") or own or operands
+def _validated(kind: type[Operator], attributes: Mapping[str, Any]) -> Operator:
+    """Symbolic numbers are checked as if they were 1."""
+
+    def mapped(item: Any, function: Callable[[Symbolic], Any]) -> Any:
+        if isinstance(item, list | tuple):
+            return tuple(mapped(each, function) for each in item)
+        return function(item) if isinstance(item, Symbolic) else item
+
+    operator = kind(**{key: mapped(item, lambda _: 1) for key, item in attributes.items()})
+    symbolic = {key: mapped(item, lambda x: x) for key, item in attributes.items() if is_symbolic(item)}
+    return operator.model_copy(update=symbolic)

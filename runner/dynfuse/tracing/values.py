@@ -1,11 +1,14 @@
-"""The tensors of a model while it is imported."""
+"""The tensors of a model while it is traced."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.tracing.symbols import Scalar, Sizes, Symbolic
+from dynfuse.ops.sizes import Scalar, Size, Symbolic
+
+REFERENCE = re.compile(r"\{(\d+)\}")
 
 
 @dataclass(eq=False)
@@ -14,7 +17,7 @@ class Value:
 
     #: Expressions refer to it as `{number}`, since its name is settled last.
     number: int
-    shape: Sizes
+    shape: tuple[Size, ...]
     #: The model's own; any change of precision comes when the spec is written.
     dtype: DType
     #: A constant's elements: an array of objects if some of them are symbolic.
@@ -34,7 +37,9 @@ class Value:
 
     def measured(self, axis: int) -> Symbolic:
         """A size that the spec reads off this tensor."""
-        return Symbolic((f"{self.reference}.shape[{axis}]",), has_natural_factors=True)
+        from dynfuse.tracing.symbols import size_symbol  # Only symbolic sizes pay for loading SymPy.
+
+        return size_symbol(f"{self.reference}.shape[{axis}]")
 
     @property
     def is_numeric(self) -> bool:

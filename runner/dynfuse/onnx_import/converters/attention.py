@@ -5,7 +5,6 @@ import math
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.ops.rules import require
-from dynfuse.tracing.symbols import equal, product
 from dynfuse.tracing.values import Value
 
 _HEADS_FIRST = [0, 2, 1, 3]
@@ -22,7 +21,7 @@ def _split_heads(node: NodeContext, x: Value, attribute: str) -> Value:
 
 def _joined_heads(node: NodeContext, y: Value) -> Value:
     moved = node.call("transpose", y, perm=_HEADS_FIRST)
-    return node.trace.reshape(moved, (*moved.shape[:2], product(moved.shape[2:])))
+    return node.trace.reshape(moved, (*moved.shape[:2], math.prod(moved.shape[2:])))
 
 
 def _attention(
@@ -44,7 +43,7 @@ def _attention(
     k, v = (_split_heads(node, each, "kv_num_heads") for each in (key, value))
     causal = "start" if node["is_causal"] else None
     if past_key and past_value:
-        if causal and equal(q.shape[2], k.shape[2]) is not True:
+        if causal and q.shape[2] != k.shape[2]:
             return None
         causal = causal and "end"
         k, v = (node.call("concat", *parts, axis=2) for parts in ((past_key, k), (past_value, v)))

@@ -10,7 +10,7 @@ import onnx
 from dynfuse.errors import SpecError
 from dynfuse.onnx_import.tensors import read_tensor
 from dynfuse.ops.rules import require
-from dynfuse.tracing.symbols import is_symbolic
+from dynfuse.ops.sizes import UndecidedError, is_symbolic
 from dynfuse.tracing.trace import Trace
 from dynfuse.tracing.values import Value
 
@@ -18,9 +18,9 @@ Converters = Mapping[str, Callable[..., Value | tuple[Value, ...] | None]]
 
 
 class UnknownError(SpecError):
-    """A converter needs to know something that the model's inputs decide: their sizes, or these values."""
+    """A converter needs to know something that the values of these inputs decide."""
 
-    def __init__(self, cause: str, inputs: Collection[str] = ()) -> None:
+    def __init__(self, cause: str, inputs: Collection[str]) -> None:
         super().__init__(cause)
         self.inputs = inputs
 
@@ -84,8 +84,7 @@ class NodeContext:
 
     def fixed(self, item: Any, role: str) -> Any:
         if is_symbolic(item):
-            hint = "give that a size, as in 'dynfuse import --set batch=1'"
-            raise UnknownError(f"{role} cannot depend on a symbolic dimension; {hint}")
+            raise UndecidedError(role)
         return item
 
     def axes(self, given: Value | None, rank: int) -> list[int] | None:

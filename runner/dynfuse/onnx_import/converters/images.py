@@ -1,5 +1,6 @@
 """Convolution, pooling and resizing. ONNX puts the channels first."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ import numpy as np
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.ops.rules import replaced, require
-from dynfuse.tracing import symbols
-from dynfuse.tracing.symbols import Size, product
+from dynfuse.ops.sizes import Size, maximum
+from dynfuse.tracing.folding import calculate
 from dynfuse.tracing.values import Value
 
 _LAYOUTS = {3: "ncw", 4: "nchw", 5: "ncdhw"}
@@ -51,9 +52,7 @@ def _window(node: NodeContext, x: Value, kernel: Sequence[Size]) -> dict[str, An
         for size, stride, span in zip(
             x.shape[2:], window["stride"], _spans(kernel, window["dilation"]), strict=True
         ):
-            padding += _halves(
-                node, symbols.extreme("maximum", (size - 1) // stride * stride + span - size, 0)
-            )
+            padding += _halves(node, maximum((size - 1) // stride * stride + span - size, 0))
     return {**window, "padding": padding[:1] if len(set(padding)) == 1 else padding}
 
 
@@ -70,7 +69,7 @@ def _conv_transpose(node: NodeContext, x: Value, w: Value, bias: Value | None = 
             size, stride = x.shape[2 + axis], window["stride"][axis]
             excess = size * stride - node["output_shape"][axis - axes] if node["output_shape"] else 0
             total = excess + span - stride + extra[axis]
-            cut = symbols.extreme("maximum", total, 0)
+            cut = maximum(total, 0)
             padding[2 * axis : 2 * axis + 2], extra[axis] = _halves(node, cut), extra[axis] + cut - total
     attributes = {"padding": padding, "output_padding": extra, "groups": node["group"], **window}
     return node.call(f"conv_transpose{axes}d", x, w, bias, **attributes)
@@ -96,7 +95,7 @@ def _average_pool(node: NodeContext, x: Value) -> Value:
 def _lp_pool(node: NodeContext, x: Value) -> Value:
     require(not node["ceil_mode"], "ceil_mode is not supported")
     mean = _pool(node, "avg_pool", node.call("pow", node.call("abs", x), node["p"]), count_padding=True)
-    return node.call("pow", node.call("mul", mean, product(node["kernel_shape"])), 1 / node["p"])
+    return node.call("pow", node.call("mul", mean, math.prod(node["kernel_shape"])), 1 / node["p"])
 
 
 def _global(node: NodeContext, operator: str, x: Value) -> Value:
@@ -138,7 +137,7 @@ def _resize(node: NodeContext, x: Value, *others: Value | None) -> Value:
             return resized(x, axes, layout)
     for axis, (size, _) in changes.items():
         lines = node.trace.reshape(
-            x, (product(x.shape[:axis]), 1, x.shape[axis], product(x.shape[axis + 1 :]))
+            x, (math.prod(x.shape[:axis]), 1, x.shape[axis], math.prod(x.shape[axis + 1 :]))
         )
         x = node.trace.reshape(resized(lines, [None, axis], "nhwc"), replaced(x.shape, axis, size))
     return x
@@ -171,7 +170,7 @@ def _scaled(size: Size, factor: float) -> Any:
     """The product is rounded to f32 first, so that 10 times 0.7 is 7."""
     if factor % 1 == 0:
         return size * int(factor)
-    return symbols.call("floor", symbols.converted(size * factor, DType.F32), is_size=True)
+    return calculate("floor", calculate("f32", size * factor))
 
 
 CONVERTERS: Converters = {

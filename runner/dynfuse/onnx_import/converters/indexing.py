@@ -3,7 +3,7 @@
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.ops.rules import replaced, require
-from dynfuse.tracing.symbols import Size
+from dynfuse.ops.sizes import Size
 from dynfuse.tracing.values import Value
 
 
@@ -14,13 +14,8 @@ def _gather(node: NodeContext, x: Value, indices: Value) -> Value:
     # One known index is only a view.
     size = x.shape[axis]
     require(not isinstance(size, int) or -size <= index < size, f"index {index} is out of range")
-    row = node.trace.cut(x, axis, index, size if index == -1 else index + 1)
+    row = node.trace.cut(x, axis, index, index + 1 or None)
     return node.trace.reshape(row, replaced(x.shape, axis, *indices.shape))
-
-
-def _gather_nd(node: NodeContext, x: Value, indices: Value) -> Value:
-    node.fixed(indices.shape[-1], "the last size of its indices")
-    return node.call("gather_nd", x, indices, batch_dims=node["batch_dims"])
 
 
 def _top_k(node: NodeContext, x: Value, k: Value | None = None) -> tuple[Value, ...]:
@@ -30,7 +25,7 @@ def _top_k(node: NodeContext, x: Value, k: Value | None = None) -> tuple[Value, 
 
 def _search(node: NodeContext, x: Value) -> Value:
     axis, is_last = node.axis(x.rank), node["select_last_index"]
-    searched = node.trace.cut(x, axis, -1, -(2**63), -1) if is_last else x
+    searched = node.trace.cut(x, axis, -1, None, -1) if is_last else x
     position = node.call(node.operator.lower(), searched, axis=axis, keepdims=bool(node["keepdims"]))
     return node.call("sub", x.shape[axis] - 1, position) if is_last else position
 
@@ -59,7 +54,7 @@ CONVERTERS: Converters = {
     "ArgMin": _search,
     "Gather": _gather,
     "GatherElements": lambda node, x, indices: node.call("gather_elements", x, indices, axis=node["axis"]),
-    "GatherND": _gather_nd,
+    "GatherND": lambda node, x, indices: node.call("gather_nd", x, indices, batch_dims=node["batch_dims"]),
     "OneHot": _one_hot,
     "TopK": _top_k,
 }

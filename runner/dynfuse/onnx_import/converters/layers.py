@@ -1,10 +1,11 @@
 """Matrix products and normalization."""
 
+import math
+
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.onnx_import.tensors import read_dtype
 from dynfuse.ops.rules import require
-from dynfuse.tracing.symbols import product
 from dynfuse.tracing.values import Value
 
 
@@ -69,7 +70,7 @@ def _rms_normalization(node: NodeContext, x: Value, scale: Value) -> Value | Non
 
 
 def _local_response_normalization(node: NodeContext, x: Value) -> Value:
-    size, lines = node["size"], (x.shape[0], 1, x.shape[1], product(x.shape[2:]))
+    size, lines = node["size"], (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))
     window = {
         "kernel": [size, 1],
         "stride": [1],

@@ -1,11 +1,12 @@
 """Reductions, running totals and softmax."""
 
+import math
+
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.onnx_import.converters.indexing import is_at
 from dynfuse.onnx_import.converters.shaping import flattened
 from dynfuse.ops import OPERATORS
-from dynfuse.tracing.symbols import product
 from dynfuse.tracing.values import Value
 
 _REDUCTIONS = {
@@ -17,7 +18,7 @@ _REDUCTIONS = {
 def _reduce(node: NodeContext, x: Value, given: Value | None = None) -> Value:
     trace, operator, keepdims = node.trace, _REDUCTIONS[node.operator], bool(node["keepdims"])
     axes = node.axes(given, x.rank) or ([] if node["noop_with_empty_axes"] else list(range(x.rank)))
-    count = product(x.shape[axis] for axis in axes)
+    count = math.prod(x.shape[axis] for axis in axes)
     if count == 0 and operator in ("max", "min"):
         nothing = trace.numbers(x.dtype.lowest if operator == "max" else x.dtype.highest, x.dtype)
         return trace.broadcast(nothing, node.call("sum", x, axis=axes, keepdims=keepdims).shape)

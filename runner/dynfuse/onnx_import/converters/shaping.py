@@ -1,6 +1,6 @@
 """Constants, shapes and the operators that only rearrange elements."""
 
-from itertools import zip_longest
+import math
 
 import numpy as np
 
@@ -8,9 +8,8 @@ from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.onnx_import.tensors import read_dtype
-from dynfuse.ops.rules import require
-from dynfuse.tracing import symbols
-from dynfuse.tracing.symbols import Size, product
+from dynfuse.ops.rules import broadcast_shape, require
+from dynfuse.ops.sizes import Size, maximum
 from dynfuse.tracing.values import Value
 
 
@@ -49,7 +48,7 @@ def _reshape(node: NodeContext, x: Value, shape: Value) -> Value:
 
 
 def flattened(node: NodeContext, x: Value, axis: int) -> Value:
-    return node.trace.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+    return node.trace.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 def _squeeze(node: NodeContext, x: Value, given: Value | None = None) -> Value:
@@ -72,14 +71,7 @@ def _transpose(node: NodeContext, x: Value) -> Value:
 
 
 def _expand(node: NodeContext, x: Value, shape: Value) -> Value:
-    def broadcast(own: Size, wanted: Size) -> Size:
-        if own == 1 or (isinstance(wanted, int) and wanted != 1):
-            return wanted
-        is_settled = isinstance(own, int) or wanted == 1
-        return own if is_settled else symbols.where(symbols.equal(own, 1), wanted, own)
-
-    pairs = zip_longest(reversed(x.shape), reversed(node.sizes(shape, "its shape")), fillvalue=1)
-    return node.trace.broadcast(x, [broadcast(*pair) for pair in pairs][::-1])
+    return node.trace.broadcast(x, broadcast_shape([x.shape, node.sizes(shape, "its shape")]))
 
 
 def _concat(node: NodeContext, *parts: Value) -> Value:
@@ -93,6 +85,11 @@ def _split(node: NodeContext, x: Value, given: Value | None = None) -> tuple[Val
         part = (x.shape[axis] + (count - 1)) // count
         sizes = [*[part] * (count - 1), x.shape[axis] - part * (count - 1)]
     return tuple(node.trace.results("split", x, sizes=sizes, axis=axis))
+
+
+def _is_open(end: Size, step: int) -> bool:
+    """Exporters write the end of an axis as one of the greatest integers."""
+    return isinstance(end, int) and abs(end) in (2**31 - 1, 2**31, 2**63 - 1, 2**63) and end * step > 0
 
 
 def _slice(
@@ -109,9 +106,10 @@ def _slice(
     strides = node.numbers(steps, "its steps") or [1] * len(first)
     # Going backwards from before the first element, ONNX starts at that element, where Python takes none.
     first = [
-        symbols.extreme("maximum", start, x.shape[axis] * -1) if step < 0 and start != -1 else start
+        maximum(start, -x.shape[axis]) if step < 0 and start != -1 else start
         for start, axis, step in zip(first, cut, strides, strict=True)
     ]
+    last = [None if _is_open(end, step) else end for end, step in zip(last, strides, strict=True)]
     y = node.call("slice", x, starts=first, ends=last, axes=cut, steps=strides)
     return x if y.shape == x.shape and set(strides) == {1} else y
 
@@ -129,7 +127,7 @@ def _pad(
     pads: list[list[Size]] = [[0, 0] for _ in x.shape]
     cuts = {}
     for axis, *pair in zip(padded, amounts[: len(padded)], amounts[len(padded) :], strict=True):
-        pads[axis] = [symbols.where(symbols.less(amount, 0), 0, amount) for amount in pair]
+        pads[axis] = [maximum(amount, 0) for amount in pair]
         if pads[axis] != pair:
             cuts[axis] = [kept - amount for kept, amount in zip(pads[axis], pair, strict=True)]
 
@@ -171,7 +169,7 @@ CONVERTERS: Converters = {
     "Range": _range,
     "Reshape": _reshape,
     "Shape": lambda node, x: node.trace.numbers(x.shape[node["start"] : node["end"]]),
-    "Size": lambda node, x: node.trace.numbers(product(x.shape)),
+    "Size": lambda node, x: node.trace.numbers(math.prod(x.shape)),
     "Slice": _slice,
     "SpaceToDepth": _shuffle,
     "Split": _split,
