@@ -25,7 +25,7 @@ def import_model(
 ) -> None:
     """Write an ONNX model as a spec, with its weights beside it in safetensors."""
     from dynfuse.ir.dtypes import DType
-    from dynfuse.pipeline.models import require_onnx
+    from dynfuse.onnx_import import require_onnx
 
     require_onnx()
     from dynfuse.onnx_import.files import read_model, write_spec

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import DType
+from dynfuse.onnx_import import require_onnx
 from dynfuse.runtime.cache import cache_folder
 from dynfuse.spec import Definition, Document, Spec, SpecSource, read_document
 from dynfuse.spec.constants import Params
@@ -17,11 +17,6 @@ from dynfuse.spec.nodes import Node, Origin, from_python
 
 if TYPE_CHECKING:
     from dynfuse.onnx_import.variants import ModelFile
-
-
-def require_onnx() -> None:
-    if not (find_spec("onnx") and find_spec("sympy")):
-        raise SpecError("ONNX models need the onnx extra: pip install 'dynfuse[onnx]'")
 
 
 def _open_model(path: Path, stores_weights: bool, is_included: bool) -> "ModelFile":
