@@ -1,5 +1,6 @@
 import pytest
 
+from dynfuse.graph import GraphBuilder
 from dynfuse.spec import limits
 from tests.support.specs import load, refusal, with_operators
 
@@ -69,6 +70,57 @@ RUNAWAYS = {
 @pytest.mark.parametrize("name", RUNAWAYS)
 def test_a_runaway_spec_is_refused(name):
     assert "limit" in refusal(RUNAWAYS[name]).cause
+
+
+OVER = limits.OPERATIONS + 1
+TOO_MANY = {
+    "formula": with_operators("y = x" + " + x" * OVER),
+    "repeated formula": with_operators("y = f(x, repeat=1000)", blocks={"f": block("y = x" + " + 1" * 101)}),
+    "two repeats": with_operators(
+        "t = f(x, repeat=$n)",
+        {"op": "f", "inputs": "t", "output": "y", "repeat": "$n"},
+        blocks={"f": block("y = x")},
+        params={"n": OVER // 2 + 1},
+    ),
+    "a block's param": with_operators(
+        "y = g(g(x, n=60000))",
+        blocks={"f": block("y = -x"), "g": block("y = f(x, repeat=$n)") | {"params": {"n": 50000}}},
+    ),
+    "terms": with_operators("y = f(x, repeat=4001)", blocks={"f": block("y = x + (1" + "+1" * 500 + ")")}),
+}
+
+
+@pytest.mark.parametrize("name", TOO_MANY)
+def test_too_large_an_expansion_is_refused_before_anything_is_built(name, monkeypatch):
+    monkeypatch.setattr(GraphBuilder, "add_operation", lambda *_: pytest.fail("an operator was built"))
+    assert "limit" in refusal(TOO_MANY[name]).cause
+
+
+def test_folded_numbers_and_skipped_blocks_are_no_operators(monkeypatch):
+    monkeypatch.setattr(limits, "OPERATIONS", 4)
+    blocks = {
+        "scale": {"inputs": ["x", "k"], "operators": ["y = x * sqrt(k + k * k - x.shape[0])"], "output": "y"},
+        "long": block("y = x" + " + x" * 9),
+    }
+    spec = with_operators("y = long(scale(x, 2 + 1, repeat=3), repeat=0)", blocks=blocks)
+    assert len(load(spec).graph.operations) == 4
+
+
+@pytest.mark.parametrize(
+    ("limit", "text", "line"),
+    [
+        ("VALUES", "params:\n" + "".join(f"  p{index}: 'a'\n" for index in range(999)), 101),
+        ("VALUES", "params:\n  p: " + str([[1, 2]] * 40), 2),
+        ("VALUES", "params:\n  p:" + "\n  - 1" * 101, 3),
+        ("OPERATIONS", "operators:" + "\n- {op: neg, inputs: [x], output: y}" * 999, 102),
+    ],
+    ids=["mapping", "flow", "block", "operators"],
+)
+def test_a_long_file_is_refused_where_it_passes_the_limit(limit, text, line, monkeypatch):
+    monkeypatch.setattr(limits, limit, 100)
+    monkeypatch.setattr(limits, "OPERATIONS", 100)
+    error = refusal(text)
+    assert ("limit of 100 " in error.cause, error.location.line) == (True, line)
 
 
 def test_a_huge_file_is_refused(tmp_path):

@@ -8,7 +8,7 @@ from dynfuse.graph import GraphBuilder
 from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import OPERATORS, Operator
-from dynfuse.spec import limits
+from dynfuse.spec.limits import check_expansion
 from dynfuse.spec.models import Declaration
 from dynfuse.spec.params import placed
 from dynfuse.spec.scheduler import Job, Need, Scheduler, Steps, prefixes
@@ -44,12 +44,7 @@ class Assembly:
 
     def spend(self, steps: int) -> None:
         self._steps += steps
-        if self._steps > limits.EXPANSION_STEPS:
-            raise SpecError(f"the blocks expand to more than the limit of {limits.EXPANSION_STEPS:,} terms")
-
-    def check_room(self, operations: int) -> None:
-        if operations > limits.OPERATIONS:
-            raise SpecError(f"the spec expands to more than the limit of {limits.OPERATIONS:,} operators")
+        check_expansion(self._operations, self._steps)
 
     def add_operation(
         self,
@@ -64,7 +59,7 @@ class Assembly:
             if isinstance(operand, str) and operand not in self._tensors:
                 yield Need(operand, location)
         self._operations += 1
-        self.check_room(self._operations)
+        check_expansion(self._operations)
         self._builder.add_operation(self._unique(name), operator, inputs, outputs, stage, location)
         for output in outputs:
             self._define(self._builder.tensor(output))

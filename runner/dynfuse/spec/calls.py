@@ -11,6 +11,7 @@ from dynfuse.ops import OPERATORS
 from dynfuse.spec import limits
 from dynfuse.spec.assembly import Assembly, Operand
 from dynfuse.spec.constants import Params, check_size
+from dynfuse.spec.forecast import Forecast
 from dynfuse.spec.formulas import Evaluation, Request, written_names
 from dynfuse.spec.models import BlockCall, Call, Signature
 from dynfuse.spec.nodes import Node
@@ -54,7 +55,7 @@ class Expander:
         self._params = params
 
     def top_level(self, statements: Sequence[Statement]) -> list[Job]:
-        self._assembly.check_room(len(statements))
+        Forecast(self._blocks, self._params).check(statements)
         scope = Scope(self._params)
         return [
             self._job(statement, written_names(statement, scope.params), scope) for statement in statements
@@ -126,7 +127,7 @@ class Expander:
                     f"{block.name}: {unknown('param', key, block.params)}", node.key_location(key)
                 )
         for key, default in block.params.items():
-            if default.value is None and key not in attributes:
+            if default.is_null and key not in attributes:
                 raise SpecError(f"{block.name}: the param '{key}' has no default, and must be given")
         return {key: check_size(value) for key, value in attributes.items()}
 
@@ -136,7 +137,7 @@ class Expander:
         if scope.depth > limits.BLOCK_DEPTH:
             raise SpecError(f"blocks are nested deeper than the limit of {limits.BLOCK_DEPTH}, or in a cycle")
         count = 1 if repeat is None else repeat
-        self._assembly.check_room(scope.repeats * count * self._blocks.sizes[block.name])
+        limits.check_expansion(scope.repeats * count * max(1, len(block.statements)))
         inputs = list(request.inputs)
         if repeat is not None and not inputs:
             raise SpecError(f"{block.name}: 'repeat' chains a block through its first input, but it has none")

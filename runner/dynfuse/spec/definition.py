@@ -17,6 +17,7 @@ from dynfuse.spec.data.sources import Source, Stored, inline, stored
 from dynfuse.spec.dimensions import infer_dimensions, refuse_missing_params
 from dynfuse.spec.document import Document
 from dynfuse.spec.includes import ModelLoader, join
+from dynfuse.spec.limits import check_expansion
 from dynfuse.spec.models import Expect, Lock, Options, Settings
 from dynfuse.spec.nodes import Node, Origin, from_python
 from dynfuse.spec.params import named_entries, placed, resolve_params, standing_alone, substitute
@@ -115,10 +116,11 @@ class Definition:
                 cause = f"sweep: {unknown('param', name, parts.params)}"
                 raise SpecError(cause, root.nearest("sweep").key_location(name))
         lock = root.child("lock")
-        self.lock = validate(Lock, lock.plain(), lock, "lock") if lock and lock.value is not None else Lock()
+        self.lock = validate(Lock, lock.plain(), lock, "lock") if lock and not lock.is_null else Lock()
         self.files = Files(self.lock.revisions)
         self._known_params = resolve_params(parts.params, self._given, {})
         self._blocks = Blocks(parts.blocks)
+        check_expansion(len(parts.operators))
         self._statements = [read_statement(self._entry(node)) for node in parts.operators]
 
     def _entry(self, node: Node) -> Node:
@@ -190,9 +192,7 @@ class Definition:
     def _settings(self, params: Params) -> Settings:
         root = self.document.root
         nodes = {key: node for key in Settings.model_fields if (node := root.child(key))}
-        written = {
-            key: _settings_value(key, node, params) for key, node in nodes.items() if node.value is not None
-        }
+        written = {key: _settings_value(key, node, params) for key, node in nodes.items() if not node.is_null}
         return validate(Settings, written, root, "")
 
 

@@ -49,7 +49,7 @@ def infer_dimensions(
 
 
 def refuse_missing_params(parts: Parts, params: Params) -> None:
-    missing = [name for name, node in parts.params.items() if name not in params and node.value is None]
+    missing = [name for name, node in parts.params.items() if name not in params and node.is_null]
     inferable = {param: name for name, node in parts.tensors.items() for _, param in _dimensions(node)}
     for name in sorted(missing, key=inferable.__contains__):
         cause, location = f"the param '{name}' has no default, and must be given", parts.params[name].location

@@ -44,7 +44,7 @@ class Document:
         """Refuse a document that is not a spec of this format."""
         if self.fault:
             raise SpecError(self.fault.cause, self.fault.location)
-        if self.root.value is None:
+        if self.root.is_null:
             raise SpecError("the spec is empty", self.root.location)
         version = self.root.child("version")
         if version and str(version.value) not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):

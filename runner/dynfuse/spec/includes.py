@@ -62,7 +62,7 @@ class _Joiner:
         own = Parts(root.mapping("params"), root.mapping("tensors"), root.mapping("blocks"))
         for name in own.params:
             check_param_name(name, root.nearest("params").key_location(name))
-        if (weights := root.child("weights")) and weights.value is not None:
+        if (weights := root.child("weights")) and not weights.is_null:
             own.weights.append(weights)
         joined = Parts()
         if include := root.child("include"):

@@ -1,5 +1,7 @@
 """Limits far above real use, so that a runaway spec is refused rather than left to exhaust the machine."""
 
+from dynfuse.errors import Location, SpecError
+
 FILE_BYTES = 32 * 2**20
 #: Scalars, lists and mappings in one document, counting each use of an alias.
 VALUES = 2_000_000
@@ -15,3 +17,14 @@ EXPANSION_STEPS = 4_000_000
 PARAM_SIZE = 100_000
 #: The widest integer that a float still holds.
 INTEGER_BITS = 1023
+
+
+def check_expansion(operations: int, steps: int = 0) -> None:
+    if operations > OPERATIONS:
+        raise SpecError(f"the spec expands to more than the limit of {OPERATIONS:,} operators")
+    if steps > EXPANSION_STEPS:
+        raise SpecError(f"the blocks expand to more than the limit of {EXPANSION_STEPS:,} terms")
+
+
+def too_many_values(location: Location | None = None) -> SpecError:
+    return SpecError(f"the spec is over the limit of {VALUES:,} values, with its aliases expanded", location)

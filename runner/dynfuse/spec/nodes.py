@@ -1,8 +1,10 @@
 """A spec's values, each with its place in the file."""
 
-from collections.abc import Iterable, Mapping
+import marshal
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from itertools import chain, islice
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from dynfuse.errors import Location, SpecError
+from dynfuse.graph.builder import MAX_RANK
 from dynfuse.spec import limits
 
 
@@ -40,6 +43,10 @@ class Node:
     @property
     def location(self) -> Location:
         return Location(self.origin.file, self.line, self.column)
+
+    @property
+    def is_null(self) -> bool:
+        return self.size == 1 and self.value is None
 
     def inside(self, offset: int) -> Location:
         """The place of one character of a scalar."""
@@ -81,7 +88,7 @@ class Node:
 
     def _section(self, key: str, kind: type, wanted: str) -> Iterable[Any]:
         section = self.child(key)
-        if section is None or section.value is None:
+        if section is None or section.is_null:
             return ()
         entries: Iterable[Any] = section.value
         if not isinstance(entries, kind):
@@ -93,9 +100,54 @@ class Node:
         self.size += child.size
         self.depth = max(self.depth, child.depth + 1)
         if self.size > limits.VALUES:
-            cause = f"the spec is over the limit of {limits.VALUES:,} values, with its aliases expanded"
-            raise SpecError(cause, self.location)
+            raise limits.too_many_values(self.location)
         check_nesting(self.depth, self)
+
+
+class PackedList(Node):
+    """Scalars without params, in lists. They get places of their own only if `value` is asked for."""
+
+    def __init__(self, place: Node, items: list[Any], unpack: Callable[[], list[Node]]) -> None:
+        super().__init__(None, place.origin, place.line, place.column)
+        del self.value
+        self._items, self._unpack = items, unpack
+        for level in levels(items):
+            self.size += len(level)
+            self.depth += 1
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "value":
+            raise AttributeError(name)
+        self.value = self._unpack()
+        return self.value
+
+    def plain(self) -> list[Any]:
+        return self._items
+
+
+def levels(items: list[Any]) -> Iterator[list[Any]]:
+    """The items, then the items of those that are lists, and so on, until a limit is passed."""
+    for _ in range(limits.NESTING + 1):
+        if not items:
+            return
+        yield items
+        lists = [item for item in items if type(item) is list] if list in set(map(type, items)) else []
+        items = list(islice(chain.from_iterable(lists), limits.VALUES + 1))
+
+
+def only_numbers(items: list[Any]) -> bool:
+    """Whether nested lists hold nothing else, and are within the limits."""
+    size = 1
+    for depth, level in enumerate(levels(items)):
+        size += len(level)
+        kinds = set(map(type, level))
+        if size > limits.VALUES:
+            raise limits.too_many_values()
+        if not kinds <= {list, int, float, bool} or depth > MAX_RANK:
+            return False
+        if int in kinds:
+            check_integer(max((item for item in level if type(item) is int), key=abs))
+    return True
 
 
 def check_nesting(depth: int, node: Node) -> None:
@@ -133,6 +185,9 @@ def from_python(value: object, origin: Origin, depth: int = 0) -> Node:
             for key, item in value.items():
                 node.value[str(key)] = child = from_python(item, origin, depth + 1)
                 node.count(child)
+        case list() if type(value) is list and value and only_numbers(value):
+            items = marshal.loads(marshal.dumps(value))  # A copy, far quicker than deepcopy's.
+            return PackedList(node, items, lambda: [from_python(item, origin) for item in items])
         case list() | tuple() | range():
             node.value = []
             for item in value:

@@ -10,7 +10,7 @@ from typing import Any
 
 from dynfuse.errors import Location, SpecError
 from dynfuse.spec.constants import Computed, Params, check_size, evaluate, look_up
-from dynfuse.spec.nodes import Node
+from dynfuse.spec.nodes import Node, PackedList
 from dynfuse.spec.syntax import FormulaError, parse_expression
 
 _NAME = "[A-Za-z_][A-Za-z0-9_]*"
@@ -40,6 +40,8 @@ def check_param_name(name: str, location: Location) -> None:
 
 def substitute(node: Node, params: Params) -> Any:
     """The node as plain data, with every `$name` replaced."""
+    if isinstance(node, PackedList):
+        return node.plain()
     value = node.value
     if isinstance(value, list):
         return [substitute(child, params) for child in value]
@@ -110,13 +112,15 @@ def resolve_params(defaults: Mapping[str, Node], given: Params, outer: Params) -
     values = dict(given)
     visible: Params = ChainMap(values, outer)  # type: ignore[arg-type]
     for name in order:
-        if name in needs and defaults[name].value is not None and all(used in values for used in needs[name]):
+        if name in needs and not defaults[name].is_null and all(used in values for used in needs[name]):
             with placed(defaults[name]):
                 values[name] = check_size(substitute(defaults[name], visible))
     return {name: values[name] for name in defaults if name in values}
 
 
 def _references(node: Node) -> Iterator[str]:
+    if isinstance(node, PackedList):
+        return
     if isinstance(node.value, str):
         yield from Template(node.value).get_identifiers()
     elif isinstance(node.value, list | dict):

@@ -69,13 +69,9 @@ class Blocks:
     def __init__(self, nodes: Mapping[str, Node]) -> None:
         self.by_name = {name: _read_block(name, node) for name, node in nodes.items()}
         self._by_lower_case = {name.lower(): block for name, block in self.by_name.items()}
-        #: A lower bound on the statements that one call expands to.
-        self.sizes: dict[str, int] = {}
         calls = {name: self._called_by(block) for name, block in self.by_name.items()}
         try:
-            for name in TopologicalSorter(calls).static_order():
-                own = len(self.by_name[name].statements)
-                self.sizes[name] = max(1, own, sum(self.sizes[callee] for callee in calls[name]))
+            TopologicalSorter(calls).prepare()
         except CycleError as error:
             cycle = error.args[1][::-1]
             hint = "; a block hides the operator of its own name" if len(cycle) == 2 else ""

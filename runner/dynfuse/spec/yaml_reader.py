@@ -1,14 +1,17 @@
 """YAML 1.2, as nodes. PyYAML parses; its own scalars are YAML 1.1's and keep no places, so they go unused."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import yaml
 
 from dynfuse.errors import Location, SpecError
 from dynfuse.spec import limits
-from dynfuse.spec.nodes import Node, Origin, check_integer, check_nesting
+from dynfuse.spec.nodes import Node, Origin, PackedList, check_integer, check_nesting
+from dynfuse.spec.yaml_lists import LongList, find_lists, with_markers
 
 QUOTE_HINT = (
     "YAML cuts a formula at ': ', at ' #', and at a comma inside a [...] list; if so, quote all of it"
@@ -27,6 +30,11 @@ NUMBER = re.compile(
       | (?P<special>[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN))""",
     re.VERBOSE,
 )
+#: Enough to find the labels and the expected error of a spec that is too long to read.
+_EVENTS_OF_A_HEADER = 10_000
+#: How many values a collection's child counts for: a key and its value make one.
+_WEIGHTS = {yaml.SequenceStartEvent: 1.0, yaml.MappingStartEvent: 0.5}
+_ENDS = {yaml.SequenceEndEvent, yaml.MappingEndEvent}
 _TEXT_TAGS = {"!", "tag:yaml.org,2002:str"}
 _TAGS = {None, *_TEXT_TAGS} | {
     f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float", "seq", "map", "merge")
@@ -35,22 +43,20 @@ _TAGS = {None, *_TEXT_TAGS} | {
 
 def read_yaml(content: bytes, origin: Origin) -> tuple[Node, SpecError | None]:
     """The root, and the first fault. A faulty document is still read as far as it can be."""
-    reader = _Reader(origin)
-    try:
-        for event in yaml.parse(content, _Loader):
-            reader.take(event)
-    except yaml.MarkedYAMLError as error:
-        reader.faults.append(reader.syntax_error(error, content))
-    except yaml.reader.ReaderError as error:
-        cause = f"the file is not text in UTF-8 or UTF-16: {error.reason} at byte {error.position:,}"
-        reader.faults.append(SpecError(cause, Location(origin.file)))
-    except SpecError as error:
-        reader.faults.append(error)
-    return reader.root or Node(None, origin, 1, 1), next(iter(reader.faults), None)
+    lists = find_lists(content)
+    while True:
+        reader = _Reader(origin, lists)
+        reader.read(content)
+        if len(reader.packed) == len(lists):
+            return reader.root or Node(None, origin, 1, 1), next(iter(reader.faults), None)
+        lists = reader.packed
 
 
-def _plain_scalar(node: Node) -> Any:
-    text = node.value
+def _events(content: bytes) -> Iterator[Any]:
+    return iter(_Loader(content).get_event, None)
+
+
+def _plain_scalar(text: str, location: Location | None = None) -> Any:
     number = NUMBER.fullmatch(text)
     if number is None:
         return _WORDS.get(text, text)
@@ -60,7 +66,7 @@ def _plain_scalar(node: Node) -> Any:
         return float(text.replace(".", ""))
     # Digits beyond these could only be further over the limit, and Python refuses to read thousands.
     value = int(text[: limits.INTEGER_BITS], 10 if number.lastgroup == "decimal" else 0)
-    return value if len(text) < 100 else check_integer(value, node.location)
+    return value if len(text) < 100 else check_integer(value, location)
 
 
 @dataclass
@@ -79,12 +85,59 @@ class _Collection:
 
 
 class _Reader:
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, lists: Sequence[LongList] = ()) -> None:
         self.origin = origin
+        self.lists = {each.marker: each for each in lists}
+        #: Those that have proved to be lists.
+        self.packed: list[LongList] = []
         self.root: Node | None = None
         self.faults: list[SpecError] = []
         self.anchors: dict[str, Node] = {}
         self.open: list[_Collection] = []
+
+    def read(self, content: bytes) -> None:
+        marked = with_markers(content, self.lists.values())
+        events = _events(marked)
+        if sum(map(marked.count, b",:[\n")) > limits.OPERATIONS and (excess := self.count(marked)):
+            self.faults.append(excess)
+            events = islice(events, _EVENTS_OF_A_HEADER)
+        try:
+            for event in events:
+                self.take(event)
+        except yaml.MarkedYAMLError as error:
+            self.faults.append(self.syntax_error(error, content))
+        except yaml.reader.ReaderError as error:
+            cause = f"the file is not text in UTF-8 or UTF-16: {error.reason} at byte {error.position:,}"
+            self.faults.append(SpecError(cause, Location(self.origin.file)))
+        except SpecError as error:
+            self.faults.append(error)
+
+    def count(self, content: bytes) -> SpecError | None:
+        """Finds too many values or operators, in a fraction of the time that it takes to keep them."""
+        values, weight, outer_weights = 0.0, 0.0, list[float]()
+        operators, in_operators = 0, False
+        try:
+            for event in _events(content):
+                kind = type(event)
+                if kind in _ENDS:
+                    weight = outer_weights.pop()
+                    continue
+                if (values := values + weight) > limits.VALUES:
+                    raise limits.too_many_values()
+                if len(outer_weights) == 1 and kind is not yaml.SequenceStartEvent:
+                    in_operators = getattr(event, "value", None) == "operators"
+                elif in_operators and len(outer_weights) == 2:
+                    limits.check_expansion(operators := operators + 1)
+                if kind in _WEIGHTS:
+                    outer_weights.append(weight)
+                    weight = _WEIGHTS[kind]
+                    if len(outer_weights) > limits.NESTING:
+                        break
+        except SpecError as error:
+            return SpecError(error.cause, self.place(event.start_mark))
+        except yaml.YAMLError:
+            pass  # It is met again, and explained, when the document is read.
+        return None
 
     def take(self, event: Any) -> None:
         if isinstance(event, yaml.ScalarEvent):
@@ -100,12 +153,43 @@ class _Reader:
             ended = self.open.pop()
             for source in ended.merged:
                 self.merge(source, ended.node)
-            self.add(ended.node, ended.anchor)
+            self.add(self.pack(ended.node) if self.lists and self.open else ended.node, ended.anchor)
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 cause = f"the alias *{event.anchor} has no finished anchor &{event.anchor} before it"
                 raise SpecError(cause, self.place(event.start_mark))
             self.add(self.anchors[event.anchor], None)
+
+    def pack(self, node: Node) -> Node:
+        """The long list that the node stands in for, or else the node."""
+        marker = node.value[0] if node.keys is None and node.size == 2 else None
+        found = self.lists.get(marker.value) if marker and isinstance(marker.value, str) else None
+        if marker is None or found is None:
+            return node
+        if found.fewest_values() > limits.VALUES:
+            self.packed.append(found)
+            raise limits.too_many_values(node.location)
+
+        def unpack() -> list[Node]:
+            assert marker.line and marker.column
+            reader = _Reader(self.origin)
+            reader.read(
+                b"\n" * (marker.line - 1) + b" " * (marker.column - 1 - len(found.opening)) + found.text
+            )
+            assert reader.root
+            return list(reader.root.value)
+
+        # Whatever is wrong with it is found again, with its place, when it is read item by item.
+        items = found.read(_plain_scalar)
+        if (
+            items is None
+            or (packed := PackedList(node, items, unpack)).depth + len(self.open) >= limits.NESTING
+        ):
+            return node
+        self.packed.append(found)
+        if packed.size > limits.VALUES:
+            raise limits.too_many_values(node.location)
+        return packed
 
     def node(self, event: Any, value: Any) -> Node:
         node = Node(value, self.origin, event.start_mark.line + 1, event.start_mark.column + 1)
@@ -126,7 +210,7 @@ class _Reader:
         if self.open and self.open[-1].wants_key:
             self.open[-1].merging = is_typed and event.value == "<<"
         elif is_typed:
-            node.value = _plain_scalar(node)
+            node.value = _plain_scalar(event.value, node.location if len(event.value) >= 100 else None)
         self.root = self.root or node
         self.add(node, event.anchor)
 

@@ -61,7 +61,9 @@ def read_numbers(values: Any) -> Array:
         if len(shape) > MAX_RANK or math.prod(shape) > limits.VALUES:
             raise SpecError(f"the values are over the limit of rank {MAX_RANK} or {limits.VALUES:,} numbers")
         level = [item for row in level for item in row]
-    return np.array([_number(item) for item in level], dtype=object).reshape(shape)
+    return np.array(
+        [item if type(item) in (int, float) else _number(item) for item in level], object
+    ).reshape(shape)
 
 
 def _number(value: Any) -> float:
@@ -78,7 +80,7 @@ def round_numbers(numbers: Array, dtype: DType) -> Array:
     if dtype.is_float:
         return convert(numbers.astype(np.float64), dtype)
     lowest, highest = dtype.lowest, dtype.highest
-    for number in numbers.flat:
+    for number in dict.fromkeys(numbers.flat):
         if not lowest <= number <= highest or number != int(number):
             raise SpecError(f"{dtype} cannot hold the value {show(number)}")
     return numbers.astype(dtype.numpy)
