@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dynfuse.spec import read_value, yaml_reader
-from dynfuse.spec.nodes import Node, Origin
+from dynfuse.spec.yaml_nodes import Origin, YamlNode
 from dynfuse.spec.yaml_writer import write_yaml
 from tests.support.specs import load, refusal, with_operators
 
@@ -26,8 +26,8 @@ STYLES = {
 
 @pytest.mark.parametrize("style", STYLES)
 def test_inline_values_get_no_node_each(style, monkeypatch):
-    made, make = [], Node.__init__
-    monkeypatch.setattr(Node, "__init__", lambda *given: made.append(make(*given)))
+    made, make = [], YamlNode.__init__
+    monkeypatch.setattr(YamlNode, "__init__", lambda *given: made.append(make(*given)))
     text = "operators: [y = x]\ntensors:\n  y: {}\n  x:\n    dtype: f64\n    data:\n"
     text += f"      values: {STYLES[style]}"
     mapping = with_operators("y = x", tensors={"x": {"dtype": "f64", "data": {"values": ROWS}}})

@@ -7,7 +7,7 @@ import pytest
 
 from dynfuse import SpecError, reference
 from dynfuse.spec import Definition, Document, read_document
-from dynfuse.spec.nodes import Origin
+from dynfuse.spec.yaml_nodes import Origin
 from dynfuse.spec.yaml_reader import read_yaml
 
 SPECS = Path(__file__).parents[2] / "specs"

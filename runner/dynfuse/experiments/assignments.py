@@ -10,8 +10,8 @@ from dynfuse.errors import SpecError
 from dynfuse.spec import Document, read_value
 from dynfuse.spec.constants import Params, constant
 from dynfuse.spec.includes import join
-from dynfuse.spec.nodes import Node
 from dynfuse.spec.params import resolve_params
+from dynfuse.spec.yaml_nodes import YamlNode
 from dynfuse.spec.yaml_reader import NUMBER
 
 
@@ -20,12 +20,12 @@ def read_assignments(
 ) -> tuple[Params, dict[str, list[Any]]]:
     """The params that are set, and the values of those that are swept."""
 
-    def read(defaults: Mapping[str, Node]) -> tuple[Params, dict[str, list[Any]]]:
+    def read(defaults: Mapping[str, YamlNode]) -> tuple[Params, dict[str, list[Any]]]:
         texts = _text_params(defaults)
         given = {name: _read_one(typed, name in texts) for name, typed in settings.items()}
         return given, {name: _read_several(",".join(typed), name in texts) for name, typed in sweeps.items()}
 
-    own: Mapping[str, Node] = {}
+    own: Mapping[str, YamlNode] = {}
     # A faulty spec is refused when its jobs are resolved.
     with suppress(SpecError):
         own = document.root.mapping("params")
@@ -37,7 +37,7 @@ def read_assignments(
     return read(own)
 
 
-def _text_params(defaults: Mapping[str, Node]) -> Collection[str]:
+def _text_params(defaults: Mapping[str, YamlNode]) -> Collection[str]:
     with suppress(SpecError):
         return [name for name, default in resolve_params(defaults, {}, {}).items() if _is_text(default)]
     return ()

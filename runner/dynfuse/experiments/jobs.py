@@ -19,7 +19,7 @@ from dynfuse.spec import Document, Header, Spec
 from dynfuse.spec.constants import Computed, Params
 from dynfuse.spec.data.files import HUB_SCHEME
 from dynfuse.spec.includes import locate_spec
-from dynfuse.spec.nodes import Node, Origin
+from dynfuse.spec.yaml_nodes import Origin, YamlNode
 from dynfuse.target import TargetName
 
 _MOST_POINTS = 10_000
@@ -136,7 +136,7 @@ def _read(source: Path) -> tuple[Document, dict[str, str]]:
     try:
         path, revisions = locate_spec(name, Path())
     except SpecError as error:
-        return Document(Node(None, Origin(name, Path())), error), {}
+        return Document(YamlNode(None, Origin(name, Path())), error), {}
     return read_spec_or_model(path, stores_weights=True), revisions
 
 

@@ -13,7 +13,7 @@ from dynfuse.runtime.cache import cache_folder
 from dynfuse.spec import Definition, Document, Spec, SpecSource, read_document
 from dynfuse.spec.constants import Params
 from dynfuse.spec.data.sources import Promised, Source
-from dynfuse.spec.nodes import Node, Origin, from_python
+from dynfuse.spec.yaml_nodes import Origin, YamlNode, from_python
 
 if TYPE_CHECKING:
     from dynfuse.onnx_import.variants import ModelFile
@@ -40,7 +40,7 @@ def read_spec_or_model(source: SpecSource, stores_weights: bool = False) -> Docu
         model = _open_model(path, stores_weights, is_included=False)
         return _ModelDocument(from_python(model.general.spec, origin), model=model)
     except SpecError as error:
-        return Document(Node(None, origin), error)
+        return Document(YamlNode(None, origin), error)
 
 
 class ModelDefinition(Definition):

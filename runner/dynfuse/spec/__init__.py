@@ -2,14 +2,12 @@
 
 from dynfuse.spec.definition import Definition, Spec
 from dynfuse.spec.document import Document, Header, SpecSource, read_document, read_value
-from dynfuse.spec.includes import ModelLoader
 from dynfuse.spec.tensors import UnboundError
 
 __all__ = [
     "Definition",
     "Document",
     "Header",
-    "ModelLoader",
     "Spec",
     "SpecSource",
     "UnboundError",

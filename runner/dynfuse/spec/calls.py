@@ -14,12 +14,12 @@ from dynfuse.spec.constants import Params, check_size
 from dynfuse.spec.forecast import Forecast
 from dynfuse.spec.formulas import Evaluation, Request, written_names
 from dynfuse.spec.models import BlockCall, Call, Signature
-from dynfuse.spec.nodes import Node
 from dynfuse.spec.params import named_entries, resolve_params, substitute
 from dynfuse.spec.scheduler import Job, Steps
 from dynfuse.spec.statements import Block, Blocks, Statement
 from dynfuse.spec.tensors import read_declaration
 from dynfuse.spec.validation import unknown, validate
+from dynfuse.spec.yaml_nodes import YamlNode
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Site:
     """One statement in one scope."""
 
     scope: Scope
-    node: Node
+    node: YamlNode
     #: Starts the names of its temporaries, and of the local tensors of blocks that it calls.
     result: str
     counts: Counter[str] = field(default_factory=Counter)
@@ -89,7 +89,7 @@ class Expander:
         node = (
             site.node
             if site.node.keys
-            else Node(None, site.node.origin, site.node.line, request.location.column)
+            else YamlNode(None, site.node.origin, site.node.line, request.location.column)
         )
         model = BlockCall if block else Call
         common = {key: value for key, value in request.attributes.items() if key in model.model_fields}
@@ -120,7 +120,7 @@ class Expander:
             if name not in self._assembly.scheduler.writers:
                 return name
 
-    def _given(self, block: Block, attributes: dict[str, Any], node: Node) -> Params:
+    def _given(self, block: Block, attributes: dict[str, Any], node: YamlNode) -> Params:
         for key in attributes:
             if key not in block.params:
                 raise SpecError(

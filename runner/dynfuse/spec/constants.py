@@ -13,8 +13,8 @@ from dynfuse.errors import SpecError, suggestion
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops.sources import Cast
 from dynfuse.spec import limits
-from dynfuse.spec.nodes import check_integer
 from dynfuse.spec.syntax import Instruction, Kind, parse_expression
+from dynfuse.spec.yaml_nodes import check_integer
 
 Params = Mapping[str, Any]
 

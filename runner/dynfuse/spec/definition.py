@@ -19,13 +19,13 @@ from dynfuse.spec.document import Document
 from dynfuse.spec.includes import ModelLoader, join
 from dynfuse.spec.limits import check_expansion
 from dynfuse.spec.models import Expect, Lock, Options, Settings
-from dynfuse.spec.nodes import Node, Origin, from_python
 from dynfuse.spec.params import named_entries, placed, resolve_params, standing_alone, substitute
 from dynfuse.spec.scheduler import Need
 from dynfuse.spec.statements import Blocks, read_statement
 from dynfuse.spec.tensors import Input, Inputs, read_declaration
 from dynfuse.spec.validation import unknown, validate
 from dynfuse.spec.weights import WeightsFile, read_weights
+from dynfuse.spec.yaml_nodes import Origin, YamlNode, from_python
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Definition:
         check_expansion(len(parts.operators))
         self._statements = [read_statement(self._entry(node)) for node in parts.operators]
 
-    def _entry(self, node: Node) -> Node:
+    def _entry(self, node: YamlNode) -> YamlNode:
         if not standing_alone(node.value):
             return node
         entry = from_python(substitute(node, self._known_params), node.origin)
@@ -196,12 +196,12 @@ class Definition:
         return validate(Settings, written, root, "")
 
 
-def _settings_value(key: str, node: Node, params: Params) -> Any:
+def _settings_value(key: str, node: YamlNode, params: Params) -> Any:
     """The text of an expected error is prose, in which a `$` needs no escape."""
     error = node.child("error") if key == "expect" else None
     if error is None:
         return substitute(node, params)
-    others = Node({name: child for name, child in node.value.items() if name != "error"}, node.origin)
+    others = YamlNode({name: child for name, child in node.value.items() if name != "error"}, node.origin)
     return {**substitute(others, params), "error": error.plain()}
 
 

@@ -11,10 +11,10 @@ from dynfuse.spec.data.files import Files
 from dynfuse.spec.data.sources import Source, open_source
 from dynfuse.spec.includes import Parts
 from dynfuse.spec.models import Data
-from dynfuse.spec.nodes import Node
 from dynfuse.spec.params import standing_alone, substitute
 from dynfuse.spec.tensors import UnboundError
 from dynfuse.spec.validation import validate
+from dynfuse.spec.yaml_nodes import YamlNode
 
 
 def infer_dimensions(
@@ -58,14 +58,14 @@ def refuse_missing_params(parts: Parts, params: Params) -> None:
         raise SpecError(cause, location)
 
 
-def _dimensions(declaration: Node) -> Iterator[tuple[int, str]]:
+def _dimensions(declaration: YamlNode) -> Iterator[tuple[int, str]]:
     shape = declaration.child("shape")
     for axis, extent in enumerate(shape.value if shape and isinstance(shape.value, list) else ()):
         if param := standing_alone(extent.value):
             yield axis, param
 
 
-def _shape_in_file(name: str, declaration: Node, params: Params, files: Files) -> Shape | None:
+def _shape_in_file(name: str, declaration: YamlNode, params: Params, files: Files) -> Shape | None:
     node = declaration.child("data")
     # Any fault here is met again, and reported, when the tensor itself is read.
     with suppress(SpecError):

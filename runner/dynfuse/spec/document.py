@@ -12,9 +12,9 @@ from dynfuse.errors import Location, SpecError
 from dynfuse.spec import limits
 from dynfuse.spec.constants import Params, show
 from dynfuse.spec.models import FORMAT_VERSION, SPEC_KEYS, Labels, as_list
-from dynfuse.spec.nodes import Node, Origin, from_python
 from dynfuse.spec.params import resolve_params, substitute
 from dynfuse.spec.validation import check_keys, validate
+from dynfuse.spec.yaml_nodes import Origin, YamlNode, from_python
 from dynfuse.spec.yaml_reader import read_yaml
 
 SpecSource = str | PathLike[str] | Mapping[str, Any]
@@ -32,7 +32,7 @@ class Header:
 
 @dataclass(frozen=True)
 class Document:
-    root: Node
+    root: YamlNode
     #: The first reason that the file could not be read in full; `root` then holds what could be.
     fault: SpecError | None = None
 
@@ -107,7 +107,7 @@ def read_document(source: SpecSource, folder: Path | None = None) -> Document:
     try:
         return Document(from_python(source, origin))
     except SpecError as error:
-        return Document(Node(None, origin), error)
+        return Document(YamlNode(None, origin), error)
 
 
 def _read_file(path: Path) -> Document:
@@ -121,7 +121,7 @@ def _read_file(path: Path) -> Document:
         if len(content) <= limits.FILE_BYTES:
             return Document(*read_yaml(content, origin))
         cause = f"the spec is over the size limit of {limits.FILE_BYTES >> 20} MiB; keep large data in files"
-    return Document(Node(None, origin), SpecError(cause, Location(origin.file)))
+    return Document(YamlNode(None, origin), SpecError(cause, Location(origin.file)))
 
 
 def read_value(text: str) -> Any:

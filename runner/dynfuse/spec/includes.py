@@ -12,8 +12,8 @@ from dynfuse.spec.constants import Params, show
 from dynfuse.spec.data.files import HUB_SCHEME, download, revisions_in_cache
 from dynfuse.spec.document import Document, read_document
 from dynfuse.spec.models import as_list
-from dynfuse.spec.nodes import Node, Origin, from_python
 from dynfuse.spec.params import check_param_name, placed, resolve_params, substitute
+from dynfuse.spec.yaml_nodes import Origin, YamlNode, from_python
 
 #: Turns an .onnx file into a spec, whose paths are relative to that file.
 ModelLoader = Callable[[Path], Mapping[str, Any]]
@@ -25,12 +25,12 @@ _NAMED = ("params", "tensors", "blocks")
 class Parts:
     """What `include` joins."""
 
-    params: dict[str, Node] = field(default_factory=dict)
-    tensors: dict[str, Node] = field(default_factory=dict)
-    blocks: dict[str, Node] = field(default_factory=dict)
-    operators: list[Node] = field(default_factory=list)
+    params: dict[str, YamlNode] = field(default_factory=dict)
+    tensors: dict[str, YamlNode] = field(default_factory=dict)
+    blocks: dict[str, YamlNode] = field(default_factory=dict)
+    operators: list[YamlNode] = field(default_factory=list)
     #: The including spec's come first.
-    weights: list[Node] = field(default_factory=list)
+    weights: list[YamlNode] = field(default_factory=list)
     #: The commit of each model that is from the hub, by its address.
     revisions: dict[str, str] = field(default_factory=dict)
 
@@ -107,7 +107,7 @@ class _Joiner:
 
 def _add(joined: Parts, included: Parts, own: Parts) -> None:
     for section in _NAMED:
-        earlier: dict[str, Node] = getattr(joined, section)
+        earlier: dict[str, YamlNode] = getattr(joined, section)
         for name, node in getattr(included, section).items():
             first = earlier.setdefault(name, node)
             if first is not node and name not in getattr(own, section) and not _same(first, node):
@@ -119,7 +119,7 @@ def _add(joined: Parts, included: Parts, own: Parts) -> None:
     joined.weights += included.weights
 
 
-def _same(first: Node, second: Node) -> bool:
+def _same(first: YamlNode, second: YamlNode) -> bool:
     """Whether two declarations mean the same: a path's meaning depends on its folder, too."""
     has_path = first.nearest("data").child("file") is not None
     in_one_folder = first.origin.folder == second.origin.folder

@@ -10,15 +10,15 @@ from typing import Any
 
 from dynfuse.errors import Location, SpecError
 from dynfuse.spec.constants import Computed, Params, check_size, evaluate, look_up
-from dynfuse.spec.nodes import Node, PackedList
 from dynfuse.spec.syntax import FormulaError, parse_expression
+from dynfuse.spec.yaml_nodes import PackedList, YamlNode
 
 _NAME = "[A-Za-z_][A-Za-z0-9_]*"
 _ALONE = re.compile(rf"\$(?:({_NAME})|\{{({_NAME})\}})")
 
 
 @contextmanager
-def placed(node: Node) -> Iterator[None]:
+def placed(node: YamlNode) -> Iterator[None]:
     """Gives the node's location to errors that have none."""
     try:
         yield
@@ -38,7 +38,7 @@ def check_param_name(name: str, location: Location) -> None:
         raise SpecError(f"'{name}' cannot name a param: use ASCII letters, digits and underscores", location)
 
 
-def substitute(node: Node, params: Params) -> Any:
+def substitute(node: YamlNode, params: Params) -> Any:
     """The node as plain data, with every `$name` replaced."""
     if isinstance(node, PackedList):
         return node.plain()
@@ -55,7 +55,7 @@ def substitute(node: Node, params: Params) -> Any:
         return _with_outcome(substitute_text(value, params), value, params)
 
 
-def named_entries(owner: Node, entries: Mapping[str, Node], params: Params) -> dict[str, Node]:
+def named_entries(owner: YamlNode, entries: Mapping[str, YamlNode], params: Params) -> dict[str, YamlNode]:
     """The entries, with params substituted in their keys."""
     if not any("$" in key for key in entries):
         return dict(entries)
@@ -93,7 +93,7 @@ def _with_outcome(text: str, template: str, params: Params) -> str:
     return text
 
 
-def resolve_params(defaults: Mapping[str, Node], given: Params, outer: Params) -> dict[str, Any]:
+def resolve_params(defaults: Mapping[str, YamlNode], given: Params, outer: Params) -> dict[str, Any]:
     """The given values and the other defaults, which may refer to each other and to `outer`.
 
     A default that is null, or rests on one that is, is left out.
@@ -118,7 +118,7 @@ def resolve_params(defaults: Mapping[str, Node], given: Params, outer: Params) -
     return {name: values[name] for name in defaults if name in values}
 
 
-def _references(node: Node) -> Iterator[str]:
+def _references(node: YamlNode) -> Iterator[str]:
     if isinstance(node, PackedList):
         return
     if isinstance(node.value, str):

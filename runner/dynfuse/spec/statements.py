@@ -6,10 +6,10 @@ from graphlib import CycleError, TopologicalSorter
 
 from dynfuse.errors import SpecError
 from dynfuse.spec.models import BLOCK_KEYS
-from dynfuse.spec.nodes import Node
 from dynfuse.spec.params import check_param_name
 from dynfuse.spec.syntax import Formula, FormulaError, Instruction, Kind, parse_formula
 from dynfuse.spec.validation import check_keys
+from dynfuse.spec.yaml_nodes import YamlNode
 from dynfuse.spec.yaml_reader import QUOTE_HINT
 
 RESERVED_PARAMS = ("op", "inputs", "output", "name", "stage", "repeat", "index")
@@ -17,7 +17,7 @@ RESERVED_PARAMS = ("op", "inputs", "output", "name", "stage", "repeat", "index")
 
 @dataclass(frozen=True)
 class Statement:
-    node: Node
+    node: YamlNode
     #: None for a mapping.
     formula: Formula | None
 
@@ -39,7 +39,7 @@ class Statement:
         return names
 
 
-def read_statement(node: Node) -> Statement:
+def read_statement(node: YamlNode) -> Statement:
     if isinstance(node.value, str):
         try:
             return Statement(node, parse_formula(node.value))
@@ -57,16 +57,16 @@ def read_statement(node: Node) -> Statement:
 @dataclass(frozen=True)
 class Block:
     name: str
-    node: Node
-    params: Mapping[str, Node]
-    tensors: Mapping[str, Node]
+    node: YamlNode
+    params: Mapping[str, YamlNode]
+    tensors: Mapping[str, YamlNode]
     statements: list[Statement]
 
 
 class Blocks:
     """A spec's blocks, by name in any letter case."""
 
-    def __init__(self, nodes: Mapping[str, Node]) -> None:
+    def __init__(self, nodes: Mapping[str, YamlNode]) -> None:
         self.by_name = {name: _read_block(name, node) for name, node in nodes.items()}
         self._by_lower_case = {name.lower(): block for name, block in self.by_name.items()}
         calls = {name: self._called_by(block) for name, block in self.by_name.items()}
@@ -86,7 +86,7 @@ class Blocks:
         return [callee.name for callee in found if callee]
 
 
-def _read_block(name: str, node: Node) -> Block:
+def _read_block(name: str, node: YamlNode) -> Block:
     check_keys(node, BLOCK_KEYS, f"block '{name}'")
     if node.child("output") is None:
         raise SpecError(f"block '{name}': 'output' is required", node.location)

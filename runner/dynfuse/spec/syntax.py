@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from dynfuse.errors import SpecError
 from dynfuse.spec import limits
-from dynfuse.spec.nodes import check_integer
+from dynfuse.spec.yaml_nodes import check_integer
 
 
 class Kind(Enum):

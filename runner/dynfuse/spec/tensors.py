@@ -10,10 +10,10 @@ from dynfuse.spec.constants import Params
 from dynfuse.spec.data.files import Files
 from dynfuse.spec.data.sources import Held, Source, Stored, open_source, stored
 from dynfuse.spec.models import Declaration
-from dynfuse.spec.nodes import Node
 from dynfuse.spec.params import substitute
 from dynfuse.spec.validation import validate
 from dynfuse.spec.weights import WeightsFile
+from dynfuse.spec.yaml_nodes import YamlNode
 
 
 class UnboundError(SpecError):
@@ -24,7 +24,7 @@ class UnboundError(SpecError):
 class Declared:
     name: str
     fields: Declaration
-    node: Node
+    node: YamlNode
 
     def refusal(self, cause: str, field: str = "") -> SpecError:
         return SpecError(f"tensor '{self.name}': {cause}", self.node.nearest(field).location)
@@ -42,7 +42,7 @@ class Declared:
             raise self.refusal(f"its dtype is declared as {dtype}, but is {tensor.dtype}; use cast", "dtype")
 
 
-def read_declaration(name: str, node: Node, params: Params) -> Declared:
+def read_declaration(name: str, node: YamlNode, params: Params) -> Declared:
     if not name:
         raise SpecError("a tensor's name cannot be empty", node.location)
     written = substitute(node, params)

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.ir.dtypes import DType
 from dynfuse.spec.constants import constant, show
-from dynfuse.spec.nodes import Node
+from dynfuse.spec.yaml_nodes import YamlNode
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
@@ -47,7 +47,7 @@ class Model(BaseModel):
         return _read_fields(cls, data, "key") if isinstance(data, dict) else data
 
 
-def validate(model: type[ModelT], data: Any, node: Node, subject: str) -> ModelT:
+def validate(model: type[ModelT], data: Any, node: YamlNode, subject: str) -> ModelT:
     """`subject` starts each cause, and `node` is where `data` was written."""
     try:
         if isinstance(data, dict) and not data:
@@ -67,7 +67,7 @@ def _defaults(model: type[BaseModel]) -> BaseModel:
     return model.model_validate({})
 
 
-def check_keys(node: Node, known: Collection[str], subject: str) -> None:
+def check_keys(node: YamlNode, known: Collection[str], subject: str) -> None:
     if not isinstance(node.value, dict):
         raise SpecError(f"{subject} must be a mapping, with keys such as 'operators'", node.location)
     for key in node.value:
@@ -158,7 +158,7 @@ def _read_fields(model: type[BaseModel], data: dict[str, Any], kind: str) -> dic
     return fields
 
 
-def _refusal(errors: list[ErrorDetails], data: Any, node: Node, subject: str) -> SpecError:
+def _refusal(errors: list[ErrorDetails], data: Any, node: YamlNode, subject: str) -> SpecError:
     """Each branch of a union fails on its own; those that got furthest into the data say what was meant."""
     paths = [_path_in(data, error["loc"]) for error in errors]
     rivals = [pair for pair in zip(paths, errors, strict=True) if pair[0][:1] == paths[0][:1]]
@@ -193,7 +193,7 @@ def _path_in(data: Any, steps: tuple[str | int, ...]) -> list[str | int]:
     return path
 
 
-def _field_refusal(error: FieldError, path: list[str | int], node: Node, subject: str) -> SpecError:
+def _field_refusal(error: FieldError, path: list[str | int], node: YamlNode, subject: str) -> SpecError:
     if error.in_key:
         return _error(subject, path, str(error), node.nearest(*path).key_location(error.field))
     return _error(subject, [*path, error.field], str(error), node.nearest(*path, error.field).location)

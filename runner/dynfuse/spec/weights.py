@@ -7,15 +7,15 @@ from dynfuse.errors import SpecError
 from dynfuse.spec.constants import Params
 from dynfuse.spec.data.files import HUB_SCHEME, DataFile, Files
 from dynfuse.spec.models import Weights
-from dynfuse.spec.nodes import Node
 from dynfuse.spec.params import placed, substitute
 from dynfuse.spec.validation import validate
+from dynfuse.spec.yaml_nodes import YamlNode
 
 
 @dataclass(frozen=True)
 class WeightsFile:
     fields: Weights
-    node: Node
+    node: YamlNode
     files: Files
     is_included: bool
 
@@ -32,7 +32,9 @@ class WeightsFile:
         return file
 
 
-def read_weights(nodes: list[Node], own: Node | None, params: Params, files: Files) -> Iterator[WeightsFile]:
+def read_weights(
+    nodes: list[YamlNode], own: YamlNode | None, params: Params, files: Files
+) -> Iterator[WeightsFile]:
     for node in nodes:
         written = substitute(node, params)
         fields = validate(

@@ -10,8 +10,8 @@ import yaml
 
 from dynfuse.errors import Location, SpecError
 from dynfuse.spec import limits
-from dynfuse.spec.nodes import Node, Origin, PackedList, check_integer, check_nesting
 from dynfuse.spec.yaml_lists import LongList, find_lists, with_markers
+from dynfuse.spec.yaml_nodes import Origin, PackedList, YamlNode, check_integer, check_nesting
 
 QUOTE_HINT = (
     "YAML cuts a formula at ': ', at ' #', and at a comma inside a [...] list; if so, quote all of it"
@@ -41,14 +41,14 @@ _TAGS = {None, *_TEXT_TAGS} | {
 }
 
 
-def read_yaml(content: bytes, origin: Origin) -> tuple[Node, SpecError | None]:
+def read_yaml(content: bytes, origin: Origin) -> tuple[YamlNode, SpecError | None]:
     """The root, and the first fault. A faulty document is still read as far as it can be."""
     lists = find_lists(content)
     while True:
         reader = _Reader(origin, lists)
         reader.read(content)
         if len(reader.packed) == len(lists):
-            return reader.root or Node(None, origin, 1, 1), next(iter(reader.faults), None)
+            return reader.root or YamlNode(None, origin, 1, 1), next(iter(reader.faults), None)
         lists = reader.packed
 
 
@@ -73,11 +73,11 @@ def _plain_scalar(text: str, location: Location | None = None) -> Any:
 class _Collection:
     """A list or mapping that has not ended yet."""
 
-    node: Node
+    node: YamlNode
     anchor: str | None
-    key: Node | None = None
+    key: YamlNode | None = None
     merging: bool = False
-    merged: list[Node] = field(default_factory=list)
+    merged: list[YamlNode] = field(default_factory=list)
 
     @property
     def wants_key(self) -> bool:
@@ -90,9 +90,9 @@ class _Reader:
         self.lists = {each.marker: each for each in lists}
         #: Those that have proved to be lists.
         self.packed: list[LongList] = []
-        self.root: Node | None = None
+        self.root: YamlNode | None = None
         self.faults: list[SpecError] = []
-        self.anchors: dict[str, Node] = {}
+        self.anchors: dict[str, YamlNode] = {}
         self.open: list[_Collection] = []
 
     def read(self, content: bytes) -> None:
@@ -153,14 +153,14 @@ class _Reader:
             ended = self.open.pop()
             for source in ended.merged:
                 self.merge(source, ended.node)
-            self.add(self.pack(ended.node) if self.lists and self.open else ended.node, ended.anchor)
+            self.add(self.pack(ended.node) if self.open else ended.node, ended.anchor)
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 cause = f"the alias *{event.anchor} has no finished anchor &{event.anchor} before it"
                 raise SpecError(cause, self.place(event.start_mark))
             self.add(self.anchors[event.anchor], None)
 
-    def pack(self, node: Node) -> Node:
+    def pack(self, node: YamlNode) -> YamlNode:
         """The long list that the node stands in for, or else the node."""
         marker = node.value[0] if node.keys is None and node.size == 2 else None
         found = self.lists.get(marker.value) if marker and isinstance(marker.value, str) else None
@@ -170,7 +170,7 @@ class _Reader:
             self.packed.append(found)
             raise limits.too_many_values(node.location)
 
-        def unpack() -> list[Node]:
+        def unpack() -> list[YamlNode]:
             assert marker.line and marker.column
             reader = _Reader(self.origin)
             reader.read(
@@ -191,8 +191,8 @@ class _Reader:
             raise limits.too_many_values(node.location)
         return packed
 
-    def node(self, event: Any, value: Any) -> Node:
-        node = Node(value, self.origin, event.start_mark.line + 1, event.start_mark.column + 1)
+    def node(self, event: Any, value: Any) -> YamlNode:
+        node = YamlNode(value, self.origin, event.start_mark.line + 1, event.start_mark.column + 1)
         if event.tag not in _TAGS:
             self.faults.append(SpecError(f"the YAML tag {event.tag} is not supported", node.location))
         # A closing '---' leaves an empty second document, which is harmless.
@@ -214,7 +214,7 @@ class _Reader:
         self.root = self.root or node
         self.add(node, event.anchor)
 
-    def add(self, node: Node, anchor: str | None) -> None:
+    def add(self, node: YamlNode, anchor: str | None) -> None:
         if anchor is not None:
             self.anchors[anchor] = node
         if not self.open:
@@ -234,7 +234,7 @@ class _Reader:
             self.insert(parent.node, parent.key, node)
         parent.key, parent.merging = None, False
 
-    def insert(self, mapping: Node, key: Node, value: Node) -> None:
+    def insert(self, mapping: YamlNode, key: YamlNode, value: YamlNode) -> None:
         assert mapping.keys is not None
         name = str(key.value)
         if name in mapping.keys:
@@ -243,7 +243,7 @@ class _Reader:
         else:
             mapping.value[name], mapping.keys[name] = value, key
 
-    def merge(self, source: Node, mapping: Node) -> None:
+    def merge(self, source: YamlNode, mapping: YamlNode) -> None:
         if source.keys is None:
             raise SpecError("'<<' merges a mapping or a list of mappings", source.location)
         for name, key in source.keys.items():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from dynfuse.spec.nodes import levels
+from dynfuse.spec.yaml_nodes import levels
 from dynfuse.spec.yaml_reader import NUMBER
 
 _BaseDumper: Any = yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper

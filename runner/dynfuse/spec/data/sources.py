@@ -12,7 +12,7 @@ from dynfuse.spec.data import random
 from dynfuse.spec.data.conversion import convert, dtype_of, read_numbers, round_numbers
 from dynfuse.spec.data.files import DataFile, Files
 from dynfuse.spec.models import Data
-from dynfuse.spec.nodes import Node
+from dynfuse.spec.yaml_nodes import YamlNode
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,7 @@ def inline(values: object, location: Location) -> Held | Values:
     return Values(tuple(numbers.flat), numbers.shape, location=location)
 
 
-def open_source(data: Data, node: Node, tensor: str, seed: int, files: Files) -> Source:
+def open_source(data: Data, node: YamlNode, tensor: str, seed: int, files: Files) -> Source:
     if data.file is not None:
         return stored(files.open(data.file, node.origin.folder), data.key, tensor, node.location)
     if data.random is not None:

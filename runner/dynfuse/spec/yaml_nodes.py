@@ -1,7 +1,7 @@
 """A spec's values, each with its place in the file."""
 
 import marshal
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from itertools import chain, islice
@@ -25,7 +25,7 @@ class Origin:
 
 
 @dataclass(slots=True)
-class Node:
+class YamlNode:
     """A scalar, a NumPy array, a list of nodes or a dict of nodes."""
 
     value: Any
@@ -33,7 +33,7 @@ class Node:
     line: int | None = None
     column: int | None = None
     #: Where the keys of a mapping stand.
-    keys: "dict[str, Node] | None" = None
+    keys: "dict[str, YamlNode] | None" = None
     #: Characters between `column` and a scalar's text; None if the file doesn't hold that text as it is.
     margin: int | None = None
     #: The nodes in this tree, and its levels.
@@ -57,15 +57,15 @@ class Node:
     def key_location(self, key: str) -> Location:
         return (self.keys or {}).get(key, self).location
 
-    def child(self, step: str | int) -> "Node | None":
-        found: Node | None = None
+    def child(self, step: str | int) -> "YamlNode | None":
+        found: YamlNode | None = None
         if isinstance(self.value, dict):
             found = self.value.get(step)
         elif isinstance(self.value, list) and isinstance(step, int) and step < len(self.value):
             found = self.value[step]
         return found
 
-    def nearest(self, *path: str | int) -> "Node":
+    def nearest(self, *path: str | int) -> "YamlNode":
         """The node at `path`, or the last one on the way there."""
         node = self
         for step in path:
@@ -79,23 +79,22 @@ class Node:
             return [child.plain() for child in self.value]
         return self.value
 
-    def mapping(self, key: str) -> "dict[str, Node]":
+    def mapping(self, key: str) -> "dict[str, YamlNode]":
         """The entries under `key`; none if it is absent or empty."""
         return dict(self._section(key, dict, "a mapping"))
 
-    def sequence(self, key: str) -> "list[Node]":
+    def sequence(self, key: str) -> "list[YamlNode]":
         return list(self._section(key, list, "a list, with '- ' before each entry"))
 
-    def _section(self, key: str, kind: type, wanted: str) -> Iterable[Any]:
+    def _section(self, key: str, kind: type, wanted: str) -> Any:
         section = self.child(key)
         if section is None or section.is_null:
             return ()
-        entries: Iterable[Any] = section.value
-        if not isinstance(entries, kind):
+        if not isinstance(section.value, kind):
             raise SpecError(f"'{key}' must be {wanted}", section.location)
-        return entries
+        return section.value
 
-    def count(self, child: "Node") -> None:
+    def count(self, child: "YamlNode") -> None:
         """Account for a new child, within the limits."""
         self.size += child.size
         self.depth = max(self.depth, child.depth + 1)
@@ -104,10 +103,10 @@ class Node:
         check_nesting(self.depth, self)
 
 
-class PackedList(Node):
+class PackedList(YamlNode):
     """Scalars without params, in lists. They get places of their own only if `value` is asked for."""
 
-    def __init__(self, place: Node, items: list[Any], unpack: Callable[[], list[Node]]) -> None:
+    def __init__(self, place: YamlNode, items: list[Any], unpack: Callable[[], list[YamlNode]]) -> None:
         super().__init__(None, place.origin, place.line, place.column)
         del self.value
         self._items, self._unpack = items, unpack
@@ -150,7 +149,7 @@ def only_numbers(items: list[Any]) -> bool:
     return True
 
 
-def check_nesting(depth: int, node: Node) -> None:
+def check_nesting(depth: int, node: YamlNode) -> None:
     if depth > limits.NESTING:
         raise SpecError(f"the nesting is deeper than the limit of {limits.NESTING} levels", node.location)
 
@@ -161,9 +160,9 @@ def check_integer(number: int, location: Location | None = None) -> int:
     return number
 
 
-def from_python(value: object, origin: Origin, depth: int = 0) -> Node:
+def from_python(value: object, origin: Origin, depth: int = 0) -> YamlNode:
     """Copy a value that a caller built in Python."""
-    node = Node(None, origin)
+    node = YamlNode(None, origin)
     check_nesting(depth, node)
     match value:
         case Enum():
