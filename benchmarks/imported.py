@@ -17,7 +17,7 @@ from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.onnx_import.importer import import_model
 from dynfuse.plan import Planner
-from dynfuse.plan.model import Choice
+from dynfuse.plan.model import Choice, Origin
 from dynfuse.runtime import ConstantStore, Workload
 from dynfuse.spec import Definition, read_document
 from dynfuse.tuning import search
@@ -69,7 +69,9 @@ def compare(entry: Entry, tunes: bool, log: TextIO) -> Iterator[str]:
         for form, (planner, load, inputs) in forms.items():
             constants = ConstantStore(device, load)
             found = search(planner, device, constants, inputs, {}) if label == "tuned" else {}
-            plan = planner.plan({key: Choice(each.best.configuration, label) for key, each in found.items()})
+            plan = planner.plan(
+                {key: Choice(each.best.configuration, Origin.TUNED) for key, each in found.items()}
+            )
             binding = Workload(device, plan, constants).bind(inputs)
             binding.launch()
             [result] = binding.outputs().values()

@@ -12,7 +12,7 @@ from benchmarks.results import Peers, Run
 from benchmarks.rows import Row
 from dynfuse.graph.model import Stage
 from dynfuse.plan import Planner
-from dynfuse.plan.model import Choice, Lifetime, Plan
+from dynfuse.plan.model import Choice, Lifetime, Origin, Plan
 from dynfuse.runtime import ConstantStore, Device, Workload, open_device
 from dynfuse.spec import Spec
 from dynfuse.target import TargetName
@@ -58,7 +58,7 @@ class Measurement:
         tunings = search(self._entry.planner, self._entry.device, self._constants, self._inputs, {})
         for tuning in tunings.values():
             self._log_candidates(tuning)
-        return {key: Choice(tuning.best.configuration, "tuned") for key, tuning in tunings.items()}
+        return {key: Choice(tuning.best.configuration, Origin.TUNED) for key, tuning in tunings.items()}
 
     def run(self, label: str, choices: Mapping[str, Choice], machine: str) -> Run:
         plan = self._entry.planner.plan(choices)
@@ -74,7 +74,7 @@ class Measurement:
             target=plan.target.name,
             time_us=round(time_us, 1),
             launches=sum(len(kernel.launches) for kernel in kernels),
-            tuned_kernels=sum(kernel.choice.origin != "default" for kernel in kernels),
+            tuned_kernels=sum(kernel.choice.origin is not Origin.DEFAULT for kernel in kernels),
             error_share=round(error_share, 3),
             temporary_bytes=sum(plan.slots[Stage.RUN]),
             live_bytes=largest_live_set(plan),

@@ -26,7 +26,7 @@ PLACEMENTS = [pytest.param(("cpu", name), id=name) for name in ("cpu", "portable
 
 @pytest.fixture(params=PLACEMENTS)
 def placement(request):
-    """Keywords for `dynfuse.compile`. On the CPU, `mma` runs with twins in place of its PTX."""
+    """Keywords for `dynfuse.compile`. On the CPU, `mma` runs with its PTX emulated."""
     kind, target = request.param
     if kind == "cpu":
         return {"device": os.environ.get("DYNFUSE_TEST_CPU", "cpu"), "target": target}

@@ -44,7 +44,7 @@ class Target:
     max_arguments: int = 128
     #: Floats in one of the CPU's vector registers.
     native_floats: int = 8
-    #: PTX instructions are replaced by their plain OpenCL C twins, so `mma` runs on any device.
+    #: PTX instructions are emulated in plain OpenCL C, so `mma` runs on any device.
     emulated: bool = False
     #: Without hardware for it, `fma` is a long routine, and `mad` takes its place.
     has_fast_fma: bool = True

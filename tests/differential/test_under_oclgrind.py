@@ -43,7 +43,7 @@ def test_portable_schedules_are_clean(tmp_path):
 
 
 def test_mma_schedules_are_clean(tmp_path):
-    """Twins are slow to simulate, so only the first and the last work-group run."""
+    """Emulation is slow to simulate, so only the first and the last work-group run."""
     assert logged(tmp_path, ["--data-races", "--quick"], "mma", "uncounted") == ""
 
 

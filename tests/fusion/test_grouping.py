@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from dynfuse.fusion.reasons import Reason
 from dynfuse.graph import Stage
 from dynfuse.plan import Planner
 from dynfuse.target import TargetName, typical_target
@@ -34,14 +35,18 @@ ONE_KERNEL = {
     "attention from its parts": ("q: f16[2, 4, 128, 64]", "y = softmax(matmul(q, q, transpose_b=true)) @ q"),
 }
 
-#: The kernels' results, and a part of the last kernel's reason for being apart.
+#: The kernels' results, and the last kernel's reason for being apart.
 BOUNDARIES = {
-    "residual cycle": ((IMAGE, "t = tanh(x)", "y = t + conv2d(t, w, padding=1)"), "t y", "cost more"),
-    "two products": ((MATRICES, "t = a @ b", "y = t @ b"), "t y", "uses each element in many results"),
-    "costly prologue": ((MATRICES, "t = tanh(erf(a))", "y = t @ b"), "t y", "cost more than storing"),
-    "reduced product": ((MATRICES, "t = a @ b", "y = softmax(t)"), "t y", "many work-groups"),
-    "crossed reductions": ((ROWS, "t = softmax(x)", "y = softmax(t, axis=0)"), "t y", "other rows"),
-    "partly read gather": ((f"{ROWS}; i: i32[30]", "t = gather(x, i)", "y = -t[:2]"), "t y", "be checked"),
+    "residual cycle": ((IMAGE, "t = tanh(x)", "y = t + conv2d(t, w, padding=1)"), "t y", Reason.COSTLY),
+    "two products": ((MATRICES, "t = a @ b", "y = t @ b"), "t y", Reason.REUSED),
+    "costly prologue": ((MATRICES, "t = tanh(erf(a))", "y = t @ b"), "t y", Reason.COSTLY),
+    "reduced product": ((MATRICES, "t = a @ b", "y = softmax(t)"), "t y", Reason.OTHER_ROWS),
+    "crossed reductions": ((ROWS, "t = softmax(x)", "y = softmax(t, axis=0)"), "t y", Reason.OTHER_ROWS),
+    "partly read gather": (
+        (f"{ROWS}; i: i32[30]", "t = gather(x, i)", "y = -t[:2]"),
+        "t y",
+        Reason.INDICES_CHECKED,
+    ),
 }
 
 
@@ -61,8 +66,7 @@ def test_each_boundary_has_its_reason(name):
     formulas, wanted, reason = BOUNDARIES[name]
     kernels = run_kernels(spec_of(*formulas))
     assert results(kernels) == [[each] for each in wanted.split()]
-    (boundary,) = kernels[-1].boundaries
-    assert boundary.startswith("'t") and reason in boundary
+    assert kernels[-1].boundaries == {kernels[0].results[0]: reason}
 
 
 def test_a_kernel_may_have_several_results():
@@ -78,8 +82,8 @@ def test_sibling_maps_share_their_read():
 def test_sibling_products_become_one():
     weights = "x: f16[1, 2, 64, 32]; const q: f16[32, 32]; const k: f16[32, 32]; const v: f16[32, 32]"
     product, attention = run_kernels(spec_of(weights, "y = attention(x @ q, x @ k, x @ v)"))
-    assert product.schedule.startswith("contraction") and len(product.operators) == 3
-    assert attention.schedule.startswith("attention")
+    assert product.schedule.family == "contraction" and len(product.operators) == 3
+    assert attention.schedule.family == "attention"
 
 
 def test_work_on_constants_is_prepared():
@@ -88,7 +92,7 @@ def test_work_on_constants_is_prepared():
         ("prepare", ("t",)),
         ("run", ("y",)),
     ]
-    assert "prepare stage" in plan.kernels[1].boundaries[0]
+    assert plan.kernels[1].boundaries == {"t": Reason.PREPARED}
 
 
 @pytest.mark.parametrize("formula", ["t = x * g", "t = transpose(x)", "t = sum(x, axis=0)"])
@@ -96,14 +100,14 @@ def test_nothing_fuses_across_a_materialized_tensor(formula):
     marked = {"t": {"memory": "auxiliary", "materialize": True}}
     kernels = run_kernels(spec_of(ROWS, formula, "y = relu(t)", tensors=marked))
     assert results(kernels) == [["t"], ["y"]]
-    assert "materialize" in kernels[1].boundaries[0]
+    assert kernels[1].boundaries == {"t": Reason.MATERIALIZED}
 
 
 def test_without_fusion_no_kernel_spans_two_operators():
     spec = spec_of(ROWS, "a = x * g", "b = x * g", "c = transpose(a)", "d = softmax(c)", "y = d @ b")
     kernels = run_kernels(spec, fuse=False)
     assert sorted(kernel.operators for kernel in kernels) == [(name,) for name in "abcdy"]
-    assert all("fusion is off" in reason for kernel in kernels for reason in kernel.boundaries)
+    assert {reason for kernel in kernels for reason in kernel.boundaries.values()} == {Reason.FUSION_OFF}
 
 
 def test_stacked_stencils_stay_small():
@@ -124,7 +128,7 @@ def test_an_nchw_network_needs_no_transposing_kernel():
     )
     plan = plan_of(spec, "wgmma")
     kernels = plan.stage_kernels(Stage.RUN)
-    families = [kernel.schedule.split()[0].strip(",") for kernel in kernels]
+    families = [kernel.schedule.family for kernel in kernels]
     assert families == ["contraction", "window", "contraction", "window", "column"]
     assert all(plan.buffers[name].tensor.shape[-1] == 16 for kernel in kernels for name in kernel.results)
 

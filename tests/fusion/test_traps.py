@@ -58,8 +58,9 @@ def test_a_product_with_a_lone_zero_keeps_nan():
         np.testing.assert_array_equal(values["y"], [[np.nan], [0]])
 
 
-def test_a_users_name_is_never_taken_for_a_reordered_tensor():
-    tensors = {"t#reordered": {"shape": [1, 4, 4, 8], "data": {"fill": 7}}}
-    formulas = ["t = conv2d(x, w, layout=nchw)", 'y = conv2d(t, w, layout=nchw) + sum("t#reordered")']
-    spec = spec_of("x: f32[1, 8, 4, 4]; w: f32[8, 8, 1, 1]", *formulas, tensors=tensors)
-    assert_close(run(spec, {"device": "cpu", "target": "cpu"})[1], reference_values(spec), 1e-4)
+def test_a_tensor_in_another_memory_order_says_so():
+    formulas = ["t = tanh(conv2d(x, w, layout=nchw))", "y = conv2d(t, w, layout=nchw)"]
+    spec = spec_of("x: f32[1, 8, 8, 8]; w: f32[8, 8, 1, 1]", *formulas)
+    plan, got = run(spec, {"device": "cpu", "target": "cpu"})
+    assert plan.buffers["t"].tensor.memory_order == (0, 2, 3, 1)
+    assert_close(got, reference_values(spec), 1e-4)

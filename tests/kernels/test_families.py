@@ -40,7 +40,7 @@ def test_a_row_too_long_to_keep_is_streamed(placement):
     (spec, rtol), device = family_case("row-long"), open_device(placement["device"])
     small = replace(device.target(TargetName(placement["target"])), compute_units=1, max_work_group=64)
     plan = Planner(spec.graph, small).plan()
-    assert "streamed" in plan.kernels[-1].schedule
+    assert "streamed" in plan.kernels[-1].schedule.details
     assert_close(run_plan(spec, device, plan), reference_values(spec), rtol)
 
 

@@ -43,7 +43,7 @@ def test_a_sample_of_the_candidates_parses(target, tmp_path):
     for spec, _ in map(family_case, CASES | LARGE_CASES):
         planner = Planner(spec.graph, typical_target(target), tf32=spec.options.tf32)
         kernel = planner.plan().stage_kernels(Stage.RUN)[-1]
-        for configuration in kernel.candidates[:: 4 if target in kernel.schedule else 100]:
+        for configuration in kernel.candidates[:: 4 if target in kernel.schedule.details else 100]:
             sources[planner.plan({kernel.key: Choice(configuration, "test")}).kernels[-1].source] = None
     assert any(f"{target}." in source for source in sources)
     assert complaints(tmp_path, sources) == ""

@@ -15,7 +15,7 @@ from tests.support.operator_cases import array, sample
 def schedules(imported, **params):
     spec = Definition(read_document(imported.spec()), params).resolve()
     plan = plan_without_device(spec, typical_target(TargetName.WGMMA))
-    return [kernel.schedule.replace(",", " ").split()[0] for kernel in plan.stage_kernels(Stage.RUN)]
+    return [kernel.schedule.family for kernel in plan.stage_kernels(Stage.RUN)]
 
 
 def ints(*values):

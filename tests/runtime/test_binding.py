@@ -224,5 +224,5 @@ def test_failures_name_the_kernel():
     with pytest.raises(DeviceError, match=r"(?s)kernel 'typo'.*undeclared_name"):
         load(plan([kernel("typo", ["y"], "a[i] = undeclared_name;")], outputs, ["y"]))
     huge = kernel("huge", ["y"], "a[0] = 1;", launches=(Launch("entry", 1, 1 << 20),))
-    with pytest.raises(DeviceError, match=r"kernel 'huge' \(by hand\) needs work-groups of 1048576"):
+    with pytest.raises(DeviceError, match=r"kernel 'huge' \(map by hand\) needs work-groups of 1048576"):
         load(plan([huge], outputs, ["y"])).bind({}).launch()

@@ -60,7 +60,7 @@ def test_rows_keep_within_the_least_local_memory(declaration, formula):
     target = replace(device.target(TargetName.PORTABLE), local_memory=16 << 10, compute_units=4)
     planner = Planner(spec_of(declaration, formula).graph, target)
     (kernel,) = planner.plan().kernels
-    widest = max(kernel.candidates, key=lambda each: each["parts"] * each["slots"])
+    widest = max(kernel.candidates, key=lambda each: each["threads_per_row"] * each["rows_per_group"])
     (kernel,) = planner.plan({kernel.key: Choice(widest, "test")}).kernels
     built = cl.Kernel(device.programs.get(kernel.source), "run")
     assert (

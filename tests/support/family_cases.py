@@ -26,7 +26,7 @@ CASES = {
     "matmul-odd": ("a: f16[37, 45]; b: f16[45, 51]", "y = relu(a) @ b"),
     "matmul-deep": ("a: f16[8, 1100]; const w: f16[40, 1100]; r: f16[8, 40]", "y = linear(a, w) + r"),
     "matmul-shallow": ("a: f16[2100, 16]; const w: f16[96, 16]", "y = linear(a, w)"),
-    "matmul-staged": ("a: f16[3, 131]; b: f16[131, 1027]", "y = a @ b"),
+    "matmul-repacked": ("a: f16[3, 131]; b: f16[131, 1027]", "y = a @ b"),
     "matmul-f32": ("a: f32[2, 70, 600]; b: f32[600, 36]", "y = a @ b"),
     "matmul-tf32": ("a: f32[70, 100]; b: f32[100, 66]", "y = a @ b"),
     "matmul-integers": ("a: i8[20, 600]; b: i8[600, 9]", "y = a @ b"),
@@ -61,7 +61,7 @@ CASES = {
     ),
 }
 
-#: Too slow for twins or a checker. They fill a GPU several times over, which is what exposes a missing wait.
+#: Too slow for emulation or a checker. They fill a GPU several times over, which exposes a missing wait.
 LARGE_CASES = {
     "matmul-large": ("a: f16[5000, 520]; b: f16[2600, 520]", "y = matmul(a, b, transpose_b=true)"),
     "matmul-large-transposed": (

@@ -3,7 +3,7 @@
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
-from dynfuse.kernels.code import Launch
+from dynfuse.kernels.code import FamilyName, Launch, Schedule
 from dynfuse.plan.model import Buffer, Choice, Kernel, Lifetime, Plan
 from dynfuse.target import TargetName, typical_target
 
@@ -20,8 +20,8 @@ def kernel(name, arguments, body, stage=Stage.RUN, **fields):
     source = f"kernel void entry({parameters}) {{ int i = get_global_id(0); {body} }}"
     defaults = {
         "operators": (name,),
-        "schedule": "by hand",
-        "boundaries": (),
+        "schedule": Schedule(FamilyName.MAP, "by hand"),
+        "boundaries": {},
         "launches": (Launch("entry", SIZE // 8, 8),),
         "results": (arguments[-1],),
         "fault_buffer": None,

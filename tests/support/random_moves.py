@@ -37,7 +37,7 @@ def with_size(shape, axis, size):
 
 
 def partner(draw, x, dtype):
-    """A number, or a tensor that broadcasts against `x`, on either side."""
+    """A number, or a tensor that broadcasts against `x`, left or right."""
     shape = draw.shape(x)
     if draw.chance(0.15):
         return draw.pick(
@@ -240,13 +240,13 @@ def batch_norm(draw, x, axis=None):
 def matmul(draw, x):
     shape, flips = draw.shape(x), [draw.chance(0.3), draw.chance(0.3)]
     need(shape)
-    side = draw.pick([0, 1])
-    depth = shape[-1 if len(shape) == 1 or flips[side] == side else -2]
+    place = draw.pick([0, 1])
+    inner = shape[-1 if len(shape) == 1 or flips[place] == place else -2]
     free = draw.pick([draw.any_size(), draw.any_size(), shape[-1], 72, 136])
     batch = [draw.pick([size, size, 1]) for size in shape[:-2]] if draw.chance(0.5) else []
-    other = [*batch, *((free, depth) if flips[1 - side] != side else (depth, free))]
-    operands = [x, draw.operand([depth] if draw.chance(0.08) else other, draw.dtype(x))]
-    draw.op("matmul", *operands[:: 1 - 2 * side], transpose_a=flips[0], transpose_b=flips[1])
+    other = [*batch, *((free, inner) if flips[1 - place] != place else (inner, free))]
+    operands = [x, draw.operand([inner] if draw.chance(0.08) else other, draw.dtype(x))]
+    draw.op("matmul", *operands[:: 1 - 2 * place], transpose_a=flips[0], transpose_b=flips[1])
 
 
 @move(3)
@@ -357,11 +357,11 @@ def resize(draw, x):
 @move(10)
 def attend(draw, x):
     need(len(draw.shape(x)) == 4)
-    (batch, heads, queries, depth), dtype = draw.shape(x), draw.dtype(x)
+    (batch, heads, queries, inner), dtype = draw.shape(x), draw.dtype(x)
     keys, is_whole = draw.pick([queries, draw.any_size(), 70]), draw.chance(0.6)
     need(batch * heads * queries * keys <= 200_000)
     shared = (batch, draw.pick([heads, 1]) if is_whole else heads, keys)
-    k, v = (draw.operand((*shared, size), dtype) for size in (depth, draw.pick([depth, draw.any_size()])))
+    k, v = (draw.operand((*shared, size), dtype) for size in (inner, draw.pick([inner, draw.any_size()])))
     # Whether a hidden infinity counts as 0 times infinity is left open.
     need(dtype.is_float and all(np.isfinite(draw.values[name].array).all() for name in (x, k, v)))
     if is_whole:

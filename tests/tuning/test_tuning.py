@@ -115,7 +115,7 @@ def test_every_candidate_keeps_its_time(constants):
     assert [trial.time_us for trial in tunings["first"].trials] == [6, 5, 4, 3, 2, 7]
 
 
-@pytest.mark.parametrize("configurations", [{}, {"b": {"rows": 64, "stages": 3}, 'a"é': {}}])
+@pytest.mark.parametrize("configurations", [{}, {"b": {"tile_m": 64, "pipeline_depth": 3}, 'a"é': {}}])
 def test_a_saved_tuning_reads_back(tmp_path, configurations):
     path = tmp_path / "new" / "tuning.json"
     write_tuning(path, {key: Choice(value, "tuned") for key, value in configurations.items()}, "a card")

@@ -16,7 +16,8 @@ from dynfuse.experiments.locks import fingerprint, lock_text
 from dynfuse.experiments.outcomes import Outcome, as_dynfuse_errors, run_job
 from dynfuse.experiments.recording import Recorder, without_expected_files
 from dynfuse.experiments.records import Refusal, Report
-from dynfuse.plan.model import Choice
+from dynfuse.plan.migration import in_current_words
+from dynfuse.plan.model import Choice, Origin
 from dynfuse.report import summary
 from dynfuse.report.pages import report_page
 from dynfuse.report.progress import progress_bars
@@ -112,9 +113,15 @@ class Batch:
         reports = [row.result for row in self._rows.values() if isinstance(row.result, Report)]
         if tuning and (devices := {report.device.name for report in reports if report.device}):
             kernels = [
-                kernel for report in reports for kernel in report.kernels if kernel.origin != "default"
+                kernel
+                for report in reports
+                for kernel in report.kernels
+                if kernel.origin is not Origin.DEFAULT
             ]
-            choices = {kernel.key: Choice(kernel.configuration, kernel.origin) for kernel in kernels}
+            choices = {
+                kernel.key: Choice(in_current_words(kernel.configuration), kernel.origin)
+                for kernel in kernels
+            }
             with self._keeping_errors():
                 write_tuning(tuning, {**self._options.tuning, **choices}, ", ".join(sorted(devices)))
                 self._notes.append(("tuning", f"{counted(len(choices), 'configuration')} saved in {tuning}"))

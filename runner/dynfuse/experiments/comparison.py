@@ -13,6 +13,7 @@ from dynfuse.experiments.outdated import NOTE, is_marked
 from dynfuse.experiments.records import Check, OutputRecord, Record, Report, Timing, read_report
 from dynfuse.experiments.tolerances import compare_arrays
 from dynfuse.ir.dtypes import Array
+from dynfuse.plan.migration import in_current_words
 from dynfuse.spec import read_document
 from dynfuse.spec.data.files import DataFile
 from dynfuse.spec.models import Tolerance
@@ -158,7 +159,7 @@ def _compared_values(run: _SavedRun) -> dict[tuple[Any, str], str]:
         "kernels": {
             "in the run stage": len(report.run_kernels),
             **{
-                kernel.name: f"{kernel.schedule} {point_label(kernel.configuration)}".strip()
+                kernel.name: f"{kernel.schedule} {_tiling(kernel.configuration)}".strip()
                 for kernel in report.run_kernels
             },
         },
@@ -184,3 +185,7 @@ def _compare_output(output: OutputRecord, first: _SavedRun, second: _SavedRun, t
     got, wanted = second.output(output.name), first.output(output.name)
     agreement = compare_arrays(got, wanted, tolerance, max(output.rtol, other.rtol))
     return Check(name=name, passed=agreement.passed, detail=agreement.detail)
+
+
+def _tiling(configuration: dict[str, int]) -> str:
+    return point_label(in_current_words(configuration))

@@ -3,6 +3,7 @@
 import hashlib
 import platform
 import sys
+from collections import defaultdict
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -12,7 +13,9 @@ import numpy as np
 from dynfuse.experiments import records
 from dynfuse.experiments.jobs import evaluated
 from dynfuse.experiments.names import path_part
+from dynfuse.fusion.reasons import Reason
 from dynfuse.ir.dtypes import Array, DType
+from dynfuse.plan.migration import in_released_words
 from dynfuse.plan.model import Plan
 from dynfuse.runtime import DeviceInfo
 from dynfuse.spec import Spec
@@ -28,7 +31,7 @@ def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
             name=kernel.name,
             stage=kernel.stage,
             operators=list(kernel.operators),
-            schedule=kernel.schedule,
+            schedule=str(kernel.schedule),
             launches=len(kernel.launches),
             bytes_moved=kernel.bytes_moved,
             flops=kernel.flops,
@@ -38,9 +41,9 @@ def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
                 if name not in kernel.results and not _is_private(plan, name)
             ],
             writes=list(kernel.results),
-            boundaries=list(kernel.boundaries),
+            boundaries=list(dict.fromkeys(_boundary(plan, *each) for each in kernel.boundaries.items())),
             key=kernel.key,
-            configuration=dict(kernel.choice.configuration),
+            configuration=dict(in_released_words(kernel.choice.configuration)),
             origin=kernel.choice.origin,
             source_file=f"kernels/{number:0{digits}}-{path_part(kernel.name.replace('/', '.'))}.cl",
         )
@@ -56,6 +59,9 @@ def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
         )
         for each in spec.graph.operations
     ]
+    boundaries = defaultdict(list)
+    for name, reason in (each for kernel in plan.kernels for each in kernel.boundaries.items()):
+        boundaries[name].append(_boundary(plan, name, reason))
     buffers = [
         records.BufferRecord(
             name=name,
@@ -65,6 +71,7 @@ def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
             memory="core" if buffer.lifetime.is_core else "auxiliary",
             lifetime=buffer.lifetime,
             span=buffer.span,
+            boundaries=list(dict.fromkeys(boundaries[name])),
         )
         for name, buffer in plan.buffers.items()
     ]
@@ -79,6 +86,10 @@ def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
         operators=operators,
         buffers=buffers,
     )
+
+
+def _boundary(plan: Plan, name: str, reason: Reason) -> str:
+    return f"'{plan.buffers[name].tensor.made_for or name}' is stored because {reason}"
 
 
 def _is_private(plan: Plan, argument: str) -> bool:

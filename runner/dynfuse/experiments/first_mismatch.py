@@ -39,6 +39,8 @@ def find_first_mismatch(
 
     def judge(name: str, stored: Array) -> Agreement:
         original = originals[name]
+        if order := plan.buffers[name].tensor.memory_order:
+            stored = stored.transpose(np.argsort(order))
         views = [stored] if name == original else _in_each_order(stored, wanted[original].shape)
         misses = []
         for view in views:
@@ -77,11 +79,11 @@ def _originals(graph: Graph, plan: Plan) -> dict[str, str]:
             source = node.body.tensor
             if source.name not in graph.tensors and source.size == node.output.size:
                 originals[source.name] = originals[name]
-    return {f"{name}#reordered": original for name, original in originals.items()} | originals
+    return originals
 
 
 def _in_each_order(stored: Array, shape: Shape) -> Iterator[Array]:
-    """A plan does not say in which order it stores a tensor's axes, so each is tried."""
+    """A lowering's own tensor has the elements of its result in some order of the axes, so each is tried."""
     extents = [extent for extent in shape if extent != 1]
     kept = max(len(extents) - _MOST_REORDERED_AXES, 0)
     for moved in itertools.permutations(range(kept, len(extents))):

@@ -8,7 +8,7 @@ from dynfuse.experiments.describe import digest, version
 from dynfuse.experiments.jobs import RunOptions
 from dynfuse.experiments.standalone import standalone
 from dynfuse.graph.model import Stage
-from dynfuse.plan.model import Plan
+from dynfuse.plan.model import Origin, Plan
 from dynfuse.runtime import Device
 from dynfuse.spec import Spec
 from dynfuse.spec.data.sources import Stored
@@ -65,7 +65,7 @@ def lock_differences(spec: Spec, plan: Plan, now: Lock) -> list[str]:
             f"{subject} of input '{names[0]}'{others} differs from the lock's: its SHA-256 has changed"
         )
     origins = [kernel.choice.origin for kernel in plan.stage_kernels(Stage.RUN)]
-    if locked.kernels and (unpinned := len(origins) - origins.count("lock")):
+    if locked.kernels and (unpinned := len(origins) - origins.count(Origin.LOCK)):
         warnings.append(
             f"the lock is stale: it has no configuration for {unpinned} of {len(origins)} kernels"
         )

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from dynfuse.errors import DeviceError, DynfuseError, Location, SpecError
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import DType
-from dynfuse.plan.model import Lifetime
+from dynfuse.plan.model import Lifetime, Origin
 from dynfuse.target import TargetName
 
 
@@ -37,8 +37,8 @@ class KernelRecord(Record):
     """Why it is not part of the kernels that it reads from."""
     key: str
     configuration: dict[str, int]
-    origin: str
-    """Where the configuration came from: default, tuned, cache, file or lock."""
+    """The tiling, under the names that release 0.1.0 gave its fields."""
+    origin: Origin
     source_file: str
 
 
@@ -59,6 +59,8 @@ class BufferRecord(Record):
     lifetime: Lifetime
     span: tuple[int, int] | None
     """The positions of the first and the last kernel to use it."""
+    boundaries: list[str] = []
+    """Why the kernel that writes it and those that read it are not one."""
 
 
 class Memory(Record):

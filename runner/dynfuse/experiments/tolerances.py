@@ -39,10 +39,10 @@ def default_rtols(graph: Graph, tf32: bool) -> dict[str, float]:
 
 def _f32_products(graph: Graph) -> set[str]:
     """The operations that may use matrix units. It is the same on every device, and so is a tolerance."""
-    program = lower(graph, typical_target(TargetName.MMA), fuse=False)
+    lowered = lower(graph, typical_target(TargetName.MMA), fuse=False)
     return {
-        program.origins[name].name
-        for name, node in program.nodes.items()
+        lowered.origins[name].name
+        for name, node in lowered.nodes.items()
         if isinstance(node, Contraction | Attention) and node.output.dtype.computed is DType.F32
     }
 

@@ -2,23 +2,24 @@
 
 from dynfuse.fusion.groups import ROW, Group, Reduction, Store, anchor_result
 from dynfuse.fusion.growth import Partition, is_anchor
+from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.fusion.placement import Domain, indices_at, is_reduction
-from dynfuse.fusion.program import Program
+from dynfuse.fusion.reasons import Reason
 from dynfuse.fusion.single_values import is_selection
 from dynfuse.ir.expr import Expr, Symbol, cast, replace_loads
 from dynfuse.ir.index import substitute
 from dynfuse.ir.nodes import Map, Node, Reduce
 
 
-def assemble(program: Program, partition: Partition) -> list[Group]:
-    order = {name: position for position, name in enumerate(program.nodes)}
+def assemble(lowered: LoweredGraph, partition: Partition) -> list[Group]:
+    order = {name: position for position, name in enumerate(lowered.nodes)}
     return [
-        _group(program, partition, domain, sorted(domain.members, key=order.__getitem__))
+        _group(lowered, partition, domain, sorted(domain.members, key=order.__getitem__))
         for domain in partition.domains
     ]
 
 
-def _group(program: Program, partition: Partition, domain: Domain, names: list[str]) -> Group:
+def _group(lowered: LoweredGraph, partition: Partition, domain: Domain, names: list[str]) -> Group:
     anchor: Node | None = None
     values: dict[str, Expr] = {}
     reductions: list[Reduction] = []
@@ -41,27 +42,27 @@ def _group(program: Program, partition: Partition, domain: Domain, names: list[s
             stores.append(Store(node.output, member.offset, value))
             # Readers inside the group see what those outside it do, so comparisons between them hold.
             # A maximum must still equal the unrounded element that it came from.
-            if name in program.stored or not (is_reduction(node) and is_selection(node)):
+            if name in lowered.stored or not (is_reduction(node) and is_selection(node)):
                 value = cast(value, dtype)
         values[name] = value
 
     boundaries = {
-        load.tensor.name: _boundary(program, partition, load.tensor.name, name)
+        load.tensor.name: _boundary(lowered, partition, load.tensor.name, name)
         # The first reader's reason is the cause, and it overwrites those that follow from it.
         for name in reversed(names)
         for load in domain.members[name].node.loads
-        if load.tensor.name in program.nodes and load.tensor.name not in values
+        if load.tensor.name in lowered.nodes and load.tensor.name not in values
     }
-    stage = program.origins[names[0]].stage
+    stage = lowered.origins[names[0]].stage
     parts = (anchor, tuple(reductions), tuple(stores))
     return Group(stage, (), domain.rows, domain.columns, *parts, boundaries)
 
 
-def _boundary(program: Program, partition: Partition, producer: str, consumer: str) -> str:
-    if producer in program.barriers:
-        return program.barriers[producer]
-    if program.origins[producer].stage is not program.origins[consumer].stage:
-        return "it is computed once, in the prepare stage"
-    if is_anchor(program.nodes[consumer]):
-        return f"this {type(program.nodes[consumer]).__name__.lower()} uses each element in many results"
-    return partition.refusals.get((producer, consumer), "its reader is already part of another kernel")
+def _boundary(lowered: LoweredGraph, partition: Partition, producer: str, consumer: str) -> Reason:
+    if producer in lowered.barriers:
+        return lowered.barriers[producer]
+    if lowered.origins[producer].stage is not lowered.origins[consumer].stage:
+        return Reason.PREPARED
+    if is_anchor(lowered.nodes[consumer]):
+        return Reason.REUSED
+    return partition.refusals.get((producer, consumer), Reason.READER_TAKEN)

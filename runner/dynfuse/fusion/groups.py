@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Operation, Stage
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Load, Symbol, Tensor, loads, with_tensors
@@ -50,7 +51,7 @@ class Group:
     reductions: tuple[Reduction, ...]
     stores: tuple[Store, ...]
     #: For tensors that it reads from other groups, why the two are not one.
-    boundaries: Mapping[str, str]
+    boundaries: Mapping[str, Reason]
 
     @property
     def expressions(self) -> list[Expr]:

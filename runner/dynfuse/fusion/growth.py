@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dynfuse.fusion.acyclic import MergingGraph
+from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.fusion.placement import Domain, is_reduction
-from dynfuse.fusion.program import Program
+from dynfuse.fusion.reasons import Reason
 from dynfuse.ir.expr import statement_count
 from dynfuse.ir.nodes import Map, Node
 
@@ -21,7 +22,7 @@ _MOST_STATEMENTS = 1600
 _LONGEST_POSITION = 40
 #: Each keeps a row's values in registers, or reads the row again.
 _MOST_REDUCTIONS = 12
-#: How many of a tensor's other readers a member invites, on each side. More would make planning quadratic.
+#: How many of a tensor's other readers a member invites, before and after. More would be quadratic.
 _NEAREST_SIBLINGS = 16
 
 
@@ -32,16 +33,16 @@ class Partition:
     #: The tensors that are written to memory.
     stored: set[str]
     #: By (producer, consumer), why two nodes are in different groups.
-    refusals: dict[tuple[str, str], str]
+    refusals: dict[tuple[str, str], Reason]
 
 
 def is_anchor(node: Node) -> bool:
     return not isinstance(node, Map) and not is_reduction(node)
 
 
-def partition(program: Program, fuse: bool, max_tensors: int) -> Partition:
-    grower = _Grower(program, fuse, max_tensors)
-    nodes = list(program.nodes.values())
+def partition(lowered: LoweredGraph, fuse: bool, max_tensors: int) -> Partition:
+    grower = _Grower(lowered, fuse, max_tensors)
+    nodes = list(lowered.nodes.values())
     # A map group iterates in the order of its seed, so the last map leads and the stores are contiguous.
     for seed in [*filter(is_anchor, reversed(nodes)), *filter(is_reduction, nodes), *reversed(nodes)]:
         if seed.output.name not in grower.seed_of:
@@ -52,12 +53,12 @@ def partition(program: Program, fuse: bool, max_tensors: int) -> Partition:
 
 
 class _Grower:
-    def __init__(self, program: Program, fuse: bool, max_tensors: int) -> None:
-        self._program, self._fuse, self._max_tensors = program, fuse, max_tensors
-        self._order = {name: position for position, name in enumerate(program.nodes)}
+    def __init__(self, lowered: LoweredGraph, fuse: bool, max_tensors: int) -> None:
+        self._lowered, self._fuse, self._max_tensors = lowered, fuse, max_tensors
+        self._order = {name: position for position, name in enumerate(lowered.nodes)}
         self._inputs = {
             name: list(dict.fromkeys(load.tensor.name for load in node.loads))
-            for name, node in program.nodes.items()
+            for name, node in lowered.nodes.items()
         }
         self._readers: dict[str, list[str]] = {}
         for name, inputs in self._inputs.items():
@@ -65,13 +66,13 @@ class _Grower:
                 self._readers.setdefault(source, []).append(name)
         self.graph = MergingGraph(
             {
-                name: [each for each in inputs if each in program.nodes]
+                name: [each for each in inputs if each in lowered.nodes]
                 for name, inputs in self._inputs.items()
             }
         )
         self.seed_of: dict[str, str] = {}
         self.domains: dict[str, Domain] = {}
-        self.refusals: dict[tuple[str, str], str] = {}
+        self.refusals: dict[tuple[str, str], Reason] = {}
 
     def grow(self, seed: Node) -> None:
         name = seed.output.name
@@ -98,7 +99,7 @@ class _Grower:
         """Whether a member's value is needed outside its group."""
         readers = self._readers.get(name, [])
         is_read = any(reader not in domain.members and reader != joining for reader in readers)
-        return is_read or name in self._program.stored
+        return is_read or name in self._lowered.stored
 
     def _offers(self, name: str, seed: Node, invited: set[str]) -> Iterator[tuple[int, int, str]]:
         """A new member's neighbours, keyed so that producers come first, nearest first, and siblings last."""
@@ -112,38 +113,38 @@ class _Grower:
             readers = self._readers[source]
             own = bisect.bisect_left(readers, self._order[name], key=self._order.__getitem__)
             for sibling in readers[max(own - _NEAREST_SIBLINGS, 0) : own + 1 + _NEAREST_SIBLINGS]:
-                if sibling not in invited and type(self._program.nodes[sibling]) is type(seed):
+                if sibling not in invited and type(self._lowered.nodes[sibling]) is type(seed):
                     invited.add(sibling)
                     yield 2, self._order[sibling], sibling
 
-    def _admit(self, name: str, seed: str, arguments: set[str]) -> str | None:
+    def _admit(self, name: str, seed: str, arguments: set[str]) -> Reason | None:
         """Add a node to the group of `seed`, or give the reason against it."""
-        node, domain, program = self._program.nodes[name], self.domains[seed], self._program
+        node, domain, lowered = self._lowered.nodes[name], self.domains[seed], self._lowered
         linked = [source for source in self._inputs[name] if source in domain.members]
         for tensor in (*linked, name) if name in domain.reads else linked:
-            if tensor in program.barriers:
-                return program.barriers[tensor]
-        if program.origins[name].stage is not program.origins[seed].stage:
-            return "it is computed once, in the prepare stage"
-        if not self._fuse and program.origins[name] is not program.origins[seed]:
-            return "fusion is off"
+            if tensor in lowered.barriers:
+                return lowered.barriers[tensor]
+        if lowered.origins[name].stage is not lowered.origins[seed].stage:
+            return Reason.PREPARED
+        if not self._fuse and lowered.origins[name] is not lowered.origins[seed]:
+            return Reason.FUSION_OFF
         if is_anchor(node):
-            return "its reader uses each element in many results"
+            return Reason.REUSED
         if domain.statements >= _MOST_STATEMENTS or (
             is_reduction(node)
             and sum(is_reduction(each.node) for each in domain.members.values()) >= _MOST_REDUCTIONS
         ):
-            return "the kernel would be too long"
+            return Reason.TOO_LONG
         member = domain.place(node)
-        if isinstance(member, str):
+        if isinstance(member, Reason):
             return member
         if statement_count(member.position) > _LONGEST_POSITION:
-            return "the kernel would be too long"
+            return Reason.TOO_LONG
         internal = {each for each in (*linked, name) if not self.escapes(each, domain, joining=name)}
         if len(arguments.union([name], self._inputs[name]) - internal) > self._max_tensors:
-            return "the kernel would have too many arguments"
+            return Reason.TOO_MANY_ARGUMENTS
         if not self.graph.merge(seed, name):
-            return "its reader also waits for another kernel that needs this one"
+            return Reason.CYCLE
         domain.add(member)
         self.seed_of[name] = seed
         arguments.update([name], self._inputs[name])

@@ -6,20 +6,18 @@ the order of its axes in the spec. That is how NCHW networks run channels-last i
 
 from dataclasses import replace
 
-from dynfuse.fusion.program import Program
+from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.ir.expr import Load, Tensor
 from dynfuse.ir.index import as_index, substitute
 from dynfuse.ir.nodes import Contraction, Map, Node, Reduce, axes, axis_names
 
 
 class MemoryOrders:
-    """Sees each node of a program in order."""
+    """Sees each node in order."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, lowered: LoweredGraph) -> None:
+        self._lowered = lowered
         self._ordered_by_contraction: set[str] = set()
-        self._taken = {load.tensor.name for node in program.nodes.values() for load in node.loads}
-        self._taken.update(program.nodes)
 
     def reorder(self, node: Node) -> tuple[Node, Map] | None:
         """The node with its axes in a better order, and a view of that as the original tensor."""
@@ -27,15 +25,13 @@ class MemoryOrders:
         if isinstance(node, Contraction):
             self._ordered_by_contraction.add(output.name)
         leads = [load for load in node.loads if load.tensor.name in self._ordered_by_contraction]
-        if not isinstance(node, Map | Reduce) or not leads or output.name in self._program.stored:
+        if not isinstance(node, Map | Reduce) or not leads or output.name in self._lowered.stored:
             return None
         self._ordered_by_contraction.add(output.name)
         order = _axes_by_stride(max(leads, key=lambda load: load.tensor.size), output)
-        name = f"{output.name}#reordered"
-        if order == sorted(order) or name in self._taken:
+        if order == sorted(order):
             return None
-        stored = Tensor(name, tuple(output.shape[axis] for axis in order), output.dtype)
-        self._ordered_by_contraction.add(name)
+        stored = replace(output, shape=tuple(output.shape[axis] for axis in order), memory_order=tuple(order))
         values = {f"i{axis}": index for axis, index in zip(order, axes(stored.shape), strict=True)}
         reordered = replace(node.transformed(lambda body: substitute(body, values)), output=stored)
         return reordered, Map(output, stored.at([axes(output.shape)[axis] for axis in order]))

@@ -1,10 +1,10 @@
 """Lower each operation of a graph to nodes."""
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
-from dynfuse.fusion.program import Program
+from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Graph, Number, Operation, Stage
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.expr import Tensor, with_tensors
@@ -13,26 +13,23 @@ from dynfuse.ops import as_tuple
 from dynfuse.target import Target
 
 
-def lower(graph: Graph, target: Target, fuse: bool) -> Program:
+def lower(graph: Graph, target: Target, fuse: bool) -> LoweredGraph:
     nodes: dict[str, Node] = {}
     origins: dict[str, Operation] = {}
-    barriers = dict.fromkeys(graph.materialized, "it is marked `materialize`")
+    barriers = dict.fromkeys(graph.materialized, Reason.MATERIALIZED)
     for operation in sorted(graph.operations, key=lambda operation: operation.stage is Stage.RUN):
-        own_nodes, staged = _lower_operation(graph, operation, target)
+        own_nodes, materialized = _lower_operation(graph, operation, target)
         nodes.update((node.output.name, node) for node in own_nodes)
         origins.update((node.output.name, operation) for node in own_nodes)
-        barriers.update((tensor.name, "it is staged in a layout that is faster to read") for tensor in staged)
+        barriers.update((tensor.name, Reason.FASTER_TO_READ) for tensor in materialized)
         if not fuse:
-            barriers.update(dict.fromkeys(operation.outputs, "fusion is off"))
+            barriers.update(dict.fromkeys(operation.outputs, Reason.FUSION_OFF))
     stored = frozenset(graph.outputs) | frozenset(barriers)
-    return Program(nodes, origins, {}, stored, barriers).without_dead_nodes()
+    return LoweredGraph(nodes, origins, {}, stored, barriers).without_dead_nodes()
 
 
 def _lower_operation(graph: Graph, operation: Operation, target: Target) -> tuple[list[Node], set[Tensor]]:
-    names = (f"{operation.outputs[0]}#{count}" for count in itertools.count(1))
-    build = NodeBuilder(
-        (name for name in names if name not in graph.tensors).__next__, target.has_tensor_cores
-    )
+    build = NodeBuilder(operation.outputs[0], graph.tensors, target.has_tensor_cores)
 
     def operand(source: str | Number) -> Tensor:
         if isinstance(source, str):
@@ -45,7 +42,7 @@ def _lower_operation(graph: Graph, operation: Operation, target: Target) -> tupl
     renamed = {result: graph.tensors[name] for result, name in zip(results, operation.outputs, strict=True)}
     for result, declared in renamed.items():
         assert replace(result, name=declared.name) == declared, f"{operation.name} lowered to {result}"
-    return [_renamed(node, renamed) for node in build.nodes], build.staged
+    return [_renamed(node, renamed) for node in build.nodes], build.materialized
 
 
 def _renamed(node: Node, names: Mapping[Tensor, Tensor]) -> Node:

@@ -18,7 +18,7 @@ _RESERVED_ARGUMENTS = 16
 def fuse_graph(graph: Graph, target: Target, fuse: bool) -> list[Group]:
     """Groups in an order that they can run in. Without `fuse`, no group spans two operations."""
     graph = rewrite_graph(graph) if fuse else without_dead_code(graph)
-    program = inline_views(lower(graph, target, fuse))
+    lowered = inline_views(lower(graph, target, fuse))
     max_tensors = target.max_arguments - _RESERVED_ARGUMENTS
-    groups = assemble(program, partition(program, fuse, max_tensors))
-    return with_operations(program, inline_prologues(program, groups, max_tensors))
+    groups = assemble(lowered, partition(lowered, fuse, max_tensors))
+    return with_operations(lowered, inline_prologues(lowered, groups, max_tensors))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from dynfuse.fusion.groups import COLUMN, ROW
+from dynfuse.fusion.reasons import Reason
 from dynfuse.ir.digits import invert
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import TRUE, Load, statement_count
@@ -84,17 +85,17 @@ class Domain:
             for load in member.node.loads:
                 self.reads.setdefault(load.tensor.name, []).append((member, load))
 
-    def place(self, node: Node) -> Member | str:
+    def place(self, node: Node) -> Member | Reason:
         """The node as a member, or the reason that it can't be one."""
         if is_reduction(node):
             if (node.output.size, _iterations(node)) != (self.rows, self.rows * self.columns):
-                return "its reader reduces other rows, or needs results from many work-groups"
+                return Reason.OTHER_ROWS
         elif node.output.size not in (self.rows, self.rows * self.columns):
-            return "its reader has another number of elements"
+            return Reason.OTHER_SIZE
         for position in self._positions(node):
             if position is not None and self._is_in_place(member := Member(node, position)):
                 return member
-        return "it is read at other positions than those where it is computed"
+        return Reason.OTHER_POSITIONS
 
     def _positions(self, node: Node) -> Iterator[Index | None]:
         """Candidates: one from each link to a member, as its consumer, its producer or its sibling."""

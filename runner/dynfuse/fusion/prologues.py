@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
-from dynfuse.fusion.program import Program
+from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.fusion.reasons import Reason
 from dynfuse.fusion.single_values import compared_tensors, is_reproducible
 from dynfuse.ir.digits import invert
 from dynfuse.ir.expr import (
@@ -37,8 +38,8 @@ _MOST_INSTRUCTIONS = 1000
 _LONGEST_ADDRESS = 120
 
 
-def inline_prologues(program: Program, groups: list[Group], max_tensors: int) -> list[Group]:
-    groups, compared = list(groups), compared_tensors(program)
+def inline_prologues(lowered: LoweredGraph, groups: list[Group], max_tensors: int) -> list[Group]:
+    groups, compared = list(groups), compared_tensors(lowered)
     readers: dict[Tensor, set[int]] = {}
     for position, group in enumerate(groups):
         for load in group.loads:
@@ -48,7 +49,7 @@ def inline_prologues(program: Program, groups: list[Group], max_tensors: int) ->
         if group.anchor or group.reductions:
             continue
         kept = []
-        # A group's stores share terms, so they are counted together.
+        # A group's stores have terms in common, so they are counted together.
         fragile = [
             each for each in group.stores if each.tensor.name in compared and not is_reproducible(each)
         ]
@@ -60,10 +61,10 @@ def inline_prologues(program: Program, groups: list[Group], max_tensors: int) ->
         )
         for store in group.stores:
             name, positions = store.tensor.name, sorted(readers.get(store.tensor, ()))
-            if name in program.stored or any(groups[each].stage is not group.stage for each in positions):
+            if name in lowered.stored or any(groups[each].stage is not group.stage for each in positions):
                 kept.append(store)
             elif reason := (
-                "it is compared, and two evaluations could differ in the last bit"
+                Reason.COMPARED
                 if evaluations > 1 and store in fragile
                 else _objection(group, store, [groups[each] for each in positions], max_tensors)
             ):
@@ -93,14 +94,14 @@ def _with_prologue(reader: Group, producer: Group, store: Store) -> Group:
     )
 
 
-def _objection(producer: Group, store: Store, readers: list[Group], max_tensors: int) -> str | None:
+def _objection(producer: Group, store: Store, readers: list[Group], max_tensors: int) -> Reason | None:
     tensor, sources = store.tensor, {load.tensor for load in loads(store.value)}
     if invert(store.offset, producer.rows, store.offset) is None:
-        return "it is computed in an order that its reader can't follow"
+        return Reason.OTHER_ORDER
     if may_fault(store.value) and not any(_reads_all_of(reader, tensor) for reader in readers):
-        return "every index must be checked, and its readers may skip some"
+        return Reason.INDICES_CHECKED
     if any(statement_count(load.offset) > _LONGEST_ADDRESS for load in loads(store.value)):
-        return "the kernel would be too long"
+        return Reason.TOO_LONG
     instructions = instruction_count(store.value)
     source_bytes = sum(min(source.size, tensor.size) * source.dtype.itemsize for source in sources)
     stored_cost = (
@@ -110,16 +111,14 @@ def _objection(producer: Group, store: Store, readers: list[Group], max_tensors:
     for reader in readers:
         uses = list(_uses(reader, tensor))
         if _length(*reader.expressions) + _length(store.value) * len(uses) > _MOST_INSTRUCTIONS:
-            return "the kernel would be too long"
+            return Reason.TOO_LONG
         if len(sources.union(reader.tensors)) > max_tensors:
-            return "the kernel would have too many arguments"
-        share = min(1.0, sum(count for count, _ in uses) / tensor.size)
+            return Reason.TOO_MANY_ARGUMENTS
+        fraction = min(1.0, sum(count for count, _ in uses) / tensor.size)
         work = sum(count * (instructions + overhead) for count, overhead in uses)
-        stored_cost += share * tensor.nbytes
-        inlined_cost += share * source_bytes + work / _INSTRUCTIONS_PER_BYTE
-    return (
-        "recomputing it at every read would cost more than storing it" if inlined_cost > stored_cost else None
-    )
+        stored_cost += fraction * tensor.nbytes
+        inlined_cost += fraction * source_bytes + work / _INSTRUCTIONS_PER_BYTE
+    return Reason.COSTLY if inlined_cost > stored_cost else None
 
 
 def _length(*roots: Expr) -> int:
@@ -143,18 +142,18 @@ def _uses(group: Group, tensor: Tensor) -> Iterator[tuple[int, int]]:
 
 def _anchor_reads(node: Node) -> list[tuple[Expr, int, int]]:
     if isinstance(node, Contraction):
-        batches, rows, columns = node.output.shape
+        batches, m, n = node.output.shape
         return [
-            (node.left, batches * rows * node.depth * math.ceil(columns / _TILE), _SYNCHRONOUS_COPY),
-            (node.right, batches * columns * node.depth * math.ceil(rows / _TILE), _SYNCHRONOUS_COPY),
+            (node.a, batches * m * node.k * math.ceil(n / _TILE), _SYNCHRONOUS_COPY),
+            (node.b, batches * n * node.k * math.ceil(m / _TILE), _SYNCHRONOUS_COPY),
         ]
     if isinstance(node, Attention):
-        heads, queries, value_depth = node.output.shape
+        heads, queries, value_dim = node.output.shape
         key_reads = heads * node.keys * math.ceil(queries / _TILE)
         return [
-            (node.query, heads * queries * node.depth, 0),
-            (node.key, key_reads * node.depth, _SYNCHRONOUS_COPY),
-            (node.value, key_reads * value_depth, _SYNCHRONOUS_COPY),
+            (node.query, heads * queries * node.head_dim, 0),
+            (node.key, key_reads * node.head_dim, _SYNCHRONOUS_COPY),
+            (node.value, key_reads * value_dim, _SYNCHRONOUS_COPY),
             (node.score, heads * queries * node.keys, 0),
         ]
     taps = math.prod(node.extents) if isinstance(node, Reduce) else 1

@@ -6,7 +6,7 @@ scalars, and f16 is rounded only where it is stored. That is harmless until the 
 """
 
 from dynfuse.fusion.groups import Store
-from dynfuse.fusion.program import Program
+from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.ir.expr import Apply
 from dynfuse.ir.nodes import Combiner, Map, Node, Reduce
 from dynfuse.ir.terms import walk
@@ -19,11 +19,11 @@ _NEVER_ROUNDED = {"select", "min", "max", "neg", "abs", "round_to_f16", "round_t
 _CORRECTLY_ROUNDED = _NEVER_ROUNDED | {"add", "sub", "mul", "convert", "floor", "ceil", "rint"}
 
 
-def compared_tensors(program: Program) -> set[str]:
+def compared_tensors(lowered: LoweredGraph) -> set[str]:
     """Those whose last bits reach a discontinuous operator, unless a sum on the way blurs them."""
     compared: set[str] = set()
-    for name, node in reversed(list(program.nodes.items())):
-        decides = not node.output.dtype.is_float or isinstance(program.origins[name].operator, _DISCONTINUOUS)
+    for name, node in reversed(list(lowered.nodes.items())):
+        decides = not node.output.dtype.is_float or isinstance(lowered.origins[name].operator, _DISCONTINUOUS)
         if decides or (name in compared and (isinstance(node, Map) or is_selection(node))):
             compared.update(load.tensor.name for load in node.loads if load.dtype.is_float)
     return compared

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from dynfuse.fusion.layout import MemoryOrders
-from dynfuse.fusion.program import Program
+from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.ir.expr import (
     Constant,
     Expr,
     IndexValue,
     Load,
+    Tensor,
     masked,
     plain_load,
     replace_loads,
@@ -21,36 +22,32 @@ from dynfuse.ir.nodes import Map, Node, axis_names
 _MOST_STATEMENTS = 40
 
 
-def inline_views(program: Program) -> Program:
-    views: dict[str, Map] = {}
+def inline_views(lowered: LoweredGraph) -> LoweredGraph:
+    views: dict[Tensor, Map] = {}
     nodes: dict[str, Node] = {}
-    origins = dict(program.origins)
     absorbed: dict[str, tuple[str, ...]] = {}
-    orders = MemoryOrders(program)
+    orders = MemoryOrders(lowered)
 
     def read_through(load: Load) -> Expr:
-        return _inlined(views[load.tensor.name], load) if load.tensor.name in views else load
+        return _inlined(views[load.tensor], load) if load.tensor in views else load
 
-    for name, node in program.nodes.items():
-        read = dict.fromkeys(load.tensor.name for load in node.loads if load.tensor.name in views)
-        absorbed[name] = tuple(read)
+    for name, node in lowered.nodes.items():
+        read = dict.fromkeys(load.tensor.name for load in node.loads if load.tensor in views)
+        # The view of a tensor in another memory order is no operator's work.
+        absorbed[name] = tuple(each for each in read if not nodes[each].output.memory_order)
         if read:
             node = node.transformed(lambda body: replace_loads(body, read_through))
-        if not _is_view(node) and (reordered := orders.reorder(node)):
-            stored, node = reordered
-            nodes[stored.output.name] = stored
-            origins[stored.output.name], absorbed[stored.output.name] = origins[name], absorbed[name]
-            absorbed[name] = ()
+        if isinstance(node, Map) and _is_view(node):
+            views.update({} if name in lowered.barriers else {node.output: node})
+        elif reordered := orders.reorder(node):
+            node, view = reordered
+            views[view.output] = view
         nodes[name] = node
-        if isinstance(node, Map) and _is_view(node) and name not in program.barriers:
-            views[name] = node
-    return replace(program, nodes=nodes, origins=origins, absorbed=absorbed).without_dead_nodes()
+    return replace(lowered, nodes=nodes, absorbed=absorbed).without_dead_nodes()
 
 
-def _is_view(node: Node) -> bool:
+def _is_view(node: Map) -> bool:
     """Whether a node only moves data. Gathers and concatenations cost more, and count as other maps do."""
-    if not isinstance(node, Map):
-        return False
     if isinstance(node.body, Constant | IndexValue):
         return True
     load = plain_load(node.body, any_fill=True)

@@ -1,4 +1,4 @@
-"""Operators and tensors, checked and put together as a typed, acyclic, staged graph."""
+"""Operators and tensors, checked and put together as a typed, acyclic graph."""
 
 from dynfuse.graph.builder import MAX_RANK, GraphBuilder
 from dynfuse.graph.model import Graph, Number, Operation, Stage

@@ -1,4 +1,4 @@
-"""The typed, acyclic, staged graph of operators that a spec describes."""
+"""The typed, acyclic graph of operators that a spec describes."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,8 @@
 """What an operator's lowering writes its nodes with."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, constant
@@ -13,6 +14,7 @@ from dynfuse.ir.nodes import (
     Combiner,
     Contraction,
     Map,
+    NamedAxes,
     Node,
     Reduce,
     Window,
@@ -26,14 +28,16 @@ OperandBody = Callable[[Index, Index, Index], Expr]
 class NodeBuilder:
     """Collects the nodes of one operator. A body is never called for an empty range of indices."""
 
-    def __init__(self, new_name: Callable[[], str], has_tensor_cores: bool = False) -> None:
+    def __init__(self, result: str, taken: Container[str], has_tensor_cores: bool) -> None:
+        """The nodes' tensors are named after the operator's `result`, with no name that is `taken`."""
         self.nodes: list[Node] = []
         self.has_tensor_cores = has_tensor_cores
         #: Tensors that the lowering wants in memory, because reading them in place would be slow.
-        self.staged: set[Tensor] = set()
+        self.materialized: set[Tensor] = set()
         #: The value of each operand that is a literal number.
         self.numbers: dict[Tensor, float] = {}
-        self._new_name = new_name
+        self._result = result
+        self._names = (name for count in itertools.count(1) if (name := f"{result}#{count}") not in taken)
 
     def map(self, shape: Shape, dtype: DType, body: Callable[[Indices], Expr]) -> Tensor:
         output = self._tensor(shape, dtype)
@@ -57,24 +61,30 @@ class NodeBuilder:
         return self._reduction(Window, combiner, shape, extents, dtype, body)
 
     def contract(
-        self, shape: tuple[int, int, int], depth: int, dtype: DType, left: OperandBody, right: OperandBody
+        self,
+        shape: tuple[int, int, int],
+        k: int,
+        dtype: DType,
+        a: OperandBody,
+        b: OperandBody,
+        **axes_of: NamedAxes,
     ) -> Tensor:
-        """Sums of `left(batch, row, k) * right(batch, column, k)`, shaped (batches, rows, columns).
+        """Sums of `a(batch, m, k) * b(batch, n, k)`, shaped (batches, M, N).
 
         `dtype` is the operands'. The result has the type of the sums, so a map must follow to round it.
         """
-        if not math.prod(shape) * depth:
+        if not math.prod(shape) * k:
             return self.fill(shape, dtype.computed, 0)
-        (batch, row, column), (k,) = axes(shape), axes((depth,), "r")
+        (batch, m, n), (summed,) = axes(shape), axes((k,), "r")
         output = self._tensor(shape, dtype.computed)
-        return self._add(Contraction(output, left(batch, row, k), right(batch, column, k), depth, dtype))
+        return self._add(Contraction(output, a(batch, m, summed), b(batch, n, summed), k, dtype, **axes_of))
 
     def attend(
         self,
         shape: tuple[int, int, int],
         *,
         keys: int,
-        depth: int,
+        head_dim: int,
         dtype: DType,
         query: OperandBody,
         key: OperandBody,
@@ -85,12 +95,12 @@ class NodeBuilder:
         masked_row_value: float,
         factors: AttentionFactors,
     ) -> Tensor:
-        """Attention in one node, shaped (heads, queries, value depth), in f32.
+        """Attention in one node, shaped (heads, queries, value dim), in f32.
 
         The operands are indexed (head, position, element), and `score(raw, head, query, key)` applies any
-        mask. No size may be 0, no depth above `Attention.MAX_DEPTH`, and `dtype` is not f64.
+        mask. No size may be 0, no dim above `Attention.MAX_HEAD_DIM`, and `dtype` is not f64.
         """
-        (head, row, column), (position, element) = axes(shape), axes((keys, depth), "r")
+        (head, row, column), (position, element) = axes(shape), axes((keys, head_dim), "r")
         node = Attention(
             self._tensor(shape, DType.F32),
             query(head, row, element),
@@ -98,7 +108,7 @@ class NodeBuilder:
             value(head, position, column),
             score(RAW_SCORE, head, row, position),
             keys,
-            depth,
+            head_dim,
             scale,
             causal_offset,
             masked_row_value,
@@ -126,7 +136,7 @@ class NodeBuilder:
         return self._add(kind(self._tensor(shape, dtype), value, tuple(extents), combiner))
 
     def _tensor(self, shape: Shape, dtype: DType) -> Tensor:
-        return Tensor(self._new_name(), tuple(shape), dtype)
+        return Tensor(next(self._names), tuple(shape), dtype, made_for=self._result)
 
     def _add(self, node: Node) -> Tensor:
         self.nodes.append(node)

@@ -5,7 +5,7 @@ An expression's dtype is never f16 or bf16: those are widened when loaded and ro
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any
 
@@ -118,6 +118,10 @@ class Tensor:
     name: str
     shape: Shape
     dtype: DType
+    #: If fusion chose another memory order: for each of these axes, which of the spec's tensor it is.
+    memory_order: tuple[int, ...] | None = field(default=None, repr=False)
+    #: If a lowering made it: the spec's tensor that it is a step towards.
+    made_for: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def size(self) -> int:
@@ -272,9 +276,9 @@ def non_negative(index: Index) -> Expr:
 def within(indices: Sequence[Index], shape: Shape) -> Expr:
     """Whether `indices` name an element of `shape`. Tests that the bounds decide are left out."""
     tests = [
-        non_negative(side)
+        non_negative(margin)
         for index, extent in zip(indices, shape, strict=True)
-        for side in (index, extent - 1 - index)
+        for margin in (index, extent - 1 - index)
     ]
     return reduce(Expr.__and__, tests, TRUE) if all(shape) else FALSE
 
@@ -357,16 +361,19 @@ def plain_load(root: Expr, any_fill: bool = False) -> Load | None:
         condition, root, fill = root.operands
         if not (isinstance(fill, Constant) and (any_fill or fill is constant(0, fill.dtype))):
             return None
-        conditions |= conjuncts(condition)
-    return root if isinstance(root, Load) and conditions == conjuncts(root.mask) else None
+        conditions.update(conjuncts(condition))
+    return root if isinstance(root, Load) and conditions == set(conjuncts(root.mask)) else None
 
 
-def conjuncts(condition: Expr) -> set[Expr]:
-    def is_conjunction(term: Term) -> bool:
-        return isinstance(term, Apply) and term.primitive is Primitive.AND
+def is_conjunction(term: Term) -> bool:
+    return isinstance(term, Apply) and term.primitive is Primitive.AND and term.dtype is DType.BOOL
 
+
+def conjuncts(condition: Expr) -> list[Expr]:
     terms = walk([condition], enter=is_conjunction)
-    return {term for term in terms if isinstance(term, Expr) and not is_conjunction(term)} - {TRUE}
+    return [
+        term for term in terms if isinstance(term, Expr) and not is_conjunction(term) and term is not TRUE
+    ]
 
 
 def _same_dtype(operands: Sequence[Operand]) -> tuple[Expr, ...]:

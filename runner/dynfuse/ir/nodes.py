@@ -5,7 +5,7 @@ axes, and `r0`, `r1`, ... over whatever the node sums or searches.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
@@ -14,6 +14,9 @@ from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Expr, Load, Symbol, Tensor, apply, constant, loads
 from dynfuse.ir.index import Indices, variable
 from dynfuse.ir.primitives import Primitive
+
+#: The names and extents of what an index unflattens to. They are only for readers of the generated code.
+NamedAxes = tuple[tuple[str, int], ...]
 
 
 def axis_names(rank: int, prefix: str = "i") -> list[str]:
@@ -57,14 +60,14 @@ class Node:
 
     @property
     def expressions(self) -> list[Expr]:
-        return [getattr(self, field) for field in self.expression_fields]
+        return [getattr(self, name) for name in self.expression_fields]
 
     @cached_property
     def loads(self) -> list[Load]:
         return loads(*self.expressions)
 
     def transformed(self, change: Callable[[Expr], Expr]) -> Self:
-        return replace(self, **{field: change(getattr(self, field)) for field in self.expression_fields})  # type: ignore[arg-type]
+        return replace(self, **{name: change(getattr(self, name)) for name in self.expression_fields})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,15 +97,17 @@ class Window(Reduce):
 
 @dataclass(frozen=True, eq=False)
 class Contraction(Node):
-    """output[i0, i1, i2] = the sum over r0 < depth of left(i0, i1, r0) * right(i0, i2, r0)."""
+    """output[i0, i1, i2] = the sum over r0 < k of a(i0, i1, r0) * b(i0, i2, r0). It is batches by M by N."""
 
-    left: Expr
-    right: Expr
-    depth: int
+    a: Expr
+    b: Expr
+    k: int
     #: The type that the operands may be rounded to before they are multiplied.
     operand_dtype: DType
+    m_axes: NamedAxes = field(default=(), repr=False)
+    k_axes: NamedAxes = field(default=(), repr=False)
 
-    expression_fields = ("left", "right")
+    expression_fields = ("a", "b")
 
 
 #: The scaled product of one query and one key, in an attention's `score`.
@@ -126,7 +131,7 @@ class Attention(Node):
     """output[i0, i1, i2] = the sum over r0 < keys of softmax(score)(i0, i1, r0) * value(i0, r0, i2).
 
     i0 counts heads over the whole batch and i1 queries. RAW_SCORE is `scale` times the sum over
-    r1 < depth of query(i0, i1, r1) * key(i0, r0, r1).
+    r1 < head_dim of query(i0, i1, r1) * key(i0, r0, r1).
     """
 
     query: Expr
@@ -134,7 +139,7 @@ class Attention(Node):
     value: Expr
     score: Expr
     keys: int
-    depth: int
+    head_dim: int
     scale: float
     #: Query i sees the keys up to i + causal_offset; None if it sees them all.
     causal_offset: int | None
@@ -146,4 +151,4 @@ class Attention(Node):
     expression_fields = ("query", "key", "value", "score")
 
     #: The longest query and value that the kernels hold in registers.
-    MAX_DEPTH: ClassVar[int] = 256
+    MAX_HEAD_DIM: ClassVar[int] = 256

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from dynfuse.errors import DeviceError
 from dynfuse.fusion.groups import Group
@@ -35,6 +36,7 @@ class Blueprint:
         names = {
             tensor: replace(tensor, name=f"tensor{position}") for position, tensor in enumerate(group.tensors)
         }
+        self.names = [tensor.name for tensor in names.values()]
         self.group = _anonymous(group, names)
         self.target = target
         self.constants = frozenset(renamed for tensor, renamed in names.items() if tensor.name in constants)
@@ -54,14 +56,17 @@ class Blueprint:
 
     @cached_property
     def candidates(self) -> tuple[Configuration, ...]:
-        distinct = {tuple(each.items()): each for each in self._family.candidates()}
-        return tuple(distinct.values())
+        return tuple(map(_configuration, dict.fromkeys(self._family.candidates())))
 
-    def write(self, configuration: Configuration) -> KernelCode:
-        return self._family.write(Writer(self._family.group, self.target), configuration)
+    def write(self, configuration: Configuration) -> KernelCode | None:
+        """None if the family has no such tiling."""
+        for tilings in (self._family.candidates, self._family.alternatives):
+            if tiling := next((each for each in tilings() if _configuration(each) == configuration), None):
+                return self._family.write(Writer(self._family.group, self.target, tiling), tiling)
+        return None
 
     @cached_property
-    def _family(self) -> Family:
+    def _family(self) -> Family[Any]:
         """The first that has a configuration for the group."""
         anchor = self.group.anchor
         is_narrow = isinstance(anchor, Contraction | Attention) and (
@@ -80,7 +85,7 @@ class Blueprint:
         )
 
 
-def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[type[Family]]:
+def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[type[Family[Any]]]:
     match group.anchor:
         case Contraction():
             yield TensorCoreContraction if on_tensor_cores else MatrixVectorContraction
@@ -97,6 +102,10 @@ def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[t
             yield from (TransposeFamily, MapFamily)
 
 
+def _configuration(tiling: object) -> Configuration:
+    return {name: int(value) for name, value in vars(tiling).items()}
+
+
 def _anonymous(group: Group, names: Mapping[Tensor, Tensor]) -> Group:
     group = group.renamed(names.__getitem__)
     return replace(
@@ -110,7 +119,7 @@ def _anonymous(group: Group, names: Mapping[Tensor, Tensor]) -> Group:
 def _described(item: object, numbers: Mapping[Term, int]) -> object:
     """A dataclass's type and fields, with the terms among them as numbers.
 
-    A field that has its default is left out, so that adding one keeps the keys that users have stored.
+    Fields that have their default or no `repr` are left out, so adding one keeps the keys that users stored.
     """
 
     def field(value: object) -> object:
@@ -121,5 +130,5 @@ def _described(item: object, numbers: Mapping[Term, int]) -> object:
         return f"#{numbers.get(value)}" if isinstance(value, Term) else value
 
     assert dataclasses.is_dataclass(item)
-    values = ((getattr(item, each.name), each.default) for each in dataclasses.fields(item))
+    values = ((getattr(item, each.name), each.default) for each in dataclasses.fields(item) if each.repr)
     return type(item).__name__, [field(value) for value, default in values if value != default]

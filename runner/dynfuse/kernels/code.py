@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
 
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.expr import Tensor
 
-#: A family's tunable choices, such as tile sizes. Opaque outside the family, and stored as JSON.
+#: A family's tiling as plain data, which is opaque outside the family, and stored as JSON.
 Configuration = Mapping[str, int]
 
 #: Marks PTX that needs the target sm_90a. The driver compiles for sm_90, so these instructions pass
@@ -26,18 +27,47 @@ class Launch:
     group_size: int
 
 
+class FamilyName(StrEnum):
+    MAP = auto()
+    ROW = auto()
+    COLUMN = auto()
+    WINDOW = auto()
+    CONTRACTION = auto()
+    ATTENTION = auto()
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a kernel runs. As text: "contraction wgmma 128x256x64, split 2"."""
+
+    family: FamilyName
+    details: str
+    #: Work-groups that one sum is divided among.
+    splits: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.family} {self.details}" + f", split {self.splits}" * (self.splits > 1)
+
+
+class Role(Enum):
+    """What an argument is to its kernel."""
+
+    #: One of the group's tensors, or a constant as the prepare stage packed it for this kernel.
+    TENSOR = auto()
+    #: Partial sums, or a repacked operand.
+    SCRATCH = auto()
+    #: These two must be zero before the first run. The kernel leaves its counters at zero.
+    COUNTERS = auto()
+    FAULT_FLAGS = auto()
+
+
 @dataclass(frozen=True)
 class KernelCode:
-    schedule: str
+    schedule: Schedule
     source: str
     launches: tuple[Launch, ...]
-    arguments: tuple[Tensor, ...]
-    #: The arguments that hold partial results.
-    scratch: tuple[Tensor, ...]
-    #: The arguments that must be zero before the first run. The kernel leaves counters at zero.
-    state: tuple[Tensor, ...]
-    #: The argument with a flag for each of `faults`.
-    fault_flags: Tensor | None
+    arguments: Mapping[Tensor, Role]
+    #: The message of each fault flag.
     faults: tuple[str, ...]
     #: Maps that lay constants out as this kernel wants them, to be run in the prepare stage.
     packs: tuple[Group, ...]

@@ -2,15 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import Generic, TypeVar
 
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.expr import Tensor
-from dynfuse.kernels.code import Configuration, KernelCode
+from dynfuse.kernels.code import KernelCode
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import Target
 
+#: A frozen dataclass of a family's choices. Its fields, integers and flags, are what a tuning stores.
+TilingT = TypeVar("TilingT")
 
-class Family(ABC):
+
+class Family(ABC, Generic[TilingT]):
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         self.group = group
         self.target = target
@@ -18,8 +22,12 @@ class Family(ABC):
         self.constants = constants
 
     @abstractmethod
-    def candidates(self) -> Iterable[Configuration]:
-        """The configurations worth timing, the default first. Repeats are dropped."""
+    def candidates(self) -> Iterable[TilingT]:
+        """The tilings worth timing, the default first. Repeats are dropped."""
+
+    def alternatives(self) -> Iterable[TilingT]:
+        """Others that work. A stored tuning may hold one that a cost model no longer favours."""
+        return ()
 
     @abstractmethod
-    def write(self, writer: Writer, configuration: Configuration) -> KernelCode: ...
+    def write(self, writer: Writer, tiling: TilingT) -> KernelCode: ...

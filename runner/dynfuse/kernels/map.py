@@ -1,13 +1,14 @@
 """Maps: the domain is one flat run of vectors, whatever the tensors' shapes."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from dynfuse.fusion.groups import ROW, Group
 from dynfuse.ir.digits import Digit, digit_of
 from dynfuse.ir.expr import TRUE, Expr, Load, Lookup, Tensor
 from dynfuse.ir.index import Index, variable
 from dynfuse.ir.terms import walk
-from dynfuse.kernels.code import Configuration, KernelCode, Launch
+from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.types import value_type
 from dynfuse.kernels.emit.writer import Writer
@@ -18,19 +19,34 @@ from dynfuse.target import Target
 _CPU_VECTORS_PER_ITEM = 1024
 
 
-class MapFamily(Family):
-    def candidates(self) -> Iterator[Configuration]:
+@dataclass(frozen=True, kw_only=True)
+class MapTiling:
+    width: int
+    threads: int
+    vectors_per_thread: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransposeTiling:
+    tile: int
+    threads: int
+
+
+class MapFamily(Family[MapTiling]):
+    def candidates(self) -> Iterator[MapTiling]:
         width = min(natural_width(self.group.tensors, self.target), 1 << self.group.rows.bit_length() - 1)
         if self.target.is_cpu:
-            yield {"width": width, "threads": 1, "vectors": 1}
+            yield MapTiling(width=width, threads=1, vectors_per_thread=1)
             return
         is_large = self.group.rows >= self.target.compute_units * 2048 * width * 4
         choices = [(256, 1), (128, 1), (512, 1), (1024, 1), (128, 2), (256, 2), (128, 4)]
         for threads, vectors in choices if is_large else [(128, 1), (256, 1), (128, 2)]:
-            yield {"width": width, "threads": min(threads, self.target.max_work_group), "vectors": vectors}
+            yield MapTiling(
+                width=width, threads=min(threads, self.target.max_work_group), vectors_per_thread=vectors
+            )
 
-    def write(self, writer: Writer, configuration: Configuration) -> KernelCode:
-        width, threads, vectors = (configuration[key] for key in ("width", "threads", "vectors"))
+    def write(self, writer: Writer, tiling: MapTiling) -> KernelCode:
+        width, threads, vectors = tiling.width, tiling.threads, tiling.vectors_per_thread
         tail = self.group.rows % width
         strips = Strips(self.group.rows - tail, width)
         if self.target.is_cpu:
@@ -49,7 +65,9 @@ class MapFamily(Family):
             )
         defines = {"THREADS": threads, "VECTORS": strips.count, "TAIL": tail}
         defines["VECTORS_PER_ITEM"] = _CPU_VECTORS_PER_ITEM if self.target.is_cpu else vectors
-        return writer.finish("map.cl", f"map x{width}", [Launch("run", groups, threads)], defines)
+        return writer.finish(
+            "map.cl", Schedule(FamilyName.MAP, f"x{width}"), [Launch("run", groups, threads)], defines
+        )
 
     def _hook(
         self, writer: Writer, name: str, index: str, width: int, rows: list[tuple[Index, Expr]]
@@ -64,8 +82,8 @@ class MapFamily(Family):
         writer.hook(name, [index], block.take())
 
 
-class TransposeFamily(Family):
-    """Loads that run across the domain's order pass through a local tile, so both sides coalesce."""
+class TransposeFamily(Family[TransposeTiling]):
+    """Loads that run across the domain's order pass through a local tile, so all accesses coalesce."""
 
     _MOST_TILES = 3
 
@@ -73,34 +91,39 @@ class TransposeFamily(Family):
         super().__init__(group, target, constants)
         crossing = [(load, digit) for load in group.loads if (digit := _crossing_digit(load, group.rows))]
         self.digit = crossing[0][1] if crossing else None
-        self.staged = [load for load, digit in crossing if digit == self.digit][: self._MOST_TILES]
+        self.tiled_loads = [load for load, digit in crossing if digit == self.digit][: self._MOST_TILES]
 
-    def candidates(self) -> Iterator[Configuration]:
-        for threads in (128, 256) if self.staged and not self.target.is_cpu else ():
-            yield {"tile": 32, "threads": min(threads, self.target.max_work_group)}
+    def candidates(self) -> Iterator[TransposeTiling]:
+        for threads in (128, 256) if self.tiled_loads and not self.target.is_cpu else ():
+            yield TransposeTiling(tile=32, threads=min(threads, self.target.max_work_group))
 
-    def write(self, writer: Writer, configuration: Configuration) -> KernelCode:
+    def write(self, writer: Writer, tiling: TransposeTiling) -> KernelCode:
         assert self.digit
-        tile, threads = configuration["tile"], configuration["threads"]
+        tile, threads = tiling.tile, tiling.threads
         slow, fast = self.digit.base, self.digit.unit
         outer = self.group.rows // (slow * fast)
         row = (variable("outer", outer) * slow + variable("slow", slow)) * fast + variable("fast", fast)
         indices = ["outer", "slow", "fast"]
-        for position, load in enumerate(self.staged):
+        for position, load in enumerate(self.tiled_loads):
             block = Block(writer)
             block.add(f"return {block.value(placed(load, {ROW: row}, {}))};")
-            writer.hook(f"fetch{position}", indices, block.take(), returns=value_type(load.dtype))
+            writer.hook(f"load{position}", indices, block.take(), returns=value_type(load.dtype))
 
-        names = {load: symbol(f"staged{position}", load, False) for position, load in enumerate(self.staged)}
+        names = {
+            load: symbol(f"transposed{position}", load, False)
+            for position, load in enumerate(self.tiled_loads)
+        }
         block = Block(writer)
         for store in stores_at(self.group.transformed(lambda body: placed(body, {}, names)), row):  # type: ignore[arg-type]
             block.store(store)
-        kinds = [value_type(load.dtype) for load in self.staged]
+        kinds = [value_type(load.dtype) for load in self.tiled_loads]
         extra = ", ".join(f"{kind} {name.name}" for kind, name in zip(kinds, names.values(), strict=True))
         writer.hook("compute", indices, block.take(), extra=extra)
         launch = Launch("run", outer * ceil_div(slow, tile) * ceil_div(fast, tile), threads)
         defines = {"THREADS": threads, "TILE": tile, "SLOW": slow, "FAST": fast}
-        return writer.finish("transpose.cl", f"map, tiled {tile}x{tile}", [launch], defines, kinds=kinds)
+        return writer.finish(
+            "transpose.cl", Schedule(FamilyName.MAP, f"tiled {tile}x{tile}"), [launch], defines, kinds=kinds
+        )
 
 
 def _crossing_digit(load: Load, rows: int) -> Digit | None:

@@ -4,29 +4,29 @@ import itertools
 from dataclasses import dataclass
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, Load, NonNegative, conjuncts, plain_load
+from dynfuse.ir.expr import TRUE, Expr, Load, NonNegative, conjuncts, plain_load
 from dynfuse.ir.index import Index, Quotient, Variable, variable
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.storage import encode
 from dynfuse.kernels.emit.types import LANE, component
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.lanes import ceil_div
-from dynfuse.kernels.operands import Operand, lanes_of
+from dynfuse.kernels.operands import Operand, Position, lanes_of
 
 CHUNK_BYTES = 16
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Rows of 16-byte chunks. A row runs along the depth, or along the side if the tile is transposed."""
+    """Rows of 16-byte chunks. A row runs along K, or along M or N if the tile is transposed."""
 
     name: str
     operand: Operand
-    sides: int
-    depth: int
+    mn: int
+    k: int
     transposed: bool = False
-    is_left: bool = False
-    #: Rows are reordered so that, of each 32 columns, lane c of a quad sums columns 8c to 8c + 7.
+    is_a: bool = False
+    #: Rows are permuted so that, of each 32 columns, lane c of a quad accumulates columns 8c to 8c + 7.
     interleaved: bool = False
 
     @property
@@ -35,11 +35,11 @@ class Tile:
 
     @property
     def rows(self) -> int:
-        return self.depth if self.transposed else self.sides
+        return self.k if self.transposed else self.mn
 
     @property
     def chunks(self) -> int:
-        return (self.sides if self.transposed else self.depth) // self.width
+        return (self.mn if self.transposed else self.k) // self.width
 
     @property
     def nbytes(self) -> int:
@@ -52,11 +52,11 @@ class Tile:
 
     @property
     def is_asynchronous(self) -> bool:
-        chunk = self._chunk(variable("batch", self.operand.batches), 2, variable("row", self.rows), 0)
-        return self._copyable_load(chunk) is not None
+        at = self._chunk(variable("batch", self.operand.batches), 2, variable("row", self.rows), 0)
+        return self._copyable_load(self.operand.at(*at)) is not None
 
-    def write_hook(self, writer: Writer, batch: Index, steps: int, threads: int) -> bool:
-        """`copy_NAME` brings one work-item's chunks to local memory, given where its first goes.
+    def write_copy(self, writer: Writer, batch: Index, k_tiles: int, threads: int) -> bool:
+        """The hook `copy_NAME` brings a work-item's chunks to local memory, given where its first goes.
 
         Its other chunks are at constant distances from that one, so they need no registers for addresses.
         Returns whether all are asynchronous copies.
@@ -64,29 +64,30 @@ class Tile:
         block, is_asynchronous = Block(writer, self.width), True
         round_rows = threads // self.panel
         assert round_rows % 8 == 0, "the swizzle repeats every 8 rows"
-        # Rows past the left operand's last only feed results that are never stored.
-        rows = self.rows if self.transposed or not self.is_left else min(self.rows, self.operand.sides)
+        # Rows of A past M only feed results that are never stored.
+        rows = min(self.rows, self.operand.mn) if self.is_a and not self.transposed else self.rows
         for panel, first in itertools.product(range(self.chunks // self.panel), range(0, rows, round_rows)):
             row = variable("row", round_rows) + first
-            value = self._chunk(batch, steps, row, panel)
-            to = f"to + {(panel * self.rows + first) * self.panel * CHUNK_BYTES}"
+            at = self._chunk(batch, k_tiles, row, panel)
+            block.labels |= self.operand.labels(*at)
+            value, to = self.operand.at(*at), f"to + {(panel * self.rows + first) * self.panel * CHUNK_BYTES}"
             if load := self._copyable_load(value):
                 copy = f"copy_async(shared, {to}, {self._pointer(block, load)}, {self._size(block, load)});"
             else:
                 copy, is_asynchronous = f"shared[({to}) / 16] = as_uint4({self._bits(block, value)});", False
             block.add(copy if row.high < rows else f"if (row < {rows - first}) {copy}")
-        indices = ["batch", "tile", "step", "row", "chunk"]
+        indices = ["batch", "mn_tile", "k_tile", "row", "chunk"]
         writer.hook(f"copy_{self.name}", indices, block.take(), extra="local uint4 *shared, uint to")
         return is_asynchronous
 
-    def _chunk(self, batch: Index, steps: int, row: Index, panel: int) -> Expr:
-        """A chunk of a row, in the tile that is number `tile` along the side and `step` along the depth."""
+    def _chunk(self, batch: Index, k_tiles: int, row: Index, panel: int) -> Position:
+        """Where in the operand a chunk of a row is, in the tile that `mn_tile` and `k_tile` name."""
         along = lanes_of("chunk", self.panel, self.width) + panel * self.panel * self.width
         if self.interleaved:
             row = row // 32 * 32 + row // 2 % 4 * 8 + row // 8 % 4 * 2 + row % 2
-        side, depth = (along, row) if self.transposed else (row, along)
-        tile = variable("tile", ceil_div(self.operand.sides, self.sides))
-        return self.operand.at(batch, tile * self.sides + side, variable("step", steps) * self.depth + depth)
+        mn, k = (along, row) if self.transposed else (row, along)
+        mn_tile, k_tile = variable("mn_tile", ceil_div(self.operand.mn, self.mn)), variable("k_tile", k_tiles)
+        return batch, mn_tile * self.mn + mn, k_tile * self.k + k
 
     def _copyable_load(self, value: Expr) -> Load | None:
         """The load that a chunk is, if it can go from global to local memory as it is."""
@@ -104,14 +105,13 @@ class Tile:
 
     def _pointer(self, block: Block, load: Load) -> str:
         shift = load.offset.constant
-        return (
-            f"{block.writer.argument(load.tensor)} + {block.vector_start(load.offset - shift)[0]} + {shift}"
-        )
+        start = f"{block.writer.argument(load.tensor)} + {block.vector_start(load.offset - shift)[0]}"
+        return f"{start} {'-' if shift < 0 else '+'} {abs(shift)}" if shift else start
 
     def _size(self, block: Block, load: Load) -> str:
         mask = block.value(load.mask)
         if LANE not in load.mask.variables:
-            return f"{mask} ? {CHUNK_BYTES} : 0"
+            return str(CHUNK_BYTES) if load.mask is TRUE else f"{mask} ? {CHUNK_BYTES} : 0"
         lanes = " + ".join(component(mask, lane, self.width) for lane in range(self.width))
         return f"({lanes}) * -{load.tensor.dtype.itemsize}"
 

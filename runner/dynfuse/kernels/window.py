@@ -7,14 +7,15 @@ for all the results that use it.
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.expr import TRUE, Apply, Expr, Load, Tensor, apply, loads, replace_loads
 from dynfuse.ir.index import Index, Indices, as_index, flatten, substitute, unflatten, variable
 from dynfuse.ir.nodes import Combiner, Window, axes, axis_names
 from dynfuse.ir.primitives import Primitive
-from dynfuse.kernels.code import Configuration, KernelCode, Launch
-from dynfuse.kernels.emit.block import Block
+from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.emit.block import Block, labels_of
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family
@@ -24,7 +25,16 @@ from dynfuse.target import Target
 _MOST_UNROLLED = 256
 
 
-class WindowFamily(Family):
+@dataclass(frozen=True, kw_only=True)
+class WindowTiling:
+    #: Channels in a vector, and the results that one work-item computes for each.
+    width: int
+    patch_height: int
+    patch_width: int
+    threads: int
+
+
+class WindowFamily(Family[WindowTiling]):
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         super().__init__(group, target, constants)
         assert isinstance(group.anchor, Window)
@@ -42,34 +52,31 @@ class WindowFamily(Family):
         self.vector_axis = max((axis for axis, extent in enumerate(self.shape) if extent > 1), default=0)
         self.patch_axes = [axis for axis in range(self.vector_axis) if self.names[axis] in sliding][-2:]
 
-    def candidates(self) -> Iterator[Configuration]:
+    def candidates(self) -> Iterator[WindowTiling]:
         limit = natural_width(self.group.tensors, self.target)
         width = width_along(self.shape[self.vector_axis], limit, self.target)
         if self.target.is_cpu:
-            yield {"width": width, "tall": 1, "wide": 4, "threads": 16}
+            yield WindowTiling(width=width, patch_height=1, patch_width=4, threads=16)
             return
         half = max(width // 2, 1)
         patches = [(half, 4, 4), (half, 2, 4), (half, 4, 2), (half, 7, 2), (half, 7, 1), (width, 2, 2)]
         patches += [(width, 4, 1), (width, 1, 4), (width, 4, 2), (width, 2, 1), (width, 1, 1), (half, 2, 2)]
         enough = self.target.compute_units * 512
         patches.sort(key=lambda patch: min(self.node.output.size // math.prod(patch), enough), reverse=True)
-        for lanes, tall, wide in patches:
-            yield {
-                "width": lanes,
-                "tall": tall,
-                "wide": wide,
-                "threads": min(128, self.target.max_work_group),
-            }
+        threads = min(128, self.target.max_work_group)
+        for lanes, height, length in patches:
+            yield WindowTiling(width=lanes, patch_height=height, patch_width=length, threads=threads)
 
-    def write(self, writer: Writer, configuration: Configuration) -> KernelCode:
-        width, threads = configuration["width"], configuration["threads"]
-        sizes = dict(
-            zip(reversed(self.patch_axes), (configuration["wide"], configuration["tall"]), strict=False)
-        )
+    def write(self, writer: Writer, tiling: WindowTiling) -> KernelCode:
+        width, threads = tiling.width, tiling.threads
+        sizes = dict(zip(reversed(self.patch_axes), (tiling.patch_width, tiling.patch_height), strict=False))
         sizes[self.vector_axis] = width
         strips = [Strips(extent, min(sizes.get(axis, 1), extent)) for axis, extent in enumerate(self.shape)]
         counts = tuple(each.count for each in strips)
-        patch = list(self._patch(strips, unflatten(variable("item", math.prod(counts)), counts)))
+        position = unflatten(variable("item", math.prod(counts)), counts)
+        patch = list(self._patch(strips, position))
+        names = dict(zip(reversed(self.patch_axes), ("patch_x", "patch_y"), strict=False))
+        names[self.vector_axis] = "channel_vector"
 
         extents = self.node.extents
         looped = next(
@@ -80,18 +87,20 @@ class WindowFamily(Family):
         steps = math.prod(extents[:looped])
         body = replace_loads(self.node.body, lambda load: self._packed(writer, load))
         result = anchor_result(self.node.output.dtype)
-        totals = [symbol(f"total{position}", result, width > 1) for position in range(len(patch))]
+        totals = [symbol(f"total{number}", result, width > 1) for number in range(len(patch))]
 
-        outer = Block(writer, width)
+        outer = Block(
+            writer, width, labels_of((names.get(axis, "image"), at) for axis, at in enumerate(position))
+        )
         identity = outer.vector(self.node.combiner.identity(result.dtype))
         inner = outer.nested()
         running: list[Expr] = list(totals)
         for tap in itertools.product(*map(range, extents[looped:])):
             taps = (*unflatten(variable("step", steps), extents[:looped]), *map(as_index, tap))
-            for position, (indices, _) in enumerate(patch):
+            for number, (indices, _) in enumerate(patch):
                 values = dict(zip(self.names + axis_names(len(taps), "r"), indices + taps, strict=True))
-                running[position] = self._accumulated(running[position], substitute(body, values))
-                inner.value(running[position])
+                running[number] = self._accumulated(running[number], substitute(body, values))
+                inner.value(running[number])
         for total, value in zip(totals, running, strict=True):
             inner.add(f"{total.name} = {inner.vector(value)};")
         for total, (indices, live) in zip(totals, patch, strict=True):
@@ -101,7 +110,7 @@ class WindowFamily(Family):
         patch_size = "x".join(str(strips[axis].size) for axis in self.patch_axes) or "1"
         return writer.finish(
             "window.cl",
-            f"window, patch {patch_size} x{width}",
+            Schedule(FamilyName.WINDOW, f"patch {patch_size} x{width}"),
             [Launch("run", ceil_div(math.prod(counts), threads), threads)],
             {"THREADS": threads, "ITEMS": math.prod(counts), "STEPS": steps},
             kind=value_type(result.dtype, width),

@@ -35,8 +35,8 @@ CausalWord = Literal["false", "true", "start", "end"]
 
 
 def fits_one_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    is_shallow = max(q.shape[-1], v.shape[-1]) <= nodes.Attention.MAX_DEPTH
-    return is_shallow and q.dtype is not DType.F64 and all(tensor.size for tensor in (q, k, v))
+    is_narrow = max(q.shape[-1], v.shape[-1]) <= nodes.Attention.MAX_HEAD_DIM
+    return is_narrow and q.dtype is not DType.F64 and all(tensor.size for tensor in (q, k, v))
 
 
 class Attention(Operator):
@@ -77,17 +77,17 @@ class Attention(Operator):
     def extra_factors(self) -> nodes.AttentionFactors:
         return nodes.NO_FACTORS
 
-    def _scale(self, depth: int) -> float:
-        return 1 / math.sqrt(max(depth, 1)) if self.scale is None else self.scale
+    def _scale(self, head_dim: int) -> float:
+        return 1 / math.sqrt(max(head_dim, 1)) if self.scale is None else self.scale
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Result:
         for role, tensor in zip("qkv", (q, k, v), strict=True):
             require_rank(tensor, role, 4, "[batch, heads, length, dim]")
         shapes = f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
-        (batch, heads, queries, depth), (key_batch, key_heads, keys, key_depth) = q.shape, k.shape
+        (batch, heads, queries, head_dim), (key_batch, key_heads, keys, key_dim) = q.shape, k.shape
         require(agree(k.shape[:3], v.shape[:3]), f"k and v must agree in batch, heads and length: {shapes}")
         require(
-            broadcasts_to((key_batch,), (batch,)) and agree(key_depth, depth),
+            broadcasts_to((key_batch,), (batch,)) and agree(key_dim, head_dim),
             f"q and k must agree in batch and dim: {shapes}",
         )
         is_grouped = agree(heads % key_heads if may(key_heads) else heads, 0)
@@ -119,7 +119,7 @@ class Attention(Operator):
         return result
 
     def lower(self, build: NodeBuilder, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Tensor:
-        heads, (queries, depth), keys = q.shape[:-2], q.shape[-2:], k.shape[-2]
+        heads, (queries, head_dim), keys = q.shape[:-2], q.shape[-2:], k.shape[-2]
         shape = (math.prod(heads), queries, v.shape[-1])
         offset = None if self.causal == "false" else keys - queries if self.causal == "end" else 0
         query, key, value = (_by_head(tensor, heads) for tensor in (q, k, v))
@@ -129,26 +129,26 @@ class Attention(Operator):
             return self.mask_score(score, [mask.broadcast_at(at) for mask in masks])
 
         def score_at(products: Tensor, at: Indices) -> Expr:
-            score = masked(products.at(at) * self._scale(depth), *at)
+            score = masked(products.at(at) * self._scale(head_dim), *at)
             return score if offset is None else select(non_negative(at[1] + offset - at[2]), score, -math.inf)
 
         if fits_one_kernel(q, k, v):
             mixed = build.attend(
                 shape,
                 keys=keys,
-                depth=depth,
+                head_dim=head_dim,
                 dtype=q.dtype,
                 query=query,
                 key=key,
                 value=value,
                 score=masked,
-                scale=self._scale(depth),
+                scale=self._scale(head_dim),
                 causal_offset=offset,
                 masked_row_value=self.masked_row_value,
                 factors=self.extra_factors(),
             )
         else:
-            products = build.contract((shape[0], queries, keys), depth, q.dtype, query, key)
+            products = build.contract((shape[0], queries, keys), head_dim, q.dtype, query, key)
             scores = build.map(products.shape, products.dtype, lambda at: score_at(products, at))
             mixed = self._mix(build, scores, value, shape, q.dtype)
         return build.map(
@@ -175,14 +175,14 @@ class Attention(Operator):
 
         def body(at: Indices) -> Expr:
             is_masked = apply(Primitive.EQ, peak.broadcast_at(at), -math.inf)
-            share = apply(Primitive.FAST_RECIPROCAL, total.broadcast_at(at))
-            return select(is_masked, self.masked_row_value, sums.at(at) * share)
+            inverse = apply(Primitive.FAST_RECIPROCAL, total.broadcast_at(at))
+            return select(is_masked, self.masked_row_value, sums.at(at) * inverse)
 
         return build.map(shape, sums.dtype, body)
 
 
 def _by_head(tensor: Tensor, heads: Shape) -> OperandBody:
-    """Index a tensor by a query head. Where it has fewer heads or batches, neighbours share one."""
+    """Index a tensor by a query head. Where it has fewer heads or batches, neighbours inverse one."""
 
     def element(head: Index, position: Index, column: Index) -> Expr:
         sizes = zip(unflatten(head, heads), heads, tensor.shape[:-2], strict=True)

@@ -14,7 +14,7 @@ from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Expr, Tensor, select, within
 from dynfuse.ir.index import Index, Indices, as_index, flatten, unflatten
-from dynfuse.ir.nodes import Combiner
+from dynfuse.ir.nodes import Combiner, NamedAxes
 from dynfuse.ops.attributes import AnyCase, Positive, Positives
 from dynfuse.ops.base import NUMBERS, Result
 from dynfuse.ops.rules import require, require_rank, require_shape
@@ -37,7 +37,7 @@ _DIRECT_OUTPUT_LIMIT = 4
 #: Tensor cores are fed in aligned chunks of this many 16-bit elements.
 _CHUNK = 8
 #: Gathering fewer taps than this one by one is quicker than a kernel that pads the channels.
-_WORTH_STAGING = 1 << 22
+_WORTH_PADDING = 1 << 22
 
 
 class Convolution(Spatial):
@@ -148,8 +148,8 @@ class Convolution(Spatial):
         batch, counts, outputs = self._split(self.infer(x, w).shape)
         pixels, taps, group_outputs = (batch, *counts), self._weight_sizes(w)[1:], outputs // self.groups
         is_ragged = x.dtype.is_half and self.groups == 1 and taps[-1] % _CHUNK != 0
-        if build.has_tensor_cores and is_ragged and math.prod(pixels + taps) >= _WORTH_STAGING:
-            sums = self._staged_product(build, x, w, pixels)
+        if build.has_tensor_cores and is_ragged and math.prod(pixels + taps) >= _WORTH_PADDING:
+            sums = self._padded_product(build, x, w, pixels)
         else:
             sums = build.contract(
                 (self.groups, math.prod(pixels), group_outputs),
@@ -159,6 +159,7 @@ class Convolution(Spatial):
                 lambda group, column, k: self._weight_at(
                     w, group * group_outputs + column, unflatten(k, taps)
                 ),
+                **self._named_axes(pixels, taps),
             )
 
         def total(at: Indices) -> Expr:
@@ -169,7 +170,15 @@ class Convolution(Spatial):
 
         return total
 
-    def _staged_product(self, build: NodeBuilder, x: Tensor, w: Tensor, pixels: Shape) -> Tensor:
+    def _named_axes(self, pixels: Shape, taps: Shape) -> dict[str, NamedAxes]:
+        m_names = ["image", *(f"out_{axis}" for axis in self.spatial_axes)]
+        k_names = [*(f"tap_{axis}" for axis in self.spatial_axes), "channel"]
+        return {
+            "m_axes": tuple(zip(m_names, pixels, strict=True)),
+            "k_axes": tuple(zip(k_names, taps, strict=True)),
+        }
+
+    def _padded_product(self, build: NodeBuilder, x: Tensor, w: Tensor, pixels: Shape) -> Tensor:
         """Pad the input first, so that its taps are whole chunks: a pixel each, or two of a photo's."""
         outputs, *kernel, channels = self._weight_sizes(w)
         slides = self._window(self._split(x.shape)[1], tuple(kernel))
@@ -182,12 +191,12 @@ class Convolution(Spatial):
             for slide, size in zip(slides, taps, strict=False)
         ]
 
-        def padded(at: Indices) -> Expr:
+        def padded_at(at: Indices) -> Expr:
             spatial = [index - slide.before for index, slide in zip(at[1:], slides, strict=False)]
             return x.padded_at(self._join(at[0], spatial, at[-1]), 0)
 
-        staged = build.map((pixels[0], *extents, padded_channels), x.dtype, padded)
-        build.staged.add(staged)
+        padded = build.map((pixels[0], *extents, padded_channels), x.dtype, padded_at)
+        build.materialized.add(padded)
 
         def input_at(_: Index, row: Index, k: Index) -> Expr:
             (image, *position), tap = unflatten(row, pixels), unflatten(k, taps)
@@ -199,14 +208,21 @@ class Convolution(Spatial):
             ]
             # An extra tap's weight is 0, but that would not hide an infinite pixel.
             is_real = within(tap[:-1], tuple(kernel))
-            return select(is_real, staged.at(at, is_real), 0)
+            return select(is_real, padded.at(at, is_real), 0)
 
         def weight_at(_: Index, column: Index, k: Index) -> Expr:
             return w.padded_at(
                 rearranged((column, *unflatten(k, taps)), self._inputs_last, self._weight_layout), 0
             )
 
-        return build.contract((1, math.prod(pixels), outputs), math.prod(taps), x.dtype, input_at, weight_at)
+        return build.contract(
+            (1, math.prod(pixels), outputs),
+            math.prod(taps),
+            x.dtype,
+            input_at,
+            weight_at,
+            **self._named_axes(pixels, taps),
+        )
 
 
 class Conv2d(Convolution):

@@ -138,10 +138,8 @@ class _Algebra:
             return element
 
         parts = (batch, rows, columns)
-        matrices, height, width, depth = (math.prod(self.shape(part)) for part in (*parts, inner))
-        sums = self._build.contract(
-            (matrices, height, width), depth, self.dtype, operand(a, rows), operand(b, columns)
-        )
+        matrices, m, n, k = (math.prod(self.shape(part)) for part in (*parts, inner))
+        sums = self._build.contract((matrices, m, n), k, self.dtype, operand(a, rows), operand(b, columns))
         return _Factor(
             "".join(parts),
             lambda at: sums.at([flatten([at[label] for label in part], self.shape(part)) for part in parts]),

@@ -62,8 +62,10 @@ class Softmax(Operator):
             return build.map(
                 x.shape, x.dtype, lambda at: self._shifted(x, peak, at, 1) - offset.broadcast_at(at)
             )
-        share = build.map(total.shape, total.dtype, lambda at: apply(Primitive.FAST_RECIPROCAL, total.at(at)))
-        return build.map(x.shape, x.dtype, lambda at: weights.at(at) * share.broadcast_at(at))
+        inverse = build.map(
+            total.shape, total.dtype, lambda at: apply(Primitive.FAST_RECIPROCAL, total.at(at))
+        )
+        return build.map(x.shape, x.dtype, lambda at: weights.at(at) * inverse.broadcast_at(at))
 
     def lower_weights(self, build: NodeBuilder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's heaviest element, the weights relative to it, and their sum."""

@@ -25,7 +25,7 @@ class MatrixStack:
         require(tensor.shape, "a matrix product cannot take a scalar; use mul")
         self._tensor, self._step = tensor, 1 if sums_last else -1
         self.batch = tensor.shape[:-2]
-        *free, self.depth = tensor.shape[-2:][:: self._step]
+        *free, self.k = tensor.shape[-2:][:: self._step]
         self.free: Shape = tuple(free)
 
     def at(self, outer: Indices, k: Index) -> Expr:
@@ -50,7 +50,7 @@ def lower_product(
 
     sums = build.contract(
         (math.prod(batch), math.prod(rows), math.prod(columns)),
-        left.depth,
+        left.k,
         a.dtype,
         lambda matrix, row, k: left.at(unflatten(matrix, batch) + unflatten(row, rows), k),
         right_at,
@@ -84,9 +84,7 @@ class Matmul(Operator):
     def infer(self, a: Tensor, b: Tensor) -> Result:
         left, right = self.stacks(a, b)
         cause = f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}"
-        require(
-            agree(left.depth, right.depth), f"{cause}: the inner sizes are {left.depth} and {right.depth}"
-        )
+        require(agree(left.k, right.k), f"{cause}: the inner sizes are {left.k} and {right.k}")
         batch = broadcast_shape([left.batch, right.batch], "batch shapes")
         return Result(batch + left.free + right.free, a.dtype)
 

@@ -47,13 +47,15 @@ class RotaryEmbedding(Operator):
         def body(at: Indices) -> Expr:
             *outer, element = at
             if self.interleaved:
-                pair, side = element // 2 % pairs, element % 2
-                partner = 2 * pair + 1 - side
+                pair, member = element // 2 % pairs, element % 2
+                partner = 2 * pair + 1 - member
             else:
-                pair, side = element % pairs, element // pairs % 2
-                partner = pair + (1 - side) * pairs
+                pair, member = element % pairs, element // pairs % 2
+                partner = pair + (1 - member) * pairs
             cross = x.at((*outer, partner)) * sin.broadcast_at((*outer, pair))
-            rotated = x.at(at) * cos.broadcast_at((*outer, pair)) + select(non_negative(-side), -cross, cross)
+            rotated = x.at(at) * cos.broadcast_at((*outer, pair)) + select(
+                non_negative(-member), -cross, cross
+            )
             return select(non_negative(2 * pairs - 1 - element), rotated, x.at(at))
 
         return build.map(x.shape, x.dtype, body)

@@ -114,16 +114,16 @@ class TopK(Operator):
         """In each run of two halves, pair the slots across the halves and put the better one first."""
 
         def body(at: Indices) -> Expr:
-            run, side, place = at[axis] // (2 * half), at[axis] // half % 2, at[axis] % half
-            partner: Index = (2 * run + 1 - side) * half + (half - 1 - place if is_mirrored else place)
+            run, upper, place = at[axis] // (2 * half), at[axis] // half % 2, at[axis] % half
+            partner: Index = (2 * run + 1 - upper) * half + (half - 1 - place if is_mirrored else place)
             own, other = order.at(at), order.at(replaced(at, axis, partner))
             is_padding = apply(Primitive.MAX, own, other) >= x.shape[axis]
             values = _picked(x, at, axis, own), _picked(x, at, axis, other)
             wins = (is_padding & (own < other)) | (~is_padding & self._precedes(*values, own < other))
-            return select(apply(Primitive.XOR, wins, non_negative(side - 1)), own, other)
+            return select(apply(Primitive.XOR, wins, non_negative(upper - 1)), own, other)
 
         exchanged = build.map(order.shape, DType.I32, body)
-        build.staged.add(exchanged)
+        build.materialized.add(exchanged)
         return exchanged
 
 
@@ -133,5 +133,5 @@ def _picked(x: Tensor, at: Indices, axis: int, position: Expr) -> Expr:
 
 def _permuted(build: NodeBuilder, x: Tensor, axis: int, positions: Tensor) -> Tensor:
     picked = build.map(positions.shape, x.dtype, lambda at: _picked(x, at, axis, positions.at(at)))
-    build.staged.add(picked)
+    build.materialized.add(picked)
     return picked

@@ -8,7 +8,7 @@ from dynfuse.errors import SpecError
 from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline.arrays import Arrays, load_inputs
 from dynfuse.plan import Planner
-from dynfuse.plan.model import Choice, Plan
+from dynfuse.plan.model import Choice, Origin, Plan
 from dynfuse.runtime import ConstantStore, Device, Progress, WorkGroupError, Workload
 from dynfuse.spec import Definition, Spec
 from dynfuse.spec.data.sources import Source
@@ -45,7 +45,7 @@ def _planner(spec: Spec, target: Target, fuse: bool | None) -> Planner:
 
 
 def _pinned(planner: Planner, spec: Spec, tuning: Mapping[str, Choice]) -> dict[str, Choice]:
-    locked = {key: Choice(each, "lock") for key, each in spec.definition.lock.kernels.items()}
+    locked = {key: Choice(each, Origin.LOCK) for key, each in spec.definition.lock.kernels.items()}
     return planner.migrated(tuning) | planner.migrated(locked)
 
 

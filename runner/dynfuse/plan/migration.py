@@ -1,4 +1,4 @@
-"""Finds what release 0.1.0 stored in locks and tuning files, for kernels that have changed since."""
+"""Reads what release 0.1.0 stored in locks and tuning files: its words for tilings, and its kernels' keys."""
 
 from dataclasses import replace
 
@@ -7,6 +7,45 @@ from dynfuse.ir.expr import Apply, Load
 from dynfuse.ir.nodes import NO_FACTORS, RAW_SCORE, Attention, Contraction
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.terms import Term, rewrite
+from dynfuse.kernels.code import Configuration
+
+_TILE = {"rows": "tile_m", "columns": "tile_n"}
+#: For each family whose words have changed, the released ones and today's.
+_WORDS: list[dict[str, str]] = [
+    {"width": "width", "threads": "threads", "vectors": "vectors_per_thread"},
+    {"parts": "threads_per_row", "slots": "rows_per_group", "splits": "splits"},
+    {"width": "width", "tall": "patch_height", "wide": "patch_width", "threads": "threads"},
+    {"vectors": "query_vectors", "keys": "keys"},
+    {"queries": "queries", "keys": "keys", "rows": "queries_per_thread"},
+    _TILE | {"depth": "tile_k", "vectors": "micro_vectors"},
+    _TILE | {"depth": "tile_k", "block_rows": "thread_m", "block_columns": "thread_n", "splits": "split_k"},
+    _TILE
+    | {
+        "row_warps": "warps_m",
+        "column_warps": "warps_n",
+        "chunks": "tile_k_bytes",
+        "stages": "pipeline_depth",
+    }
+    | {"splits": "split_k", "resident": "resident_groups", "in_flight": "overlaps_mma"}
+    | {
+        "persistent": "is_persistent",
+        "cached": "copies_through_l1",
+        "teams": "consumers",
+        "staged": "repacks",
+    },
+]
+_UNITS = {"chunks": 16}
+
+
+def in_current_words(stored: Configuration) -> Configuration:
+    words = next((each for each in _WORDS if each.keys() == stored.keys()), {})
+    return {new: stored[old] * _UNITS.get(old, 1) for old, new in words.items()} or stored
+
+
+def in_released_words(current: Configuration) -> Configuration:
+    """For report.json, whose keys never change."""
+    words = next((each for each in _WORDS if set(each.values()) == current.keys()), {})
+    return {old: current[new] // _UNITS.get(old, 1) for old, new in words.items()} or current
 
 
 def as_released(group: Group) -> Group:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
+from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Stage
 from dynfuse.ir.expr import Tensor
-from dynfuse.kernels.code import Configuration, Launch
+from dynfuse.kernels.code import Configuration, Launch, Schedule
 from dynfuse.target import Target
 
 
@@ -42,12 +43,20 @@ class Buffer:
     content_key: str | None = None
 
 
+class Origin(StrEnum):
+    """Where a configuration came from."""
+
+    DEFAULT = auto()
+    TUNED = auto()
+    CACHE = auto()
+    FILE = auto()
+    LOCK = auto()
+
+
 @dataclass(frozen=True)
 class Choice:
-    """A configuration for a kernel, and where it came from: default, tuned, cache, file or lock."""
-
     configuration: Configuration
-    origin: str
+    origin: Origin
 
 
 @dataclass(frozen=True)
@@ -56,10 +65,9 @@ class Kernel:
     stage: Stage
     #: The names of the graph's operations that it computes, wholly or in part.
     operators: tuple[str, ...]
-    #: The family and the way it runs, in a few words: "contraction wgmma 128x256x64".
-    schedule: str
-    #: Why it is not part of the kernels that it reads from, one sentence for each.
-    boundaries: tuple[str, ...]
+    schedule: Schedule
+    #: For the buffers that it reads from other kernels, why the two are not one.
+    boundaries: Mapping[str, Reason]
     #: One OpenCL program with no user's names in it, so that identical layers build once.
     source: str
     #: The same program for people, with the spec's names.
@@ -75,7 +83,7 @@ class Kernel:
     faults: tuple[str, ...]
     bytes_moved: int
     flops: int
-    #: Names the computation on this target, whatever its configuration. Identical layers share it.
+    #: Names the computation on this target, whatever its configuration. Identical layers have the same.
     key: str
     choice: Choice
     #: The configurations worth timing, the default first.

@@ -1,7 +1,7 @@
 """From a graph to a plan."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from dynfuse.fusion.groups import Group
@@ -9,11 +9,11 @@ from dynfuse.fusion.passes import fuse_graph
 from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.blueprint import Blueprint
-from dynfuse.kernels.code import Configuration, KernelCode
-from dynfuse.plan.describe import boundaries, bytes_moved, flops, kernel_name, operator_names, readable_source
+from dynfuse.kernels.code import Configuration, KernelCode, Role
+from dynfuse.plan.describe import bytes_moved, flops, operator_names, readable_source
 from dynfuse.plan.memory import assign_memory
-from dynfuse.plan.migration import as_released
-from dynfuse.plan.model import Choice, Kernel, Plan
+from dynfuse.plan.migration import as_released, in_current_words
+from dynfuse.plan.model import Choice, Kernel, Origin, Plan
 from dynfuse.target import Target
 
 
@@ -47,7 +47,7 @@ class Planner:
         self._labels = {each.name: f"{each.name} ({each.operator.name})" for each in graph.operations}
         self._shared: dict[str, Blueprint] = {}
         self._blueprints = {group: self._blueprint(group) for group in self._groups}
-        self._code: dict[tuple[str, int], KernelCode] = {}
+        self._code: dict[Hashable, KernelCode | None] = {}
 
     def plan(self, choices: Mapping[str, Choice] | None = None) -> Plan:
         """`choices` are by `Kernel.key`; other kernels get their default."""
@@ -66,36 +66,40 @@ class Planner:
 
     def migrated(self, stored: Mapping[str, Choice]) -> dict[str, Choice]:
         """Choices from a lock or a tuning file of any release, as `plan` takes them."""
-        choices = dict(stored)
+        choices = {
+            key: replace(each, configuration=in_current_words(each.configuration))
+            for key, each in stored.items()
+        }
         for group, blueprint in self._blueprints.items() if stored else ():
             if group.anchor and blueprint.key not in choices:
                 released_key = self._blueprint(as_released(group)).key
-                choices |= {blueprint.key: stored[released_key]} if released_key in stored else {}
+                choices |= {blueprint.key: choices[released_key]} if released_key in stored else {}
         return choices
 
     def _blueprint(self, group: Group) -> Blueprint:
-        """Identical layers share one, and so are written once."""
+        """Identical layers get the same one, and so are written once."""
         constants = self._constants if group.stage is Stage.RUN else frozenset()
         blueprint = Blueprint(group, self._target, constants, self._tf32)
         return self._shared.setdefault(blueprint.key, blueprint)
 
     def _add(self, draft: _Draft, group: Group, blueprint: Blueprint, choices: Mapping[str, Choice]) -> None:
-        name, default = kernel_name(group), Choice(blueprint.candidates[0], "default")
+        last = group.stores[-1].tensor
+        name, default = last.made_for or last.name, Choice(blueprint.candidates[0], Origin.DEFAULT)
         choice = choices.get(blueprint.key, default)
-        if choice.configuration not in blueprint.candidates:
+        if (code := self._written(blueprint, choice.configuration)) is None:
             draft.warnings.append(
                 f"the {choice.origin} configuration of kernel '{name}' is stale; using the default"
             )
-            choice = default
-        code = self._written(blueprint, choice.configuration)
+            return self._add(draft, group, blueprint, {**choices, blueprint.key: default})
 
-        actual = {f"tensor{position}": tensor for position, tensor in enumerate(group.tensors)}
-        for own in (*code.scratch, *code.state):
-            actual[own.name] = draft.declare(own, f"{name}#{own.name}")
-        draft.state.update(actual[own.name].name for own in code.state)
+        actual = dict(zip(blueprint.names, group.tensors, strict=True))
+        own = {tensor: role for tensor, role in code.arguments.items() if role is not Role.TENSOR}
+        actual |= {tensor.name: draft.declare(tensor, f"{name}#{tensor.name}") for tensor in own}
+        zeroed = {role: actual[tensor.name].name for tensor, role in own.items() if role is not Role.SCRATCH}
+        draft.state.update(zeroed.values())
         for pack in code.packs:
-            own, source = pack.stores[0].tensor, actual[pack.loads[0].tensor.name]
-            actual[own.name] = draft.declare(own, f"{source.name}#packed")
+            packed, source = pack.stores[0].tensor, actual[pack.loads[0].tensor.name]
+            actual[packed.name] = draft.declare(packed, f"{source.name}#packed")
             packing = pack.renamed(lambda tensor: actual[tensor.name])
             self._add(draft, packing, self._blueprint(packing), choices)
 
@@ -113,13 +117,17 @@ class Planner:
                 stage=group.stage,
                 operators=operators,
                 schedule=code.schedule,
-                boundaries=boundaries(group),
+                boundaries={
+                    each: group.boundaries[each]
+                    for each in arguments
+                    if each in group.boundaries and each not in results
+                },
                 source=code.source,
                 readable_source=readable_source(code, arguments, [self._labels[each] for each in operators]),
                 launches=code.launches,
                 arguments=arguments,
                 results=results,
-                fault_buffer=actual[code.fault_flags.name].name if code.fault_flags else None,
+                fault_buffer=zeroed.get(Role.FAULT_FLAGS),
                 faults=tuple(f"{message} (in '{name}')" for message in code.faults),
                 bytes_moved=bytes_moved(group),
                 flops=flops(group),
@@ -129,8 +137,8 @@ class Planner:
             )
         )
 
-    def _written(self, blueprint: Blueprint, configuration: Configuration) -> KernelCode:
-        entry = (blueprint.key, blueprint.candidates.index(configuration))
+    def _written(self, blueprint: Blueprint, configuration: Configuration) -> KernelCode | None:
+        entry = blueprint.key, frozenset(configuration.items())
         if entry not in self._code:
             self._code[entry] = blueprint.write(configuration)
         return self._code[entry]

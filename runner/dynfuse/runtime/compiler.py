@@ -102,7 +102,7 @@ def _built(program: Program, context: cl.Context, options: str) -> Program:
     """`Program.build` would add its own cache, options from the environment, and a warning for any log."""
     handle = ctypes.c_void_p(program.int_ptr)
     if status := opencl_library().clBuildProgram(handle, 0, None, options.encode(), None, None):
-        log = str(program.get_build_info(context.devices[0], cl.program_build_info.LOG))
+        log = str(program.get_build_info(context.devices[0], cl.program_build_info.LOG))  # type: ignore[no-untyped-call]
         raise BuildError(log.strip() or f"clBuildProgram gave status {status}")
     return program
 

@@ -26,7 +26,7 @@ class Memory:
         self._context = context
         self._queue = queue
         self._chunk_bytes = chunk_bytes
-        self._staging_lock = threading.Lock()
+        self._pinned_lock = threading.Lock()
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         with reporting(f"allocate {nbytes:,} bytes"):
@@ -52,7 +52,7 @@ class Memory:
             if not self._chunk_bytes or data.size <= self._chunk_bytes:
                 cl.enqueue_copy(self._queue, buffer, data)
                 return
-            with self._staging_lock:
+            with self._pinned_lock:
                 previous = None
                 for offset, part, pinned in self._chunks(data, self._chunk_bytes):
                     pinned[:] = part
@@ -70,7 +70,7 @@ class Memory:
             if not self._chunk_bytes or data.size <= self._chunk_bytes:
                 cl.enqueue_copy(self._queue, data, buffer)
                 return array
-            with self._staging_lock:
+            with self._pinned_lock:
                 arrived_part = arrived = data[:0]
                 for offset, part, pinned in self._chunks(data, self._chunk_bytes):
                     sent = cl.enqueue_copy(self._queue, pinned, buffer, src_offset=offset, is_blocking=False)

@@ -8,7 +8,7 @@ from dynfuse.kernels.code import HOPPER_MARK, Launch
 from dynfuse.runtime.probe import Prober, probe_source
 from dynfuse.target import TargetName
 
-#: The rows, columns and depth of the product in probes/product.cl, and the work-items that compute it.
+#: M, N and K of the product in probes/product.cl, and the work-items that compute it.
 PRODUCT_SHAPE = (64, 128, 64)
 PRODUCT_WORK_ITEMS = 128
 
@@ -51,18 +51,16 @@ def product_source(target: TargetName, rounds: int) -> str:
 
 def product_operands() -> tuple[Array, Array]:
     """Small integers, whose products and sums are exact."""
-    rows, columns, depth = PRODUCT_SHAPE
-    values = np.random.default_rng(0).integers(-4, 5, (rows + columns, depth)).astype(np.float16)
-    return values[:rows], values[rows:]
+    m, n, k = PRODUCT_SHAPE
+    values = np.random.default_rng(0).integers(-4, 5, (m + n, k)).astype(np.float16)
+    return values[:m], values[m:]
 
 
 def check_product(prober: Prober, target: TargetName) -> None:
-    left, right = product_operands()
-    wanted = left.astype(np.float32) @ right.astype(np.float32).T
+    a, b = product_operands()
+    wanted = a.astype(np.float32) @ b.astype(np.float32).T
     launch = Launch("product", 1, PRODUCT_WORK_ITEMS)
-    _expect(
-        prober.result(product_source(target, 1), launch, [left, right], np.full_like(wanted, np.nan)), wanted
-    )
+    _expect(prober.result(product_source(target, 1), launch, [a, b], np.full_like(wanted, np.nan)), wanted)
 
 
 def _expect(got: Array, wanted: Array) -> None:

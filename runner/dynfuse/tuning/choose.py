@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from dynfuse.ir.dtypes import Array
-from dynfuse.plan.model import Choice, Kernel, Plan
+from dynfuse.plan.model import Choice, Kernel, Origin, Plan
 from dynfuse.runtime import ConstantStore, Device, DeviceArray, DiskCache, Progress
 from dynfuse.tuning.search import Planning, search, tunable_kernels
 
@@ -28,7 +28,7 @@ def choose_plan(
         if key in pinned:
             continue
         if remembered := cache.read(_cache_key(kernel)):
-            choices[key] = Choice(json.loads(remembered), "cache")
+            choices[key] = Choice(json.loads(remembered), Origin.CACHE)
         else:
             unknown[key] = kernel
     if not (tune and unknown):
@@ -37,7 +37,7 @@ def choose_plan(
     device.check_fits(default_plan)
     skipped = []
     for key, tuning in search(planner, device, constants, load_inputs(), choices, progress).items():
-        choices[key] = Choice(tuning.best.configuration, "tuned")
+        choices[key] = Choice(tuning.best.configuration, Origin.TUNED)
         cache.write(_cache_key(unknown[key]), json.dumps(dict(tuning.best.configuration)).encode())
         skipped += [
             f"tuning skipped {trial.schedule} for kernel '{tuning.kernel}': {trial.problem}"

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, StrictInt, ValidationError
 
 from dynfuse.errors import Location, SpecError
-from dynfuse.plan.model import Choice
+from dynfuse.plan.model import Choice, Origin
 
 
 class _TuningFile(BaseModel, extra="forbid"):
@@ -46,4 +46,4 @@ def read_tuning(path: Path) -> Mapping[str, Choice]:
         raise SpecError(f"not a tuning that this version reads: {place}: {first['msg']}", location) from error
     except ValueError as error:
         raise SpecError(f"the tuning is not JSON: {error}", location) from error
-    return {key: Choice(configuration, "file") for key, configuration in kernels.items()}
+    return {key: Choice(configuration, Origin.FILE) for key, configuration in kernels.items()}

@@ -17,10 +17,10 @@ from typing import Protocol
 from dynfuse.errors import DynfuseError
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
-from dynfuse.kernels.code import Configuration
-from dynfuse.plan.model import Choice, Kernel, Plan
+from dynfuse.kernels.code import Configuration, Schedule
+from dynfuse.plan.model import Choice, Kernel, Origin, Plan
 from dynfuse.runtime import Binding, ConstantStore, Device, DeviceArray, Progress, Workload
-from dynfuse.tuning.verify import departing_keys
+from dynfuse.tuning.verify import mismatching_keys
 
 _CHALLENGERS = 3
 _FINAL_TURNS = 4
@@ -37,7 +37,7 @@ class Planning(Protocol):
 @dataclass(eq=False)
 class Trial:
     configuration: Configuration
-    schedule: str = ""
+    schedule: Schedule | None = None
     #: Microseconds per launch of the kernel, in its latest timing.
     samples: list[float] = field(default_factory=list)
     #: Why it can't be used.
@@ -113,7 +113,7 @@ def search(
     while winners := {
         key: tunings[key].best for key in unverified if tunings[key].best is not tunings[key].trials[0]
     }:
-        unverified = list(bench.departing(winners))
+        unverified = list(bench.mismatching(winners))
         for key in unverified:
             winners[key].problem = "its results differ from the default configuration's"
     return tunings
@@ -139,7 +139,7 @@ def _ranked(trials: Sequence[Trial]) -> list[Trial]:
 
 def _plan(planner: Planning, fixed: Mapping[str, Choice], trials: Round) -> Plan:
     return planner.plan(
-        {**fixed, **{key: Choice(trial.configuration, "tuned") for key, trial in trials.items()}}
+        {**fixed, **{key: Choice(trial.configuration, Origin.TUNED) for key, trial in trials.items()}}
     )
 
 
@@ -178,9 +178,9 @@ class _Bench:
             if progress:
                 progress(label, done, len(rounds))
 
-    def departing(self, winners: Round) -> set[str]:
+    def mismatching(self, winners: Round) -> set[str]:
         plan = _plan(self._planner, self._fixed, winners)
-        return departing_keys(self._default_plan, self._default, plan, self._bind(plan), winners)
+        return mismatching_keys(self._default_plan, self._default, plan, self._bind(plan), winners)
 
     def _viable(self, trials: Round) -> Round:
         for key, kernel in tunable_kernels(_plan(self._planner, self._fixed, trials)).items():

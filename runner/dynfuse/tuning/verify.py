@@ -12,14 +12,14 @@ from dynfuse.runtime import Binding
 _SCALE_SAMPLE = 1 << 16
 
 
-def departing_keys(
+def mismatching_keys(
     trusted_plan: Plan, trusted: Binding, plan: Plan, binding: Binding, keys: Collection[str]
 ) -> set[str]:
     """The keys whose kernels give other results in `plan` than in `trusted_plan`.
 
     Each kernel is fed the trusted run's operands, so that none is blamed for what came before it.
     """
-    unchecked, departing = set(keys), set()
+    unchecked, mismatching = set(keys), set()
     written: set[str] = set()
     for default, kernel in zip(
         trusted_plan.stage_kernels(Stage.RUN), plan.stage_kernels(Stage.RUN), strict=True
@@ -41,8 +41,8 @@ def departing_keys(
         dtypes = (trusted_plan.buffers[name].tensor.dtype for name in default.arguments)
         tolerance = max(dtype.tolerance for dtype in dtypes)
         if not all(_agree(binding.read(name), trusted.read(name), tolerance) for name in kernel.results):
-            departing.add(kernel.key)
-    return departing
+            mismatching.add(kernel.key)
+    return mismatching
 
 
 def _agree(got: Array, wanted: Array, tolerance: float) -> bool:

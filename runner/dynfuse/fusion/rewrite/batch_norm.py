@@ -96,7 +96,9 @@ def _fold(editor: Editor, norm: Operation, attributes: BatchNorm) -> None:
     rank = len(editor.tensor(normalized).shape)
     axis = layer.operator.channel_axis if isinstance(layer.operator, Convolution) else rank - 1
     if attributes.axis % rank == axis and all(map(editor.is_constant, (w, *bias, *statistics))):
-        folded = editor.prepare(norm, "folded", FoldStatistics(eps=attributes.eps), *statistics, *bias)
+        folded = editor.prepare(
+            norm, ("factor", "offset"), FoldStatistics(eps=attributes.eps), *statistics, *bias
+        )
         editor.substitute(layer, [replace(layer, inputs=(x, w))])
         affine = replace(norm, operator=ChannelAffine(axis=axis), inputs=(normalized, *folded))
         editor.substitute(norm, [affine])

@@ -73,10 +73,10 @@ class GuardedAttention(ComposedAttention):
         return np.where(np.isnan(unguarded), (0 * v).sum(-2, keepdims=True), unguarded)
 
     def lower(self, build: NodeBuilder, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Tensor:
-        *heads, keys, depth = v.shape
+        *heads, keys, value_dim = v.shape
         unweighted = build.reduce(
             Combiner.SUM,
-            (*heads, 1, depth),
+            (*heads, 1, value_dim),
             (keys,),
             DType.F32,
             lambda at, key: v.at((*at[:-2], *key, at[-1])) * 0,

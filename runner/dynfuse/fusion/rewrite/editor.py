@@ -10,6 +10,8 @@ from dynfuse.ir.expr import Tensor
 from dynfuse.ops import Operator, as_tuple
 
 Operand = str | Number
+#: What a new operation's results are, for their names.
+Roles = str | tuple[str, ...]
 
 
 def absorbing(operation: Operation, others: Iterable[Operation]) -> Operation:
@@ -54,10 +56,12 @@ class Editor:
         writer = self._writers.get(operand)
         return writer if writer and isinstance(writer.operator, kinds) else None
 
-    def derive(self, origin: Operation, role: str, operator: Operator, *inputs: Operand) -> Operation:
+    def derive(self, origin: Operation, roles: Roles, operator: Operator, *inputs: Operand) -> Operation:
         """A new operation with new outputs, which helps to replace `origin` and bears its name."""
         outputs = []
-        for result in as_tuple(operator.infer(*map(self.tensor, inputs))):
+        for role, result in zip(
+            as_tuple(roles), as_tuple(operator.infer(*map(self.tensor, inputs))), strict=True
+        ):
             name = f"{origin.outputs[0]}/{role}"
             while name in self._tensors:
                 name += "'"
@@ -65,9 +69,11 @@ class Editor:
             outputs.append(name)
         return Operation(origin.name, operator, inputs, tuple(outputs), Stage.RUN, origin.location)
 
-    def prepare(self, origin: Operation, role: str, operator: Operator, *inputs: Operand) -> tuple[str, ...]:
+    def prepare(
+        self, origin: Operation, roles: Roles, operator: Operator, *inputs: Operand
+    ) -> tuple[str, ...]:
         """Add work on constants to the prepare stage, and name its results."""
-        self._prepared.append(replace(self.derive(origin, role, operator, *inputs), stage=Stage.PREPARE))
+        self._prepared.append(replace(self.derive(origin, roles, operator, *inputs), stage=Stage.PREPARE))
         return self._prepared[-1].outputs
 
     def substitute(self, old: Operation, new: Sequence[Operation]) -> None:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from dynfuse.ir.index import variable
 from dynfuse.ir.nodes import RAW_SCORE
 from dynfuse.kernels.attention.common import AttentionFamily
-from dynfuse.kernels.code import Configuration, KernelCode, Launch
+from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.storage import half_helper
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.lanes import ceil_div, round_up
@@ -20,65 +21,73 @@ _MMA_SHAPES = [(128, 64, 8), (64, 64, 4), (128, 32, 4), (64, 32, 4), (32, 16, 2)
 _EMULATED_SHAPES = [(32, 32, 2), (64, 16, 2), (32, 16, 2)]
 
 
-class TensorCoreAttention(AttentionFamily):
-    def _tiles(self, configuration: Configuration) -> tuple[Tile, Tile, Tile]:
-        depth = round_up(self.node.depth, 64 if self.node.depth > 32 else 32)
+@dataclass(frozen=True, kw_only=True)
+class FlashTiling:
+    queries: int
+    keys: int
+    warps: int
+
+
+class TensorCoreAttention(AttentionFamily[FlashTiling]):
+    def _tiles(self, tiling: FlashTiling) -> tuple[Tile, Tile, Tile]:
+        head_dim = round_up(self.node.head_dim, 64 if self.node.head_dim > 32 else 32)
         return (
-            Tile("query", self.query, configuration["queries"], depth, is_left=True),
-            Tile("key", self.key, configuration["keys"], depth),
-            Tile("value", self.value, round_up(self.value_depth, 64), configuration["keys"], transposed=True),
+            Tile("query", self.query, tiling.queries, head_dim, is_a=True),
+            Tile("key", self.key, tiling.keys, head_dim),
+            Tile("value", self.value, round_up(self.value_dim, 64), tiling.keys, transposed=True),
         )
 
-    def candidates(self) -> Iterator[Configuration]:
+    def candidates(self) -> Iterator[FlashTiling]:
         is_hopper = self.target.name is TargetName.WGMMA
         shapes = _EMULATED_SHAPES if self.target.emulated else _WGMMA_SHAPES if is_hopper else _MMA_SHAPES
         # Tiles that are mostly padding go last.
-        for shape in sorted(shapes, key=lambda shape: shape[0] >= 2 * round_up(self.queries, 32)):
-            configuration = dict(zip(("queries", "keys", "warps"), shape, strict=True))
-            if self._resident(configuration):
-                yield configuration
+        for queries, keys, warps in sorted(
+            shapes, key=lambda shape: shape[0] >= 2 * round_up(self.queries, 32)
+        ):
+            tiling = FlashTiling(queries=queries, keys=keys, warps=warps)
+            if self._resident_groups(tiling):
+                yield tiling
 
-    def _resident(self, configuration: Configuration) -> int:
+    def _resident_groups(self, tiling: FlashTiling) -> int:
         """How many work-groups fit a compute unit."""
-        query, key, value = self._tiles(configuration)
-        threads = 32 * configuration["warps"]
+        query, key, value = self._tiles(tiling)
+        threads = 32 * tiling.warps
         local_bytes = query.nbytes + 2 * (key.nbytes + value.nbytes) + 2048
-        held = key.sides + value.sides
-        registers = query.sides * held // threads + (40 if self.target.name is TargetName.WGMMA else 64)
+        held = key.mn + value.mn
+        registers = query.mn * held // threads + (40 if self.target.name is TargetName.WGMMA else 64)
         if registers > 255 and not self.target.emulated:
             return 0
         return min(self.target.local_memory // local_bytes, 65536 // (threads * round_up(registers, 8)), 4)
 
-    def write(self, writer: Writer, configuration: Configuration) -> KernelCode:
-        query, key, value = self._tiles(configuration)
-        copying = 32 * configuration["warps"]
-        for tile, steps in ((query, 1), (key, 1), (value, ceil_div(self.node.keys, key.sides))):
-            tile.write_hook(writer, self.head, steps, copying)
+    def write(self, writer: Writer, tiling: FlashTiling) -> KernelCode:
+        query, key, value = self._tiles(tiling)
+        copying = 32 * tiling.warps
+        for tile, k_tiles in ((query, 1), (key, 1), (value, ceil_div(self.node.keys, key.mn))):
+            tile.write_copy(writer, self.head, k_tiles, copying)
         # Without a mask, a positive scale can wait until the exponential, which has a factor anyway.
         is_plain = self.node.score is RAW_SCORE and 0 < self.node.scale < 1 and self.node.factors.beta == 1
         mask_width = math.gcd(self.node.keys, 2)
         if not is_plain:
-            row = variable("query", round_up(self.queries, query.sides))
-            self.write_score(writer, row, key.sides, mask_width, mask_width)
+            row = variable("query", round_up(self.queries, query.mn))
+            self.write_score(writer, row, key.mn, mask_width, mask_width)
         self.write_power_of_two(writer)
         narrow = half_helper(writer, "narrow", self.node.operand_dtype, 8)
-        width = math.gcd(self.value_depth, 8)
-        write_epilogue(writer, self.group, width, query.sides, value.sides)
-        warps, query_tiles = configuration["warps"], ceil_div(self.queries, query.sides)
+        width = math.gcd(self.value_dim, 8)
+        write_epilogue(writer, self.group, width, query.mn, value.mn)
+        warps, query_tiles = tiling.warps, ceil_div(self.queries, query.mn)
         defines = self.defines(self.node.scale if is_plain else 1) | {
             "THREADS": 32 * warps,
             "COPY_THREADS": copying,
-            "TILE_QUERIES": query.sides,
-            "TILE_KEYS": key.sides,
+            "TILE_QUERIES": query.mn,
+            "TILE_KEYS": key.mn,
             "QUERY_TILES": query_tiles,
-            "ROW_WARPS": warps,
-            "ROW_BLOCKS": query.sides // warps // 16,
-            "VALUE_BLOCKS": value.sides // 8,
+            "WARPS": warps,
+            "MMAS_M": query.mn // warps // 16,
+            "MMAS_N": value.mn // 8,
         }
-        is_hopper = self.target.name is TargetName.WGMMA
         return writer.finish(
             "attention_tensor_core.cl",
-            f"attention {'wgmma' if is_hopper else 'mma'} {query.sides}x{key.sides}",
+            Schedule(FamilyName.ATTENTION, f"{self.target.name} {query.mn}x{key.mn}"),
             [Launch("run", self.heads * query_tiles, 32 * warps)],
             defines,
             query=query,
@@ -86,10 +95,9 @@ class TensorCoreAttention(AttentionFamily):
             value=value,
             type=ptx_type(self.node.operand_dtype),
             narrow=narrow,
-            resident=self._resident(configuration),
+            resident_groups=self._resident_groups(tiling),
             width=width,
             is_plain=is_plain,
             mask_width=mask_width,
-            is_hopper=is_hopper,
-            has_edges=self.node.causal_offset is not None or self.node.keys % key.sides != 0,
+            has_edges=self.node.causal_offset is not None or self.node.keys % key.mn != 0,
         )

@@ -7,8 +7,7 @@ from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, anchor_result
 from dynfuse.ir.expr import TRUE, Tensor
 from dynfuse.ir.index import substitute, unflatten, variable
 from dynfuse.ir.nodes import Combiner, Contraction, axis_names
-from dynfuse.kernels.code import Configuration
-from dynfuse.kernels.row.family import RowFamily
+from dynfuse.kernels.row.family import RowFamily, RowTiling
 from dynfuse.target import Target
 
 _FEW = 4
@@ -20,13 +19,13 @@ class MatrixVectorContraction(RowFamily):
         assert isinstance(node, Contraction)
         # Here a padded convolution would test each tap again for every output channel.
         is_padded = any(load.mask is not TRUE for load in node.loads)
-        self._applies = min(node.output.shape[1:]) <= _FEW and node.depth > 1 and not is_padded
+        self._applies = min(node.output.shape[1:]) <= _FEW and node.k > 1 and not is_padded
         element = unflatten(variable(ROW, group.rows), node.output.shape)
-        values = dict(zip(axis_names(3), element, strict=True)) | {"r0": variable(COLUMN, node.depth)}
-        body = substitute(node.left * node.right, values)
+        values = dict(zip(axis_names(3), element, strict=True)) | {"r0": variable(COLUMN, node.k)}
+        body = substitute(node.a * node.b, values)
         reduction = Reduction(anchor_result(node.output.dtype), Combiner.SUM, body)
-        rows = replace(group, anchor=None, columns=node.depth, reductions=(reduction,))
+        rows = replace(group, anchor=None, columns=node.k, reductions=(reduction,))
         super().__init__(rows, target, constants)
 
-    def candidates(self) -> Iterator[Configuration]:
+    def candidates(self) -> Iterator[RowTiling]:
         return super().candidates() if self._applies else iter(())

@@ -1,154 +1,137 @@
-"""Contractions on NVIDIA's tensor cores, fed by a ring of tiles that are copied asynchronously."""
+"""Contractions on NVIDIA's tensor cores, fed by a pipeline of tiles that are copied asynchronously."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
 
-from dynfuse.fusion.groups import Group
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Tensor, instruction_count, loads
-from dynfuse.ir.index import variable
-from dynfuse.ir.nodes import Contraction
-from dynfuse.kernels.code import Configuration, KernelCode, Launch
-from dynfuse.kernels.contraction.staging import LINE_BYTES, is_awkward, write_staging
-from dynfuse.kernels.contraction.tilings import WARPGROUP, Problem, Tiling, ranked_tilings
+from dynfuse.ir.expr import instruction_count, loads
+from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.contraction.common import ContractionFamily
+from dynfuse.kernels.contraction.repack import LINE_BYTES, is_awkward, write_repack
+from dynfuse.kernels.contraction.tilings import WARPGROUP, Problem, Tiling, every_tiling, ranked_tilings
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.family import Family
 from dynfuse.kernels.lanes import ceil_div
-from dynfuse.kernels.operands import Operand, contraction_operands, write_epilogue
+from dynfuse.kernels.operands import Operand, write_epilogue
 from dynfuse.kernels.tiles import CHUNK_BYTES, Tile, copying_threads, ptx_type
-from dynfuse.target import Target, TargetName
+from dynfuse.target import Target
 
-#: An operand is staged if it meets at least this many rows or columns of the other.
-_STAGING_REUSE = 1024
+#: An operand is repacked if the other's M or N is at least this.
+_REPACK_REUSE = 1024
 
 
-class TensorCoreContraction(Family):
-    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
-        super().__init__(group, target, constants)
-        assert isinstance(group.anchor, Contraction)
-        self.node = group.anchor
-        self.left, self.right = contraction_operands(self.node)
-        # Vectors of fewer than 4 results would be scattered, so those go one to a lane, side by side.
-        width = math.gcd(self.node.output.shape[2], 8)
-        self.store_width = width if width >= 4 else 1
+class TensorCoreContraction(ContractionFamily[Tiling]):
+    def candidates(self) -> list[Tiling]:
+        repacking, direct = self._tilings(ranked_tilings)
+        return [*repacking[:8], *direct[:4]] if repacking else direct
 
-    def candidates(self) -> Iterator[Configuration]:
-        if not any(self._worth_staging()):
-            return (asdict(tiling) for tiling in ranked_tilings(self._problem(False), self.target))
-        staged, direct = (ranked_tilings(self._problem(stages), self.target) for stages in (True, False))
-        return map(asdict, [*(replace(each, staged=1) for each in staged[:8]), *direct[:4]])
+    def alternatives(self) -> list[Tiling]:
+        repacking, direct = self._tilings(every_tiling)
+        return repacking + direct
 
-    def _worth_staging(self) -> list[bool]:
-        """For each operand. A constant is packed instead."""
-        return [
-            reuse >= _STAGING_REUSE and is_awkward(operand) and not operand.can_be_packed(self.constants)
-            for operand, reuse in ((self.left, self.right.sides), (self.right, self.left.sides))
-        ]
+    def _tilings(self, space: Callable[[Problem, Target], Iterable[Tiling]]) -> tuple[list[Tiling], ...]:
+        repacking = (
+            space(replace(self._problem, is_asynchronous=True), self.target) if self._to_repack else ()
+        )
+        return [replace(each, repacks=True) for each in repacking], list(space(self._problem, self.target))
 
-    def _problem(self, stages: bool) -> Problem:
-        batches, rows, columns = self.node.output.shape
+    @cached_property
+    def _store_width(self) -> int:
+        """Vectors of fewer than 4 results would be scattered, so those go one to a lane, in a row."""
+        return math.gcd(self.n, 8) if self.n % 4 == 0 else 1
+
+    @cached_property
+    def _to_repack(self) -> dict[str, Operand]:
+        """A constant is packed in the prepare stage instead."""
+        return {
+            name: operand
+            for name, operand, reuse in (("a", self.a, self.n), ("b", self.b, self.m))
+            if reuse >= _REPACK_REUSE and is_awkward(operand) and not operand.can_be_packed(self.constants)
+        }
+
+    @cached_property
+    def _problem(self) -> Problem:
         itemsize, values = self.node.operand_dtype.itemsize, [store.value for store in self.group.stores]
-        sources = {load.tensor for load in loads(self.node.left)}
-        left_bytes = self.left.batches * rows * self.node.depth * itemsize
+        sources = {load.tensor for load in loads(self.node.a)}
+        a_bytes = self.a.batches * self.m * self.k * itemsize
         return Problem(
-            batches,
-            rows,
-            columns,
-            depth_bytes=self.node.depth * itemsize,
+            batches=self.batches,
+            m=self.m,
+            n=self.n,
+            k_bytes=self.k * itemsize,
             traffic_bytes=sum(
-                min(tensor.nbytes, left_bytes) if tensor in sources else tensor.nbytes
+                min(tensor.nbytes, a_bytes) if tensor in sources else tensor.nbytes
                 for tensor in self.group.tensors
             ),
             epilogue_instructions=instruction_count(*values),
-            has_side_input=any(2 * load.tensor.size >= self.group.rows for load in loads(*values)),
-            turns_results=self.store_width == 1,
-            has_windows=self.left.has_windows,
-            has_close_repeats=self.left.has_windows and any(tensor.shape[-1:] < (32,) for tensor in sources),
-            is_asynchronous=stages or all(map(self._is_asynchronous, (self.left, self.right))),
+            has_residual=any(2 * load.tensor.size >= self.group.rows for load in loads(*values)),
+            transposes_epilogue=self._store_width == 1,
+            is_im2col=self.a.is_im2col,
+            repeats_within_tile=self.a.is_im2col and any(tensor.shape[-1:] < (32,) for tensor in sources),
+            is_asynchronous=all(map(self._is_asynchronous, (self.a, self.b))),
         )
 
-    def write(self, writer: Writer, configuration: Configuration) -> KernelCode:
-        tiling, dtype = Tiling(**configuration), self.node.operand_dtype
-        batches, rows, columns = self.node.output.shape
-        depth = tiling.chunks * CHUNK_BYTES // dtype.itemsize
-        steps = ceil_div(self.node.depth, depth * tiling.splits)
-        operands, launches = [self.left, self.right], []
-        if tiling.staged:
-            chosen = [position for position, is_worth in enumerate(self._worth_staging()) if is_worth]
-            staged, staging_groups = write_staging(
-                writer, [operands[each] for each in chosen], tiling.threads
-            )
-            launches.append(Launch("stage", staging_groups, tiling.threads))
-            for position, operand in zip(chosen, staged, strict=True):
-                operands[position] = operand
-        left = self._tile(writer, "left", operands[0], tiling.rows, depth)
-        right = self._tile(writer, "right", operands[1], tiling.columns, depth)
-        copying = WARPGROUP if tiling.teams else copying_threads(tiling.threads)
-        batch = variable("batch", batches)
-        asynchronous = [
-            tile.write_hook(writer, batch, steps * tiling.splits, copying) for tile in (left, right)
-        ]
-        width = self.store_width
-        write_epilogue(writer, self.group, width, tiling.rows, tiling.columns)
+    def write(self, writer: Writer, tiling: Tiling) -> KernelCode:
+        tile_m, tile_n, split_k = tiling.tile_m, tiling.tile_n, tiling.split_k
+        tile_k = tiling.tile_k_bytes // self.node.operand_dtype.itemsize
+        k_tiles = ceil_div(self.k, tile_k * split_k)
+        operands, launches = {"a": self.a, "b": self.b}, []
+        if tiling.repacks:
+            repacked, groups = write_repack(writer, list(self._to_repack.values()), tiling.threads)
+            operands.update(zip(self._to_repack, repacked, strict=True))
+            launches.append(Launch("repack", groups, tiling.threads))
+        a = self._tile(writer, Tile("a", operands["a"], tile_m, tile_k, is_a=True))
+        b = self._tile(writer, Tile("b", operands["b"], tile_n, tile_k, interleaved=True))
+        copying = WARPGROUP if tiling.consumers else copying_threads(tiling.threads)
+        asynchronous = [tile.write_copy(writer, self.batch, k_tiles * split_k, copying) for tile in (a, b)]
+        write_epilogue(writer, self.group, self._store_width, tile_m, tile_n)
 
-        row_tiles, column_tiles = ceil_div(rows, tiling.rows), ceil_div(columns, tiling.columns)
-        tiles = batches * row_tiles * column_tiles
-        shares = None
-        if tiling.splits > 1:
-            shares = writer.scratch((tiles * tiling.splits, tiling.rows, tiling.columns), DType.F32)
-            writer.counters(tiles)
-        jobs = tiles * tiling.splits
-        groups = min(jobs, tiling.resident * self.target.compute_units) if tiling.persistent else jobs
-        is_hopper = self.target.name is TargetName.WGMMA
-        defines = {
+        work_tiles, partials = self.tiles(tile_m, tile_n) * split_k, None
+        if split_k > 1:
+            partials = writer.scratch("partials", (work_tiles, tile_m, tile_n), DType.F32)
+            writer.counters(work_tiles // split_k)
+        resident = tiling.resident_groups * self.target.compute_units
+        groups = min(work_tiles, resident) if tiling.is_persistent else work_tiles
+        buffers = tiling.pipeline_depth
+        defines = self.defines(tile_m, tile_n) | {
+            "K_TILES": k_tiles,
+            "SPLIT_K": split_k,
+            "WORK_TILES": work_tiles,
+            "GROUPS": groups,
             "THREADS": tiling.threads,
             "COPY_THREADS": copying,
-            "TEAMS": tiling.teams,
-            "TILE_ROWS": tiling.rows,
-            "TILE_COLUMNS": tiling.columns,
-            "ROW_TILES": row_tiles,
-            "COLUMN_TILES": column_tiles,
-            "SPLITS": tiling.splits,
-            "JOBS": jobs,
-            "GROUPS": groups,
-            "STEPS": steps,
-            "STAGES": tiling.stages if tiling.teams else min(tiling.stages, steps),
-            "AHEAD": steps if steps <= tiling.stages else tiling.stages - 1 - tiling.in_flight,
-            "ROW_WARPS": tiling.row_warps,
-            "COLUMN_WARPS": tiling.column_warps,
-            "ROW_BLOCKS": tiling.rows // tiling.row_warps // 16,
-            "COLUMN_BLOCKS": tiling.columns // tiling.column_warps // 8,
+            "CONSUMERS": tiling.consumers,
+            "PIPELINE_DEPTH": buffers if tiling.consumers else min(buffers, k_tiles),
+            "PREFETCH_DISTANCE": k_tiles if k_tiles <= buffers else buffers - 1 - tiling.overlaps_mma,
+            "WARPS_M": tiling.warps_m,
+            "WARPS_N": tiling.warps_n,
+            "MMAS_M": tile_m // tiling.warps_m // 16,
+            "MMAS_N": tile_n // tiling.warps_n // 8,
         }
-        schedule = f"contraction {'wgmma' if is_hopper else 'mma'} {tiling.rows}x{tiling.columns}x{depth}"
         return writer.finish(
-            "contraction_teams.cl" if tiling.teams else "contraction_tensor_core.cl",
-            schedule + (f", split {tiling.splits}" if tiling.splits > 1 else ""),
+            "contraction_warp_specialized.cl" if tiling.consumers else "contraction_pipelined.cl",
+            Schedule(FamilyName.CONTRACTION, f"{self.target.name} {tile_m}x{tile_n}x{tile_k}", split_k),
             [*launches, Launch("run", groups, tiling.threads)],
             defines,
-            left=left,
-            right=right,
-            tiling=tiling,
-            shares=shares,
+            a=a,
+            b=b,
+            partials=partials,
             is_asynchronous=all(asynchronous),
-            registers=tiling.divided_registers,
-            type=ptx_type(dtype),
-            width=width,
-            is_hopper=is_hopper,
+            type=ptx_type(self.node.operand_dtype),
+            width=self._store_width,
         )
 
     def _is_asynchronous(self, operand: Operand) -> bool:
         """Whether its tiles are plain copies, whatever their size."""
-        tile = Tile("", operand, 64, 32, operand.is_transposed)
+        tile = Tile("", operand, mn=64, k=32, transposed=operand.is_transposed)
         return operand.can_be_packed(self.constants) or tile.is_asynchronous
 
-    def _tile(self, writer: Writer, name: str, operand: Operand, sides: int, depth: int) -> Tile:
-        straight = Tile(name, operand, sides, depth, is_left=name == "left", interleaved=name == "right")
-        if operand.can_be_packed(self.constants) and (is_awkward(operand) or not straight.is_asynchronous):
-            row_bytes = LINE_BYTES if operand.depth * operand.dtype.itemsize > LINE_BYTES else CHUNK_BYTES
-            return replace(
-                straight, operand=operand.packed_along_depth(writer, row_bytes // operand.dtype.itemsize)
-            )
-        if operand.is_transposed and sides % 64 == 0:
-            return replace(straight, transposed=True, interleaved=False)
-        return straight
+    def _tile(self, writer: Writer, k_major: Tile) -> Tile:
+        operand, itemsize = k_major.operand, k_major.operand.dtype.itemsize
+        if operand.can_be_packed(self.constants) and (is_awkward(operand) or not k_major.is_asynchronous):
+            row_bytes = LINE_BYTES if operand.k * itemsize > LINE_BYTES else CHUNK_BYTES
+            return replace(k_major, operand=operand.packed_k_major(writer, row_bytes // itemsize))
+        if operand.is_transposed and k_major.mn % 64 == 0:
+            return replace(k_major, transposed=True, interleaved=False)
+        return k_major

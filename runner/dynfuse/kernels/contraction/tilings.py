@@ -2,123 +2,90 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from dynfuse.kernels.lanes import ceil_div
 from dynfuse.kernels.tiles import CHUNK_BYTES
 from dynfuse.target import Target, TargetName
 
-#: (rows, columns, warps along the rows, warps along the columns). A warpgroup is four warps in a column.
-_WGMMA_SHAPES = [
-    (128, 256, 8, 1),
-    (256, 128, 8, 1),
-    (128, 192, 8, 1),
-    (192, 128, 12, 1),
-    (128, 160, 8, 1),
-    (128, 128, 8, 1),
-    (256, 64, 8, 1),
-    (128, 96, 8, 1),
-    (128, 64, 8, 1),
-    (64, 128, 4, 1),
-    (64, 96, 4, 1),
-    (128, 32, 8, 1),
-    (64, 64, 4, 1),
-    (64, 32, 4, 1),
-]
-_MMA_SHAPES = [
-    (128, 128, 2, 2),
-    (128, 64, 2, 2),
-    (64, 128, 2, 2),
-    (64, 64, 2, 2),
-    (128, 32, 4, 1),
-    (32, 64, 2, 2),
-]
-#: (rows, columns, warps in a team, teams)
-_TEAM_SHAPES = [
-    (128, 256, 8, 1),
-    (256, 128, 8, 1),
-    (128, 192, 8, 1),
-    (192, 128, 12, 1),
-    (128, 192, 4, 2),
-    (192, 128, 4, 2),
-    (128, 160, 4, 2),
-    (128, 128, 4, 2),
-    (64, 256, 4, 2),
-    (256, 64, 4, 2),
-    (128, 96, 4, 2),
-    (128, 64, 4, 2),
-    (256, 32, 4, 2),
-]
-_EMULATED_SHAPES = [(64, 64, 2, 1), (32, 32, 2, 1)]
+# Tiles, as (M, N).
+_COOPERATIVE_TILES = [(128, 256), (256, 128), (128, 192), (192, 128)]
+_PING_PONG_TILES = [(128, 192), (192, 128), (128, 160), (128, 128), (64, 256), (256, 64), (128, 96)]
+_PING_PONG_TILES += [(128, 64), (256, 32)]
+_WGMMA_TILES = [*_COOPERATIVE_TILES, (128, 160), (128, 128), (256, 64), (128, 96), (128, 64), (64, 128)]
+_WGMMA_TILES += [(64, 96), (128, 32), (64, 64), (64, 32)]
+_MMA_TILES = [(128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (32, 64)]
+_EMULATED_TILES = [(64, 64), (32, 32)]
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+
 _CANDIDATES = 12
 _REGISTERS = 65536
 #: Of each work-group's local memory, for the driver and for barriers.
 _RESERVED_BYTES = 2048
-_TURNING_BYTES = 8 * 32 * 4
+_EPILOGUE_BYTES_PER_WARP = 8 * 32 * 4
 WARPGROUP = 128
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Problem:
     batches: int
-    rows: int
-    columns: int
-    depth_bytes: int
+    m: int
+    n: int
+    k_bytes: int
     #: All that the kernel must read and write.
     traffic_bytes: int
     #: For each result: what the epilogue computes, and whether it reads a whole tensor, such as a residual.
     epilogue_instructions: int
-    has_side_input: bool
-    #: The epilogue passes its results through local memory.
-    turns_results: bool
-    #: The left operand's elements repeat, as a convolution's windows do.
-    has_windows: bool
-    #: They repeat within one tile, as they do when there are few channels.
-    has_close_repeats: bool
+    has_residual: bool
+    #: The epilogue passes its results through local memory, to coalesce their stores.
+    transposes_epilogue: bool
+    #: A's elements repeat, as a convolution's do; and they do so within one tile, as with few channels.
+    is_im2col: bool
+    repeats_within_tile: bool
     #: Both operands' tiles are plain copies.
     is_asynchronous: bool
 
-    def jobs_per_unit(self, rows: int, columns: int, splits: int, target: Target) -> int:
-        return ceil_div(self.tiles(rows, columns) * splits, target.compute_units)
+    def waves(self, tile_m: int, tile_n: int, split_k: int, target: Target) -> int:
+        """The work tiles of the busiest compute unit."""
+        tiles = self.batches * ceil_div(self.m, tile_m) * ceil_div(self.n, tile_n)
+        return ceil_div(tiles * split_k, target.compute_units)
 
-    def tiles(self, rows: int, columns: int) -> int:
-        return self.batches * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tiling:
-    rows: int
-    columns: int
-    row_warps: int
-    column_warps: int
-    #: The depth of a tile, in 16-byte chunks.
-    chunks: int
-    stages: int
-    splits: int
+    tile_m: int
+    tile_n: int
+    warps_m: int
+    warps_n: int = 1
+    #: In bytes, as the swizzle counts it, whatever the operands' type.
+    tile_k_bytes: int
+    #: K tiles that local memory holds at once.
+    pipeline_depth: int
+    split_k: int = 1
     #: Work-groups that fit a compute unit together.
-    resident: int
-    #: 1 if a step's products may still run while the next step's are issued.
-    in_flight: int
-    #: 1 if a work-group takes job after job, copying the next one's tiles during its epilogue.
-    persistent: int
-    #: 1 if copies go through the L1 cache.
-    cached: int
-    #: Teams of warps that only multiply, beside a warpgroup that only copies; 0 if every warp does both.
-    teams: int = 0
-    #: 1 if awkward operands are first copied to aligned scratch memory.
-    staged: int = 0
+    resident_groups: int = 1
+    #: One K tile's wgmmas may still run while the next one's are issued.
+    overlaps_mma: bool = True
+    #: A work-group takes one work tile after another, and copies the next one's operands during its epilogue.
+    is_persistent: bool = True
+    copies_through_l1: bool
+    #: Consumers beside a producer warpgroup; 0 if every warp both copies and multiplies. Each has `warps_m`
+    #: warps and its own work tile: one is CUTLASS's cooperative schedule, and two are its ping-pong.
+    consumers: int = 0
+    #: Awkward operands are first copied to aligned scratch memory.
+    repacks: bool = False
 
     @property
     def threads(self) -> int:
-        multiplying = 32 * self.row_warps * self.column_warps
-        return self.teams * multiplying + WARPGROUP if self.teams else multiplying
+        multiplying = 32 * self.warps_m * self.warps_n
+        return self.consumers * multiplying + WARPGROUP if self.consumers else multiplying
 
     @property
-    def divided_registers(self) -> tuple[int, int] | None:
-        """For each work-item that copies and each that multiplies, if equal shares would be too few."""
+    def register_split(self) -> tuple[int, int] | None:
+        """For each thread of the producer and of a consumer, if equal numbers would be too few."""
         equal = _REGISTERS // self.threads // 8 * 8
-        if not self.teams or self.rows * self.columns // (32 * self.row_warps) + 64 <= equal:
+        if not self.consumers or self.tile_m * self.tile_n // (32 * self.warps_m) + 64 <= equal:
             return None
         return 56, (equal * self.threads - 56 * WARPGROUP) // (self.threads - WARPGROUP) // 8 * 8
 
@@ -126,89 +93,119 @@ class Tiling:
 def ranked_tilings(problem: Problem, target: Target) -> list[Tiling]:
     """The model's favourite, and then the best of each kind, since it is least sure between kinds."""
 
-    def ranked(tilings: Iterator[Tiling]) -> list[Tiling]:
+    def ranked(tilings: Iterable[Tiling]) -> list[Tiling]:
         return sorted(tilings, key=lambda tiling: _microseconds(problem, tiling, target))
 
-    plain, teamed = ranked(_plain_tilings(problem, target)), ranked(_team_tilings(problem, target))
-    best = ranked(iter(plain[:4] + teamed[:5]))
+    pipelined, specialized = ranked(_pipelined(problem, target)), ranked(_warp_specialized(problem, target))
+    best = ranked(pipelined[:4] + specialized[:5])
     variations = [
-        replace(tiling, persistent=1)
-        for tiling in plain[:2]
-        if problem.jobs_per_unit(tiling.rows, tiling.columns, tiling.splits, target) > tiling.resident
-        and tiling.splits == 1
+        replace(tiling, is_persistent=True)
+        for tiling in pipelined[:2]
+        if problem.waves(tiling.tile_m, tiling.tile_n, 1, target) > tiling.resident_groups
+        and tiling.split_k == 1
     ]
-    if problem.has_windows:
-        variations.append(replace(best[0], cached=1 - best[0].cached))
-    return [*best, *variations, *plain[4:]][:_CANDIDATES]
+    if problem.is_im2col:
+        variations.append(replace(best[0], copies_through_l1=not best[0].copies_through_l1))
+    return [*best, *variations, *pipelined[4:]][:_CANDIDATES]
 
 
-def _depth_chunks(problem: Problem, target: Target) -> int:
-    """Of a tile: 8, unless a short depth would be mostly padding."""
-    chunks = ceil_div(problem.depth_bytes, CHUNK_BYTES)
+def every_tiling(problem: Problem, target: Target) -> Iterator[Tiling]:
+    for tiling in (*_pipelined(problem, target), *_warp_specialized(problem, target)):
+        for is_persistent, through_l1 in itertools.product(
+            {tiling.is_persistent, tiling.split_k == 1}, (0, 1)
+        ):
+            yield replace(tiling, is_persistent=is_persistent, copies_through_l1=bool(through_l1))
+
+
+def _tile_k_bytes(problem: Problem, target: Target) -> int:
+    """128, unless a short K would be mostly padding."""
+    chunks = ceil_div(problem.k_bytes, CHUNK_BYTES)
     is_padded = chunks <= 12 and chunks % 8 in (1, 2, 3, 4)
-    return 2 if chunks <= 2 else 4 if is_padded or target.name is TargetName.MMA else 8
+    return 32 if chunks <= 2 else 64 if is_padded or target.name is TargetName.MMA else 128
 
 
-def _stages_that_fit(problem: Problem, sides: int, warps: int, resident: int, target: Target) -> int:
-    reserved = _RESERVED_BYTES + problem.turns_results * warps * _TURNING_BYTES
-    return (target.local_memory // resident - reserved) // (
-        sides * _depth_chunks(problem, target) * CHUNK_BYTES
-    )
+def _warps(tile_m: int, tile_n: int, target: Target) -> tuple[int, int]:
+    """Along M and along N. A warpgroup is four warps along M."""
+    if target.name is TargetName.WGMMA:
+        return {64: 4, 128: 8, 192: 12, 256: 8}[tile_m], 1
+    return (2, 1) if target.emulated else (4, 1) if tile_n == 32 else (2, 2)
 
 
-def _plain_tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-    is_hopper, chunks = target.name is TargetName.WGMMA, _depth_chunks(problem, target)
-    shapes = _EMULATED_SHAPES if target.emulated else _WGMMA_SHAPES if is_hopper else _MMA_SHAPES
-    for shape, splits in itertools.product(shapes, (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)):
-        rows, columns, row_warps, column_warps = shape
-        steps = ceil_div(problem.depth_bytes, chunks * CHUNK_BYTES * splits)
-        jobs = problem.jobs_per_unit(rows, columns, splits, target)
-        if splits > 1 and (steps < 2 or jobs > 2):
+def _k_tiles_that_fit(problem: Problem, rows: int, warps: int, resident_groups: int, target: Target) -> int:
+    reserved = _RESERVED_BYTES + problem.transposes_epilogue * warps * _EPILOGUE_BYTES_PER_WARP
+    return (target.local_memory // resident_groups - reserved) // (rows * _tile_k_bytes(problem, target))
+
+
+def _pipelined(problem: Problem, target: Target) -> Iterator[Tiling]:
+    is_hopper, tile_k_bytes = target.name is TargetName.WGMMA, _tile_k_bytes(problem, target)
+    tiles = _EMULATED_TILES if target.emulated else _WGMMA_TILES if is_hopper else _MMA_TILES
+    for (tile_m, tile_n), split_k in itertools.product(tiles, _SPLITS):
+        warps_m, warps_n = _warps(tile_m, tile_n, target)
+        k_tiles = ceil_div(problem.k_bytes, tile_k_bytes * split_k)
+        waves = problem.waves(tile_m, tile_n, split_k, target)
+        if split_k > 1 and (k_tiles < 2 or waves > 2):
             continue
-        registers = rows * columns + 32 * row_warps * column_warps * (56 if is_hopper else 100)
-        for resident in range(min(_REGISTERS // registers, jobs, 6), 0, -1):
-            stages = min(
-                _stages_that_fit(problem, rows + columns, row_warps * column_warps, resident, target),
-                steps,
-                8 if jobs == 1 else 4,
-            )
-            if stages >= min(3, steps):
-                # A job of one short step is over too soon to hide the start of a new work-group.
-                persistent = splits == 1 and jobs > 4 * resident and problem.depth_bytes < 128
-                flags = (is_hopper and stages >= 4, persistent, problem.has_windows)
-                yield Tiling(*shape, chunks, stages, splits, resident, *map(int, flags))
+        registers = tile_m * tile_n + 32 * warps_m * warps_n * (56 if is_hopper else 100)
+        for resident in range(min(_REGISTERS // registers, waves, 6), 0, -1):
+            fitting = _k_tiles_that_fit(problem, tile_m + tile_n, warps_m * warps_n, resident, target)
+            if (pipeline_depth := min(fitting, k_tiles, 8 if waves == 1 else 4)) >= min(3, k_tiles):
+                yield Tiling(
+                    tile_m=tile_m,
+                    tile_n=tile_n,
+                    warps_m=warps_m,
+                    warps_n=warps_n,
+                    tile_k_bytes=tile_k_bytes,
+                    pipeline_depth=pipeline_depth,
+                    split_k=split_k,
+                    resident_groups=resident,
+                    overlaps_mma=is_hopper and pipeline_depth >= 4,
+                    # One short K tile is over too soon to hide the start of a new work-group.
+                    is_persistent=split_k == 1 and waves > 4 * resident and problem.k_bytes < 128,
+                    copies_through_l1=problem.is_im2col,
+                )
                 break
 
 
-def _team_tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-    chunks, cached = _depth_chunks(problem, target), problem.has_close_repeats
-    for rows, columns, warps, teams in _TEAM_SHAPES if target.name is TargetName.WGMMA else ():
-        # What the ring leaves of local memory is the L1 cache.
-        stages = min(_stages_that_fit(problem, rows + columns, warps * teams, 1, target), 4 if cached else 8)
-        has_turns = problem.jobs_per_unit(rows, columns, 1, target) >= teams or rows == 64
-        if problem.is_asynchronous and stages >= 3 and has_turns:
-            yield Tiling(rows, columns, warps, 1, chunks, stages, 1, 1, 1, 1, int(cached), teams)
+def _warp_specialized(problem: Problem, target: Target) -> Iterator[Tiling]:
+    if target.name is not TargetName.WGMMA or not problem.is_asynchronous:
+        return
+    for consumers, tiles in ((1, _COOPERATIVE_TILES), (2, _PING_PONG_TILES)):
+        for tile_m, tile_n in tiles:
+            warps = _warps(tile_m, tile_n, target)[0] if consumers == 1 else 4
+            fitting = _k_tiles_that_fit(problem, tile_m + tile_n, warps * consumers, 1, target)
+            if fitting >= 3 and (problem.waves(tile_m, tile_n, 1, target) >= consumers or tile_m == 64):
+                yield Tiling(
+                    tile_m=tile_m,
+                    tile_n=tile_n,
+                    warps_m=warps,
+                    tile_k_bytes=_tile_k_bytes(problem, target),
+                    # What the pipeline leaves of local memory is the L1 cache.
+                    pipeline_depth=min(fitting, 4 if problem.repeats_within_tile else 8),
+                    copies_through_l1=problem.repeats_within_tile,
+                    consumers=consumers,
+                )
 
 
 def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
     """The time on the busiest compute unit, less the launch. The constants were fitted on an H100."""
-    rows, columns, step_bytes = tiling.rows, tiling.columns, tiling.chunks * CHUNK_BYTES
-    jobs = problem.jobs_per_unit(rows, columns, tiling.splits, target)
-    steps = ceil_div(problem.depth_bytes, step_bytes * tiling.splits)
+    results = tiling.tile_m * tiling.tile_n
+    waves = problem.waves(tiling.tile_m, tiling.tile_n, tiling.split_k, target)
+    k_tiles = ceil_div(problem.k_bytes, tiling.tile_k_bytes * tiling.split_k)
     # Products and copies compete for local memory's bandwidth, so their times add up.
-    copied = min(rows, problem.rows) * (2.2 if problem.has_windows else 1) + columns
-    step = (1e-7 * rows * columns + 4.4e-6 * copied) * step_bytes
-    per_result = 2.3e-5 + 7e-7 * problem.epilogue_instructions + 3.1e-5 * problem.has_side_input
-    epilogue = rows * columns * per_result
-    if tiling.teams:
-        products = steps * step
-        computing = max(jobs * products + epilogue, ceil_div(jobs, tiling.teams) * (products + epilogue))
+    copied_rows = min(tiling.tile_m, problem.m) * (2.2 if problem.is_im2col else 1) + tiling.tile_n
+    k_tile = (1e-7 * results + 4.4e-6 * copied_rows) * tiling.tile_k_bytes
+    epilogue = results * (2.3e-5 + 7e-7 * problem.epilogue_instructions + 3.1e-5 * problem.has_residual)
+    if tiling.consumers:
+        main_loop = k_tiles * k_tile
+        turns = ceil_div(waves, tiling.consumers)
+        computing = max(waves * main_loop + epilogue, turns * (main_loop + epilogue))
     else:
-        step += 0.07
-        alone = 1 + steps * max(step, 0.2 / tiling.stages) + epilogue
-        computing = max(jobs * (steps * step + 0.3 * epilogue), ceil_div(jobs, tiling.resident) * alone - 1)
-        if tiling.splits > 1:
-            computing += 1.9 + 7.2e-5 * tiling.splits * rows * columns
-    streaming = 3.1e-7 * problem.traffic_bytes * (1.04 if tiling.persistent else 1)
+        k_tile += 0.07
+        alone = 1 + k_tiles * max(k_tile, 0.2 / tiling.pipeline_depth) + epilogue
+        turns = ceil_div(waves, tiling.resident_groups)
+        computing = max(waves * (k_tiles * k_tile + 0.3 * epilogue), turns * alone - 1)
+        if tiling.split_k > 1:
+            computing += 1.9 + 7.2e-5 * tiling.split_k * results
+    streaming = 3.1e-7 * problem.traffic_bytes * (1.04 if tiling.is_persistent else 1)
     # A soft maximum: the two overlap, but never perfectly.
     return math.cbrt((1 + computing) ** 3 + streaming**3)

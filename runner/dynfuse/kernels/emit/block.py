@@ -1,7 +1,7 @@
 """A scope of OpenCL C statements, in which each distinct term is computed once."""
 
-import itertools
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 from dynfuse.fusion.groups import Store
 from dynfuse.ir.dtypes import DType
@@ -16,9 +16,12 @@ from dynfuse.ir.expr import (
     Lookup,
     NonNegative,
     Symbol,
+    conjuncts,
+    is_conjunction,
     plain_load,
 )
-from dynfuse.ir.index import Atom, Index, Minimum, Quotient, Remainder, Variable, variable
+from dynfuse.ir.index import Atom, Index, Minimum, Quotient, Remainder, Variable, variable, weighted_sum
+from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.terms import Term, walk
 from dynfuse.kernels.emit import storage
 from dynfuse.kernels.emit.arithmetic import spell
@@ -35,21 +38,49 @@ from dynfuse.kernels.emit.types import (
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import Workaround
 
+_LONGEST_STEM = 24
+_RESULTS = {
+    Primitive.ADD: "sum",
+    Primitive.SUB: "difference",
+    Primitive.MUL: "product",
+    Primitive.DIV: "quotient",
+    Primitive.MIN: "minimum",
+    Primitive.MAX: "maximum",
+    Primitive.SELECT: "selected",
+}
+
+
+def labels_of(indices: Iterable[tuple[str, Index]]) -> dict[Term, str]:
+    """Each index lends its name to the divisions and remainders that it consists of."""
+    return {
+        atom: name for name, index in indices for atom, _ in index.summands if not isinstance(atom, Variable)
+    }
+
+
+def write_function(writer: Writer, name: str, operands: Sequence[Symbol], value: Expr, width: int) -> None:
+    """A function whose operands and result have one type."""
+    block = Block(writer, width)
+    block.add(f"return {block.value(value)};")
+    names = [operand.name for operand in operands]
+    writer.helper("function", name, type=value_type(value.dtype, width), operands=names, body=block.take())
+
 
 class Block:
     """Variables and symbols are C names that the template declares. What depends on LANE is a vector."""
 
-    def __init__(self, writer: Writer, width: int = 1) -> None:
+    def __init__(self, writer: Writer, width: int = 1, labels: Mapping[Term, str] | None = None) -> None:
         self.writer = writer
         self.width = width
         self.names: dict[Term, str] = {}
+        #: What to call terms that the caller knows the meaning of.
+        self.labels = dict(labels or {})
         self._lines: list[str] = []
-        self._counter: Iterator[int] = itertools.count()
+        self._uses = Counter[str]()
 
     def nested(self) -> "Block":
         """An inner scope, which sees what this one has computed so far."""
-        inner = Block(self.writer, self.width)
-        inner.names, inner._counter = dict(self.names), self._counter
+        inner = Block(self.writer, self.width, self.labels)
+        inner.names, inner._uses = dict(self.names), self._uses
         return inner
 
     def add(self, line: str) -> None:
@@ -65,8 +96,10 @@ class Block:
 
     def value(self, root: Term) -> str:
         """A name or a literal for an expression or an atom; a sum for an index."""
-        # A load computes its own address, in the form that its kind of access needs.
-        for term in walk([root], lambda term: term not in self.names and not isinstance(term, Load)):
+        # A load computes its own address, in the form that its access needs, and a mask its own tests.
+        for term in walk(
+            [root], lambda term: not (term in self.names or isinstance(term, Load) or is_conjunction(term))
+        ):
             if term not in self.names:
                 self.names[term] = self._compute(term)
         return self.names[root]
@@ -83,19 +116,17 @@ class Block:
         dtype, width = load.tensor.dtype, self.width_of(load)
         pointer, mask = self.writer.argument(load.tensor), self.value(load.mask)
         is_mask_uniform = self.width_of(load.mask) == 1
+        kind, label = bits_type(dtype, width), f"{pointer}_{'value' if dtype.itemsize >= 4 else 'bits'}"
         if width == 1:
             read = f"{pointer}[{self.value(load.offset)}]"
         elif load.offset.stride(LANE) == 1 and (is_mask_uniform or self.writer.target.is_cpu):
             start, is_aligned = self.vector_start(load.offset)
             read = storage.read_vector(f"{pointer} + {start}", dtype, width, is_aligned)
             if not is_mask_uniform:
-                return self._declare(
-                    bits_type(dtype, width), f"all({mask}) ? {read} : {self._gathered(load)}"
-                )
+                return self._declare(kind, label, f"all({mask}) ? {read} : {self._gathered(load)}")
         else:
-            return self._declare(bits_type(dtype, width), self._gathered(load))
-        kind = bits_type(dtype, width)
-        return self._declare(kind, read if load.mask is TRUE else f"{mask} ? {read} : ({kind})0")
+            return self._declare(kind, label, self._gathered(load))
+        return self._declare(kind, label, read if load.mask is TRUE else f"{mask} ? {read} : ({kind})0")
 
     def store(self, store: Store, live: Expr = TRUE) -> None:
         """Write where `live`, which is the same in every lane, holds."""
@@ -109,7 +140,9 @@ class Block:
             start, is_aligned = self.vector_start(store.offset)
             self.add(guard + storage.write_vector(f"{pointer} + {start}", bits, dtype, width, is_aligned))
         else:
-            elements = self._declare(storage_type(dtype, width), storage.as_elements(bits, dtype, width))
+            elements = self._declare(
+                storage_type(dtype, width), "elements", storage.as_elements(bits, dtype, width)
+            )
             for lane, offset in enumerate(self._lanes(store.offset)):
                 self.add(f"{guard}{pointer}[{offset}] = {component(elements, lane, width)};")
 
@@ -141,15 +174,35 @@ class Block:
     def _lanes(self, term: Index | Expr) -> list[str]:
         name, width = self.value(term), self.width_of(term)
         if isinstance(term, Index):
-            name = self._declare(vector_of(self.writer.index_type, width), name)
+            name = self._declare(vector_of(self.writer.index_type, width), "offsets", name)
         return [component(name, lane, width) for lane in range(self.width)]
 
-    def _declare(self, kind: str, text: str) -> str:
+    def _declare(self, kind: str, label: str, text: str) -> str:
         if text.isidentifier():
             return text
-        name = f"v{next(self._counter)}"
+        self._uses[label] += 1
+        name = label if self._uses[label] == 1 else f"{label}_{self._uses[label]}"
         self.add(f"const {kind} {name} = {text};")
         return name
+
+    def _label(self, term: Term) -> str:
+        """What a term is, in a word or two."""
+        match term:
+            case _ if term in self.labels:
+                return self.labels[term]
+            case Variable():
+                return "lanes" if term.name == LANE else term.name
+            case Index():
+                return self._label(term.summands[0][0]) if term.summands else "index"
+            case Quotient(operand, divisor):
+                return f"{self._label(operand)[:_LONGEST_STEM]}_div{divisor}"
+            case Remainder(operand, modulus):
+                return f"{self._label(operand)[:_LONGEST_STEM]}_mod{modulus}"
+            case Load(tensor):
+                return f"{tensor.name}_value"
+            case Apply(primitive):
+                return "mask" if term.dtype is DType.BOOL else _RESULTS.get(primitive, f"{primitive}_result")
+        return {Minimum: "clamped", Lookup: "looked_up"}.get(type(term), "position")
 
     def _compute(self, term: Term) -> str:
         width, workarounds = self.width_of(term), self.writer.target.workarounds
@@ -157,7 +210,9 @@ class Block:
             case Index():
                 return self._sum(term)
             case Atom():
-                return self._declare(vector_of(self.writer.index_type, width), self._atom(term, width))
+                return self._declare(
+                    vector_of(self.writer.index_type, width), self._label(term), self._atom(term, width)
+                )
             case Constant(text="-1.0") if Workaround.HIDE_NEGATION in workarounds:
                 return f"({hidden_zero(value_type(term.dtype))} - 1)"
             case Constant(text="0.0" | "-0.0") if Workaround.HIDE_ZERO in workarounds:
@@ -166,13 +221,20 @@ class Block:
                 return literal(term)
             case Symbol():
                 return term.name
+            case NonNegative(index):
+                added = weighted_sum((atom, max(weight, 0)) for atom, weight in index.summands)
+                less, more = self._sum(added - index), self._sum(added)
+                if not added.summands:
+                    less, more = self._sum(index.constant - index), str(index.constant)
+                is_long = width > 1 and self.writer.index_type == "long"
+                return f"{f'convert_int{width}' * is_long}({less} <= {more})"
             case Checked():
                 fault = self.names[term.fault]
                 happens = f"any({fault})" if self.width_of(term.fault) > 1 else fault
                 self.add(f"if ({happens}) {self.writer.fault_flag(term.message)} = 1;")
                 return self.vector(term.value, width)
         assert isinstance(term, Expr)
-        return self._declare(value_type(term.dtype, width), self._expression(term, width))
+        return self._declare(value_type(term.dtype, width), self._label(term), self._expression(term, width))
 
     def _expression(self, term: Expr, width: int) -> str:
         match term:
@@ -183,12 +245,9 @@ class Block:
                 if Workaround.HIDE_ZERO in self.writer.target.workarounds:
                     index += f" + {hidden_zero(self.writer.index_type)}"
                 return f"convert_{value_type(term.dtype, width)}({index})"
-            case NonNegative():
-                test = f"{self.names[term.index]} >= 0"
-                return (
-                    f"convert_int{width}({test})" if width > 1 and self.writer.index_type == "long" else test
-                )
         assert isinstance(term, Apply)
+        if is_conjunction(term):
+            return " & ".join(self.vector(test, width) for test in conjuncts(term))
         if load := plain_load(term):
             return self.vector(load, width)
         return spell(self.writer, term, [self.vector(operand, width) for operand in term.operands], width)
@@ -207,10 +266,10 @@ class Block:
         match atom:
             case Variable():
                 return f"({kind})({', '.join(map(str, range(width)))})" if atom.name == LANE else atom.name
-            case Quotient():
-                return f"as_{kind}(as_u{kind}({self.names[atom.operand]}) / {atom.divisor})"
-            case Remainder():
-                return f"as_{kind}(as_u{kind}({self.names[atom.operand]}) % {atom.modulus})"
+            case Quotient() | Remainder():
+                by = f"/ {atom.divisor}" if isinstance(atom, Quotient) else f"% {atom.modulus}"
+                operand = self.names[atom.operand]
+                return f"as_{kind}(as_u{kind}({operand}) {by})" if width > 1 else f"(u{kind})({operand}) {by}"
             case Minimum():
                 return f"min(({kind})({self.names[atom.left]}), ({kind})({self.names[atom.right]}))"
         assert isinstance(atom, Lookup)

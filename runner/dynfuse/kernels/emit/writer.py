@@ -12,9 +12,9 @@ from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Expr, Tensor
 from dynfuse.ir.index import Index, Indices, unflatten, variable
 from dynfuse.ir.terms import walk
-from dynfuse.kernels.code import HOPPER_MARK, RESIDENT_MARK, KernelCode, Launch
+from dynfuse.kernels.code import HOPPER_MARK, RESIDENT_MARK, KernelCode, Launch, Role, Schedule
 from dynfuse.kernels.emit import types
-from dynfuse.target import Target, Workaround
+from dynfuse.target import Target, TargetName, Workaround
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("dynfuse.kernels"),
@@ -36,13 +36,13 @@ _LARGEST_NARROW_INDEX = 1 << 30
 
 
 class Writer:
-    def __init__(self, group: Group, target: Target) -> None:
+    def __init__(self, group: Group, target: Target, tiling: object) -> None:
         self.target = target
+        self._tiling = tiling
         self.index_type = "int" if _largest_index(group) < _LARGEST_NARROW_INDEX else "long"
         self._is_written: dict[Tensor, bool] = {}
         self._functions: dict[str, str] = {}
-        self._scratch: list[Tensor] = []
-        self._state: list[Tensor] = []
+        self._roles: dict[Tensor, Role] = {}
         self._faults: dict[str, int] = {}
         self._packs: list[Group] = []
 
@@ -50,15 +50,17 @@ class Writer:
         self._is_written[tensor] = written or self._is_written.get(tensor, False)
         return tensor.name
 
-    def scratch(self, shape: Shape, dtype: DType) -> Tensor:
-        self._scratch.append(Tensor(f"partials{len(self._scratch)}", shape, dtype))
-        self.argument(self._scratch[-1], written=True)
-        return self._scratch[-1]
+    def scratch(self, name: str, shape: Shape, dtype: DType) -> Tensor:
+        return self._own(Tensor(f"{name}{len(self._roles)}", shape, dtype), Role.SCRATCH)
 
     def counters(self, count: int) -> None:
         """Add the argument `counters`, for `is_last_to_arrive`."""
-        self._state.append(Tensor("counters", (count,), DType.I32))
-        self.argument(self._state[-1], written=True)
+        self._own(Tensor("counters", (count,), DType.I32), Role.COUNTERS)
+
+    def _own(self, tensor: Tensor, role: Role) -> Tensor:
+        self._roles[tensor] = role
+        self.argument(tensor, written=True)
+        return tensor
 
     def fault_flag(self, message: str) -> str:
         return f"faults[{self._faults.setdefault(message, len(self._faults))}]"
@@ -88,28 +90,29 @@ class Writer:
     def finish(
         self,
         template: str,
-        schedule: str,
+        schedule: Schedule,
         launches: Sequence[Launch],
         defines: Mapping[str, Any],
         **values: Any,
     ) -> KernelCode:
-        flags = Tensor("faults", (len(self._faults),), DType.I32) if self._faults else None
-        if flags:
-            self._state.append(flags)
-            self.argument(flags, written=True)
+        if self._faults:
+            self._own(Tensor("faults", (len(self._faults),), DType.I32), Role.FAULT_FLAGS)
         # Work-items reach each other's partial sums, counters and flags, which `restrict` would deny.
-        shared = {*self._scratch, *self._state}
         parameters = [
             f"global {'' if written else 'const '}{types.storage_type(tensor.dtype)} "
-            f"*{'' if tensor in shared else 'unaliased '}{tensor.name}"
+            f"*{'' if tensor in self._roles else 'unaliased '}{tensor.name}"
             for tensor, written in self._is_written.items()
         ]
         source = _TEMPLATES.get_template(template).render(
             **defines,
             **values,
             target=self.target,
+            is_hopper=self.target.name is TargetName.WGMMA,
+            schedule=schedule,
+            tiling=self._tiling,
             defines=defines,
             index_type=self.index_type,
+            counts_arrivals=Role.COUNTERS in self._roles.values(),
             parameters=parameters,
             arguments=[tensor.name for tensor in self._is_written],
             functions=self._functions.values(),
@@ -121,10 +124,7 @@ class Writer:
             schedule,
             source.rstrip() + "\n",
             tuple(launches),
-            tuple(self._is_written),
-            tuple(self._scratch),
-            tuple(self._state),
-            flags,
+            {tensor: self._roles.get(tensor, Role.TENSOR) for tensor in self._is_written},
             tuple(self._faults),
             tuple(self._packs),
         )

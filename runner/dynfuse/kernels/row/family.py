@@ -1,17 +1,16 @@
-"""How a row group's rows and columns are shared out.
+"""How a row group's rows and columns are divided among work-items.
 
-`parts` work-items share a row, and a work-group holds `slots` rows. If there are too few rows to fill the
-device, each is also cut into `splits`, for different work-groups. Vectors lie along the columns, or along
-the rows when those are what is contiguous in memory.
+Vectors lie along the columns, or along the rows when those are what is contiguous in memory.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import substitute, variable
-from dynfuse.kernels.code import Configuration, KernelCode
+from dynfuse.kernels.code import KernelCode
 from dynfuse.kernels.emit.types import LANE
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family
@@ -26,7 +25,15 @@ _MOST_KEPT_ON_CPU = 8192
 _LONGEST_RUN = 4096
 
 
-class RowFamily(Family):
+@dataclass(frozen=True, kw_only=True)
+class RowTiling:
+    threads_per_row: int
+    rows_per_group: int
+    #: With too few rows to fill the device, each is cut into this many parts, for different work-groups.
+    splits: int
+
+
+class RowFamily(Family[RowTiling]):
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         super().__init__(group, target, constants)
         accesses = [(each.tensor, each.offset) for each in group.loads]
@@ -50,10 +57,10 @@ class RowFamily(Family):
         self.row_count = ceil_div(group.rows, self.width if self.across_rows else 1)
         self.column_count = ceil_div(group.columns, 1 if self.across_rows else self.width)
 
-    def candidates(self) -> Iterator[Configuration]:
+    def candidates(self) -> Iterator[RowTiling]:
         if self.target.is_cpu:
-            slots = max(1, min(16, self.row_count // (16 * self.target.compute_units)))
-            yield self._configuration(1, slots)
+            rows = max(1, min(16, self.row_count // (16 * self.target.compute_units)))
+            yield self._tiling(1, rows)
             return
         most = self._most_work_items()
         if self.across_rows:
@@ -62,52 +69,52 @@ class RowFamily(Family):
                 # Several passes read memory once only if the work-items are enough to keep the row.
                 needed = self.column_count * self.width / _MOST_KEPT
                 shapes.sort(key=lambda shape: shape[1] // shape[0] < needed)
-            for slots, threads in shapes:
-                slots = min(slots, power_of_two_above(self.row_count), most)
-                parts = min(min(threads, most) // slots, power_of_two_above(ceil_div(self.column_count, 4)))
-                yield self._configuration(parts, max(slots, min(128, most) // parts))
+            for rows, threads in shapes:
+                rows = min(rows, power_of_two_above(self.row_count), most)
+                per_row = min(min(threads, most) // rows, power_of_two_above(ceil_div(self.column_count, 4)))
+                yield self._tiling(per_row, max(rows, min(128, most) // per_row))
             return
         # Few rows need more work-items each, to occupy the device.
         wanted = power_of_two_above(ceil_div(self.target.compute_units * 256, self.row_count))
         wanted = min(wanted, power_of_two_above(self.column_count), 256)
         for per_item in (5, 2, 8, 1) if self.width > 1 else (8, 16, 4):
-            parts = min(max(power_of_two_above(ceil_div(self.column_count, per_item)), wanted), most)
+            per_row = min(max(power_of_two_above(ceil_div(self.column_count, per_item)), wanted), most)
             for threads in (128, 256, 64):
-                yield self._configuration(parts, max(1, min(threads, most) // parts))
+                yield self._tiling(per_row, max(1, min(threads, most) // per_row))
         if self.column_count > 8 * most:
-            yield from (self._configuration(parts, 1) for parts in (most // 2, most // 4))
+            yield from (self._tiling(per_row, 1) for per_row in (most // 2, most // 4))
 
     def _most_work_items(self) -> int:
-        """Each passes its share of every total through local memory, and twins need 24 bytes more."""
+        """Each passes its part of every total through local memory, and emulation needs 24 bytes more."""
         lanes = self.width if self.across_rows else 1
         dtypes = [each.result.dtype for each in self.group.reductions]
         floats = dtypes.count(DType.F32) if lanes == 1 else 0
         widest = lanes * max(4, *(dtype.itemsize for dtype in dtypes)) if floats < len(dtypes) else 0
         # A split row that finishes in one launch combines its last totals twice.
-        shares = 4 * floats * (1 + self.target.has_tensor_cores) + widest + 24 * self.target.emulated
-        fitting = (self.target.local_memory - 16) // shares
+        thread_bytes = 4 * floats * (1 + self.target.has_tensor_cores) + widest + 24 * self.target.emulated
+        fitting = (self.target.local_memory - 16) // thread_bytes
         return min(self.target.max_work_group, 1 << fitting.bit_length() - 1)
 
-    def _configuration(self, parts: int, slots: int) -> Configuration:
-        steps = ceil_div(self.column_count, parts)
-        groups = ceil_div(self.row_count, slots)
+    def _tiling(self, per_row: int, rows: int) -> RowTiling:
+        steps = ceil_div(self.column_count, per_row)
+        groups = ceil_div(self.row_count, rows)
         wanted = self.target.compute_units * (4 if self.target.is_cpu else 2)
         shortest = 1024 if self.target.is_cpu else 8
         splits = min(wanted // groups, steps // shortest) if 2 * groups <= wanted else 1
-        return {"parts": parts, "slots": slots, "splits": max(splits, ceil_div(steps, _LONGEST_RUN))}
+        splits = max(splits, ceil_div(steps, _LONGEST_RUN))
+        return RowTiling(threads_per_row=per_row, rows_per_group=rows, splits=splits)
 
-    def write(self, writer: Writer, configuration: Configuration) -> KernelCode:
-        parts, slots, splits = (configuration[key] for key in ("parts", "slots", "splits"))
-        steps = ceil_div(self.column_count, parts * splits)
+    def write(self, writer: Writer, tiling: RowTiling) -> KernelCode:
+        steps = ceil_div(self.column_count, tiling.threads_per_row * tiling.splits)
         most_kept = _MOST_KEPT_ON_CPU if self.target.is_cpu else _MOST_KEPT
         layout = RowLayout(
             rows=Strips(self.group.rows, self.width if self.across_rows else 1),
             columns=Strips(self.group.columns, 1 if self.across_rows else self.width),
             across_rows=self.across_rows,
-            parts=parts,
-            slots=slots,
-            splits=splits,
+            threads_per_row=tiling.threads_per_row,
+            rows_per_group=tiling.rows_per_group,
+            splits=tiling.splits,
             steps=steps,
-            keeps_row=splits == 1 and steps * self.width <= most_kept,
+            keeps_row=tiling.splits == 1 and steps * self.width <= most_kept,
         )
         return write_passes(writer, self.group, layout)

@@ -12,8 +12,8 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import TRUE, Constant, Expr, Symbol, Tensor, non_negative, select
 from dynfuse.ir.index import Index, least, variable
 from dynfuse.ir.terms import Term, walk
-from dynfuse.kernels.code import KernelCode, Launch
-from dynfuse.kernels.emit.block import Block
+from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.emit.block import Block, write_function
 from dynfuse.kernels.emit.types import LANE, component, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.lanes import Strips, ceil_div, placed, placed_store, symbol
@@ -24,8 +24,8 @@ class RowLayout:
     rows: Strips
     columns: Strips
     across_rows: bool
-    parts: int
-    slots: int
+    threads_per_row: int
+    rows_per_group: int
     splits: int
     #: Strips of columns that one work-item visits in a pass.
     steps: int
@@ -38,16 +38,17 @@ class RowLayout:
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.rows.count, self.slots)
+        return ceil_div(self.rows.count, self.rows_per_group)
 
 
 @dataclass(frozen=True)
 class _Total:
-    """For the template: how one reduction is finished among the work-items that share its row."""
+    """For the template: how one reduction is finished among the work-items of its row."""
 
     name: str
     kind: str
-    own_share: str
+    combine: str
+    own_partial: str
     shuffles: bool
 
 
@@ -65,18 +66,24 @@ class _Loop:
 def write_passes(writer: Writer, group: Group, layout: RowLayout) -> KernelCode:
     passes = _Passes(writer, group, layout)
     entries = passes.split() if layout.splits > 1 else [(1, passes.whole())]
-    threads = layout.parts * layout.slots
+    threads = layout.threads_per_row * layout.rows_per_group
     launches = [
         Launch(f"run{position or ''}", layout.blocks * splits, threads)
         for position, (splits, _) in enumerate(entries)
     ]
-    schedule = f"{'column' if layout.across_rows else 'row'} x{layout.width}, {layout.parts} to a row"
-    schedule += f", split {layout.splits}" if layout.splits > 1 else "" if layout.keeps_row else ", streamed"
+    details = f"x{layout.width}, {layout.threads_per_row} to a row"
+    details += "" if layout.keeps_row or layout.splits > 1 else ", streamed"
+    schedule = Schedule(FamilyName.COLUMN if layout.across_rows else FamilyName.ROW, details, layout.splits)
     return writer.finish(
         "row.cl",
         schedule,
         launches,
-        {"THREADS": threads, "PARTS": layout.parts, "SLOTS": layout.slots, "BLOCKS": layout.blocks},
+        {
+            "THREADS": threads,
+            "THREADS_PER_ROW": layout.threads_per_row,
+            "ROWS_PER_GROUP": layout.rows_per_group,
+            "BLOCKS": layout.blocks,
+        },
         layout=layout,
         entries=[(launch.entry, loops) for launch, (_, loops) in zip(launches, entries, strict=True)],
     )
@@ -85,11 +92,11 @@ def write_passes(writer: Writer, group: Group, layout: RowLayout) -> KernelCode:
 class _Passes:
     def __init__(self, writer: Writer, group: Group, layout: RowLayout) -> None:
         self.writer, self.layout = writer, layout
-        self.part = variable("part", layout.parts)
+        self.row_thread = variable("row_thread", layout.threads_per_row)
         self.split_index = variable("split", layout.splits)
-        self.row_strip = variable("row_strip", layout.blocks * layout.slots)
+        self.row_strip = variable("row_strip", layout.blocks * layout.rows_per_group)
         step = self.split_index * layout.steps + variable("step", layout.steps)
-        column_strip = step * layout.parts + self.part
+        column_strip = step * layout.threads_per_row + self.row_thread
         values = {ROW: layout.rows.lanes(self.row_strip), COLUMN: layout.columns.lanes(column_strip)}
         self.is_fresh = layout.columns.is_fresh(column_strip, values[COLUMN])
         self.row_exists = layout.rows.exists(self.row_strip)
@@ -124,10 +131,12 @@ class _Passes:
         return [self._pass(outer, level, kept, filled) for level in range(self.last + 1)]
 
     def split(self) -> list[tuple[int, list[_Loop]]]:
-        """A launch for each pass, which begins by adding up the shares that earlier ones left in memory."""
+        """A launch for each pass, which begins by adding up the partial sums of earlier ones."""
         layout = self.layout
-        shape = (layout.splits, layout.blocks * layout.slots, layout.rows.size)
-        partials = {each.result: self.writer.scratch(shape, each.result.dtype) for each in self.reductions}
+        shape = (layout.splits, layout.blocks * layout.rows_per_group, layout.rows.size)
+        partials = {
+            each.result: self.writer.scratch("partials", shape, each.result.dtype) for each in self.reductions
+        }
         entries: list[tuple[int, list[_Loop]]] = []
         outer = Block(self.writer, layout.width)
         for level in range(self.last + 1):
@@ -136,15 +145,15 @@ class _Passes:
                 self.writer.counters(layout.blocks)
                 loops = entries[-1][1]
                 loops[-1].waits_for_splits = True
-                loops += [self._add_shares(outer, partials, level), self._pass(outer, level, {}, {}, TRUE)]
+                loops += [self._add_partials(outer, partials, level), self._pass(outer, level, {}, {}, TRUE)]
                 break
             outer = Block(self.writer, layout.width)
-            loops = [self._add_shares(outer, partials, earlier) for earlier in range(1, level + 1)]
-            loops.append(self._pass(outer, level, {}, {}, non_negative(-self.split_index), "share"))
+            loops = [self._add_partials(outer, partials, earlier) for earlier in range(1, level + 1)]
+            loops.append(self._pass(outer, level, {}, {}, non_negative(-self.split_index), "partial_"))
             for each in self._reductions(level + 1):
-                share = Symbol(f"share_{each.result.name}", each.result.dtype, each.result.depends_on)
+                partial = Symbol(f"partial_{each.result.name}", each.result.dtype, each.result.depends_on)
                 offset = self._partial_offset(partials[each.result], self.split_index)
-                outer.store(Store(partials[each.result], offset, share), non_negative(-self.part))
+                outer.store(Store(partials[each.result], offset, partial), non_negative(-self.row_thread))
             entries.append((layout.splits if has_loop else 1, [*loops, _Loop(outer.take())]))
         return entries
 
@@ -159,7 +168,7 @@ class _Passes:
     ) -> _Loop:
         for store in self.row_stores:
             if max(self._level(store.value), 1) == level:
-                outer.store(store, self.row_exists & non_negative(-self.part) & stores_rows)
+                outer.store(store, self.row_exists & non_negative(-self.row_thread) & stores_rows)
         roots = self._roots(level)
         if not roots:
             return _Loop(outer.take())
@@ -186,17 +195,17 @@ class _Passes:
             outer, self._reductions(level + 1), self.layout.steps, self.layout.width, body, prefix
         )
 
-    def _add_shares(self, outer: Block, partials: dict[Symbol, Tensor], level: int) -> _Loop:
+    def _add_partials(self, outer: Block, partials: dict[Symbol, Tensor], level: int) -> _Loop:
         layout, reductions = self.layout, self._reductions(level)
-        steps = ceil_div(layout.splits, layout.parts)
-        split = variable("step", steps) * layout.parts + self.part
+        steps = ceil_div(layout.splits, layout.threads_per_row)
+        split = variable("step", steps) * layout.threads_per_row + self.row_thread
         at = [least(split, layout.splits - 1), self.row_strip, variable(LANE, layout.rows.size)]
         exists = non_negative(layout.splits - 1 - split)
-        shares = [
+        values = [
             select(exists, partials[each.result].at(at), each.combiner.identity(each.result.dtype))
             for each in reductions
         ]
-        return self._loop(outer, reductions, steps, layout.rows.size, lambda _: shares, "")
+        return self._loop(outer, reductions, steps, layout.rows.size, lambda _: values, "")
 
     def _loop(
         self,
@@ -208,7 +217,7 @@ class _Passes:
         prefix: str,
     ) -> _Loop:
         """Accumulate `body`'s values, `width` wide, into totals named with `prefix`."""
-        names = [f"{prefix}_{each.result.name}".removeprefix("_") for each in reductions]
+        names = [prefix + each.result.name for each in reductions]
         running = [
             symbol(f"running_{name}", each.result, width > 1)
             for name, each in zip(names, reductions, strict=True)
@@ -222,7 +231,15 @@ class _Passes:
             inner.add(f"{total.name} = {inner.vector(each.combiner.combine(total, value), width)};")
             kind = value_type(total.dtype, self.layout.rows.size)
             shuffles = self.writer.target.has_tensor_cores and kind == "float" and not self.layout.across_rows
-            loop.totals.append(_Total(name, kind, self._across_lanes(each, total, width), shuffles))
+            loop.totals.append(
+                _Total(
+                    name,
+                    kind,
+                    f"combine_{each.result.name}",
+                    self._across_lanes(each, total, width),
+                    shuffles,
+                )
+            )
         loop.body = inner.take()
         return loop
 
@@ -238,11 +255,8 @@ class _Passes:
 
     def _write_combiner(self, reduction: Reduction) -> None:
         width, result = self.layout.rows.size, reduction.result
-        block = Block(self.writer, width)
-        operands = (symbol(name, result, width > 1) for name in "ab")
-        block.add(f"return {block.value(reduction.combiner.combine(*operands))};")
-        kind = value_type(result.dtype, width)
-        self.writer.helper("function", f"combine_{result.name}", type=kind, operands="ab", body=block.take())
+        a, b = (symbol(name, result, width > 1) for name in "ab")
+        write_function(self.writer, f"combine_{result.name}", [a, b], reduction.combiner.combine(a, b), width)
 
     def _kept(self) -> dict[Expr, str]:
         """The values that one pass computes and a later one reads."""
@@ -258,7 +272,11 @@ class _Passes:
 
     def _varies(self, term: Term) -> bool:
         """Whether it changes within a pass."""
-        along_row = {"step", "part", "split"} if self.layout.across_rows else {"step", "part", "split", LANE}
+        along_row = (
+            {"step", "row_thread", "split"}
+            if self.layout.across_rows
+            else {"step", "row_thread", "split", LANE}
+        )
         return not term.variables.isdisjoint(along_row)
 
     def _level(self, value: Expr) -> int:

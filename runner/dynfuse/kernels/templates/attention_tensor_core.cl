@@ -5,7 +5,7 @@
 {% block instructions %}
 {{ ptx.shuffle() }}
 {{ ptx.work_item() }}
-{{ ptx.copies(false, is_hopper) }}
+{{ ptx.copies(false) }}
 {% if is_hopper %}
 {{ ptx.wgmma_ordering() }}
 {{ ptx.wgmma("start_scores", type, query, key, overwrites=true) }}
@@ -19,73 +19,73 @@
 {% endblock %}
 
 {% block kernels %}
-{{ tiles.define(query, is_hopper) }}
-{{ tiles.define(key, is_hopper) }}
-{{ tiles.define(value, is_hopper) }}
-#define STAGE_BYTES (KEY_BYTES + VALUE_BYTES)
+{{ tiles.define(query) }}
+{{ tiles.define(key) }}
+{{ tiles.define(value) }}
+#define BUFFER_BYTES (KEY_BYTES + VALUE_BYTES)
 #define SCORES (TILE_KEYS / 2)
-#define SUMS (VALUE_BLOCKS * 4)
-#define EACH_ROW UNROLL for (int i = 0; i < ROW_BLOCKS; i++) UNROLL for (int lower = 0; lower < 2; lower++)
-// Of a row's scores or sums, a lane holds two in every block of eight columns.
+#define ACCUMULATORS (MMAS_N * 4)
+#define EACH_ROW UNROLL for (int i = 0; i < MMAS_M; i++) UNROLL for (int lower = 0; lower < 2; lower++)
+// Of a row's scores or accumulators, a lane holds two in every block of eight columns.
 #define EACH_IN_ROW(e, count) UNROLL for (int e = 0; e < (count); e++) if (e / 2 % 2 == lower)
 
-#define QUERY (top + i * ROW_WARPS * 16 + lower * 8)
-#define KEY(e) (step * TILE_KEYS + (int)(lane % 4 * 2) + (e) / 4 * 8 + (e) % 2)
-#define KEY_STAGE(step) (QUERY_BYTES + (uint)(step) % 2 * STAGE_BYTES)
-#define VALUE_STAGE(step) (KEY_STAGE(step) + KEY_BYTES)
+#define QUERY (top + i * WARPS * 16 + lower * 8)
+#define KEY(e) (kv_tile * TILE_KEYS + (int)(lane % 4 * 2) + (e) / 4 * 8 + (e) % 2)
+#define KEY_BUFFER(kv_tile) (QUERY_BYTES + (uint)(kv_tile) % 2 * BUFFER_BYTES)
+#define VALUE_BUFFER(kv_tile) (KEY_BUFFER(kv_tile) + KEY_BYTES)
 
 KERNEL(run) {
-  local uint4 shared[(QUERY_BYTES + 2 * STAGE_BYTES) / 16] __attribute__((aligned(1024)));
+  local uint4 shared[(QUERY_BYTES + 2 * BUFFER_BYTES) / 16] __attribute__((aligned(1024)));
 {% if target.emulated %}
   DECLARE_EXCHANGE;
 {% endif %}
-  RESIDENT({{ resident }});
+  RESIDENT({{ resident_groups }});
   const uint thread = get_local_id(0), lane = thread % 32, warp = thread / 32;
   // Late queries go first: under a causal mask they have the most keys.
   const index_t batch = get_group_id(0) / QUERY_TILES, tile = QUERY_TILES - 1 - get_group_id(0) % QUERY_TILES;
   const index_t top = tile * TILE_QUERIES + warp * 16 + lane / 4;
-  const int steps = (max((index_t)LAST_KEY(tile * TILE_QUERIES + TILE_QUERIES - 1), (index_t)0) + TILE_KEYS) / TILE_KEYS;
+  const int kv_tiles = (max((index_t)LAST_KEY(tile * TILE_QUERIES + TILE_QUERIES - 1), (index_t)0) + TILE_KEYS) / TILE_KEYS;
 
-  float sums[ROW_BLOCKS][SUMS], peak[ROW_BLOCKS][2], total[ROW_BLOCKS][2];
+  float acc[MMAS_M][ACCUMULATORS], row_max[MMAS_M][2], row_sum[MMAS_M][2];
   EACH_ROW {
-    peak[i][lower] = -INFINITY, total[i][lower] = 0;
-    EACH_IN_ROW(e, SUMS) sums[i][e] = 0;
+    row_max[i][lower] = -INFINITY, row_sum[i][lower] = 0;
+    EACH_IN_ROW(e, ACCUMULATORS) acc[i][e] = 0;
   }
   fill_query(ARGUMENTS, shared, 0, batch, tile, 0, thread);
-  fill_key(ARGUMENTS, shared, KEY_STAGE(0), batch, 0, 0, thread);
-  fill_value(ARGUMENTS, shared, VALUE_STAGE(0), batch, 0, 0, thread);
+  fill_key(ARGUMENTS, shared, KEY_BUFFER(0), batch, 0, 0, thread);
+  fill_value(ARGUMENTS, shared, VALUE_BUFFER(0), batch, 0, 0, thread);
   COMMIT_COPIES;
 
-  _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
-    float scores[ROW_BLOCKS][SCORES], origin[ROW_BLOCKS][2], rescale[ROW_BLOCKS][2];
-    uint4 weights[ROW_BLOCKS][TILE_KEYS / 16];
+  _Pragma("unroll 1") for (int kv_tile = 0; kv_tile < kv_tiles; kv_tile++) {
+    float scores[MMAS_M][SCORES], origin[MMAS_M][2], rescale[MMAS_M][2];
+    uint4 weights[MMAS_M][TILE_KEYS / 16];
     AWAIT_COPIES(0);
 {% if is_hopper %}
-    BEGIN_PRODUCTS;
-    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
-      const uint side = i * ROW_WARPS * 16 + warp / 4 * 64;
-      start_scores(scores[i], query_descriptor(shared, 0, side, 0), key_descriptor(shared, KEY_STAGE(step), 0, 0));
+    WGMMA_FENCE;
+    UNROLL for (int i = 0; i < MMAS_M; i++) {
+      const uint first_query = i * WARPS * 16 + warp / 4 * 64;
+      start_scores(scores[i], query_descriptor(shared, 0, first_query, 0), key_descriptor(shared, KEY_BUFFER(kv_tile), 0, 0));
       UNROLL for (int slice = 1; slice < {{ key.chunks // 2 }}; slice++)
-        add_scores(scores[i], query_descriptor(shared, 0, side, slice), key_descriptor(shared, KEY_STAGE(step), 0, slice));
+        add_scores(scores[i], query_descriptor(shared, 0, first_query, slice), key_descriptor(shared, KEY_BUFFER(kv_tile), 0, slice));
     }
-    COMMIT_PRODUCTS;
+    WGMMA_COMMIT;
 {% endif %}
-    if (step + 1 < steps) {
-      fill_key(ARGUMENTS, shared, KEY_STAGE(step + 1), batch, step + 1, 0, thread);
-      fill_value(ARGUMENTS, shared, VALUE_STAGE(step + 1), batch, 0, step + 1, thread);
+    if (kv_tile + 1 < kv_tiles) {
+      fill_key(ARGUMENTS, shared, KEY_BUFFER(kv_tile + 1), batch, kv_tile + 1, 0, thread);
+      fill_value(ARGUMENTS, shared, VALUE_BUFFER(kv_tile + 1), batch, 0, kv_tile + 1, thread);
     }
     COMMIT_COPIES;
 {% if is_hopper %}
-    AWAIT_PRODUCTS(0);
-    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) PIN(scores[i], SCORES);
+    WGMMA_WAIT(0);
+    UNROLL for (int i = 0; i < MMAS_M; i++) PIN(scores[i], SCORES);
 {% else %}
     EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = 0;
     UNROLL for (int slice = 0; slice < {{ key.chunks // 2 }}; slice++) {
-      uint4 a[ROW_BLOCKS];
-      UNROLL for (int i = 0; i < ROW_BLOCKS; i++) a[i] = query_fragment(0, (i * ROW_WARPS + warp) * 16, slice);
+      uint4 a[MMAS_M];
+      UNROLL for (int i = 0; i < MMAS_M; i++) a[i] = query_fragment(0, (i * WARPS + warp) * 16, slice);
       UNROLL for (int j = 0; j < TILE_KEYS / 8; j += 2) {
-        const uint4 b = key_fragment(KEY_STAGE(step), j * 8, slice);
-        UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
+        const uint4 b = key_fragment(KEY_BUFFER(kv_tile), j * 8, slice);
+        UNROLL for (int i = 0; i < MMAS_M; i++) {
           mma(scores[i] + 4 * j, a[i], b.lo);
           mma(scores[i] + 4 * j + 4, a[i], b.hi);
         }
@@ -102,18 +102,18 @@ KERNEL(run) {
     EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = masked_score(ARGUMENTS, batch, QUERY, KEY(e), scores[i][e]);
 {% endif %}
 {% if has_edges %}
-    if ((step + 1) * TILE_KEYS - 1 > LAST_KEY(tile * TILE_QUERIES))
+    if ((kv_tile + 1) * TILE_KEYS - 1 > LAST_KEY(tile * TILE_QUERIES))
       EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = KEY(e) > LAST_KEY(QUERY) ? -INFINITY : scores[i][e];
 {% endif %}
-    // The online softmax: weights are relative to the highest score so far, and a higher one rescales the sums.
+    // The online softmax: weights are relative to the highest score so far, and a higher one rescales the accumulators.
     EACH_ROW {
-      float highest = peak[i][lower];
+      float highest = row_max[i][lower];
       EACH_IN_ROW(e, SCORES) highest = fmax(highest, scores[i][e]);
       highest = fmax(highest, shuffle_xor(highest, 1));
       highest = fmax(highest, shuffle_xor(highest, 2));
       origin[i][lower] = highest == -INFINITY ? 0 : highest;
-      rescale[i][lower] = power_of_two((peak[i][lower] - origin[i][lower]) * TO_EXPONENT);
-      peak[i][lower] = highest;
+      rescale[i][lower] = power_of_two((row_max[i][lower] - origin[i][lower]) * TO_EXPONENT);
+      row_max[i][lower] = highest;
     }
     EACH_ROW {
       float added[2] = {0, 0};
@@ -121,12 +121,12 @@ KERNEL(run) {
         scores[i][e] = power_of_two((scores[i][e] - origin[i][lower]) * TO_EXPONENT);
         added[e % 2] = e < 4 ? scores[i][e] : added[e % 2] + scores[i][e];
       }
-      total[i][lower] = fma(total[i][lower], rescale[i][lower], added[0] + added[1]);
+      row_sum[i][lower] = fma(row_sum[i][lower], rescale[i][lower], added[0] + added[1]);
     }
 
-    // Two blocks of scores are laid out exactly as one left fragment is.
-    EACH_ROW EACH_IN_ROW(e, SUMS) sums[i][e] *= rescale[i][lower];
-    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
+    // Two blocks of scores are laid out exactly as one fragment of A is.
+    EACH_ROW EACH_IN_ROW(e, ACCUMULATORS) acc[i][e] *= rescale[i][lower];
+    UNROLL for (int i = 0; i < MMAS_M; i++) {
       UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++) {
         const float *own = scores[i] + 8 * slice;
         weights[i][slice] = {{ narrow }}((float8)(own[0], own[1], own[2], own[3], own[4], own[5], own[6], own[7]));
@@ -135,35 +135,35 @@ KERNEL(run) {
 {% endif %}
       }
 {% if is_hopper %}
-      PIN(sums[i], SUMS);
+      PIN(acc[i], ACCUMULATORS);
 {% endif %}
     }
 {% if is_hopper %}
-    BEGIN_PRODUCTS;
+    WGMMA_FENCE;
     UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++)
-      UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
-        add_values(sums[i], weights[i][slice], value_descriptor(shared, VALUE_STAGE(step), 0, slice));
-    COMMIT_PRODUCTS;
-    AWAIT_PRODUCTS(0);
-    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) PIN(sums[i], SUMS);
+      UNROLL for (int i = 0; i < MMAS_M; i++)
+        add_values(acc[i], weights[i][slice], value_descriptor(shared, VALUE_BUFFER(kv_tile), 0, slice));
+    WGMMA_COMMIT;
+    WGMMA_WAIT(0);
+    UNROLL for (int i = 0; i < MMAS_M; i++) PIN(acc[i], ACCUMULATORS);
 {% else %}
     UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++)
-      UNROLL for (int j = 0; j < VALUE_BLOCKS; j += 2) {
-        const uint4 b = value_fragment(VALUE_STAGE(step), j * 8, slice);
-        UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
-          mma(sums[i] + 4 * j, weights[i][slice], b.lo);
-          mma(sums[i] + 4 * j + 4, weights[i][slice], b.hi);
+      UNROLL for (int j = 0; j < MMAS_N; j += 2) {
+        const uint4 b = value_fragment(VALUE_BUFFER(kv_tile), j * 8, slice);
+        UNROLL for (int i = 0; i < MMAS_M; i++) {
+          mma(acc[i] + 4 * j, weights[i][slice], b.lo);
+          mma(acc[i] + 4 * j + 4, weights[i][slice], b.hi);
         }
       }
 {% endif %}
   }
 
   EACH_ROW {
-    float whole = total[i][lower] + shuffle_xor(total[i][lower], 1);
+    float whole = row_sum[i][lower] + shuffle_xor(row_sum[i][lower], 1);
     whole += shuffle_xor(whole, 2);
     const float inverse = whole == 0 ? MASKED_ROW : 1 / whole;
-    UNROLL for (int block = 0; block < VALUE_BLOCKS; block += 4) {
-      {{ tiles.store_columns("sums[i] + 4 * block", "lower", "QUERY", "block * 8", false, width, "inverse * ") | trim | indent(6) }}
+    UNROLL for (int block = 0; block < MMAS_N; block += 4) {
+      {{ tiles.store_columns("acc[i] + 4 * block", "QUERY", "block * 8", false, width, "inverse * ") | trim | indent(6) }}
     }
   }
 }

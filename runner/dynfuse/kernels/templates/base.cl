@@ -1,4 +1,6 @@
 {# Every program: constants, the tensors that all its functions take, hooks, and then the kernels. #}
+// {{ schedule }}
+// {{ tiling | string | wordwrap(108, wrapstring="\n//   ") }}
 #pragma OPENCL FP_CONTRACT OFF
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL{{ "" if target.emulated else ' _Pragma("unroll")' }}

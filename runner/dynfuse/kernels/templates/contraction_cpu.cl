@@ -1,45 +1,46 @@
 {% extends "base.cl" %}
 {% block kernels %}
-#define PANEL (BLOCK_VECTORS * 16)
+#define PANEL (MICRO_VECTORS * 16)
 
 KERNEL(run) {
-  const index_t tile = get_group_id(0), batch = tile / (ROW_TILES * COLUMN_TILES);
-  const index_t top = tile / COLUMN_TILES % ROW_TILES * TILE_ROWS, first = tile % COLUMN_TILES * TILE_COLUMNS;
-  const int rows = min(ROWS - top, (index_t)TILE_ROWS), columns = min(COLUMNS - first, (index_t)TILE_COLUMNS);
-  const int padded_rows = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS * BLOCK_ROWS;
-  // A panel of the right operand stays in the first-level cache while every row passes over it.
-  {{ type }} left[TILE_ROWS][TILE_DEPTH] __attribute__((aligned(64))), totals[TILE_ROWS][TILE_COLUMNS] __attribute__((aligned(64)));
-  {{ type }}16 panel[TILE_DEPTH][BLOCK_VECTORS];
+  const index_t tile = get_group_id(0), batch = tile / (TILES_M * TILES_N);
+  const index_t first_m = tile / TILES_N % TILES_M * TILE_M, first_n = tile % TILES_N * TILE_N;
+  const int rows = min(M - first_m, (index_t)TILE_M), columns = min(N - first_n, (index_t)TILE_N);
+  const int padded_rows = (rows + MICRO_M - 1) / MICRO_M * MICRO_M;
+  // A panel of B stays in the first-level cache while every row of A passes over it.
+  {{ type }} a[TILE_M][TILE_K] __attribute__((aligned(64))), totals[TILE_M][TILE_N] __attribute__((aligned(64)));
+  {{ type }}16 panel[TILE_K][MICRO_VECTORS];
 
-  for (int step = 0; step < STEPS; step++) {
+  for (int k_tile = 0; k_tile < K_TILES; k_tile++) {
     // A run is contiguous in memory. Its last vector overlaps the one before, if they don't divide it.
-    for (int row = 0; row < padded_rows; row++)
-      for (int run = 0; run < TILE_DEPTH / RUN; run++)
+    for (int m = 0; m < padded_rows; m++)
+      for (int run = 0; run < TILE_K / RUN; run++)
         UNROLL for (int piece = 0; piece < {{ run.count }}; piece++)
-          vstore{{ run.size }}(fetch_left(ARGUMENTS, batch, top + row, step * (TILE_DEPTH / RUN) + run, piece), 0,
-                   left[row] + run * RUN + min(piece * {{ run.size }}, RUN - {{ run.size }}));
+          vstore{{ run.size }}(load_a(ARGUMENTS, batch, first_m + m, k_tile * (TILE_K / RUN) + run, piece), 0,
+                   a[m] + run * RUN + min(piece * {{ run.size }}, RUN - {{ run.size }}));
 
-    for (int column = 0; column < columns; column += PANEL) {
-      for (int k = 0; k < TILE_DEPTH; k++)
-        UNROLL for (int j = 0; j < BLOCK_VECTORS; j++)
-          panel[k][j] = fetch_right(ARGUMENTS, batch, (first + column) / 16 + j, step * TILE_DEPTH + k);
+    for (int n = 0; n < columns; n += PANEL) {
+      for (int k = 0; k < TILE_K; k++)
+        UNROLL for (int j = 0; j < MICRO_VECTORS; j++)
+          panel[k][j] = load_b(ARGUMENTS, batch, (first_n + n) / 16 + j, k_tile * TILE_K + k);
 
-      for (int row = 0; row < padded_rows; row += BLOCK_ROWS) {
-        {{ type }}16 sums[BLOCK_ROWS][BLOCK_VECTORS];
-        UNROLL for (int i = 0; i < BLOCK_ROWS; i++)
-          UNROLL for (int j = 0; j < BLOCK_VECTORS; j++) sums[i][j] = step ? vload16(j, totals[row + i] + column) : ({{ type }}16)0;
-        _Pragma("unroll 2") for (int k = 0; k < TILE_DEPTH; k++)
-          UNROLL for (int i = 0; i < BLOCK_ROWS; i++)
-            UNROLL for (int j = 0; j < BLOCK_VECTORS; j++)
-              sums[i][j] = multiply_add(({{ type }}16)left[row + i][k], panel[k][j], sums[i][j]);
-        UNROLL for (int i = 0; i < BLOCK_ROWS; i++)
-          UNROLL for (int j = 0; j < BLOCK_VECTORS; j++) vstore16(sums[i][j], j, totals[row + i] + column);
+      // The microkernel, whose accumulators stay in registers.
+      for (int m = 0; m < padded_rows; m += MICRO_M) {
+        {{ type }}16 acc[MICRO_M][MICRO_VECTORS];
+        UNROLL for (int i = 0; i < MICRO_M; i++)
+          UNROLL for (int j = 0; j < MICRO_VECTORS; j++) acc[i][j] = k_tile ? vload16(j, totals[m + i] + n) : ({{ type }}16)0;
+        _Pragma("unroll 2") for (int k = 0; k < TILE_K; k++)
+          UNROLL for (int i = 0; i < MICRO_M; i++)
+            UNROLL for (int j = 0; j < MICRO_VECTORS; j++)
+              acc[i][j] = multiply_add(({{ type }}16)a[m + i][k], panel[k][j], acc[i][j]);
+        UNROLL for (int i = 0; i < MICRO_M; i++)
+          UNROLL for (int j = 0; j < MICRO_VECTORS; j++) vstore16(acc[i][j], j, totals[m + i] + n);
       }
     }
   }
 
-  for (int row = 0; row < rows; row++)
+  for (int m = 0; m < rows; m++)
     for (int vector = 0; vector < columns / {{ width }}; vector++)
-      store_result(ARGUMENTS, batch, top + row, first / {{ width }} + vector, {{ "totals[row][vector]" if width == 1 else "vload%d(vector, totals[row])" % width }});
+      epilogue(ARGUMENTS, batch, first_m + m, first_n / {{ width }} + vector, {{ "totals[m][vector]" if width == 1 else "vload%d(vector, totals[m])" % width }});
 }
 {% endblock %}

@@ -1,93 +1,98 @@
-{% extends "contraction_jobs.cl" %}
-{% block run %}
-INLINE void start_copies(TENSORS, local uint4 *shared, Job job) {
-  const uint thread = work_item();
-  UNROLL for (uint step = 0; step < AHEAD; step++) {
-    if (COPY_THREADS == THREADS || thread < COPY_THREADS) copy_step(ARGUMENTS, shared, step, job, step, thread);
-    COMMIT_COPIES;
+{# What the two tensor-core main loops have in common. A work tile is a tile of the result, or with split-K a part of its sum.
+
+                   TILE_N              Warp (i, j) of WARPS_M by WARPS_N accumulates MMAS_M by MMAS_N blocks of 16 by 8.
+               +--------------+        Its blocks along N are adjacent; along M, the warps take turns.
+       k tile  |      B       |
+               +--------------+        A K tile of A and one of B fill a buffer in local memory, and there are
+     +-----+   +------+-------+        PIPELINE_DEPTH buffers, so copies run ahead of the products.
+     |  A  |   | 0, 0 | 0, 1  |
+     |     |   | 1, 0 | 1, 1  | TILE_M
+     +-----+   +------+-------+
+#}
+{% extends "base.cl" %}
+{% import "ptx.cl" as ptx with context %}
+{% import "tiles.cl" as tiles with context %}
+
+{% block instructions %}
+{{ ptx.shuffle() if not b.interleaved or target.emulated }}
+{{- ptx.arrival() if SPLIT_K > 1 }}
+{{ ptx.work_item() }}
+{{ ptx.mbarriers() if CONSUMERS }}
+{{- ptx.copies(tiling.copies_through_l1) }}
+{% if is_hopper %}
+{{ ptx.wgmma_ordering() }}
+{{ ptx.wgmma("wgmma", type, a, b) }}
+{% else %}
+{% for transposed in [a.transposed, b.transposed] | unique %}
+{{ ptx.load_matrices(transposed) }}
+{% endfor %}
+{{ ptx.mma(type) }}
+{% endif %}
+{% endblock %}
+
+{% block kernels %}
+{{ tiles.define(a) }}
+{{ tiles.define(b) }}
+#define BUFFER_BYTES (A_BYTES + B_BYTES)
+#define ACCUMULATORS (MMAS_N * 4)
+#define GROUP_M {{ 8 if TILES_N > 8 else 1 }}
+
+typedef struct { index_t batch, m_tile, n_tile, first_k_tile; } WorkTile;
+
+// Work tiles run down bands of GROUP_M tiles, so those that run together find their operands in the L2 cache.
+INLINE WorkTile work_tile(uint number) {
+  const uint tile = number / SPLIT_K % (TILES_M * TILES_N);
+  const uint top = tile / (GROUP_M * TILES_N) * GROUP_M, within = tile % (GROUP_M * TILES_N);
+  const uint height = TILES_M % GROUP_M ? min((uint)GROUP_M, TILES_M - top) : GROUP_M;
+  const WorkTile work = {number / SPLIT_K / (TILES_M * TILES_N), top + within % height, within / height, number % SPLIT_K * K_TILES};
+  return work;
+}
+
+INLINE void copy_k_tile(TENSORS, local uint4 *shared, uint buffer, WorkTile work, uint k_tile, uint thread) {
+  fill_a(ARGUMENTS, shared, buffer * BUFFER_BYTES, work.batch, work.m_tile, work.first_k_tile + k_tile, thread);
+  fill_b(ARGUMENTS, shared, buffer * BUFFER_BYTES + A_BYTES, work.batch, work.n_tile, work.first_k_tile + k_tile, thread);
+}
+
+INLINE void clear(float acc[MMAS_M][ACCUMULATORS]) {
+  UNROLL for (int i = 0; i < MMAS_M; i++) {
+    UNROLL for (int e = 0; e < ACCUMULATORS; e++) acc[i][e] = 0;
+{% if is_hopper %}
+    PIN(acc[i], ACCUMULATORS);
+{% endif %}
   }
 }
 
-// Every warp both copies and multiplies, AHEAD steps apart in a ring of stages.
-KERNEL(run) {
-  local uint4 shared[STAGES * STAGE_BYTES / 16] __attribute__((aligned(1024)));
-{% if width == 1 %}
-  local float8 turned[THREADS];
-{% endif %}
-{% if SPLITS > 1 %}
-  local int arrivals;
-{% endif %}
-{% if target.emulated %}
-  DECLARE_EXCHANGE;
-{% endif %}
-  RESIDENT({{ tiling.resident }});
-  start_copies(ARGUMENTS, shared, locate(get_group_id(0)));
-{% if GROUPS < JOBS %}
-  _Pragma("unroll 1") for (uint number = get_group_id(0); number < JOBS; number += GROUPS) {
-{% else %}
-  {
-    const uint number = get_group_id(0);
-{% endif %}
-    const Job job = locate(number);
-    const uint thread = work_item();
-    float sums[ROW_BLOCKS][SUMS];
-    clear(sums);
-    _Pragma("unroll 1") for (uint step = 0; step < STEPS; step++) {
-      AWAIT_COPIES(AHEAD - 1);
 {% if is_hopper %}
-      start_products(sums, shared, step % STAGES, thread / 128);
-{% endif %}
-      // The stage that this refills was last read before the barrier above.
-      if (step + AHEAD < STEPS && (COPY_THREADS == THREADS || thread < COPY_THREADS))
-        copy_step(ARGUMENTS, shared, (step + AHEAD) % STAGES, job, step + AHEAD, thread);
-      COMMIT_COPIES;
-{% if is_hopper %}
-      AWAIT_PRODUCTS({{ tiling.in_flight }});
-{% else %}
-      const uint from = step % STAGES * STAGE_BYTES, lane = thread % 32, warp_row = thread / 32 % ROW_WARPS * 16;
-      const uint warp_column = thread / 32 / ROW_WARPS % COLUMN_WARPS * COLUMN_BLOCKS * 8;
-      UNROLL for (int slice = 0; slice < {{ tiling.chunks // 2 }}; slice++) {
-        uint4 a[ROW_BLOCKS];
-        UNROLL for (int i = 0; i < ROW_BLOCKS; i++) a[i] = left_fragment(from, i * ROW_WARPS * 16 + warp_row, slice);
-        UNROLL for (int j = 0; j < COLUMN_BLOCKS; j += 2) {
-          const uint4 b = right_fragment(from + LEFT_BYTES, warp_column + j * 8, slice);
-          UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
-            mma(sums[i] + 4 * j, a[i], b.lo);
-            mma(sums[i] + 4 * j + 4, a[i], b.hi);
-          }
-        }
-      }
-{% endif %}
-    }
-{% if is_hopper %}
-    finish_products(sums);
-{% endif %}
-{% if GROUPS < JOBS %}
-
-    // The next job's first tiles arrive during this one's epilogue.
-    barrier(CLK_LOCAL_MEM_FENCE);
-    if (number + GROUPS < JOBS) start_copies(ARGUMENTS, shared, locate(number + GROUPS));
-{% endif %}
-{% if SPLITS > 1 %}
-
-    // The last work-group of a tile adds every split's sums, in a fixed order.
-    global float4 *shares = (global float4 *){{ shares.name }} + (index_t)(number / SPLITS) * SPLITS * TILE_ROWS * TILE_COLUMNS / 4 + thread;
-    UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
-      UNROLL for (int j = 0; j < COLUMN_BLOCKS; j++) {
-        const float *own = sums[i] + 4 * j;
-        shares[((number % SPLITS * ROW_BLOCKS + i) * COLUMN_BLOCKS + j) * THREADS] = (float4)(own[0], own[1], own[2], own[3]);
-        UNROLL for (int e = 0; e < 4; e++) sums[i][4 * j + e] = 0;
-      }
-    if (!is_last_to_arrive(counters + number / SPLITS, SPLITS, &arrivals)) return;
-    _Pragma("unroll {{ [128 // (ROW_BLOCKS * COLUMN_BLOCKS * 4), 1] | max }}") for (int split = 0; split < SPLITS; split++)
-      UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
-        UNROLL for (int j = 0; j < COLUMN_BLOCKS; j++) {
-          const float4 share = shares[((split * ROW_BLOCKS + i) * COLUMN_BLOCKS + j) * THREADS];
-          float *own = sums[i] + 4 * j;
-          own[0] += share.s0, own[1] += share.s1, own[2] += share.s2, own[3] += share.s3;
-        }
-{% endif %}
-    store_tile(ARGUMENTS, sums, job{{ ", turned" if width == 1 }}{{ ", exchange" if target.emulated }});
-  }
+INLINE void start_wgmmas(float acc[MMAS_M][ACCUMULATORS], local uint4 *shared, uint buffer, uint warpgroup) {
+  WGMMA_FENCE;
+  UNROLL for (int slice = 0; slice < {{ tiling.tile_k_bytes // 32 }}; slice++)
+    UNROLL for (int i = 0; i < MMAS_M; i++)
+      wgmma(acc[i], a_descriptor(shared, buffer * BUFFER_BYTES, i * WARPS_M * 16 + warpgroup % (WARPS_M / 4) * 64, slice),
+            b_descriptor(shared, buffer * BUFFER_BYTES + A_BYTES, 0, slice));
+  WGMMA_COMMIT;
 }
+
+INLINE void finish_wgmmas(float acc[MMAS_M][ACCUMULATORS]) {
+  WGMMA_WAIT(0);
+  UNROLL for (int i = 0; i < MMAS_M; i++) PIN(acc[i], ACCUMULATORS);
+}
+
+{% endif %}
+INLINE void store_tile(TENSORS, float acc[MMAS_M][ACCUMULATORS], WorkTile work{{ ", local float8 *transposed" if width == 1 }}{{ ", local uint *exchange" if target.emulated }}) {
+  const uint thread = work_item(), lane = thread % 32, warp = thread / 32;
+  const index_t batch = work.batch, first_m = work.m_tile * TILE_M + warp % WARPS_M * 16 + lane / 4;
+  const index_t first_n = work.n_tile * TILE_N + warp / WARPS_M % WARPS_N * MMAS_N * 8;
+  UNROLL for (int j = 0; j < MMAS_N; j += 4)
+    UNROLL for (int i = 0; i < MMAS_M; i++)
+      UNROLL for (int lower = 0; lower < 2; lower++) {
+        const index_t m = first_m + i * WARPS_M * 16 + lower * 8;
+        {{ tiles.store_columns("acc[i] + 4 * j", "m", "first_n + j * 8", b.interleaved, width, transposes=width == 1) | trim | indent(8) }}
+      }
+}
+
+{% if tiling.repacks %}
+KERNEL(repack) { repack_chunk(ARGUMENTS, get_global_id(0)); }
+
+{% endif %}
+{% block run %}{% endblock %}
 {% endblock %}

@@ -4,31 +4,31 @@
 
 {% block instructions %}{{ ptx.work_item() if target.has_ptx }}{% endblock %}
 
-{# An operand's next tile goes to registers while this one is multiplied, and then to local memory, depth first. #}
-{% macro define_staging(name, sides) %}
-{% set count = name | upper ~ "_QUADS" %}
-#define {{ count }} ({{ sides }} * TILE_DEPTH / 4)
-INLINE void stage_{{ name }}(TENSORS, {{ type }}4 *staged, index_t batch, index_t tile, index_t step) {
+{# An operand's next K tile goes to registers while this one is multiplied, and then to local memory, MN-major. #}
+{% macro define_copies(name, size) %}
+{% set count = name | upper ~ "_VECTORS" %}
+#define {{ count }} ({{ size }} * TILE_K / 4)
+INLINE void prefetch_{{ name }}(TENSORS, {{ type }}4 *registers, index_t batch, index_t mn_tile, index_t k_tile) {
   UNROLL for (int first = 0; first < {{ count }}; first += THREADS) {
-    const uint quartet = (first + get_local_id(0) % THREADS) % {{ count }};
-  {% if along_side[name] %}
-    staged[first / THREADS] = fetch_{{ name }}(ARGUMENTS, batch, tile, step, quartet % ({{ sides }} / 4), quartet / ({{ sides }} / 4));
+    const uint vector = (first + get_local_id(0) % THREADS) % {{ count }};
+  {% if is_mn_major[name] %}
+    registers[first / THREADS] = load_{{ name }}(ARGUMENTS, batch, mn_tile, k_tile, vector % ({{ size }} / 4), vector / ({{ size }} / 4));
   {% else %}
-    staged[first / THREADS] = fetch_{{ name }}(ARGUMENTS, batch, tile, step, quartet / (TILE_DEPTH / 4), quartet % (TILE_DEPTH / 4));
+    registers[first / THREADS] = load_{{ name }}(ARGUMENTS, batch, mn_tile, k_tile, vector / (TILE_K / 4), vector % (TILE_K / 4));
   {% endif %}
   }
 }
 
-INLINE void share_{{ name }}(local {{ type }}4 (*tile)[{{ sides }} / 4 + 1], const {{ type }}4 *staged) {
+INLINE void fill_{{ name }}(local {{ type }}4 (*tile)[{{ size }} / 4 + 1], const {{ type }}4 *registers) {
   UNROLL for (int first = 0; first < {{ count }}; first += THREADS) {
-    const uint quartet = first + get_local_id(0) % THREADS;
-    const {{ type }}4 values = staged[first / THREADS];
-    if (quartet >= {{ count }}) break;
-  {% if along_side[name] %}
-    tile[quartet / ({{ sides }} / 4)][quartet % ({{ sides }} / 4)] = values;
+    const uint vector = first + get_local_id(0) % THREADS;
+    const {{ type }}4 values = registers[first / THREADS];
+    if (vector >= {{ count }}) break;
+  {% if is_mn_major[name] %}
+    tile[vector / ({{ size }} / 4)][vector % ({{ size }} / 4)] = values;
   {% else %}
     {% for lane in range(4) %}
-    ((local {{ type }} *)tile[quartet % (TILE_DEPTH / 4) * 4 + {{ lane }}])[quartet / (TILE_DEPTH / 4)] = values.s{{ lane }};
+    ((local {{ type }} *)tile[vector % (TILE_K / 4) * 4 + {{ lane }}])[vector / (TILE_K / 4)] = values.s{{ lane }};
     {% endfor %}
   {% endif %}
   }
@@ -36,92 +36,91 @@ INLINE void share_{{ name }}(local {{ type }}4 (*tile)[{{ sides }} / 4 + 1], con
 {% endmacro %}
 
 {% block kernels %}
-{{ define_staging("left", "TILE_ROWS") }}
-{{ define_staging("right", "TILE_COLUMNS") }}
-#define ROW_THREADS (TILE_ROWS / BLOCK_ROWS)
-#define COLUMN_THREADS (TILE_COLUMNS / BLOCK_COLUMNS)
+{{ define_copies("a", "TILE_M") }}
+{{ define_copies("b", "TILE_N") }}
+#define THREADS_M (TILE_M / THREAD_M)
+#define THREADS_N (TILE_N / THREAD_N)
 
-INLINE void read_block({{ type }} *values, int count, local const {{ type }}4 *quads, int stride) {
+INLINE void read_fragment({{ type }} *fragment, int count, local const {{ type }}4 *vectors, int stride) {
   UNROLL for (int i = 0; i < count; i += 4) {
-    const {{ type }}4 quartet = quads[i / 4 * stride];
-    values[i] = quartet.s0, values[i + 1] = quartet.s1, values[i + 2] = quartet.s2, values[i + 3] = quartet.s3;
+    const {{ type }}4 vector = vectors[i / 4 * stride];
+    fragment[i] = vector.s0, fragment[i + 1] = vector.s1, fragment[i + 2] = vector.s2, fragment[i + 3] = vector.s3;
   }
 }
 
-INLINE void finish(TENSORS, index_t tile, int row, int column, {{ type }}4 result) {
-  const index_t batch = tile / (ROW_TILES * COLUMN_TILES);
-  const index_t top = tile / COLUMN_TILES % ROW_TILES * TILE_ROWS, first = tile % COLUMN_TILES * TILE_COLUMNS;
-  {{ tiles.store_vector("result", 4, width, "top + row", "first + column") | trim | indent(2) }}
+INLINE void store_results(TENSORS, index_t tile, int m, int n, {{ type }}4 result) {
+  const index_t batch = tile / (TILES_M * TILES_N), first_m = tile / TILES_N % TILES_M * TILE_M, first_n = tile % TILES_N * TILE_N;
+  {{ tiles.store_vector("result", 4, width, "first_m + m", "first_n + n") | trim | indent(2) }}
 }
 
 KERNEL(run) {
-  local {{ type }}4 left[2][TILE_DEPTH][TILE_ROWS / 4 + 1], right[2][TILE_DEPTH][TILE_COLUMNS / 4 + 1];
+  local {{ type }}4 a_tiles[2][TILE_K][TILE_M / 4 + 1], b_tiles[2][TILE_K][TILE_N / 4 + 1];
 {% if target.has_ptx %}
-  RESIDENT({{ resident }});
+  RESIDENT({{ resident_groups }});
 {% endif %}
   const index_t tile = get_group_id(0) % TILES, split = get_group_id(0) / TILES;
-  const index_t batch = tile / (ROW_TILES * COLUMN_TILES), row_tile = tile / COLUMN_TILES % ROW_TILES, column_tile = tile % COLUMN_TILES;
-  // 32 neighbours cover 4 by 8 blocks, so they read few distinct values. A block is 4x4 pieces spread over the tile.
+  const index_t batch = tile / (TILES_M * TILES_N), m_tile = tile / TILES_N % TILES_M, n_tile = tile % TILES_N;
+  // 32 neighbours are 4 by 8 threads, so they read few distinct values. A thread's results are 4x4 pieces spread over the tile.
   const uint thread = get_local_id(0);
-  const uint y = thread / 8 % ROW_THREADS, x = thread / (8 * ROW_THREADS) * 8 + thread % 8;
+  const uint y = thread / 8 % THREADS_M, x = thread / (8 * THREADS_M) * 8 + thread % 8;
 
-  {{ type }} sums[BLOCK_ROWS][BLOCK_COLUMNS];
-  UNROLL for (int i = 0; i < BLOCK_ROWS; i++)
-    UNROLL for (int j = 0; j < BLOCK_COLUMNS; j++) sums[i][j] = 0;
-  {{ type }}4 next_left[(LEFT_QUADS + THREADS - 1) / THREADS], next_right[(RIGHT_QUADS + THREADS - 1) / THREADS];
-  {{ type }} a[2][BLOCK_ROWS], b[2][BLOCK_COLUMNS];
-  stage_left(ARGUMENTS, next_left, batch, row_tile, split * STEPS);
-  stage_right(ARGUMENTS, next_right, batch, column_tile, split * STEPS);
-  share_left(left[0], next_left);
-  share_right(right[0], next_right);
+  {{ type }} acc[THREAD_M][THREAD_N];
+  UNROLL for (int i = 0; i < THREAD_M; i++)
+    UNROLL for (int j = 0; j < THREAD_N; j++) acc[i][j] = 0;
+  {{ type }}4 next_a[(A_VECTORS + THREADS - 1) / THREADS], next_b[(B_VECTORS + THREADS - 1) / THREADS];
+  {{ type }} a[2][THREAD_M], b[2][THREAD_N];
+  prefetch_a(ARGUMENTS, next_a, batch, m_tile, split * K_TILES);
+  prefetch_b(ARGUMENTS, next_b, batch, n_tile, split * K_TILES);
+  fill_a(a_tiles[0], next_a);
+  fill_b(b_tiles[0], next_b);
   barrier(CLK_LOCAL_MEM_FENCE);
-  read_block(a[0], BLOCK_ROWS, left[0][0] + y, ROW_THREADS);
-  read_block(b[0], BLOCK_COLUMNS, right[0][0] + x, COLUMN_THREADS);
+  read_fragment(a[0], THREAD_M, a_tiles[0][0] + y, THREADS_M);
+  read_fragment(b[0], THREAD_N, b_tiles[0][0] + x, THREADS_N);
 
-  // Operands are read one k ahead of their use, so that no multiplication waits for memory or for the barrier.
-  _Pragma("unroll 1") for (int step = 0; step < STEPS; step++) {
-    const index_t next = split * STEPS + min(step + 1, STEPS - 1);
-    stage_left(ARGUMENTS, next_left, batch, row_tile, next);
-    stage_right(ARGUMENTS, next_right, batch, column_tile, next);
-    UNROLL for (int k = 0; k < TILE_DEPTH; k++) {
-      const int ahead = (k + 1) % TILE_DEPTH, buffer = (step + (ahead == 0)) & 1;
+  // Fragments are read one k ahead of their use, so that no multiplication waits for memory or for the barrier.
+  _Pragma("unroll 1") for (int k_tile = 0; k_tile < K_TILES; k_tile++) {
+    const index_t next = split * K_TILES + min(k_tile + 1, K_TILES - 1);
+    prefetch_a(ARGUMENTS, next_a, batch, m_tile, next);
+    prefetch_b(ARGUMENTS, next_b, batch, n_tile, next);
+    UNROLL for (int k = 0; k < TILE_K; k++) {
+      const int ahead = (k + 1) % TILE_K, buffer = (k_tile + (ahead == 0)) & 1;
       if (ahead == 0) {
-        share_left(left[buffer], next_left);
-        share_right(right[buffer], next_right);
+        fill_a(a_tiles[buffer], next_a);
+        fill_b(b_tiles[buffer], next_b);
         barrier(CLK_LOCAL_MEM_FENCE);
       }
-      read_block(a[ahead % 2], BLOCK_ROWS, left[buffer][ahead] + y, ROW_THREADS);
-      read_block(b[ahead % 2], BLOCK_COLUMNS, right[buffer][ahead] + x, COLUMN_THREADS);
-      // Back and forth, so that each multiplication shares an operand register with the one before.
-      UNROLL for (int j = 0; j < BLOCK_COLUMNS; j++)
-        UNROLL for (int turn = 0; turn < BLOCK_ROWS; turn++) {
-          const int i = j % 2 ? BLOCK_ROWS - 1 - turn : turn;
-          sums[i][j] = multiply_add(a[k % 2][i], b[k % 2][j], sums[i][j]);
+      read_fragment(a[ahead % 2], THREAD_M, a_tiles[buffer][ahead] + y, THREADS_M);
+      read_fragment(b[ahead % 2], THREAD_N, b_tiles[buffer][ahead] + x, THREADS_N);
+      // Back and forth, so that each multiplication reuses an operand register of the one before.
+      UNROLL for (int j = 0; j < THREAD_N; j++)
+        UNROLL for (int turn = 0; turn < THREAD_M; turn++) {
+          const int i = j % 2 ? THREAD_M - 1 - turn : turn;
+          acc[i][j] = multiply_add(a[k % 2][i], b[k % 2][j], acc[i][j]);
         }
     }
   }
 
-  UNROLL for (int i = 0; i < BLOCK_ROWS; i++)
-    UNROLL for (int j = 0; j < BLOCK_COLUMNS; j += 4) {
-      const int row = (i / 4 * ROW_THREADS + y) * 4 + i % 4, column = (j / 4 * COLUMN_THREADS + x) * 4;
-      const {{ type }}4 result = ({{ type }}4)(sums[i][j], sums[i][j + 1], sums[i][j + 2], sums[i][j + 3]);
-{% if SPLITS > 1 %}
-      ((global {{ type }}4 *)partials0)[((get_group_id(0) * TILE_ROWS + row) * TILE_COLUMNS + column) / 4] = result;
+  UNROLL for (int i = 0; i < THREAD_M; i++)
+    UNROLL for (int j = 0; j < THREAD_N; j += 4) {
+      const int m = (i / 4 * THREADS_M + y) * 4 + i % 4, n = (j / 4 * THREADS_N + x) * 4;
+      const {{ type }}4 result = ({{ type }}4)(acc[i][j], acc[i][j + 1], acc[i][j + 2], acc[i][j + 3]);
+{% if SPLIT_K > 1 %}
+      ((global {{ type }}4 *)partials0)[((get_group_id(0) * TILE_M + m) * TILE_N + n) / 4] = result;
 {% else %}
-      finish(ARGUMENTS, tile, row, column, result);
+      store_results(ARGUMENTS, tile, m, n, result);
 {% endif %}
     }
 }
-{% if SPLITS > 1 %}
+{% if SPLIT_K > 1 %}
 
-KERNEL(add_splits) {
-  const index_t quartet = get_global_id(0), element = quartet * 4;
+KERNEL(add_partials) {
+  const index_t vector = get_global_id(0), element = vector * 4;
   {{ type }}4 total = 0;
-  for (int split = 0; split < SPLITS; split++) {
-    const {{ type }}4 share = ((global {{ type }}4 *)partials0)[split * (TILES * TILE_ROWS * TILE_COLUMNS / 4) + quartet];
-    total = ({{ type }}4)({% for lane in range(4) %}multiply_add(share.s{{ lane }}, 1, total.s{{ lane }}){{ ", " if not loop.last }}{% endfor %});
+  for (int split = 0; split < SPLIT_K; split++) {
+    const {{ type }}4 partial = ((global {{ type }}4 *)partials0)[split * (TILES * TILE_M * TILE_N / 4) + vector];
+    total = ({{ type }}4)({% for lane in range(4) %}multiply_add(partial.s{{ lane }}, 1, total.s{{ lane }}){{ ", " if not loop.last }}{% endfor %});
   }
-  finish(ARGUMENTS, element / (TILE_ROWS * TILE_COLUMNS), element / TILE_COLUMNS % TILE_ROWS, element % TILE_COLUMNS, total);
+  store_results(ARGUMENTS, element / (TILE_M * TILE_N), element / TILE_N % TILE_M, element % TILE_N, total);
 }
 {% endif %}
 {% endblock %}

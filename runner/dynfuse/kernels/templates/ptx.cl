@@ -1,12 +1,12 @@
-{# NVIDIA's instructions, each in one small function. On an emulated target each is a twin in plain OpenCL C,
+{# NVIDIA's instructions, each in one small function. On an emulated target each is emulated in plain OpenCL C,
    which passes values between lanes through the local array `exchange` and must be called by the whole group. #}
 {% import "helpers.cl" as helpers %}
 
 {% macro shuffle() %}
 {% if target.emulated %}
 #define DECLARE_EXCHANGE local uint exchange[THREADS * 6]
-#define shuffle_xor(value, distance) shuffle_xor_twin(exchange, value, distance)
-float shuffle_xor_twin(local uint *exchange, float value, int distance) {
+#define shuffle_xor(value, distance) emulated_shuffle_xor(exchange, value, distance)
+float emulated_shuffle_xor(local uint *exchange, float value, int distance) {
   barrier(CLK_LOCAL_MEM_FENCE);
   exchange[get_local_id(0)] = as_uint(value);
   barrier(CLK_LOCAL_MEM_FENCE);
@@ -24,12 +24,12 @@ INLINE float shuffle_xor(float value, int distance) {
 {% macro work_item() %}
 {% if target.emulated %}
 #define RESIDENT(groups)
-#define AWAIT_WARP barrier(CLK_LOCAL_MEM_FENCE)
+#define SYNC_WARP barrier(CLK_LOCAL_MEM_FENCE)
 #define work_item() ((uint)get_local_id(0))
 {% else %}
 // Limits the registers, so that this many work-groups fit a compute unit.
 #define RESIDENT(groups) asm volatile("{{ RESIDENT_MARK }}" #groups)
-#define AWAIT_WARP asm volatile("bar.warp.sync -1;" ::: "memory")
+#define SYNC_WARP asm volatile("bar.warp.sync -1;" ::: "memory")
 // The local id, hidden from the compiler, which would keep all that follows from it in registers for good.
 INLINE uint work_item(void) {
   uint id;
@@ -79,7 +79,7 @@ INLINE bool is_last_to_arrive(volatile global int *counter, int count, local int
 }
 {% endmacro %}
 
-{% macro copies(cached, is_hopper) %}
+{% macro copies(through_l1) %}
 {% if target.emulated %}
 INLINE void copy_async(local uint4 *shared, uint to, global const void *from, int size) {
   uchar bytes[16];
@@ -91,7 +91,7 @@ INLINE void copy_async(local uint4 *shared, uint to, global const void *from, in
 {% else %}
 // `size` bytes, and zeros up to 16, from global to local memory, without passing through registers.
 INLINE void copy_async(local uint4 *shared, uint to, global const void *from, int size) {
-  asm volatile("cp.async.{{ "ca" if cached else "cg" }}.shared.global [%0], [%1], 16, %2;"
+  asm volatile("cp.async.{{ "ca" if through_l1 else "cg" }}.shared.global [%0], [%1], 16, %2;"
                :: "r"((uint)(size_t)shared + to), "l"(from), "r"(size));
 }
 #define COMMIT_COPIES asm volatile("cp.async.commit_group;")
@@ -110,8 +110,8 @@ INLINE void copy_async(local uint4 *shared, uint to, global const void *from, in
 // Four 8x8 matrices of 16-bit elements. Lane 8m + r names row r of matrix m, and gets two elements of each.
 {% if target.emulated %}
 #define word_of(chunk, word) ((word) == 0 ? (chunk).s0 : (word) == 1 ? (chunk).s1 : (word) == 2 ? (chunk).s2 : (chunk).s3)
-#define {{ name }}(shared, at) {{ name }}_twin(exchange, shared, at)
-uint4 {{ name }}_twin(local uint *exchange, local uint4 *shared, uint at) {
+#define {{ name }}(shared, at) emulated_{{ name }}(exchange, shared, at)
+uint4 emulated_{{ name }}(local uint *exchange, local uint4 *shared, uint at) {
   const int thread = get_local_id(0), lane = thread % 32;
   barrier(CLK_LOCAL_MEM_FENCE);
   exchange[thread] = at / 16;
@@ -139,9 +139,9 @@ INLINE uint4 {{ name }}(local uint4 *shared, uint at) {
 {% endmacro %}
 
 {% macro mma(type) %}
-// sums += a (16 rows) times b (8 columns), 32 bytes deep. Lane 4r + c holds columns 2c and 2c + 1 of rows r and r + 8.
+// acc += a (16 rows) times b (8 columns), over 32 bytes of K. Lane 4r + c holds columns 2c and 2c + 1 of rows r and r + 8.
 {% if target.emulated %}
-#define mma(sums, a, b) mma_twin(exchange, sums, a, b)
+#define mma(acc, a, b) emulated_mma(exchange, acc, a, b)
 {% if type == "f16" %}
 {{ helpers["widen_f16_" ~ target.half_conversion]("widen_pair", type, "uint", 2) -}}
 {% endif %}
@@ -154,7 +154,7 @@ float word_product(uint a, uint b) {
   return as_float(a & 0xffffe000) * as_float(b & 0xffffe000);
   {% endif %}
 }
-void mma_twin(local uint *exchange, float *sums, uint4 a, uint2 b) {
+void emulated_mma(local uint *exchange, float *acc, uint4 a, uint2 b) {
   const int thread = get_local_id(0), lane = thread % 32;
   barrier(CLK_LOCAL_MEM_FENCE);
   vstore4(a, 0, exchange + 6 * thread);
@@ -163,41 +163,41 @@ void mma_twin(local uint *exchange, float *sums, uint4 a, uint2 b) {
   local const uint *warp = exchange + 6 * (thread - lane);
   for (int e = 0; e < 4; e++)
     for (int word = 0; word < 8; word++)
-      sums[e] += word_product(warp[6 * (lane / 4 * 4 + word % 4) + e / 2 + word / 4 * 2],
+      acc[e] += word_product(warp[6 * (lane / 4 * 4 + word % 4) + e / 2 + word / 4 * 2],
                               warp[6 * ((lane % 4 * 2 + e % 2) * 4 + word % 4) + 4 + word / 4]);
 }
 {% else %}
-INLINE void mma(float *sums, uint4 a, uint2 b) {
+INLINE void mma(float *acc, uint4 a, uint2 b) {
   asm("mma.sync.aligned.m16n8k{{ 8 if type == "tf32" else 16 }}.row.col.f32.{{ type }}.{{ type }}.f32 "
       "{ %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
       : "r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3), "r"(b.s0), "r"(b.s1));
 }
 {% endif %}
 {% endmacro %}
 
 {% macro wgmma_ordering() %}
-#define BEGIN_PRODUCTS asm volatile("{{ HOPPER }}wgmma.fence.sync.aligned;" ::: "memory")
-#define COMMIT_PRODUCTS asm volatile("{{ HOPPER }}wgmma.commit_group.sync.aligned;" ::: "memory")
-#define AWAIT_PRODUCTS(pending) asm volatile("{{ HOPPER }}wgmma.wait_group.sync.aligned " #pending ";" ::: "memory")
-// The compiler doesn't know that wgmma is asynchronous. This keeps it from moving uses of the sums across a wait.
-#define PIN(sums, count) UNROLL for (int each = 0; each < (count); each++) asm volatile("" : "+f"((sums)[each]) :: "memory")
+#define WGMMA_FENCE asm volatile("{{ HOPPER }}wgmma.fence.sync.aligned;" ::: "memory")
+#define WGMMA_COMMIT asm volatile("{{ HOPPER }}wgmma.commit_group.sync.aligned;" ::: "memory")
+#define WGMMA_WAIT(pending) asm volatile("{{ HOPPER }}wgmma.wait_group.sync.aligned " #pending ";" ::: "memory")
+// The compiler doesn't know that wgmma is asynchronous. This keeps it from moving uses of the accumulators across a wait.
+#define PIN(acc, count) UNROLL for (int each = 0; each < (count); each++) asm volatile("" : "+f"((acc)[each]) :: "memory")
 #define PIN_FRAGMENT(words) asm volatile("" :: "r"((words).s0), "r"((words).s1), "r"((words).s2), "r"((words).s3) : "memory")
 {% endmacro %}
 
-{# `left` is a tile, or none for a fragment in registers. With `overwrites`, the sums' old values are ignored. #}
-{% macro wgmma(name, type, left, right, overwrites=false) %}
-{% set count = right.sides // 2 %}
-// A warpgroup's 64 rows by {{ right.sides }} columns, 32 bytes deep. The sums are laid out as a row of mma's are.
-INLINE void {{ name }}(float *sums, {{ "ulong" if left else "uint4" }} a, ulong b) {
-  asm volatile("{{ HOPPER }}wgmma.mma_async.sync.aligned.m64n{{ right.sides }}k{{ 8 if type == "tf32" else 16 }}.f32.{{ type }}.{{ type }} {"
+{# `a` is a tile, or none for a fragment in registers. With `overwrites`, the accumulators' old values are ignored. #}
+{% macro wgmma(name, type, a, b, overwrites=false) %}
+{% set count = b.mn // 2 %}
+// A warpgroup's 64 rows by {{ b.mn }} columns, over 32 bytes of K. The accumulators are laid out as a row of mma's are.
+INLINE void {{ name }}(float *acc, {{ "ulong" if a else "uint4" }} a, ulong b) {
+  asm volatile("{{ HOPPER }}wgmma.mma_async.sync.aligned.m64n{{ b.mn }}k{{ 8 if type == "tf32" else 16 }}.f32.{{ type }}.{{ type }} {"
   {% for line in range(count) | batch(16) %}
       "{% for each in line %}%{{ each }}{{ "}" if each == count - 1 }}, {% endfor %}"
   {% endfor %}
-      "{% if left %}%{{ count }}, %{{ count + 1 }}{% else %}{ %{{ count }}, %{{ count + 1 }}, %{{ count + 2 }}, %{{ count + 3 }} }, %{{ count + 4 }}{% endif %}, {{ 0 if overwrites else 1 }}, 1, 1{{ ", %d" % left.transposed if left and type != "tf32" }}{{ ", %d" % right.transposed if type != "tf32" }};"
+      "{% if a %}%{{ count }}, %{{ count + 1 }}{% else %}{ %{{ count }}, %{{ count + 1 }}, %{{ count + 2 }}, %{{ count + 3 }} }, %{{ count + 4 }}{% endif %}, {{ 0 if overwrites else 1 }}, 1, 1{{ ", %d" % a.transposed if a and type != "tf32" }}{{ ", %d" % b.transposed if type != "tf32" }};"
   {% for line in range(count) | batch(8) %}
-      {{ ":" if loop.first else "," }} {% for each in line %}"{{ "=" if overwrites else "+" }}f"(sums[{{ each }}]){{ ", " if not loop.last }}{% endfor +%}
+      {{ ":" if loop.first else "," }} {% for each in line %}"{{ "=" if overwrites else "+" }}f"(acc[{{ each }}]){{ ", " if not loop.last }}{% endfor +%}
   {% endfor %}
-      : {{ '"l"(a)' if left else '"r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3)' }}, "l"(b));
+      : {{ '"l"(a)' if a else '"r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3)' }}, "l"(b));
 }
 {% endmacro %}

@@ -4,7 +4,7 @@
 {% block instructions %}
 {% if target.has_tensor_cores %}
 {{ ptx.shuffle() }}
-{% if "counters" in arguments %}
+{% if counts_arrivals %}
 {{ ptx.arrival() }}
 {% endif %}
 {% endif %}
@@ -12,26 +12,25 @@
 
 {# Leaves every work-item of a row with the same bits: shuffles within a warp, then rounds in local memory. #}
 {% macro finish(total) %}
-{% set combine = "combine_" ~ total.name.removeprefix("share_") %}
-{% set shuffled = [PARTS, 32] | min if total.shuffles else 1 %}
-  {{ total.kind }} {{ total.name }} = {{ total.own_share }};
+{% set shuffled = [THREADS_PER_ROW, 32] | min if total.shuffles else 1 %}
+  {{ total.kind }} {{ total.name }} = {{ total.own_partial }};
 {% if shuffled > 1 %}
   UNROLL for (int distance = {{ shuffled // 2 }}; distance; distance /= 2)
-    {{ total.name }} = {{ combine }}({{ total.name }}, shuffle_xor({{ total.name }}, distance));
+    {{ total.name }} = {{ total.combine }}({{ total.name }}, shuffle_xor({{ total.name }}, distance));
 {% endif %}
-{% for done in (shuffled, shuffled * 16, shuffled * 256) if done < PARTS %}
-{% set count, stride = [PARTS // done, 16] | min, done * (SLOTS if layout.across_rows else 1) %}
+{% for done in (shuffled, shuffled * 16, shuffled * 256) if done < THREADS_PER_ROW %}
+{% set count, stride = [THREADS_PER_ROW // done, 16] | min, done * (ROWS_PER_GROUP if layout.across_rows else 1) %}
   {
     {% if not loop.first or total.kind != "float" %}
     barrier(CLK_LOCAL_MEM_FENCE);
     {% endif %}
-    {% set shares = total.name ~ "_shares" if total.kind == "float" else "wide_shares.of_" ~ total.kind %}
-    {{ shares }}[thread] = {{ total.name }};
+    {% set partials = total.name ~ "_partials" if total.kind == "float" else "partials.of_" ~ total.kind %}
+    {{ partials }}[thread] = {{ total.name }};
     barrier(CLK_LOCAL_MEM_FENCE);
     const uint first = thread - thread / {{ stride }} % {{ count }} * {{ stride }};
-    {{ total.name }} = {{ shares }}[first];
+    {{ total.name }} = {{ partials }}[first];
     UNROLL for (int other = 1; other < {{ count }}; other++)
-      {{ total.name }} = {{ combine }}({{ total.name }}, {{ shares }}[first + other * {{ stride }}]);
+      {{ total.name }} = {{ total.combine }}({{ total.name }}, {{ partials }}[first + other * {{ stride }}]);
   }
 {% endfor %}
 {% endmacro %}
@@ -40,16 +39,16 @@
 {% for entry, loops in entries %}
 {% set totals = loops | map(attribute="totals") | sum(start=[]) %}
 KERNEL({{ entry }}) {
-{% if PARTS > 1 %}
+{% if THREADS_PER_ROW > 1 %}
 {% for total in totals if total.kind == "float" %}
-  local float {{ total.name }}_shares[THREADS] __attribute__((aligned(16)));
+  local float {{ total.name }}_partials[THREADS] __attribute__((aligned(16)));
 {% endfor %}
 {% set kinds = totals | map(attribute="kind") | reject("eq", "float") | unique | list %}
 {% if kinds %}
-  local union { {% for kind in kinds %}{{ kind }} of_{{ kind }}[THREADS]; {% endfor %}} wide_shares;
+  local union { {% for kind in kinds %}{{ kind }} of_{{ kind }}[THREADS]; {% endfor %}} partials;
 {% endif %}
 {% endif %}
-{% if "counters" in arguments %}
+{% if counts_arrivals %}
   local int arrivals;
 {% endif %}
 {% if target.emulated %}
@@ -58,9 +57,9 @@ KERNEL({{ entry }}) {
   const uint thread = get_local_id(0);
   const index_t group = get_group_id(0), block = group % BLOCKS, split = group / BLOCKS;
 {% if layout.across_rows %}
-  const index_t row_strip = block * SLOTS + thread % SLOTS, part = thread / SLOTS;
+  const index_t row_strip = block * ROWS_PER_GROUP + thread % ROWS_PER_GROUP, row_thread = thread / ROWS_PER_GROUP;
 {% else %}
-  const index_t row_strip = block * SLOTS + thread / PARTS, part = thread % PARTS;
+  const index_t row_strip = block * ROWS_PER_GROUP + thread / THREADS_PER_ROW, row_thread = thread % THREADS_PER_ROW;
 {% endif %}
 {% for each in loops %}
 

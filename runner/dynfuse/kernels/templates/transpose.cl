@@ -15,7 +15,7 @@ KERNEL(run) {
     const uint element = round * THREADS + get_local_id(0);
     const index_t s = element % TILE, f = element / TILE;
 {% for kind in kinds %}
-    tile{{ loop.index0 }}[f][s] = fetch{{ loop.index0 }}(ARGUMENTS, outer, min(slow + s, (index_t)SLOW - 1), min(fast + f, (index_t)FAST - 1));
+    tile{{ loop.index0 }}[f][s] = load{{ loop.index0 }}(ARGUMENTS, outer, min(slow + s, (index_t)SLOW - 1), min(fast + f, (index_t)FAST - 1));
 {% endfor %}
   }
   barrier(CLK_LOCAL_MEM_FENCE);

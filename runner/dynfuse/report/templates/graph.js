@@ -102,7 +102,7 @@ function drawNode(parent, node) {
   const tone = inside ? (report.departure?.kernel === item.name ? "failed" : item.stage) : item.memory;
   const group = drawBox(parent, node, `item ${inside ? "group" : "tensor"} ${tone}`, inside ? 6 : LINE / 2);
   svg(group, "text", { class: "caption", x: node.width / 2, y: LINE / 2 + (inside ? 2 : 0) }, node.label);
-  svg(group, "title", {}, [item.name, ...(inside ? item.boundaries : reasonsFor(item))].join("\n"));
+  svg(group, "title", {}, [item.name, ...item.boundaries].join("\n"));
   if (inside) {
     const inner = svg(group, "g", { transform: `translate(${(node.width - inside.graph().width) / 2},${LINE + 4})` });
     drawEdges(inner, inside);
@@ -142,11 +142,6 @@ function applyZoom() {
   root?.setAttribute("width", root.viewBox.baseVal.width * zoom.value);
 }
 
-function reasonsFor(buffer) {
-  const reasons = report.kernels.flatMap((kernel) => (kernel.reads.includes(buffer.name) ? kernel.boundaries : []));
-  return [...new Set(reasons.filter((reason) => reason.startsWith(`'${buffer.name}' `)))];
-}
-
 function kernelFacts(kernel) {
   const rate = (amount) => (amount / kernel.time_us) * 1e6;
   return {
@@ -165,7 +160,7 @@ function tensorFacts(buffer) {
   return {
     Type: [`${typeOf(buffer)}, ${bytes(buffer.bytes)}`],
     Memory: [`${buffer.memory}: ${buffer.lifetime.replace("_", " ")}`],
-    Boundary: reasonsFor(buffer),
+    Boundary: buffer.boundaries,
   };
 }
 

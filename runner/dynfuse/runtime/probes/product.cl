@@ -1,4 +1,4 @@
-// ROUNDS times the product of left [64, 64] and the transpose of right [128, 64], on tensor cores: by wgmma
+// ROUNDS times the product of a_matrix [64, 64] and the transpose of b_matrix [128, 64], on tensor cores: by wgmma
 // if HOPPER is defined, else by mma.sync. Operands are f16, and each work-group writes its own f32 result.
 #define UNROLL _Pragma("unroll")
 
@@ -15,15 +15,15 @@ void start_copy(uint tile, global const ushort *from, int rows) {
 }
 
 kernel __attribute__((reqd_work_group_size(128, 1, 1)))
-void product(global const ushort *left, global const ushort *right, global float *results) {
+void product(global const ushort *a_matrix, global const ushort *b_matrix, global float *results) {
   local uint4 tiles[(64 + 128) * 8] __attribute__((aligned(1024)));
-  uint left_tile = (uint)(size_t)tiles, right_tile = left_tile + 64 * 128;
+  uint a_tile = (uint)(size_t)tiles, b_tile = a_tile + 64 * 128;
   int lane = get_local_id(0) & 31, warp = get_local_id(0) >> 5;
   float sums[64];
   UNROLL for (int at = 0; at < 64; at++) sums[at] = 0;
 
-  start_copy(left_tile, left, 64);
-  start_copy(right_tile, right, 128);
+  start_copy(a_tile, a_matrix, 64);
+  start_copy(b_tile, b_matrix, 128);
   asm volatile("cp.async.commit_group;" ::: "memory");
   asm volatile("cp.async.wait_group 0;" ::: "memory");
 #ifdef HOPPER
@@ -35,7 +35,7 @@ void product(global const ushort *left, global const ushort *right, global float
     UNROLL for (int step = 0; step < 4; step++)
       asm volatile(HOPPER "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 " SUM_REGISTERS
                    ", %64, %65, 1, 1, 1, 0, 0;"
-                   : SUM_OPERANDS : "l"(descriptor(left_tile + step * 32)), "l"(descriptor(right_tile + step * 32)));
+                   : SUM_OPERANDS : "l"(descriptor(a_tile + step * 32)), "l"(descriptor(b_tile + step * 32)));
     asm volatile(HOPPER "wgmma.commit_group.sync.aligned;" ::: "memory");
     asm volatile(HOPPER "wgmma.wait_group.sync.aligned 0;" ::: "memory");
   }
@@ -46,11 +46,11 @@ void product(global const ushort *left, global const ushort *right, global float
     uint a[4], b[16][2];
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-                 : "r"(left_tile + swizzled(warp * 16 + (lane & 15), step * 2 + (lane >> 4))));
+                 : "r"(a_tile + swizzled(warp * 16 + (lane & 15), step * 2 + (lane >> 4))));
     UNROLL for (int tile = 0; tile < 16; tile++)
       asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
                    : "=r"(b[tile][0]), "=r"(b[tile][1])
-                   : "r"(right_tile + swizzled(tile * 8 + (lane & 7), step * 2 + (lane >> 3 & 1))));
+                   : "r"(b_tile + swizzled(tile * 8 + (lane & 7), step * 2 + (lane >> 3 & 1))));
     _Pragma("unroll 1") for (int turn = 0; turn < ROUNDS; turn++) {
       UNROLL for (int tile = 0; tile < 16; tile++)
         asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Operation
 from dynfuse.ir.expr import may_fault
 from dynfuse.ir.nodes import Node
 
 
 @dataclass(frozen=True)
-class Program:
+class LoweredGraph:
     #: By the name of their output, each after those that it reads.
     nodes: Mapping[str, Node]
     #: The operation that each node belongs to.
@@ -19,9 +20,9 @@ class Program:
     #: Tensors that must reach memory as they are.
     stored: frozenset[str]
     #: Stored tensors that nothing fuses across, and why.
-    barriers: Mapping[str, str]
+    barriers: Mapping[str, Reason]
 
-    def without_dead_nodes(self) -> "Program":
+    def without_dead_nodes(self) -> "LoweredGraph":
         """One that checks its data stays, so that a bad index is an error whether or not it is fused."""
         stored, live = set(self.stored), set(self.stored)
         for name, node in reversed(list(self.nodes.items())):

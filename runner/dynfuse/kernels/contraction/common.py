@@ -1,0 +1,36 @@
+"""What the contraction families have in common."""
+
+from dynfuse.fusion.groups import Group
+from dynfuse.ir.expr import Symbol, Tensor, apply
+from dynfuse.ir.index import variable
+from dynfuse.ir.nodes import Contraction
+from dynfuse.ir.primitives import Primitive
+from dynfuse.kernels.emit.block import write_function
+from dynfuse.kernels.emit.types import LANE
+from dynfuse.kernels.emit.writer import Writer
+from dynfuse.kernels.family import Family, TilingT
+from dynfuse.kernels.lanes import ceil_div
+from dynfuse.kernels.operands import contraction_operands
+from dynfuse.target import Target
+
+
+class ContractionFamily(Family[TilingT]):
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        super().__init__(group, target, constants)
+        assert isinstance(group.anchor, Contraction)
+        self.node = group.anchor
+        (self.batches, self.m, self.n), self.k = self.node.output.shape, self.node.k
+        self.a, self.b = contraction_operands(self.node)
+        self.batch = variable("batch", self.batches)
+
+    def tiles(self, tile_m: int, tile_n: int) -> int:
+        return self.batches * ceil_div(self.m, tile_m) * ceil_div(self.n, tile_n)
+
+    def defines(self, tile_m: int, tile_n: int) -> dict[str, int]:
+        tiles_m, tiles_n = ceil_div(self.m, tile_m), ceil_div(self.n, tile_n)
+        return {"TILE_M": tile_m, "TILE_N": tile_n, "TILES_M": tiles_m, "TILES_N": tiles_n}
+
+    def write_multiply_add(self, writer: Writer, width: int) -> None:
+        """`multiply_add(a, b, c)` on vectors, which for integers wraps."""
+        operands = [Symbol(name, self.node.output.dtype, frozenset([LANE])) for name in "abc"]
+        write_function(writer, "multiply_add", operands, apply(Primitive.FMA, *operands), width)
