@@ -64,28 +64,28 @@ def chart(results: Results) -> str:
 
 
 def _ratios(results: Results, rows: Sequence[Row], labels: Sequence[str], group: str | None) -> str:
-    """With a group, the table has its goals and its geometric means."""
+    """With a group, the table has its geometric means."""
     labels = [label for label in labels if any(label in results.rows.get(row.name, {}) for row in rows)]
     lines = []
     for row in rows:
         runs = [results.rows.get(row.name, {}).get(label) for label in labels]
         if any(runs):
             cells = [cell for run in runs for cell in _time_and_ratio(run)]
-            lines.append([row.name, *_best_peer(runs), *cells, *([f"{row.goal:g}"] if group else [])])
+            lines.append([row.name, *_best_peer(runs), *cells])
     means = [results.mean_ratio(group, label) for label in labels] if group and group != "cpu" else []
     if any(means):
         cells = [cell for mean in means for cell in ("", f"**{mean:.2f}**" if mean else "")]
-        lines.append(["**geometric mean**", "", "", *cells, ""])
+        lines.append(["**geometric mean**", "", "", *cells])
     head = ["row", "best peer", "peer, µs", *(cell for label in labels for cell in (f"{label}, µs", "ratio"))]
-    return _table([*head, *(["goal"] if group else [])], lines, text_columns=2)
+    return _table(head, lines, text_columns=2)
 
 
 def _best_peer(runs: Sequence[Run | None]) -> tuple[str, str]:
     peers = next((run.peers for run in runs if run and run.peers), None)
     if peers is None:
         return "", ""
-    remark = {"measured": "", "recorded": " (from an earlier run)", "eager": " (torch.compile not timed)"}
-    return peers.best + remark[peers.source], f"{peers.best_us:,.0f}"
+    remark = " (torch.compile not timed)" if peers.source == "eager" else ""
+    return peers.best + remark, f"{peers.best_us:,.0f}"
 
 
 def _time_and_ratio(run: Run | None) -> tuple[str, str]:

@@ -38,9 +38,9 @@ def test_only_the_marked_parts_of_the_page_change(tmp_path):
     assert page.read_text(encoding="utf-8").splitlines() == [
         "Before",
         "<!-- begin main -->",
-        "| row | best peer | peer, µs | tuned, µs | ratio | default, µs | ratio | goal |",
-        "| --- | --- | --: | --: | --: | --: | --: | --: |",
-        "| chain | b | 200 | 160 | 1.25 | failed |  | 0.97 |",
+        "| row | best peer | peer, µs | tuned, µs | ratio | default, µs | ratio |",
+        "| --- | --- | --: | --: | --: | --: | --: |",
+        "| chain | b | 200 | 160 | 1.25 | failed |  |",
         "<!-- end main -->",
         "<!-- begin cpu -->",
         "Not measured.",
