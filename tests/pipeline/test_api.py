@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 import pyopencl.array
 import pytest
+from dynfuse.runtime.memory import Memory
 
 import dynfuse
 from dynfuse import SpecError
-from dynfuse.runtime.memory import Memory
 from tests.support.specs import SPECS
 
 AFFINE = {

@@ -13,7 +13,7 @@ from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import DType
 from dynfuse.kernels.code import Launch
 from dynfuse.plan.model import Lifetime
-from dynfuse.runtime import ConstantStore, Workload, open_device
+from dynfuse.runtime import ConstantStore, LauncherName, Workload, open_device
 from tests.support.plans import SIZE, buffer, kernel, plan, staged_plan
 
 X = np.arange(SIZE, dtype=np.float32)
@@ -24,9 +24,9 @@ def wanted(x):
     return (x + W * 3 + 1) * 2
 
 
-def load(some_plan, constants=None):
+def load(some_plan, constants=None, launcher=LauncherName.OPENCL):
     device = open_device()
-    return Workload(device, some_plan, constants or ConstantStore(device, {"w": W}.__getitem__))
+    return Workload(device, some_plan, constants or ConstantStore(device, {"w": W}.__getitem__, launcher))
 
 
 def run(binding):
@@ -65,9 +65,9 @@ def test_plans_share_constants_and_prepared_buffers_until_the_last_is_dropped():
 
 def test_device_arrays_are_used_in_place():
     device = open_device()
-    pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(device.queue))
-    x = cl.array.to_device(device.queue, X, allocator=pool)
-    whole = device.to_device(np.zeros(1024 + SIZE, np.float32))
+    pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(device.opencl.queue))
+    x = cl.array.to_device(device.opencl.queue, X, allocator=pool)
+    whole = device.opencl.to_device(np.zeros(1024 + SIZE, np.float32))
     y = whole[1024:]
     binding = load(staged_plan()).bind({"x": x}, {"y": y})
     x.set(-X)
@@ -86,7 +86,7 @@ def test_bad_arrays_are_refused_and_change_nothing():
     device = open_device()
     workload = load(staged_plan())
     binding = workload.bind({"x": X})
-    long = device.to_device(np.zeros(2 * SIZE, np.float32))
+    long = device.opencl.to_device(np.zeros(2 * SIZE, np.float32))
     other_context = cl.Context([device.info.handle])
     with pytest.raises(SpecError, match="before the first launch"):
         binding.outputs()
@@ -103,14 +103,14 @@ def test_bad_arrays_are_refused_and_change_nothing():
     assert_array_equal(run(binding)["y"], wanted(X))
     with pytest.raises(SpecError, match="input 'x' is not bound"):
         workload.bind({})
-    with pytest.raises(SpecError, match="only be bound to a pyopencl array"):
-        workload.bind({"x": X}, {"y": X.copy()})
+    with pytest.raises(SpecError, match="output 'y' is read-only"):
+        workload.bind({"x": X}, {"y": np.broadcast_to(X, X.shape)})
     with pytest.raises(SpecError, match="'x' shares device memory with output 'y'"):
         workload.bind({"x": long[:SIZE]}, {"y": long[:SIZE]})
 
 
 def wrapped(flags):
-    queue = open_device().queue
+    queue = open_device().opencl.queue
     data = cl.Buffer(queue.context, flags, X.nbytes)
     return cl.array.Array(queue, X.shape, X.dtype, data=data)
 
@@ -132,7 +132,7 @@ def test_host_memory_must_be_aligned_for_gpu_schedules():
     def bind(host):
         host[:] = X
         data = cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
-        return workload.bind({"x": cl.array.Array(device.queue, X.shape, X.dtype, data=data)})
+        return workload.bind({"x": cl.array.Array(device.opencl.queue, X.shape, X.dtype, data=data)})
 
     assert_array_equal(run(bind(memory[start:][:SIZE]))["y"], wanted(X))
     with pytest.raises(SpecError, match="not aligned"):
@@ -140,7 +140,7 @@ def test_host_memory_must_be_aligned_for_gpu_schedules():
 
 
 def test_a_binding_keeps_part_of_a_pooled_array_out_of_its_pool():
-    queue = open_device().queue
+    queue = open_device().opencl.queue
     pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
     values = np.concatenate([np.zeros(1024, np.float32), X])
     binding = load(staged_plan()).bind({"x": cl.array.to_device(queue, values, allocator=pool)[1024:]})
@@ -185,7 +185,7 @@ def test_empty_tensors_need_no_buffer():
     buffers = [buffer("x", Lifetime.INPUT, (0, 3)), buffer("y", Lifetime.OUTPUT, (3, 0), DType.BF16)]
     workload = load(plan([], buffers, ["y"]))
     empty = np.zeros((0, 3), np.float32)
-    for x in (empty, workload.device.to_device(empty)):
+    for x in (empty, workload.device.opencl.to_device(empty)):
         y = run(workload.bind({"x": x}))["y"]
         assert (y.shape, y.dtype) == ((3, 0), DType.BF16.numpy)
 

@@ -13,7 +13,7 @@ from dynfuse.errors import DeviceError, SpecError
 from dynfuse.ir.dtypes import DType
 from dynfuse.plan.model import Lifetime
 from dynfuse.runtime import Device, DeviceInfo, list_devices, measure_ceilings, open_device, self_checks
-from dynfuse.runtime.memory import Memory
+from dynfuse.runtime.opencl.launcher import OpenClLauncher
 from dynfuse.target import TargetName
 from tests.support.plans import buffer, plan
 
@@ -60,7 +60,7 @@ def test_without_a_device_the_error_says_what_to_install(monkeypatch):
 
 def test_a_device_that_computes_nothing_is_not_trusted(monkeypatch):
     info = open_device().info
-    monkeypatch.setattr("dynfuse.runtime.launches.LaunchList.enqueue", lambda _: None)
+    monkeypatch.setattr("dynfuse.runtime.opencl.launches.OpenClLaunchList.enqueue", lambda _: None)
     with pytest.raises(DeviceError, match="8 of 8 values wrong"):
         Device(info)
 
@@ -124,7 +124,7 @@ def test_without_tensor_cores_mma_is_emulated_and_wgmma_refused(pretend):
 
 def test_the_local_memory_check_passes_only_if_its_kernel_works(monkeypatch):
     self_checks.check_local_memory(open_device().prober, 16 << 10)
-    monkeypatch.setattr("dynfuse.runtime.launches.LaunchList.enqueue", lambda _: None)
+    monkeypatch.setattr("dynfuse.runtime.opencl.launches.OpenClLaunchList.enqueue", lambda _: None)
     with pytest.raises(DeviceError, match="4095 of 4096 values wrong"):
         self_checks.check_local_memory(open_device().prober, 16 << 10)
 
@@ -151,10 +151,12 @@ def test_plans_that_do_not_fit_are_refused(monkeypatch):
 @pytest.mark.parametrize("size", [1, 512, 513, 1024, 2600])
 def test_transfers_through_pinned_chunks_keep_every_byte(size):
     device = open_device()
-    memory = Memory(device.context, device.queue, chunk_bytes=1024)
+    memory = OpenClLauncher(device.context, device.programs, chunk_bytes=1024)
     values = np.arange(size, dtype=np.uint16)
-    assert_array_equal(device.buffers.read(memory.upload(values), np.zeros_like(values)), values)
-    assert_array_equal(memory.read(device.buffers.upload(values), np.zeros_like(values)), values)
+    written = memory.upload(values)
+    memory.wait()
+    assert_array_equal(device.opencl.read(written, np.zeros_like(values)), values)
+    assert_array_equal(memory.read(device.opencl.upload(values), np.zeros_like(values)), values)
 
 
 def test_ceilings_are_measured_once():

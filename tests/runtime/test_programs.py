@@ -8,6 +8,7 @@ import pytest
 
 from dynfuse.kernels.code import HOPPER_MARK, RESIDENT_MARK, Launch
 from dynfuse.runtime import DiskCache, compiler, open_device
+from dynfuse.runtime.opencl.launcher import OpenClLauncher
 from dynfuse.runtime.probe import Prober
 from dynfuse.runtime.programs import Programs
 from dynfuse.runtime.workers import Workers
@@ -30,7 +31,7 @@ def fresh_programs():
 
 def answer(programs, value):
     device = open_device()
-    prober = Prober(programs, device.buffers, device.queue)
+    prober = Prober(OpenClLauncher(device.context, programs, None))
     return prober.result(source(value), Launch("entry", 1, 1), [], np.zeros(1, np.int32)).item()
 
 
@@ -116,6 +117,6 @@ def test_a_register_limit_applies_only_to_the_entry_that_asks():
         return b".entry %s()\n.reqntid 128, 1, 1%s\n{ %s }\n" % (name, limit, body)
 
     marks = [RESIDENT_MARK.encode() + count for count in (b"6", b"2")]
-    ptx = entry(b"stage", b"") + entry(b"a", marks[0]) + entry(b"b", marks[1])
+    ptx = entry(b"repack", b"") + entry(b"a", marks[0]) + entry(b"b", marks[1])
     limited = entry(b"a", marks[0], b"\n.minnctapersm 6") + entry(b"b", marks[1], b"\n.minnctapersm 2")
-    assert compiler.with_residency(ptx) == entry(b"stage", b"") + limited
+    assert compiler.with_residency(ptx) == entry(b"repack", b"") + limited

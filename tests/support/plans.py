@@ -24,6 +24,7 @@ def kernel(name, arguments, body, stage=Stage.RUN, **fields):
         "boundaries": {},
         "launches": (Launch("entry", SIZE // 8, 8),),
         "results": (arguments[-1],),
+        "scratch": (),
         "fault_buffer": None,
         "faults": (),
         "bytes_moved": 0,

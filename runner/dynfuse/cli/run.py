@@ -17,6 +17,10 @@ def run(
     inputs: flags.Input = None,
     device: flags.Device = None,
     target: flags.Target = None,
+    launcher: Annotated[
+        str | None,
+        Option(metavar="L", help="Force opencl or cuda. Default: DYNFUSE_LAUNCHER, else the best."),
+    ] = None,
     check: Annotated[bool, Option("--check", help="Compare every output with the NumPy reference.")] = False,
     keep: flags.Keep = None,
     no_fuse: flags.NoFuse = False,
@@ -50,6 +54,7 @@ def run(
     from dynfuse.experiments import outdated
     from dynfuse.experiments.jobs import RunOptions, find_specs, jobs_of
     from dynfuse.pipeline import read_target
+    from dynfuse.runtime import read_launcher
     from dynfuse.tuning import read_tuning
 
     with outdated.on_refusal(out):
@@ -69,6 +74,7 @@ def run(
             repeat=repeat,
             recording=update_expected,
             saves_outputs=not no_save,
+            launcher=read_launcher(launcher),
         )
         batch = Batch([jobs_of(path, overrides) for path in find_specs(specs)], options, out)
         batch.run(cluster, resume)

@@ -35,11 +35,7 @@ def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
             launches=len(kernel.launches),
             bytes_moved=kernel.bytes_moved,
             flops=kernel.flops,
-            reads=[
-                name
-                for name in kernel.arguments
-                if name not in kernel.results and not _is_private(plan, name)
-            ],
+            reads=[name for name in kernel.arguments if name not in kernel.results + kernel.scratch],
             writes=list(kernel.results),
             boundaries=list(dict.fromkeys(_boundary(plan, *each) for each in kernel.boundaries.items())),
             key=kernel.key,
@@ -90,12 +86,6 @@ def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
 
 def _boundary(plan: Plan, name: str, reason: Reason) -> str:
     return f"'{plan.buffers[name].tensor.made_for or name}' is stored because {reason}"
-
-
-def _is_private(plan: Plan, argument: str) -> bool:
-    """Scratch memory and counters, which one kernel has to itself."""
-    buffer = plan.buffers[argument]
-    return not buffer.lifetime.is_core and buffer.span is not None and buffer.span[0] == buffer.span[1]
 
 
 def describe_device(info: DeviceInfo) -> records.DeviceRecord:

@@ -12,7 +12,7 @@ from dynfuse.experiments.locks import lock_differences, make_lock
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline import Engine, load_inputs, locked_target
-from dynfuse.runtime import Device, Progress, measure_ceilings, open_device
+from dynfuse.runtime import Device, LauncherName, Progress, measure_ceilings, open_device
 from dynfuse.spec import Spec
 from dynfuse.spec.data.sources import Random, Source
 from dynfuse.spec.models import Lock
@@ -45,7 +45,9 @@ def execute(spec: Spec, options: RunOptions, progress: Progress | None = None) -
     begin("Compiling")
     start = time.perf_counter()
     target = options.target or locked_target(spec.definition, device)
-    engine = Engine(device, target, tune=options.tune, tuning=options.tuning, progress=progress)
+    engine = Engine(
+        device, target, tune=options.tune, tuning=options.tuning, progress=progress, launcher=options.launcher
+    )
     workload = engine.workload(spec)
     compile_seconds = time.perf_counter() - start
     plan = workload.plan
@@ -61,7 +63,7 @@ def execute(spec: Spec, options: RunOptions, progress: Progress | None = None) -
     begin("Timing")
     samples = binding.time_runs(count) if count else []
     times = binding.profile(min(count, _MOST_PROFILE_PASSES)) if count else {}
-    device_record = _describe_device(device, with_ceilings=count > 0)
+    device_record = _describe_device(device, workload.launcher.name, with_ceilings=count > 0)
 
     begin("Checking")
     checks, first_mismatch = expectations.check(plan, binding, outputs)
@@ -97,7 +99,7 @@ def _usual_samples(seconds_per_run: float) -> int:
     return 7 if seconds_per_run < 0.02 else 3 if seconds_per_run < 2 else 1
 
 
-def _describe_device(device: Device, with_ceilings: bool) -> records.DeviceRecord:
+def _describe_device(device: Device, launcher: LauncherName, with_ceilings: bool) -> records.DeviceRecord:
     ceilings, notes = None, list(device.notes)
     # The simulator would take hours over the measurement, and has no limits worth knowing.
     if with_ceilings and device.platform != "Oclgrind":
@@ -105,7 +107,9 @@ def _describe_device(device: Device, with_ceilings: bool) -> records.DeviceRecor
             ceilings = records.Ceilings(**asdict(measure_ceilings(device)))
         except DynfuseError as error:
             notes.append(f"its bandwidth and arithmetic rate could not be measured: {error.cause}")
-    return describe.describe_device(device.info).model_copy(update={"notes": notes, "ceilings": ceilings})
+    return describe.describe_device(device.info).model_copy(
+        update={"notes": notes, "ceilings": ceilings, "launcher": launcher.value}
+    )
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from dynfuse.experiments.folders import is_run_folder, visible_below
 from dynfuse.pipeline import Resolver
 from dynfuse.pipeline.models import ModelDefinition, read_spec_or_model
 from dynfuse.plan.model import Choice
+from dynfuse.runtime import LauncherName
 from dynfuse.spec import Document, Header, Spec
 from dynfuse.spec.constants import Computed, Params
 from dynfuse.spec.data.files import HUB_SCHEME
@@ -52,6 +53,7 @@ class RunOptions:
     #: The expected files are about to be recorded, so they are not checked.
     recording: bool = False
     saves_outputs: bool = True
+    launcher: LauncherName | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -80,5 +80,6 @@ def fingerprint(spec: Spec, options: RunOptions) -> str:
         spec.definition.lock.model_dump_json(),
         (options.device, options.target, options.tune, tuning),
         *([] if options.repeat is None else [options.repeat]),
+        *([] if options.launcher is None else [options.launcher]),
     )
     return hashlib.sha256(repr(described).encode()).hexdigest()

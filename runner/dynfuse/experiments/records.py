@@ -104,8 +104,10 @@ class DeviceRecord(Record):
     driver: str
     memory_bytes: int
     compute_units: int
+    launcher: Literal["opencl", "cuda"] | None = None
+    """What launched the run's kernels."""
     notes: list[str] = []
-    """Why a better device or target is not in use."""
+    """Why a better device, target or launcher is not in use."""
     ceilings: Ceilings | None = None
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array
-from dynfuse.runtime import DeviceArray
+from dynfuse.runtime import DeviceArray, dlpack
 from dynfuse.spec import Spec
 from dynfuse.spec.data.conversion import dtype_of
 from dynfuse.spec.data.sources import Held
@@ -16,17 +16,30 @@ Arrays = Mapping[str, Array | DeviceArray]
 
 
 def read_arrays(given: Mapping[str, object]) -> dict[str, Array | DeviceArray]:
-    """Anything that NumPy can make an array of will do. Nothing is copied or converted yet."""
+    """Anything with `__dlpack__` or that NumPy can take will do. Nothing is copied or converted yet."""
     arrays = {}
     for name, value in given.items():
         try:
-            arrays[str(name)] = array = value if isinstance(value, DeviceArray) else np.asarray(value)
+            arrays[str(name)] = array = _as_array(value)
             dtype_of(array.dtype)
-        except (SpecError, TypeError, ValueError, RuntimeError) as error:
+        except (SpecError, TypeError, ValueError, RuntimeError, BufferError) as error:
             raise SpecError(
                 f"tensor '{name}' cannot be bound to this {type(value).__name__}: {error}"
             ) from None
     return arrays
+
+
+def _as_array(value: object) -> Array | DeviceArray:
+    if isinstance(value, np.ndarray | DeviceArray) or not hasattr(value, "__dlpack__"):
+        return value if isinstance(value, DeviceArray) else np.asarray(value)
+    try:
+        array = dlpack.from_dlpack(value)
+    except (BufferError, TypeError, ValueError):
+        # Such as a sharded JAX array, or one on another maker's GPU, which can still copy itself.
+        if not hasattr(value, "__array__"):
+            raise
+        return np.asarray(value)
+    return array.view() if array.device[0] is dlpack.DeviceType.CPU else array
 
 
 def on_host(arrays: Arrays) -> dict[str, Array]:
@@ -34,13 +47,16 @@ def on_host(arrays: Arrays) -> dict[str, Array]:
 
 
 def fit_inputs(spec: Spec, arrays: Arrays) -> dict[str, Array | DeviceArray]:
-    """Host arrays in their tensors' dtypes and row-major order. Device arrays are used as they are."""
+    """Host arrays in their tensors' dtypes and row-major order. Device arrays that fit stay as they are."""
     fitted = dict(arrays)
     for name, array in arrays.items():
         if name not in spec.inputs or spec.inputs[name].is_constant:
             raise SpecError(unknown("input", name, spec.graph.inputs))
+        tensor = spec.inputs[name].tensor
+        if isinstance(array, dlpack.DLPackArray) and array.dtype != tensor.dtype.numpy:
+            array = array.get()
         if not isinstance(array, DeviceArray):
-            fitted[name] = Held(array).load(spec.inputs[name].tensor)
+            fitted[name] = Held(array).load(tensor)
     return fitted
 
 

@@ -9,7 +9,7 @@ from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline.arrays import Arrays, load_inputs
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice, Origin, Plan
-from dynfuse.runtime import ConstantStore, Device, Progress, WorkGroupError, Workload
+from dynfuse.runtime import ConstantStore, Device, LauncherName, Progress, WorkGroupError, Workload
 from dynfuse.spec import Definition, Spec
 from dynfuse.spec.data.sources import Source
 from dynfuse.spec.validation import unknown
@@ -52,12 +52,12 @@ def _pinned(planner: Planner, spec: Spec, tuning: Mapping[str, Choice]) -> dict[
 class _SharedConstants:
     """A device store, and the data that it has been given for each tensor."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, launcher: LauncherName | None) -> None:
         self._sources: dict[Tensor, Source] = {}
         #: The store asks by name, for the plan that is being built.
         self._current = current = dict[str, tuple[Tensor, Source]]()
         # The loader holds no reference to `self`: a cycle would keep device memory until a collection.
-        self.store = ConstantStore(device, lambda name: current[name][1].load(current[name][0]))
+        self.store = ConstantStore(device, lambda name: current[name][1].load(current[name][0]), launcher)
 
     def adopt(self, sources: Mapping[Tensor, Source]) -> bool:
         """False if a constant's data differs from what is stored, as `fill: $batch` does between shapes."""
@@ -79,9 +79,11 @@ class Engine:
         tune: bool = False,
         tuning: Mapping[str, Choice] | None = None,
         progress: Progress | None = None,
+        launcher: LauncherName | None = None,
     ) -> None:
         self.device = device
         self.target = device.target(target)
+        self._launcher = launcher
         self._fuse = fuse
         self._tune = tune
         self._tuning = tuning or {}
@@ -94,7 +96,9 @@ class Engine:
         """With pinned and remembered configurations. Only tuning loads data; it measures on `arrays`."""
         with self._lock:
             # A plan that is only to be shown needs no data, so a constant may lack it.
-            store = self._store(spec) if self._tune else _SharedConstants(self.device).store
+            store = (
+                self._store(spec) if self._tune else _SharedConstants(self.device, LauncherName.OPENCL).store
+            )
             planner = _planner(spec, self.target, self._fuse)
             pinned = _pinned(planner, spec, self._tuning)
             return choose_plan(
@@ -128,6 +132,6 @@ class Engine:
         sources = {spec.graph.tensors[name]: spec.source(name) for name in spec.graph.constants}
         shared = next((shared for shared in self._constants if shared.adopt(sources)), None)
         if shared is None:
-            self._constants.append(shared := _SharedConstants(self.device))
+            self._constants.append(shared := _SharedConstants(self.device, self._launcher))
             shared.adopt(sources)
         return shared.store

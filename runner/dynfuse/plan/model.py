@@ -76,8 +76,9 @@ class Kernel:
     launches: tuple[Launch, ...]
     #: Buffer names. No argument is empty.
     arguments: tuple[str, ...]
-    #: The arguments that hold its results, scratch memory aside.
+    #: The arguments that it writes: its results, and the scratch memory, counters and flags of its own.
     results: tuple[str, ...]
+    scratch: tuple[str, ...]
     #: A STATE buffer of one i32 per entry of `faults`; the kernel sets those that happen to 1.
     fault_buffer: str | None
     faults: tuple[str, ...]

@@ -127,6 +127,7 @@ class Planner:
                 launches=code.launches,
                 arguments=arguments,
                 results=results,
+                scratch=tuple(actual[tensor.name].name for tensor in own),
                 fault_buffer=zeroed.get(Role.FAULT_FLAGS),
                 faults=tuple(f"{message} (in '{name}')" for message in code.faults),
                 bytes_moved=bytes_moved(group),

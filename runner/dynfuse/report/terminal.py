@@ -23,7 +23,11 @@ _EXCERPT_WIDTH = 100
 def show_report(console: Console, report: Report) -> None:
     _show_heading(console, report)
     if device := report.device:
-        say(console, "device", f"{device.name} ({device.type}), target {report.target}")
+        say(
+            console,
+            "device",
+            f"{device.name} ({device.type}), target {report.target}, launcher {device.launcher or 'opencl'}",
+        )
         _show_totals(console, report)
         timing = report.timing
         speed = (

@@ -1,21 +1,18 @@
-"""Checks the arrays that a caller binds."""
+"""The kinds of array that a caller binds."""
 
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
-import pyopencl as cl
 import pyopencl.array
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
-from dynfuse.runtime.failures import reporting
-from dynfuse.target import Target
+from dynfuse.runtime.dlpack import DLPackArray
 
-DeviceArray: TypeAlias = pyopencl.array.Array
-
-#: In bytes: eight 64-bit elements.
-_WIDEST_ACCESS = 64
+OpenClArray: TypeAlias = pyopencl.array.Array
+#: Each has a `shape` and a `dtype`, and copies itself to and from the host with `get` and `set`.
+DeviceArray: TypeAlias = OpenClArray | DLPackArray
 
 
 def check_array(tensor: Tensor, array: Array | DeviceArray) -> None:
@@ -27,53 +24,20 @@ def check_array(tensor: Tensor, array: Array | DeviceArray) -> None:
         raise SpecError(f"'{tensor.name}' is {tensor.dtype}, but its array is {array.dtype}")
 
 
-def buffer_in_place(
-    tensor: Tensor, array: DeviceArray, queue: cl.CommandQueue, is_written: bool, target: Target
-) -> cl.Buffer:
-    """The memory of a device array that is not empty, as a buffer. The caller keeps the array alive."""
-    subject = f"the device array for '{tensor.name}'"
-    data = cast(cl.Buffer, array.base_data)
-    if not isinstance(array.base_data, cl.MemoryObjectHolder):
-        raise SpecError(f"{subject} must be held in an OpenCL buffer")
-    if data.context != queue.context:
-        raise SpecError(f"{subject} belongs to another context; create it on the pipeline's queue")
-    if not array.flags.c_contiguous:
-        raise SpecError(f"{subject} must be C-contiguous")
-    if array.offset + tensor.nbytes > data.size:
-        raise SpecError(f"{subject} is larger than its buffer")
-    with reporting(f"use {subject}"):
-        if data.flags & (cl.mem_flags.READ_ONLY if is_written else cl.mem_flags.WRITE_ONLY):
-            raise SpecError(
-                f"{subject} is in a buffer that kernels may not {'write' if is_written else 'read'}"
-            )
-        # A device that shares the host's memory may use it as it is, and GPU schedules read aligned vectors.
-        if data.flags & cl.mem_flags.USE_HOST_PTR and queue.device.host_unified_memory and not target.is_cpu:
-            address = data.get_host_array((1,), np.dtype(np.uint8)).ctypes.data
-            if address % _WIDEST_ACCESS:
-                raise SpecError(f"{subject} uses host memory that is not aligned to {_WIDEST_ACCESS} bytes")
-        if any(event.command_queue != queue for event in array.events):
-            array.finish()
-        # OpenCL forbids using a whole buffer beside a part of it, which another array may be.
-        if data.size == tensor.nbytes:
-            return data
-        parent, start, _ = _extent(array)
-        alignment = queue.device.mem_base_addr_align // 8
-        if start % alignment:
-            raise SpecError(f"{subject} must start at a multiple of {alignment} bytes in its buffer; copy it")
-        # pyopencl's pooled buffers lack this method.
-        whole = cast(cl.Buffer, cl.Buffer.from_int_ptr(parent))
-        return whole.get_sub_region(start, tensor.nbytes)
-
-
-def overlap(first: DeviceArray, second: DeviceArray) -> bool:
-    if not (first.size and second.size):
+def overlap(first: DeviceArray, second: Array | DeviceArray) -> bool:
+    if isinstance(second, np.ndarray) or not (first.size and second.size):
         return False
-    (parent, start, end), (other_parent, other_start, other_end) = _extent(first), _extent(second)
-    return parent == other_parent and start < other_end and other_start < end
+    (memory, start, end), (other_memory, other_start, other_end) = _extent(first), _extent(second)
+    return memory == other_memory and start < other_end and other_start < end
 
 
-def _extent(array: DeviceArray) -> tuple[int, int, int]:
-    """The allocation that an array lies in, and its range of bytes there."""
+def _extent(array: DeviceArray) -> tuple[object, int, int]:
+    """The memory that a contiguous array lies in, and its range of bytes there."""
+    memory, start = (array.device, array.address) if isinstance(array, DLPackArray) else place_of(array)
+    return memory, start, start + array.size * array.dtype.itemsize
+
+
+def place_of(array: OpenClArray) -> tuple[int, int]:
+    """The handle of the whole buffer that an array lies in, and its first byte there."""
     data: Any = array.base_data
-    start = data.offset + array.offset
-    return (data.associated_memobject or data).int_ptr, start, start + array.nbytes
+    return (data.associated_memobject or data).int_ptr, data.offset + array.offset

@@ -7,26 +7,30 @@ from dataclasses import dataclass
 from typing import Literal, overload
 
 import numpy as np
-import pyopencl as cl
 
 from dynfuse.errors import SpecError, suggestion
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
 from dynfuse.plan.model import Kernel, Lifetime, Plan
-from dynfuse.runtime.arrays import DeviceArray, buffer_in_place, check_array, overlap
-from dynfuse.runtime.compiler import Program
+from dynfuse.runtime.arrays import DeviceArray, check_array, overlap
 from dynfuse.runtime.constants import Prepared
-from dynfuse.runtime.device import Device
+from dynfuse.runtime.launcher import Buffer, Launcher, LoadedProgram, Loan
 from dynfuse.runtime.stage import BoundStage
+
+Arrays = Mapping[str, Array | DeviceArray]
+
+#: Arrays that were replaced while launches may still use them. With more than this, the host waits.
+_MOST_RETIRED = 16
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """What all bindings of a workload share."""
+    """What all bindings of a workload have in common."""
 
-    programs: Mapping[str, Program]
+    launcher: Launcher
+    programs: Mapping[str, LoadedProgram]
     #: Constants and persistent buffers.
-    buffers: Mapping[str, cl.Buffer]
+    buffers: Mapping[str, Buffer]
     #: Keeps them in the constant store.
     persistent: Mapping[str, Prepared]
     times: Mapping[str, float]
@@ -34,64 +38,67 @@ class Preparation:
 
 
 class Binding:
-    """For one thread. It owns its kernel objects, its temporaries, and the outputs that it was not given."""
+    """For one thread. It owns its launches, its temporaries, and the outputs that it was not given."""
 
-    def __init__(
-        self,
-        device: Device,
-        plan: Plan,
-        preparation: Preparation,
-        inputs: Mapping[str, Array | DeviceArray],
-        outputs: Mapping[str, DeviceArray],
-    ) -> None:
-        self._device = device
+    def __init__(self, plan: Plan, preparation: Preparation, inputs: Arrays, outputs: Arrays) -> None:
+        self.launcher = preparation.launcher
         self._plan = plan
         self._preparation = preparation
         self._input_names = [
             name for name, buffer in plan.buffers.items() if buffer.lifetime is Lifetime.INPUT
         ]
-        self._uploaded: dict[str, cl.Buffer] = {}
-        #: A memory pool takes an array's buffer back as soon as the array is dropped.
-        self._borrowed: dict[str, DeviceArray] = {}
-        self._has_run = False
+        #: Each input and output that is not empty is in memory of the binding's, or else of the caller's.
+        self._own: dict[str, Buffer] = {}
+        self._loans: dict[str, Loan] = {}
+        self._retired: list[Loan] = []
+        #: The caller's outputs, and those of them that kernels can't reach, which are filled after a wait.
+        self._given = dict(outputs)
+        self._unreachable = [name for name, array in outputs.items() if not self.launcher.can_borrow(array)]
+        self._has_run = self._is_pending = False
         #: Collected since the last launch. They hold for as long as its outputs do.
         self._faults: list[str] = []
 
         if missing := [name for name in self._input_names if name not in inputs]:
             raise SpecError(f"input '{missing[0]}' is not bound")
-        self._outputs = self._own_outputs(outputs)
-        self._output_buffers = self._in_place(self._outputs)
-        for name, array in outputs.items():
-            self._refuse_overlap(name, array)
-        self._written = [
-            name for name in self._output_buffers if plan.buffers[name].lifetime is Lifetime.OUTPUT
-        ]
-        self._copied = [name for name in self._output_buffers if name not in self._written]
+        self._loans = self._borrowed(outputs, plan.outputs, "output")
+        filled = [name for name in plan.outputs if plan.buffers[name].tensor.size]
+        self._output_buffers = {name: self._buffer(name) for name in filled}
+        self._written = [name for name in filled if plan.buffers[name].lifetime is Lifetime.OUTPUT]
+        self._copied = [name for name in filled if name not in self._written]
         given = {**self._output_buffers, **preparation.buffers, **self._input_buffers(inputs)}
-        self._stage = BoundStage(
-            device, plan, Stage.RUN, plan.stage_kernels(Stage.RUN), preparation.programs, given
-        )
+        kernels = plan.stage_kernels(Stage.RUN)
+        self._stage = BoundStage(self.launcher, plan, Stage.RUN, kernels, preparation.programs, given)
 
     def launch(self) -> None:
         """Enqueue the run stage and return."""
         self._begin_run()
         self._stage.launches.enqueue()
+        for loan in self._loans.values():
+            if loan.after_run:
+                loan.after_run()
 
     def wait(self) -> None:
-        self._device.wait()
+        self.launcher.wait()
+        self._retired.clear()
+        for name in self._unreachable if self._is_pending else ():
+            if isinstance(array := self._given[name], np.ndarray):
+                array[...] = self._output(name)
+            else:
+                array.set(self._output(name))
+        self._is_pending = False
 
-    def update(self, inputs: Mapping[str, Array | DeviceArray]) -> None:
+    def update(self, inputs: Arrays) -> None:
         """Give some or all inputs new data of the same shapes."""
-        for name, buffer in self._input_buffers(inputs).items():
-            if buffer is not self._stage.buffers[name]:
-                self._stage.replace(name, buffer)
+        self._stage.replace(self._input_buffers(inputs))
+        if len(self._retired) > _MOST_RETIRED:
+            self.wait()
 
     @overload
     def outputs(self, on_device: Literal[False] = False) -> dict[str, Array]: ...
     @overload
-    def outputs(self, on_device: bool) -> dict[str, Array] | dict[str, DeviceArray]: ...
+    def outputs(self, on_device: bool) -> Arrays: ...
 
-    def outputs(self, on_device: bool = False) -> dict[str, Array] | dict[str, DeviceArray]:
+    def outputs(self, on_device: bool = False) -> Arrays:
         """Wait, and return new NumPy arrays, or else the device arrays that each launch writes."""
         if not self._has_run:
             raise SpecError("there are no outputs before the first launch()")
@@ -99,12 +106,38 @@ class Binding:
         self._faults += self._stage.collect_faults()
         if faults := [*self._preparation.faults, *self._faults]:
             raise SpecError("; ".join(dict.fromkeys(faults)))
-        if on_device:
-            return dict(self._outputs)
-        arrays = {name: np.empty(array.shape, array.dtype) for name, array in self._outputs.items()}
-        for name, buffer in self._output_buffers.items():
-            self._device.buffers.read(buffer, arrays[name])
-        return arrays
+        if not on_device:
+            return {name: self._output(name) for name in self._plan.outputs}
+        for name in self._plan.outputs:
+            if name not in self._given:
+                self._given[name] = self.launcher.as_array(
+                    self._own.get(name), self._plan.buffers[name].tensor
+                )
+        return {name: self._given[name] for name in self._plan.outputs}
+
+    @property
+    def borrows(self) -> bool:
+        return bool(self._loans)
+
+    def release(self) -> None:
+        """After a wait, let go of the caller's inputs, and of the outputs that the caller has taken.
+
+        The next `update` must give those inputs again.
+        """
+        taken = self._given.keys() & self._own.keys()
+        for name in taken:
+            del self._own[name]
+            self._output_buffers[name] = self._buffer(name)
+        self._stage.replace({name: self._own[name] for name in taken if name in self._written})
+        self._loans.clear()
+        self._given.clear()
+
+    def continue_from(self, other: "Binding") -> None:
+        """Take the outputs and the faults of the last run of a binding under another launcher."""
+        other.wait()
+        self._has_run, self._faults = other._has_run, other._faults + other._stage.collect_faults()
+        for name, buffer in self._output_buffers.items() if self._has_run else ():
+            self.launcher.write(buffer, other._output(name))
 
     def time_runs(self, count: int, batch: int = 20) -> list[float]:
         """After a warm-up, `count` samples of microseconds per run.
@@ -134,7 +167,7 @@ class Binding:
     def profile_passes(self, passes: int) -> dict[str, list[float]]:
         """Each run kernel's microseconds in whole passes over the stage, after one pass to warm up."""
         self._begin_run()
-        times = self._stage.launches.profile(self._device.profiling_queue, passes + 1)
+        times = self._stage.launches.profile(passes + 1)
         return {name: samples[1:] for name, samples in times.items()}
 
     def trace(self) -> Iterator[tuple[Kernel, dict[str, Array]]]:
@@ -165,68 +198,59 @@ class Binding:
     def copy_from(self, other: "Binding", name: str) -> None:
         """Take a buffer's bytes from a binding of another plan of the same graph."""
         nbytes = self._plan.buffers[name].tensor.nbytes
-        self._device.buffers.copy(self._stage.buffers[name], other._stage.buffers[name], nbytes)
+        self.launcher.copy(self._stage.buffers[name], other._stage.buffers[name], nbytes)
 
     def _begin_run(self) -> None:
-        self._has_run = True
+        self._has_run = self._is_pending = True
         self._faults.clear()
+        for loan in self._loans.values():
+            if loan.before_run:
+                loan.before_run()
         if self._stage.poisons:
             self._stage.poison(self._written)
         for name in self._copied:
             nbytes = self._plan.buffers[name].tensor.nbytes
-            self._device.buffers.copy(self._output_buffers[name], self._preparation.buffers[name], nbytes)
+            self.launcher.copy(self._output_buffers[name], self._preparation.buffers[name], nbytes)
 
-    def _own_outputs(self, given: Mapping[str, DeviceArray]) -> dict[str, DeviceArray]:
-        for name, array in given.items():
-            if not isinstance(array, DeviceArray):
-                raise SpecError(
-                    f"output '{name}' can only be bound to a pyopencl array on the pipeline's queue"
-                )
-        self._check(given, self._plan.outputs, "output")
-        arrays = {}
-        for name in self._plan.outputs:
-            tensor = self._plan.buffers[name].tensor
-            if name in given:
-                arrays[name] = given[name]
-                continue
-            data = self._device.buffers.allocate(tensor.nbytes) if tensor.size else None
-            arrays[name] = DeviceArray(self._device.queue, tensor.shape, tensor.dtype.numpy, data=data)
-        return arrays
+    def _output(self, name: str) -> Array:
+        tensor = self._plan.buffers[name].tensor
+        array = np.empty(tensor.shape, tensor.dtype.numpy)
+        return self.launcher.read(self._output_buffers[name], array) if array.size else array
 
-    def _input_buffers(self, inputs: Mapping[str, Array | DeviceArray]) -> dict[str, cl.Buffer]:
+    def _buffer(self, name: str) -> Buffer:
+        if name in self._loans:
+            return self._loans[name].buffer
+        if name not in self._own:
+            self._own[name] = self.launcher.allocate(self._plan.buffers[name].tensor.nbytes)
+        return self._own[name]
+
+    def _input_buffers(self, inputs: Arrays) -> dict[str, Buffer]:
         """All are checked before any is written, so that a refusal changes nothing."""
-        self._check(inputs, self._input_names, "input")
-        on_device = {name: array for name, array in inputs.items() if isinstance(array, DeviceArray)}
-        buffers = self._in_place(on_device)
-        for name, device_array in on_device.items():
-            self._refuse_overlap(name, device_array)
+        loans = self._borrowed(inputs, self._input_names, "input")
+        self._retired += (self._loans.pop(name) for name in inputs if name in self._loans)
+        self._loans |= loans
         for name, array in inputs.items():
-            if not isinstance(array, DeviceArray) and array.size:
-                if name not in self._uploaded:
-                    self._uploaded[name] = self._device.buffers.allocate(array.nbytes)
-                self._device.buffers.write(self._uploaded[name], array)
-                buffers[name] = self._uploaded[name]
-            self._borrowed.pop(name, None)
-        self._borrowed |= on_device
-        return buffers
+            if array.size and name not in loans:
+                self.launcher.write(
+                    self._buffer(name), array if isinstance(array, np.ndarray) else array.get()
+                )
+        return {name: self._buffer(name) for name, array in inputs.items() if array.size}
 
-    def _check(self, arrays: Mapping[str, Array | DeviceArray], known: Sequence[str], role: str) -> None:
+    def _borrowed(self, arrays: Arrays, known: Sequence[str], role: str) -> dict[str, Loan]:
+        loans = {}
         for name, array in arrays.items():
             if name not in known:
                 raise SpecError(f"'{name}' is not an {role}{suggestion(name, known)}")
-            check_array(self._plan.buffers[name].tensor, array)
-
-    def _in_place(self, arrays: Mapping[str, DeviceArray]) -> dict[str, cl.Buffer]:
-        queue, target = self._device.queue, self._plan.target
-        return {
-            name: buffer_in_place(
-                self._plan.buffers[name].tensor, array, queue, name in self._outputs, target
-            )
-            for name, array in arrays.items()
-            if array.size
-        }
-
-    def _refuse_overlap(self, name: str, array: DeviceArray) -> None:
-        for output, other in self._outputs.items():
-            if output != name and overlap(array, other):
-                raise SpecError(f"'{name}' shares device memory with output '{output}'; give each its own")
+            tensor, is_output = self._plan.buffers[name].tensor, name in self._plan.outputs
+            check_array(tensor, array)
+            if is_output and isinstance(array, np.ndarray) and not array.flags.writeable:
+                raise SpecError(f"the array for output '{name}' is read-only")
+            if array.size and self.launcher.can_borrow(array):
+                loans[name] = self.launcher.borrow(array, tensor, is_output, self._plan.target)
+        for name, loan in loans.items():
+            for output, other in self._given.items():
+                if output != name and output not in self._unreachable and overlap(loan.array, other):
+                    raise SpecError(
+                        f"'{name}' shares device memory with output '{output}'; give each its own"
+                    )
+        return loans

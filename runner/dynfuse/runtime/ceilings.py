@@ -73,9 +73,9 @@ class _VectorProbes:
     def _group_rate(self, entry: str, most_groups: int, launch_seconds: float) -> float:
         """Work-groups per second. The launch starts small, and grows only while it fits `launch_seconds`."""
         device, nbytes = self._device, most_groups * self._group_bytes
-        buffers = [device.buffers.allocate(nbytes) for _ in range(2)]
+        buffers = [device.opencl.allocate(nbytes) for _ in range(2)]
         for buffer in buffers:
-            device.buffers.fill(buffer, 0x3E, nbytes)  # As a float, about 0.19.
+            device.opencl.fill(buffer, 0x3E, nbytes)  # As a float, about 0.19.
         groups = min(device.info.compute_units, most_groups)
         while True:
             launch = Launch(entry, groups, self._group_size)
@@ -92,8 +92,8 @@ def _tensor_rate(device: Device) -> float | None:
         return None
     m, n, k = self_checks.PRODUCT_SHAPE
     groups = 12 * target.compute_units
-    buffers = [device.buffers.upload(operand) for operand in self_checks.product_operands()]
-    buffers.append(device.buffers.allocate(groups * m * n * 4))
+    buffers = [device.opencl.upload(operand) for operand in self_checks.product_operands()]
+    buffers.append(device.opencl.allocate(groups * m * n * 4))
     source = self_checks.product_source(target.name, _ROUNDS)
     launch = Launch("product", groups, self_checks.PRODUCT_WORK_ITEMS)
     seconds = device.prober.best_seconds(source, launch, buffers, 2 * _LAUNCH_SECONDS)

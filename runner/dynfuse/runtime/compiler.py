@@ -50,21 +50,25 @@ def from_source(
     context: cl.Context, source: str, options: str, hopper_mark: str
 ) -> tuple[Program, bytes | None]:
     """The built program and, where it took a second build, the binary that it was built from."""
+    if hopper_mark not in source and "NVIDIA" not in context.devices[0].platform.name:
+        return _compiled(context, source, options), None
+    # Building the PTX now also leaves its machine code in the driver's cache, for later loads.
+    ptx = edited_ptx(context, source, options, hopper_mark)
+    return from_binary(context, ptx, options), ptx
+
+
+def edited_ptx(context: cl.Context, source: str, options: str, hopper_mark: str) -> bytes:
+    ptx = binary_of(_compiled(context, source, options))
+    return with_residency(for_hopper(ptx, hopper_mark) if hopper_mark in source else ptx)
+
+
+def _compiled(context: cl.Context, source: str, options: str) -> Program:
     create = opencl_library().clCreateProgramWithSource
     create.restype = ctypes.c_void_p
     text = ctypes.c_char_p(source.encode())
     if not (handle := create(ctypes.c_void_p(context.int_ptr), 1, ctypes.byref(text), None, None)):
         raise BuildError("the driver could not create a program")
-    program = _built(Program.from_int_ptr(handle, retain=False), context, options)
-    if hopper_mark in source:
-        binary = for_hopper(binary_of(program), hopper_mark)
-    elif "NVIDIA" in context.devices[0].platform.name:
-        # The binary is PTX. Building it now leaves its machine code in the driver's cache for later loads.
-        binary = binary_of(program)
-    else:
-        return program, None
-    binary = with_residency(binary)
-    return from_binary(context, binary, options), binary
+    return _built(Program.from_int_ptr(handle, retain=False), context, options)
 
 
 def from_binary(context: cl.Context, binary: bytes, options: str) -> Program:
@@ -116,13 +120,17 @@ def _serve() -> None:
         pickle.dump(message, replies)
         replies.flush()
 
-    address, options, hopper_mark = pickle.load(requests)
+    address, options, hopper_mark, loads = pickle.load(requests)
     context = cl.Context([addressed_devices()[address]])
     reply(None)
     while requests.peek(1):
         try:
-            program, binary = from_source(context, pickle.load(requests), options, hopper_mark)
-            reply(binary or binary_of(program))
+            request = context, pickle.load(requests), options, hopper_mark
+            if loads:
+                program, binary = from_source(*request)
+                reply(binary or binary_of(program))
+            else:
+                reply(edited_ptx(*request))
         except BuildError as error:
             reply(str(error))
 

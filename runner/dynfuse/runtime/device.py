@@ -1,19 +1,21 @@
-"""An open device: its context, queues and programs, and the targets that it can run."""
+"""An open device: its context, programs and launchers, and the targets that it can run."""
 
+import threading
+import warnings
 from collections.abc import Iterable
 from functools import cached_property
 
 import pyopencl as cl
 
-from dynfuse.errors import DeviceError
-from dynfuse.ir.dtypes import Array
+from dynfuse.errors import DeviceError, DynfuseError
 from dynfuse.plan.model import Plan
 from dynfuse.runtime import limits, self_checks
-from dynfuse.runtime.arrays import DeviceArray
 from dynfuse.runtime.cache import DiskCache
+from dynfuse.runtime.cuda.launcher import CudaLauncher
 from dynfuse.runtime.discovery import DeviceInfo
 from dynfuse.runtime.failures import reporting
-from dynfuse.runtime.memory import Memory
+from dynfuse.runtime.launcher import Launcher, LauncherName, read_launcher
+from dynfuse.runtime.opencl.launcher import OpenClLauncher
 from dynfuse.runtime.probe import Prober
 from dynfuse.runtime.programs import Programs, Progress
 from dynfuse.target import Target, TargetName, Workaround
@@ -35,38 +37,59 @@ class Device:
         self.platform = info.platform
         self.driver = info.driver
         self.memory = info.memory
-        #: Why a better device or target is not in use, for the report.
+        #: Why a better device, target or launcher is not in use, for the report.
         self.notes: list[str] = [_LLVMPIPE_LIMIT] if info.is_llvmpipe else []
         self._problems: dict[TargetName, str | None] = {}
         self._verified = DiskCache("self-checks", info.identity)
         with reporting("open"):
             self.context = cl.Context([info.handle])
-            #: Never profiles, which would double the cost of a launch.
-            self.queue = cl.CommandQueue(self.context)
-            self.profiling_queue = cl.CommandQueue(
-                self.context, properties=cl.command_queue_properties.PROFILING_ENABLE
-            )
             self.programs = Programs(info, self.context)
-        self.buffers = Memory(self.context, self.queue, _PINNED_CHUNK_BYTES if info.type == "gpu" else None)
-        self.prober = Prober(self.programs, self.buffers, self.queue)
+            chunk_bytes = _PINNED_CHUNK_BYTES if info.type == "gpu" else None
+            self.opencl = OpenClLauncher(self.context, self.programs, chunk_bytes)
+        self.prober = Prober(self.opencl)
+        self._cuda: CudaLauncher | DeviceError | None = None
+        self._lock = threading.Lock()
         self.check_health()
 
     def check_health(self) -> None:
         """Raise a DeviceError unless a small kernel gives its known answer."""
         self_checks.check_arithmetic(self.prober)
+        if isinstance(self._cuda, CudaLauncher):
+            self_checks.check_arithmetic(Prober(self._cuda))
+
+    def launcher(self, name: LauncherName | None = None) -> Launcher:
+        """The one that is named here or in the environment, or else CUDA's where it works."""
+        name = name or read_launcher(None)
+        if name is LauncherName.OPENCL or not (name or self.info.compute_capability):
+            return self.opencl
+        with self._lock:
+            if self._cuda is None:
+                self._cuda = self._checked_cuda()
+        if isinstance(self._cuda, CudaLauncher):
+            return self._cuda
+        if name:
+            raise DeviceError(f"the launcher cuda can't be used: {self._cuda.cause}")
+        if (
+            note := f"the launcher cuda is not used, so each kernel costs a launch: {self._cuda.cause}"
+        ) not in self.notes:
+            self.notes.append(note)
+            warnings.warn(note, stacklevel=1)
+        return self.opencl
+
+    def _checked_cuda(self) -> CudaLauncher | DeviceError:
+        try:
+            prober = Prober(launcher := CudaLauncher(self.info, self.programs))
+            self_checks.check_order(prober)
+            # The two libraries need not allow a kernel the same local memory.
+            if self._offered and self._verified.read("cuda") is None:
+                self_checks.check_local_memory(prober, self._declarable_bytes)
+                self._verified.write("cuda", b"passed")
+        except DynfuseError as error:
+            return DeviceError(error.cause)
+        return launcher
 
     def build_all(self, sources: Iterable[str], progress: Progress | None = None) -> dict[str, DeviceError]:
-        """Build programs ahead of their use, in parallel. Returns the failures by source."""
-        return self.programs.build_all(sources, progress)
-
-    def to_device(self, array: Array) -> DeviceArray:
-        """A copy that any number of bindings can use in place."""
-        data = self.buffers.upload(array) if array.size else None
-        return DeviceArray(self.queue, array.shape, array.dtype, data=data)
-
-    def wait(self) -> None:
-        with reporting("finish its work"):
-            self.queue.finish()
+        return self.launcher().build_all(sources, progress)
 
     def check_fits(self, plan: Plan) -> None:
         """Refuse a plan that this device can't hold, before anything is allocated for it."""

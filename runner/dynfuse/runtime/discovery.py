@@ -1,5 +1,6 @@
 """Finds the OpenCL devices."""
 
+import ctypes
 import functools
 import importlib.metadata
 import os
@@ -9,13 +10,14 @@ from typing import Literal
 
 import pyopencl as cl
 
-from dynfuse.runtime.compiler import Address, addressed_devices
+from dynfuse.runtime.compiler import Address, addressed_devices, opencl_library
 from dynfuse.runtime.failures import reporting
 from dynfuse.target import HalfConversion
 
 #: By PCI vendor: the f32 lanes in what a GPU's driver calls a compute unit. Intel's is one execution unit.
 _LANES_PER_UNIT = {0x10DE: 128, 0x1002: 64, 0x8086: 8}
 _USUAL_LANES_PER_UNIT = 64
+_DEVICE_UUID = 0x106A
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,13 @@ class DeviceInfo:
     def is_llvmpipe(self) -> bool:
         """Mesa's GPU in software. It calls itself a CPU."""
         return self.name.startswith("llvmpipe")
+
+    @property
+    def uuid(self) -> bytes:
+        """Zeros, if the driver gives none."""
+        found, handle = ctypes.create_string_buffer(16), ctypes.c_void_p(self.handle.int_ptr)
+        opencl_library().clGetDeviceInfo(handle, _DEVICE_UUID, ctypes.c_size_t(len(found)), found, None)
+        return found.raw
 
     @property
     def has_f64(self) -> bool:

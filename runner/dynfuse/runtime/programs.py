@@ -22,7 +22,7 @@ from dynfuse.runtime.workers import Workers, take, usable_cores
 #: Told what is being done, how many steps are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
 
-_PROGRAMS_IN_MEMORY = 1024
+PROGRAMS_IN_MEMORY = 1024
 _MOST_WORKERS = 16
 #: A worker's context takes about half a gigabyte of a GPU, and workers should leave most of it free.
 _DEVICE_BYTES_PER_WORKER = 2 << 30
@@ -39,7 +39,9 @@ class Programs:
         if info.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
         self._recent: OrderedDict[str, Program] = OrderedDict()
-        self._disk = DiskCache("programs", info.identity, self._options)
+        #: What a built program depends on, beside its source.
+        self.scope = info.identity, self._options
+        self._disk = DiskCache("programs", *self.scope)
         # PoCL has its own cache, and compiles every kernel once more when it is asked for a binary.
         self._uses_binaries = not info.is_pocl
 
@@ -53,26 +55,52 @@ class Programs:
         self, sources: Iterable[str], progress: Progress | None = None, workers: int | None = None
     ) -> dict[str, DeviceError]:
         """Build what no cache holds, in parallel if there is much of it. Returns the failures by source."""
-        failures: dict[str, DeviceError] = {}
         with _BUILD_LOCK, reporting("build a program"):
             missing = [source for source in dict.fromkeys(sources) if not self._recall(source)]
-            if not missing:
-                return failures
-            # The longest go first, so that all builders finish at about the same time.
-            pending = deque(sorted(missing, key=len, reverse=True))
-            count = self._worker_count(len(missing)) if workers is None else workers
-            with Workers(count, self._info.address, self._options, pending) as pool:
-                for done in range(len(missing)):
-                    if progress:
-                        progress("Building kernels", done, len(missing))
-                    own = take(pending) if pool.replies.empty() else None
-                    source, reply = pool.replies.get() if own is None else (own, None)
-                    try:
-                        self._finish(source, reply)
-                    except BuildError as log:
-                        failures[source] = DeviceError(f"the build failed on {self._info.name}:\n{log}")
-            if progress:
-                progress("Building kernels", len(missing), len(missing))
+            return self._in_parallel(missing, self._finish, progress, workers, loads=True)
+
+    def compile_all(
+        self, sources: Iterable[str], receive: Callable[[str, bytes], None], progress: Progress | None
+    ) -> dict[str, DeviceError]:
+        """As `build_all`, but each binary goes to `receive`, for another launcher to load."""
+
+        def finish(source: str, binary: bytes | None) -> None:
+            with _without_compiler_noise():
+                binary = binary or compiler.edited_ptx(self._context, source, self._options, HOPPER_MARK)
+            receive(source, binary)
+
+        with _BUILD_LOCK, reporting("build a program"):
+            return self._in_parallel(list(sources), finish, progress, None, loads=False)
+
+    def _in_parallel(
+        self,
+        sources: list[str],
+        finish: Callable[[str, bytes | None], None],
+        progress: Progress | None,
+        workers: int | None,
+        loads: bool,
+    ) -> dict[str, DeviceError]:
+        """`finish` gets a worker's binary, or None for a source that is left to this process."""
+        failures: dict[str, DeviceError] = {}
+        # The longest go first, so that all builders finish at about the same time.
+        pending = deque(sorted(sources, key=len, reverse=True))
+        if not pending:
+            return failures
+        count = self._worker_count(len(sources)) if workers is None else workers
+        with Workers(count, self._info.address, self._options, pending, loads) as pool:
+            for done in range(len(sources)):
+                if progress:
+                    progress("Building kernels", done, len(sources))
+                own = take(pending) if pool.replies.empty() else None
+                source, reply = pool.replies.get() if own is None else (own, None)
+                try:
+                    if isinstance(reply, str):
+                        raise BuildError(reply)
+                    finish(source, reply)
+                except BuildError as log:
+                    failures[source] = DeviceError(f"the build failed on {self._info.name}:\n{log}")
+        if progress:
+            progress("Building kernels", len(sources), len(sources))
         return failures
 
     def _worker_count(self, missing: int) -> int:
@@ -97,10 +125,8 @@ class Programs:
             return False
         return True
 
-    def _finish(self, source: str, reply: bytes | str | None) -> None:
+    def _finish(self, source: str, reply: bytes | None) -> None:
         """Use a worker's reply, or build here if there is none."""
-        if isinstance(reply, str):
-            raise BuildError(reply)
         if reply is not None and self._load(source, reply):
             self._disk.write(source, reply)
             return
@@ -112,7 +138,7 @@ class Programs:
 
     def _keep(self, source: str, program: Program) -> None:
         self._recent[source] = program
-        if len(self._recent) > _PROGRAMS_IN_MEMORY:
+        if len(self._recent) > PROGRAMS_IN_MEMORY:
             self._recent.popitem(last=False)
 
 

@@ -21,6 +21,15 @@ def check_arithmetic(prober: Prober) -> None:
     _expect(got, values * values + 1)
 
 
+def check_order(prober: Prober) -> None:
+    """Two launches in one list, of which the second reads what the first writes."""
+    values = np.arange(1 << 12, dtype=np.int32) % 8
+    buffers = [prober.launcher.upload(values) for _ in range(3)]
+    launch = Launch("square", values.size // 32, 32)
+    prober.launch_list(probe_source("square"), launch, buffers[:2], buffers[1:]).enqueue()
+    _expect(prober.launcher.read(buffers[2], np.empty_like(values)), (values**2 + 1) ** 2 + 1)
+
+
 def likely_local_memory(capability: tuple[int, int]) -> list[int]:
     """The bytes that a work-group may have on NVIDIA cards since sm_80, the likeliest first."""
     if capability[0] in (9, 10, 11):

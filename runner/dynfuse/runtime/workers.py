@@ -31,10 +31,13 @@ class Workers:
     A worker takes nothing until it has started, so one that is slow to start, or can't, holds nothing up.
     """
 
-    def __init__(self, count: int, address: compiler.Address, options: str, pending: deque[str]) -> None:
+    def __init__(
+        self, count: int, address: compiler.Address, options: str, pending: deque[str], loads: bool = True
+    ) -> None:
+        """Unless a worker `loads` its programs, it replies with PTX that no driver has assembled."""
         self.replies: SimpleQueue[Reply] = SimpleQueue()
         self._pending = pending
-        self._greeting = (address, options, HOPPER_MARK)
+        self._greeting = (address, options, HOPPER_MARK, loads)
         self._count = count
         self._running: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
 

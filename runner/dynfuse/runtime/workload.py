@@ -2,17 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 
-import pyopencl as cl
-
 from dynfuse.errors import DeviceError
 from dynfuse.graph.model import Stage
-from dynfuse.ir.dtypes import Array
 from dynfuse.plan.model import Kernel, Lifetime, Plan
-from dynfuse.runtime.arrays import DeviceArray
-from dynfuse.runtime.binding import Binding, Preparation
-from dynfuse.runtime.compiler import Program
+from dynfuse.runtime.binding import Arrays, Binding, Preparation
 from dynfuse.runtime.constants import ConstantStore, Prepared
 from dynfuse.runtime.device import Device
+from dynfuse.runtime.launcher import Buffer, LoadedProgram
 from dynfuse.runtime.limits import check_work_groups
 from dynfuse.runtime.programs import Progress
 from dynfuse.runtime.stage import BoundStage
@@ -26,6 +22,7 @@ class Workload:
     ) -> None:
         device.check_fits(plan)
         self.device = device
+        self.launcher = constants.launcher
         self.plan = plan
         self._constants = constants
         with constants.lock:
@@ -38,13 +35,13 @@ class Workload:
             kernel.name: times.get(kernel.name, 0.0) for kernel in plan.stage_kernels(Stage.PREPARE)
         }
         shared = self._shared_buffers(plan.stage_kernels(Stage.RUN))
-        self._preparation = Preparation(programs, shared, self._persistent, self.prepare_times, faults)
+        self._preparation = Preparation(
+            self.launcher, programs, shared, self._persistent, self.prepare_times, faults
+        )
 
-    def bind(
-        self, inputs: Mapping[str, Array | DeviceArray], outputs: Mapping[str, DeviceArray] | None = None
-    ) -> Binding:
-        """Arrays have exactly their tensors' shapes and dtypes. Device arrays are used in place."""
-        return Binding(self.device, self.plan, self._preparation, inputs, outputs or {})
+    def bind(self, inputs: Arrays, outputs: Arrays | None = None) -> Binding:
+        """Arrays have exactly their tensors' shapes and dtypes. Those within reach are used in place."""
+        return Binding(self.plan, self._preparation, inputs, outputs or {})
 
     def _already_prepared(self) -> dict[str, Prepared]:
         keys = {name: buffer.content_key for name, buffer in self.plan.buffers.items() if buffer.content_key}
@@ -70,31 +67,29 @@ class Workload:
                 wanted.update(name for name in kernel.arguments if name not in self._persistent)
         return kernels[::-1]
 
-    def _build(self, kernels: list[Kernel], progress: Progress | None) -> dict[str, Program]:
-        failures = self.device.build_all((kernel.source for kernel in kernels), progress)
+    def _build(self, kernels: list[Kernel], progress: Progress | None) -> dict[str, LoadedProgram]:
+        failures = self.launcher.build_all((kernel.source for kernel in kernels), progress)
         for kernel in kernels:
             if failure := failures.get(kernel.source):
                 raise DeviceError(f"kernel '{kernel.name}' ({kernel.schedule}): {failure.cause}")
         programs = {}
         for source, kernel in {kernel.source: kernel for kernel in kernels}.items():
-            programs[source] = self.device.programs.get(source)
+            programs[source] = self.launcher.load(source)
             check_work_groups(kernel, programs[source], self.device.info)
         return programs
 
     def _prepare(
-        self, kernels: list[Kernel], programs: Mapping[str, Program]
+        self, kernels: list[Kernel], programs: Mapping[str, LoadedProgram]
     ) -> tuple[dict[str, float], list[str]]:
         made = self._missing()
         for name in made:
-            self._persistent[name] = Prepared(
-                self.device.buffers.allocate(self.plan.buffers[name].tensor.nbytes)
-            )
+            self._persistent[name] = Prepared(self.launcher.allocate(self.plan.buffers[name].tensor.nbytes))
         stage = BoundStage(
-            self.device, self.plan, Stage.PREPARE, kernels, programs, self._shared_buffers(kernels)
+            self.launcher, self.plan, Stage.PREPARE, kernels, programs, self._shared_buffers(kernels)
         )
         if stage.poisons:
             stage.poison(made)
-        times = stage.launches.profile(self.device.profiling_queue, passes=1)
+        times = stage.launches.profile(passes=1) if kernels else {}
         faults = stage.collect_faults()
         # Results of a faulty stage are not shared, so that the next plan meets the fault too.
         for name in () if faults else made:
@@ -102,7 +97,7 @@ class Workload:
                 self._constants.prepared[key] = self._persistent[name]
         return {name: passes[0] for name, passes in times.items()}, faults
 
-    def _shared_buffers(self, kernels: Iterable[Kernel]) -> dict[str, cl.Buffer]:
+    def _shared_buffers(self, kernels: Iterable[Kernel]) -> dict[str, Buffer]:
         """Every persistent buffer, and the constants that these kernels read."""
         arguments = (self.plan.buffers[name] for kernel in kernels for name in kernel.arguments)
         constants = [buffer.tensor for buffer in arguments if buffer.lifetime is Lifetime.CONSTANT]

@@ -96,7 +96,7 @@ def search(
     tunings = _new_tunings(planner, fixed)
     if not tunings:
         return tunings
-    failures = device.build_all(candidate_sources(planner, fixed), progress)
+    failures = constants.launcher.build_all(candidate_sources(planner, fixed), progress)
     bench = _Bench(planner, device, constants, inputs, fixed, failures)
 
     heats = _rounds({key: tuning.trials for key, tuning in tunings.items()})
@@ -161,7 +161,7 @@ class _Bench:
         self._fixed = fixed
         self._build_failures = build_failures
         self._inputs = {
-            name: array if isinstance(array, DeviceArray) else device.to_device(array)
+            name: array if isinstance(array, DeviceArray) else constants.launcher.to_device(array)
             for name, array in inputs.items()
         }
         # A fault here is no candidate's, and goes to the caller.

@@ -1,32 +1,66 @@
-"""Device memory, and transfers to and from it."""
+"""Memory and programs in an OpenCL context, used in the order of one queue."""
 
 import threading
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from dynfuse.errors import DeviceError
 from dynfuse.ir.dtypes import Array
+from dynfuse.ir.expr import Tensor
+from dynfuse.runtime.arrays import OpenClArray
+from dynfuse.runtime.compiler import Program
 from dynfuse.runtime.failures import reporting
+from dynfuse.runtime.launcher import Launcher, LauncherName, Loan
+from dynfuse.runtime.opencl.arrays import buffer_in_place
+from dynfuse.runtime.opencl.launches import OpenClLaunchList
+from dynfuse.runtime.programs import Programs, Progress
+from dynfuse.target import Target
 
-#: As a float this is NaN, so a value that no kernel wrote can't pass for a result.
-POISON = 0xFF
 
-
-class Memory:
-    """Allocates and moves bytes in the order of one queue.
-
-    A GPU reads pinned host memory seven times as fast as pageable memory. Large transfers therefore pass
+class OpenClLauncher(Launcher):
+    """A GPU reads pinned host memory seven times as fast as pageable memory. Large transfers therefore pass
     through two pinned chunks in turn, the host copying one while the device copies the other.
     """
 
-    def __init__(self, context: cl.Context, queue: cl.CommandQueue, chunk_bytes: int | None) -> None:
+    name = LauncherName.OPENCL
+
+    def __init__(self, context: cl.Context, programs: Programs, chunk_bytes: int | None) -> None:
         """Without `chunk_bytes`, all transfers are direct."""
         self._context = context
-        self._queue = queue
+        self._programs = programs
+        #: Never profiles, which would double the cost of a launch.
+        self.queue = cl.CommandQueue(context)
+        self._profiling_queue = cl.CommandQueue(
+            context, properties=cl.command_queue_properties.PROFILING_ENABLE
+        )
         self._chunk_bytes = chunk_bytes
         self._pinned_lock = threading.Lock()
+
+    def build_all(self, sources: Iterable[str], progress: Progress | None = None) -> dict[str, DeviceError]:
+        return self._programs.build_all(sources, progress)
+
+    def load(self, source: str) -> Program:
+        return self._programs.get(source)
+
+    def launch_list(self) -> OpenClLaunchList:
+        return OpenClLaunchList(self.queue, self._profiling_queue)
+
+    def wait(self) -> None:
+        with reporting("finish its work"):
+            self.queue.finish()
+
+    def as_array(self, buffer: cl.Buffer | None, tensor: Tensor) -> OpenClArray:
+        return OpenClArray(self.queue, tensor.shape, tensor.dtype.numpy, data=buffer)
+
+    def can_borrow(self, array: object) -> bool:
+        return isinstance(array, OpenClArray)
+
+    def borrow(self, array: OpenClArray, tensor: Tensor, is_written: bool, target: Target) -> Loan:
+        return Loan(array, buffer_in_place(tensor, array, self.queue, is_written, target))
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         with reporting(f"allocate {nbytes:,} bytes"):
@@ -34,47 +68,40 @@ class Memory:
 
     def fill(self, buffer: cl.Buffer, byte: int, nbytes: int) -> None:
         with reporting("fill a buffer"):
-            cl.enqueue_fill_buffer(self._queue, buffer, np.array([byte], np.uint8), 0, nbytes)
+            cl.enqueue_fill_buffer(self.queue, buffer, np.array([byte], np.uint8), 0, nbytes)
 
     def copy(self, destination: cl.Buffer, source: cl.Buffer, nbytes: int) -> None:
         with reporting("copy a buffer"):
-            cl.enqueue_copy(self._queue, destination, source, byte_count=nbytes)
-
-    def upload(self, array: Array) -> cl.Buffer:
-        buffer = self.allocate(array.nbytes)
-        self.write(buffer, array)
-        return buffer
+            cl.enqueue_copy(self.queue, destination, source, byte_count=nbytes)
 
     def write(self, buffer: cl.Buffer, array: Array) -> None:
-        """The array may change as soon as this returns."""
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         with reporting("take an array"):
             if not self._chunk_bytes or data.size <= self._chunk_bytes:
-                cl.enqueue_copy(self._queue, buffer, data)
+                cl.enqueue_copy(self.queue, buffer, data)
                 return
             with self._pinned_lock:
                 previous = None
                 for offset, part, pinned in self._chunks(data, self._chunk_bytes):
                     pinned[:] = part
-                    sent = cl.enqueue_copy(self._queue, buffer, pinned, dst_offset=offset, is_blocking=False)
-                    self._queue.flush()
+                    sent = cl.enqueue_copy(self.queue, buffer, pinned, dst_offset=offset, is_blocking=False)
+                    self.queue.flush()
                     if previous is not None:
                         previous.wait()
                     previous = sent
-                self._queue.finish()
+                self.queue.finish()
 
     def read(self, buffer: cl.Buffer, array: Array) -> Array:
-        """Fill a C-contiguous array from the start of a buffer, and return it."""
         data = array.reshape(-1).view(np.uint8)
         with reporting("return an array"):
             if not self._chunk_bytes or data.size <= self._chunk_bytes:
-                cl.enqueue_copy(self._queue, data, buffer)
+                cl.enqueue_copy(self.queue, data, buffer)
                 return array
             with self._pinned_lock:
                 arrived_part = arrived = data[:0]
                 for offset, part, pinned in self._chunks(data, self._chunk_bytes):
-                    sent = cl.enqueue_copy(self._queue, pinned, buffer, src_offset=offset, is_blocking=False)
-                    self._queue.flush()
+                    sent = cl.enqueue_copy(self.queue, pinned, buffer, src_offset=offset, is_blocking=False)
+                    self.queue.flush()
                     arrived_part[:] = arrived
                     sent.wait()
                     arrived_part, arrived = part, pinned
@@ -93,6 +120,6 @@ class Memory:
         buffer = cl.Buffer(self._context, flags, 2 * self._chunk_bytes)
         access: Any = cl.map_flags.READ | cl.map_flags.WRITE
         mapped, _ = cl.enqueue_map_buffer(
-            self._queue, buffer, access, 0, (2, self._chunk_bytes), np.dtype(np.uint8)
+            self.queue, buffer, access, 0, (2, self._chunk_bytes), np.dtype(np.uint8)
         )
         return np.asarray(mapped)

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import pyopencl as cl
@@ -10,6 +10,7 @@ import pyopencl as cl
 from dynfuse.kernels.code import Launch
 from dynfuse.runtime.compiler import Program, opencl_library
 from dynfuse.runtime.failures import reporting, status_error
+from dynfuse.runtime.launcher import LaunchList
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,10 @@ class _Entry:
     call: tuple[object, ...]
 
 
-class LaunchList:
-    """Named kernels in order. Whoever passes buffers keeps them alive."""
-
-    def __init__(self, queue: cl.CommandQueue) -> None:
+class OpenClLaunchList(LaunchList):
+    def __init__(self, queue: cl.CommandQueue, profiling_queue: cl.CommandQueue) -> None:
         self._queue = queue
+        self._profiling_queue = profiling_queue
         # pyopencl's own wrapper always pays for an event.
         self._enqueue = opencl_library().clEnqueueNDRangeKernel
         self._entries: list[_Entry] = []
@@ -37,6 +37,7 @@ class LaunchList:
         program: Program,
         launches: Sequence[Launch],
         arguments: Sequence[cl.Buffer],
+        written: Collection[int],
     ) -> None:
         for launch in launches:
             if not launch.groups:
@@ -59,15 +60,13 @@ class LaunchList:
                     entry.kernel.set_arg(position, buffer)
 
     def enqueue(self, name: str | None = None) -> None:
-        """Enqueue one kernel's launches, or all."""
         enqueue = self._enqueue
         for entry in self._entries if name is None else self._by_name[name]:
             if status := enqueue(*entry.call):
                 raise status_error(status, f"launch kernel '{entry.name}'")
 
-    def profile(self, queue: cl.CommandQueue, passes: int) -> dict[str, list[float]]:
-        """Run everything on a profiling queue, and return each kernel's microseconds in each pass."""
-        events = []
+    def profile(self, passes: int) -> dict[str, list[float]]:
+        queue, events = self._profiling_queue, []
         try:
             with reporting("finish its work"):
                 self._queue.finish()

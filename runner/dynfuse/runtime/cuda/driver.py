@@ -1,0 +1,105 @@
+"""NVIDIA's driver library, called through ctypes. It comes with the driver, and needs no CUDA toolkit."""
+
+import ctypes
+import functools
+import sys
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from dynfuse.errors import DeviceError, DynfuseError, SpecError
+from dynfuse.ir.dtypes import Array
+
+_OUT_OF_MEMORY = 2
+#: CUDA's default stream, which is PyTorch's and CuPy's too, so their work and ours stay in order.
+STREAM = 0
+
+
+@functools.cache
+def cuda_library() -> Any:
+    try:
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise DeviceError(f"NVIDIA's driver library did not load: {error}") from None
+    return library
+
+
+def _call(function: str, *arguments: object, action: str | None = None) -> None:
+    """Integers pass as 64 bits, so handles, addresses and sizes can all be plain numbers."""
+    library = cuda_library()
+    if not hasattr(library, function):
+        raise DeviceError(f"NVIDIA's driver is too old: it lacks {function}")
+    words = (ctypes.c_size_t(each) if isinstance(each, int) else each for each in arguments)
+    if status := getattr(library, function)(*words):
+        if status == _OUT_OF_MEMORY:
+            raise SpecError(f"the device has too little free memory to {action or f'call {function}'}")
+        name = ctypes.c_char_p()
+        library.cuGetErrorName(status, ctypes.byref(name))
+        raise DeviceError(
+            f"the device failed to {action or f'call {function}'}: {(name.value or b'').decode()}"
+        )
+
+
+def _result(function: str, *arguments: object) -> int:
+    result = ctypes.c_size_t()
+    _call(function, ctypes.byref(result), *arguments)
+    return result.value
+
+
+def find_ordinal(uuid: bytes) -> int:
+    """CUDA's number for the GPU that OpenCL knows by this UUID."""
+    _call("cuInit", 0)
+    for ordinal in range(_result("cuDeviceGetCount")):
+        found = ctypes.create_string_buffer(16)
+        _call("cuDeviceGetUuid_v2", found, _result("cuDeviceGet", ordinal))
+        if found.raw == uuid:
+            return ordinal
+    raise DeviceError("CUDA does not list this GPU")
+
+
+class Driver:
+    """Calls in one GPU's primary context, which is also that of PyTorch, CuPy and JAX."""
+
+    def __init__(self, ordinal: int) -> None:
+        _call("cuInit", 0)
+        self.ordinal = ordinal
+        self.version = _result("cuDriverGetVersion")
+        self._context = _result("cuDevicePrimaryCtxRetain", _result("cuDeviceGet", ordinal))
+
+    def call(self, function: str, *arguments: object, action: str | None = None) -> None:
+        """The thread's own context comes back afterwards, since other libraries take it for their device."""
+        _call("cuCtxPushCurrent_v2", self._context)
+        try:
+            _call(function, *arguments, action=action)
+        finally:
+            cuda_library().cuCtxPopCurrent_v2(None)
+
+    def create(self, function: str, *arguments: object, action: str | None = None) -> int:
+        """Call a function whose first argument receives a handle."""
+        handle = ctypes.c_size_t()
+        self.call(function, ctypes.byref(handle), *arguments, action=action)
+        return handle.value
+
+    def release_with(self, owner: object, function: str, handle: int) -> None:
+        """Call a destructor once `owner` is dropped. At exit the driver cleans up by itself."""
+        weakref.finalize(owner, self._release, function, handle).atexit = False
+
+    def _release(self, function: str, handle: int) -> None:
+        with suppress(DynfuseError):  # A kernel's fault fails every later call, and has been reported.
+            self.wait()
+            self.call(function, handle)
+
+    def wait(self) -> None:
+        self.call("cuStreamSynchronize", STREAM, action="finish its work")
+
+    def write(self, address: int, array: Array) -> None:
+        self.call("cuMemcpyHtoD_v2", address, array.ctypes.data, array.nbytes, action="take an array")
+
+    def read(self, address: int, array: Array) -> Array:
+        self.call("cuMemcpyDtoH_v2", array.ctypes.data, address, array.nbytes, action="return an array")
+        return array
+
+
+@functools.cache
+def open_driver(ordinal: int) -> Driver:
+    return Driver(ordinal)

@@ -1,0 +1,185 @@
+"""A list of launches as one CUDA graph, in which each kernel waits only for those that it must."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from dynfuse.kernels.code import Launch
+from dynfuse.runtime.cuda.driver import STREAM, Driver
+from dynfuse.runtime.cuda.modules import Module
+from dynfuse.runtime.launcher import Buffer, LaunchList
+
+#: A CUgraphEdgeData for programmatic dependent launch: a kernel is set up while the one before it drains, and
+#: its first instruction, `griddepcontrol.wait`, waits for that one's results.
+_PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])
+
+
+class KernelNodeParams(ctypes.Structure):
+    _fields_ = (
+        ("function", ctypes.c_size_t),
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("dynamic_shared_bytes", ctypes.c_uint),
+        ("arguments", ctypes.POINTER(ctypes.c_size_t)),
+        ("unused", ctypes.c_size_t * 3),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Entry:
+    name: str
+    #: Kept loaded.
+    module: Module
+    params: KernelNodeParams
+    #: What `params.arguments` points to.
+    addresses: "ctypes.Array[ctypes.c_size_t]"
+    predecessors: list["_Entry"]
+
+
+class _Graph:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._handle = driver.create("cuGraphCreate", 0)
+        driver.release_with(self, "cuGraphDestroy", self._handle)
+        self._executable = 0
+        self.nodes: dict[object, int] = {}
+
+    def add_kernel(self, entry: _Entry, after: Sequence[object], edge: bytes | None = None) -> None:
+        arguments = self._handle, None, 0, ctypes.byref(entry.params)
+        self.nodes[entry] = self._driver.create(
+            "cuGraphAddKernelNode_v2", *arguments, action=_launching(entry)
+        )
+        self._order(after, entry, edge)
+
+    def add_event(self, after: Sequence[object]) -> int:
+        event = self._driver.create("cuEventCreate", 0)
+        self._driver.release_with(self, "cuEventDestroy_v2", event)
+        self.nodes[event] = self._driver.create("cuGraphAddEventRecordNode", self._handle, None, 0, event)
+        self._order(after, event)
+        return event
+
+    def _order(self, earlier: Sequence[object], later: object, edge: bytes | None = None) -> None:
+        for each in earlier:
+            ends = (ctypes.byref(ctypes.c_size_t(self.nodes[end])) for end in (each, later))
+            if edge:
+                self._driver.call("cuGraphAddDependencies_v2", self._handle, *ends, edge, 1)
+            else:
+                self._driver.call("cuGraphAddDependencies", self._handle, *ends, 1)
+
+    def update(self, entry: _Entry) -> None:
+        params = ctypes.byref(entry.params)
+        self._driver.call("cuGraphExecKernelNodeSetParams_v2", self._executable, self.nodes[entry], params)
+
+    def instantiate(self) -> None:
+        self._executable = self._driver.create(
+            "cuGraphInstantiateWithFlags", self._handle, 0, action="make a graph"
+        )
+        self._driver.release_with(self, "cuGraphExecDestroy", self._executable)
+
+    def launch(self) -> None:
+        self._driver.call("cuGraphLaunch", self._executable, STREAM, action="launch its kernels")
+
+
+class CudaLaunchList(LaunchList):
+    def __init__(self, driver: Driver, overlaps: bool) -> None:
+        self._driver = driver
+        self._edge = _PROGRAMMATIC_EDGE if overlaps else None
+        self._entries: list[_Entry] = []
+        self._by_name: defaultdict[str, list[_Entry]] = defaultdict(list)
+        self._graph: _Graph | None = None
+        #: By address: the last launch to write there, and those that have read it since.
+        self._writers: dict[int, _Entry] = {}
+        self._readers: defaultdict[int, list[_Entry]] = defaultdict(list)
+        #: For each launch, a bit for itself and for every one that it waits for, directly or not.
+        self._ancestry: dict[_Entry, int] = {}
+
+    def add(
+        self,
+        name: str,
+        program: Module,
+        launches: Sequence[Launch],
+        arguments: Sequence[Buffer],
+        written: Collection[int],
+    ) -> None:
+        taken = [buffer.address for buffer in arguments]
+        changed = {taken[position] for position in written}
+        for launch in filter(lambda launch: launch.groups, launches):
+            addresses = (ctypes.c_size_t * len(taken))(*taken)
+            pointers = (ctypes.c_size_t * len(taken))(
+                *(ctypes.addressof(addresses) + 8 * at for at in range(len(taken)))
+            )
+            grid, block = (launch.groups, 1, 1), (launch.group_size, 1, 1)
+            params = KernelNodeParams(program.function(launch.entry), grid, block, 0, pointers)
+            hazards = [self._writers[address] for address in taken if address in self._writers]
+            hazards += (reader for address in changed for reader in self._readers.pop(address, ()))
+            entry = _Entry(name, program, params, addresses, [])
+            self._follow(entry, hazards)
+            for address in set(taken) - changed:
+                self._readers[address].append(entry)
+            self._writers.update(dict.fromkeys(changed, entry))
+            self._entries.append(entry)
+            self._by_name[name].append(entry)
+
+    def _follow(self, entry: _Entry, hazards: list[_Entry]) -> None:
+        """With no edge that another implies, so that a chain of kernels is a chain in the graph too."""
+        ancestry = 1 << len(self._entries)
+        for earlier in sorted(hazards, key=self._ancestry.__getitem__, reverse=True):
+            if self._ancestry[earlier] & ~ancestry:
+                entry.predecessors.append(earlier)
+                ancestry |= self._ancestry[earlier]
+        self._ancestry[entry] = ancestry
+
+    def set_arguments(self, name: str, arguments: Sequence[Buffer]) -> None:
+        addresses = [buffer.address for buffer in arguments]
+        for entry in self._by_name[name]:
+            if entry.addresses[:] != addresses:
+                entry.addresses[:] = addresses
+                if self._graph:
+                    self._graph.update(entry)
+
+    def enqueue(self, name: str | None = None) -> None:
+        if name is None and len(self._entries) > 1:
+            self._graph = self._graph or self._recorded()
+            self._graph.launch()
+            return
+        for entry in self._entries if name is None else self._by_name[name]:
+            params = entry.params
+            sizes = (*params.grid, *params.block, 0)
+            self._driver.call(
+                "cuLaunchKernel",
+                params.function,
+                *sizes,
+                STREAM,
+                params.arguments,
+                None,
+                action=_launching(entry),
+            )
+
+    def _recorded(self) -> _Graph:
+        graph = _Graph(self._driver)
+        for entry in self._entries:
+            graph.add_kernel(entry, entry.predecessors, self._edge)
+        graph.instantiate()
+        return graph
+
+    def profile(self, passes: int) -> dict[str, list[float]]:
+        """One kernel at a time, between events in a graph of their own, so the host's pace doesn't count."""
+        graph = _Graph(self._driver)
+        events = [graph.add_event([])]
+        for entry in self._entries:
+            graph.add_kernel(entry, events[-1:])
+            events.append(graph.add_event([entry]))
+        graph.instantiate()
+        times, milliseconds = {name: [0.0] * passes for name in self._by_name}, ctypes.c_float()
+        for turn in range(passes):
+            graph.launch()
+            self._driver.wait()
+            for entry, start, end in zip(self._entries, events, events[1:], strict=False):
+                self._driver.call("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
+                times[entry.name][turn] += 1000 * milliseconds.value
+        return times
+
+
+def _launching(entry: _Entry) -> str:
+    return f"launch kernel '{entry.name}'"

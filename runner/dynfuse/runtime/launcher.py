@@ -1,0 +1,129 @@
+"""What runs kernels on a device: it allocates, copies, loads programs and replays a list of launches."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Any, ClassVar, TypeAlias
+
+from dynfuse.errors import DeviceError, SpecError
+from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.expr import Tensor
+from dynfuse.kernels.code import Launch
+from dynfuse.runtime.arrays import DeviceArray
+from dynfuse.runtime.programs import Progress
+from dynfuse.target import Target
+
+#: Each launcher has its own types for these, and takes back only what it gave.
+Buffer: TypeAlias = Any
+LoadedProgram: TypeAlias = Any
+
+
+class LauncherName(StrEnum):
+    OPENCL = auto()
+    CUDA = auto()
+
+
+def read_launcher(name: str | None) -> LauncherName | None:
+    """The launcher that a caller forces, by name or else with DYNFUSE_LAUNCHER."""
+    text = (os.environ.get("DYNFUSE_LAUNCHER", "") if name is None else name).strip().lower()
+    if text and text not in list(LauncherName):
+        raise SpecError(f"unknown launcher '{text}'; the launchers are opencl and cuda")
+    return LauncherName(text) if text else None
+
+
+@dataclass(frozen=True)
+class Loan:
+    """A caller's device array as a kernel argument, and what each run must do before and after for it."""
+
+    #: Kept alive, since a memory pool takes an array's memory back as soon as the array is dropped.
+    array: DeviceArray
+    buffer: Buffer
+    before_run: Callable[[], object] | None = None
+    after_run: Callable[[], object] | None = None
+
+
+class LaunchList(ABC):
+    """Named kernels in order, whose arguments are set once. Whoever passes buffers keeps them alive."""
+
+    @abstractmethod
+    def add(
+        self,
+        name: str,
+        program: LoadedProgram,
+        launches: Sequence[Launch],
+        arguments: Sequence[Buffer],
+        written: Collection[int],
+    ) -> None:
+        """Kernels may overlap, unless one has `written` an argument that the other takes."""
+
+    @abstractmethod
+    def set_arguments(self, name: str, arguments: Sequence[Buffer]) -> None:
+        """For later launches."""
+
+    @abstractmethod
+    def enqueue(self, name: str | None = None) -> None:
+        """Enqueue one kernel's launches, or all."""
+
+    @abstractmethod
+    def profile(self, passes: int) -> dict[str, list[float]]:
+        """Run everything, and return each kernel's microseconds in each pass."""
+
+
+class Launcher(ABC):
+    """All that it does happens in the order of the calls. Any thread may use it."""
+
+    name: ClassVar[LauncherName]
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer: ...
+
+    @abstractmethod
+    def fill(self, buffer: Buffer, byte: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, destination: Buffer, source: Buffer, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def write(self, buffer: Buffer, array: Array) -> None:
+        """The array may change as soon as this returns."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, array: Array) -> Array:
+        """Fill a C-contiguous array from the start of a buffer, and return it."""
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+    @abstractmethod
+    def build_all(self, sources: Iterable[str], progress: Progress | None = None) -> dict[str, DeviceError]:
+        """Build programs ahead of their use, in parallel. Returns the failures by source."""
+
+    @abstractmethod
+    def load(self, source: str) -> LoadedProgram: ...
+
+    @abstractmethod
+    def launch_list(self) -> LaunchList: ...
+
+    @abstractmethod
+    def as_array(self, buffer: Buffer | None, tensor: Tensor) -> DeviceArray:
+        """A buffer as an array for the caller. An empty tensor has none."""
+
+    @abstractmethod
+    def can_borrow(self, array: object) -> bool:
+        """Whether kernels can use an array where it is. Any other passes through the host."""
+
+    @abstractmethod
+    def borrow(self, array: Any, tensor: Tensor, is_written: bool, target: Target) -> Loan:
+        """For an array that is not empty. Raises a SpecError if it is unfit after all."""
+
+    def upload(self, array: Array) -> Buffer:
+        buffer = self.allocate(array.nbytes)
+        self.write(buffer, array)
+        return buffer
+
+    def to_device(self, array: Array) -> DeviceArray:
+        """A copy that any number of bindings can use in place."""
+        tensor = Tensor("", array.shape, DType(array.dtype.name))
+        return self.as_array(self.upload(array) if array.size else None, tensor)

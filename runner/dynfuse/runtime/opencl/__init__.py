@@ -1,0 +1,1 @@
+"""The launcher that every device has."""

@@ -1,0 +1,261 @@
+"""The CUDA launcher, against a stand-in for the library of the driver. test_cuda_gpu.py has the real one."""
+
+import gc
+import json
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pyopencl.array
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import dynfuse
+from dynfuse.runtime import Device, DeviceInfo, compiler, open_device, selection
+from dynfuse.runtime.cuda import driver
+from dynfuse.runtime.cuda.modules import for_cuda
+from dynfuse.runtime.dlpack import from_dlpack
+from dynfuse.runtime.programs import Programs
+from tests.support.cuda_stand_in import PTX, ForeignArray, StandIn
+
+#: Three kernels, of which the first two are independent.
+SPEC = {
+    "tensors": {
+        "x": {"shape": [4, 8], "dtype": "f32"},
+        "w": {"shape": [8], "constant": True, "data": {"fill": 2}},
+        "rows": {"memory": "auxiliary", "materialize": True},
+        "columns": {"memory": "auxiliary", "materialize": True},
+        "y": {},
+    },
+    "operators": [
+        "rows = sum(x, axis=1, keepdims=true)",
+        "columns = max(x, axis=0)",
+        "y = rows + columns * (w + 1)",
+    ],
+}
+X = np.arange(32, dtype=np.float32).reshape(4, 8)
+
+
+def wanted(x):
+    return x.sum(1, keepdims=True) + x.max(0) * 3
+
+
+@pytest.fixture
+def cuda(monkeypatch, tmp_path):
+    """The CPU's OpenCL device as an NVIDIA GPU that has no tensor cores, but does overlap launches."""
+    info = open_device("cpu").info
+    library = StandIn(open_device("cpu").context, info.uuid)
+    monkeypatch.setenv("DYNFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("DYNFUSE_DEVICE", "cpu")
+    monkeypatch.delenv("DYNFUSE_LAUNCHER", raising=False)
+    monkeypatch.setattr(driver, "cuda_library", lambda: library)
+    monkeypatch.setattr(compiler, "edited_ptx", lambda _context, source, *_: PTX + source.encode())
+    monkeypatch.setattr(Programs, "_worker_count", lambda *_: 0)
+    monkeypatch.setattr(DeviceInfo, "compute_capability", (9, 0))
+    monkeypatch.setattr(Device, "_offered", ())
+    monkeypatch.setattr(selection, "_opened", {})
+    yield library
+    assert library.pushed == 0
+    selection._opened.clear()
+    gc.collect()
+    driver.open_driver.cache_clear()
+
+
+def test_a_run_is_one_graph_with_only_the_edges_that_it_needs(cuda):
+    binding = dynfuse.compile(SPEC).bind({"x": X})
+    binding.launch()
+    assert_array_equal(binding.outputs()["y"], wanted(X))
+    rows, columns, y = cuda.last_graph.launches
+    assert set(cuda.last_graph.edges) == {(rows, y), (columns, y)}
+
+    cuda.calls.clear()
+    binding.update({"x": -X})
+    binding.launch()
+    assert [name for name in cuda.calls if "Graph" in name or "Launch" in name] == ["cuGraphLaunch"]
+    assert_array_equal(binding.outputs()["y"], wanted(-X))
+
+
+def test_a_reused_slot_is_not_written_before_its_readers_finish(cuda):
+    names = "abcdef"
+    formulas = [
+        "a = x + 1",
+        "b = transpose(a)",
+        "c = x * 2",
+        "d = transpose(c)",
+        "e = x - 5",
+        "f = transpose(e)",
+    ]
+    tensors = {name: {"memory": "auxiliary", "materialize": True} for name in names}
+    spec = {"tensors": {"x": {}, "y": {}, **tensors}, "operators": [*formulas, "y = b + d * f"]}
+    assert_array_equal(dynfuse.compile(spec).run({"x": X})["y"], (X + 1 + X * 2 * (X - 5)).T)
+
+
+def test_machine_code_is_cached(cuda):
+    dynfuse.compile(SPEC)
+    assert "cuLinkComplete" in cuda.calls
+    selection._opened.clear()
+    cuda.calls.clear()
+    assert_array_equal(dynfuse.compile(SPEC).run({"x": X})["y"], wanted(X))
+    assert "cuModuleLoadData" in cuda.calls and "cuLinkComplete" not in cuda.calls
+
+
+def test_ptx_that_needs_opencl_is_adapted_or_refused():
+    assert for_cuda(b".target sm_80\n.entry a() { mov.b32 %r1, %envreg3; }\0", False).endswith(b"%r1, 0; }")
+    with pytest.raises(dynfuse.DeviceError, match="size of its launch"):
+        for_cuda(b"mov.b32 %r1, %envreg6;", False)
+
+
+def test_a_failed_self_check_falls_back_with_a_warning(cuda, monkeypatch):
+    monkeypatch.setattr(StandIn, "GraphAddDependencies", StandIn._nothing)
+    with pytest.warns(UserWarning, match="the launcher cuda is not used.*values wrong"):
+        pipeline = dynfuse.compile(SPEC)
+    cuda.calls.clear()
+    assert_array_equal(pipeline.run({"x": X})["y"], wanted(X))
+    assert "cuGraphLaunch" not in cuda.calls
+    with pytest.raises(dynfuse.DeviceError, match="the launcher cuda can't be used"):
+        dynfuse.compile(SPEC, launcher="cuda")
+
+
+def test_an_old_driver_is_named(cuda, monkeypatch):
+    monkeypatch.delattr(StandIn, "GraphAddKernelNode")
+    with pytest.warns(UserWarning, match="too old: it lacks cuGraphAddKernelNode"):
+        dynfuse.compile(SPEC)
+
+
+def test_a_launcher_that_does_not_exist_or_apply_is_refused():
+    with pytest.raises(dynfuse.SpecError, match="unknown launcher 'metal'"):
+        dynfuse.compile(SPEC, launcher="metal")
+    with pytest.raises(dynfuse.DeviceError, match="not a GPU under NVIDIA's own driver"):
+        dynfuse.compile(SPEC, device="cpu", launcher="cuda")
+
+
+@pytest.mark.parametrize(("flags", "launcher"), [("", "cuda"), ("--launcher opencl", "opencl")])
+def test_the_report_names_the_launcher(cli, cuda, flags, launcher):
+    Path("spec.yaml").write_text(json.dumps(SPEC))
+    np.save("x.npy", X)
+    report = cli(f"run spec.yaml --input x=x.npy --check --json {flags}").json
+    assert (report["status"], report["device"]["launcher"]) == ("passed", launcher)
+    assert all(kernel["time_us"] > 0 for kernel in report["kernels"])
+
+
+def test_a_failed_allocation_leaves_nothing_behind(cuda):
+    pipeline = dynfuse.compile(SPEC)
+    cuda.free_bytes = before = X.nbytes + 8
+    with pytest.raises(dynfuse.SpecError, match="too little free memory to allocate"):
+        pipeline.run({"x": X})
+    gc.collect()
+    assert cuda.free_bytes == before
+    cuda.free_bytes = 1 << 20
+    assert_array_equal(pipeline.run({"x": X})["y"], wanted(X))
+
+
+def test_dropping_a_pipeline_releases_all_that_it_made_without_a_collection(cuda):
+    dynfuse.compile(SPEC).run({"x": X})
+    gc.collect()
+    modules = set(cuda.alive)
+    gc.disable()
+    try:
+        dynfuse.compile(SPEC).run({"x": X})
+        assert set(cuda.alive) == modules
+    finally:
+        gc.enable()
+
+
+def test_threads_get_their_own_results(cuda):
+    pipeline = dynfuse.compile(SPEC)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda shift: pipeline.run({"x": X + shift})["y"], range(16)))
+    assert_array_equal(results, [wanted(X + shift) for shift in range(16)])
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_gpu_arrays_are_used_in_place_and_in_order(cuda, offset):
+    x, y = cuda.array(X, offset), cuda.array(0 * X, offset)
+    binding = dynfuse.compile(SPEC).bind({"x": x}, {"y": y})
+    x.host[...] = -X
+    cuda.calls.clear()
+    binding.launch()
+    assert_array_equal(y.host, wanted(-X))
+    assert x.streams == y.streams == [1, 1]
+    assert "cuMemcpyHtoD_v2" not in cuda.calls and "cuMemcpyDtoH_v2" not in cuda.calls
+    assert cuda.calls.count("cuMemcpyDtoDAsync_v2") == 2 * offset
+
+
+def test_run_on_device_gives_new_arrays_and_keeps_none_of_the_callers(cuda):
+    pipeline = dynfuse.compile(SPEC)
+    first = pipeline.run({"x": cuda.array(X)}, on_device=True)["y"]
+    cuda.calls.clear()
+    x = cuda.array(-X)
+    second, alive = pipeline.run({"x": x}, on_device=True)["y"], weakref.ref(x)
+    assert "cuGraphInstantiateWithFlags" not in cuda.calls and "cuMemcpyDtoH_v2" not in cuda.calls
+    del x
+    assert alive() is None
+    assert_array_equal(pipeline.run({"x": X + 1})["y"], wanted(X + 1))
+    del pipeline
+    assert_array_equal(from_dlpack(first).get(), wanted(X))
+    assert_array_equal(from_dlpack(second).get(), wanted(-X))
+
+
+@pytest.mark.parametrize("launcher", [None, "opencl"])
+def test_gpu_arrays_that_kernels_cannot_reach_pass_through_the_host(cuda, launcher):
+    pipeline = dynfuse.compile(SPEC, launcher=launcher)
+    transposed, whole = (
+        ForeignArray(cuda.array(X.T.copy()).host.T),
+        cuda.array(np.full((4, 16), 7, np.float32)),
+    )
+    binding = pipeline.bind({"x": transposed}, {"y": ForeignArray(whole.host[:, ::2])})
+    binding.launch()
+    binding.wait()
+    assert_array_equal(whole.host[:, ::2], wanted(X))
+    assert (whole.host[:, 1::2] == 7).all()
+    assert_allclose(pipeline.run({"x": cuda.array(X.astype(np.float16))})["y"], wanted(X))
+
+
+def test_an_input_may_not_overlap_an_output(cuda):
+    x = cuda.array(X)
+    with pytest.raises(dynfuse.SpecError, match="shares device memory with output 'y'"):
+        dynfuse.compile(SPEC).bind({"x": x}, {"y": x})
+
+
+def test_a_binding_moves_to_opencl_when_its_outputs_are_wanted_there(cuda):
+    binding = dynfuse.compile(SPEC).bind({"x": X})
+    binding.launch()
+    binding.update({"x": -X})
+    y = binding.outputs(on_device=True)["y"]
+    assert isinstance(y, pyopencl.array.Array)
+    assert_array_equal(y.get(), wanted(X))
+    binding.launch()
+    assert_array_equal(y.get(), wanted(-X))
+
+
+def test_once_the_queue_is_taken_launches_are_in_order_on_it(cuda):
+    pipeline = dynfuse.compile(SPEC)
+    earlier, queue = pipeline.bind({"x": X}), pipeline.queue
+    cuda.calls.clear()
+    earlier.launch()
+    earlier.update({"x": pyopencl.array.to_device(queue, -X)})
+    assert_array_equal(earlier.outputs()["y"], wanted(X))
+    earlier.launch()
+    assert_array_equal(earlier.outputs()["y"], wanted(-X))
+    assert_array_equal(pipeline.run({"x": X})["y"], wanted(X))
+    assert "cuGraphLaunch" not in cuda.calls
+    assert_array_equal(pipeline.run({"x": cuda.array(X)})["y"], wanted(X))
+    assert "cuGraphLaunch" in cuda.calls
+
+
+def test_a_fault_survives_the_move(cuda):
+    spec = {"tensors": {"x": {}, "at": {}, "y": {}}, "operators": ["y = gather(x, at)"]}
+    binding = dynfuse.compile(spec).bind({"x": X, "at": np.int32([9])})
+    binding.launch()
+    with pytest.raises(dynfuse.SpecError, match="out of range"):
+        binding.outputs(on_device=True)
+
+
+def test_a_forced_launcher_stays(cuda):
+    pipeline = dynfuse.compile(SPEC, launcher="cuda")
+    binding = pipeline.bind({"x": X})
+    binding.launch()
+    assert_array_equal(from_dlpack(binding.outputs(on_device=True)["y"]).get(), wanted(X))
+    with pytest.raises(dynfuse.SpecError, match="a pyopencl array needs the opencl launcher"):
+        binding.update({"x": pyopencl.array.to_device(pipeline.queue, X)})

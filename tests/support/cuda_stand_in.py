@@ -1,0 +1,220 @@
+"""A stand-in for NVIDIA's driver library. It records each call, and runs the kernels on the CPU's OpenCL.
+
+Its device memory is host memory, and its PTX is a kernel's source under a line that says so.
+"""
+
+import ctypes
+import itertools
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pyopencl as cl
+
+from dynfuse.runtime import compiler
+from dynfuse.runtime.cuda.graphs import KernelNodeParams
+from dynfuse.runtime.dlpack import DeviceType, DLPackArray
+
+PTX = b".target sm_90\n.entry run() {\n}\n"
+_NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuCtx", "cuGetError")
+_OUT_OF_MEMORY, _INVALID_CONTEXT = 2, 201
+
+
+def _plain(argument):
+    """As the C function would see it: a number, or the object that a pointer points to."""
+    if isinstance(argument, ctypes.c_size_t):
+        return argument.value
+    return getattr(argument, "_obj", argument)
+
+
+class StandIn:
+    def __init__(self, context, uuid):
+        self.calls = []
+        #: Whatever has been created and not destroyed, by handle.
+        self.alive = {}
+        self.free_bytes = 1 << 30
+        self._queue = cl.CommandQueue(context)
+        self._uuid = uuid
+        self._handles = itertools.count(1)
+        self._parts = {}
+        self._thread = threading.local()
+        self._lock = threading.RLock()
+
+    def __getattr__(self, name):
+        function = getattr(type(self), name[2:].removesuffix("_v2"), None)
+        if function is None:
+            raise AttributeError(name)
+
+        def call(*arguments):
+            with self._lock:
+                self.calls.append(name)
+                if not (name.startswith(_NEED_NO_CONTEXT) or self.pushed):
+                    return _INVALID_CONTEXT
+                return function(self, *map(_plain, arguments)) or 0
+
+        return call
+
+    @property
+    def pushed(self):
+        return getattr(self._thread, "pushed", 0)
+
+    def array(self, values, offset=0):
+        """Another library's array, this many elements into an aligned allocation of its own."""
+        memory = self._aligned((values.size + offset) * values.itemsize).view(values.dtype)
+        host = memory[offset:].reshape(values.shape)
+        host[...] = values
+        return ForeignArray(host)
+
+    def _aligned(self, nbytes):
+        memory = np.zeros(nbytes + 256, np.uint8)
+        return memory[-memory.ctypes.data % 256 :][:nbytes]
+
+    def _new(self, result, value, table=None):
+        result.value = next(self._handles)
+        (self.alive if table is None else table)[result.value] = value
+
+    def _destroy(self, handle):
+        del self.alive[handle]
+
+    def _nothing(self, *_):
+        pass
+
+    def _launch_of(self, params):
+        kernel = self._parts[params.function]
+        addresses = [
+            ctypes.c_size_t.from_address(params.arguments[at]).value for at in range(kernel.num_args)
+        ]
+        return kernel, params.grid[0], params.block[0], addresses
+
+    def _run(self, kernel, groups, threads, addresses):
+        # A kernel's arguments have no sizes, so each is a window on memory that only the kernel reads.
+        hosts = [
+            np.ctypeslib.as_array((ctypes.c_uint8 * self._size_at(at)).from_address(at)) for at in addresses
+        ]
+        buffers = [cl.Buffer(self._queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=host) for host in hosts]
+        kernel.set_args(*buffers)
+        cl.enqueue_nd_range_kernel(self._queue, kernel, (groups * threads,), (threads,))
+        for host, buffer in zip(hosts, buffers, strict=True):
+            cl.enqueue_copy(self._queue, host, buffer)
+
+    def _size_at(self, address):
+        assert address % 32 == 0, "a kernel's argument is not aligned"
+        return self.alive[address].size if address in self.alive else ForeignArray.sizes[address]
+
+    Init = StreamSynchronize = _nothing
+    ModuleUnload = LinkDestroy = GraphDestroy = GraphExecDestroy = EventDestroy = _destroy
+
+    def GetErrorName(self, status, name):
+        name.value = b"CUDA_ERROR_%d" % status
+
+    def DriverGetVersion(self, version):
+        version.value = 13000
+
+    def DeviceGetCount(self, count):
+        count.value = 2
+
+    def DeviceGet(self, device, ordinal):
+        device.value = ordinal
+
+    DevicePrimaryCtxRetain = DeviceGet
+
+    def DeviceGetUuid(self, uuid, device):
+        uuid.raw = self._uuid if device == 1 else b"another card"
+
+    def CtxPushCurrent(self, _context):
+        self._thread.pushed = self.pushed + 1
+
+    def CtxPopCurrent(self, _context):
+        self._thread.pushed -= 1
+
+    def MemAlloc(self, address, nbytes):
+        if nbytes > self.free_bytes:
+            return _OUT_OF_MEMORY
+        memory = self._aligned(nbytes)
+        address.value, self.alive[memory.ctypes.data] = memory.ctypes.data, memory
+        self.free_bytes -= nbytes
+
+    def MemFree(self, address):
+        self.free_bytes += self.alive.pop(address).size
+
+    def MemcpyHtoD(self, destination, source, nbytes, _stream=None):
+        ctypes.memmove(destination, source, nbytes)
+
+    MemcpyDtoH = MemcpyDtoDAsync = MemcpyHtoD
+
+    def MemsetD8Async(self, address, byte, nbytes, _stream):
+        ctypes.memset(address, byte, nbytes)
+
+    def LinkCreate(self, _count, _options, _values, linker):
+        self._new(linker, [])
+
+    def LinkAddData(self, linker, _kind, text, *_):
+        assert b"sm_90a" in text and b"{\ngriddepcontrol.wait;" in text
+        self.alive[linker].append(ctypes.create_string_buffer(text.partition(b"\n}\n")[2].rstrip(b"\0")))
+
+    def LinkComplete(self, linker, cubin, size):
+        (source,) = self.alive[linker]
+        cubin.value, size.value = ctypes.addressof(source), len(source.value)
+
+    def ModuleLoadData(self, module, cubin):
+        self._new(module, compiler.from_source(self._queue.context, cubin.decode(), "-w", "no mark")[0])
+
+    def ModuleGetFunction(self, function, module, entry):
+        self._new(function, cl.Kernel(self.alive[module], entry.decode()), self._parts)
+
+    def LaunchKernel(self, function, groups, _y, _z, threads, *rest):
+        self._run(*self._launch_of(KernelNodeParams(function, (groups, 1, 1), (threads, 1, 1), 0, rest[-2])))
+
+    def EventCreate(self, event, _flags):
+        self._new(event, "event")
+
+    def EventElapsedTime(self, milliseconds, _start, _end):
+        milliseconds.value = 0.002
+
+    def GraphCreate(self, graph, _flags):
+        self._new(graph, SimpleNamespace(launches={}, edges=[]))
+
+    def GraphAddKernelNode(self, node, graph, _none, _zero, params):
+        self._new(node, self._launch_of(params), self.alive[graph].launches)
+
+    def GraphAddEventRecordNode(self, node, graph, *_):
+        self._new(node, None, self.alive[graph].launches)
+
+    def GraphAddDependencies(self, graph, earlier, later, *_):
+        self.alive[graph].edges.append((earlier.value, later.value))
+
+    def GraphInstantiateWithFlags(self, executable, graph, _flags):
+        self.last_graph = self.alive[graph]
+        self._new(executable, self.last_graph)
+
+    def GraphExecKernelNodeSetParams(self, executable, node, params):
+        self.alive[executable].launches[node] = self._launch_of(params)
+
+    def GraphLaunch(self, executable, _stream):
+        """Always the latest node that is ready, so that a missing edge changes the result."""
+        graph = self.alive[executable]
+        pending = dict(graph.launches)
+        while pending:
+            waiting = {later for earlier, later in graph.edges if earlier in pending}
+            if launch := pending.pop(max(pending.keys() - waiting)):
+                self._run(*launch)
+
+
+class ForeignArray:
+    """On the stand-in's GPU, with nothing but DLPack's two methods. `host` is its memory."""
+
+    sizes = {}  # noqa: RUF012 - of every such array, by address
+
+    def __init__(self, host):
+        self.host, self.streams = host, []
+        self.sizes[host.ctypes.data] = host.nbytes
+
+    def __dlpack_device__(self):
+        return DeviceType.CUDA, 1
+
+    def __dlpack__(self, stream=None):
+        self.streams.append(stream)
+        host = self.host
+        return DLPackArray(
+            host.ctypes.data, host.shape, host.dtype, (DeviceType.CUDA, 1), host, host.strides
+        ).__dlpack__()
