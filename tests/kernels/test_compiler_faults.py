@@ -8,6 +8,7 @@ import pytest
 import dynfuse
 from dynfuse.kernels.code import Launch
 from dynfuse.runtime import open_device
+from tests.support.differential import wide_indices
 from tests.support.kernels import assert_close, reference_values, run, spec_of
 
 #: Valid OpenCL C. Intel's CPU runtime 2026.2.1 vectorises the second loop, and then reads the wrong column.
@@ -85,6 +86,18 @@ def test_64_bit_lanes_are_selected_whole(compiler):
     x, z = np.random.default_rng(0).integers(-(2**63), 2**63, (2, 48))
     got = results(compiler, "y = where(x < z, abs(x), z)", x=x, z=z)
     np.testing.assert_array_equal(got["y"], np.where(x < z, abs(x), z))
+
+
+def test_a_widened_integer_compares_with_a_constant(compiler):
+    x = np.int32([3, 20, -5])
+    got = results(compiler, "t = cast(x, to=i64)", "y = t < 13", "z = t >= 13", outputs="y z", x=x)
+    assert (got["y"].tolist(), got["z"].tolist()) == ([True, False, True], [False, True, False])
+
+
+def test_64_bit_indices_reach_every_result(compiler):
+    a, b = np.ones((31, 48), "f4"), np.ones((48, 31), "f4")
+    with wide_indices():
+        assert (results(compiler, "y = a @ b", target="portable", a=a, b=b)["y"] == 48).all()
 
 
 @pytest.mark.parametrize("target", [None, "portable"])

@@ -136,7 +136,8 @@ class Device:
         if self.type == "cpu" and self.platform.startswith("Intel"):
             has_barriers = name is not TargetName.CPU
             return Workaround.NO_VECTORIZER | (Workaround.HIDE_NEGATION if has_barriers else Workaround.NONE)
-        return Workaround.HIDE_ZERO if self.platform in ("rusticl", "Clover") else Workaround.NONE
+        is_mesa = self.platform in ("rusticl", "Clover")
+        return Workaround.HIDE_ZERO | Workaround.HIDE_LONG_CONSTANTS if is_mesa else Workaround.NONE
 
     @property
     def _offered(self) -> tuple[TargetName, ...]:

@@ -217,6 +217,8 @@ class Block:
                 return f"({hidden_zero(value_type(term.dtype))} - 1)"
             case Constant(text="0.0" | "-0.0") if Workaround.HIDE_ZERO in workarounds:
                 return f"({term.text.removesuffix('0.0')}{hidden_zero(value_type(term.dtype))})"
+            case Constant(dtype=DType.I64 | DType.U64) if Workaround.HIDE_LONG_CONSTANTS in workarounds:
+                return f"({literal(term)} + {hidden_zero(value_type(term.dtype))})"
             case Constant():
                 return literal(term)
             case Symbol():
@@ -226,8 +228,10 @@ class Block:
                 less, more = self._sum(added - index), self._sum(added)
                 if not added.summands:
                     less, more = self._sum(index.constant - index), str(index.constant)
-                is_long = width > 1 and self.writer.index_type == "long"
-                return f"{f'convert_int{width}' * is_long}({less} <= {more})"
+                if self.writer.index_type == "int":
+                    return f"({less} <= {more})"
+                more += f" + {hidden_zero('long')}" if Workaround.HIDE_LONG_CONSTANTS in workarounds else ""
+                return f"convert_{vector_of('int', width)}({less} <= {more})"
             case Checked():
                 fault = self.names[term.fault]
                 happens = f"any({fault})" if self.width_of(term.fault) > 1 else fault
