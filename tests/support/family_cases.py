@@ -21,6 +21,11 @@ CASES = {
     ),
     "pool": ("x: f32[2, 15, 15, 20]", "y = max_pool2d(x, kernel=3, stride=2, padding=1)"),
     "direct": ("x: f32[1, 9, 9, 40]; const w: f32[6, 3, 3, 40]", "y = conv2d(x, w, method=direct)"),
+    "scan-short": ("x: f32[70, 3, 5]", "y = cumprod(x, exclusive=true) + x"),
+    "scan": ("x: f16[5, 1208]", "y = relu(cumsum(x * x, reverse=true) - 9)"),
+    "scan-split": ("x: i64[70001]", "y = cumsum(x, exclusive=true)"),
+    "scan-columns": ("x: i8[2, 75, 44]", "y = transpose(cumsum(x * 50, axis=1), perm=[2, 0, 1])"),
+    "scan-columns-split": ("x: f32[17001, 6]", "y = cumsum(x, axis=0, reverse=true, exclusive=true)"),
     "matmul": ("a: f16[150, 200]; b: f16[136, 200]", "y = matmul(a, b, transpose_b=true)"),
     "matmul-transposed": ("a: bf16[2, 72, 64]; b: bf16[2, 72, 128]", "y = matmul(a, b, transpose_a=true)"),
     "matmul-odd": ("a: f16[37, 45]; b: f16[45, 51]", "y = relu(a) @ b"),
@@ -76,6 +81,8 @@ LARGE_CASES = {
         "q: f16[2, 8, 1000, 64]; k: f16[2, 4, 1000, 64]; v: f16[2, 4, 1000, 64]",
         "y = attention(q, k, v, causal=true)",
     ),
+    "scan-large": ("x: i32[3, 5000004]", "y = cumsum(x)"),
+    "scan-large-columns": ("x: f32[3000, 2500]", "y = cumsum(x, axis=0)"),
     "row-large": ("x: f32[4, 3000000]", "y = x - mean(x, axis=1, keepdims=true)"),
 }
 

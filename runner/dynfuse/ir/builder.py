@@ -17,6 +17,7 @@ from dynfuse.ir.nodes import (
     NamedAxes,
     Node,
     Reduce,
+    Scan,
     Window,
     axes,
 )
@@ -59,6 +60,15 @@ class NodeBuilder:
     ) -> Tensor:
         """As `reduce`, for a sliding window. A sum of `a * b` is accumulated with fused multiply-adds."""
         return self._reduction(Window, combiner, shape, extents, dtype, body)
+
+    def scan(self, combiner: Combiner, x: Tensor, axis: int, is_exclusive: bool, is_reversed: bool) -> Tensor:
+        """The running totals of `x` along `axis`."""
+        if not x.size or x.shape[axis] == 1:
+            return self.map(
+                x.shape, x.dtype, (lambda _: combiner.identity(x.dtype)) if is_exclusive else x.at
+            )
+        output = self._tensor(x.shape, x.dtype)
+        return self._add(Scan(output, x.at(axes(x.shape)), axis, combiner, is_exclusive, is_reversed))
 
     def contract(
         self,

@@ -96,6 +96,20 @@ class Window(Reduce):
 
 
 @dataclass(frozen=True, eq=False)
+class Scan(Node):
+    """output[i] = body(j), combined over every j up to i along `axis`."""
+
+    body: Expr
+    axis: int
+    combiner: Combiner
+    #: Whether i itself is left out, and whether j starts from the end of the axis.
+    is_exclusive: bool
+    is_reversed: bool
+
+    expression_fields = ("body",)
+
+
+@dataclass(frozen=True, eq=False)
 class Contraction(Node):
     """output[i0, i1, i2] = the sum over r0 < k of a(i0, i1, r0) * b(i0, i2, r0). It is batches by M by N."""
 

@@ -32,6 +32,7 @@ class FamilyName(StrEnum):
     ROW = auto()
     COLUMN = auto()
     WINDOW = auto()
+    SCAN = auto()
     CONTRACTION = auto()
     ATTENTION = auto()
 

@@ -1,11 +1,14 @@
 """Laying vectors along an axis, and placing a group's expressions at a template's variables."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from dynfuse.fusion.groups import ROW, Group, Store
+from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import Expr, Symbol, Tensor, non_negative
-from dynfuse.ir.index import Index, Variable, as_index, least, substitute, variable
+from dynfuse.ir.index import Index, Variable, as_index, least, substitute, unflatten, variable
+from dynfuse.ir.nodes import axis_names
 from dynfuse.ir.terms import Term, rewrite
 from dynfuse.kernels.emit.types import LANE
 from dynfuse.target import Target
@@ -21,6 +24,10 @@ def round_up(count: int, size: int) -> int:
 
 def power_of_two_above(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
+
+
+def power_of_two_below(count: int) -> int:
+    return 1 << count.bit_length() - 1
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,35 @@ class Strips:
     def is_fresh(self, strip: Index, element: Index) -> Expr:
         """Whether no earlier strip covers this element of a strip."""
         return non_negative(element - strip * self.size) if self.extent % self.size else self.exists(strip)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A shape as the rows that run along one axis: `outer` by `inner` of them, each `length` long."""
+
+    shape: Shape
+    axis: int
+
+    @property
+    def outer(self) -> int:
+        return math.prod(self.shape[: self.axis])
+
+    @property
+    def length(self) -> int:
+        return self.shape[self.axis]
+
+    @property
+    def inner(self) -> int:
+        return math.prod(self.shape[self.axis + 1 :])
+
+    def offset(self, outer: Index, position: Index, inner: Index) -> Index:
+        return (outer * self.length + position) * self.inner + inner
+
+    def element(self, body: Expr, outer: Index, position: Index, inner: Index) -> Expr:
+        """A node's `body` at one position of one row."""
+        before, after = self.shape[: self.axis], self.shape[self.axis + 1 :]
+        indices = (*unflatten(outer, before), position, *unflatten(inner, after))
+        return substitute(body, dict(zip(axis_names(len(indices)), indices, strict=True)))
 
 
 def natural_width(tensors: Iterable[Tensor], target: Target) -> int:

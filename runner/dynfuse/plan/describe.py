@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.expr import Apply, Load, Tensor
 from dynfuse.ir.footprint import elements_reached
-from dynfuse.ir.nodes import Attention, Contraction, Window
+from dynfuse.ir.nodes import Attention, Contraction, Scan, Window
 from dynfuse.ir.terms import walk
 from dynfuse.kernels.code import KernelCode, Role
 
@@ -41,7 +41,7 @@ def flops(group: Group) -> int:
     if isinstance(node, Window):
         return node.output.size * math.prod(node.extents) * (2 if len(node.loads) > 1 else 1)
     operations = sum(isinstance(term, Apply) for term in walk(group.expressions))
-    return group.rows * group.columns * (operations + len(group.reductions))
+    return group.rows * group.columns * (operations + len(group.reductions) + isinstance(node, Scan))
 
 
 def readable_source(code: KernelCode, names: Sequence[str], operators: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.expr import Apply, Load
-from dynfuse.ir.nodes import NO_FACTORS, RAW_SCORE, Attention, Contraction
+from dynfuse.ir.nodes import NO_FACTORS, RAW_SCORE, Attention, Contraction, Window
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.terms import Term, rewrite
 from dynfuse.kernels.code import Configuration
@@ -53,7 +53,7 @@ def as_released(group: Group) -> Group:
     anchor = group.anchor
     if isinstance(anchor, Attention):
         return replace(group, anchor=_with_one_scale(anchor))
-    if anchor is None:
+    if not isinstance(anchor, Contraction | Window):
         return group
     total = anchor_result(anchor.output.dtype)
     dtype = anchor.operand_dtype if isinstance(anchor, Contraction) else anchor.loads[-1].tensor.dtype
