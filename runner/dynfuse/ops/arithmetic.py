@@ -21,7 +21,6 @@ class Add(Binary):
 
     name = "add"
     accepts = ANY_DTYPE
-    ufunc = np.add
 
     def element(self, a: Expr, b: Expr) -> Expr:
         return Combiner.SUM.combine(a, b)
@@ -33,7 +32,6 @@ class Sub(Binary):
     name = "sub"
     accepts = NUMBERS
     ufunc = np.subtract
-    primitive = Primitive.SUB
 
 
 class Mul(Binary):
@@ -53,7 +51,6 @@ class Div(Binary):
     name = "div"
     dtype_hint = "use floor_div (//), or cast to a float dtype"
     ufunc = np.divide
-    primitive = Primitive.DIV
 
 
 class FloorDiv(Binary):
@@ -62,7 +59,6 @@ class FloorDiv(Binary):
     name = "floor_div"
     accepts = NUMBERS
     ufunc = np.floor_divide
-    primitive = Primitive.FLOOR_DIV
 
 
 class Mod(Binary):
@@ -70,8 +66,6 @@ class Mod(Binary):
 
     name = "mod"
     accepts = NUMBERS
-    ufunc = np.mod
-    primitive = Primitive.MOD
 
 
 class TruncDiv(Binary):
@@ -93,7 +87,6 @@ class Fmod(Binary):
 
     name = "fmod"
     accepts = NUMBERS
-    ufunc = np.fmod
 
     def element(self, a: Expr, b: Expr) -> Expr:
         if a.dtype.is_float:
@@ -109,7 +102,6 @@ class Pow(Binary):
 
     name = "pow"
     accepts = NUMBERS
-    primitive = Primitive.POW
 
     def reference(self, a: Array, b: Array) -> Array:
         if a.dtype.kind == "f":
@@ -144,7 +136,6 @@ class Minimum(Binary):
 
     name = "minimum"
     accepts = ANY_DTYPE
-    ufunc = np.minimum
 
     def element(self, a: Expr, b: Expr) -> Expr:
         return Combiner.MIN.combine(a, b)
@@ -155,7 +146,6 @@ class Maximum(Binary):
 
     name = "maximum"
     accepts = ANY_DTYPE
-    ufunc = np.maximum
 
     def element(self, a: Expr, b: Expr) -> Expr:
         return Combiner.MAX.combine(a, b)
@@ -167,7 +157,6 @@ class Neg(Elementwise):
     name = "neg"
     accepts = NUMBERS
     ufunc = np.negative
-    primitive = Primitive.NEG
 
 
 class Abs(Elementwise):
@@ -175,8 +164,6 @@ class Abs(Elementwise):
 
     name = "abs"
     accepts = NUMBERS
-    ufunc = np.absolute
-    primitive = Primitive.ABS
 
 
 class Sign(Elementwise):
@@ -184,7 +171,6 @@ class Sign(Elementwise):
 
     name = "sign"
     accepts = NUMBERS
-    ufunc = np.sign
 
     def element(self, x: Expr) -> Expr:
         return select(x > 0, 1, x if x.dtype.is_unsigned else select(x < 0, -1, abs(x)))
@@ -206,16 +192,12 @@ class Floor(Rounding):
     """Rounds down."""
 
     name = "floor"
-    ufunc = np.floor
-    primitive = Primitive.FLOOR
 
 
 class Ceil(Rounding):
     """Rounds up."""
 
     name = "ceil"
-    ufunc = np.ceil
-    primitive = Primitive.CEIL
 
 
 class Round(Rounding):

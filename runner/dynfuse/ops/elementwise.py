@@ -14,12 +14,15 @@ from dynfuse.ops.rules import broadcast_shape
 
 
 class Elementwise(Operator):
-    """Set `ufunc` or define `reference`; set `primitive` or define `element`."""
+    """By default, it is NumPy's function and the primitive of its own name.
+
+    Otherwise set `ufunc` or define `reference`; set `primitive` or define `element`.
+    """
 
     accepts = FLOATS
 
-    ufunc: ClassVar[np.ufunc]
-    primitive: ClassVar[Primitive]
+    ufunc: ClassVar[np.ufunc | None] = None
+    primitive: ClassVar[Primitive | None] = None
     #: None for the operands' dtype.
     result_dtype: ClassVar[DType | None] = None
 
@@ -28,11 +31,11 @@ class Elementwise(Operator):
         return Result(shape, self.result_dtype or inputs[-1].dtype)
 
     def reference(self, *inputs: Any, **unused: Any) -> Array:
-        return np.asarray(self.ufunc(*inputs))
+        return np.asarray((self.ufunc or getattr(np, self.name))(*inputs))
 
     def element(self, *values: Any, **unused: Any) -> Expr:
         """One element of the result, from one of each operand."""
-        return apply(self.primitive, *values)
+        return apply(self.primitive or Primitive(self.name), *values)
 
     def lower(self, build: NodeBuilder, *inputs: Any, **unused: Any) -> Tensor:
         return self._map(build, inputs, self.element)

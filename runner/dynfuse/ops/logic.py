@@ -26,7 +26,7 @@ class Comparison(Binary):
     def element(self, a: Expr, b: Expr) -> Expr:
         if a.dtype is DType.BOOL:
             a, b = cast(a, DType.I32), cast(b, DType.I32)
-        return apply(self.primitive, b, a) if self.is_swapped else apply(self.primitive, a, b)
+        return super().element(b, a) if self.is_swapped else super().element(a, b)
 
 
 class Eq(Comparison):
@@ -34,7 +34,6 @@ class Eq(Comparison):
 
     name = "eq"
     ufunc = np.equal
-    primitive = Primitive.EQ
 
 
 class Ne(Comparison):
@@ -42,7 +41,6 @@ class Ne(Comparison):
 
     name = "ne"
     ufunc = np.not_equal
-    primitive = Primitive.NE
 
 
 class Lt(Comparison):
@@ -50,7 +48,6 @@ class Lt(Comparison):
 
     name = "lt"
     ufunc = np.less
-    primitive = Primitive.LT
 
 
 class Le(Comparison):
@@ -58,7 +55,6 @@ class Le(Comparison):
 
     name = "le"
     ufunc = np.less_equal
-    primitive = Primitive.LE
 
 
 class Gt(Comparison):
@@ -85,7 +81,6 @@ class IsNan(Elementwise):
     name = "isnan"
     accepts = NUMBERS
     result_dtype = DType.BOOL
-    ufunc = np.isnan
 
     def element(self, x: Expr) -> Expr:
         return is_nan(x)
@@ -100,7 +95,6 @@ class IsInf(Elementwise):
 
     name = "isinf"
     result_dtype = DType.BOOL
-    ufunc = np.isinf
 
     def element(self, x: Expr) -> Expr:
         return apply(Primitive.EQ, abs(x), np.inf)
@@ -111,7 +105,6 @@ class BitwiseAnd(Binary):
 
     name = "bitwise_and"
     accepts = BITS
-    ufunc = np.bitwise_and
     primitive = Primitive.AND
 
 
@@ -120,7 +113,6 @@ class BitwiseOr(Binary):
 
     name = "bitwise_or"
     accepts = BITS
-    ufunc = np.bitwise_or
     primitive = Primitive.OR
 
 
@@ -129,7 +121,6 @@ class BitwiseXor(Binary):
 
     name = "bitwise_xor"
     accepts = BITS
-    ufunc = np.bitwise_xor
     primitive = Primitive.XOR
 
 
@@ -138,7 +129,6 @@ class BitwiseNot(Elementwise):
 
     name = "bitwise_not"
     accepts = BITS
-    ufunc = np.invert
     primitive = Primitive.NOT
 
 
@@ -148,7 +138,6 @@ class ShiftLeft(Binary):
     name = "shift_left"
     accepts = INTEGERS
     ufunc = np.left_shift
-    primitive = Primitive.SHIFT_LEFT
 
 
 class ShiftRight(Binary):
@@ -157,7 +146,6 @@ class ShiftRight(Binary):
     name = "shift_right"
     accepts = INTEGERS
     ufunc = np.right_shift
-    primitive = Primitive.SHIFT_RIGHT
 
 
 class LogicalAnd(BitwiseAnd):
