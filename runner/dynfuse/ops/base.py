@@ -8,7 +8,8 @@ from pydantic import BaseModel, ConfigDict
 
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.ir.expr import Tensor
+from dynfuse.ir.expr import Expr, Tensor
+from dynfuse.ir.index import Indices
 
 T = TypeVar("T")
 
@@ -80,6 +81,17 @@ class Operator(BaseModel):
         if "..." in cls.operands:
             names += names[-1:] * count
         return names[:count] if required <= count <= len(names) else None
+
+
+class SingleMap(Operator):
+    """An operator that lowers to one map. It defines `element_at` in place of `lower`."""
+
+    def element_at(self, at: Indices, *inputs: Any, **unused: Any) -> Expr:
+        raise NotImplementedError
+
+    def lower(self, build: NodeBuilder, *inputs: Any, **unused: Any) -> Tensor:
+        (result,) = as_tuple(self.infer(*inputs))
+        return build.map(result.shape, result.dtype, lambda at: self.element_at(at, *inputs))
 
 
 def default_dtype(numbers: Sequence[float], allowed: DTypeClass) -> DType:

@@ -10,12 +10,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Expr, Tensor, cast, checked, lookup, select
 from dynfuse.ir.index import Index, Indices
 from dynfuse.ops.attributes import Count, Integer
-from dynfuse.ops.base import INTEGERS, DTypeClass, Operator, Result
+from dynfuse.ops.base import INTEGERS, DTypeClass, Result, SingleMap
 from dynfuse.ops.rules import replaced, require, resolve_axis
 from dynfuse.ops.sizes import agree, may
 
@@ -43,7 +42,7 @@ def _in_range(indices: Array, extent: int) -> Array:
     return indices.astype(np.intp)
 
 
-class Picking(Operator):
+class Picking(SingleMap):
     operands = ("x", "indices")
     independent: ClassVar[Mapping[str, DTypeClass]] = {"indices": INTEGERS}
 
@@ -65,14 +64,10 @@ class Gather(Picking):
             return np.empty(shape, x.dtype)
         return np.take(x, _in_range(indices, x.shape[axis]), axis)
 
-    def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor) -> Tensor:
+    def element_at(self, at: Indices, x: Tensor, indices: Tensor) -> Expr:
         axis = resolve_axis(self.axis, x.shape)
         end = axis + len(indices.shape)
-        return build.map(
-            self.infer(x, indices).shape,
-            x.dtype,
-            lambda at: _element(x, (*at[:axis], indices.at(at[axis:end]), *at[end:])),
-        )
+        return _element(x, (*at[:axis], indices.at(at[axis:end]), *at[end:]))
 
 
 class GatherElements(Picking):
@@ -95,11 +90,9 @@ class GatherElements(Picking):
         grid = np.indices(indices.shape, sparse=True)
         return np.asarray(x[replaced(grid, self.axis % x.ndim, _in_range(indices, x.shape[self.axis]))])
 
-    def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor) -> Tensor:
+    def element_at(self, at: Indices, x: Tensor, indices: Tensor) -> Expr:
         axis = resolve_axis(self.axis, x.shape)
-        return build.map(
-            indices.shape, x.dtype, lambda at: _element(x, (*at[:axis], indices.at(at), *at[axis + 1 :]))
-        )
+        return _element(x, (*at[:axis], indices.at(at), *at[axis + 1 :]))
 
 
 class GatherNd(Picking):
@@ -127,11 +120,7 @@ class GatherNd(Picking):
         columns = map(_in_range, np.moveaxis(indices, -1, 0), x.shape[self.batch_dims :])
         return np.asarray(x[(*batch, *columns)])
 
-    def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor) -> Tensor:
+    def element_at(self, at: Indices, x: Tensor, indices: Tensor) -> Expr:
         rank = len(indices.shape) - 1
-
-        def body(at: Indices) -> Expr:
-            row = [indices.at((*at[:rank], column)) for column in range(indices.shape[-1])]
-            return _element(x, (*at[: self.batch_dims], *row, *at[rank:]))
-
-        return build.map(self.infer(x, indices).shape, x.dtype, body)
+        row = [indices.at((*at[:rank], column)) for column in range(indices.shape[-1])]
+        return _element(x, (*at[: self.batch_dims], *row, *at[rank:]))

@@ -8,18 +8,17 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor, non_negative, select
 from dynfuse.ir.index import Indices, flatten, unflatten
 from dynfuse.ops.attributes import AnyCase, Counts, Integer, Positive
-from dynfuse.ops.base import Operator, Result
+from dynfuse.ops.base import Result, SingleMap
 from dynfuse.ops.rules import require
 from dynfuse.ops.sizes import agree
 from dynfuse.ops.sliding import ImageLayout, Spatial, rearranged, rearranged_array
 
 
-class Tile(Operator):
+class Tile(SingleMap):
     """Repeats the whole of `x`, `repeats[i]` times along axis `i`."""
 
     name = "tile"
@@ -33,15 +32,11 @@ class Tile(Operator):
     def reference(self, x: Array) -> Array:
         return np.tile(x, self.repeats)
 
-    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        return build.map(
-            self.infer(x).shape,
-            x.dtype,
-            lambda at: x.at([index % extent for index, extent in zip(at, x.shape, strict=True)]),
-        )
+    def element_at(self, at: Indices, x: Tensor) -> Expr:
+        return x.at([index % extent for index, extent in zip(at, x.shape, strict=True)])
 
 
-class Trilu(Operator):
+class Trilu(SingleMap):
     """Keeps the upper or the lower triangle of each matrix, and zeroes the rest.
 
     The triangle includes the diagonal `k`, where column - row is `k`.
@@ -59,15 +54,12 @@ class Trilu(Operator):
     def reference(self, x: Array) -> Array:
         return (np.triu if self.upper else np.tril)(x, min(max(self.k, -x.shape[-2]), x.shape[-1]))
 
-    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        def body(at: Indices) -> Expr:
-            above = at[-1] - at[-2] - self.k
-            return select(non_negative(above if self.upper else -above), x.at(at), 0)
-
-        return build.map(x.shape, x.dtype, body)
+    def element_at(self, at: Indices, x: Tensor) -> Expr:
+        above = at[-1] - at[-2] - self.k
+        return select(non_negative(above if self.upper else -above), x.at(at), 0)
 
 
-class PixelShuffle(Spatial):
+class PixelShuffle(Spatial, SingleMap):
     """A deep image's channel is made of the digits y and x, within a block, and c, the shallow channel."""
 
     block: Positive
@@ -107,16 +99,11 @@ class DepthToSpace(PixelShuffle):
         y = spread.reshape(batch, height * self.block, width * self.block, channels)
         return rearranged_array(y, "nhwc", self.layout)
 
-    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        shape = self.infer(x).shape
-
-        def body(at: Indices) -> Expr:
-            batch, pixel, channel = self._split(at)
-            digits = rearranged((*(index % self.block for index in pixel), channel), "yxc", self._digits)
-            deep = flatten(digits, self._radices(self._split(shape)[2]))
-            return x.at(self._join(batch, [index // self.block for index in pixel], deep))
-
-        return build.map(shape, x.dtype, body)
+    def element_at(self, at: Indices, x: Tensor) -> Expr:
+        batch, pixel, channel = self._split(at)
+        digits = rearranged((*(index % self.block for index in pixel), channel), "yxc", self._digits)
+        deep = flatten(digits, self._radices(self._split(x.shape)[2] // self.block**2))
+        return x.at(self._join(batch, [index // self.block for index in pixel], deep))
 
 
 class SpaceToDepth(PixelShuffle):
@@ -139,12 +126,9 @@ class SpaceToDepth(PixelShuffle):
         y = gathered.reshape(batch, height, width, channels * block**2)
         return rearranged_array(y, "nhwc", self.layout)
 
-    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        def body(at: Indices) -> Expr:
-            batch, pixel, deep = self._split(at)
-            digits = unflatten(deep, self._radices(self._split(x.shape)[2]))
-            *inside, channel = rearranged(digits, self._digits, "yxc")
-            source = [index * self.block + offset for index, offset in zip(pixel, inside, strict=True)]
-            return x.at(self._join(batch, source, channel))
-
-        return build.map(self.infer(x).shape, x.dtype, body)
+    def element_at(self, at: Indices, x: Tensor) -> Expr:
+        batch, pixel, deep = self._split(at)
+        digits = unflatten(deep, self._radices(self._split(x.shape)[2]))
+        *inside, channel = rearranged(digits, self._digits, "yxc")
+        source = [index * self.block + offset for index, offset in zip(pixel, inside, strict=True)]
+        return x.at(self._join(batch, source, channel))

@@ -9,12 +9,11 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor, index_value, non_negative, select
 from dynfuse.ir.index import Index, Indices
 from dynfuse.ops.attributes import AnyCase, Counts, Finite, listed
-from dynfuse.ops.base import Result
+from dynfuse.ops.base import Result, SingleMap
 from dynfuse.ops.rules import require
 from dynfuse.ops.sizes import agree, may
 from dynfuse.ops.sliding import ImageLayout, Spatial
@@ -37,7 +36,7 @@ Scales = Annotated[
 ]
 
 
-class Resize(Spatial):
+class Resize(Spatial, SingleMap):
     """Resamples images to `size`, which is `[h, w]`, with no antialiasing.
 
     Pixel `i` of `out` comes from position `(i + 0.5) * in / out - 0.5` (`half_pixel`), `i * in / out`
@@ -111,28 +110,24 @@ class Resize(Spatial):
         weight = np.array([float(at % 1) for at in positions])
         return np.where(weight == 0, low, low * (1 - weight) + high * weight)
 
-    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+    def element_at(self, at: Indices, x: Tensor) -> Expr:
         extents = self._split(x.shape)[1]
-
-        def body(at: Indices) -> Expr:
-            batch, pixel, channel = self._split(at)
-            positions = list(map(self._position, pixel, range(2), extents))
-            if self.mode == "nearest":
-                return x.at(self._join(batch, list(map(self._nearest, positions, extents)), channel))
-            if self.mode == "bilinear":
-                positions = [
-                    (numerator.clamped(0, (extent - 1) * denominator), denominator)
-                    for (numerator, denominator), extent in zip(positions, extents, strict=True)
-                ]
-            reach, blend = (range(2), _blend) if self.mode == "bilinear" else (range(-1, 3), self._cubic)
-            rows, columns = (
-                [(numerator // denominator + tap).clamped(0, extent - 1) for tap in reach]
+        batch, pixel, channel = self._split(at)
+        positions = list(map(self._position, pixel, range(2), extents))
+        if self.mode == "nearest":
+            return x.at(self._join(batch, list(map(self._nearest, positions, extents)), channel))
+        if self.mode == "bilinear":
+            positions = [
+                (numerator.clamped(0, (extent - 1) * denominator), denominator)
                 for (numerator, denominator), extent in zip(positions, extents, strict=True)
-            )
-            patch = [[x.at(self._join(batch, (row, column), channel)) for column in columns] for row in rows]
-            return blend([blend(line, positions[1]) for line in patch], positions[0])
-
-        return build.map(self.infer(x).shape, x.dtype, body)
+            ]
+        reach, blend = (range(2), _blend) if self.mode == "bilinear" else (range(-1, 3), self._cubic)
+        rows, columns = (
+            [(numerator // denominator + tap).clamped(0, extent - 1) for tap in reach]
+            for (numerator, denominator), extent in zip(positions, extents, strict=True)
+        )
+        patch = [[x.at(self._join(batch, (row, column), channel)) for column in columns] for row in rows]
+        return blend([blend(line, positions[1]) for line in patch], positions[0])
 
     def _position(self, index: Index, axis: int, extent: int) -> tuple[Index, int]:
         """Where a pixel comes from, as a numerator and a denominator."""

@@ -2,16 +2,15 @@
 
 import numpy as np
 
-from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor, non_negative, select
 from dynfuse.ir.index import Indices
-from dynfuse.ops.base import FLOATS, Operator, Result
+from dynfuse.ops.base import FLOATS, Result, SingleMap
 from dynfuse.ops.rules import require, require_broadcast, require_shape
 from dynfuse.ops.sizes import may
 
 
-class RotaryEmbedding(Operator):
+class RotaryEmbedding(SingleMap):
     """Rotates pairs of elements along the last axis of `x`, by angles given as their `cos` and `sin`.
 
     These end in an axis of `n` angles, and their other axes broadcast to those of `x`. Pair `i` is the
@@ -41,21 +40,15 @@ class RotaryEmbedding(Operator):
         y[..., second] = x[..., second] * cos + x[..., first] * sin
         return y
 
-    def lower(self, build: NodeBuilder, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def element_at(self, at: Indices, x: Tensor, cos: Tensor, sin: Tensor) -> Expr:
         pairs = cos.shape[-1]
-
-        def body(at: Indices) -> Expr:
-            *outer, element = at
-            if self.interleaved:
-                pair, member = element // 2 % pairs, element % 2
-                partner = 2 * pair + 1 - member
-            else:
-                pair, member = element % pairs, element // pairs % 2
-                partner = pair + (1 - member) * pairs
-            cross = x.at((*outer, partner)) * sin.broadcast_at((*outer, pair))
-            rotated = x.at(at) * cos.broadcast_at((*outer, pair)) + select(
-                non_negative(-member), -cross, cross
-            )
-            return select(non_negative(2 * pairs - 1 - element), rotated, x.at(at))
-
-        return build.map(x.shape, x.dtype, body)
+        *outer, element = at
+        if self.interleaved:
+            pair, member = element // 2 % pairs, element % 2
+            partner = 2 * pair + 1 - member
+        else:
+            pair, member = element % pairs, element // pairs % 2
+            partner = pair + (1 - member) * pairs
+        cross = x.at((*outer, partner)) * sin.broadcast_at((*outer, pair))
+        rotated = x.at(at) * cos.broadcast_at((*outer, pair)) + select(non_negative(-member), -cross, cross)
+        return select(non_negative(2 * pairs - 1 - element), rotated, x.at(at))

@@ -7,13 +7,12 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value
 from dynfuse.ir.index import Indices
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.attributes import AnyCase, Scalar
-from dynfuse.ops.base import ANY_DTYPE, Operator, Result
+from dynfuse.ops.base import ANY_DTYPE, Result, SingleMap
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.rules import held, require
 from dynfuse.ops.sizes import maximum, may
@@ -75,7 +74,7 @@ class Cast(Elementwise):
         return cast(x, self.to, wrap=self.overflow == "wrap")
 
 
-class Arange(Operator):
+class Arange(SingleMap):
     """The numbers `start`, `start + step`, and so on, that come before `stop`."""
 
     name = "arange"
@@ -110,12 +109,9 @@ class Arange(Operator):
         start, step = (np.uint64(int(number) % 2**64) for number in (self.start, self.step))
         return (np.arange(length, dtype=np.uint64) * step + start).astype(self.dtype.numpy)
 
-    def lower(self, build: NodeBuilder) -> Tensor:
-        def body(at: Indices) -> Expr:
-            if self.dtype.is_float:
-                return apply(Primitive.FMA, index_value(at[0], self.dtype), self.step, self.start)
-            # In wrapping arithmetic, since a step need not fit the dtype that the values do.
-            start, step = (int(number) % 2**64 for number in (self.start, self.step))
-            return cast(index_value(at[0], DType.U64) * step + start, self.dtype, wrap=True)
-
-        return build.map(self.infer().shape, self.dtype, body)
+    def element_at(self, at: Indices) -> Expr:
+        if self.dtype.is_float:
+            return apply(Primitive.FMA, index_value(at[0], self.dtype), self.step, self.start)
+        # In wrapping arithmetic, since a step need not fit the dtype that the values do.
+        start, step = (int(number) % 2**64 for number in (self.start, self.step))
+        return cast(index_value(at[0], DType.U64) * step + start, self.dtype, wrap=True)

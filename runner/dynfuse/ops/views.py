@@ -15,7 +15,7 @@ from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Expr, Tensor, within
 from dynfuse.ir.index import Index, Indices, as_index, flatten, least, unflatten
 from dynfuse.ops.attributes import AnyCase, Count, Counts, Integer, Integers, Positive, Scalar, listed
-from dynfuse.ops.base import Operator, Result
+from dynfuse.ops.base import Operator, Result, SingleMap
 from dynfuse.ops.rules import held, replaced, require, require_broadcast, resolve_axes, resolve_axis
 from dynfuse.ops.sizes import agree, maximum, may, minimum, where
 
@@ -27,7 +27,7 @@ Bounds = Annotated[
 _MOST_JOINED = 16
 
 
-class Reshape(Operator):
+class Reshape(SingleMap):
     """The same elements, in row-major order, in another `shape`. One of its sizes may be -1, for the rest."""
 
     name = "reshape"
@@ -47,12 +47,11 @@ class Reshape(Operator):
     def reference(self, x: Array) -> Array:
         return x.reshape(self.shape)
 
-    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        shape = self.infer(x).shape
-        return build.map(shape, x.dtype, lambda at: x.at(unflatten(flatten(at, shape), x.shape)))
+    def element_at(self, at: Indices, x: Tensor) -> Expr:
+        return x.at(unflatten(flatten(at, self.infer(x).shape), x.shape))
 
 
-class Transpose(Operator):
+class Transpose(SingleMap):
     """Axis `i` of the result is axis `perm[i]` of `x`. Without `perm`, the axes are reversed."""
 
     name = "transpose"
@@ -71,13 +70,12 @@ class Transpose(Operator):
     def reference(self, x: Array) -> Array:
         return np.transpose(x, self.perm)
 
-    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+    def element_at(self, at: Indices, x: Tensor) -> Expr:
         order = self._order(x.shape)
-        inverse = [order.index(axis) for axis in range(len(order))]
-        return build.map(self.infer(x).shape, x.dtype, lambda at: x.at([at[axis] for axis in inverse]))
+        return x.at([at[order.index(axis)] for axis in range(len(order))])
 
 
-class Broadcast(Operator):
+class Broadcast(SingleMap):
     """Repeats `x` to fill `shape`, by NumPy's rules."""
 
     name = "broadcast"
@@ -91,8 +89,8 @@ class Broadcast(Operator):
     def reference(self, x: Array) -> Array:
         return np.broadcast_to(x, self.shape)
 
-    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        return build.map(self.shape, x.dtype, x.broadcast_at)
+    def element_at(self, at: Indices, x: Tensor) -> Expr:
+        return x.broadcast_at(at)
 
 
 class Concat(Operator):
@@ -165,7 +163,7 @@ class Split(Operator):
         )
 
 
-class Slice(Operator):
+class Slice(SingleMap):
     """Python's `start:end:step` on each of `axes`, which default to the first ones.
 
     Negative bounds count from the end, bounds are clamped, and `null` leaves one open. `steps` default to 1.
@@ -194,13 +192,9 @@ class Slice(Operator):
     def reference(self, x: Array) -> Array:
         return x[self._slices(x.shape)]
 
-    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+    def element_at(self, at: Indices, x: Tensor) -> Expr:
         ranges = [range(extent)[part] for extent, part in zip(x.shape, self._slices(x.shape), strict=True)]
-        return build.map(
-            self.infer(x).shape,
-            x.dtype,
-            lambda at: x.at([index * kept.step + kept.start for index, kept in zip(at, ranges, strict=True)]),
-        )
+        return x.at([index * kept.step + kept.start for index, kept in zip(at, ranges, strict=True)])
 
 
 def _sliced_size(extent: int, part: slice) -> Any:
@@ -214,7 +208,7 @@ def _sliced_size(extent: int, part: slice) -> Any:
     return maximum(-((start - stop) // step), 0)
 
 
-class Pad(Operator):
+class Pad(SingleMap):
     """Adds `pads`, a `[before, after]` pair for each axis.
 
     The new elements are `value`, or the nearest element (`edge`), or a mirror image that does not repeat
@@ -243,14 +237,11 @@ class Pad(Operator):
             return np.pad(x, self.pads, constant_values=np.array(self.value, x.dtype))
         return np.pad(x, self.pads, self.mode)
 
-    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        def body(at: Indices) -> Expr:
-            shifted = [index - before for index, (before, _) in zip(at, self.pads, strict=True)]
-            if self.mode == "constant":
-                return x.padded_at(shifted, self.value)
-            return x.at(list(map(self._source, shifted, x.shape)))
-
-        return build.map(self.infer(x).shape, x.dtype, body)
+    def element_at(self, at: Indices, x: Tensor) -> Expr:
+        shifted = [index - before for index, (before, _) in zip(at, self.pads, strict=True)]
+        if self.mode == "constant":
+            return x.padded_at(shifted, self.value)
+        return x.at(list(map(self._source, shifted, x.shape)))
 
     def _source(self, index: Index, extent: int) -> Index:
         last = extent - 1
