@@ -10,22 +10,22 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.builder import NodeBuilder, OperandBody
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Expr, Tensor, select, within
 from dynfuse.ir.index import Index, Indices, as_index, flatten, unflatten
-from dynfuse.ir.nodes import Combiner, NamedAxes
+from dynfuse.ir.nodes import Combiner
 from dynfuse.ops.attributes import AnyCase, Positive, Positives
 from dynfuse.ops.base import NUMBERS, Result
 from dynfuse.ops.rules import require, require_rank, require_shape
 from dynfuse.ops.sizes import agree, may
 from dynfuse.ops.sliding import (
-    ImageLayout,
-    LineLayout,
+    OnImages,
+    OnLines,
+    OnVolumes,
     Padding,
     Slide,
     Spatial,
-    VolumeLayout,
     rearranged,
     rearranged_array,
     reference_taps,
@@ -148,19 +148,26 @@ class Convolution(Spatial):
         batch, counts, outputs = self._split(self.infer(x, w).shape)
         pixels, taps, group_outputs = (batch, *counts), self._weight_sizes(w)[1:], outputs // self.groups
         is_ragged = x.dtype.is_half and self.groups == 1 and taps[-1] % _CHUNK != 0
+
+        def input_at(group: Index, row: Index, k: Index) -> Expr:
+            return self._input_at(x, w, unflatten(row, pixels), group, unflatten(k, taps))
+
+        def weight_at(group: Index, column: Index, k: Index) -> Expr:
+            return self._weight_at(w, group * group_outputs + column, unflatten(k, taps))
+
+        operands: Sequence[OperandBody] = input_at, weight_at
         if build.has_tensor_cores and is_ragged and math.prod(pixels + taps) >= _WORTH_PADDING:
-            sums = self._padded_product(build, x, w, pixels)
-        else:
-            sums = build.contract(
-                (self.groups, math.prod(pixels), group_outputs),
-                math.prod(taps),
-                x.dtype,
-                lambda group, row, k: self._input_at(x, w, unflatten(row, pixels), group, unflatten(k, taps)),
-                lambda group, column, k: self._weight_at(
-                    w, group * group_outputs + column, unflatten(k, taps)
-                ),
-                **self._named_axes(pixels, taps),
-            )
+            taps, operands = self._padded_operands(build, x, w, pixels)
+        m_names = ["image", *(f"out_{axis}" for axis in self.spatial_axes)]
+        k_names = [*(f"tap_{axis}" for axis in self.spatial_axes), "channel"]
+        sums = build.contract(
+            (self.groups, math.prod(pixels), group_outputs),
+            math.prod(taps),
+            x.dtype,
+            *operands,
+            m_axes=tuple(zip(m_names, pixels, strict=True)),
+            k_axes=tuple(zip(k_names, taps, strict=True)),
+        )
 
         def total(at: Indices) -> Expr:
             image, position, output = self._split(at)
@@ -170,17 +177,11 @@ class Convolution(Spatial):
 
         return total
 
-    def _named_axes(self, pixels: Shape, taps: Shape) -> dict[str, NamedAxes]:
-        m_names = ["image", *(f"out_{axis}" for axis in self.spatial_axes)]
-        k_names = [*(f"tap_{axis}" for axis in self.spatial_axes), "channel"]
-        return {
-            "m_axes": tuple(zip(m_names, pixels, strict=True)),
-            "k_axes": tuple(zip(k_names, taps, strict=True)),
-        }
-
-    def _padded_product(self, build: NodeBuilder, x: Tensor, w: Tensor, pixels: Shape) -> Tensor:
+    def _padded_operands(
+        self, build: NodeBuilder, x: Tensor, w: Tensor, pixels: Shape
+    ) -> tuple[Shape, Sequence[OperandBody]]:
         """Pad the input first, so that its taps are whole chunks: a pixel each, or two of a photo's."""
-        outputs, *kernel, channels = self._weight_sizes(w)
+        _, *kernel, channels = self._weight_sizes(w)
         slides = self._window(self._split(x.shape)[1], tuple(kernel))
         in_pairs = 2 * channels <= _CHUNK and slides[-1].stride % 2 == 0 and slides[-1].dilation == 1
         extra_taps = kernel[-1] % 2 if in_pairs else 0
@@ -215,17 +216,10 @@ class Convolution(Spatial):
                 rearranged((column, *unflatten(k, taps)), self._inputs_last, self._weight_layout), 0
             )
 
-        return build.contract(
-            (1, math.prod(pixels), outputs),
-            math.prod(taps),
-            x.dtype,
-            input_at,
-            weight_at,
-            **self._named_axes(pixels, taps),
-        )
+        return taps, (input_at, weight_at)
 
 
-class Conv2d(Convolution):
+class Conv2d(OnImages, Convolution):
     """Cross-correlates the images `x` with the filters `w`, and adds a `bias` per output channel.
 
     The weights hold `channels / groups` inputs; with `groups` equal to the channels it is depthwise.
@@ -236,25 +230,20 @@ class Conv2d(Convolution):
 
     name = "conv2d"
 
-    layout: ImageLayout = "nhwc"
     weight_layout: Annotated[Literal["ohwi", "oihw", "hwio"], AnyCase] | None = None
 
 
-class Conv1d(Convolution):
+class Conv1d(OnLines, Convolution):
     """`conv2d` along one axis. `weight_layout` defaults to `owi` with `nwc`, and to `oiw` with `ncw`."""
 
     name = "conv1d"
-    spatial_axes = "w"
 
-    layout: LineLayout = "nwc"
     weight_layout: Annotated[Literal["owi", "oiw", "wio"], AnyCase] | None = None
 
 
-class Conv3d(Convolution):
+class Conv3d(OnVolumes, Convolution):
     """`conv2d` along three axes. `weight_layout` defaults to `odhwi` with `ndhwc`, else to `oidhw`."""
 
     name = "conv3d"
-    spatial_axes = "dhw"
 
-    layout: VolumeLayout = "ndhwc"
     weight_layout: Annotated[Literal["odhwi", "oidhw", "dhwio"], AnyCase] | None = None

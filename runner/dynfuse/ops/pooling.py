@@ -19,12 +19,12 @@ from dynfuse.ops.base import FLOATS, NUMBERS, Result
 from dynfuse.ops.rules import require
 from dynfuse.ops.sizes import agree, maximum, may
 from dynfuse.ops.sliding import (
-    ImageLayout,
-    LineLayout,
+    OnImages,
+    OnLines,
+    OnVolumes,
     Padding,
     Slide,
     Spatial,
-    VolumeLayout,
     rearranged_array,
     reference_taps,
     sources,
@@ -125,53 +125,37 @@ class AveragePooling(Pooling):
         return least(end, slide.kernel) - greatest(first, 0)
 
 
-class MaxPool2d(MaxPooling):
+class MaxPool2d(OnImages, MaxPooling):
     """The greatest element of each window. Padding never wins, and NaN always does."""
 
     name = "max_pool2d"
 
-    layout: ImageLayout = "nhwc"
 
-
-class AveragePool2d(AveragePooling):
+class AveragePool2d(OnImages, AveragePooling):
     """The mean of each window. With `count_padding`, the padding counts as zeros; otherwise not at all."""
 
     name = "avg_pool2d"
 
-    layout: ImageLayout = "nhwc"
 
-
-class MaxPool1d(MaxPooling):
+class MaxPool1d(OnLines, MaxPooling):
     """`max_pool2d` along one axis."""
 
     name = "max_pool1d"
-    spatial_axes = "w"
-
-    layout: LineLayout = "nwc"
 
 
-class AveragePool1d(AveragePooling):
+class AveragePool1d(OnLines, AveragePooling):
     """`avg_pool2d` along one axis."""
 
     name = "avg_pool1d"
-    spatial_axes = "w"
-
-    layout: LineLayout = "nwc"
 
 
-class MaxPool3d(MaxPooling):
+class MaxPool3d(OnVolumes, MaxPooling):
     """`max_pool2d` along three axes."""
 
     name = "max_pool3d"
-    spatial_axes = "dhw"
-
-    layout: VolumeLayout = "ndhwc"
 
 
-class AveragePool3d(AveragePooling):
+class AveragePool3d(OnVolumes, AveragePooling):
     """`avg_pool2d` along three axes."""
 
     name = "avg_pool3d"
-    spatial_axes = "dhw"
-
-    layout: VolumeLayout = "ndhwc"

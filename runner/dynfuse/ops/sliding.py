@@ -33,8 +33,6 @@ Padding = Annotated[
     Shape | PaddingWord, PlainValidator(_padding, json_schema_input_type=int | list[int] | PaddingWord)
 ]
 ImageLayout = Annotated[Literal["nhwc", "nchw"], AnyCase]
-LineLayout = Annotated[Literal["nwc", "ncw"], AnyCase]
-VolumeLayout = Annotated[Literal["ndhwc", "ncdhw"], AnyCase]
 
 
 def rearranged(items: Sequence[T], layout: str, wanted: str) -> tuple[T, ...]:
@@ -144,6 +142,20 @@ class Spatial(Operator):
         require(len(padding) in (1, rank, 2 * rank), cause)
         sides = [side for side in padding for _ in range(2 * rank // len(padding))]
         return list(zip(sides[::2], sides[1::2], strict=True))
+
+
+class OnLines(Spatial):
+    spatial_axes = "w"
+    layout: Annotated[Literal["nwc", "ncw"], AnyCase] = "nwc"
+
+
+class OnImages(Spatial):
+    layout: ImageLayout = "nhwc"
+
+
+class OnVolumes(Spatial):
+    spatial_axes = "dhw"
+    layout: Annotated[Literal["ndhwc", "ncdhw"], AnyCase] = "ndhwc"
 
 
 def _slide(

@@ -19,7 +19,7 @@ from dynfuse.ops.attributes import Counts, Positive, Positives
 from dynfuse.ops.base import NUMBERS, Result
 from dynfuse.ops.rules import require, require_rank, require_shape
 from dynfuse.ops.sizes import agree, may
-from dynfuse.ops.sliding import ImageLayout, LineLayout, Slide, Spatial, VolumeLayout, rearranged_array
+from dynfuse.ops.sliding import OnImages, OnLines, OnVolumes, Slide, Spatial, rearranged_array
 
 
 class TransposedConvolution(Spatial):
@@ -125,27 +125,19 @@ def _or_zero(tensor: Tensor, indices: Sequence[Index], exists: Expr) -> Expr:
     return select(exists, tensor.at(indices, exists), 0)
 
 
-class ConvTranspose1d(TransposedConvolution):
+class ConvTranspose1d(OnLines, TransposedConvolution):
     """Along one axis."""
 
     name = "conv_transpose1d"
-    spatial_axes = "w"
-
-    layout: LineLayout = "nwc"
 
 
-class ConvTranspose2d(TransposedConvolution):
+class ConvTranspose2d(OnImages, TransposedConvolution):
     """Along two axes."""
 
     name = "conv_transpose2d"
 
-    layout: ImageLayout = "nhwc"
 
-
-class ConvTranspose3d(TransposedConvolution):
+class ConvTranspose3d(OnVolumes, TransposedConvolution):
     """Along three axes."""
 
     name = "conv_transpose3d"
-    spatial_axes = "dhw"
-
-    layout: VolumeLayout = "ndhwc"
