@@ -1,55 +1,17 @@
 """Every operator by name, collected from the modules of their families."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from types import MappingProxyType, ModuleType
 
-from dynfuse.ops import (
-    activations,
-    arithmetic,
-    attention,
-    convolution,
-    einsum,
-    functions,
-    gathers,
-    logic,
-    normalization,
-    pooling,
-    products,
-    rearrangements,
-    reductions,
-    resize,
-    rotary,
-    scans,
-    selection,
-    sources,
-    transposed_convolution,
-    views,
-)
 from dynfuse.ops.base import Operator
 
 #: In the manual's order. A module's docstring heads its section there.
-FAMILIES = (
-    arithmetic,
-    functions,
-    logic,
-    activations,
-    sources,
-    views,
-    rearrangements,
-    gathers,
-    reductions,
-    scans,
-    selection,
-    normalization,
-    products,
-    einsum,
-    attention,
-    rotary,
-    convolution,
-    transposed_convolution,
-    pooling,
-    resize,
-)
+_MODULES = """
+    arithmetic functions logic activations sources views rearrangements gathers reductions scans selection
+    normalization products einsum attention rotary convolution transposed_convolution pooling resize
+"""
+FAMILIES = tuple(import_module(f"dynfuse.ops.{name}") for name in _MODULES.split())
 
 
 def operators_in(family: ModuleType) -> list[type[Operator]]:

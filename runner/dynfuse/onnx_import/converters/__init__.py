@@ -3,19 +3,12 @@
 One that returns None leaves the node to the onnx library's definition of the operator, as a function.
 """
 
-from dynfuse.onnx_import.converters import (
-    attention,
-    elementwise,
-    images,
-    indexing,
-    layers,
-    reductions,
-    shaping,
-)
+from importlib import import_module
+
 from dynfuse.onnx_import.converters.context import Converters
 
 CONVERTERS: Converters = {
     name: converter
-    for family in (attention, elementwise, images, indexing, layers, reductions, shaping)
-    for name, converter in family.CONVERTERS.items()
+    for family in ("attention", "elementwise", "images", "indexing", "layers", "reductions", "shaping")
+    for name, converter in import_module(f"{__name__}.{family}").CONVERTERS.items()
 }
