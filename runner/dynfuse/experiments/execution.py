@@ -14,7 +14,7 @@ from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline import Engine, load_inputs, locked_target
 from dynfuse.runtime import Device, LauncherName, Progress, measure_ceilings, open_device
 from dynfuse.spec import Spec
-from dynfuse.spec.data.sources import Random, Source
+from dynfuse.spec.data.sources import Random
 from dynfuse.spec.models import Lock
 
 _MOST_PROFILE_PASSES = 5
@@ -113,24 +113,21 @@ def _describe_device(device: Device, launcher: LauncherName, with_ceilings: bool
 
 
 @dataclass(frozen=True)
-class _Cached(Source):
+class _Cached(Random):
     """Random data that is drawn once for the device, the reference and the lock together."""
 
-    source: Source
     arrays: dict[Tensor, Array] = field(default_factory=dict, compare=False)
 
-    def load(self, tensor: Tensor) -> Array:
-        if tensor not in self.arrays:
-            self.arrays[tensor] = self._load(tensor)
-        return self.arrays[tensor]
-
     def _load(self, tensor: Tensor) -> Array:
-        return self.source.load(tensor)
+        if tensor not in self.arrays:
+            self.arrays[tensor] = super()._load(tensor)
+        return self.arrays[tensor]
 
 
 def _with_random_data_cached(spec: Spec) -> Spec:
-    inputs = {
-        name: replace(entry, source=_Cached(entry.source)) if isinstance(entry.source, Random) else entry
+    cached = {
+        name: replace(entry, source=_Cached(source.data, source.seed, location=source.location))
         for name, entry in spec.inputs.items()
+        if isinstance(source := entry.source, Random)
     }
-    return replace(spec, inputs=inputs)
+    return replace(spec, inputs={**spec.inputs, **cached})

@@ -39,12 +39,10 @@ _FORMATS: dict[str, Callable[[Path], Format]] = {
 class DataFile:
     """A file of arrays. Every fault in it becomes an error that names it."""
 
-    def __init__(self, name: str, path: Path, revision: str | None = None) -> None:
+    def __init__(self, name: str, path: Path) -> None:
         #: As the user wrote it.
         self.name = name
         self.path = path
-        #: The commit that a file from the hub was read from.
-        self.revision = revision
         with self._reading():
             if not path.exists():
                 beside = [other.name for other in path.parent.glob("*")]
@@ -53,7 +51,7 @@ class DataFile:
 
     def _list_keys(self) -> Collection[str]:
         self._format = _FORMATS[self.path.suffix.lower()](self.path)
-        return self._format.list_keys()
+        return self._format.keys
 
     def holder(self, key: str) -> "DataFile":
         """The file to read this entry from."""
@@ -105,11 +103,9 @@ class DataFile:
 class ShardIndex(DataFile):
     """Says which .safetensors file holds each entry. A shard is opened, and fetched, when it is needed."""
 
-    def __init__(
-        self, name: str, path: Path, revision: str | None, open_file: Callable[[str], DataFile]
-    ) -> None:
+    def __init__(self, name: str, path: Path, open_file: Callable[[str], DataFile]) -> None:
         self._open_file = open_file
-        super().__init__(name, path, revision)
+        super().__init__(name, path)
 
     def _list_keys(self) -> Collection[str]:
         index = json.loads(self.path.read_bytes())
@@ -137,6 +133,8 @@ class Files:
     def __init__(self, pinned_revisions: Mapping[str, str]) -> None:
         self._pinned = pinned_revisions
         self._opened: dict[tuple[str, Path], DataFile] = {}
+        #: The commit behind each hf:// address that has been opened.
+        self.revisions: dict[str, str] = {}
 
     def open(self, name: str, folder: Path, commit: str | None = None) -> DataFile:
         """A shard is read from the `commit` of its index."""
@@ -151,17 +149,13 @@ class Files:
             )
         is_remote = name.startswith(HUB_SCHEME)
         path, commit = download(name, self._pinned.get(name, commit)) if is_remote else (folder / name, None)
-        self._opened[name, folder] = (
-            ShardIndex(name, path, commit, partial(self.open, folder=folder, commit=commit))
-            if is_index
-            else DataFile(name, path, commit)
+        open_shard = partial(self.open, folder=folder, commit=commit)
+        file = self._opened[name, folder] = (
+            ShardIndex(name, path, open_shard) if is_index else DataFile(name, path)
         )
-        return self._opened[name, folder]
-
-    @property
-    def revisions(self) -> dict[str, str]:
-        """The commit behind each hf:// address that has been opened."""
-        return {file.name: file.revision for file in self._opened.values() if file.revision}
+        if commit:
+            self.revisions[name] = commit
+        return file
 
 
 def revisions_in_cache(path: Path) -> dict[str, str]:

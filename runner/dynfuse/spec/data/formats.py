@@ -22,7 +22,8 @@ class Format(ABC):
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def list_keys(self) -> Collection[str]:
+    @cached_property
+    def keys(self) -> Collection[str]:
         return ("",)
 
     @abstractmethod
@@ -49,17 +50,14 @@ class Npy(Format):
 
 class Npz(Format):
     @cached_property
-    def _members(self) -> dict[str, zipfile.ZipInfo]:
+    def keys(self) -> dict[str, zipfile.ZipInfo]:
         with zipfile.ZipFile(self.path) as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         return {member.filename.removesuffix(".npy"): member for member in members}
 
-    def list_keys(self) -> Collection[str]:
-        return self._members
-
     def describe(self, key: str) -> tuple[Shape, DType]:
         with zipfile.ZipFile(self.path) as archive, archive.open(f"{key}.npy") as file:
-            return _npy_header(file, self._members[key].file_size)
+            return _npy_header(file, self.keys[key].file_size)
 
     def read(self, key: str, dtype: DType | None = None) -> Array:
         with zipfile.ZipFile(self.path) as archive, archive.open(f"{key}.npy") as file:
@@ -78,16 +76,13 @@ def _npy_header(file: IO[bytes], size: int) -> tuple[Shape, DType]:
 
 class Safetensors(Format):
     @cached_property
-    def _header(self) -> dict[str, tuple[Shape, str]]:
+    def keys(self) -> dict[str, tuple[Shape, str]]:
         with safe_open(self.path, framework="numpy") as file:
             entries = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
             return {key: (tuple(entry.get_shape()), entry.get_dtype()) for key, entry in entries.items()}
 
-    def list_keys(self) -> Collection[str]:
-        return self._header
-
     def describe(self, key: str) -> tuple[Shape, DType]:
-        shape, dtype = self._header[key]
+        shape, dtype = self.keys[key]
         if dtype.lower() not in list(DType):
             raise SpecError(f"'{key}' has the dtype {dtype}, which is not supported")
         return shape, DType(dtype)

@@ -20,16 +20,10 @@ class Source(ABC):
     """Equal sources give equal elements."""
 
     location: Location | None = field(default=None, kw_only=True, compare=False)
-
-    @property
-    def shape(self) -> Shape | None:
-        """None if it fills any shape."""
-        return None
-
-    @property
-    def dtype(self) -> DType:
-        """For a tensor that declares none."""
-        return DType.F32
+    #: None if it fills any shape. A subclass that is given these two declares them again, without a default.
+    shape: Shape | None = field(default=None, init=False, compare=False)
+    #: For a tensor that declares none.
+    dtype: DType = field(default=DType.F32, init=False, compare=False)
 
     def check(self, tensor: Tensor) -> None:
         """Refuse what is sure not to fit, without loading anything large."""
@@ -58,16 +52,8 @@ class Source(ABC):
 class Promised(Source):
     """An array that the caller passes with each run."""
 
-    promised_shape: Shape
-    promised_dtype: DType
-
-    @property
-    def shape(self) -> Shape:
-        return self.promised_shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.promised_dtype
+    shape: Shape = field()
+    dtype: DType = field()
 
     def _load(self, tensor: Tensor) -> Array:
         raise SpecError("it has no data, so it must be bound")
@@ -82,11 +68,11 @@ class Held(Source):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Held) and other.array is self.array
 
-    @property
+    @property  # type: ignore[misc]
     def shape(self) -> Shape:
         return self.array.shape
 
-    @property
+    @property  # type: ignore[misc]
     def dtype(self) -> DType:
         return dtype_of(self.array.dtype)
 
@@ -98,12 +84,8 @@ class Held(Source):
 class Values(Source):
     """Numbers written in the spec. A flat list may fill any shape of its size."""
 
+    shape: Shape = field()
     numbers: tuple[float, ...]
-    written_shape: Shape
-
-    @property
-    def shape(self) -> Shape:
-        return self.written_shape
 
     def check(self, tensor: Tensor) -> None:
         if len(self.shape) > 1 or len(self.numbers) != tensor.size:
@@ -154,18 +136,10 @@ class Random(Source):
 class Stored(Source):
     """An entry of a file."""
 
+    shape: Shape = field()
+    dtype: DType = field()
     file: DataFile
     key: str
-    stored_shape: Shape
-    stored_dtype: DType
-
-    @property
-    def shape(self) -> Shape:
-        return self.stored_shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.stored_dtype
 
     def check(self, tensor: Tensor) -> None:
         if self.shape != tensor.shape:
@@ -186,14 +160,14 @@ class Stored(Source):
 def stored(file: DataFile, key: str | None, tensor: str, location: Location | None = None) -> Stored:
     key = file.choose_key(key, tensor)
     holder = file.holder(key)
-    return Stored(holder, key, *holder.describe(key), location=location)
+    return Stored(*holder.describe(key), holder, key, location=location)
 
 
 def inline(values: object, location: Location) -> Held | Values:
     if isinstance(values, np.ndarray):
         return Held(values, location=location)
     numbers = read_numbers(values)
-    return Values(tuple(numbers.flat), numbers.shape, location=location)
+    return Values(numbers.shape, tuple(numbers.flat), location=location)
 
 
 def open_source(data: Data, node: YamlNode, tensor: str, seed: int, files: Files) -> Source:
