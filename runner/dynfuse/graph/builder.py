@@ -25,15 +25,12 @@ class GraphBuilder:
     """An operation may read only tensors that were added before it, so the graph is acyclic."""
 
     def __init__(self) -> None:
-        self._tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor] = {}
         self._operations: list[Operation] = []
         self._inputs: list[str] = []
         self._constants: list[str] = []
         #: For each tensor that the prepare stage cannot read, the first cause of that.
         self._varies_with: dict[str, str] = {}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
 
     def add_input(self, tensor: Tensor) -> None:
         self._define([tensor])
@@ -45,9 +42,9 @@ class GraphBuilder:
         self._constants.append(tensor.name)
 
     def tensor(self, name: str) -> Tensor:
-        if name not in self._tensors:
-            raise SpecError(f"unknown tensor '{name}'{suggestion(name, self._tensors)}")
-        return self._tensors[name]
+        if name not in self.tensors:
+            raise SpecError(f"unknown tensor '{name}'{suggestion(name, self.tensors)}")
+        return self.tensors[name]
 
     def add_operation(
         self,
@@ -80,7 +77,7 @@ class GraphBuilder:
         for name in returned:
             require(self.tensor(name).name in written, f"no operator writes '{name}', so it is not an output")
         return Graph(
-            tensors=dict(self._tensors),
+            tensors=dict(self.tensors),
             operations=tuple(self._operations),
             inputs=tuple(self._inputs),
             constants=tuple(self._constants),
@@ -97,12 +94,12 @@ class GraphBuilder:
         for tensor in tensors:
             name = tensor.name
             require(
-                name not in self and name not in added,
+                name not in self.tensors and name not in added,
                 f"'{name}' is written twice; each tensor has one value",
             )
             check_limits(f"'{name}'", tensor.shape)
             added[name] = tensor
-        self._tensors |= added
+        self.tensors |= added
 
 
 def _results(operator: Operator, operands: Sequence[Tensor | Number], names: Sequence[str]) -> list[Tensor]:

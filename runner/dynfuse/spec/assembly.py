@@ -8,7 +8,7 @@ from dynfuse.graph import GraphBuilder
 from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import OPERATORS, Operator
-from dynfuse.spec.limits import check_expansion
+from dynfuse.spec.limits import Expansion
 from dynfuse.spec.models import Declaration
 from dynfuse.spec.params import placed
 from dynfuse.spec.scheduler import Job, Need, Scheduler, Steps, prefixes
@@ -20,18 +20,17 @@ Operand = str | int | float | bool
 
 class Assembly:
     def __init__(self, inputs: Inputs, declared: dict[str, Declared]) -> None:
-        self.scheduler = Scheduler(lambda name: Job(self._add_weight(name)))
+        self.scheduler = Scheduler(self._add_weight)
         self.inputs: dict[str, Input] = {}
         self._settler = inputs
         self._builder = GraphBuilder()
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors = self._builder.tensors
         self._top_level = declared
         #: Declarations of tensors that operators write, with the names that those have in the graph.
         self._computed: list[tuple[str, Declared]] = []
         self._unbound: dict[str, UnboundError] = {}
         self._operation_names: Counter[str] = Counter()
-        self._operations = 0
-        self._steps = 0
+        self.expansion = Expansion()
 
     def is_known(self, name: str) -> bool:
         places = (self._tensors, self.scheduler.writers, self._top_level, self._unbound)
@@ -41,10 +40,6 @@ class Assembly:
         if name not in self._tensors:
             yield Need(name, location)
         return self._tensors[name]
-
-    def spend(self, steps: int) -> None:
-        self._steps += steps
-        check_expansion(self._operations, self._steps)
 
     def add_operation(
         self,
@@ -56,19 +51,18 @@ class Assembly:
         location: Location | None,
     ) -> Steps[None]:
         for operand in inputs:
-            if isinstance(operand, str) and operand not in self._tensors:
-                yield Need(operand, location)
-        self._operations += 1
-        check_expansion(self._operations)
+            if isinstance(operand, str):
+                yield from self.tensor(operand, location)
+        self.expansion.add(operations=1)
         self._builder.add_operation(self._unique(name), operator, inputs, outputs, stage, location)
         for output in outputs:
-            self._define(self._builder.tensor(output))
+            self.scheduler.defined(output)
 
     def copy(self, source: Operand, target: str, location: Location | None) -> Steps[None]:
         return self.add_operation(target, OPERATORS["identity"](), [source], [target], None, location)
 
     def alias(self, name: str, source: str, location: Location) -> None:
-        self.scheduler.offer(name, lambda: Job(self.copy(source, name, location), (name,), location))
+        self.scheduler.offer(name, Job(self.copy(source, name, location), (name,), location))
 
     def declare_computed(self, name: str, declared: Declared) -> None:
         declared.check_writable()
@@ -90,17 +84,12 @@ class Assembly:
         with placed(declared.node):
             (self._builder.add_constant if settled.is_constant else self._builder.add_input)(settled.tensor)
         self.inputs[declared.name] = settled
-        self._define(settled.tensor)
+        self.scheduler.defined(declared.name)
 
-    def _add_weight(self, name: str) -> Steps[None]:
+    def _add_weight(self, name: str) -> None:
         is_declared = name in self._top_level or name in self._unbound
         if not is_declared and (weights := self._settler.find_weights(name)):
             self._add_input(Declared(name, Declaration(), weights.node))
-        yield from ()
-
-    def _define(self, tensor: Tensor) -> None:
-        self._tensors[tensor.name] = tensor
-        self.scheduler.defined(tensor.name)
 
     def _unique(self, name: str) -> str:
         unique = name
@@ -116,15 +105,12 @@ class Assembly:
         self._declare_top_level(wait_for_blocks=True)
         self.scheduler.run()
         asked = [*kept, *(Need(name, declared.node.location) for name, declared in self._undecided())]
-        self.scheduler.start([Job(self._wait(need)) for need in asked])
+        self.scheduler.start([Job(self.tensor(*need)) for need in asked])
         self.scheduler.run()
         self._declare_top_level(wait_for_blocks=False)
         self.scheduler.run()
         self._refuse_unfinished()
         return self._finish(kept, location)
-
-    def _wait(self, need: Need) -> Steps[None]:
-        yield from self.tensor(*need)
 
     def _undecided(self) -> list[tuple[str, Declared]]:
         decided = (self.inputs, self._unbound, self.scheduler.writers)
@@ -185,4 +171,4 @@ class Assembly:
         if not outputs:
             cause = "the spec has no output: declare a result under 'tensors', as in 'y: {memory: core}'"
             raise SpecError(cause, location)
-        return self._builder.finish(list(dict.fromkeys(outputs)), materialized)
+        return self._builder.finish(outputs, materialized)

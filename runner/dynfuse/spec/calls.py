@@ -72,7 +72,7 @@ class Expander:
             self._assembly, self._blocks, scope.params, scope.names, lambda request: self._call(request, site)
         )
         try:
-            self._assembly.spend(statement.length if scope.block else 0)
+            self._assembly.expansion.add(steps=statement.length if scope.block else 0)
             yield from evaluation.run(statement, targets)
         except SpecError as error:
             within = f" (in block '{scope.block}', called for '{scope.prefix[:-1]}')" if scope.block else ""
@@ -174,7 +174,7 @@ class Expander:
         """`targets` is empty for a nested call, and None for a repetition that another follows."""
         assembly, params, prefix = self._assembly, scope.params, scope.prefix
         signature = _signature(block, params, len(inputs), None if targets is None else len(targets) or 1)
-        assembly.spend(1 + block.node.size)
+        assembly.expansion.add(steps=1 + block.node.size)
         written = [written_names(statement, params) for statement in block.statements]
         computed = {name for names in written for name in names}
         declared = named_entries(block.node.nearest("tensors"), block.tensors, params)

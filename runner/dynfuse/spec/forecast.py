@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from dynfuse.errors import SpecError
 from dynfuse.spec import limits
 from dynfuse.spec.constants import Params, evaluate, whole_number
-from dynfuse.spec.limits import check_expansion
+from dynfuse.spec.limits import Expansion
 from dynfuse.spec.models import as_list
 from dynfuse.spec.params import placed, resolve_params, substitute
 from dynfuse.spec.statements import Block, Blocks, Statement
@@ -17,17 +16,6 @@ from dynfuse.spec.syntax import Instruction, Kind
 
 _WORDS = (Kind.WORD, Kind.QUOTED)
 _OPERATORS = (Kind.UNARY, Kind.BINARY, Kind.INDEX)
-
-
-@dataclass
-class _Cost:
-    operations: int = 0
-    steps: int = 0
-
-    def add(self, operations: int, steps: int = 0) -> None:
-        self.operations += operations
-        self.steps += steps
-        check_expansion(self.operations, self.steps)
 
 
 class _Scope(NamedTuple):
@@ -52,15 +40,15 @@ class Forecast:
     def __init__(self, blocks: Blocks, params: Params) -> None:
         self._blocks = blocks
         self._params = params
-        self._costs: dict[str, _Cost] = {}
+        self._costs: dict[str, Expansion] = {}
 
     def check(self, statements: Sequence[Statement]) -> None:
-        total, scope = _Cost(), _Scope(self._params, frozenset(), 0)
+        total, scope = Expansion(), _Scope(self._params, frozenset(), 0)
         for statement in statements:
             with placed(statement.node):
                 self._add_statement(statement, scope, total)
 
-    def _add_statement(self, statement: Statement, scope: _Scope, total: _Cost) -> None:
+    def _add_statement(self, statement: Statement, scope: _Scope, total: Expansion) -> None:
         if statement.formula:
             operations, calls = self._read_formula(statement.formula.code, scope)
         else:
@@ -110,7 +98,7 @@ class Forecast:
                 attributes = substitute(statement.node, scope.params)
             yield _Call(block, (), attributes)
 
-    def _cost(self, call: _Call, depth: int) -> _Cost:
+    def _cost(self, call: _Call, depth: int) -> Expansion:
         """Of one repetition."""
         block = call.block
         given = {name: value for name, value in call.attributes.items() if name in block.params}
@@ -125,7 +113,7 @@ class Forecast:
             written = block.node.child("inputs")
             inputs = [str(name) for name in as_list(written and written.plain())]
             numbers = set(inputs) - {name for name, sure in zip(inputs, call.tensors, strict=False) if sure}
-            cost = _Cost(0, 1 + block.node.size)
+            cost = Expansion(0, 1 + block.node.size)
             # With a param in its inputs' names, any word may be a number.
             for statement in () if "$" in "".join(inputs) else block.statements:
                 self._add_statement(statement, _Scope(params, frozenset(numbers), depth), cost)

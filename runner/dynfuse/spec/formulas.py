@@ -1,7 +1,7 @@
 """Evaluates one statement: numbers are folded, and what involves a tensor becomes a call."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dynfuse.errors import Location, SpecError
@@ -90,28 +90,21 @@ def _name(instruction: Instruction, params: Params) -> Any:
     return substitute_text(instruction.argument, params)
 
 
+@dataclass
 class Evaluation:
-    def __init__(
-        self,
-        assembly: Assembly,
-        blocks: Blocks,
-        params: Params,
-        names: Mapping[str, Operand],
-        call: Callable[[Request], Steps[str]],
-    ) -> None:
-        self._assembly = assembly
-        self._blocks = blocks
-        self._params = params
-        self._names = names
-        self._call = call
-        #: Of what is being evaluated.
-        self.location = Location()
+    assembly: Assembly
+    blocks: Blocks
+    params: Params
+    names: Mapping[str, Operand]
+    call: Callable[[Request], Steps[str]]
+    #: Of what is being evaluated.
+    location: Location = field(default_factory=Location)
 
     def run(self, statement: Statement, targets: Sequence[str]) -> Steps[None]:
         node = statement.node
         self.location = node.location
         if statement.formula is None:
-            attributes = substitute(node, self._params)
+            attributes = substitute(node, self.params)
             callee, inputs = str(attributes.pop("op")), as_list(attributes.pop("inputs", None))
             del attributes["output"]
             yield from self._request(callee, inputs, attributes, targets, is_named=True)
@@ -130,9 +123,9 @@ class Evaluation:
     def _step(self, instruction: Instruction, operands: list[Any], targets: Sequence[str]) -> Steps[Any]:
         match instruction.kind:
             case Kind.WORD | Kind.QUOTED:
-                return _Word(_name(instruction, self._params), self.location)
+                return _Word(_name(instruction, self.params), self.location)
             case Kind.PARAM:
-                return _name(instruction, self._params)
+                return _name(instruction, self.params)
             case Kind.CALL:
                 return (yield from self._named_call(instruction.argument, operands, targets))
             case Kind.LIST:
@@ -149,14 +142,14 @@ class Evaluation:
             raise self._not_an_index(tensors[0])
         callee = (UNARY if instruction.kind is Kind.UNARY else BINARY)[instruction.argument]
         if callee not in OPERATORS:
-            tensor = yield from self._assembly.tensor(tensors[0].name, self.location)
+            tensor = yield from self.assembly.tensor(tensors[0].name, self.location)
             callee = f"{'logical' if tensor.dtype is DType.BOOL else 'bitwise'}_{callee}"
         return (yield from self._request(callee, written, {}, targets))
 
     def _named_call(self, keywords: Sequence[str], operands: list[Any], targets: Sequence[str]) -> Steps[Any]:
         attributes = dict(zip(keywords, map(_attribute, take(operands, len(keywords))), strict=True))
         callee, inputs = str(_attribute(operands[0])), operands[1:]
-        if callee.lower() in FUNCTIONS and not keywords and not self._blocks.find(callee):
+        if callee.lower() in FUNCTIONS and not keywords and not self.blocks.find(callee):
             values = [self._resolve(operand) for operand in inputs]
             if values and all(isinstance(value, int | float) for value in values):
                 return apply(callee.lower(), values)
@@ -165,7 +158,7 @@ class Evaluation:
     def _shape(self, subject: Any) -> Steps[list[int]]:
         if not isinstance(subject, _Tensor):
             raise SpecError(f"{show(subject)} is not a tensor, so it has no shape")
-        return list((yield from self._assembly.tensor(subject.name, self.location)).shape)
+        return list((yield from self.assembly.tensor(subject.name, self.location)).shape)
 
     def _index(self, subject: _Tensor, items: list[Any], targets: Sequence[str]) -> Steps[_Tensor]:
         for item in items:
@@ -179,7 +172,7 @@ class Evaluation:
         return subject
 
     def _not_an_index(self, item: object) -> SpecError:
-        is_param = isinstance(item, _Tensor) and item.name in self._params
+        is_param = isinstance(item, _Tensor) and item.name in self.params
         hint = f"the param is written ${item}" if is_param else "to index by a tensor, use gather"
         return SpecError(f"an index must be a number or a slice of numbers, not {show(item)}; {hint}")
 
@@ -194,12 +187,12 @@ class Evaluation:
     ) -> Steps[_Tensor]:
         operands = [self._operand(value) for value in inputs]
         # Waiting here rather than in the call puts an unknown name's error on the name itself.
-        if not (is_named and self._blocks.find(callee)) and callee.lower() in OPERATORS:
+        if not (is_named and self.blocks.find(callee)) and callee.lower() in OPERATORS:
             for value, operand in zip(inputs, operands, strict=True):
                 if isinstance(value, _Word) and isinstance(operand, str):
-                    yield from self._assembly.tensor(operand, value.location)
+                    yield from self.assembly.tensor(operand, value.location)
         return _Tensor(
-            (yield from self._call(Request(callee, operands, attributes, targets, self.location, is_named)))
+            (yield from self.call(Request(callee, operands, attributes, targets, self.location, is_named)))
         )
 
     def _operand(self, value: Any) -> Operand:
@@ -217,10 +210,10 @@ class Evaluation:
         if not isinstance(value, _Word | str):
             return value
         name = value.text if isinstance(value, _Word) else str(value)
-        if name in self._names:
-            local = self._names[name]
+        if name in self.names:
+            local = self.names[name]
             return _Tensor(local) if isinstance(local, str) else local
-        if isinstance(value, str) and not self._assembly.is_known(name):
+        if isinstance(value, str) and not self.assembly.is_known(name):
             try:
                 return constant(value)
             except SpecError:

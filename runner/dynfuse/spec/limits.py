@@ -1,5 +1,7 @@
 """Limits far above real use, so that a runaway spec is refused rather than left to exhaust the machine."""
 
+from dataclasses import dataclass
+
 from dynfuse.errors import Location, SpecError
 
 FILE_BYTES = 32 * 2**20
@@ -24,6 +26,19 @@ def check_expansion(operations: int, steps: int = 0) -> None:
         raise SpecError(f"the spec expands to more than the limit of {OPERATIONS:,} operators")
     if steps > EXPANSION_STEPS:
         raise SpecError(f"the blocks expand to more than the limit of {EXPANSION_STEPS:,} terms")
+
+
+@dataclass
+class Expansion:
+    """A running count, which refuses to pass the limits."""
+
+    operations: int = 0
+    steps: int = 0
+
+    def add(self, operations: int = 0, steps: int = 0) -> None:
+        self.operations += operations
+        self.steps += steps
+        check_expansion(self.operations, self.steps)
 
 
 def too_many_values(location: Location | None = None) -> SpecError:

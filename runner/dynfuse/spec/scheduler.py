@@ -24,7 +24,7 @@ Steps = Generator["Need | list[Job]", None, T]
 
 @dataclass(eq=False)
 class Job:
-    steps: Steps[None]
+    steps: Steps[object]
     #: The tensors that it is to define.
     writes: tuple[str, ...] = ()
     location: Location | None = None
@@ -32,13 +32,13 @@ class Job:
 
 
 class Scheduler:
-    def __init__(self, last_resort: Callable[[str], Job]) -> None:
+    def __init__(self, last_resort: Callable[[str], None]) -> None:
         """`last_resort` tries to define a tensor that is needed, and that nothing else offers."""
         self._last_resort = last_resort
         self.writers: dict[str, Job] = {}
         self.waiting: dict[str, list[Job]] = defaultdict(list)
         self._ready: list[Job] = []
-        self._on_demand: dict[str, Callable[[], Job]] = {}
+        self._on_demand: dict[str, Job] = {}
 
     def start(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -51,9 +51,9 @@ class Scheduler:
                 self.writers[name] = job
         self._ready += reversed(jobs)
 
-    def offer(self, name: str, make_job: Callable[[], Job]) -> None:
+    def offer(self, name: str, job: Job) -> None:
         """A way to define a tensor, taken only if some job needs it."""
-        self._on_demand[name] = make_job
+        self._on_demand[name] = job
         if name in self.waiting:
             self._demand(name)
 
@@ -75,8 +75,10 @@ class Scheduler:
 
     def _demand(self, name: str) -> None:
         if name not in self.writers:
-            make_job = self._on_demand.pop(name, None)
-            self.start([make_job() if make_job else self._last_resort(name)])
+            if job := self._on_demand.pop(name, None):
+                self.start([job])
+            else:
+                self._last_resort(name)
 
     def unwritten(self) -> list[Need]:
         """What jobs wait for in vain."""
