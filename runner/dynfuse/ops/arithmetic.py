@@ -4,6 +4,7 @@ Operands broadcast as in NumPy, on either side. Integers wrap at their own width
 """
 
 import math
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,14 +17,19 @@ from dynfuse.ops.base import ANY_DTYPE, INTEGERS, NUMBERS
 from dynfuse.ops.elementwise import Binary, Elementwise
 
 
-class Add(Binary):
+class Combining(Binary):
+    accepts = ANY_DTYPE
+    combiner: ClassVar[Combiner]
+
+    def element(self, a: Expr, b: Expr) -> Expr:
+        return self.combiner.combine(a, b)
+
+
+class Add(Combining):
     """`a + b`. On bool it is logical or."""
 
     name = "add"
-    accepts = ANY_DTYPE
-
-    def element(self, a: Expr, b: Expr) -> Expr:
-        return Combiner.SUM.combine(a, b)
+    combiner = Combiner.SUM
 
 
 class Sub(Binary):
@@ -34,15 +40,12 @@ class Sub(Binary):
     ufunc = np.subtract
 
 
-class Mul(Binary):
+class Mul(Combining):
     """`a * b`. On bool it is logical and."""
 
     name = "mul"
-    accepts = ANY_DTYPE
     ufunc = np.multiply
-
-    def element(self, a: Expr, b: Expr) -> Expr:
-        return Combiner.PROD.combine(a, b)
+    combiner = Combiner.PROD
 
 
 class Div(Binary):
@@ -131,24 +134,18 @@ def _half_power(base: Expr) -> Expr:
     return select(apply(Primitive.EQ, base, -math.inf), math.inf, abs(apply(Primitive.SQRT, base)))
 
 
-class Minimum(Binary):
+class Minimum(Combining):
     """The lesser of `a` and `b`; NaN if either is."""
 
     name = "minimum"
-    accepts = ANY_DTYPE
-
-    def element(self, a: Expr, b: Expr) -> Expr:
-        return Combiner.MIN.combine(a, b)
+    combiner = Combiner.MIN
 
 
-class Maximum(Binary):
+class Maximum(Combining):
     """The greater of `a` and `b`; NaN if either is."""
 
     name = "maximum"
-    accepts = ANY_DTYPE
-
-    def element(self, a: Expr, b: Expr) -> Expr:
-        return Combiner.MAX.combine(a, b)
+    combiner = Combiner.MAX
 
 
 class Neg(Elementwise):

@@ -34,37 +34,6 @@ class MatrixStack:
         return self._tensor.broadcast_at((*outer[:split], *(*outer[split:], k)[:: self._step]))
 
 
-def lower_product(
-    build: NodeBuilder, a: Tensor, b: Tensor, matmul: "Matmul", finish: Callable[[Expr, Indices], Expr]
-) -> Tensor:
-    """`finish` turns a sum into the result's element."""
-    left, right = matmul.stacks(a, b)
-    shape = matmul.infer(a, b).shape
-    end = len(shape) - len(right.free)
-    # Against one matrix, a batch is just more rows, which fill the tiles better.
-    start = 0 if math.prod(right.batch) == 1 else end - len(left.free)
-    batch, rows, columns = shape[:start], shape[start:end], shape[end:]
-
-    def right_at(matrix: Index, column: Index, k: Index) -> Expr:
-        return right.at(unflatten(matrix, batch or right.batch) + unflatten(column, columns), k)
-
-    sums = build.contract(
-        (math.prod(batch), math.prod(rows), math.prod(columns)),
-        left.k,
-        a.dtype,
-        lambda matrix, row, k: left.at(unflatten(matrix, batch) + unflatten(row, rows), k),
-        right_at,
-    )
-
-    def body(at: Indices) -> Expr:
-        total = sums.at(
-            [flatten(at[:start], batch), flatten(at[start:end], rows), flatten(at[end:], columns)]
-        )
-        return finish(total, at)
-
-    return build.map(shape, a.dtype, body)
-
-
 class Matmul(Operator):
     """`a @ b`, as in NumPy: leading axes are batches, which broadcast, and either may be a vector.
 
@@ -78,11 +47,11 @@ class Matmul(Operator):
     transpose_a: bool = False
     transpose_b: bool = False
 
-    def stacks(self, a: Tensor, b: Tensor) -> tuple[MatrixStack, MatrixStack]:
+    def _stacks(self, a: Tensor, b: Tensor) -> tuple[MatrixStack, MatrixStack]:
         return MatrixStack(a, sums_last=not self.transpose_a), MatrixStack(b, sums_last=self.transpose_b)
 
     def infer(self, a: Tensor, b: Tensor) -> Result:
-        left, right = self.stacks(a, b)
+        left, right = self._stacks(a, b)
         cause = f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}"
         require(agree(left.k, right.k), f"{cause}: the inner sizes are {left.k} and {right.k}")
         batch = broadcast_shape([left.batch, right.batch], "batch shapes")
@@ -93,8 +62,39 @@ class Matmul(Operator):
         b = b.mT if self.transpose_b and b.ndim > 1 else b
         return np.asarray(a @ b)
 
-    def lower(self, build: NodeBuilder, a: Tensor, b: Tensor) -> Tensor:
-        return lower_product(build, a, b, self, lambda total, _: total)
+    def lower(
+        self,
+        build: NodeBuilder,
+        a: Tensor,
+        b: Tensor,
+        finish: Callable[[Expr, Indices], Expr] = lambda total, _: total,
+    ) -> Tensor:
+        """`finish` turns a sum into the result's element."""
+        left, right = self._stacks(a, b)
+        shape = self.infer(a, b).shape
+        end = len(shape) - len(right.free)
+        # Against one matrix, a batch is just more rows, which fill the tiles better.
+        start = 0 if math.prod(right.batch) == 1 else end - len(left.free)
+        batch, rows, columns = shape[:start], shape[start:end], shape[end:]
+
+        def right_at(matrix: Index, column: Index, k: Index) -> Expr:
+            return right.at(unflatten(matrix, batch or right.batch) + unflatten(column, columns), k)
+
+        sums = build.contract(
+            (math.prod(batch), math.prod(rows), math.prod(columns)),
+            left.k,
+            a.dtype,
+            lambda matrix, row, k: left.at(unflatten(matrix, batch) + unflatten(row, rows), k),
+            right_at,
+        )
+
+        def body(at: Indices) -> Expr:
+            total = sums.at(
+                [flatten(at[:start], batch), flatten(at[start:end], rows), flatten(at[end:], columns)]
+            )
+            return finish(total, at)
+
+        return build.map(shape, a.dtype, body)
 
 
 class Linear(Operator):
@@ -116,12 +116,8 @@ class Linear(Operator):
         return product if bias is None else product + bias
 
     def lower(self, build: NodeBuilder, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-        return lower_product(
-            build,
-            x,
-            w,
-            Matmul(transpose_b=True),
-            lambda total, at: total if bias is None else total + bias.at(at[-1:]),
+        return Matmul(transpose_b=True).lower(
+            build, x, w, lambda total, at: total if bias is None else total + bias.at(at[-1:])
         )
 
 
@@ -156,4 +152,4 @@ class Gemm(Operator):
         def finish(total: Expr, at: Indices) -> Expr:
             return total * self.alpha if c is None else total * self.alpha + c.broadcast_at(at) * self.beta
 
-        return lower_product(build, a, b, self._product, finish)
+        return self._product.lower(build, a, b, finish)
