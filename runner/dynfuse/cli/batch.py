@@ -112,15 +112,11 @@ class Batch:
                 ]
         reports = [row.result for row in self._rows.values() if isinstance(row.result, Report)]
         if tuning and (devices := {report.device.name for report in reports if report.device}):
-            kernels = [
-                kernel
+            choices = {
+                kernel.key: Choice(in_current_words(kernel.configuration), kernel.origin)
                 for report in reports
                 for kernel in report.kernels
                 if kernel.origin is not Origin.DEFAULT
-            ]
-            choices = {
-                kernel.key: Choice(in_current_words(kernel.configuration), kernel.origin)
-                for kernel in kernels
             }
             with self._keeping_errors():
                 write_tuning(tuning, {**self._options.tuning, **choices}, ", ".join(sorted(devices)))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -23,19 +23,12 @@ from dynfuse.spec.data.sources import Stored
 from dynfuse.spec.params import placed
 
 
-@dataclass(frozen=True)
-class _RecordedArray:
-    array: Array
-    #: The tensor and its run, for messages.
-    owner: str
-
-
 class Recorder:
     """Collects every run's outputs before it writes any, so that a refusal changes nothing."""
 
     def __init__(self) -> None:
-        #: By path, then by key.
-        self._files: dict[Path, dict[str, _RecordedArray]] = defaultdict(dict)
+        #: By path, then by key: an array and, for messages, its tensor and run.
+        self._files: dict[Path, dict[str, tuple[Array, str]]] = defaultdict(dict)
         self._read_as_data: set[tuple[Path, str]] = set()
 
     def add(self, outcome: Outcome) -> None:
@@ -54,14 +47,14 @@ class Recorder:
                 continue
             point = f" at {point_label(outcome.job.point)}" if outcome.job.point else ""
             owner = f"'{output.name}' of {spec.name}{point}"
-            entry = _RecordedArray(bf16_widened(run.outputs[output.name]), owner)
+            array = bf16_widened(run.outputs[output.name])
             with placed(root.nearest("expect", "tensors", output.name)):
                 path = _writable(expected.file, root.origin.folder, expected.key)
                 key = "" if path.suffix.lower() == ".npy" else expected.key or output.name
-                first = self._files[path].setdefault(key, entry)
-                if not compare_arrays(entry.array, first.array, expected, output.rtol).passed:
+                first, first_owner = self._files[path].setdefault(key, (array, owner))
+                if not compare_arrays(array, first, expected, output.rtol).passed:
                     raise SpecError(
-                        f"nothing was recorded: {first.owner} and {entry.owner} differ, but would share "
+                        f"nothing was recorded: {first_owner} and {owner} differ, but would share "
                         f"'{expected.file}'; give each its own file, as in 'y-$batch.npy'"
                     )
 
@@ -73,7 +66,7 @@ class Recorder:
                 raise SpecError(f"nothing was recorded: it would replace input data in {path}")
             earlier = DataFile(path.name, path) if "" not in entries and path.exists() else None
             kept = {key: earlier.read(key) for key in earlier.keys} if earlier else {}
-            contents[path] = kept | {key: entry.array for key, entry in entries.items()}
+            contents[path] = kept | {key: array for key, (array, _) in entries.items()}
         for path, arrays in contents.items():
             replace_file(path, partial(_write_arrays, path.suffix.lower(), arrays))
         return list(contents)

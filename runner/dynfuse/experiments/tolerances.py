@@ -1,7 +1,6 @@
 """When two arrays count as equal."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -102,15 +101,11 @@ def _differences(got: Array, wanted: Array) -> tuple[Array, Array, Array]:
 def _root_mean_square(flat: Array) -> float:
     """Of the finite elements. They are scaled first, since f64 values may be too large to square."""
     norm, count = 0.0, 0
-    for chunk in _finite_chunks(flat):
+    for start in range(0, flat.size, _CHUNK):
+        with np.errstate(all="ignore"):
+            chunk = flat[start : start + _CHUNK].astype(np.float64)
+        chunk = chunk[np.isfinite(chunk)]
         count += chunk.size
         if scale := float(np.abs(chunk).max(initial=0)):
             norm = math.hypot(norm, scale * math.sqrt(np.square(chunk / scale).sum() / flat.size))
     return norm * math.sqrt(flat.size / count) if count else 0.0
-
-
-def _finite_chunks(flat: Array) -> Iterator[Array]:
-    for start in range(0, flat.size, _CHUNK):
-        with np.errstate(all="ignore"):
-            chunk = flat[start : start + _CHUNK].astype(np.float64)
-        yield chunk[np.isfinite(chunk)]

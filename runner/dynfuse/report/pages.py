@@ -11,6 +11,16 @@ from rich.filesize import decimal
 from dynfuse.experiments.records import Report
 from dynfuse.report import text
 
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("dynfuse.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_FILTERS = (text.duration, text.figure, text.spread, text.counted, text.assignments)
+_TEMPLATES.filters |= {function.__name__: function for function in _FILTERS} | {"bytes": decimal}
+
 
 def report_page(report: Report, sources: Mapping[str, str]) -> str:
     """`sources` are by `KernelRecord.source_file`."""
@@ -19,30 +29,9 @@ def report_page(report: Report, sources: Mapping[str, str]) -> str:
 
 
 def render(template: str, **values: object) -> str:
-    return _environment().get_template(template).render(values)
+    return _TEMPLATES.get_template(template).render(values, asset=_asset)
 
 
 @cache
 def _asset(name: str) -> Markup:
     return Markup(files("dynfuse.report").joinpath(name).read_text(encoding="utf-8"))
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("dynfuse.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals["asset"] = _asset
-    environment.filters |= {
-        "duration": text.duration,
-        "figure": text.figure,
-        "spread": text.spread,
-        "counted": text.counted,
-        "assignments": text.assignments,
-        "bytes": decimal,
-    }
-    return environment

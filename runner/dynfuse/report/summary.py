@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,16 +21,16 @@ from dynfuse.report.pages import render
 from dynfuse.report.terminal import show_error, show_findings
 
 _BAR_CELLS = 16
-_MEASURES = (
-    "median_us",
-    "min_us",
-    "max_us",
-    "kernels",
-    "compile_s",
-    "core_bytes",
-    "auxiliary_bytes",
-    "device",
-)
+_MEASURES: dict[str, Callable[[Report], Any]] = {
+    "median_us": lambda report: report.timing.median_us,
+    "min_us": lambda report: min(report.timing.samples_us, default=None),
+    "max_us": lambda report: max(report.timing.samples_us, default=None),
+    "kernels": lambda report: len(report.run_kernels),
+    "compile_s": lambda report: report.timing.compile_s,
+    "core_bytes": lambda report: report.memory.core_bytes,
+    "auxiliary_bytes": lambda report: report.memory.auxiliary_bytes,
+    "device": lambda report: report.device and report.device.name,
+}
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,7 @@ class Row:
         report = self.result
         if isinstance(report, Refusal) or report.device is None:
             return dict.fromkeys(_MEASURES)
-        samples = report.timing.samples_us
-        values = (
-            *(report.timing.median_us, min(samples, default=None), max(samples, default=None)),
-            *(len(report.run_kernels), report.timing.compile_s),
-            *(report.memory.core_bytes, report.memory.auxiliary_bytes, report.device.name),
-        )
-        return dict(zip(_MEASURES, values, strict=True))
+        return {name: measure(report) for name, measure in _MEASURES.items()}
 
     @property
     def problem(self) -> str:
