@@ -4,7 +4,7 @@ Each function looks at a result that was just computed, and gives an equal one, 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from numpy.polynomial import Polynomial
@@ -22,7 +22,8 @@ _LONGEST_ARGUMENT = 10
 
 
 def recognised(trace: Trace, value: Value) -> Value:
-    candidates = (idiom(trace, value) for idiom in _IDIOMS) if value.call and value.dtype.is_float else ()
+    idioms = (_gelu, _layer_norm, _softmax, _scale_or_bias, _widened_softmax)
+    candidates = (idiom(trace, value) for idiom in idioms) if value.call and value.dtype.is_float else ()
     return next((each for each in candidates if each and each.rank == value.rank), value)
 
 
@@ -150,12 +151,3 @@ def _widened_softmax(trace: Trace, value: Value) -> Value | None:
                 if x.dtype is value.dtype and x.dtype.is_half:
                     return trace.call("softmax", x, **call.attributes)
     return None
-
-
-_IDIOMS: tuple[Callable[[Trace, Value], Value | None], ...] = (
-    _gelu,
-    _layer_norm,
-    _softmax,
-    _scale_or_bias,
-    _widened_softmax,
-)

@@ -156,8 +156,7 @@ class Walker:
             require(not any(is_used[len(results) :]), "only its first output is supported")
             return [recognised(self._trace, value) for value in results]
         body = function_body(schema, proto, inputs, scope.opsets[schema.domain])
-        defaults = [each.default_value for each in schema.attributes.values() if each.default_value.type]
-        return self._expand(body, proto, inputs, replace(inner, is_named=False), defaults)
+        return self._expand(body, proto, inputs, replace(inner, is_named=False), node.attributes.values())
 
     def _expand(
         self,

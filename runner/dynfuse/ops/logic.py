@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import FALSE, Expr, apply, cast, select
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.base import ANY_DTYPE, BITS, BOOL, INTEGERS, NUMBERS, DTypeClass
@@ -183,9 +183,6 @@ class Where(Elementwise):
     operands = ("condition", "a", "b")
     accepts = ANY_DTYPE
     independent: ClassVar[Mapping[str, DTypeClass]] = {"condition": BOOL}
-
-    def reference(self, condition: Array, a: Array, b: Array) -> Array:
-        return np.where(condition, a, b)
 
     def element(self, condition: Expr, a: Expr, b: Expr) -> Expr:
         return select(condition, a, b)

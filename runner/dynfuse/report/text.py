@@ -82,12 +82,9 @@ def assignments(params: Mapping[str, Any]) -> str:
 def operator_kinds(plan: Explanation) -> dict[str, str]:
     """For each kernel, the kinds of operator in it: 'conv2d 2*add relu'."""
     kinds = {operator.name: operator.op for operator in plan.operators}
-    position = {name: index for index, name in enumerate(kinds)}
     described = {}
     for kernel in plan.kernels:
-        counts = Counter(
-            kinds[name] for name in sorted(kinds.keys() & kernel.operators, key=position.__getitem__)
-        )
+        counts = Counter(kinds[name] for name in kernel.operators if name in kinds)
         words = [kind if count == 1 else f"{count}*{kind}" for kind, count in counts.items()]
         described[kernel.name] = " ".join(words) or "packing"
     return described

@@ -19,8 +19,8 @@ from dynfuse.spec.yaml_nodes import check_integer
 Params = Mapping[str, Any]
 
 #: The operator that each symbol stands for. `and`, `or`, `xor` and `not` are logical or bitwise, by dtype.
-UNARY = {"-": "neg", "+": "identity", "~": "not"}
-BINARY = {
+_UNARY = {"-": "neg", "+": "identity", "~": "not"}
+_BINARY = {
     **{"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floor_div", "%": "mod", "**": "pow"},
     **{"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"},
     **{"@": "matmul", "&": "and", "|": "or", "^": "xor"},
@@ -138,7 +138,11 @@ def fold(instruction: Instruction, operands: list[Any]) -> Any:
             return check_size(left + right)
         case Kind.UNARY, [value] if instruction.argument == "+":
             return value
-    return apply((UNARY if instruction.kind is Kind.UNARY else BINARY)[instruction.argument], operands)
+    return apply(operator_of(instruction), operands)
+
+
+def operator_of(symbol: Instruction) -> str:
+    return (_UNARY if symbol.kind is Kind.UNARY else _BINARY)[symbol.argument]
 
 
 def apply(function: str, operands: Sequence[Any]) -> Any:

@@ -8,18 +8,7 @@ from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops import OPERATORS
 from dynfuse.spec.assembly import Assembly, Operand
-from dynfuse.spec.constants import (
-    BINARY,
-    FUNCTIONS,
-    UNARY,
-    Params,
-    apply,
-    constant,
-    fold,
-    look_up,
-    show,
-    take,
-)
+from dynfuse.spec.constants import FUNCTIONS, Params, apply, constant, fold, look_up, operator_of, show, take
 from dynfuse.spec.indexing import indexing_steps
 from dynfuse.spec.models import Entry, as_list
 from dynfuse.spec.params import placed, substitute, substitute_text
@@ -140,7 +129,7 @@ class Evaluation:
             return fold(instruction, operands)
         if instruction.kind not in (Kind.UNARY, Kind.BINARY):
             raise self._not_an_index(tensors[0])
-        callee = (UNARY if instruction.kind is Kind.UNARY else BINARY)[instruction.argument]
+        callee = operator_of(instruction)
         if callee not in OPERATORS:
             tensor = yield from self.assembly.tensor(tensors[0].name, self.location)
             callee = f"{'logical' if tensor.dtype is DType.BOOL else 'bitwise'}_{callee}"

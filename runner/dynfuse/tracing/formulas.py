@@ -128,17 +128,14 @@ class Writer:
         assert value.content is not None
         content, dtype = value.content, self.dtype(value.dtype)
         if dtype is not value.dtype:
-            greatest, content = _greatest(dtype), content.astype(np.float64)
+            greatest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+            content = content.astype(np.float64)
             is_mask = (abs(content) >= _MASK_MAGNITUDE) & np.isfinite(content)
             content = np.where(is_mask, content.clip(-greatest, greatest), content)
             with np.errstate(over="ignore"):
                 overflows = np.isinf(content.astype(stored.numpy)) & np.isfinite(content)
             require(not overflows.any(), f"'{value.name}' holds numbers too large for {dtype}; try bf16")
         return np.asarray(content, stored.numpy, order="C")
-
-
-def _greatest(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
 
 
 def _spelt(name: str) -> str:

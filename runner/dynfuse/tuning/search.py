@@ -143,29 +143,24 @@ def _plan(planner: Planning, fixed: Mapping[str, Choice], trials: Round) -> Plan
     )
 
 
+@dataclass
 class _Bench:
     """Runs rounds. A round's memory, packed weights included, is freed before the next is made."""
 
-    def __init__(
-        self,
-        planner: Planning,
-        device: Device,
-        constants: ConstantStore,
-        inputs: Mapping[str, Array | DeviceArray],
-        fixed: Mapping[str, Choice],
-        build_failures: Mapping[str, DynfuseError],
-    ) -> None:
-        self._planner = planner
-        self._device = device
-        self._constants = constants
-        self._fixed = fixed
-        self._build_failures = build_failures
-        self._inputs = {
-            name: array if isinstance(array, DeviceArray) else constants.launcher.to_device(array)
-            for name, array in inputs.items()
+    planner: Planning
+    device: Device
+    constants: ConstantStore
+    inputs: Mapping[str, Array | DeviceArray]
+    fixed: Mapping[str, Choice]
+    build_failures: Mapping[str, DynfuseError]
+
+    def __post_init__(self) -> None:
+        self.inputs = {
+            name: array if isinstance(array, DeviceArray) else self.constants.launcher.to_device(array)
+            for name, array in self.inputs.items()
         }
         # A fault here is no candidate's, and goes to the caller.
-        self._default_plan = planner.plan(fixed)
+        self._default_plan = self.planner.plan(self.fixed)
         self._default = self._bind(self._default_plan)
         run_time = sum(times[0] for times in self._default.profile_passes(1).values())
         self._passes = min(max(int(_ROUND_MICROSECONDS / max(run_time, 1)), 2), _MOST_PASSES)
@@ -179,14 +174,14 @@ class _Bench:
                 progress(label, done, len(rounds))
 
     def mismatching(self, winners: Round) -> set[str]:
-        plan = _plan(self._planner, self._fixed, winners)
+        plan = _plan(self.planner, self.fixed, winners)
         return mismatching_keys(self._default_plan, self._default, plan, self._bind(plan), winners)
 
     def _viable(self, trials: Round) -> Round:
-        for key, kernel in tunable_kernels(_plan(self._planner, self._fixed, trials)).items():
+        for key, kernel in tunable_kernels(_plan(self.planner, self.fixed, trials)).items():
             if trial := trials.get(key):
                 trial.schedule = kernel.schedule
-                if failure := self._build_failures.get(kernel.source):
+                if failure := self.build_failures.get(kernel.source):
                     trial.problem = failure.cause
                 elif kernel.choice.configuration != trial.configuration:
                     trial.problem = "the planner refused it"
@@ -196,11 +191,11 @@ class _Bench:
         """Time a round. If it fails, return its halves, until the candidate at fault is alone."""
         if not trials:
             return []
-        plan = _plan(self._planner, self._fixed, trials)
+        plan = _plan(self.planner, self.fixed, trials)
         try:
             times = self._bind(plan).profile_passes(self._passes)
         except DynfuseError as error:
-            self._device.check_health()
+            self.device.check_health()
             items = list(trials.items())
             if len(items) > 1:
                 return [dict(items[::2]), dict(items[1::2])]
@@ -213,4 +208,4 @@ class _Bench:
         return []
 
     def _bind(self, plan: Plan) -> Binding:
-        return Workload(self._device, plan, self._constants).bind(self._inputs)
+        return Workload(self.device, plan, self.constants).bind(self.inputs)

@@ -1,6 +1,7 @@
 """What a converter knows of its node."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,25 +26,22 @@ class UnknownError(SpecError):
         self.inputs = inputs
 
 
+@dataclass
 class NodeContext:
-    def __init__(
-        self,
-        trace: Trace,
-        proto: onnx.NodeProto,
-        schema: onnx.defs.OpSchema,
-        is_used: Sequence[bool],
-        model_path: Path | None,
-    ) -> None:
-        self._model_path = model_path
-        self.trace = trace
-        self.call = trace.call
-        self.operator = proto.op_type
+    trace: Trace
+    proto: onnx.NodeProto
+    schema: onnx.defs.OpSchema
+    #: For each output.
+    is_used: Sequence[bool]
+    model_path: Path | None
+
+    def __post_init__(self) -> None:
+        self.call = self.trace.call
+        self.operator = self.proto.op_type
         #: The opset in which the operator got the meaning that it has here.
-        self.version = schema.since_version
-        #: For each output.
-        self.is_used = is_used
-        defaults = (each.default_value for each in schema.attributes.values() if each.default_value.type)
-        self.attributes = {attribute.name: attribute for attribute in (*defaults, *proto.attribute)}
+        self.version = self.schema.since_version
+        defaults = (each.default_value for each in self.schema.attributes.values() if each.default_value.type)
+        self.attributes = {attribute.name: attribute for attribute in (*defaults, *self.proto.attribute)}
 
     def __getitem__(self, name: str) -> Any:
         """An attribute, or its default; None if this version has neither."""
@@ -51,7 +49,7 @@ class NodeContext:
             return None
         value = onnx.helper.get_attribute_value(self.attributes[name])
         if isinstance(value, onnx.TensorProto):
-            return self.trace.constant(*read_tensor(value, self._model_path))
+            return self.trace.constant(*read_tensor(value, self.model_path))
         if isinstance(value, float):
             # The shortest spelling of its 32 bits.
             return float(str(np.float32(value)))
