@@ -53,7 +53,7 @@ def test_schedules_that_count_arrivals_make_no_stray_access(tmp_path):
 
 
 def run_cases(device, target, kind):
-    # As on a GPU, so that long rows and deep products are split, and each of mma's work-groups is short.
+    # As on a GPU, so that long rows and long Ks are split, and each of mma's work-groups is short.
     abilities = replace(device.target(TargetName(target)), compute_units=132 if target == "mma" else 8)
     launched = 0
     for spec, _ in map(family_case, CASES):

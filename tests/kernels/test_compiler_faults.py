@@ -56,7 +56,7 @@ def test_intels_loop_vectorizer_is_at_fault(compiler):
 
 
 @pytest.mark.parametrize(("m", "k", "n"), list(itertools.product([7, 36], [1, 2], [1, 3])))
-def test_small_products_with_a_side_input(m, k, n, compiler):
+def test_small_products_with_an_addend(m, k, n, compiler):
     a, b, c = np.full((m, k), 2, "f4"), np.full((k, n), 3, "f4"), np.ones((m, n), "f4")
     assert (results(compiler, "y = a @ b + c", a=a, b=b, c=c)["y"] == 6 * k + 1).all()
 

@@ -14,7 +14,7 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.kernels.code import Launch
 from dynfuse.plan.model import Lifetime
 from dynfuse.runtime import ConstantStore, LauncherName, Workload, open_device
-from tests.support.plans import SIZE, buffer, kernel, plan, staged_plan
+from tests.support.plans import SIZE, buffer, kernel, plan, two_stage_plan
 
 X = np.arange(SIZE, dtype=np.float32)
 W = X[::-1].copy()
@@ -35,7 +35,7 @@ def run(binding):
 
 
 def test_both_stages_run_and_outputs_are_new_arrays():
-    binding = load(staged_plan()).bind({"x": X})
+    binding = load(two_stage_plan()).bind({"x": X})
     first = run(binding)
     binding.update({"x": -X})
     assert_array_equal(run(binding)["y"], wanted(-X))
@@ -46,7 +46,7 @@ def test_both_stages_run_and_outputs_are_new_arrays():
 def test_plans_share_constants_and_prepared_buffers_until_the_last_is_dropped():
     loads = []
     constants = ConstantStore(open_device(), lambda name: loads.append(name) or W)
-    first, second = load(staged_plan(), constants), load(staged_plan(), constants)
+    first, second = load(two_stage_plan(), constants), load(two_stage_plan(), constants)
     assert first.prepare_times["pack"] > 0
     assert second.prepare_times == {"triple": 0, "pack": 0}
     binding = second.bind({"x": X})
@@ -59,7 +59,7 @@ def test_plans_share_constants_and_prepared_buffers_until_the_last_is_dropped():
         assert not constants.prepared
     finally:
         gc.enable()
-    assert_array_equal(run(load(staged_plan(), constants).bind({"x": X}))["y"], wanted(X))
+    assert_array_equal(run(load(two_stage_plan(), constants).bind({"x": X}))["y"], wanted(X))
     assert loads == ["w"]
 
 
@@ -69,7 +69,7 @@ def test_device_arrays_are_used_in_place():
     x = cl.array.to_device(device.opencl.queue, X, allocator=pool)
     whole = device.opencl.to_device(np.zeros(1024 + SIZE, np.float32))
     y = whole[1024:]
-    binding = load(staged_plan()).bind({"x": x}, {"y": y})
+    binding = load(two_stage_plan()).bind({"x": x}, {"y": y})
     x.set(-X)
     binding.launch()
     assert binding.outputs(on_device=True)["y"] is y
@@ -84,7 +84,7 @@ def test_device_arrays_are_used_in_place():
 
 def test_bad_arrays_are_refused_and_change_nothing():
     device = open_device()
-    workload = load(staged_plan())
+    workload = load(two_stage_plan())
     binding = workload.bind({"x": X})
     long = device.opencl.to_device(np.zeros(2 * SIZE, np.float32))
     other_context = cl.Context([device.info.handle])
@@ -116,7 +116,7 @@ def wrapped(flags):
 
 
 def test_buffers_that_kernels_may_not_use_are_refused():
-    workload = load(staged_plan())
+    workload = load(two_stage_plan())
     with pytest.raises(SpecError, match="may not read"):
         workload.bind({"x": wrapped(cl.mem_flags.WRITE_ONLY)})
     with pytest.raises(SpecError, match="may not write"):
@@ -125,7 +125,7 @@ def test_buffers_that_kernels_may_not_use_are_refused():
 
 def test_host_memory_must_be_aligned_for_gpu_schedules():
     device = open_device("cpu")
-    workload = Workload(device, staged_plan(), ConstantStore(device, {"w": W}.__getitem__))
+    workload = Workload(device, two_stage_plan(), ConstantStore(device, {"w": W}.__getitem__))
     memory = np.zeros(3 * SIZE, np.float32)
     start = -memory.ctypes.data % 128 // 4
 
@@ -143,7 +143,7 @@ def test_a_binding_keeps_part_of_a_pooled_array_out_of_its_pool():
     queue = open_device().opencl.queue
     pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
     values = np.concatenate([np.zeros(1024, np.float32), X])
-    binding = load(staged_plan()).bind({"x": cl.array.to_device(queue, values, allocator=pool)[1024:]})
+    binding = load(two_stage_plan()).bind({"x": cl.array.to_device(queue, values, allocator=pool)[1024:]})
     cl.array.to_device(queue, -values, allocator=pool)
     assert_array_equal(run(binding)["y"], wanted(X))
 
@@ -203,7 +203,7 @@ def test_poison_shows_what_no_kernel_wrote(monkeypatch):
 
 
 def test_trace_profile_and_timing_cover_every_kernel():
-    binding = load(staged_plan()).bind({"x": X})
+    binding = load(two_stage_plan()).bind({"x": X})
     traced = {step.name: results for step, results in binding.trace()}
     assert [list(results) for results in traced.values()] == [[], ["packed"], ["sum"], ["y"]]
     assert_array_equal(traced["add"]["sum"], wanted(X) / 2)
@@ -213,7 +213,7 @@ def test_trace_profile_and_timing_cover_every_kernel():
 
 
 def test_threads_share_a_workload():
-    workload = load(staged_plan())
+    workload = load(two_stage_plan())
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda shift: run(workload.bind({"x": X + shift}))["y"], range(32)))
     assert_array_equal(results, [wanted(X + shift) for shift in range(32)])

@@ -47,7 +47,7 @@ def plan(kernels, buffers, outputs):
     return Plan(typical_target(TargetName.PORTABLE), tuple(kernels), by_name, slots, tuple(outputs))
 
 
-def staged_plan():
+def two_stage_plan():
     """y = (x + packed) * 2, where the prepare stage computes packed = w * 3 + 1. Both are outputs."""
     kernels = [
         kernel("triple", ["w", "tripled"], "b[i] = a[i] * 3;", Stage.PREPARE),

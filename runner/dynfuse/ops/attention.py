@@ -182,7 +182,7 @@ class Attention(Operator):
 
 
 def _by_head(tensor: Tensor, heads: Shape) -> OperandBody:
-    """Index a tensor by a query head. Where it has fewer heads or batches, neighbours inverse one."""
+    """Index a tensor by a query head. Where it has fewer heads or batches, neighbours share one."""
 
     def element(head: Index, position: Index, column: Index) -> Expr:
         sizes = zip(unflatten(head, heads), heads, tensor.shape[:-2], strict=True)
