@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 import pyopencl.array
 import pytest
-from dynfuse.runtime.memory import Memory
 
 import dynfuse
 from dynfuse import SpecError
+from dynfuse.runtime.opencl.launcher import OpenClLauncher
 from tests.support.specs import SPECS
 
 AFFINE = {
@@ -99,7 +99,7 @@ def test_prepared_results_are_not_shared_between_constants_of_different_shapes()
 
 def test_run_reuses_its_device_buffers(pipeline, monkeypatch):
     pipeline.run({"x": rows(2)})
-    allocations = spy(monkeypatch, Memory, "allocate")
+    allocations = spy(monkeypatch, OpenClLauncher, "allocate")
     assert pipeline.run({"x": rows(2) + 1})["y"].tolist() == affine(rows(2) + 1)
     assert not allocations
 
