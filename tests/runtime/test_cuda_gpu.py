@@ -1,5 +1,6 @@
 """The CUDA launcher on a real GPU, beside the libraries that use the same context."""
 
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,6 +11,9 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dynfuse
+from dynfuse.runtime import LauncherName
+from dynfuse.runtime.cuda.modules import Module
+from dynfuse.runtime.workers import Workers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
@@ -39,6 +43,14 @@ def test_both_launchers_give_the_same_bits_every_time(name):
         binding.launch()
         binding.launch()
         assert_array_equal(*binding.outputs().values(), bits)
+
+
+def test_workers_reply_with_ptx_that_loads(pipeline):
+    device, source = pipeline._routes.device, "kernel void entry(global int *y) { *y = get_global_id(0); }"
+    launcher = device.launcher(LauncherName.CUDA)
+    with Workers(1, device.info.address, "", deque([source]), launcher._modules._options) as workers:
+        _, ptx = workers.replies.get(timeout=120)
+    assert Module(launcher._driver, ptx).function("entry")
 
 
 @pytest.mark.parametrize("offset", [0, 1])

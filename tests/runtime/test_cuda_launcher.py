@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import dynfuse
 from dynfuse.runtime import Device, DeviceInfo, compiler, open_device, selection
 from dynfuse.runtime.cuda import driver
-from dynfuse.runtime.cuda.modules import for_cuda
 from dynfuse.runtime.dlpack import from_dlpack
 from dynfuse.runtime.programs import Programs
 from tests.support.cuda_stand_in import PTX, ForeignArray, StandIn
@@ -91,19 +90,19 @@ def test_a_reused_slot_is_not_written_before_its_readers_finish(cuda):
     assert_array_equal(dynfuse.compile(spec).run({"x": X})["y"], (X + 1 + X * 2 * (X - 5)).T)
 
 
-def test_machine_code_is_cached(cuda):
+def test_ptx_is_cached(cuda, monkeypatch):
     dynfuse.compile(SPEC)
-    assert "cuLinkComplete" in cuda.calls
     selection._opened.clear()
-    cuda.calls.clear()
-    assert_array_equal(dynfuse.compile(SPEC).run({"x": X})["y"], wanted(X))
-    assert "cuModuleLoadData" in cuda.calls and "cuLinkComplete" not in cuda.calls
+    monkeypatch.delattr(compiler, "edited_ptx")
+    assert_array_equal(dynfuse.compile(SPEC, launcher="cuda").run({"x": X})["y"], wanted(X))
 
 
 def test_ptx_that_needs_opencl_is_adapted_or_refused():
-    assert for_cuda(b".target sm_80\n.entry a() { mov.b32 %r1, %envreg3; }\0", False).endswith(b"%r1, 0; }")
-    with pytest.raises(dynfuse.DeviceError, match="size of its launch"):
-        for_cuda(b"mov.b32 %r1, %envreg6;", False)
+    assert compiler.for_cuda(b".target sm_80\n.entry a() { mov.b32 %r1, %envreg3; }\0", False).endswith(
+        b"%r1, 0; }"
+    )
+    with pytest.raises(compiler.BuildError, match="size of its launch"):
+        compiler.for_cuda(b"mov.b32 %r1, %envreg6;", False)
 
 
 def test_a_failed_self_check_falls_back_with_a_warning(cuda, monkeypatch):

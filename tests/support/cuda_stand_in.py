@@ -102,7 +102,7 @@ class StandIn:
         return self.alive[address].size if address in self.alive else ForeignArray.sizes[address]
 
     Init = StreamSynchronize = _nothing
-    ModuleUnload = LinkDestroy = GraphDestroy = GraphExecDestroy = EventDestroy = _destroy
+    ModuleUnload = GraphDestroy = GraphExecDestroy = EventDestroy = _destroy
 
     def GetErrorName(self, status, name):
         name.value = b"CUDA_ERROR_%d" % status
@@ -145,19 +145,10 @@ class StandIn:
     def MemsetD8Async(self, address, byte, nbytes, _stream):
         ctypes.memset(address, byte, nbytes)
 
-    def LinkCreate(self, _count, _options, _values, linker):
-        self._new(linker, [])
-
-    def LinkAddData(self, linker, _kind, text, *_):
-        assert b"sm_90a" in text and b"{\ngriddepcontrol.wait;" in text
-        self.alive[linker].append(ctypes.create_string_buffer(text.partition(b"\n}\n")[2].rstrip(b"\0")))
-
-    def LinkComplete(self, linker, cubin, size):
-        (source,) = self.alive[linker]
-        cubin.value, size.value = ctypes.addressof(source), len(source.value)
-
-    def ModuleLoadData(self, module, cubin):
-        self._new(module, compiler.from_source(self._queue.context, cubin.decode(), "-w", "no mark")[0])
+    def ModuleLoadData(self, module, ptx):
+        head, _, source = ptx.decode().partition("\n}\n")
+        assert "sm_90a" in head and "{\ngriddepcontrol.wait;" in head
+        self._new(module, compiler.from_source(self._queue.context, source, "-w", "no mark")[0])
 
     def ModuleGetFunction(self, function, module, entry):
         self._new(function, cl.Kernel(self.alive[module], entry.decode()), self._parts)

@@ -10,13 +10,22 @@ import os
 import pickle
 import re
 import sys
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import pyopencl as cl
 
+CUDA_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 Program: TypeAlias = cl.Program
 #: Finds a device from any process: its platform's name and version, its name, and its place in the platform.
 Address: TypeAlias = tuple[str, str, str, int]
+
+
+class CudaOptions(NamedTuple):
+    """For PTX that CUDA's library will load: on which GPU, and whether its launches will overlap."""
+
+    ordinal: int
+    awaits_predecessors: bool
 
 
 class BuildError(Exception):
@@ -92,6 +101,16 @@ def for_hopper(ptx: bytes, mark: str) -> bytes:
     return retargeted.replace(mark.encode(), b"")
 
 
+def for_cuda(ptx: bytes, awaits_predecessors: bool) -> bytes:
+    # OpenCL passes a launch's offsets in these registers, and ours are always zero.
+    ptx = re.sub(rb"%envreg[0-5]\b", b"0", ptx.rstrip(b"\0"))
+    if b"%envreg" in ptx:
+        raise BuildError("a kernel asks for the size of its launch, which only OpenCL supplies")
+    # Only this target lets a kernel declare more than 48 KB of local memory.
+    ptx = re.sub(rb"\.target\s+sm_90\b", b".target sm_90a", ptx)
+    return re.sub(rb"\.entry[^{]*\{", rb"\g<0>\ngriddepcontrol.wait;", ptx) if awaits_predecessors else ptx
+
+
 def with_residency(ptx: bytes) -> bytes:
     """Turn each entry point's RESIDENT_MARK comment into the directive that limits its registers."""
 
@@ -111,6 +130,20 @@ def _built(program: Program, context: cl.Context, options: str) -> Program:
     return program
 
 
+def _assembler(ordinal: int) -> Callable[[bytes], None]:
+    """Leaves PTX's machine code in the driver's cache. If that fails, the caller's own load will say why."""
+    cuda, handle = ctypes.CDLL(CUDA_LIBRARY), ctypes.c_void_p()
+    cuda.cuInit(0)
+    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(handle), ordinal)
+    cuda.cuCtxSetCurrent(handle)
+
+    def assemble(ptx: bytes) -> None:
+        if not cuda.cuModuleLoadData(ctypes.byref(handle), ptx):
+            cuda.cuModuleUnload(handle)
+
+    return assemble
+
+
 def _serve() -> None:
     """Answer each source on standard input with its binary, or with the log of its failure."""
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
@@ -120,17 +153,20 @@ def _serve() -> None:
         pickle.dump(message, replies)
         replies.flush()
 
-    address, options, hopper_mark, loads = pickle.load(requests)
+    address, options, hopper_mark, cuda = pickle.load(requests)
     context = cl.Context([addressed_devices()[address]])
+    cuda = cuda and CudaOptions(*cuda)
+    assemble = cuda and _assembler(cuda.ordinal)
     reply(None)
     while requests.peek(1):
         try:
             request = context, pickle.load(requests), options, hopper_mark
-            if loads:
+            if cuda:
+                assemble(ptx := for_cuda(edited_ptx(*request), cuda.awaits_predecessors))
+                reply(ptx)
+            else:
                 program, binary = from_source(*request)
                 reply(binary or binary_of(program))
-            else:
-                reply(edited_ptx(*request))
         except BuildError as error:
             reply(str(error))
 

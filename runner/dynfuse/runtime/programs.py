@@ -14,7 +14,7 @@ from dynfuse.errors import DeviceError
 from dynfuse.kernels.code import HOPPER_MARK
 from dynfuse.runtime import compiler
 from dynfuse.runtime.cache import DiskCache
-from dynfuse.runtime.compiler import BuildError, Program
+from dynfuse.runtime.compiler import BuildError, CudaOptions, Program
 from dynfuse.runtime.discovery import DeviceInfo
 from dynfuse.runtime.failures import reporting
 from dynfuse.runtime.workers import Workers, take, usable_cores
@@ -57,28 +57,34 @@ class Programs:
         """Build what no cache holds, in parallel if there is much of it. Returns the failures by source."""
         with _BUILD_LOCK, reporting("build a program"):
             missing = [source for source in dict.fromkeys(sources) if not self._recall(source)]
-            return self._in_parallel(missing, self._finish, progress, workers, loads=True)
+            return self._in_parallel(missing, self._finish, progress, workers)
 
     def compile_all(
-        self, sources: Iterable[str], receive: Callable[[str, bytes], None], progress: Progress | None
+        self,
+        sources: list[str],
+        cuda: CudaOptions,
+        receive: Callable[[str, bytes], None],
+        progress: Progress | None,
     ) -> dict[str, DeviceError]:
-        """As `build_all`, but each binary goes to `receive`, for another launcher to load."""
+        """As `build_all`, but each program's PTX goes to `receive`, for CUDA's library to load."""
 
-        def finish(source: str, binary: bytes | None) -> None:
-            with _without_compiler_noise():
-                binary = binary or compiler.edited_ptx(self._context, source, self._options, HOPPER_MARK)
-            receive(source, binary)
+        def finish(source: str, ptx: bytes | None) -> None:
+            if ptx is None:
+                with _without_compiler_noise():
+                    built = compiler.edited_ptx(self._context, source, self._options, HOPPER_MARK)
+                ptx = compiler.for_cuda(built, cuda.awaits_predecessors)
+            receive(source, ptx)
 
         with _BUILD_LOCK, reporting("build a program"):
-            return self._in_parallel(list(sources), finish, progress, None, loads=False)
+            return self._in_parallel(sources, finish, progress, cuda=cuda)
 
     def _in_parallel(
         self,
         sources: list[str],
         finish: Callable[[str, bytes | None], None],
         progress: Progress | None,
-        workers: int | None,
-        loads: bool,
+        workers: int | None = None,
+        cuda: CudaOptions | None = None,
     ) -> dict[str, DeviceError]:
         """`finish` gets a worker's binary, or None for a source that is left to this process."""
         failures: dict[str, DeviceError] = {}
@@ -87,7 +93,7 @@ class Programs:
         if not pending:
             return failures
         count = self._worker_count(len(sources)) if workers is None else workers
-        with Workers(count, self._info.address, self._options, pending, loads) as pool:
+        with Workers(count, self._info.address, self._options, pending, cuda) as pool:
             for done in range(len(sources)):
                 if progress:
                     progress("Building kernels", done, len(sources))
@@ -97,7 +103,7 @@ class Programs:
                     if isinstance(reply, str):
                         raise BuildError(reply)
                     finish(source, reply)
-                except BuildError as log:
+                except (BuildError, DeviceError) as log:
                     failures[source] = DeviceError(f"the build failed on {self._info.name}:\n{log}")
         if progress:
             progress("Building kernels", len(sources), len(sources))

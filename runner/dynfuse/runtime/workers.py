@@ -32,12 +32,16 @@ class Workers:
     """
 
     def __init__(
-        self, count: int, address: compiler.Address, options: str, pending: deque[str], loads: bool = True
+        self,
+        count: int,
+        address: compiler.Address,
+        options: str,
+        pending: deque[str],
+        cuda: compiler.CudaOptions | None = None,
     ) -> None:
-        """Unless a worker `loads` its programs, it replies with PTX that no driver has assembled."""
         self.replies: SimpleQueue[Reply] = SimpleQueue()
         self._pending = pending
-        self._greeting = (address, options, HOPPER_MARK, loads)
+        self._greeting = (address, options, HOPPER_MARK, cuda and tuple(cuda))
         self._count = count
         self._running: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
 

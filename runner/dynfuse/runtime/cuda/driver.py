@@ -2,13 +2,13 @@
 
 import ctypes
 import functools
-import sys
 import weakref
 from contextlib import suppress
 from typing import Any
 
 from dynfuse.errors import DeviceError, DynfuseError, SpecError
 from dynfuse.ir.dtypes import Array
+from dynfuse.runtime.compiler import CUDA_LIBRARY
 
 _OUT_OF_MEMORY = 2
 #: CUDA's default stream, which is PyTorch's and CuPy's too, so their work and ours stay in order.
@@ -18,10 +18,9 @@ STREAM = 0
 @functools.cache
 def cuda_library() -> Any:
     try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return ctypes.CDLL(CUDA_LIBRARY)
     except OSError as error:
         raise DeviceError(f"NVIDIA's driver library did not load: {error}") from None
-    return library
 
 
 def _call(function: str, *arguments: object, action: str | None = None) -> None:
