@@ -49,6 +49,8 @@ KNOWN = [
     (case("softmax", array([0, -50]), log=True), [-math.exp(-50), -50]),
     (case("cumsum", A, exclusive=True, reverse=True), [9, 2, 0]),
     (case("cumprod", GRID, axis=0), [[1, 2, 3], [4, 10, 18]]),
+    (case("sort", array([2, nan, 1, 2]), results=2), [[1, 2, 2, nan], [2, 0, 3, 1]]),
+    (case("sort", array([2, nan, 1, 2]), descending=True, results=2), [[nan, 2, 2, 1], [1, 0, 3, 2]]),
     (case("top_k", array([2, 5, nan, 5]), k=3, results=2), [[nan, 5, 5], [2, 1, 3]]),
     (case("top_k", array([2, 1, nan, 1]), k=3, largest=False, results=2), [[1, 1, 2], [1, 3, 0]]),
     (case("instance_norm", array([[[1, 0], [3, 8]]]), eps=0), [[[-1, -1], [1, 1]]]),

@@ -66,7 +66,7 @@ def test_indices_are_wide_only_where_they_must_be(declarations, formula, index_t
 def test_each_family_works_with_wide_indices(placement):
     device = open_device(placement["device"])
     names = ["map-tail", "map-transposed", "row-split", "column", "pool", "convolution", "attention-masked"]
-    names += ["scan-split"]
+    names += ["scan-split", "sort-long", "top-k"]
     cases = list(map(family_case, names))
     with wide_indices():
         plans = [

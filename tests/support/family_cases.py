@@ -26,6 +26,11 @@ CASES = {
     "scan-split": ("x: i64[70001]", "y = cumsum(x, exclusive=true)"),
     "scan-columns": ("x: i8[2, 75, 44]", "y = transpose(cumsum(x * 50, axis=1), perm=[2, 0, 1])"),
     "scan-columns-split": ("x: f32[17001, 6]", "y = cumsum(x, axis=0, reverse=true, exclusive=true)"),
+    "sort-short": ("x: f16[50, 13, 6]", "y, at = sort(x * 2, axis=1, descending=true)"),
+    "sort": ("x: f32[3, 700]", "sorted, at = sort(abs(x))", "y = sorted + cast(at, to=f32)"),
+    "sort-long": ("x: i16[2, 17500]", "sorted, y = sort(x * 16383)"),
+    "top-k": ("x: f32[2, 9001]", "best, y = top_k(x, k=40)"),
+    "top-k-wide": ("x: i64[5000, 3]", "best, at = top_k(x - 1, k=9, axis=0)", "y = best * at"),
     "matmul": ("a: f16[150, 200]; b: f16[136, 200]", "y = matmul(a, b, transpose_b=true)"),
     "matmul-transposed": ("a: bf16[2, 72, 64]; b: bf16[2, 72, 128]", "y = matmul(a, b, transpose_a=true)"),
     "matmul-odd": ("a: f16[37, 45]; b: f16[45, 51]", "y = relu(a) @ b"),
@@ -83,6 +88,10 @@ LARGE_CASES = {
     ),
     "scan-large": ("x: i32[3, 5000004]", "y = cumsum(x)"),
     "scan-large-columns": ("x: f32[3000, 2500]", "y = cumsum(x, axis=0)"),
+    "sort-large": ("x: f32[2, 3000001]", "sorted, y = sort(x)"),
+    "sort-large-wide": ("x: f64[300000, 3]", "best, y = top_k(x, k=100000, axis=0)"),
+    "sort-large-rows": ("x: bf16[500, 9000]", "sorted, y = sort(x)"),
+    "top-k-large": ("x: f16[3, 2000000]", "best, y = top_k(x, k=300)"),
     "row-large": ("x: f32[4, 3000000]", "y = x - mean(x, axis=1, keepdims=true)"),
 }
 

@@ -191,6 +191,7 @@ def _reductions(dtype):
         yield case("sum_square", x, axis=0, keepdims=True, floor=RELATIVE)
         yield case("cumsum", x, axis=1, floor=5)
         yield case("top_k", x, k=4, axis=1, results=2)
+        yield case("sort", x, axis=1, results=2)
 
 
 def _reduction_corners():
@@ -217,9 +218,12 @@ def _scans_and_selection():
     yield case("cumprod", sample(35, 3), axis=0, exclusive=True, floor=RELATIVE)
     for largest in (True, False):
         yield case("top_k", rows, k=3, largest=largest, results=2)
+        yield case("sort", rows, descending=largest, results=2)
+    yield case("sort", sample(3, 0), results=2)
+    yield case("sort", sample(0, 3), results=2)
+    yield case("sort", sample(3, 1), results=2)
     yield case("top_k", rows, k=0, results=2)
     yield case("top_k", sample(3, 1), k=1, results=2)
-    # Three rounds, with ties and a last heat that is shorter than k.
     yield case("top_k", sample(2, 2051, dtype="i8"), k=9, results=2)
     yield case("top_k", sample(300, 2, dtype="i8"), k=290, axis=0, largest=False, results=2)
 

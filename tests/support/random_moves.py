@@ -290,7 +290,9 @@ def select_among_inexact(draw, x):
         inexact = batch_norm(draw, spread, (axis + 1) % len(shape))
     else:
         inexact = draw.op(producer, spread)
-    if draw.chance(0.6):
+    if draw.chance(0.2):
+        draw.op("sort", inexact, axis=axis, descending=draw.chance(0.5), results=2)
+    elif draw.chance(0.6):
         draw.op("top_k", inexact, k=draw.pick([1, 2, 5]), axis=axis, largest=draw.chance(0.5), results=2)
     else:
         draw.op(draw.pick(["argmax", "argmin"]), inexact, axis=axis)
@@ -398,6 +400,7 @@ def rearrange(draw, x):
         "depth_to_space": {"block": 2, "layout": draw.pick(["nhwc", "nchw"])},
         "space_to_depth": {"block": 2, "layout": draw.pick(["nhwc", "nchw"])},
         "cumsum": {"axis": axis, "reverse": draw.chance(0.3), "exclusive": draw.chance(0.3)},
+        "sort": {"axis": axis, "descending": draw.chance(0.5), "results": 2},
         "top_k": {"k": draw.pick([1, 2, 5]), "axis": axis, "largest": draw.chance(0.5), "results": 2},
     }
     if draw.dtype(x).is_integer:

@@ -24,7 +24,7 @@ _VIEWS = names(
 _CORRECTLY_ROUNDED = names(
     "add sub mul div sqrt neg abs minimum maximum relu clamp max min max_pool1d max_pool2d max_pool3d"
 )
-_STEPS = names("floor ceil round sign top_k")
+_STEPS = names("floor ceil round sign sort top_k")
 _SUMS = names(
     "sum cumsum matmul linear gemm einsum conv1d conv2d conv3d "
     "conv_transpose1d conv_transpose2d conv_transpose3d"
@@ -32,7 +32,7 @@ _SUMS = names(
 #: These round or approximate at the precision of a storage type inside.
 _COARSE = names("attention gelu")
 #: These may read a tensor that is not exact, if its errors are far too small to change what they choose.
-_SELECTIONS = names("top_k argmax argmin")
+_SELECTIONS = names("sort top_k argmax argmin")
 #: Otherwise, only these may.
 _CONTINUOUS = (_VIEWS | _CORRECTLY_ROUNDED | _SUMS | _COARSE) | names(
     "exp log rsqrt reciprocal sin cos tanh erf leaky_relu sigmoid silu softplus hard_swish "

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Container
 
 from dynfuse.ir.dtypes import DType, Shape
-from dynfuse.ir.expr import Expr, Tensor, constant
+from dynfuse.ir.expr import Expr, Tensor, cast, constant
 from dynfuse.ir.index import Index, Indices
 from dynfuse.ir.nodes import (
     RAW_SCORE,
@@ -18,6 +18,7 @@ from dynfuse.ir.nodes import (
     Node,
     Reduce,
     Scan,
+    Sort,
     Window,
     axes,
 )
@@ -69,6 +70,23 @@ class NodeBuilder:
             )
         output = self._tensor(x.shape, x.dtype)
         return self._add(Scan(output, x.at(axes(x.shape)), axis, combiner, is_exclusive, is_reversed))
+
+    def sort(
+        self, shape: Shape, axis: int, kept: int, key: Expr, key_bits: int, tag: Expr, tag_bits: int
+    ) -> Tensor:
+        """Along `axis`, the `kept` least of `key << tag_bits | tag`; for a key of 64 bits, only their tags.
+
+        Both are unsigned expressions over `axes(shape)`, and tags ascend along the axis. No size may be 0.
+        """
+        dtype = DType.U32 if key_bits + tag_bits <= 32 else DType.U64
+        key, tag = cast(key, dtype), cast(tag, dtype)
+        output = self._tensor((*shape[:axis], kept, *shape[axis + 1 :]), dtype)
+        if key_bits == 64:
+            return self._add(Sort(output, tag, key, axis, shape[axis], 128, 64))
+        entry = key * (1 << tag_bits) | tag
+        return self._add(
+            Sort(output, entry, constant(0, dtype), axis, shape[axis], key_bits + tag_bits, tag_bits)
+        )
 
     def contract(
         self,

@@ -62,6 +62,11 @@ class DType(StrEnum):
         return DType.F32 if self.is_half else self
 
     @property
+    def unsigned(self) -> "DType":
+        """The unsigned integer of the same size."""
+        return DType(f"u{8 * self.itemsize}")
+
+    @property
     def tolerance(self) -> float:
         """The default `rtol` for a value that has passed through this type."""
         return {DType.F64: 1e-9, DType.F32: 1e-4, DType.F16: 1e-2, DType.BF16: 5e-2}.get(self, 0.0)

@@ -308,6 +308,19 @@ def cast(value: Expr, dtype: DType, wrap: bool = False) -> Expr:
     return _folded(Primitive.WRAP if wraps else Primitive.CONVERT, dtype, (value,))
 
 
+def to_bits(value: Expr, dtype: DType) -> Expr:
+    """The unsigned integer that a float is stored as in a tensor of `dtype`."""
+    return Apply(_bitcast(dtype), dtype.unsigned, (value,))
+
+
+def from_bits(bits: Expr, dtype: DType) -> Expr:
+    return Apply(_bitcast(dtype), dtype.computed, (bits,))
+
+
+def _bitcast(dtype: DType) -> Primitive:
+    return Primitive(f"bitcast_{dtype}") if dtype.is_half else Primitive.BITCAST
+
+
 def loads(*roots: Term) -> list[Load]:
     return [term for term in walk(roots) if isinstance(term, Load)]
 

@@ -110,6 +110,25 @@ class Scan(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Sort(Node):
+    """output[i] = the entry of rank i along `axis`, among `length` distinct unsigned integers.
+
+    An output that is shorter than that holds the least of them. Each entry is evaluated once.
+    """
+
+    entry: Expr
+    #: Entries of more than 64 bits have their upper word here. It decides the order, and is not output.
+    upper: Expr
+    axis: int
+    length: int
+    #: How many bits the entries have, and how many of the lowest already ascend along the axis.
+    bits: int
+    ordered_bits: int
+
+    expression_fields = ("entry", "upper")
+
+
+@dataclass(frozen=True, eq=False)
 class Contraction(Node):
     """output[i0, i1, i2] = the sum over r0 < k of a(i0, i1, r0) * b(i0, i2, r0). It is batches by M by N."""
 

@@ -43,6 +43,10 @@ class Primitive(StrEnum):
     WRAP = auto()
     ROUND_TO_F16 = auto()
     ROUND_TO_BF16 = auto()
+    #: Built by `to_bits` and `from_bits`: between a float and the unsigned integer that it is stored as.
+    BITCAST = auto()
+    BITCAST_F16 = auto()
+    BITCAST_BF16 = auto()
 
     #: For floats: the OpenCL functions of the same names.
     ACOS = auto()

@@ -11,7 +11,7 @@ from dynfuse.errors import DeviceError
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
-from dynfuse.ir.nodes import Attention, Contraction, Scan, Window
+from dynfuse.ir.nodes import Attention, Contraction, Scan, Sort, Window
 from dynfuse.ir.terms import Term, walk
 from dynfuse.kernels.attention.cpu import CpuAttention
 from dynfuse.kernels.attention.tensor_core import TensorCoreAttention
@@ -26,6 +26,8 @@ from dynfuse.kernels.family import Family
 from dynfuse.kernels.map import MapFamily, TransposeFamily
 from dynfuse.kernels.row.family import RowFamily
 from dynfuse.kernels.scan import ScanFamily
+from dynfuse.kernels.sort.radix import RadixSort
+from dynfuse.kernels.sort.tournament import HeapSort, MergeSort
 from dynfuse.kernels.window import WindowFamily
 from dynfuse.target import Target
 
@@ -99,6 +101,8 @@ def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[t
             yield WindowFamily
         case Scan():
             yield ScanFamily
+        case Sort():
+            yield from (HeapSort if target.is_cpu else MergeSort, RadixSort)
         case None if group.reductions:
             yield RowFamily
         case None:

@@ -33,6 +33,7 @@ class FamilyName(StrEnum):
     COLUMN = auto()
     WINDOW = auto()
     SCAN = auto()
+    SORT = auto()
     CONTRACTION = auto()
     ATTENTION = auto()
 

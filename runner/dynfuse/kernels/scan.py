@@ -66,10 +66,13 @@ class ScanFamily(Family[ScanTiling]):
         # Each work-item passes a total through local memory, and emulation needs 24 bytes more.
         thread_bytes = self.across.size * max(4, self.node.body.dtype.itemsize) + 24 * self.target.emulated
         most = min(self.target.max_work_group, power_of_two_below(self.target.local_memory // thread_bytes))
+        # Work-items, adjacent rows among them, vectors in a run, and runs in a step.
         if self.across_rows:
-            shapes = [(256, 8, 4, 1), (256, 8, 8, 1), (512, 4, 8, 1), (256, 32, 8, 1), (1024, 8, 4, 1)]
+            shapes = [(256, 32, 8, 1), (256, 8, 8, 1), (256, 8, 4, 1), (512, 4, 8, 1), (1024, 8, 4, 1)]
         elif self.target.has_tensor_cores:
-            shapes = [(256, 1, 1, 4), (256, 1, 2, 2), (128, 1, 1, 4), (512, 1, 1, 2), (1024, 1, 1, 4)]
+            # Runs of two wide vectors would be stored with gaps, but a scalar is too little for its shuffles.
+            run = 2 if self.width == 1 else 1
+            shapes = [(256, 1, run, 4 // run), (128, 1, run, 4), (256, 1, 2 * run, 2), (1024, 1, run, 4)]
         else:
             shapes = [(256, 1, 2, 2), (256, 1, 4, 1), (128, 1, 4, 1), (128, 1, 1, 4)]
         for threads, rows, vectors, runs in shapes:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.expr import Apply, Load, Tensor
 from dynfuse.ir.footprint import elements_reached
-from dynfuse.ir.nodes import Attention, Contraction, Scan, Window
+from dynfuse.ir.nodes import Attention, Contraction, Scan, Sort, Window
 from dynfuse.ir.terms import walk
 from dynfuse.kernels.code import KernelCode, Role
 
@@ -29,7 +29,7 @@ def bytes_moved(group: Group) -> int:
 
 
 def flops(group: Group) -> int:
-    """A multiply-add is two. Beside a product, the epilogue is not counted."""
+    """A multiply-add is two, and a sort counts its comparisons. Beside those, the epilogue is not counted."""
     node = group.anchor
     if isinstance(node, Contraction):
         return 2 * node.output.size * node.k
@@ -40,6 +40,9 @@ def flops(group: Group) -> int:
         return 2 * heads * pairs * (node.head_dim + value_dim)
     if isinstance(node, Window):
         return node.output.size * math.prod(node.extents) * (2 if len(node.loads) > 1 else 1)
+    if isinstance(node, Sort):
+        kept = node.output.shape[node.axis]
+        return node.output.size // kept * node.length * kept.bit_length()
     operations = sum(isinstance(term, Apply) for term in walk(group.expressions))
     return group.rows * group.columns * (operations + len(group.reductions) + isinstance(node, Scan))
 

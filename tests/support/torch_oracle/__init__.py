@@ -73,7 +73,7 @@ def _apply(name, operands, attributes):
             return [_computed(result, DTYPES[attributes.get("dtype", "i64")])]
         case "argmax" | "argmin":
             return [_Value(result, torch.int64)]
-        case "top_k":
+        case "sort" | "top_k":
             return [_computed(result[0], dtype), _Value(result[1], torch.int64)]
         case "split":
             return [_computed(each, dtype) for each in result]

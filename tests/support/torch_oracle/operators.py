@@ -215,6 +215,7 @@ FUNCTIONS = {
     "argmin": _reducing(lambda x, dim: x.min(dim).indices),
     "cumsum": _scanning(torch.cumsum, 0),
     "cumprod": _scanning(torch.cumprod, 1),
+    "sort": lambda x, axis=-1, descending=False: x.sort(dim=axis, descending=descending, stable=True),
     "top_k": _top_k,
     # Normalization and products
     "softmax": _softmax,

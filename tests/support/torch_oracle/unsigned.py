@@ -1,5 +1,7 @@
 """The operators that differ on u64, for which PyTorch has no arithmetic. Its upper half is negative here."""
 
+from functools import partial
+
 import torch
 
 from tests.support.torch_oracle.integers import DTYPES, I64, cast
@@ -19,8 +21,8 @@ def _selecting(name):
     return lambda *inputs, **attributes: _flipped(_comparing(name)(*inputs, **attributes))
 
 
-def _top_k(x, **attributes):
-    values, positions = _comparing("top_k")(x, **attributes)
+def _ranked(name, x, **attributes):
+    values, positions = _comparing(name)(x, **attributes)
     return _flipped(values), positions
 
 
@@ -61,6 +63,6 @@ U64_FUNCTIONS = {
     "pow": lambda a, b: (a * a) ** _halved(b) * a ** (b & 1),
     "shift_right": lambda a, b: torch.where(b == 0, a, _halved(a) >> (b - 1)),
     "clamp": _clamp,
-    "top_k": _top_k,
+    **{name: partial(_ranked, name) for name in ("sort", "top_k")},
     "cast": _cast,
 }

@@ -50,6 +50,8 @@ def spell(writer: Writer, term: Apply, operands: Sequence[str], width: int) -> s
         return _converted(operands[0], source, dtype, width)
     if primitive in (Primitive.ROUND_TO_F16, Primitive.ROUND_TO_BF16):
         return _rounded(writer, term, operands[0], width)
+    if primitive in (Primitive.BITCAST, Primitive.BITCAST_F16, Primitive.BITCAST_BF16):
+        return _bitcast(writer, term, operands[0], width)
     if dtype is DType.BOOL:
         return _logical(primitive, operands)
     return (
@@ -156,6 +158,14 @@ def _rounded(writer: Writer, term: Apply, value: str, width: int) -> str:
         narrow = writer.helper("round_to_odd", "round_to_odd")
         value = _lanewise(writer, narrow, "double", [value], width, returns="float")
     return decode(writer, encode(writer, value, half, width), half, width)
+
+
+def _bitcast(writer: Writer, term: Apply, value: str, width: int) -> str:
+    if term.primitive is Primitive.BITCAST:
+        return f"as_{value_type(term.dtype, width)}({value})"
+    half = DType.F16 if term.primitive is Primitive.BITCAST_F16 else DType.BF16
+    source, result = (DType.U16, half) if term.dtype.is_float else (half, DType.U16)
+    return decode(writer, encode(writer, value, source, width), result, width)
 
 
 def _lanewise(

@@ -39,6 +39,15 @@ INLINE uint work_item(void) {
 {% endif %}
 {% endmacro %}
 
+{% macro ballot() %}
+// A bit for each lane of the warp in which `condition` holds.
+INLINE uint ballot(uint condition) {
+  uint lanes;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; }" : "=r"(lanes) : "r"(condition));
+  return lanes;
+}
+{% endmacro %}
+
 {% macro mbarriers() %}
 // A barrier in local memory that counts arrivals, and flips its phase each time that they are all in.
 INLINE void init_barrier(local ulong *at, uint count) {

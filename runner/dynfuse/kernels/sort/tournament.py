@@ -1,0 +1,142 @@
+"""Each round cuts the rows into tiles and keeps the least entries of each, in order, until one tile is left.
+
+A row that fits one tile is thus sorted in one launch. A longer one needs tiles of several times what is kept.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dynfuse.kernels.code import KernelCode, Launch
+from dynfuse.kernels.emit.writer import Writer
+from dynfuse.kernels.family import TilingT
+from dynfuse.kernels.lanes import ceil_div, power_of_two_above
+from dynfuse.kernels.sort.common import SortFamily
+
+#: Entries that a work-item holds in registers, and in a CPU's nearest cache.
+_MOST_ITEM_BYTES = 144
+_LARGEST_HEAP = 2048
+#: Up to this length a heap sorts a whole row faster than passes over its digits.
+_LONGEST_HEAPSORT = 128
+
+
+@dataclass(frozen=True)
+class _Round:
+    """For the template. The first round has no source, and the last no destination."""
+
+    entry: str
+    length: int
+    tiles: int
+    source: str | None
+    destination: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeTiling:
+    threads_per_row: int
+    rows_per_group: int
+    #: Odd, so that neighbouring work-items' entries start in different banks of local memory.
+    entries_per_thread: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeapTiling:
+    tile: int
+    rows_per_group: int
+
+
+class _Tournament(SortFamily[TilingT]):
+    def play(
+        self,
+        writer: Writer,
+        template: str,
+        details: str,
+        tile: int,
+        rows_per_group: int,
+        defines: dict[str, int],
+        **values: object,
+    ) -> KernelCode:
+        rounds: list[_Round] = []
+        length, source = self.length, None
+        while source or not rounds:
+            tiles = ceil_div(length, tile)
+            destination = self.scratch(writer, tiles * self.kept) if tiles > 1 else None
+            rounds.append(_Round(f"run{len(rounds) or ''}", length, tiles, source, destination))
+            length, source = tiles * self.kept, destination
+        blocks = ceil_div(self.row_count, rows_per_group)
+        launches = [Launch(each.entry, blocks * each.tiles, defines["THREADS"]) for each in rounds]
+        details += f", {len(rounds)} rounds" * (len(rounds) > 1)
+        defines = {"TILE": tile, "ROWS_PER_GROUP": rows_per_group, "BLOCKS": blocks} | defines
+        return self.finish(writer, template, details, launches, defines, rounds=rounds, **values)
+
+
+class MergeSort(_Tournament[MergeTiling]):
+    """Work-items sort their own entries in registers, and then merge their runs in local memory."""
+
+    def candidates(self) -> Iterator[MergeTiling]:
+        target = self.target
+        shapes = [(128, 17), (256, 17), (256, 9), (128, 9), (512, 17), (512, 9), (1024, 17), (1024, 9)]
+        if self.row_count * self.length < target.compute_units * 2048:
+            # The device isn't full, so each work-item's share is what takes the time.
+            shapes = [(512, 5), (256, 5), (512, 9), (256, 9), (1024, 9), (1024, 17)]
+        elif self.rows.inner > 1:
+            # Neighbouring rows share their sectors of memory, so a work-group should have several.
+            shapes.sort(key=lambda shape: shape[0] != 512)
+        for threads, items in shapes:
+            threads = min(threads, target.max_work_group)
+            # Rows are padded by an entry, which keeps them in different banks too.
+            room = min(_MOST_ITEM_BYTES, target.local_memory // threads - self.entry_bytes)
+            items = min(items, room // self.entry_bytes - 1 | 1)
+            tiles = ceil_div(self.length, threads * max(items, 1))
+            if items < 1 or (tiles > 1 and 4 * self.kept > threads * items):
+                continue
+            per_row = min(power_of_two_above(ceil_div(self.length, items)), threads)
+            if tiles == 1:
+                items = ceil_div(self.length, per_row) | 1
+            rows = min(threads // per_row, power_of_two_above(self.row_count))
+            yield MergeTiling(threads_per_row=per_row, rows_per_group=rows, entries_per_thread=items)
+
+    def write(self, writer: Writer, tiling: MergeTiling) -> KernelCode:
+        per_row, items = tiling.threads_per_row, tiling.entries_per_thread
+        defines = {
+            "THREADS": per_row * tiling.rows_per_group,
+            "THREADS_PER_ROW": per_row,
+            "ITEMS": items,
+            "KEPT_SPAN": power_of_two_above(ceil_div(self.kept, items)),
+        }
+        return self.play(
+            writer,
+            "sort_merge.cl",
+            f"merge {per_row}x{items}",
+            per_row * items,
+            tiling.rows_per_group,
+            defines,
+            network=list(_sorting_network(items)),
+            across_rows=self.rows.inner > 1,
+        )
+
+
+class HeapSort(_Tournament[HeapTiling]):
+    """On a CPU, a work-item passes its tile by a heap of the least entries so far."""
+
+    def candidates(self) -> Iterator[HeapTiling]:
+        if self.length <= _LONGEST_HEAPSORT or self.kept <= min(_LARGEST_HEAP, self.length // 16):
+            units = self.target.compute_units
+            tile = max(ceil_div(self.length, ceil_div(units, self.row_count)), 256 * self.kept, 16384)
+            rows = max(1, min(16, self.row_count // (16 * units)))
+            yield HeapTiling(tile=min(tile, self.length), rows_per_group=rows)
+
+    def write(self, writer: Writer, tiling: HeapTiling) -> KernelCode:
+        return self.play(writer, "sort_heap.cl", "heap", tiling.tile, tiling.rows_per_group, {"THREADS": 1})
+
+
+def _sorting_network(count: int) -> Iterator[list[tuple[int, int]]]:
+    """Batcher's odd-even merge sort, as layers of pairs to put in order."""
+    for level in range((count - 1).bit_length()):
+        run = 1 << level
+        for distance in (run >> halvings for halvings in range(level + 1)):
+            yield [
+                (low, low + distance)
+                for low in range(count - distance)
+                if low // distance % 2 == (distance < run)
+                and low // (2 * run) == (low + distance) // (2 * run)
+            ]
