@@ -8,9 +8,13 @@ import hypothesis
 import pytest
 from hypothesis import strategies
 
+from dynfuse.fusion import prologues
+from dynfuse.fusion.passes import fuse_graph
+from dynfuse.graph import Stage
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops import OPERATORS
 from dynfuse.runtime import open_device
+from dynfuse.target import TargetName, typical_target
 from tests.support.differential import ORACLES, check_graph, compare
 from tests.support.random_graphs import RandomGraph
 from tests.support.random_moves import MOVES
@@ -43,6 +47,22 @@ def test_the_oracles_agree():
         ours, theirs = (evaluate(draw.graph, draw.arrays) for evaluate in ORACLES.values())
         for name, got in ours.items():
             compare(f"{name} of seed {seed}", got, theirs[name], draw.values[name].tolerance(draw.noise))
+
+
+def test_fusion_never_moves_more_bytes(monkeypatch):
+    """Small tensors may be read again to save a launch. Beside large ones, a launch is worth nothing."""
+    monkeypatch.setattr(prologues, "_LAUNCH_BYTES", 0)
+    for seed in range(200):
+        draw, target = RandomGraph(seed), typical_target(list(TargetName)[seed % len(TargetName)])
+        fused, unfused = (
+            sum(
+                group.bytes_moved
+                for group in fuse_graph(draw.graph, target, fuse)
+                if group.stage is Stage.RUN
+            )
+            for fuse in (True, False)
+        )
+        assert fused <= unfused, f"seed {seed}\n{draw}"
 
 
 def test_the_default_oracle_needs_no_pytorch(pytestconfig):

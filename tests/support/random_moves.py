@@ -228,6 +228,58 @@ def normalize(draw, x):
         draw.op(name, x, *(draw.operand(draw.shape(x)[axis:], dtype) for _ in range(count)), axis=axis)
 
 
+def long_rows(draw, x):
+    """`x` if it has a long axis, or else a new tensor that has; and that axis."""
+    shape = draw.shape(x)
+    if max(shape, default=0) < 500:
+        shape = (draw.pick([1, 3, 8]), draw.pick([1031, 9001, 12000]))[:: draw.pick([1, 1, -1])]
+        x = draw.fresh(shape, draw.dtype(x), constant=False)
+    return x, shape.index(max(shape))
+
+
+@move(1)
+def spread(draw, x):
+    """A variance or a softmax from its parts, which a long row gives in one pass."""
+    x, axis = long_rows(draw, x)
+    centre = draw.pick(["mean", "max"])
+    d = draw.op("sub", x, draw.op(centre, x, axis=axis, keepdims=True))
+    terms = draw.op("mul", d, d) if centre == "mean" else draw.op("exp", d)
+    total = draw.op("mean", terms, axis=axis, keepdims=True)
+    if draw.chance(0.5):
+        draw.op("mul", d, total)
+
+
+@move(1)
+def pass_on(draw, x):
+    """A large result of a reduction's group, which another group reads."""
+    x, axis = long_rows(draw, x)
+    shape = draw.shape(x)
+    if draw.chance(0.5):
+        large = draw.op("softmax", x, axis=axis, log=draw.chance(0.7))
+    else:
+        large = draw.op(
+            "mul", draw.operand(shape, draw.dtype(x)), draw.op("max", x, axis=axis, keepdims=True)
+        )
+    if draw.chance(0.5):
+        indices = draw.fresh(with_size(shape, axis, draw.pick([1, 1, 3])), DType.I32, low=0, high=shape[axis])
+        draw.op("gather_elements", large, indices, axis=axis)
+    else:
+        draw.op(draw.pick(["sum", "max"]), large, axis=any_axis(draw, x))
+
+
+@move(1)
+def all_pairs(draw, x):
+    dtype, coordinates = draw.dtype(x), draw.pick([2, 3, 5])
+    points, centres = draw.pick([(160, 124), (75, 257), (520, 36)])
+    d = draw.op("sub", draw.fresh((points, 1, coordinates), dtype), draw.fresh((centres, coordinates), dtype))
+    distances = draw.op(draw.pick(["sum", "sum", "max"]), draw.op("mul", d, d), axis=2, keepdims=True)
+    for _ in range(draw.pick([1, 1, 2])):
+        if draw.chance(0.5):
+            draw.op(draw.pick(["argmin", "min"]), distances, axis=draw.pick([0, 1, 1]))
+        else:
+            draw.op(draw.pick(["sum", "max"]), draw.op("mul", d, distances), axis=draw.pick([0, 1, 1]))
+
+
 @move(1)
 def batch_norm(draw, x, axis=None):
     axis = any_axis(draw, x) if axis is None else axis

@@ -5,4 +5,6 @@
 3. `growth` gathers nodes around contractions, reductions and maps, where `placement` finds that legal.
 4. `assembly` composes each group's expressions, and `prologues` inlines cheap groups into their readers.
 5. `attribution` names the operations that ended up in each group.
+
+Where `pairwise` and `recomputation` find large tensors that need not be stored, steps 3 to 5 run again.
 """

@@ -12,6 +12,7 @@ from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Operation, Stage
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Load, Symbol, Tensor, loads, with_tensors
+from dynfuse.ir.footprint import elements_reached
 from dynfuse.ir.index import Index
 from dynfuse.ir.nodes import Combiner, Node
 
@@ -66,6 +67,15 @@ class Group:
     def tensors(self) -> list[Tensor]:
         """Those that it reads, then those that it writes."""
         return list(dict.fromkeys(each.tensor for each in (*self.loads, *self.stores)))  # type: ignore[attr-defined]
+
+    @property
+    def bytes_moved(self) -> int:
+        """Each tensor once, but no more of it than the kernel's loads can reach."""
+        reads: dict[Tensor, list[Load]] = {}
+        for load in self.loads:
+            reads.setdefault(load.tensor, []).append(load)
+        read = sum(elements_reached(loads) * tensor.dtype.itemsize for tensor, loads in reads.items())
+        return read + sum(store.tensor.nbytes for store in self.stores)
 
     def transformed(self, change: Callable[[Expr], Expr]) -> "Group":
         return replace(

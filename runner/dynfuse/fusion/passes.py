@@ -3,16 +3,21 @@
 from dynfuse.fusion.assembly import assemble
 from dynfuse.fusion.attribution import with_operations
 from dynfuse.fusion.groups import Group
-from dynfuse.fusion.growth import partition
+from dynfuse.fusion.growth import Partition, partition
+from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.fusion.lowering import lower
+from dynfuse.fusion.pairwise import unroll_pairwise
 from dynfuse.fusion.prologues import inline_prologues
+from dynfuse.fusion.recomputation import recompute_passed_on
 from dynfuse.fusion.rewrite import rewrite_graph, without_dead_code
 from dynfuse.fusion.views import inline_views
-from dynfuse.graph.model import Graph
+from dynfuse.graph.model import Graph, Stage
 from dynfuse.target import Target
 
 #: Arguments that a kernel family may add: partial sums, counters, fault flags, packed constants.
 _RESERVED_ARGUMENTS = 16
+#: Fewer bytes than this take no time that could be measured.
+_LEAST_SAVING = 1 << 16
 
 
 def fuse_graph(graph: Graph, target: Target, fuse: bool) -> list[Group]:
@@ -20,5 +25,25 @@ def fuse_graph(graph: Graph, target: Target, fuse: bool) -> list[Group]:
     graph = rewrite_graph(graph) if fuse else without_dead_code(graph)
     lowered = inline_views(lower(graph, target, fuse))
     max_tensors = target.max_arguments - _RESERVED_ARGUMENTS
-    groups = assemble(lowered, partition(lowered, fuse, max_tensors))
-    return with_operations(lowered, inline_prologues(lowered, groups, max_tensors))
+
+    def grouped(nodes: LoweredGraph, parts: Partition) -> list[Group]:
+        return with_operations(nodes, inline_prologues(nodes, assemble(nodes, parts), max_tensors))
+
+    parts = partition(lowered, fuse, max_tensors)
+    groups = grouped(lowered, parts)
+    if not fuse:
+        return groups
+    # Recomputing changes which groups grow, so its worth shows only once they have.
+    edited = unroll_pairwise(lowered)
+    edited = recompute_passed_on(edited, parts if edited is lowered else partition(edited, fuse, max_tensors))
+    if edited is lowered:
+        return groups
+    recomputing = grouped(edited, partition(edited, fuse, max_tensors))
+    return recomputing if _is_better(recomputing, groups) else groups
+
+
+def _is_better(new: list[Group], old: list[Group]) -> bool:
+    """It must never take more kernels, since a spec may assert their number."""
+    new, old = ([group for group in groups if group.stage is Stage.RUN] for groups in (new, old))
+    saved = sum(group.bytes_moved for group in old) - sum(group.bytes_moved for group in new)
+    return len(new) <= len(old) and saved >= _LEAST_SAVING

@@ -28,7 +28,7 @@ from dynfuse.ir.index import substitute
 from dynfuse.ir.nodes import Attention, Contraction, Node, Reduce
 
 _LAUNCH_BYTES = 1 << 20
-_INSTRUCTIONS_PER_BYTE = 10
+INSTRUCTIONS_PER_BYTE = 10
 #: A computed operand can't be copied to its tile asynchronously, which costs about this many instructions.
 _SYNCHRONOUS_COPY = 16
 _TILE = 128
@@ -51,7 +51,9 @@ def inline_prologues(lowered: LoweredGraph, groups: list[Group], max_tensors: in
         kept = []
         # A group's stores have terms in common, so they are counted together.
         fragile = [
-            each for each in group.stores if each.tensor.name in compared and not is_reproducible(each)
+            each
+            for each in group.stores
+            if each.tensor.name in compared and not is_reproducible(each.tensor, each.value)
         ]
         evaluations = sum(
             load.tensor == store.tensor
@@ -105,7 +107,7 @@ def _objection(producer: Group, store: Store, readers: list[Group], max_tensors:
     instructions = instruction_count(store.value)
     source_bytes = sum(min(source.size, tensor.size) * source.dtype.itemsize for source in sources)
     stored_cost = (
-        _LAUNCH_BYTES + source_bytes + tensor.nbytes + instructions * tensor.size / _INSTRUCTIONS_PER_BYTE
+        _LAUNCH_BYTES + source_bytes + tensor.nbytes + instructions * tensor.size / INSTRUCTIONS_PER_BYTE
     )
     inlined_cost = 0.0
     for reader in readers:
@@ -117,7 +119,7 @@ def _objection(producer: Group, store: Store, readers: list[Group], max_tensors:
         fraction = min(1.0, sum(count for count, _ in uses) / tensor.size)
         work = sum(count * (instructions + overhead) for count, overhead in uses)
         stored_cost += fraction * tensor.nbytes
-        inlined_cost += fraction * source_bytes + work / _INSTRUCTIONS_PER_BYTE
+        inlined_cost += fraction * source_bytes + work / INSTRUCTIONS_PER_BYTE
     return Reason.COSTLY if inlined_cost > stored_cost else None
 
 
@@ -133,14 +135,15 @@ def _reads_all_of(group: Group, tensor: Tensor) -> bool:
 def _uses(group: Group, tensor: Tensor) -> Iterator[tuple[int, int]]:
     """For each distinct load of `tensor`: how often it runs, and the extra instructions if it is computed."""
     if group.anchor:
-        for body, count, overhead in _anchor_reads(group.anchor):
+        for body, count, overhead in evaluations_of(group.anchor):
             yield from ((count, overhead) for load in loads(body) if load.tensor == tensor)
     for load in loads(*(each.body for each in group.reductions), *(each.value for each in group.stores)):
         if load.tensor == tensor:
             yield group.rows * (group.columns if COLUMN in load.variables else 1), 0
 
 
-def _anchor_reads(node: Node) -> list[tuple[Expr, int, int]]:
+def evaluations_of(node: Node) -> list[tuple[Expr, int, int]]:
+    """Each of its expressions, how often that runs, and the extra instructions for a computed load."""
     if isinstance(node, Contraction):
         batches, m, n = node.output.shape
         return [

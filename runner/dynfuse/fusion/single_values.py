@@ -5,9 +5,8 @@ scalars, and f16 is rounded only where it is stored. That is harmless until the 
 `max_pool2d(t) == t` and in `top_k`.
 """
 
-from dynfuse.fusion.groups import Store
 from dynfuse.fusion.lowered import LoweredGraph
-from dynfuse.ir.expr import Apply
+from dynfuse.ir.expr import Apply, Expr, Tensor
 from dynfuse.ir.nodes import Combiner, Map, Node, Reduce
 from dynfuse.ir.terms import walk
 from dynfuse.ops.arithmetic import FloorDiv, Fmod, Mod, Rounding, Sign, TruncDiv
@@ -23,9 +22,16 @@ def compared_tensors(lowered: LoweredGraph) -> set[str]:
     """Those whose last bits reach a discontinuous operator, unless a sum on the way blurs them."""
     compared: set[str] = set()
     for name, node in reversed(list(lowered.nodes.items())):
-        decides = not node.output.dtype.is_float or isinstance(lowered.origins[name].operator, _DISCONTINUOUS)
-        if decides or (name in compared and (isinstance(node, Map) or is_selection(node))):
-            compared.update(load.tensor.name for load in node.loads if load.dtype.is_float)
+        origin, floats = (
+            lowered.origins[name],
+            [load.tensor.name for load in node.loads if load.dtype.is_float],
+        )
+        passes_on = name in compared and (isinstance(node, Map) or is_selection(node))
+        if passes_on or not node.output.dtype.is_float:
+            compared.update(floats)
+        elif isinstance(origin.operator, _DISCONTINUOUS):
+            # Its operands, and not its own steps.
+            compared.update(each for each in floats if lowered.origins.get(each) is not origin)
     return compared
 
 
@@ -34,8 +40,8 @@ def is_selection(node: Node) -> bool:
     return isinstance(node, Reduce) and node.combiner in (Combiner.MAX, Combiner.MIN)
 
 
-def is_reproducible(store: Store) -> bool:
+def is_reproducible(tensor: Tensor, value: Expr) -> bool:
     """Whether every evaluation gives the bits that would be stored."""
-    exact = _NEVER_ROUNDED if store.tensor.dtype.is_half else _CORRECTLY_ROUNDED
-    applied = (term for term in walk([store.value]) if isinstance(term, Apply) and term.dtype.is_float)
+    exact = _NEVER_ROUNDED if tensor.dtype.is_half else _CORRECTLY_ROUNDED
+    applied = (term for term in walk([value]) if isinstance(term, Apply) and term.dtype.is_float)
     return all(term.primitive in exact for term in applied)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from dynfuse.fusion.inlining import element_read
 from dynfuse.fusion.layout import MemoryOrders
 from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.ir.expr import (
@@ -10,13 +11,11 @@ from dynfuse.ir.expr import (
     IndexValue,
     Load,
     Tensor,
-    masked,
     plain_load,
     replace_loads,
     statement_count,
 )
-from dynfuse.ir.index import substitute
-from dynfuse.ir.nodes import Map, Node, axis_names
+from dynfuse.ir.nodes import Map, Node
 
 #: Stacked views may never simplify. One with more index arithmetic than this is stored instead.
 _MOST_STATEMENTS = 40
@@ -29,7 +28,7 @@ def inline_views(lowered: LoweredGraph) -> LoweredGraph:
     orders = MemoryOrders(lowered)
 
     def read_through(load: Load) -> Expr:
-        return _inlined(views[load.tensor], load) if load.tensor in views else load
+        return element_read(views[load.tensor], load) if load.tensor in views else load
 
     for name, node in lowered.nodes.items():
         read = dict.fromkeys(load.tensor.name for load in node.loads if load.tensor in views)
@@ -55,8 +54,3 @@ def _is_view(node: Map) -> bool:
         return False
     rounds = node.output.dtype.is_half and node.output.dtype is not load.tensor.dtype
     return not rounds
-
-
-def _inlined(view: Map, load: Load) -> Expr:
-    values = dict(zip(axis_names(len(load.indices)), load.indices, strict=True))
-    return masked(substitute(view.body, values), load.mask)

@@ -6,8 +6,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from dynfuse.fusion.groups import Group
-from dynfuse.ir.expr import Apply, Load, Tensor
-from dynfuse.ir.footprint import elements_reached
+from dynfuse.ir.expr import Apply
 from dynfuse.ir.nodes import Attention, Contraction, Scan, Sort, Window
 from dynfuse.ir.terms import walk
 from dynfuse.kernels.code import KernelCode, Role
@@ -17,15 +16,6 @@ def operator_names(group: Group, order: Mapping[str, int]) -> tuple[str, ...]:
     """Those of the spec, in its graph's `order`."""
     names = {name for each in group.operations for name in (*each.replaces, each.name)}
     return tuple(sorted(names, key=order.__getitem__))
-
-
-def bytes_moved(group: Group) -> int:
-    """Each tensor once, but no more of it than the kernel's loads can reach."""
-    reads: dict[Tensor, list[Load]] = {}
-    for load in group.loads:
-        reads.setdefault(load.tensor, []).append(load)
-    read = sum(elements_reached(loads) * tensor.dtype.itemsize for tensor, loads in reads.items())
-    return read + sum(store.tensor.nbytes for store in group.stores)
 
 
 def flops(group: Group) -> int:

@@ -10,7 +10,7 @@ from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.blueprint import Blueprint
 from dynfuse.kernels.code import Configuration, KernelCode, Role
-from dynfuse.plan.describe import bytes_moved, flops, operator_names, readable_source
+from dynfuse.plan.describe import flops, operator_names, readable_source
 from dynfuse.plan.memory import assign_memory
 from dynfuse.plan.migration import as_released, in_current_words
 from dynfuse.plan.model import Choice, Kernel, Origin, Plan
@@ -130,7 +130,7 @@ class Planner:
                 scratch=tuple(actual[tensor.name].name for tensor in own),
                 fault_buffer=zeroed.get(Role.FAULT_FLAGS),
                 faults=tuple(f"{message} (in '{name}')" for message in code.faults),
-                bytes_moved=bytes_moved(group),
+                bytes_moved=group.bytes_moved,
                 flops=flops(group),
                 key=blueprint.key,
                 choice=choice,

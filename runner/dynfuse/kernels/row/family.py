@@ -15,6 +15,7 @@ from dynfuse.kernels.emit.types import LANE
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family
 from dynfuse.kernels.lanes import Strips, ceil_div, first_step, natural_width, power_of_two_above, width_along
+from dynfuse.kernels.row.levels import summarized_sums
 from dynfuse.kernels.row.passes import RowLayout, write_passes
 from dynfuse.target import Target
 
@@ -43,7 +44,10 @@ class RowFamily(Family[RowTiling]):
         def contiguous_bytes(name: str) -> int:
             return sum(tensor.nbytes for tensor, offset in accesses if abs(first_step(offset, name)) == 1)
 
-        self.across_rows = contiguous_bytes(ROW) > contiguous_bytes(COLUMN)
+        # Where every row reads the same strided points, a vector of rows shares each of those loads.
+        is_shared = group.rows > 1 and not any(ROW in offset.variables for _, offset in accesses)
+        is_strided = any(abs(first_step(offset, COLUMN)) > 1 for _, offset in accesses)
+        self.across_rows = contiguous_bytes(ROW) > contiguous_bytes(COLUMN) or (is_shared and is_strided)
         name, extent = (ROW, group.rows) if self.across_rows else (COLUMN, group.columns)
         self.width = width_along(extent, natural_width((tensor for tensor, _ in accesses), target), target)
         if self.across_rows:
@@ -81,7 +85,7 @@ class RowFamily(Family[RowTiling]):
             per_row = min(max(power_of_two_above(ceil_div(self.column_count, per_item)), wanted), most)
             for threads in (128, 256, 64):
                 yield self._tiling(per_row, max(1, min(threads, most) // per_row))
-        if self.column_count > 8 * most:
+        if self.column_count > 8 * most or (self.group.columns > 16 * most and summarized_sums(self.group)):
             yield from (self._tiling(per_row, 1) for per_row in (most // 2, most // 4))
 
     def _most_work_items(self) -> int:

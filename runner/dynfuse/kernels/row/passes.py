@@ -1,22 +1,27 @@
-"""A row group as passes over the row.
-
-A reduction's level is one more than that of the deepest reduction that it reads. Pass p knows the totals
-up to level p: it stores what needs no more than those, and accumulates the reductions of level p + 1.
-"""
+"""A row group as passes over the row, one for each of its levels."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import reduce
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, Store
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import TRUE, Constant, Expr, Symbol, Tensor, non_negative, select
-from dynfuse.ir.index import Index, least, variable
+from dynfuse.ir.index import Index, as_index, least, substitute, variable
 from dynfuse.ir.terms import Term, walk
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block, write_function
 from dynfuse.kernels.emit.types import LANE, component, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.lanes import Strips, ceil_div, placed, placed_store, symbol
+from dynfuse.kernels.row.levels import level_of, levels_of, summarized_sums
+from dynfuse.kernels.row.summarizer import Summarizer
+
+#: Elements that a summary takes in at once, and the steps that it does where each lane has its own.
+_CHUNK = 16
+_CHUNK_OF_VECTORS = 4
+#: A split row's summaries pass through memory, which pays only if each stands for many elements.
+_FEWEST_SUMMARIZED = 32
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,8 @@ class _Loop:
     body: str = ""
     totals: list[_Total] = field(default_factory=list)
     waits_for_splits: bool = False
+    #: A variable that is true where a summary has done the loop's work.
+    unless: str = ""
 
 
 def write_passes(writer: Writer, group: Group, layout: RowLayout) -> KernelCode:
@@ -73,6 +80,7 @@ def write_passes(writer: Writer, group: Group, layout: RowLayout) -> KernelCode:
     ]
     details = f"x{layout.width}, {layout.threads_per_row} to a row"
     details += "" if layout.keeps_row or layout.splits > 1 else ", streamed"
+    details += ", online" if passes.summarizer.shares else ""
     schedule = Schedule(FamilyName.COLUMN if layout.across_rows else FamilyName.ROW, details, layout.splits)
     return writer.finish(
         "row.cl",
@@ -106,20 +114,24 @@ class _Passes:
             each.result: symbol(each.result.name, each.result, layout.rows.size > 1)
             for each in group.reductions
         }
-        self.levels: dict[Term, int] = {}
         self.reductions: list[Reduction] = []
         for each in group.reductions:
             result, body = results[each.result], placed(each.body, values, results)
             assert isinstance(result, Symbol)
-            self.levels[result] = self._level(body) + 1
             self.reductions.append(Reduction(result, each.combiner, body))
             self._write_combiner(self.reductions[-1])
+        self.levels = levels_of(self.reductions)
         self.last = max(self.levels.values())
         stores = [
             (COLUMN in each.offset.variables, placed_store(each, values, results)) for each in group.stores
         ]
         self.element_stores = [store for is_full, store in stores if is_full]
         self.row_stores = [store for is_full, store in stores if not is_full]
+
+        width = layout.width if layout.across_rows or writer.target.is_cpu else 1
+        is_brief = layout.splits > 1 and layout.steps * layout.width < _FEWEST_SUMMARIZED * width
+        shares = {} if layout.keeps_row or is_brief else summarized_sums(group)
+        self.summarizer = Summarizer(shares, width, values, results)
 
     def whole(self) -> list[_Loop]:
         """Every pass in one launch."""
@@ -128,7 +140,7 @@ class _Passes:
         for term, name in kept.items():
             outer.add(f"{value_type(term.dtype, outer.width_of(term))} {name}[{self.layout.steps}];")
         filled: dict[Expr, str] = {}
-        return [self._pass(outer, level, kept, filled) for level in range(self.last + 1)]
+        return [loop for level in range(self.last + 1) for loop in self._pass(outer, level, kept, filled)]
 
     def split(self) -> list[tuple[int, list[_Loop]]]:
         """A launch for each pass, which begins by adding up the partial sums of earlier ones."""
@@ -145,11 +157,16 @@ class _Passes:
                 self.writer.counters(layout.blocks)
                 loops = entries[-1][1]
                 loops[-1].waits_for_splits = True
-                loops += [self._add_partials(outer, partials, level), self._pass(outer, level, {}, {}, TRUE)]
+                loops += [self._add_partials(outer, partials, level), *self._pass(outer, level, {}, {}, TRUE)]
                 break
             outer = Block(self.writer, layout.width)
             loops = [self._add_partials(outer, partials, earlier) for earlier in range(1, level + 1)]
-            loops.append(self._pass(outer, level, {}, {}, non_negative(-self.split_index), "partial_"))
+            if self._is_summarized(level):
+                self.summarizer.restore(outer)
+            loops += self._pass(outer, level, {}, {}, non_negative(-self.split_index), "partial_")
+            if level == 0:
+                threads = layout.threads_per_row * layout.rows_per_group
+                self.summarizer.save(outer, layout.blocks * layout.splits, threads)
             for each in self._reductions(level + 1):
                 partial = Symbol(f"partial_{each.result.name}", each.result.dtype, each.result.depends_on)
                 offset = self._partial_offset(partials[each.result], self.split_index)
@@ -165,16 +182,18 @@ class _Passes:
         filled: dict[Expr, str],
         stores_rows: Expr = TRUE,
         prefix: str = "",
-    ) -> _Loop:
+    ) -> list[_Loop]:
         for store in self.row_stores:
             if max(self._level(store.value), 1) == level:
                 outer.store(store, self.row_exists & non_negative(-self.row_thread) & stores_rows)
         roots = self._roots(level)
         if not roots:
-            return _Loop(outer.take())
+            return [_Loop(outer.take())]
         for term in walk(roots, enter=lambda term: self._varies(term) and term not in filled):
             if isinstance(term, Expr) and not self._varies(term):
                 outer.value(term)
+        if level == 0 and self.summarizer.shares:
+            return self._summarizing_pass(outer, prefix)
 
         def body(inner: Block) -> list[Expr]:
             inner.names.update(filled)  # type: ignore[arg-type]
@@ -186,14 +205,69 @@ class _Passes:
                     inner.add(f"{name}[step] = {inner.names[term]};")
             for store in self._element_stores(level):
                 inner.store(store, self.element_exists)
-            return [
-                select(self.is_fresh, each.body, each.combiner.identity(each.body.dtype))
-                for each in self._reductions(level + 1)
-            ]
+            return [self._counted(each) for each in reductions]
 
-        return self._loop(
-            outer, self._reductions(level + 1), self.layout.steps, self.layout.width, body, prefix
+        reductions, width = self._reductions(level + 1), self.layout.width
+        trusted, starts = self._shares(outer, level) if self._is_summarized(level) else ("", None)
+        running = self._running(outer, reductions, width, prefix, starts)
+        loop = self._loop(outer, running, self.layout.steps, width, body)
+        return [replace(loop, totals=self._totals(running, width), unless=trusted)]
+
+    def _summarizing_pass(self, outer: Block, prefix: str) -> list[_Loop]:
+        """The first pass, several steps at a time. The last steps come apart, as only they may need masks."""
+        layout = self.layout
+        size = (
+            max(2, _CHUNK // layout.width)
+            if self.summarizer.width == 1 and not layout.across_rows
+            else _CHUNK_OF_VECTORS
         )
+        is_ragged = (
+            layout.steps * layout.threads_per_row * layout.width > layout.columns.extent * layout.rows.size
+        )
+        chunks = (layout.steps - (is_ragged and layout.splits == 1)) // size
+        running = self._running(outer, self._reductions(1), layout.width, prefix)
+        self.summarizer.declare(outer)
+
+        def loop(count: int, steps: list[Index]) -> _Loop:
+            def body(inner: Block) -> list[Expr]:
+                places = [{"step": step} for step in steps]
+                self.summarizer.update(inner, steps, self.is_fresh)
+                for place in places:
+                    for store in self._element_stores(0):
+                        inner.store(placed_store(store, place, {}), substitute(self.element_exists, place))
+                return [
+                    reduce(
+                        each.combiner.combine, (substitute(self._counted(each), place) for place in places)
+                    )
+                    for each in running.values()
+                ]
+
+            return self._loop(outer, running, count, layout.width, body)
+
+        loops = (
+            [loop(chunks, [variable("step", chunks) * size + each for each in range(size)])] if chunks else []
+        )
+        if last := [as_index(step) for step in range(chunks * size, layout.steps)]:
+            loops.append(loop(1, last))
+        loops[-1].totals = self._totals(running, layout.width)
+        return loops
+
+    def _shares(self, outer: Block, level: int) -> tuple[str, list[Expr]]:
+        """Whether the summaries can be trusted, as a variable, and what the level's sums then start from."""
+        values, tests = zip(
+            *(self.summarizer.shares[each.result] for each in self._reductions(level + 1)), strict=True
+        )
+        test, trusted = reduce(Expr.__and__, tests), Symbol(f"trusted{level}", DType.BOOL, frozenset())
+        outer.add(f"const int {trusted.name} = {'all' * (outer.width_of(test) > 1)}({outer.value(test)});")
+        # One lane takes a share that stands for them all.
+        holds = trusted & non_negative(-variable(LANE, self.layout.width // self.summarizer.width))
+        return trusted.name, [select(holds, value, 0) for value in values]
+
+    def _is_summarized(self, level: int) -> bool:
+        return any(each.result in self.summarizer.shares for each in self._reductions(level + 1))
+
+    def _counted(self, reduction: Reduction) -> Expr:
+        return select(self.is_fresh, reduction.body, reduction.combiner.identity(reduction.body.dtype))
 
     def _add_partials(self, outer: Block, partials: dict[Symbol, Tensor], level: int) -> _Loop:
         layout, reductions = self.layout, self._reductions(level)
@@ -205,43 +279,49 @@ class _Passes:
             select(exists, partials[each.result].at(at), each.combiner.identity(each.result.dtype))
             for each in reductions
         ]
-        return self._loop(outer, reductions, steps, layout.rows.size, lambda _: values, "")
+        running = self._running(outer, reductions, layout.rows.size, "")
+        loop = self._loop(outer, running, steps, layout.rows.size, lambda _: values)
+        return replace(loop, totals=self._totals(running, layout.rows.size))
+
+    def _running(
+        self,
+        outer: Block,
+        reductions: list[Reduction],
+        width: int,
+        prefix: str,
+        starts: list[Expr] | None = None,
+    ) -> dict[Symbol, Reduction]:
+        """Declare accumulators, `width` wide, for totals named with `prefix`."""
+        running = {
+            symbol(f"running_{prefix}{each.result.name}", each.result, width > 1): each for each in reductions
+        }
+        starts = starts or [each.combiner.identity(each.result.dtype) for each in reductions]
+        for total, start in zip(running, starts, strict=True):
+            outer.add(f"{value_type(total.dtype, width)} {total.name} = {outer.vector(start, width)};")
+        return running
 
     def _loop(
         self,
         outer: Block,
-        reductions: list[Reduction],
+        running: dict[Symbol, Reduction],
         steps: int,
         width: int,
         body: Callable[[Block], list[Expr]],
-        prefix: str,
     ) -> _Loop:
-        """Accumulate `body`'s values, `width` wide, into totals named with `prefix`."""
-        names = [prefix + each.result.name for each in reductions]
-        running = [
-            symbol(f"running_{name}", each.result, width > 1)
-            for name, each in zip(names, reductions, strict=True)
-        ]
-        for each, total in zip(reductions, running, strict=True):
-            identity = outer.vector(each.combiner.identity(total.dtype), width)
-            outer.add(f"{value_type(total.dtype, width)} {total.name} = {identity};")
-        loop = _Loop(outer.take(), steps)
-        inner = outer.nested()
-        for each, total, value, name in zip(reductions, running, body(inner), names, strict=True):
+        """Accumulate `body`'s values."""
+        before, inner = outer.take(), outer.nested()
+        for (total, each), value in zip(running.items(), body(inner), strict=True):
             inner.add(f"{total.name} = {inner.vector(each.combiner.combine(total, value), width)};")
-            kind = value_type(total.dtype, self.layout.rows.size)
+        return _Loop(before, steps, inner.take())
+
+    def _totals(self, running: dict[Symbol, Reduction], width: int) -> list[_Total]:
+        totals = []
+        for total, each in running.items():
+            name, kind = total.name.removeprefix("running_"), value_type(total.dtype, self.layout.rows.size)
             shuffles = self.writer.target.has_tensor_cores and kind == "float" and not self.layout.across_rows
-            loop.totals.append(
-                _Total(
-                    name,
-                    kind,
-                    f"combine_{each.result.name}",
-                    self._across_lanes(each, total, width),
-                    shuffles,
-                )
-            )
-        loop.body = inner.take()
-        return loop
+            own = self._across_lanes(each, total, width)
+            totals.append(_Total(name, kind, f"combine_{each.result.name}", own, shuffles))
+        return totals
 
     def _across_lanes(self, reduction: Reduction, running: Symbol, width: int) -> str:
         if self.layout.across_rows or width == 1:
@@ -280,7 +360,7 @@ class _Passes:
         return not term.variables.isdisjoint(along_row)
 
     def _level(self, value: Expr) -> int:
-        return max((self.levels.get(term, 0) for term in walk([value])), default=0)
+        return level_of(value, self.levels)
 
     def _reductions(self, level: int) -> list[Reduction]:
         return [each for each in self.reductions if self.levels[each.result] == level]

@@ -67,7 +67,7 @@ KERNEL({{ entry }}) {
   {{ each.before | indent(2) }}
 {% endif %}
 {% if each.steps %}
-  {{ "" if target.is_cpu else "UNROLL " if layout.keeps_row else '_Pragma("unroll 4") ' }}for (index_t step = 0; step < {{ each.steps }}; step++) {
+  {{ "if (!%s) " % each.unless if each.unless }}{{ "" if target.is_cpu else "UNROLL " if layout.keeps_row else '_Pragma("unroll 4") ' }}for (index_t step = 0; step < {{ each.steps }}; step++) {
     {{ each.body | indent(4) }}
   }
 {% endif %}

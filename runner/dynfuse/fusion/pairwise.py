@@ -1,0 +1,114 @@
+"""Unroll a short sum inside a long one, so that one kernel visits all pairs and stores none.
+
+The squared distances between two sets of points are a sum over a few coordinates. As a map, they join the
+group that reduces them, to a force or to the nearest centre.
+"""
+
+import math
+from dataclasses import replace
+from functools import reduce
+
+from dynfuse.fusion.inlining import MOST_STATEMENTS, Inliner
+from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.fusion.placement import is_reduction
+from dynfuse.ir.expr import Expr, apply, non_negative, select, statement_count
+from dynfuse.ir.index import as_index, substitute, unflatten
+from dynfuse.ir.nodes import Contraction, Map, Node, Reduce, axes, axis_names
+from dynfuse.ir.primitives import Primitive
+from dynfuse.ops.rules import replaced
+
+#: One point's coordinates stay in registers.
+_MOST_TERMS = 32
+#: A longer product is faster in tiles.
+_MOST_PRODUCTS = 8
+#: Each becomes a reduction of its own.
+_MOST_COMPONENTS = 8
+
+
+def unroll_pairwise(lowered: LoweredGraph) -> LoweredGraph:
+    inner = _inner_sums(lowered)
+    if not inner:
+        return lowered
+    inliner = Inliner(lowered)
+    #: The unrolled sums, and the maps of them.
+    pairwise: set[str] = set()
+    for name, node in lowered.nodes.items():
+        if name in inner and _unroll(inliner, node):
+            pairwise.add(name)
+        elif any(load.tensor.name in pairwise for load in node.loads):
+            if isinstance(node, Map):
+                pairwise.add(name)
+            elif isinstance(node, Reduce) and is_reduction(node):
+                _separate_components(inliner, node, pairwise)
+    return inliner.finish()
+
+
+def _terms(node: Node) -> int:
+    """How many a reduction or a contraction combines."""
+    if isinstance(node, Contraction):
+        return node.k
+    return math.prod(node.extents) if isinstance(node, Reduce) else 1
+
+
+def _inner_sums(lowered: LoweredGraph) -> set[str]:
+    """The short reductions and contractions whose results only matter to a further reduction."""
+    reduced: set[str] = set()
+    inner: set[str] = set()
+    for name, node in reversed(list(lowered.nodes.items())):
+        is_passed_on = name in reduced and name not in lowered.stored
+        limit = _MOST_PRODUCTS if isinstance(node, Contraction) else _MOST_TERMS * is_reduction(node)
+        if is_passed_on and _terms(node) <= limit:
+            inner.add(name)
+        if is_reduction(node) or (is_passed_on and isinstance(node, Map)):
+            reduced.update(load.tensor.name for load in node.loads)
+    return inner
+
+
+def _unroll(inliner: Inliner, node: Node) -> bool:
+    """Only a sum that pairs elements up. One that reads each element once is a good kernel as it is."""
+    count, output = _terms(node), node.output
+    node, inlined = inliner.expanded(node, lambda source: source.output.size >= output.size * count)
+    if any(load.tensor.size >= output.size * count for load in node.loads):
+        return False
+    if statement_count(*node.expressions) * count > MOST_STATEMENTS:
+        return False
+    if isinstance(node, Contraction):
+        a, b = (_each_term(operand, (count,)) for operand in (node.a, node.b))
+        body = a[0] * b[0]
+        for left, right in zip(a[1:], b[1:], strict=True):
+            body = apply(Primitive.FMA, left, right, body)
+    else:
+        assert isinstance(node, Reduce)
+        body = reduce(node.combiner.combine, _each_term(node.body, node.extents))
+    inliner.put(Map(output, body), inlined)
+    return True
+
+
+def _each_term(body: Expr, extents: tuple[int, ...]) -> list[Expr]:
+    names = axis_names(len(extents), "r")
+    positions = (unflatten(as_index(term), extents) for term in range(math.prod(extents)))
+    return [substitute(body, dict(zip(names, position, strict=True))) for position in positions]
+
+
+def _separate_components(inliner: Inliner, node: Reduce, pairwise: set[str]) -> None:
+    """A force's components share their distance. As sibling reductions, they compute it once."""
+    output, iterations = node.output, node.output.size * _terms(node)
+    expanded, inlined = inliner.expanded(node, lambda source: source.output.size >= iterations)
+    shared = [load for load in expanded.loads if load.tensor.name in pairwise]
+    for axis, (name, count) in enumerate(zip(axis_names(len(output.shape)), output.shape, strict=True)):
+        if shared and 1 < count <= _MOST_COMPONENTS and all(name not in load.variables for load in shared):
+            like = replace(output, shape=replaced(output.shape, axis, 1), dtype=output.dtype.computed)
+            like = replace(like, made_for=output.made_for or output.name)
+            parts = [
+                replace(
+                    expanded.transformed(lambda body: substitute(body, {name: as_index(component)})),  # noqa: B023
+                    output=replace(like, name=f"{output.name}#component{component}"),
+                )
+                for component in range(count)
+            ]
+            at = axes(output.shape)
+            body = parts[0].output.broadcast_at(at)
+            for component, part in enumerate(parts[1:], 1):
+                body = select(non_negative(at[axis] - component), part.output.broadcast_at(at), body)
+            inliner.put(Map(output, body), inlined, parts)
+            return

@@ -1,0 +1,88 @@
+"""Recompute a large value that a reduction's group would only store for others.
+
+Its readers get it from the group's inputs and its small row results. Cross-entropy then picks one element of
+a log-softmax that is never written. Costs are in bytes of memory traffic, as for prologues.
+"""
+
+from collections.abc import Iterable
+
+from dynfuse.fusion.growth import Partition
+from dynfuse.fusion.inlining import MOST_STATEMENTS, Inliner, with_maps
+from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.fusion.placement import Domain
+from dynfuse.fusion.prologues import INSTRUCTIONS_PER_BYTE, evaluations_of
+from dynfuse.ir.expr import Tensor, instruction_count, loads, statement_count
+from dynfuse.ir.nodes import Map, Node
+
+
+def recompute_passed_on(lowered: LoweredGraph, partition: Partition) -> LoweredGraph:
+    passed_on = [
+        (name, domain)
+        for domain in partition.domains
+        for name, member in domain.members.items()
+        if name in partition.stored and name not in lowered.stored and member.node.output.size > domain.rows
+    ]
+    if not passed_on:
+        return lowered
+    inliner = Inliner(lowered)
+    readers: dict[str, dict[str, None]] = {}
+    for name, node in lowered.nodes.items():
+        for load in node.loads:
+            readers.setdefault(load.tensor.name, {})[name] = None
+
+    for name, domain in passed_on:
+        outside = [each for each in readers[name] if each not in domain.members]
+        if not all(inliner.may_repeat(name, each) for each in outside):
+            continue
+        node, inlined = _from_row_results(inliner, inliner.nodes[name], domain)
+        assert isinstance(node, Map)
+        if _pays(node, domain, partition, {name, *inlined}, [inliner.nodes[each] for each in outside]):
+            for each in outside:
+                inliner.put(with_maps(inliner.nodes[each], {name: node}), [name, *inlined])
+    return inliner.finish()
+
+
+def _from_row_results(inliner: Inliner, node: Node, domain: Domain) -> tuple[Node, list[str]]:
+    return inliner.expanded(
+        node, lambda source: source.output.name in domain.members and source.output.size > domain.rows
+    )
+
+
+def _pays(node: Map, domain: Domain, partition: Partition, repeated: set[str], readers: list[Node]) -> bool:
+    tensor, sources = node.output, {load.tensor for load in node.loads}
+
+    def bytes_of(tensors: Iterable[Tensor]) -> int:
+        return sum(min(each.size, tensor.size) * each.dtype.itemsize for each in tensors)
+
+    # The group stops reading what only this value needs, and starts to store the row results.
+    own = (each for each in sources if each.name not in domain.members)
+    stored_cost: float = tensor.nbytes + bytes_of(
+        each for each in own if _only_for(each.name, repeated, domain)
+    )
+    inlined_cost: float = bytes_of(
+        each for each in sources if each.name in domain.members and each.name not in partition.stored
+    )
+    for reader in readers:
+        uses = [
+            (count, overhead)
+            for body, count, overhead in evaluations_of(reader)
+            for load in loads(body)
+            if load.tensor == tensor
+        ]
+        if statement_count(*reader.expressions) + statement_count(node.body) * len(uses) > MOST_STATEMENTS:
+            return False
+        fraction = min(1.0, sum(count for count, _ in uses) / tensor.size)
+        work = sum(count * (instruction_count(node.body) + overhead) for count, overhead in uses)
+        stored_cost += fraction * tensor.nbytes
+        inlined_cost += fraction * bytes_of(sources) + work / INSTRUCTIONS_PER_BYTE
+    return inlined_cost < stored_cost
+
+
+def _only_for(name: str, repeated: set[str], domain: Domain) -> bool:
+    """Whether all that the group computes from a tensor is among the `repeated` maps."""
+    seen, stack = set(), [name]
+    while stack:
+        fresh = {member.node.output.name for member, _ in domain.reads.get(stack.pop(), [])} - seen
+        seen |= fresh
+        stack += fresh
+    return seen <= repeated
