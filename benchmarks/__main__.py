@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ import typer
 
 from benchmarks.publish import publish
 from benchmarks.results import RecordedPeers, Results
-from benchmarks.rows import GROUPS, ROOT, SPECS, select
+from benchmarks.rows import GROUPS, ROOT, ROWS, SPECS, select
 from dynfuse.errors import DynfuseError
 from dynfuse.spec import read_value
 from dynfuse.target import TargetName
@@ -20,8 +21,6 @@ RESULTS = ROOT / "benchmarks" / "results.json"
 PEERS = ROOT / "benchmarks" / "peers.json"
 TUNING = SPECS / "tuning.json"
 PAGE = ROOT / "docs" / "performance.md"
-#: What can be named beside the rows.
-_EXTRAS = ("startup", "imported")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -30,26 +29,32 @@ class Configurations(StrEnum):
     DEFAULT = auto()
     TUNED = auto()
     BOTH = auto()
+    NONE = auto()
 
 
 class PeerSource(StrEnum):
     MEASURED = auto()
     RECORDED = auto()
+    MISSING = auto()
 
 
 @app.command()
 def run(
     names: Annotated[
-        list[str] | None, typer.Argument(help="Rows, or: main, variants, cpu, startup, imported.")
+        list[str] | None, typer.Argument(help="Rows, or: main, variants, imported, everyday, cpu, startup.")
     ] = None,
-    configurations: Annotated[Configurations, typer.Option(help="Which to time.")] = Configurations.BOTH,
+    configurations: Annotated[
+        Configurations, typer.Option(help="Which to time; none for peers alone.")
+    ] = Configurations.BOTH,
     tune: Annotated[
         bool, typer.Option("--tune", help="Search first, and save the tuning in the folder.")
     ] = False,
     tuning: Annotated[Path, typer.Option(help="The saved tuning.")] = TUNING,
     peers: Annotated[
         PeerSource,
-        typer.Option(help="With recorded, a row that peers.json lacks is timed against eager alone."),
+        typer.Option(
+            help="Measure them all, take the recorded ones, or also measure those that are missing."
+        ),
     ] = PeerSource.MEASURED,
     target: Annotated[TargetName | None, typer.Option(help="Force a schedule.")] = None,
     device: Annotated[str | None, typer.Option(help="Default: gpu, and cpu for the CPU rows.")] = None,
@@ -65,33 +70,37 @@ def run(
     from benchmarks.session import Session, Settings  # Only this command needs PyTorch.
 
     names, skip = names or ["main"], skip or []
-    skipped = select([name for name in skip if name not in _EXTRAS])
-    rows = [row for row in select([name for name in names if name not in _EXTRAS]) if row not in skipped]
-    if tune and configurations is Configurations.DEFAULT:
+    skipped = select([name for name in skip if name != "startup"])
+    rows = [row for row in select([name for name in names if name != "startup"]) if row not in skipped]
+    if tune and configurations in (Configurations.DEFAULT, Configurations.NONE):
         raise typer.BadParameter("--tune needs the tuned configurations")
     labels = ("default", "tuned") if configurations is Configurations.BOTH else (configurations.value,)
-    recorded = _recorded_peers() if peers is PeerSource.RECORDED else None
+    recorded = RecordedPeers()
+    for path in () if peers is PeerSource.MEASURED else (PEERS, out / "peers.json"):
+        recorded.rows |= RecordedPeers.resume(path).rows
     params = {
         name: read_value(value) for name, _, value in (text.partition("=") for text in assignments or [])
     }
     out.mkdir(parents=True, exist_ok=True)
-    with (out / "details.txt").open("a", encoding="utf-8") as log:
-        session = Session(Settings(out, labels, tune, tuning, recorded, device, target, params), log)
+    with (out / "details.txt").open("a", encoding="utf-8") as log, tempfile.TemporaryDirectory() as exports:
+        measures = peers is not PeerSource.RECORDED
+        settings = Settings(
+            out, labels, tune, tuning, recorded, measures, Path(exports), device, target, params
+        )
+        session = Session(settings, log)
         if "startup" in names and "startup" not in skip:
             session.run_startup()
-        if "imported" in names and "imported" not in skip:
-            session.run_imported()
+        session.prepare(rows, exports=configurations is not Configurations.NONE)
+        if configurations is Configurations.NONE:
+            raise typer.Exit(session.failed)
         left = session.run(rows) if rows else []
     if left:
         print("The device no longer works in this process; carrying on in a new one.", flush=True)
         done = [f"--skip={row.name}" for row in rows if row not in left]
-        os.execv(
-            sys.executable, [sys.executable, *sys.orig_argv[1:], *done, *(f"--skip={x}" for x in _EXTRAS)]
-        )
-    for group in GROUPS:
-        for label in labels if target is None and not params else ():
-            if mean := session.results.mean_ratio(group, label):
-                print(f"geometric mean, {group}, {label}: {mean:.3f}")
+        kept = ["--peers=missing"] if measures else []
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], *done, *kept, "--skip=startup"])
+    for label in labels if target is None and not params else ():
+        _print_means(session.results, label)
     errors = [
         run.error for row in [*rows, *skipped] for run in session.results.rows.get(row.name, {}).values()
     ]
@@ -101,15 +110,11 @@ def run(
 @app.command()
 def merge(folders: Annotated[list[Path], typer.Argument(exists=True, file_okay=False)]) -> None:
     """Fold runs' folders, oldest first, into the repository's results, recorded peers and tuning."""
-    results = Results.read(RESULTS) if RESULTS.exists() else Results()
-    recorded = _recorded_peers()
+    results = Results.resume(RESULTS)
+    recorded = RecordedPeers.resume(PEERS)
     for folder in folders:
-        newer = Results.read(folder / "results.json")
-        results.merge(newer)
-        for row in select(["main", "variants"]):
-            for label, each in newer.rows.get(row.name, {}).items():
-                if each.peers and each.peers.source == "measured" and "=" not in label:
-                    recorded.rows[row.name] = each.peers.model_copy(update={"source": "recorded"})
+        results.merge(Results.resume(folder / "results.json"))
+        recorded.rows |= RecordedPeers.resume(folder / "peers.json").rows
         if (folder / "tuning.json").exists():
             choices = {
                 **(read_tuning(TUNING) if TUNING.exists() else {}),
@@ -118,8 +123,13 @@ def merge(folders: Annotated[list[Path], typer.Argument(exists=True, file_okay=F
             write_tuning(
                 TUNING, choices, "; ".join(sorted({each.device for each in results.machines.values()}))
             )
+    for name, peers in recorded.rows.items():
+        for label, each in results.rows.get(name, {}).items():
+            # A row may have been timed before its peers were.
+            if each.time_us and "=" not in label and results.machines[each.machine].device == peers.device:
+                each.peers = each.peers or peers
     results.write(RESULTS)
-    PEERS.write_text(recorded.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    recorded.write(PEERS)
 
 
 @app.command()
@@ -128,8 +138,11 @@ def docs() -> None:
     publish(Results.read(RESULTS), PAGE)
 
 
-def _recorded_peers() -> RecordedPeers:
-    return RecordedPeers.model_validate_json(PEERS.read_bytes())
+def _print_means(results: Results, label: str) -> None:
+    kinds = {row.part_of: row.goal for row in ROWS.values() if row.part_of}
+    for name, goal in (kinds | GROUPS).items():
+        if mean := results.mean_ratio(select([name]), label):
+            print(f"geometric mean, {name}, {label}: {mean:.3f}" + (f", goal {goal}" if goal else ""))
 
 
 if __name__ == "__main__":

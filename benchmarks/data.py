@@ -1,17 +1,19 @@
 """One set of random tensors for dynfuse and its peers, and the check of a result against PyTorch's."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from benchmarks.definitions import Model
+from benchmarks import definitions, everyday
+from benchmarks.definitions import Function, Model
 from benchmarks.rows import Row
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.spec import Spec
 from dynfuse.spec.data.sources import Random
 
-_TORCH_DTYPES = {DType.F16: torch.float16, DType.BF16: torch.bfloat16, DType.F32: torch.float32}
 _LEAST_RMS = 1e-3
 
 
@@ -33,19 +35,30 @@ class Sample:
         data = self.tensors[name].cpu().view(torch.uint8).numpy()
         return data.view(self.spec.graph.tensors[name].dtype.numpy)
 
+    @property
+    def function(self) -> Function:
+        return getattr(everyday if self.row.group == "everyday" else definitions, self.row.definition)
+
     def model(self, dtype: torch.dtype | None = None) -> Model:
         constants = {name: self.tensors[name].to(dtype) for name in self.spec.graph.constants}
-        return Model(self.row.definition, self.spec.params, self.spec.graph.inputs, constants)
+        if self.row.group != "everyday":  # PyTorch takes OHWI filters as OIHW with channels-last strides.
+            constants |= {name: w.permute(0, 3, 1, 2) for name, w in constants.items() if w.ndim == 4}
+        return Model(self.function, self.spec.params, self.spec.graph.inputs, constants)
 
-    def wanted(self) -> torch.Tensor:
-        """Eager PyTorch's result in f32, so that the peer's own rounding takes none of the tolerance."""
-        searching, torch.backends.cudnn.benchmark = (
-            torch.backends.cudnn.benchmark,
-            False,
-        )  # It runs only once.
-        result: torch.Tensor = self.model(torch.float32)(*(tensor.float() for tensor in self.inputs))
-        torch.backends.cudnn.benchmark = searching
-        return result
+    @cached_property
+    def wanted(self) -> list[torch.Tensor]:
+        """Eager PyTorch's results in a wider type, so that its own rounding takes none of the tolerance."""
+        in_f32 = self.row.group == "everyday" and self.inputs[0].dtype is torch.float32
+        dtype = torch.float64 if in_f32 else torch.float32
+        results = self.model(dtype)(*(x.to(dtype) if x.is_floating_point() else x for x in self.inputs))
+        return list(results) if isinstance(results, tuple) else [results]
+
+    def check(self, results: Mapping[str, Array]) -> float:
+        got = [as_tensor(results[name]).to(self.wanted[0].device) for name in self.spec.graph.outputs]
+        wanted = self.wanted
+        if chosen := everyday.CHOSEN.get(self.function):
+            got, wanted = chosen(self.tensors, *got), chosen(self.tensors, *wanted)
+        return max(check(*pair) for pair in zip(got, wanted, strict=True))
 
 
 def draw(row: Row, spec: Spec, place: str) -> Sample:
@@ -54,29 +67,44 @@ def draw(row: Row, spec: Spec, place: str) -> Sample:
     tensors = {}
     for name in (*spec.graph.inputs, *spec.graph.constants):
         source, tensor = spec.source(name), spec.graph.tensors[name]
-        assert isinstance(source, Random) and source.data.random == "normal"
-        values = torch.empty(tensor.shape, device=place)
-        values.normal_(source.data.mean or 0, source.data.std or 1, generator=generator)
-        tensors[name] = values.to(_TORCH_DTYPES[tensor.dtype])
+        assert isinstance(source, Random)
+        data, values = source.data, torch.empty(tensor.shape, device=place)
+        if data.random == "normal":
+            values.normal_(data.mean or 0, data.std or 1, generator=generator)
+        else:
+            values.uniform_(data.low or 0, data.high or 1, generator=generator)
+        tensors[name] = values.to(getattr(torch, tensor.dtype.numpy.name))
     return Sample(row, spec, tensors)
 
 
-def check(result: Array, wanted: torch.Tensor) -> float:
-    """The worst element's error as a share of what is allowed. Raises a CheckError above 1."""
-    dtype = DType(result.dtype.name)
-    got = torch.from_numpy(result.view(np.uint8)).view(_TORCH_DTYPES[dtype]).to(wanted.device).float()
+def as_tensor(array: Array) -> torch.Tensor:
+    """By way of its bytes, since PyTorch does not know NumPy's bf16."""
+    data = torch.from_numpy(array.reshape(-1).view(np.uint8))
+    return data.view(getattr(torch, array.dtype.name)).reshape(array.shape)
+
+
+def error_shares(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """Each element's error as a share of the default tolerance. An integer has none."""
+    if not got.is_floating_point():
+        return torch.where(got == wanted, 0, torch.inf)
+    rms = float(wanted.square().mean().sqrt())
+    if not rms >= _LEAST_RMS:
+        raise CheckError(f"the results' root mean square is only {rms:.1e}")
+    tolerance = DType(str(got.dtype).removeprefix("torch.")).tolerance
+    return (got.to(wanted.dtype) - wanted).abs_() / (tolerance * (wanted.abs() + rms))
+
+
+def check(got: torch.Tensor, wanted: torch.Tensor, most: float = 1) -> float:
+    """The worst element's share of the tolerance. Raises a CheckError above `most`."""
     if got.shape != wanted.shape:
         raise CheckError(f"the result's shape is {list(got.shape)}, not {list(wanted.shape)}")
     if broken := int((~got.isfinite()).sum()):
         raise CheckError(f"{broken} of {got.numel()} results are not finite")
-    rms = float(wanted.square().mean().sqrt())
-    if not rms >= _LEAST_RMS:
-        raise CheckError(f"the results' root mean square is only {rms:.1e}")
-    shares = (got - wanted).abs_() / (dtype.tolerance * (wanted.abs() + rms))
-    if not (worst := float(shares.max())) <= 1:
-        at = tuple(map(int, np.unravel_index(int(shares.argmax()), result.shape)))
+    shares = error_shares(got, wanted)
+    if not (worst := float(shares.max())) <= most:
+        at = tuple(map(int, torch.unravel_index(shares.argmax().cpu(), got.shape))) if got.ndim else ()
         raise CheckError(
-            f"{int((shares > 1).sum())} of {got.numel()} results miss; "
+            f"{int((shares > most).sum())} of {got.numel()} results miss; "
             f"at {list(at)} it is {float(got[at]):.6g}, not {float(wanted[at]):.6g}"
         )
     return worst

@@ -3,7 +3,7 @@
 Images are viewed as NCHW with channels-last strides, which is what cuDNN runs fastest.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn import functional
 
 Tensors = Mapping[str, Tensor]
 Params = Mapping[str, Any]
+Function = Callable[[Tensors, Params], Any]
 
 
 def chain(t: Tensors, _: Params) -> Tensor:
@@ -150,20 +151,18 @@ def _classifier(x: Tensor, t: Tensors) -> Tensor:
 class Model(torch.nn.Module):
     """A definition with its constants as parameters, which is what lets torch.compile freeze them."""
 
-    def __init__(self, definition: str, params: Params, inputs: tuple[str, ...], constants: Tensors) -> None:
+    def __init__(
+        self, function: Function, params: Params, inputs: tuple[str, ...], constants: Tensors
+    ) -> None:
         super().__init__()
-        self.function = globals()[definition]
+        self.function = function
         self.params = dict(params)
         self.input_names = inputs
         self.attributes = {name: f"weight_{position}" for position, name in enumerate(constants)}
         for name, tensor in constants.items():
-            weight = _nchw(tensor) if tensor.ndim == 4 else tensor
-            self.register_parameter(self.attributes[name], torch.nn.Parameter(weight, requires_grad=False))
+            self.register_parameter(self.attributes[name], torch.nn.Parameter(tensor, requires_grad=False))
         self.eval()
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor) -> Any:
         weights = {name: getattr(self, attribute) for name, attribute in self.attributes.items()}
-        result: Tensor = self.function(
-            {**weights, **dict(zip(self.input_names, inputs, strict=True))}, self.params
-        )
-        return result
+        return self.function({**weights, **dict(zip(self.input_names, inputs, strict=True))}, self.params)

@@ -4,16 +4,17 @@ import itertools
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TextIO
 
 from benchmarks import peers
-from benchmarks.data import Sample, check, draw
+from benchmarks.data import Sample, draw
 from benchmarks.results import Peers, Run
 from benchmarks.rows import Row
 from dynfuse.graph.model import Stage
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice, Lifetime, Origin, Plan
-from dynfuse.runtime import ConstantStore, Device, Workload, open_device
+from dynfuse.runtime import ConstantStore, Device, Workload
 from dynfuse.spec import Spec
 from dynfuse.target import TargetName
 from dynfuse.tuning import Tuning, candidate_sources, search
@@ -30,10 +31,10 @@ class Entry:
 
     @classmethod
     def plan(
-        cls, row: Row, device: str | None, target: TargetName | None, params: Mapping[str, Any]
+        cls, row: Row, device: Device, target: TargetName | None, params: Mapping[str, Any], exports: Path
     ) -> "Entry":
-        spec, opened = row.load(params), open_device(device or ("cpu" if row.group == "cpu" else "gpu"))
-        return cls(row, spec, opened, Planner(spec.graph, opened.target(target)))
+        spec = row.load(params, exports)
+        return cls(row, spec, device, Planner(spec.graph, device.target(target)))
 
     def sources(self, tuning: Mapping[str, Choice] | None, searching: bool) -> list[str]:
         plans = [self.planner.plan({}), *([self.planner.plan(tuning)] if tuning else [])]
@@ -41,18 +42,25 @@ class Entry:
         return sources + (candidate_sources(self.planner, {}) if searching else [])
 
 
+def torch_place(device: Device) -> str:
+    return "cuda" if device.type == "gpu" else "cpu"
+
+
 class Measurement:
     """Holds a row's data on the device. Per-kernel details go to `log`."""
 
-    def __init__(self, entry: Entry, log: TextIO) -> None:
+    def __init__(self, entry: Entry, exports: Path, log: TextIO) -> None:
         self._entry = entry
         self._log = log
-        self._sample: Sample = draw(entry.row, entry.spec, "cuda" if entry.device.type == "gpu" else "cpu")
-        self._wanted = self._sample.wanted()
+        if entry.row.group == "imported":
+            from benchmarks.networks import Exported  # Only these rows need the onnx extra.
+
+            self._sample: Sample | Exported = Exported.read(entry.row, entry.spec, exports)
+        else:
+            self._sample = draw(entry.row, entry.spec, torch_place(entry.device))
         self._constants = ConstantStore(entry.device, self._sample.array)
-        self._inputs = {
-            name: entry.device.to_device(self._sample.array(name)) for name in entry.spec.graph.inputs
-        }
+        # Binding uploads these once. A pyopencl array would tie the run to the OpenCL launcher.
+        self._inputs = {name: self._sample.array(name) for name in entry.spec.graph.inputs}
 
     def tune(self) -> dict[str, Choice]:
         tunings = search(self._entry.planner, self._entry.device, self._constants, self._inputs, {})
@@ -64,8 +72,7 @@ class Measurement:
         plan = self._entry.planner.plan(choices)
         binding = Workload(self._entry.device, plan, self._constants).bind(self._inputs)
         binding.launch()
-        [result] = binding.outputs().values()
-        error_share = check(result, self._wanted)
+        error_share = self._sample.check(binding.outputs())
         time_us = statistics.median(binding.time_runs(peers.SAMPLES, peers.BATCH))
         self._log_profile(label, plan, binding.profile(), time_us)
         kernels = plan.stage_kernels(Stage.RUN)
@@ -80,16 +87,12 @@ class Measurement:
             live_bytes=largest_live_set(plan),
         )
 
-    def time_peers(self, compiled: bool) -> Peers:
+    def time_cpu_peer(self) -> Peers:
         device = self._entry.device
-        if self._entry.row.group == "cpu":
-            name, peer = peers.cpu_peer(self._sample, device.info.compute_units)
-            check(peer(), self._wanted)
-            times, compiled = {name: peers.median_us(peer)}, True
-        else:
-            times = peers.time_torch(self._sample, compiled)
-        rounded = {name: round(time, 1) for name, time in times.items()}
-        return Peers(device=device.name, times=rounded, source="measured" if compiled else "eager")
+        assert isinstance(self._sample, Sample)
+        name, peer = peers.cpu_peer(self._sample, device.info.compute_units)
+        self._sample.check(dict.fromkeys(self._entry.spec.graph.outputs, peer()))
+        return Peers(device=device.name, times={name: round(peers.median_us(peer), 1)})
 
     def _log_profile(self, label: str, plan: Plan, times: Mapping[str, float], time_us: float) -> None:
         kernels = plan.stage_kernels(Stage.RUN)

@@ -5,11 +5,16 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks.data import Sample
+from benchmarks.data import Sample, draw
+from benchmarks.results import Peers
+from benchmarks.rows import Row
+from benchmarks.workers import GpuLock
 from dynfuse.ir.dtypes import Array
 
 SAMPLES = 7
@@ -37,44 +42,69 @@ def configure_torch() -> None:
     import torch._inductor.config
 
     torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.matmul.allow_tf32 = False
     torch._inductor.config.freezing = True
 
 
-def time_torch(sample: Sample, compiled: bool) -> dict[str, float]:
-    """Microseconds by peer: eager, torch.compile if asked, and on a GPU each with CUDA graphs too."""
-    modes: dict[str, str | None] = {"eager": None}
-    if compiled:
-        modes["compile"] = "default"
-        if sample.row.autotune:
-            modes["max-autotune"] = "max-autotune-no-cudagraphs"
-    times: dict[str, float] = {}
-    for name, mode in modes.items():
-        model: Callable[..., torch.Tensor] = sample.model()
-        if mode:
-            torch.compiler.reset()
-            model = torch.compile(model, mode=mode, fullgraph=True, dynamic=False)
-        times |= _time_model(name, model, sample.inputs)
-    return times
+def time_torch(row: Row, params: Mapping[str, Any], place: str, device: str, gpu: GpuLock) -> Peers:
+    """Eager and torch.compile, and on a GPU each with CUDA graphs too. It is a worker's job."""
+    configure_torch()
+    with gpu.shared():
+        model, inputs = _model_and_inputs(row, params, place)
+    torch.backends.cudnn.benchmark = True
+
+    def inductor(graph: torch.fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..., Any]:
+        compiled = torch._inductor.compile(graph, examples)
+        gpu.seize()  # The first run picks cuDNN's and Triton's kernels by timing them.
+        return compiled
+
+    compiler = partial(torch.compile, model, fullgraph=True, dynamic=False)
+    models = {"compile": compiler(backend=inductor), "eager": model}
+    if row.autotune:
+        models["max-autotune"] = compiler(mode="max-autotune-no-cudagraphs")
+    wait = torch.cuda.synchronize if place == "cuda" else lambda: None
+    runs = {name: partial(each, *inputs) for name, each in models.items()}
+    times = {name: median_us(run, wait) for name, run in runs.items()}
+    failed = []
+    for name in models if place == "cuda" else ():
+        graphed = f"{name} + graphs"
+        try:
+            runs[graphed] = _captured(runs[name])
+        except RuntimeError:  # A model that waits for the GPU cannot be captured.
+            failed.append(graphed)
+            continue
+        times[graphed] = median_us(runs[graphed], wait)
+    # A compiler in another worker may have folded constants on the GPU, so the contenders get a second turn.
+    for name in [name for name in times if times[name] < 1.3 * min(times.values()) and not failed]:
+        times[name] = min(times[name], median_us(runs[name], wait))
+    return Peers(
+        device=device, times={name: round(us, 1) for name, us in times.items()}, failed=failed or None
+    )
 
 
-def _time_model(
-    name: str, model: Callable[..., torch.Tensor], inputs: list[torch.Tensor]
-) -> dict[str, float]:
-    if not inputs[0].is_cuda:
-        return {name: median_us(lambda: model(*inputs))}
-    times = {name: median_us(lambda: model(*inputs), torch.cuda.synchronize)}
-    # Captured by hand, a graph reads its inputs in place; torch.compile's own graphs would copy them.
+def _model_and_inputs(
+    row: Row, params: Mapping[str, Any], place: str
+) -> tuple[torch.nn.Module, list[torch.Tensor]]:
+    if row.group == "imported":
+        from benchmarks.networks import build  # Only these rows need the onnx extra.
+
+        network, x = build(row, params, place)
+        return network.as_peer(), [x]
+    sample = draw(row, row.load(params), place)
+    return sample.model(), sample.inputs
+
+
+def _captured(run: Callable[[], object]) -> Callable[[], object]:
+    """Captured by hand, a graph reads its inputs in place; torch.compile's own graphs would copy them."""
     stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
     with torch.cuda.stream(stream):
-        model(*inputs)
+        run()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        model(*inputs)
-    return times | {f"{name} + graphs": median_us(graph.replay, torch.cuda.synchronize)}
+        run()
+    return graph.replay
 
 
 def cpu_peer(sample: Sample, threads: int) -> tuple[str, Callable[[], Array]]:

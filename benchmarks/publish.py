@@ -3,6 +3,7 @@
 The page marks where each goes: `<!-- begin NAME -->` and `<!-- end NAME -->`, with a name from `tables`.
 """
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -39,10 +40,12 @@ def tables(results: Results) -> dict[str, str]:
     forced = [f"portable {label}" for label in _LABELS]
     return {
         "chart": f"![The best peer's time over dynfuse's, for each row]({_CHART})",
-        "main": _ratios(results, select(["main"]), _LABELS, "main"),
-        "variants": _ratios(results, select(["variants"]), ["default"], "variants"),
-        "portable": _ratios(results, select(["main"]), forced, None),
-        "cpu": _ratios(results, select(["cpu"]), _LABELS, "cpu"),
+        "main": _ratios(results, select(["main"]), _LABELS),
+        "variants": _ratios(results, select(["variants"]), ["default"]),
+        "imported": _ratios(results, select(["imported"]), ["default"]),
+        "everyday": _ratios(results, select(["everyday"]), ["default"]),
+        "portable": _ratios(results, select(["main"]), forced),
+        "cpu": _ratios(results, select(["cpu"]), _LABELS, with_mean=False),
         "startup": _startup(results),
         "memory": _memory(results),
         "machines": _machines(results),
@@ -63,19 +66,26 @@ def chart(results: Results) -> str:
     return environment.from_string(template).render(bars=bars, labels=_LABELS, largest=max([1.5, *ratios]))
 
 
-def _ratios(results: Results, rows: Sequence[Row], labels: Sequence[str], group: str | None) -> str:
-    """With a group, the table has its geometric means."""
+def _ratios(results: Results, rows: Sequence[Row], labels: Sequence[str], with_mean: bool = True) -> str:
     labels = [label for label in labels if any(label in results.rows.get(row.name, {}) for row in rows)]
     lines = []
-    for row in rows:
-        runs = [results.rows.get(row.name, {}).get(label) for label in labels]
-        if any(runs):
-            cells = [cell for run in runs for cell in _time_and_ratio(run)]
-            lines.append([row.name, *_best_peer(runs), *cells])
-    means = [results.mean_ratio(group, label) for label in labels] if group and group != "cpu" else []
-    if any(means):
-        cells = [cell for mean in means for cell in ("", f"**{mean:.2f}**" if mean else "")]
-        lines.append(["**geometric mean**", "", "", *cells])
+
+    def add_mean(title: str, of: Sequence[Row], style: str) -> None:
+        means = [results.mean_ratio(of, label) for label in labels]
+        if any(means):
+            cells = [cell for mean in means for cell in ("", f"{style}{mean:.2f}{style}" if mean else "")]
+            lines.append([f"{style}{title}{style}", "", "", *cells])
+
+    for kind, group in itertools.groupby(rows, lambda row: row.kind):
+        for row in (parts := list(group)):
+            runs = [results.rows.get(row.name, {}).get(label) for label in labels]
+            if any(runs):
+                cells = [cell for run in runs for cell in _time_and_ratio(run)]
+                lines.append([row.name, *_best_peer(runs), *cells])
+        if len(parts) > 1:
+            add_mean(kind, parts, "*")
+    if with_mean:
+        add_mean("geometric mean", rows, "**")
     head = ["row", "best peer", "peer, µs", *(cell for label in labels for cell in (f"{label}, µs", "ratio"))]
     return _table(head, lines, text_columns=2)
 
@@ -84,7 +94,7 @@ def _best_peer(runs: Sequence[Run | None]) -> tuple[str, str]:
     peers = next((run.peers for run in runs if run and run.peers), None)
     if peers is None:
         return "", ""
-    remark = " (torch.compile not timed)" if peers.source == "eager" else ""
+    remark = f" ({', '.join(peers.failed)} failed)" if peers.failed else ""
     return peers.best + remark, f"{peers.best_us:,.0f}"
 
 

@@ -1,12 +1,13 @@
 """The benchmark's results, as they are stored."""
 
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, computed_field
 
-from benchmarks.rows import ROWS
+from benchmarks.rows import ROWS, Row
 
 
 class Machine(BaseModel):
@@ -23,8 +24,8 @@ class Peers(BaseModel):
     device: str
     #: Microseconds by peer.
     times: dict[str, float]
-    #: `eager` means that torch.compile was not timed, so the ratio may flatter.
-    source: Literal["measured", "recorded", "eager"]
+    #: Those that could not be timed, so that the ratio may flatter.
+    failed: list[str] | None = None
 
     @property
     def best(self) -> str:
@@ -67,25 +68,35 @@ class Startup(BaseModel):
     torch_compile_s: float | None = None
 
 
-class Results(BaseModel):
+class _Stored(BaseModel):
     format: Literal[1] = 1
-    machines: dict[str, Machine] = {}
-    #: By row, then by label: `default` or `tuned`, after any forced target and before any changed params.
-    rows: dict[str, dict[str, Run]] = {}
-    startup: Startup | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:
         return cls.model_validate_json(path.read_bytes())
+
+    @classmethod
+    def resume(cls, path: Path) -> Self:
+        return cls.read(path) if path.exists() else cls()
+
+    def write(self, path: Path) -> None:
+        partial = path.with_suffix(".partial")
+        partial.write_text(self.model_dump_json(indent=1, exclude_none=True) + "\n", encoding="utf-8")
+        partial.replace(path)
+
+
+class Results(_Stored):
+    machines: dict[str, Machine] = {}
+    #: By row, then by label: `default` or `tuned`, after any forced target and before any changed params.
+    rows: dict[str, dict[str, Run]] = {}
+    startup: Startup | None = None
 
     def write(self, path: Path) -> None:
         self.rows = {name: self.rows[name] for name in ROWS if name in self.rows}
         used = {run.machine for runs in self.rows.values() for run in runs.values()}
         used |= {self.startup.machine} if self.startup else set()
         self.machines = {name: machine for name, machine in self.machines.items() if name in used}
-        partial = path.with_suffix(".partial")
-        partial.write_text(self.model_dump_json(indent=1, exclude_none=True) + "\n", encoding="utf-8")
-        partial.replace(path)
+        super().write(path)
 
     def merge(self, newer: "Results") -> None:
         self.machines |= newer.machines
@@ -93,15 +104,18 @@ class Results(BaseModel):
             self.rows.setdefault(name, {}).update(runs)
         self.startup = newer.startup or self.startup
 
-    def mean_ratio(self, group: str, label: str) -> float | None:
-        """The geometric mean over a group, if every one of its rows has a ratio."""
-        runs = [self.rows.get(row.name, {}).get(label) for row in ROWS.values() if row.group == group]
-        ratios = [run.ratio for run in runs if run and run.ratio]
-        return statistics.geometric_mean(ratios) if len(ratios) == len(runs) else None
+    def mean_ratio(self, rows: Sequence[Row], label: str) -> float | None:
+        """The geometric mean, in which each kind counts once, if every row has a ratio."""
+        by_kind: dict[str, list[float]] = {}
+        for row in rows:
+            run = self.rows.get(row.name, {}).get(label)
+            if not (run and run.ratio):
+                return None
+            by_kind.setdefault(row.kind, []).append(run.ratio)
+        return statistics.geometric_mean(map(statistics.geometric_mean, by_kind.values()))
 
 
-class RecordedPeers(BaseModel):
+class RecordedPeers(_Stored):
     """Peers' times from an earlier run, which spare a run the minutes that torch.compile takes."""
 
-    format: Literal[1] = 1
     rows: dict[str, Peers] = {}

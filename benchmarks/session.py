@@ -14,11 +14,12 @@ from typing import Any, TextIO, TypeVar
 
 import torch
 
-from benchmarks.measure import Entry, Measurement
-from benchmarks.peers import configure_torch
+from benchmarks.measure import Entry, Measurement, torch_place
+from benchmarks.peers import configure_torch, time_torch
 from benchmarks.results import Machine, Peers, RecordedPeers, Results, Run
-from benchmarks.rows import ROWS, Row
+from benchmarks.rows import Row
 from benchmarks.startup import measure_startup
+from benchmarks.workers import Job, WorkerError, side_by_side
 from dynfuse.errors import DeviceError
 from dynfuse.runtime import Device, open_device
 from dynfuse.runtime.workers import usable_cores
@@ -26,7 +27,7 @@ from dynfuse.target import TargetName
 from dynfuse.tuning import read_tuning, write_tuning
 
 _Result = TypeVar("_Result")
-_PACKAGES = ("dynfuse", "numpy", "pyopencl", "torch", "triton", "onnxruntime")
+_PACKAGES = ("dynfuse", "numpy", "pyopencl", "torch", "triton", "onnxruntime", "timm", "transformers")
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,19 @@ class Settings:
     labels: tuple[str, ...]
     tune: bool
     tuning: Path
-    #: None to measure the peers.
-    recorded: RecordedPeers | None
+    #: Peers that are not measured again, if they are of the same device and sizes.
+    recorded: RecordedPeers
+    #: Whether to measure the others.
+    measures_peers: bool
+    #: A folder for the imported networks.
+    exports: Path
     device: str | None
     target: TargetName | None
     params: Mapping[str, Any]
 
 
 class Session:
-    """Adds to the results.json, tuning.json and details.txt in its folder."""
+    """Adds to the results.json, peers.json, tuning.json and details.txt in its folder."""
 
     def __init__(self, settings: Settings, log: TextIO) -> None:
         configure_torch()
@@ -52,10 +57,35 @@ class Session:
         self._log = log
         self._results_path = settings.out / "results.json"
         self._tuning_path = settings.out / "tuning.json"
-        self.results = Results.read(self._results_path) if self._results_path.exists() else Results()
+        self.results = Results.resume(self._results_path)
+        self._peers = {} if settings.params else dict(settings.recorded.rows)
         self._found = dict(read_tuning(self._tuning_path)) if self._tuning_path.exists() else {}
         self._saved = read_tuning(settings.tuning) if settings.tuning.exists() else {}
         self.failed = False
+
+    def prepare(self, rows: Sequence[Row], exports: bool = True) -> None:
+        """Measure the missing peers, saving each, and export the networks: all side by side."""
+        settings, start = self._settings, time.perf_counter()
+        jobs: dict[str, Job] = {}
+        # The networks take longest, so they start first.
+        for row in sorted(rows, key=lambda row: row.group != "imported"):
+            device = self._device(row)
+            arguments = (row, settings.params, torch_place(device))
+            if settings.measures_peers and row.group != "cpu" and not self._known_peers(row):
+                jobs[f"{row.name}'s peers"] = partial(time_torch, *arguments, device.name)
+            if exports and row.group == "imported":
+                from benchmarks.networks import export  # Only these rows need the onnx extra.
+
+                jobs[f"{row.name}'s export"] = partial(export, *arguments, settings.exports)
+        for subject, result in side_by_side(jobs):
+            if isinstance(result, WorkerError):
+                self._report(subject, str(result), " ".join(str(result).split())[-300:])
+                continue
+            line = f"{subject}, after {time.perf_counter() - start:.0f} s"
+            if isinstance(result, Peers):
+                self._keep_peers(subject.removesuffix("'s peers"), result)
+                line += f": {result.times}" + (f"; failed: {result.failed}" if result.failed else "")
+            print(line, flush=True)
 
     def run(self, rows: Sequence[Row]) -> list[Row]:
         """Returns the rows that are left if a kernel's fault makes the device unusable in this process."""
@@ -76,27 +106,13 @@ class Session:
     def run_startup(self) -> None:
         selector = self._settings.device or "gpu"
         machine = self._machine(open_device(selector))
-        with_peer = self._settings.recorded is None
+        with_peer = self._settings.measures_peers
         startup = self._attempt("startup", lambda: measure_startup(machine, selector, with_peer))
         if not isinstance(startup, str):
             self.results.startup = startup
             self.results.write(self._results_path)
             peer = f"; torch.compile {startup.torch_compile_s} s" if with_peer else ""
             print(f"ResNet-50's first result: {startup.cold_s} s cold, {startup.warm_s} s warm{peer}")
-
-    def run_imported(self) -> None:
-        from benchmarks import imported  # Only these rows need the onnx extra.
-
-        settings = self._settings
-
-        def compare(name: str) -> None:
-            entry = Entry.plan(ROWS[name], settings.device, settings.target, settings.params)
-            for line in imported.compare(entry, settings.tune, self._log):
-                print(line, flush=True)
-                print(f"\n{line}", file=self._log, flush=True)
-
-        for name in imported.NETWORKS:
-            self._attempt(f"{name}, imported", partial(compare, name))
 
     def _plan_and_build(self, rows: Sequence[Row]) -> list[Entry]:
         settings, start = self._settings, time.perf_counter()
@@ -105,7 +121,7 @@ class Session:
         sources: dict[Device, list[str]] = {}
 
         def plan(row: Row) -> None:
-            entry = Entry.plan(row, settings.device, settings.target, settings.params)
+            entry = Entry.plan(row, self._device(row), settings.target, settings.params, settings.exports)
             sources.setdefault(entry.device, []).extend(entry.sources(tuning, settings.tune))
             entries.append(entry)
 
@@ -126,7 +142,7 @@ class Session:
 
     def _measure(self, entry: Entry) -> None:
         row, settings, machine = entry.row, self._settings, self._machine(entry.device)
-        measurement = self._attempt(row.name, lambda: Measurement(entry, self._log))
+        measurement = self._attempt(row.name, lambda: Measurement(entry, settings.exports, self._log))
         if isinstance(measurement, str):
             for label in settings.labels:
                 self._record(row, label, Run(machine=machine, error=measurement))
@@ -140,11 +156,9 @@ class Session:
             return measurement.run(self._full_label(label), choices, machine)
 
         outcomes = {label: self._attempt(row.name, partial(run, label)) for label in settings.labels}
-        peers: Peers | str | None = self._recorded(entry)
-        if peers is None and any(isinstance(outcome, Run) for outcome in outcomes.values()):
-            peers = self._attempt(
-                f"{row.name}'s peers", lambda: measurement.time_peers(settings.recorded is None)
-            )
+        peers: Peers | str | None = self._known_peers(row)
+        if row.group == "cpu":
+            peers = self._attempt(f"{row.name}'s peer", measurement.time_cpu_peer)
         for label, outcome in outcomes.items():
             if isinstance(outcome, str):
                 outcome = Run(machine=machine, error=outcome)
@@ -152,22 +166,32 @@ class Session:
                 outcome.peers = peers
             self._record(row, label, outcome)
 
-    def _recorded(self, entry: Entry) -> Peers | None:
-        """Times hold only for the device and the sizes that they were measured on."""
-        recorded = self._settings.recorded
-        peers = recorded.rows.get(entry.row.name) if recorded and not self._settings.params else None
-        return peers if peers and peers.device == entry.device.name else None
+    def _device(self, row: Row) -> Device:
+        return open_device(self._settings.device or ("cpu" if row.group == "cpu" else "gpu"))
+
+    def _known_peers(self, row: Row) -> Peers | None:
+        peers = self._peers.get(row.name)
+        return peers if peers and peers.device == self._device(row).name else None
+
+    def _keep_peers(self, name: str, peers: Peers) -> None:
+        self._peers[name] = peers
+        if not self._settings.params:  # Only the rows' own sizes are recorded.
+            path = self._settings.out / "peers.json"
+            RecordedPeers(rows={**RecordedPeers.resume(path).rows, name: peers}).write(path)
 
     def _attempt(self, subject: str, work: Callable[[], _Result]) -> _Result | str:
         """The work's result, or why it failed. Nothing that one row does may cost the others their turn."""
         try:
             return work()
         except Exception as error:
-            self.failed = True
-            print(f"\n{subject} failed:\n{traceback.format_exc()}", file=self._log, flush=True)
             cause = f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
-            print(f"{subject} failed: {cause}", file=sys.stderr)
+            self._report(subject, traceback.format_exc(), cause)
             return cause
+
+    def _report(self, subject: str, details: str, cause: str) -> None:
+        self.failed = True
+        print(f"\n{subject} failed:\n{details}", file=self._log, flush=True)
+        print(f"{subject} failed: {cause}", file=sys.stderr)
 
     def _full_label(self, label: str) -> str:
         params = (f"{name}={value}" for name, value in self._settings.params.items())
@@ -179,7 +203,9 @@ class Session:
         line += f"{run.time_us:9.1f}" if run.time_us else f"{'failed':>9}"
         if run.peers:
             line += f"{run.peers.best_us:9.1f}{run.ratio:7.2f}{row.goal:6.2f}"
-            line += f"  {run.peers.best} ({run.peers.source}), {run.error_share:.0%} of tolerance"
+            line += f"  {run.peers.best},"
+        if run.time_us:
+            line += f" {run.error_share:.0%} of tolerance, {run.launches} launches"
         print(line, flush=True)
 
     def _machine(self, device: Device) -> str:

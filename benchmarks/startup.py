@@ -40,7 +40,7 @@ def _dynfuse_seconds(device: str) -> float:
     from dynfuse import compile
 
     start = time.perf_counter()
-    compile(_ROW.path, device=device).run({})
+    compile(_ROW.path(), device=device).run({})
     return time.perf_counter() - start
 
 
@@ -52,6 +52,7 @@ def _torch_seconds() -> float:
     from benchmarks.peers import configure_torch
 
     configure_torch()
+    torch.backends.cudnn.benchmark = True
     sample = draw(_ROW, _ROW.load(), "cuda")
     model = torch.compile(sample.model(), fullgraph=True, dynamic=False)
     torch.cuda.synchronize()

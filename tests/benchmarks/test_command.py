@@ -1,8 +1,11 @@
+from operator import attrgetter, methodcaller
+
 import pytest
 from typer.testing import CliRunner
 
 from benchmarks import __main__ as command
-from benchmarks.results import Results
+from benchmarks.results import Peers, RecordedPeers, Results
+from benchmarks.workers import WorkerError, side_by_side
 from dynfuse.tuning import read_tuning
 
 pytest.importorskip("torch")
@@ -29,7 +32,33 @@ def test_rows_are_checked_timed_and_merged_though_one_fails(monkeypatch, tmp_pat
 
     rows = Results.read(command.RESULTS).rows
     assert all("results miss" in run.error and run.ratio is None for run in rows["bias_gelu"].values())
-    assert [run.peers.best for run in rows["chain"].values()] == ["eager", "eager"]
+    assert all(run.time_us and run.peers is None for run in rows["chain"].values())
     assert [run.peers.best for run in rows["chain_cpu"].values()] == ["NumPy", "NumPy"]
     assert read_tuning(command.TUNING) == read_tuning(out / "tuning.json")
     assert "chain, default rows=8 columns=64: " in (out / "details.txt").read_text()
+
+
+def test_only_missing_peers_are_measured_and_each_is_kept(monkeypatch, tmp_path):
+    asked = []
+
+    def workers(jobs):
+        for subject, job in jobs.items():
+            asked.append(subject)
+            peers = Peers(device=job.args[-1], times={"eager": 5})
+            yield subject, WorkerError("out of memory") if len(asked) == 1 else peers
+
+    monkeypatch.setattr("benchmarks.session.side_by_side", workers)
+    out = tmp_path / "run"
+    arguments = ["run", "top_k", "--device", "cpu", "--peers", "missing", "--out", out]
+    assert invoke(*arguments, "--configurations", "none").exit_code == 1
+    assert list(RecordedPeers.read(out / "peers.json").rows) == ["top_k_experts"]
+    assert invoke(*arguments, "--configurations", "none").exit_code == 0
+    assert asked == ["top_k_vocabulary's peers", "top_k_experts's peers", "top_k_vocabulary's peers"]
+    assert invoke("merge", out).exit_code == 0
+    assert RecordedPeers.read(command.PEERS).rows["top_k_vocabulary"].times == {"eager": 5}
+
+
+def test_a_worker_that_fails_costs_only_its_own_job():
+    results = dict(side_by_side({"bad": attrgetter("missing"), "good": methodcaller("seize")}))
+    assert results["good"] is None
+    assert "AttributeError" in str(results["bad"])

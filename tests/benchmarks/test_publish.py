@@ -2,7 +2,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.publish import publish
+from benchmarks.publish import publish, tables
 from benchmarks.results import Peers, Results, Run
 from benchmarks.rows import select
 from dynfuse.errors import SpecError
@@ -12,7 +12,7 @@ def timed(time_us):
     return Run(
         machine="card",
         time_us=time_us,
-        peers=Peers(device="card", times={"a": 300, "b": 200}, source="measured"),
+        peers=Peers(device="card", times={"a": 300, "b": 200}),
     )
 
 
@@ -21,10 +21,18 @@ def test_merged_runs_keep_the_newest_and_only_a_whole_group_has_a_mean(tmp_path)
     results.merge(Results(rows={"chain": {"tuned": timed(400), "default": timed(50)}}))
     results.write(tmp_path / "results.json")
     results = Results.read(tmp_path / "results.json")
-    assert results.mean_ratio("main", "default") is None
+    assert results.mean_ratio(select(["main"]), "default") is None
     results.merge(Results(rows={"chain": {"tuned": timed(200)}}))
-    assert results.mean_ratio("main", "tuned") == pytest.approx(2 ** (13 / 14))
+    assert results.mean_ratio(select(["main"]), "tuned") == pytest.approx(2 ** (15 / 16))
     assert results.rows["chain"]["default"].ratio == 4
+
+
+def test_the_parts_of_a_kind_count_once():
+    times = {"scan_rows": 25, "scan_columns": 200, "scan_long": 200, "variance": 25}
+    results = Results(rows={name: {"default": timed(time)} for name, time in times.items()})
+    assert results.mean_ratio(select(["scan", "variance"]), "default") == pytest.approx((2 * 8) ** 0.5)
+    names = [line.split(" | ")[0] for line in tables(results)["everyday"].splitlines()[2:]]
+    assert names == ["| scan_rows", "| scan_columns", "| scan_long", "| *scan*", "| variance"]
 
 
 def test_only_the_marked_parts_of_the_page_change(tmp_path):

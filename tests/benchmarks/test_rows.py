@@ -1,17 +1,28 @@
 import numpy as np
 import pytest
 
-from benchmarks.rows import ROWS, SPECS, select
+from benchmarks.rows import GROUPS, ROWS, SPECS, select
 from dynfuse.errors import SpecError
 from dynfuse.reference import evaluate
 
 SMALL = {"batch": 1, "size": 32, "rows": 5, "m": 8, "n": 24, "k": 40, "length": 9, "layers": 2, "heads": 2}
+SMALL_EVERYDAY = SMALL | {"size": 6, "channels": 64, "columns": 300, "key_heads": 1}
+WRITTEN = [row for row in ROWS.values() if row.group != "imported"]
+
+
+def sample_and_reference(row):
+    pytest.importorskip("torch")
+    from benchmarks import data
+
+    sample = data.draw(row, row.load(SMALL_EVERYDAY if row.group == "everyday" else SMALL), "cpu")
+    return sample, evaluate(sample.spec.graph, {tensor: sample.array(tensor) for tensor in sample.tensors})
 
 
 def test_every_spec_is_a_row_that_loads():
-    assert {row.path for row in ROWS.values()} == set(SPECS.rglob("*.yaml"))
-    assert [len(select([group])) for group in ("main", "variants", "cpu")] == [14, 10, 5]
-    assert all(len(row.load().graph.outputs) == 1 for row in ROWS.values())
+    assert {row.path() for row in WRITTEN} == set(SPECS.rglob("*.yaml"))
+    assert all(row.load().graph.outputs for row in WRITTEN)
+    kinds = {group: len({row.kind for row in select([group])}) for group in GROUPS}
+    assert kinds == {"main": 16, "variants": 10, "imported": 8, "everyday": 12, "cpu": 5}
     with pytest.raises(SpecError, match="did you mean 'softmax'"):
         select(["softmx"])
 
@@ -31,20 +42,41 @@ def test_models_have_their_published_number_of_parameters(name, published):
     assert sum(graph.tensors[tensor].size for tensor in learned) == published
 
 
-@pytest.mark.parametrize("name", [name for name in ROWS if name not in ("resnet50_b1", "resnet18_b16")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        row.name
+        for row in WRITTEN
+        if row.name not in ("resnet50_b1", "mobilenetv2_b1", "bert_b1", "resnet18_b16")
+    ],
+)
 def test_peers_compute_what_the_specs_say(name):
-    pytest.importorskip("torch")
-    from benchmarks import data, peers
-
-    row = ROWS[name]
-    sample = data.draw(row, row.load(SMALL), "cpu")
-    [reference] = evaluate(
-        sample.spec.graph, {tensor: sample.array(tensor) for tensor in sample.tensors}
-    ).values()
-    assert data.check(reference, sample.wanted()) < 0.2
-    if row.group == "cpu":
+    sample, reference = sample_and_reference(ROWS[name])
+    assert sample.check(reference) < 0.2
+    if sample.row.group == "cpu":
         pytest.importorskip("onnxruntime")
-        assert data.check(peers.cpu_peer(sample, 1)[1](), sample.wanted()) < 0.2
+        from benchmarks.peers import cpu_peer
+
+        assert sample.check(dict.fromkeys(reference, cpu_peer(sample, 1)[1]())) < 0.2
+
+
+@pytest.mark.parametrize(("name", "output"), [("top_k_experts", "positions"), ("nearest_centre", "nearest")])
+def test_a_wrong_position_fails_its_row(name, output):
+    sample, reference = sample_and_reference(ROWS[name])
+    from benchmarks.data import CheckError
+
+    positions = reference[output].copy()
+    positions.flat[-1] ^= 1
+    with pytest.raises(CheckError, match=r"1 of \d+ results miss"):
+        sample.check({**reference, output: positions})
+
+
+def test_integers_must_be_exact():
+    torch = pytest.importorskip("torch")
+    from benchmarks import data
+
+    with pytest.raises(data.CheckError, match="1 of 2 results miss"):
+        data.check(torch.tensor([0, 4_000_001]), torch.tensor([0, 4_000_000]))
 
 
 @pytest.mark.parametrize(
@@ -61,4 +93,4 @@ def test_a_wrong_or_trivial_result_fails_its_row(result, wanted, cause):
     from benchmarks import data
 
     with pytest.raises(data.CheckError, match=cause):
-        data.check(np.array(result, np.float16), torch.tensor(wanted, dtype=torch.float32))
+        data.check(data.as_tensor(np.array(result, np.float16)), torch.tensor(wanted, dtype=torch.float32))

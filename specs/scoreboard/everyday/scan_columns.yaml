@@ -1,0 +1,3 @@
+description: The running sum down each column.
+include: [scan_rows.yaml]
+params: {axis: 0}
