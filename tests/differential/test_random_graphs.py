@@ -8,7 +8,6 @@ import hypothesis
 import pytest
 from hypothesis import strategies
 
-from dynfuse.fusion import prologues
 from dynfuse.fusion.passes import fuse_graph
 from dynfuse.graph import Stage
 from dynfuse.ir.dtypes import DType
@@ -49,9 +48,7 @@ def test_the_oracles_agree():
             compare(f"{name} of seed {seed}", got, theirs[name], draw.values[name].tolerance(draw.noise))
 
 
-def test_fusion_never_moves_more_bytes(monkeypatch):
-    """Small tensors may be read again to save a launch. Beside large ones, a launch is worth nothing."""
-    monkeypatch.setattr(prologues, "_LAUNCH_BYTES", 0)
+def test_fusion_never_moves_more_bytes():
     for seed in range(200):
         draw, target = RandomGraph(seed), typical_target(list(TargetName)[seed % len(TargetName)])
         fused, unfused = (

@@ -80,7 +80,8 @@ def _pays(node: Map, domain: Domain, partition: Partition, repeated: set[str], r
 
 def _only_for(name: str, repeated: set[str], domain: Domain) -> bool:
     """Whether all that the group computes from a tensor is among the `repeated` maps."""
-    seen, stack = set(), [name]
+    seen: set[str] = set()
+    stack = [name]
     while stack:
         fresh = {member.node.output.name for member, _ in domain.reads.get(stack.pop(), [])} - seen
         seen |= fresh

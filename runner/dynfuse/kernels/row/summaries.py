@@ -161,6 +161,8 @@ def _share(reduction: Reduction, needs_total: Callable[[Term], bool]) -> Share |
 
 def _share_of_exponentials(body: Expr, element: Expr) -> Share | None:
     """A log-softmax counts its peaks apart from its other weights. Only the first element may be one."""
+    gap: Expr | None
+    weight: Expr | None
     match body:
         case Apply(Primitive.CONVERT, _, (Apply(Primitive.EQ, _, (gap, Constant(value=0))),)):
             weight, exponent, unit = None, gap, 1.0

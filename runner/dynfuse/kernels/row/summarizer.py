@@ -32,7 +32,8 @@ class Summarizer:
         #: By total: the work-item's share of it, and whether that may be used.
         self.shares: dict[Expr, tuple[Expr, Expr]] = {}
         for result, share in shares.items():
-            names = {**results, **dict(zip(share.summary.state, self._states[share.summary], strict=True))}
+            names = dict(results)
+            names.update(zip(share.summary.state, self._states[share.summary], strict=True))
             value, is_trusted = (placed(each, values, names) for each in (share.value, share.is_trusted))
             self.shares[results[result]] = value, is_trusted
         self._saved: dict[Symbol, Load] = {}
