@@ -2,10 +2,26 @@
 
 from tests.support.kernels import spec_of
 
+STENCIL = " + ".join(
+    f"u[{i}:{i - 2 or ''}, {j}:{j - 2 or ''}, {k}:{k - 2 or ''}] * {i + 2 * j - k + 3}"
+    for i, j, k in (
+        (0, 1, 1),
+        (2, 1, 1),
+        (1, 0, 1),
+        (1, 2, 1),
+        (1, 1, 0),
+        (1, 1, 2),
+        (1, 1, 1),
+        (1, 0, 0),
+        (1, 2, 0),
+    )
+)
+
 #: By name: tensor declarations, then formulas.
 CASES = {
     "map-tail": ("a: f32[67, 131]; b: f16[131]", "y = floor(a * 4) + cast(b, to=f32)"),
     "map-transposed": ("a: f16[3, 45, 70]; b: f16[3, 70, 45]", "y = transpose(a, perm=[0, 2, 1]) + b"),
+    "stencil": ("u: f32[7, 21, 35]", f"y = {STENCIL}"),
     "row-short": ("x: f16[300, 77]", "y = softmax(x * 0.5)"),
     "row-kept": ("x: bf16[70, 1280]; const g: bf16[1280]", "y = layer_norm(x + x, g)"),
     "row-long": ("x: f32[9, 9001]", "y = softmax(x, log=true)"),
@@ -35,6 +51,8 @@ CASES = {
     "matmul-transposed": ("a: bf16[2, 72, 64]; b: bf16[2, 72, 128]", "y = matmul(a, b, transpose_a=true)"),
     "matmul-odd": ("a: f16[37, 45]; b: f16[45, 51]", "y = relu(a) @ b"),
     "matmul-long-k": ("a: f16[8, 1100]; const w: f16[40, 1100]; r: f16[8, 40]", "y = linear(a, w) + r"),
+    "matmul-deep": ("a: f16[2, 30001, 8]; b: f16[2, 30001, 12]", "y = relu(matmul(a, b, transpose_a=true))"),
+    "matmul-deep-f32": ("a: f32[9, 9000]; b: f32[9000, 7]", "y = a @ b + 1"),
     "matmul-short-k": ("a: f16[2100, 16]; const w: f16[96, 16]", "y = linear(a, w)"),
     "matmul-repacked": ("a: f16[3, 131]; b: f16[131, 1027]", "y = a @ b"),
     "matmul-f32": ("a: f32[2, 70, 600]; b: f32[600, 36]", "y = a @ b"),
@@ -48,6 +66,22 @@ CASES = {
     "convolution-nchw": (
         "x: f16[1, 6, 9, 10]; const w: f16[12, 3, 3, 3]",
         "y = conv2d(x, w, padding=1, groups=2, layout=nchw)",
+    ),
+    "convolution-repacked": (
+        "x: f16[2, 40, 19, 21]; const w: f16[24, 40, 3, 3]",
+        "y = conv2d(x, w, padding=1, layout=nchw)",
+    ),
+    "attention-decode": (
+        "q: f16[2, 4, 1, 32]; k: f16[2, 1, 900, 32]; v: f16[2, 1, 900, 20]; m: bool[2, 4, 1, 900]",
+        "y = attention(q, k, v, m) * 2",
+    ),
+    "attention-few-queries": (
+        "q: bf16[1, 3, 5, 16]; k: bf16[1, 1, 801, 16]; v: bf16[1, 1, 801, 16]",
+        "y = attention(q, k, v, causal=end)",
+    ),
+    "attention-empty-splits": (
+        "q: f16[1, 2, 9, 16]; k: f16[1, 2, 800, 16]; v: f16[1, 2, 800, 16]",
+        "y = attention(q, k, v, causal=start)",
     ),
     "attention": (
         "q: f16[1, 2, 70, 64]; k: f16[1, 1, 150, 64]; v: f16[1, 1, 150, 64]",
@@ -86,6 +120,15 @@ LARGE_CASES = {
         "q: f16[2, 8, 1000, 64]; k: f16[2, 4, 1000, 64]; v: f16[2, 4, 1000, 64]",
         "y = attention(q, k, v, causal=true)",
     ),
+    "attention-large-decode": (
+        "q: f16[1, 8, 1, 128]; k: f16[1, 2, 20000, 128]; v: f16[1, 2, 20000, 128]",
+        "y = attention(q, k, v)",
+    ),
+    "attention-large-f32": (
+        "q: f32[2, 12, 900, 64]; k: f32[2, 12, 900, 64]; v: f32[2, 12, 900, 64]",
+        "y = attention(q, k, v, causal=true)",
+    ),
+    "stencil-large": ("u: f32[101, 103, 130]", f"y = {STENCIL}"),
     "scan-large": ("x: i32[3, 5000004]", "y = cumsum(x)"),
     "scan-large-columns": ("x: f32[3000, 2500]", "y = cumsum(x, axis=0)"),
     "sort-large": ("x: f32[2, 3000001]", "sorted, y = sort(x)"),

@@ -44,9 +44,11 @@ def _axes_by_stride(load: Load, output: Tensor) -> list[int]:
     strides = {}
     for axis, name in enumerate(axis_names(len(output.shape))):
         if name in origin:
-            # Over the whole axis, since an upsampled one stands still between some neighbours.
-            last = output.shape[axis] - 1
-            distance = substitute(load.offset, origin | {name: as_index(last)}) - start
-            strides[axis] = abs(distance.constant) / last
+            # An upsampled axis stands still between neighbours, and a grouped one jumps between its groups.
+            first, mean = (
+                abs((substitute(load.offset, origin | {name: as_index(steps)}) - start).constant) / steps
+                for steps in (1, output.shape[axis] - 1)
+            )
+            strides[axis] = min(first, mean) if first else mean
     moved = iter(sorted(strides, key=lambda axis: -strides[axis]))
     return [next(moved) if axis in strides else axis for axis in range(len(output.shape))]

@@ -1,12 +1,13 @@
-"""Recompute a large value that a reduction's group would only store for others.
+"""Recompute a large value that a group would only store for others.
 
-Its readers get it from the group's inputs and its small row results. Cross-entropy then picks one element of
-a log-softmax that is never written. Costs are in bytes of memory traffic, as for prologues.
+Its readers get it from the group's inputs, its small row results, and what it stores anyway. Cross-entropy
+then picks one element of a log-softmax that is never written, and a product's epilogue leaves the squares to
+the norm that follows. Costs are in bytes of memory traffic, as for prologues.
 """
 
 from collections.abc import Iterable
 
-from dynfuse.fusion.growth import Partition
+from dynfuse.fusion.growth import Partition, is_anchor
 from dynfuse.fusion.inlining import MOST_STATEMENTS, Inliner, with_maps
 from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.fusion.placement import Domain
@@ -20,7 +21,9 @@ def recompute_passed_on(lowered: LoweredGraph, partition: Partition) -> LoweredG
         (name, domain)
         for domain in partition.domains
         for name, member in domain.members.items()
-        if name in partition.stored and name not in lowered.stored and member.node.output.size > domain.rows
+        if name in partition.stored
+        and name not in lowered.stored
+        and (member.node.output.size > domain.rows or _has_several_results(domain, partition))
     ]
     if not passed_on:
         return lowered
@@ -34,7 +37,7 @@ def recompute_passed_on(lowered: LoweredGraph, partition: Partition) -> LoweredG
         outside = [each for each in readers[name] if each not in domain.members]
         if not all(inliner.may_repeat(name, each) for each in outside):
             continue
-        node, inlined = _from_row_results(inliner, inliner.nodes[name], domain)
+        node, inlined = _from_kept_values(inliner, inliner.nodes[name], domain, partition)
         assert isinstance(node, Map)
         if _pays(node, domain, partition, {name, *inlined}, [inliner.nodes[each] for each in outside]):
             for each in outside:
@@ -42,10 +45,20 @@ def recompute_passed_on(lowered: LoweredGraph, partition: Partition) -> LoweredG
     return inliner.finish()
 
 
-def _from_row_results(inliner: Inliner, node: Node, domain: Domain) -> tuple[Node, list[str]]:
-    return inliner.expanded(
-        node, lambda source: source.output.name in domain.members and source.output.size > domain.rows
-    )
+def _has_several_results(domain: Domain, partition: Partition) -> bool:
+    seed = next(iter(domain.members.values())).node
+    return is_anchor(seed) and len(partition.stored.intersection(domain.members)) > 1
+
+
+def _from_kept_values(
+    inliner: Inliner, node: Node, domain: Domain, partition: Partition
+) -> tuple[Node, list[str]]:
+    def is_repeated(source: Map) -> bool:
+        name = source.output.name
+        is_kept = source.output.size == domain.rows if domain.columns > 1 else name in partition.stored
+        return name in domain.members and not is_kept
+
+    return inliner.expanded(node, is_repeated)
 
 
 def _pays(node: Map, domain: Domain, partition: Partition, repeated: set[str], readers: list[Node]) -> bool:
@@ -74,7 +87,8 @@ def _pays(node: Map, domain: Domain, partition: Partition, repeated: set[str], r
         fraction = min(1.0, sum(count for count, _ in uses) / tensor.size)
         work = sum(count * (instruction_count(node.body) + overhead) for count, overhead in uses)
         stored_cost += fraction * tensor.nbytes
-        inlined_cost += fraction * bytes_of(sources) + work / INSTRUCTIONS_PER_BYTE
+        unread = sources.difference(load.tensor for load in reader.loads)
+        inlined_cost += fraction * bytes_of(unread) + work / INSTRUCTIONS_PER_BYTE
     return inlined_cost < stored_cost
 
 

@@ -122,6 +122,7 @@ class NodeBuilder:
         causal_offset: int | None,
         masked_row_value: float,
         factors: AttentionFactors,
+        is_guarded: bool,
     ) -> Tensor:
         """Attention in one node, shaped (heads, queries, value dim), in f32.
 
@@ -142,6 +143,7 @@ class NodeBuilder:
             masked_row_value,
             dtype,
             factors,
+            is_guarded,
         )
         return self._add(node)
 

@@ -180,6 +180,8 @@ class Attention(Node):
     masked_row_value: float
     operand_dtype: DType
     factors: AttentionFactors = NO_FACTORS
+    #: A query whose softmax is NaN gets weights of 0 instead.
+    is_guarded: bool = False
 
     expression_fields = ("query", "key", "value", "score")
 

@@ -28,6 +28,7 @@ from dynfuse.kernels.row.family import RowFamily
 from dynfuse.kernels.scan import ScanFamily
 from dynfuse.kernels.sort.radix import RadixSort
 from dynfuse.kernels.sort.tournament import HeapSort, MergeSort
+from dynfuse.kernels.stencil import StencilFamily
 from dynfuse.kernels.window import WindowFamily
 from dynfuse.target import Target
 
@@ -44,6 +45,7 @@ class Blueprint:
         self.target = target
         self.constants = frozenset(renamed for tensor, renamed in names.items() if tensor.name in constants)
         self.tf32 = tf32 and isinstance(group.anchor, Contraction) and group.anchor.operand_dtype is DType.F32
+        self._made: dict[type, Family[Any]] = {}
 
     @cached_property
     def key(self) -> str:
@@ -59,33 +61,33 @@ class Blueprint:
 
     @cached_property
     def candidates(self) -> tuple[Configuration, ...]:
-        return tuple(map(_configuration, dict.fromkeys(self._family.candidates())))
-
-    def write(self, configuration: Configuration) -> KernelCode | None:
-        """None if the family has no such tiling."""
-        for tilings in (self._family.candidates, self._family.alternatives):
-            if tiling := next((each for each in tilings() if _configuration(each) == configuration), None):
-                return self._family.write(Writer(self._family.group, self.target, tiling), tiling)
-        return None
-
-    @cached_property
-    def _family(self) -> Family[Any]:
-        """The first that has a configuration for the group."""
-        anchor = self.group.anchor
-        is_narrow = isinstance(anchor, Contraction | Attention) and (
-            anchor.operand_dtype.is_half or self.tf32
-        )
-        families = (
-            kind(self.group, self.target, self.constants)
-            for kind in _families(self.group, self.target, is_narrow and self.target.has_tensor_cores)
-        )
-        if family := next((family for family in families if any(family.candidates())), None):
-            return family
+        """Those of the first family that has any for the group."""
+        for family in self._families():
+            if tilings := dict.fromkeys(family.candidates()):
+                return tuple(map(_configuration, tilings))
         target = self.target
         raise DeviceError(
             f"a kernel has no {target.name} schedule for work-groups of {target.max_work_group} and "
             f"{target.local_memory >> 10} KB of local memory; the cpu target needs neither"
         )
+
+    def write(self, configuration: Configuration) -> KernelCode | None:
+        """None if no family has such a tiling."""
+        for family in self._families():
+            for tilings in (family.candidates, family.alternatives):
+                if tiling := next((t for t in tilings() if _configuration(t) == configuration), None):
+                    return family.write(Writer(family.group, self.target, tiling), tiling)
+        return None
+
+    def _families(self) -> Iterator[Family[Any]]:
+        anchor = self.group.anchor
+        is_narrow = isinstance(anchor, Contraction | Attention) and (
+            anchor.operand_dtype.is_half or self.tf32
+        )
+        for kind in _families(self.group, self.target, is_narrow and self.target.has_tensor_cores):
+            if kind not in self._made:
+                self._made[kind] = kind(self.group, self.target, self.constants)
+            yield self._made[kind]
 
 
 def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[type[Family[Any]]]:
@@ -106,11 +108,12 @@ def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[t
         case None if group.reductions:
             yield RowFamily
         case None:
-            yield from (TransposeFamily, MapFamily)
+            yield from (TransposeFamily, StencilFamily, MapFamily)
 
 
-def _configuration(tiling: object) -> Configuration:
-    return {name: int(value) for name, value in vars(tiling).items()}
+def _configuration(tiling: Any) -> Configuration:
+    values = ((each, getattr(tiling, each.name)) for each in dataclasses.fields(tiling))
+    return {each.name: int(value) for each, value in values if value != each.metadata.get("omitted")}
 
 
 def _anonymous(group: Group, names: Mapping[Tensor, Tensor]) -> Group:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import field
 from typing import Generic, TypeVar
 
 from dynfuse.fusion.groups import Group
@@ -12,6 +13,12 @@ from dynfuse.target import Target
 
 #: A frozen dataclass of a family's choices. Its fields, integers and flags, are what a tuning stores.
 TilingT = TypeVar("TilingT")
+_Value = TypeVar("_Value")
+
+
+def optional(default: _Value) -> _Value:
+    """A tiling's field that is stored only where it differs, so that older tunings still match."""
+    return field(default=default, metadata={"omitted": default})
 
 
 class Family(ABC, Generic[TilingT]):

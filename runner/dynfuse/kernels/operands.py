@@ -109,7 +109,9 @@ def contraction_operands(node: Contraction) -> tuple[Operand, Operand]:
     )
 
 
-def write_epilogue(writer: Writer, group: Group, width: int, tile_m: int, tile_n: int) -> None:
+def write_epilogue(
+    writer: Writer, group: Group, width: int, tile_m: int, tile_n: int, name: str = "epilogue"
+) -> None:
     """The hook `epilogue(batch, m, n_vector, result)`. It ignores what lies beyond the edges."""
     assert group.anchor
     shape = batches, m, n = group.anchor.output.shape
@@ -121,7 +123,7 @@ def write_epilogue(writer: Writer, group: Group, width: int, tile_m: int, tile_n
     for store in stores_at(group, offset, {result: symbol("result", result, width > 1)}):
         block.store(store, rows.exists(row) & vectors.exists(vector))
     extra = f"{value_type(result.dtype, width)} result"
-    writer.hook("epilogue", ["batch", "m", "n_vector"], block.take(), extra=extra)
+    writer.hook(name, ["batch", "m", "n_vector"], block.take(), extra=extra)
 
 
 def lanes_of(name: str, count: int, width: int) -> Index:

@@ -2,8 +2,8 @@
 
 A spec that writes attention out as `softmax(q @ k * scale) @ v` gets the same kernel. Between the product and
 the softmax it may have up to eight of `add`, `sub`, `mul`, `div`, `where` and `tanh`, for masks, biases and
-caps; a `cast` there keeps the parts apart. PyTorch's guard after the softmax, `where(isnan(p), 0, p)`, adds
-one small kernel.
+caps; a `cast` there keeps the parts apart. PyTorch's guard after the softmax, `where(isnan(p), 0, p)`, is
+part of the kernel too.
 """
 
 import math
@@ -57,6 +57,7 @@ class Attention(Operator):
 
     #: The result for a query whose scores are all -inf.
     masked_row_value: ClassVar[float] = 0.0
+    is_guarded: ClassVar[bool] = False
 
     scale: Finite | None = None
     causal: Annotated[CausalWord, BeforeValidator(_causal_word, json_schema_input_type=bool | CausalWord)] = (
@@ -146,6 +147,7 @@ class Attention(Operator):
                 causal_offset=offset,
                 masked_row_value=self.masked_row_value,
                 factors=self.extra_factors(),
+                is_guarded=self.is_guarded,
             )
         else:
             products = build.contract((shape[0], queries, keys), head_dim, q.dtype, query, key)

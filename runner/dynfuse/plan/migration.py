@@ -35,17 +35,19 @@ _WORDS: list[dict[str, str]] = [
     },
 ]
 _UNITS = {"chunks": 16}
+_ADDED = {"split_kv"}
 
 
 def in_current_words(stored: Configuration) -> Configuration:
-    words = next((each for each in _WORDS if each.keys() == stored.keys()), {})
-    return {new: stored[old] * _UNITS.get(old, 1) for old, new in words.items()} or stored
+    words = next((each for each in _WORDS if each.keys() == stored.keys() - _ADDED), {})
+    return {words.get(old, old): value * _UNITS.get(old, 1) for old, value in stored.items()}
 
 
 def in_released_words(current: Configuration) -> Configuration:
     """For report.json, whose keys never change."""
-    words = next((each for each in _WORDS if set(each.values()) == current.keys()), {})
-    return {old: current[new] // _UNITS.get(old, 1) for old, new in words.items()} or current
+    words = next((each for each in _WORDS if set(each.values()) == current.keys() - _ADDED), {})
+    released = {old: current[new] // _UNITS.get(old, 1) for old, new in words.items()}
+    return released | {name: value for name, value in current.items() if name not in words.values()}
 
 
 def as_released(group: Group) -> Group:

@@ -7,15 +7,12 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from dynfuse.ir.builder import NodeBuilder
-from dynfuse.ir.dtypes import Array, DType
-from dynfuse.ir.expr import Expr, Tensor, select
-from dynfuse.ir.index import Indices
-from dynfuse.ir.nodes import AttentionFactors, Combiner
+from dynfuse.ir.dtypes import Array
+from dynfuse.ir.expr import Expr, Tensor
+from dynfuse.ir.nodes import AttentionFactors
 from dynfuse.ops.attention import Attention
 from dynfuse.ops.base import Result
 from dynfuse.ops.elementwise import Elementwise
-from dynfuse.ops.logic import IsNan
 
 T = TypeVar("T")
 
@@ -68,23 +65,8 @@ class GuardedAttention(ComposedAttention):
     those same columns.
     """
 
+    is_guarded = True
+
     def reference(self, q: Array, k: Array, v: Array, *masks: Array) -> Array:
         unguarded = super().reference(q, k, v, *masks)
         return np.where(np.isnan(unguarded), (0 * v).sum(-2, keepdims=True), unguarded)
-
-    def lower(self, build: NodeBuilder, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Tensor:
-        *heads, keys, value_dim = v.shape
-        unweighted = build.reduce(
-            Combiner.SUM,
-            (*heads, 1, value_dim),
-            (keys,),
-            DType.F32,
-            lambda at, key: v.at((*at[:-2], *key, at[-1])) * 0,
-        )
-        unguarded = super().lower(build, q, k, v, *masks)
-
-        def guarded(at: Indices) -> Expr:
-            value = unguarded.at(at)
-            return select(IsNan().element(value), unweighted.broadcast_at(at), value)
-
-        return build.map(unguarded.shape, unguarded.dtype, guarded)

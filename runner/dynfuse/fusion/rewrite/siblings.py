@@ -1,7 +1,8 @@
 """Merges products of one input with several constant weights, such as attention's q, k and v, into one.
 
 The merged product can have no epilogue for just one of its parts. So a product takes part only if its
-result goes, through views alone, to operators that would have started a new kernel anyway.
+result goes, through views alone, to operators that would have started a new kernel anyway; or if it has to
+be stored in any case, because a rotary embedding pairs up its columns.
 """
 
 from collections import defaultdict
@@ -13,11 +14,12 @@ from dynfuse.graph import Graph, Operation
 from dynfuse.ops.attention import Attention
 from dynfuse.ops.convolution import Convolution
 from dynfuse.ops.products import Linear, Matmul
+from dynfuse.ops.rotary import RotaryEmbedding
 from dynfuse.ops.sources import Identity
 from dynfuse.ops.views import Broadcast, Concat, Reshape, Slice, Split, Transpose
 
 _VIEWS = (Broadcast, Identity, Reshape, Slice, Split, Transpose)
-_KERNEL_ROOTS = (Attention, Convolution, Linear, Matmul)
+_KERNEL_ROOTS = (Attention, Convolution, Linear, Matmul, RotaryEmbedding)
 
 
 def with_siblings_merged(graph: Graph) -> Graph:
@@ -40,9 +42,16 @@ def _tensors_without_epilogue(editor: Editor) -> set[str]:
         is_bare_view = isinstance(reader.operator, _VIEWS) and bare.issuperset(reader.outputs)
         return is_bare_view or isinstance(reader.operator, _KERNEL_ROOTS)
 
+    def is_read_in_parts(name: str) -> bool:
+        """Whole and in slices too, as by a rotary embedding that is written out."""
+        kinds = {isinstance(reader.operator, Slice | Split) for reader in editor.readers(name)}
+        return len(kinds) == 2
+
     for operation in reversed(editor.run_stage):
         for name in operation.outputs:
-            if not editor.is_stored(name) and all(map(adds_no_work, editor.readers(name))):
+            if not editor.is_stored(name) and (
+                all(map(adds_no_work, editor.readers(name))) or is_read_in_parts(name)
+            ):
                 bare.add(name)
     return bare
 

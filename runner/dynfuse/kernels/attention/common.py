@@ -1,28 +1,38 @@
 """What the attention families have in common."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Constant, Expr, Tensor, apply, constant
-from dynfuse.ir.index import Index, least, variable
-from dynfuse.ir.nodes import RAW_SCORE, Attention
+from dynfuse.ir.expr import Constant, Expr, Tensor, apply, constant, non_negative, select
+from dynfuse.ir.index import Index, least, substitute, variable
+from dynfuse.ir.nodes import RAW_SCORE, Attention, axes
 from dynfuse.ir.primitives import Primitive
+from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block, write_function
 from dynfuse.kernels.emit.types import literal, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family, TilingT
-from dynfuse.kernels.lanes import Strips, placed, round_up, symbol
+from dynfuse.kernels.lanes import Strips, ceil_div, placed, round_up, symbol
 from dynfuse.kernels.operands import Operand
+from dynfuse.kernels.partials import write_results
 from dynfuse.target import Target
+
+#: Heads that share their keys are packed into one tile, if each has no more queries than this.
+_FEW_QUERIES = 32
+#: Below this a split saves less than the launch that merges it costs.
+_FEWEST_SPLIT_KEYS = 768
+_LEAST_KEYS_PER_SPLIT = 128
+_BAND_BYTES = 16 << 20
 
 
 class AttentionFamily(Family[TilingT]):
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
-        super().__init__(group, target, constants)
         assert isinstance(group.anchor, Attention)
-        self.node = node = group.anchor
+        self.node = node = _with_heads_packed(group.anchor)
+        super().__init__(replace(group, anchor=node), target, constants)
         self.heads, self.queries, self.value_dim = node.output.shape
         dtype = node.operand_dtype
         query, key = _scaled(node.query, node.factors.query), _scaled(node.key, node.factors.key)
@@ -66,8 +76,80 @@ class AttentionFamily(Family[TilingT]):
             if offset is None
             else f"min((index_t)KEYS - 1, (index_t)(query) + {offset})",
             "TO_EXPONENT": float_literal(math.log2(math.e) * self.node.factors.beta * deferred_scale),
-            "MASKED_ROW": float_literal(self.node.masked_row_value),
+            # A guarded row's NaN reaches its sum but not its accumulators, which then count for nothing.
+            "GUARDED(weight)": "fmax(weight, 0.0f)" if self.node.is_guarded else "(weight)",
+            "NORMALIZER(sum)": "((sum) > 0 ? 1 / (sum) : 0)"
+            if self.node.is_guarded
+            else f"((sum) == 0 ? {float_literal(self.node.masked_row_value)} : 1 / (sum))",
         }
+
+    def splits_to_fill(self, tile_queries: int, tile_keys: int, resident_groups: int) -> int:
+        """How many work-groups should share the keys of one tile of queries."""
+        groups, keys = self.heads * ceil_div(self.queries, tile_queries), self.node.keys
+        if keys < _FEWEST_SPLIT_KEYS:
+            return 1
+        most = keys // max(_LEAST_KEYS_PER_SPLIT, tile_keys, 2 * min(self.queries, tile_queries))
+        return max(1, min(resident_groups * self.target.compute_units // groups, most))
+
+    def finish(
+        self,
+        writer: Writer,
+        template: str,
+        details: str,
+        *,
+        tile: tuple[int, int, int],
+        width: int,
+        threads: int,
+        splits: int,
+        defines: dict[str, Any],
+        **values: Any,
+    ) -> KernelCode:
+        """For the GPU families. `tile` has its queries, keys and padded values."""
+        queries, keys, value_dim = tile
+        self.write_power_of_two(writer)
+        merge = write_results(writer, self.group, width, queries, value_dim, splits, threads)
+        statistics = merge and writer.scratch("statistics", (splits, self.heads, self.queries, 2), DType.F32)
+        query_tiles = ceil_div(self.queries, queries)
+        sizes = {"TILE_QUERIES": queries, "TILE_KEYS": keys, "QUERY_TILES": query_tiles, "SPLIT_KV": splits}
+        return writer.finish(
+            template,
+            Schedule(FamilyName.ATTENTION, f"{details} {queries}x{keys}", splits),
+            [Launch("run", self.heads * query_tiles * splits, threads), *([merge.launch] if merge else [])],
+            {"THREADS": threads, **sizes, "BAND": self._heads_in_band(), **defines},
+            width=width,
+            merge=merge,
+            statistics=statistics,
+            **values,
+        )
+
+    def _heads_in_band(self) -> int:
+        """Under a causal mask, as many as have their keys and values in the L2 cache together."""
+        head_bytes = self.node.keys * (self.node.head_dim + self.value_dim) * self.node.operand_dtype.itemsize
+        most = 1 if self.node.causal_offset is None else max(1, _BAND_BYTES // head_bytes)
+        return max(count for count in range(1, min(most, self.heads) + 1) if self.heads % count == 0)
+
+
+def _with_heads_packed(node: Attention) -> Attention:
+    """Adjacent heads that have the same keys and values become one head, with all their queries."""
+    heads, queries, value_dim = node.output.shape
+    offset = node.causal_offset
+    if queries > _FEW_QUERIES or (offset is not None and offset < node.keys - queries):
+        return node
+
+    def is_shared(count: int) -> bool:
+        head = {"i0": variable("i0", heads // count) * count + variable("within", count)}
+        return not any("within" in substitute(each, head).variables for each in (node.key, node.value))
+
+    counts = (count for count in range(min(heads, 128), 1, -1) if heads % count == 0)
+    if not (count := next(filter(is_shared, counts), None)):
+        return node
+    if offset is not None:
+        is_visible = non_negative(variable("i1", queries) + offset - variable("r0", node.keys))
+        node = replace(node, score=select(is_visible, node.score, -math.inf), causal_offset=None)
+    output = replace(node.output, shape=(heads // count, count * queries, value_dim))
+    head, row, _ = axes(output.shape)
+    values = {"i0": head * count + row // queries, "i1": row % queries}
+    return replace(node.transformed(lambda body: substitute(body, values)), output=output)
 
 
 def _scaled(operand: Expr, factor: float) -> Expr:

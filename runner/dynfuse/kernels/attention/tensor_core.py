@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dynfuse.ir.index import variable
 from dynfuse.ir.nodes import RAW_SCORE
 from dynfuse.kernels.attention.common import AttentionFamily
-from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.code import KernelCode
 from dynfuse.kernels.emit.storage import half_helper
 from dynfuse.kernels.emit.writer import Writer
+from dynfuse.kernels.family import optional
 from dynfuse.kernels.lanes import ceil_div, round_up
-from dynfuse.kernels.operands import write_epilogue
 from dynfuse.kernels.tiles import Tile, ptx_type
 from dynfuse.target import TargetName
 
@@ -26,6 +26,10 @@ class FlashTiling:
     queries: int
     keys: int
     warps: int
+    #: Work-groups that share the keys of one tile of queries.
+    split_kv: int = optional(1)
+    #: A warpgroup's own softmax overlaps its products too.
+    overlaps_softmax: bool = optional(False)
 
 
 class TensorCoreAttention(AttentionFamily[FlashTiling]):
@@ -38,22 +42,33 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
         )
 
     def candidates(self) -> Iterator[FlashTiling]:
+        for tiling in sorted(self.alternatives(), key=self._drawbacks):
+            splits = self.splits_to_fill(tiling.queries, tiling.keys, self._resident_groups(tiling))
+            yield replace(tiling, split_kv=splits)
+            overlapping = replace(tiling, overlaps_softmax=True)
+            if splits > 1:
+                yield replace(tiling, split_kv=splits // 2)
+            elif self.target.name is TargetName.WGMMA and self._resident_groups(overlapping):
+                yield overlapping
+
+    def alternatives(self) -> Iterator[FlashTiling]:
         is_hopper = self.target.name is TargetName.WGMMA
         shapes = _EMULATED_SHAPES if self.target.emulated else _WGMMA_SHAPES if is_hopper else _MMA_SHAPES
-        # Tiles that are mostly padding go last.
-        for queries, keys, warps in sorted(
-            shapes, key=lambda shape: shape[0] >= 2 * round_up(self.queries, 32)
-        ):
-            tiling = FlashTiling(queries=queries, keys=keys, warps=warps)
-            if self._resident_groups(tiling):
-                yield tiling
+        tilings = (FlashTiling(queries=queries, keys=keys, warps=warps) for queries, keys, warps in shapes)
+        return filter(self._resident_groups, tilings)
+
+    def _drawbacks(self, tiling: FlashTiling) -> tuple[bool, ...]:
+        """The gravest first: idle compute units, and too few warps on each to hide a softmax."""
+        groups = self.heads * ceil_div(self.queries, tiling.queries)
+        is_sparse = groups <= self.target.compute_units // 2 or self.queries <= tiling.queries // 2
+        return is_sparse and tiling.queries > 64, tiling.warps * self._resident_groups(tiling) < 8
 
     def _resident_groups(self, tiling: FlashTiling) -> int:
         """How many work-groups fit a compute unit."""
         query, key, value = self._tiles(tiling)
         threads = 32 * tiling.warps
         local_bytes = query.nbytes + 2 * (key.nbytes + value.nbytes) + 2048
-        held = key.mn + value.mn
+        held = key.mn + value.mn + key.mn // 2 * tiling.overlaps_softmax
         registers = query.mn * held // threads + (40 if self.target.name is TargetName.WGMMA else 64)
         if registers > 255 and not self.target.emulated:
             return 0
@@ -61,42 +76,36 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
 
     def write(self, writer: Writer, tiling: FlashTiling) -> KernelCode:
         query, key, value = self._tiles(tiling)
-        copying = 32 * tiling.warps
+        threads = 32 * tiling.warps
         for tile, k_tiles in ((query, 1), (key, 1), (value, ceil_div(self.node.keys, key.mn))):
-            tile.write_copy(writer, self.head, k_tiles, copying)
+            tile.write_copy(writer, self.head, k_tiles, threads)
         # Without a mask, a positive scale can wait until the exponential, which has a factor anyway.
         is_plain = self.node.score is RAW_SCORE and 0 < self.node.scale < 1 and self.node.factors.beta == 1
         mask_width = math.gcd(self.node.keys, 2)
         if not is_plain:
             row = variable("query", round_up(self.queries, query.mn))
             self.write_score(writer, row, key.mn, mask_width, mask_width)
-        self.write_power_of_two(writer)
-        narrow = half_helper(writer, "narrow", self.node.operand_dtype, 8)
-        width = math.gcd(self.value_dim, 8)
-        write_epilogue(writer, self.group, width, query.mn, value.mn)
-        warps, query_tiles = tiling.warps, ceil_div(self.queries, query.mn)
         defines = self.defines(self.node.scale if is_plain else 1) | {
-            "THREADS": 32 * warps,
-            "COPY_THREADS": copying,
-            "TILE_QUERIES": query.mn,
-            "TILE_KEYS": key.mn,
-            "QUERY_TILES": query_tiles,
-            "WARPS": warps,
-            "MMAS_M": query.mn // warps // 16,
+            "COPY_THREADS": threads,
+            "WARPS": tiling.warps,
+            "MMAS_M": query.mn // tiling.warps // 16,
             "MMAS_N": value.mn // 8,
         }
-        return writer.finish(
+        return self.finish(
+            writer,
             "attention_tensor_core.cl",
-            Schedule(FamilyName.ATTENTION, f"{self.target.name} {query.mn}x{key.mn}"),
-            [Launch("run", self.heads * query_tiles, 32 * warps)],
-            defines,
+            self.target.name,
+            tile=(query.mn, key.mn, value.mn),
+            width=math.gcd(self.value_dim, 8),
+            threads=threads,
+            splits=tiling.split_kv,
+            defines=defines,
             query=query,
             key=key,
             value=value,
             type=ptx_type(self.node.operand_dtype),
-            narrow=narrow,
+            narrow=half_helper(writer, "narrow", self.node.operand_dtype, 8),
             resident_groups=self._resident_groups(tiling),
-            width=width,
             is_plain=is_plain,
             mask_width=mask_width,
             has_edges=self.node.causal_offset is not None or self.node.keys % key.mn != 0,

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dynfuse.ir.index import variable
 from dynfuse.kernels.attention.common import AttentionFamily
-from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.code import KernelCode
 from dynfuse.kernels.emit.writer import Writer
+from dynfuse.kernels.family import optional
 from dynfuse.kernels.lanes import ceil_div, round_up
-from dynfuse.kernels.operands import lanes_of, write_epilogue
+from dynfuse.kernels.operands import lanes_of
 
 _THREADS_PER_QUERY = 8
+#: (queries, keys, queries per thread). Only NVIDIA's cards are known to have the registers for the large ones.
+_LARGE_SHAPES = [(128, 64, 8), (128, 32, 8), (64, 64, 8), (64, 64, 4)]
+_SHAPES = [(64, 32, 4), (32, 32, 4), (32, 32, 2), (32, 16, 2), (16, 16, 1), (8, 32, 1)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,41 +23,49 @@ class AttentionTiling:
     queries: int
     keys: int
     queries_per_thread: int
+    split_kv: int = optional(1)
+
+    @property
+    def threads(self) -> int:
+        return self.queries // self.queries_per_thread * _THREADS_PER_QUERY
 
 
 class TiledAttention(AttentionFamily[AttentionTiling]):
     def candidates(self) -> Iterator[AttentionTiling]:
-        head_dim, value_dim = (
-            round_up(self.node.head_dim, 4),
-            round_up(self.value_dim, 4 * _THREADS_PER_QUERY),
-        )
-        smallest = (8, 8, 1 if self.target.max_work_group > 32 else 2)
-        for queries, keys, rows in (
-            (64, 32, 4),
-            (32, 32, 4),
-            (32, 32, 2),
-            (32, 16, 2),
-            (16, 16, 1),
-            smallest,
+        # Tiles that are mostly padding go last, and so do the largest where they would leave the device idle.
+        for tiling in sorted(
+            self.alternatives(),
+            key=lambda tiling: (
+                tiling.queries >= 2 * round_up(self.queries, 8),
+                tiling.queries > 64 and self.heads * self.queries < 128 * self.target.compute_units,
+            ),
         ):
-            floats = (
-                queries * (head_dim + 4)
-                + keys * (max(head_dim, value_dim) + 4)
-                + queries * (keys + 4 + _THREADS_PER_QUERY)
-            )
-            fits = (
-                4 * floats <= self.target.local_memory
-                and queries // rows * _THREADS_PER_QUERY <= self.target.max_work_group
-            )
-            if fits and rows * value_dim // _THREADS_PER_QUERY <= 64:
-                yield AttentionTiling(queries=queries, keys=keys, queries_per_thread=rows)
+            resident = min(self.target.local_memory // self._local_bytes(tiling), 512 // tiling.threads)
+            yield replace(tiling, split_kv=self.splits_to_fill(tiling.queries, tiling.keys, max(resident, 2)))
+
+    def alternatives(self) -> Iterator[AttentionTiling]:
+        smallest = (8, 8, 1 if self.target.max_work_group > 32 else 2)
+        for queries, keys, rows in (*(_LARGE_SHAPES * self.target.has_ptx), *_SHAPES, smallest):
+            tiling = AttentionTiling(queries=queries, keys=keys, queries_per_thread=rows)
+            if (
+                self._local_bytes(tiling) <= self.target.local_memory
+                and tiling.threads <= self.target.max_work_group
+                and rows * self._padded_value_dim // _THREADS_PER_QUERY <= 64
+            ):
+                yield tiling
+
+    @property
+    def _padded_value_dim(self) -> int:
+        return round_up(self.value_dim, 4 * _THREADS_PER_QUERY)
+
+    def _local_bytes(self, tiling: AttentionTiling) -> int:
+        head_dim = round_up(self.node.head_dim, 4)
+        per_query = head_dim + 4 + tiling.keys + 4 + _THREADS_PER_QUERY
+        return 4 * (tiling.queries * per_query + tiling.keys * (max(head_dim, self._padded_value_dim) + 4))
 
     def write(self, writer: Writer, tiling: AttentionTiling) -> KernelCode:
         queries, keys, rows = tiling.queries, tiling.keys, tiling.queries_per_thread
-        head_vectors, value_vectors = (
-            ceil_div(self.node.head_dim, 4),
-            round_up(ceil_div(self.value_dim, 4), _THREADS_PER_QUERY),
-        )
+        head_vectors, value_vectors = ceil_div(self.node.head_dim, 4), self._padded_value_dim // 4
         query = variable("query", round_up(self.queries, queries))
         key = variable("key", round_up(self.node.keys, keys))
         along, along_value = lanes_of("vector", head_vectors, 4), lanes_of("vector", value_vectors, 4)
@@ -61,24 +73,19 @@ class TiledAttention(AttentionFamily[AttentionTiling]):
         self.key.write_load(writer, "key", ["batch", "key", "vector"], (self.head, key, along), 4)
         self.value.write_load(writer, "value", ["batch", "key", "vector"], (self.head, along_value, key), 4)
         self.write_score(writer, query, keys)
-        width = math.gcd(self.value_dim, 4)
-        write_epilogue(writer, self.group, width, queries, 4 * value_vectors)
-        threads, query_tiles = queries // rows * _THREADS_PER_QUERY, ceil_div(self.queries, queries)
         defines = self.defines() | {
-            "THREADS": threads,
             "THREADS_PER_QUERY": _THREADS_PER_QUERY,
-            "TILE_QUERIES": queries,
-            "TILE_KEYS": keys,
-            "QUERY_TILES": query_tiles,
             "ROWS": rows,
             "HEAD_VECTORS": head_vectors,
             "VALUE_VECTORS": value_vectors,
         }
-        launch = Launch("run", self.heads * query_tiles, threads)
-        return writer.finish(
+        return self.finish(
+            writer,
             "attention_tiled.cl",
-            Schedule(FamilyName.ATTENTION, f"tiled {queries}x{keys}"),
-            [launch],
-            defines,
-            width=width,
+            "tiled",
+            tile=(queries, keys, 4 * value_vectors),
+            width=math.gcd(self.value_dim, 4),
+            threads=tiling.threads,
+            splits=tiling.split_kv,
+            defines=defines,
         )

@@ -9,11 +9,12 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import instruction_count, loads
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
-from dynfuse.kernels.contraction.repack import LINE_BYTES, is_awkward, write_repack
+from dynfuse.kernels.contraction.repack import LINE_BYTES, is_awkward, is_channels_first, write_repack
 from dynfuse.kernels.contraction.tilings import WARPGROUP, Problem, Tiling, every_tiling, ranked_tilings
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.lanes import ceil_div
-from dynfuse.kernels.operands import Operand, write_epilogue
+from dynfuse.kernels.operands import Operand
+from dynfuse.kernels.partials import write_results
 from dynfuse.kernels.tiles import CHUNK_BYTES, Tile, copying_threads, ptx_type
 from dynfuse.target import Target
 
@@ -47,7 +48,8 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         return {
             name: operand
             for name, operand, reuse in (("a", self.a, self.n), ("b", self.b, self.m))
-            if reuse >= _REPACK_REUSE and is_awkward(operand) and not operand.can_be_packed(self.constants)
+            if (is_channels_first(operand) or (reuse >= _REPACK_REUSE and is_awkward(operand)))
+            and not operand.can_be_packed(self.constants)
         }
 
     @cached_property
@@ -68,7 +70,9 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             has_residual=any(2 * load.tensor.size >= self.group.rows for load in loads(*values)),
             transposes_epilogue=self._store_width == 1,
             is_im2col=self.a.is_im2col,
-            repeats_within_tile=self.a.is_im2col and any(tensor.shape[-1:] < (32,) for tensor in sources),
+            repeats_within_tile=self.a.is_im2col
+            and not is_channels_first(self.a)
+            and any(tensor.shape[-1:] < (32,) for tensor in sources),
             is_asynchronous=all(map(self._is_asynchronous, (self.a, self.b))),
         )
 
@@ -85,16 +89,21 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         b = self._tile(writer, Tile("b", operands["b"], tile_n, tile_k, interleaved=True))
         copying = WARPGROUP if tiling.consumers else copying_threads(tiling.threads)
         asynchronous = [tile.write_copy(writer, self.batch, k_tiles * split_k, copying) for tile in (a, b)]
-        write_epilogue(writer, self.group, self._store_width, tile_m, tile_n)
+        merge = write_results(
+            writer, self.group, self._store_width, tile_m, tile_n, tiling.merged_splits, tiling.threads
+        )
 
         work_tiles, partials = self.tiles(tile_m, tile_n) * split_k, None
-        if split_k > 1:
+        if merge:
+            self.write_multiply_add(writer, 1)
+        elif split_k > 1:
             partials = writer.scratch("partials", (work_tiles, tile_m, tile_n), DType.F32)
             writer.counters(work_tiles // split_k)
         resident = tiling.resident_groups * self.target.compute_units
         groups = min(work_tiles, resident) if tiling.is_persistent else work_tiles
         buffers = tiling.pipeline_depth
         defines = self.defines(tile_m, tile_n) | {
+            "BATCHES": self.batches,
             "K_TILES": k_tiles,
             "SPLIT_K": split_k,
             "WORK_TILES": work_tiles,
@@ -112,11 +121,12 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         return writer.finish(
             "contraction_warp_specialized.cl" if tiling.consumers else "contraction_pipelined.cl",
             Schedule(FamilyName.CONTRACTION, f"{self.target.name} {tile_m}x{tile_n}x{tile_k}", split_k),
-            [*launches, Launch("run", groups, tiling.threads)],
+            [*launches, Launch("run", groups, tiling.threads), *([merge.launch] if merge else [])],
             defines,
             a=a,
             b=b,
             partials=partials,
+            merge=merge,
             is_asynchronous=all(asynchronous),
             type=ptx_type(self.node.operand_dtype),
             width=self._store_width,

@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
-from dynfuse.ir.dtypes import DType
 from dynfuse.ir.index import variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.emit.types import value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.lanes import ceil_div, round_up
-from dynfuse.kernels.operands import lanes_of, write_epilogue
+from dynfuse.kernels.operands import lanes_of
+from dynfuse.kernels.partials import write_results
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,14 +88,8 @@ class TiledContraction(ContractionFamily[RegisterTiling]):
             )
         self.write_multiply_add(writer, 1)
         width = math.gcd(self.n, 4)
-        write_epilogue(writer, self.group, width, tile_m, tile_n)
-
         tiles, threads = self.tiles(tile_m, tile_n), tiling.threads
-        launches = [Launch("run", tiles * split_k, threads)]
-        if split_k > 1:
-            summed = dtype if dtype.itemsize >= 4 else DType.I32
-            writer.scratch("partials", (split_k, tiles, tile_m, tile_n), summed)
-            launches.append(Launch("add_partials", tiles * tile_m * tile_n // (4 * threads), threads))
+        merge = write_results(writer, self.group, width, tile_m, tile_n, split_k, threads)
         defines = self.defines(tile_m, tile_n) | {
             "TILE_K": tile_k,
             "K_TILES": k_tiles,
@@ -109,10 +103,11 @@ class TiledContraction(ContractionFamily[RegisterTiling]):
         return writer.finish(
             "contraction_tiled.cl",
             Schedule(FamilyName.CONTRACTION, f"tiled {tile_m}x{tile_n}x{tile_k}", split_k),
-            launches,
+            [Launch("run", tiles * split_k, threads), *([merge.launch] if merge else [])],
             defines,
             type=value_type(dtype),
             is_mn_major=is_mn_major,
             width=width,
+            merge=merge,
             resident_groups=max(1, 65536 // (threads * max(registers, 128))),
         )

@@ -17,7 +17,9 @@ _WGMMA_TILES = [*_COOPERATIVE_TILES, (128, 160), (128, 128), (256, 64), (128, 96
 _WGMMA_TILES += [(64, 96), (128, 32), (64, 64), (64, 32)]
 _MMA_TILES = [(128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (32, 64)]
 _EMULATED_TILES = [(64, 64), (32, 32)]
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
+#: Up to this many partial sums are added by the work-group that finishes last, and more by a second launch.
+_MOST_SPLITS_IN_ONE_LAUNCH = 16
 
 _CANDIDATES = 12
 _REGISTERS = 65536
@@ -80,6 +82,10 @@ class Tiling:
     def threads(self) -> int:
         multiplying = 32 * self.warps_m * self.warps_n
         return self.consumers * multiplying + WARPGROUP if self.consumers else multiplying
+
+    @property
+    def merged_splits(self) -> int:
+        return self.split_k if self.split_k > _MOST_SPLITS_IN_ONE_LAUNCH else 1
 
     @property
     def register_split(self) -> tuple[int, int] | None:
@@ -204,7 +210,9 @@ def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
         alone = 1 + k_tiles * max(k_tile, 0.2 / tiling.pipeline_depth) + epilogue
         turns = ceil_div(waves, tiling.resident_groups)
         computing = max(waves * (k_tiles * k_tile + 0.3 * epilogue), turns * alone - 1)
-        if tiling.split_k > 1:
+        if tiling.merged_splits > 1:
+            computing += 4 + 2.5e-6 * tiling.split_k * problem.batches * problem.m * problem.n
+        elif tiling.split_k > 1:
             computing += 1.9 + 7.2e-5 * tiling.split_k * results
     streaming = 3.1e-7 * problem.traffic_bytes * (1.04 if tiling.is_persistent else 1)
     # A soft maximum: the two overlap, but never perfectly.

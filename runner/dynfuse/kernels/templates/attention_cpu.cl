@@ -42,10 +42,11 @@ KERNEL(run) {
       for (int key = 0; key < TILE_KEYS; key++) {
         scores[key] = power_of_two((scores[key] - origin) * TO_EXPONENT);
         row_sum[v] += scores[key];
+        scores[key] = GUARDED(scores[key]);
       }
       for (int e = 0; e < PADDED_VALUE_DIM; e += 4) {
         float16 running[4];
-        FOUR(j) running[j] = acc[v][e + j] * rescale;
+        FOUR(j) running[j] = acc[v][e + j] * GUARDED(rescale);
         for (int key = 0; key < TILE_KEYS; key++)
           FOUR(j) running[j] = fma(scores[key], (float16)values[key][e + j], running[j]);
         FOUR(j) acc[v][e + j] = running[j];
@@ -54,7 +55,7 @@ KERNEL(run) {
   }
 
   for (int v = 0; v < TILE_VECTORS; v++) {
-    const float16 inverse = row_sum[v] == 0 ? (float16)MASKED_ROW : 1 / row_sum[v];
+    const float16 inverse = NORMALIZER(row_sum[v]);
     float by_lane[VALUE_DIM][16], row[VALUE_DIM];
     for (int e = 0; e < VALUE_DIM; e++) vstore16(acc[v][e] * inverse, 0, by_lane[e]);
     for (int lane = 0; lane < 16 && (first_vector + v) * 16 + lane < QUERIES; lane++) {

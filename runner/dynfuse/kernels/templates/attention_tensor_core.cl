@@ -1,4 +1,4 @@
-{% extends "base.cl" %}
+{% extends "attention.cl" %}
 {% import "ptx.cl" as ptx with context %}
 {% import "tiles.cl" as tiles with context %}
 
@@ -18,7 +18,94 @@
 {% endif %}
 {% endblock %}
 
-{% block kernels %}
+{% block run %}
+{% macro start_scores() %}
+    WGMMA_FENCE;
+    UNROLL for (int i = 0; i < MMAS_M; i++) {
+      const uint first_query = i * WARPS * 16 + warp / 4 * 64;
+      start_scores(scores[i], query_descriptor(shared, 0, first_query, 0), key_descriptor(shared, KEY_BUFFER(kv_tile), 0, 0));
+      UNROLL for (int slice = 1; slice < {{ key.chunks // 2 }}; slice++)
+        add_scores(scores[i], query_descriptor(shared, 0, first_query, slice), key_descriptor(shared, KEY_BUFFER(kv_tile), 0, slice));
+    }
+    WGMMA_COMMIT;
+{% endmacro %}
+{% macro start_values(kv_tile) %}
+    WGMMA_FENCE;
+    UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++)
+      UNROLL for (int i = 0; i < MMAS_M; i++)
+        add_values(acc[i], weights[i][slice], value_descriptor(shared, VALUE_BUFFER({{ kv_tile }}), 0, slice));
+    WGMMA_COMMIT;
+{% endmacro %}
+{% macro finish_values() %}
+    WGMMA_WAIT(0);
+    UNROLL for (int i = 0; i < MMAS_M; i++) PIN(acc[i], ACCUMULATORS);
+{% endmacro %}
+{% macro softmax() %}
+{% if not is_plain and mask_width == 2 %}
+    EACH_ROW EACH_IN_ROW(e, SCORES) if (e % 2 == 0) {
+      const float2 pair = masked_score(ARGUMENTS, head, QUERY, KEY(e) >> 1, (float2)(scores[i][e], scores[i][e + 1]));
+      scores[i][e] = pair.x, scores[i][e + 1] = pair.y;
+    }
+{% elif not is_plain %}
+    EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = masked_score(ARGUMENTS, head, QUERY, KEY(e), scores[i][e]);
+{% endif %}
+{% if has_edges %}
+    if ((kv_tile + 1) * TILE_KEYS - 1 > LAST_KEY(tile * TILE_QUERIES))
+      EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = KEY(e) > LAST_KEY(QUERY) ? -INFINITY : scores[i][e];
+{% endif %}
+    // The online softmax: weights are relative to the highest score so far, and a higher one rescales the accumulators.
+    EACH_ROW {
+      float highest = row_max[i][lower];
+      EACH_IN_ROW(e, SCORES) highest = fmax(highest, scores[i][e]);
+      highest = fmax(highest, shuffle_xor(highest, 1));
+      highest = fmax(highest, shuffle_xor(highest, 2));
+      origin[i][lower] = highest == -INFINITY ? 0 : highest;
+      rescale[i][lower] = power_of_two((row_max[i][lower] - origin[i][lower]) * TO_EXPONENT);
+      row_max[i][lower] = highest;
+    }
+    EACH_ROW {
+      float added[2] = {0, 0};
+      EACH_IN_ROW(e, SCORES) {
+        scores[i][e] = power_of_two((scores[i][e] - origin[i][lower]) * TO_EXPONENT);
+        added[e % 2] = e < 4 ? scores[i][e] : added[e % 2] + scores[i][e];
+        scores[i][e] = GUARDED(scores[i][e]);
+      }
+      row_sum[i][lower] = fma(row_sum[i][lower], rescale[i][lower], added[0] + added[1]);
+    }
+{% endmacro %}
+{% macro to_weights() %}
+    // Two blocks of scores are laid out exactly as one fragment of A is.
+    EACH_ROW EACH_IN_ROW(e, ACCUMULATORS) acc[i][e] *= GUARDED(rescale[i][lower]);
+    UNROLL for (int i = 0; i < MMAS_M; i++) {
+      UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++) {
+        const float *own = scores[i] + 8 * slice;
+        weights[i][slice] = {{ narrow }}((float8)(own[0], own[1], own[2], own[3], own[4], own[5], own[6], own[7]));
+{% if is_hopper %}
+        PIN_FRAGMENT(weights[i][slice]);
+{% endif %}
+      }
+{% if is_hopper %}
+      PIN(acc[i], ACCUMULATORS);
+{% endif %}
+    }
+{% endmacro %}
+{# FlashAttention-3's pipeline: the values trail by a tile, and are multiplied during the next one's softmax. #}
+{% macro overlapped_step(is_first) %}
+    AWAIT_COPIES(0);
+{{ start_scores() }}
+{{- start_values("kv_tile - 1") if not is_first }}
+    if (kv_tile + 1 < work.end_kv_tile) fill_key(ARGUMENTS, shared, KEY_BUFFER(kv_tile + 1), head, kv_tile + 1, 0, thread);
+    fill_value(ARGUMENTS, shared, VALUE_BUFFER(kv_tile), head, 0, kv_tile, thread);
+    COMMIT_COPIES;
+    WGMMA_WAIT({{ 0 if is_first else 1 }});
+    UNROLL for (int i = 0; i < MMAS_M; i++) PIN(scores[i], SCORES);
+{{ softmax() }}
+{% if not is_first %}
+    UNROLL for (int i = 0; i < MMAS_M; i++) PIN(scores[i], SCORES);
+{{ finish_values() }}
+{% endif %}
+{{ to_weights() }}
+{% endmacro %}
 {{ tiles.define(query) }}
 {{ tiles.define(key) }}
 {{ tiles.define(value) }}
@@ -41,44 +128,48 @@ KERNEL(run) {
 {% endif %}
   RESIDENT({{ resident_groups }});
   const uint thread = get_local_id(0), lane = thread % 32, warp = thread / 32;
-  // Late queries go first: under a causal mask they have the most keys.
-  const index_t batch = get_group_id(0) / QUERY_TILES, tile = QUERY_TILES - 1 - get_group_id(0) % QUERY_TILES;
-  const index_t top = tile * TILE_QUERIES + warp * 16 + lane / 4;
-  const int kv_tiles = (max((index_t)LAST_KEY(tile * TILE_QUERIES + TILE_QUERIES - 1), (index_t)0) + TILE_KEYS) / TILE_KEYS;
+  const Work work = own_work();
+  const index_t head = work.head, tile = work.tile, top = tile * TILE_QUERIES + warp * 16 + lane / 4;
+  int kv_tile = work.first_kv_tile;
 
   float acc[MMAS_M][ACCUMULATORS], row_max[MMAS_M][2], row_sum[MMAS_M][2];
+  float scores[MMAS_M][SCORES], origin[MMAS_M][2], rescale[MMAS_M][2];
+  uint4 weights[MMAS_M][TILE_KEYS / 16];
   EACH_ROW {
     row_max[i][lower] = -INFINITY, row_sum[i][lower] = 0;
     EACH_IN_ROW(e, ACCUMULATORS) acc[i][e] = 0;
   }
-  fill_query(ARGUMENTS, shared, 0, batch, tile, 0, thread);
-  fill_key(ARGUMENTS, shared, KEY_BUFFER(0), batch, 0, 0, thread);
-  fill_value(ARGUMENTS, shared, VALUE_BUFFER(0), batch, 0, 0, thread);
+  fill_query(ARGUMENTS, shared, 0, head, tile, 0, thread);
+  fill_key(ARGUMENTS, shared, KEY_BUFFER(kv_tile), head, kv_tile, 0, thread);
+{% if tiling.overlaps_softmax %}
+  COMMIT_COPIES;
+  {
+{{ overlapped_step(true) | trim("\n") }}
+  }
+  _Pragma("unroll 1") for (kv_tile++; kv_tile < work.end_kv_tile; kv_tile++) {
+{{ overlapped_step(false) | trim("\n") }}
+  }
+  {
+    AWAIT_COPIES(0);
+{{ start_values("kv_tile - 1") }}
+{{- finish_values() | trim("\n") }}
+  }
+{% else %}
+  fill_value(ARGUMENTS, shared, VALUE_BUFFER(kv_tile), head, 0, kv_tile, thread);
   COMMIT_COPIES;
 
-  _Pragma("unroll 1") for (int kv_tile = 0; kv_tile < kv_tiles; kv_tile++) {
-    float scores[MMAS_M][SCORES], origin[MMAS_M][2], rescale[MMAS_M][2];
-    uint4 weights[MMAS_M][TILE_KEYS / 16];
+  _Pragma("unroll 1") for (; kv_tile < work.end_kv_tile; kv_tile++) {
     AWAIT_COPIES(0);
-{% if is_hopper %}
-    WGMMA_FENCE;
-    UNROLL for (int i = 0; i < MMAS_M; i++) {
-      const uint first_query = i * WARPS * 16 + warp / 4 * 64;
-      start_scores(scores[i], query_descriptor(shared, 0, first_query, 0), key_descriptor(shared, KEY_BUFFER(kv_tile), 0, 0));
-      UNROLL for (int slice = 1; slice < {{ key.chunks // 2 }}; slice++)
-        add_scores(scores[i], query_descriptor(shared, 0, first_query, slice), key_descriptor(shared, KEY_BUFFER(kv_tile), 0, slice));
-    }
-    WGMMA_COMMIT;
-{% endif %}
-    if (kv_tile + 1 < kv_tiles) {
-      fill_key(ARGUMENTS, shared, KEY_BUFFER(kv_tile + 1), batch, kv_tile + 1, 0, thread);
-      fill_value(ARGUMENTS, shared, VALUE_BUFFER(kv_tile + 1), batch, 0, kv_tile + 1, thread);
+{{ start_scores() if is_hopper }}
+    if (kv_tile + 1 < work.end_kv_tile) {
+      fill_key(ARGUMENTS, shared, KEY_BUFFER(kv_tile + 1), head, kv_tile + 1, 0, thread);
+      fill_value(ARGUMENTS, shared, VALUE_BUFFER(kv_tile + 1), head, 0, kv_tile + 1, thread);
     }
     COMMIT_COPIES;
-{% if is_hopper %}
+  {% if is_hopper %}
     WGMMA_WAIT(0);
     UNROLL for (int i = 0; i < MMAS_M; i++) PIN(scores[i], SCORES);
-{% else %}
+  {% else %}
     EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = 0;
     UNROLL for (int slice = 0; slice < {{ key.chunks // 2 }}; slice++) {
       uint4 a[MMAS_M];
@@ -91,62 +182,14 @@ KERNEL(run) {
         }
       }
     }
-{% endif %}
+  {% endif %}
 
-{% if not is_plain and mask_width == 2 %}
-    EACH_ROW EACH_IN_ROW(e, SCORES) if (e % 2 == 0) {
-      const float2 pair = masked_score(ARGUMENTS, batch, QUERY, KEY(e) >> 1, (float2)(scores[i][e], scores[i][e + 1]));
-      scores[i][e] = pair.x, scores[i][e + 1] = pair.y;
-    }
-{% elif not is_plain %}
-    EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = masked_score(ARGUMENTS, batch, QUERY, KEY(e), scores[i][e]);
-{% endif %}
-{% if has_edges %}
-    if ((kv_tile + 1) * TILE_KEYS - 1 > LAST_KEY(tile * TILE_QUERIES))
-      EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = KEY(e) > LAST_KEY(QUERY) ? -INFINITY : scores[i][e];
-{% endif %}
-    // The online softmax: weights are relative to the highest score so far, and a higher one rescales the accumulators.
-    EACH_ROW {
-      float highest = row_max[i][lower];
-      EACH_IN_ROW(e, SCORES) highest = fmax(highest, scores[i][e]);
-      highest = fmax(highest, shuffle_xor(highest, 1));
-      highest = fmax(highest, shuffle_xor(highest, 2));
-      origin[i][lower] = highest == -INFINITY ? 0 : highest;
-      rescale[i][lower] = power_of_two((row_max[i][lower] - origin[i][lower]) * TO_EXPONENT);
-      row_max[i][lower] = highest;
-    }
-    EACH_ROW {
-      float added[2] = {0, 0};
-      EACH_IN_ROW(e, SCORES) {
-        scores[i][e] = power_of_two((scores[i][e] - origin[i][lower]) * TO_EXPONENT);
-        added[e % 2] = e < 4 ? scores[i][e] : added[e % 2] + scores[i][e];
-      }
-      row_sum[i][lower] = fma(row_sum[i][lower], rescale[i][lower], added[0] + added[1]);
-    }
-
-    // Two blocks of scores are laid out exactly as one fragment of A is.
-    EACH_ROW EACH_IN_ROW(e, ACCUMULATORS) acc[i][e] *= rescale[i][lower];
-    UNROLL for (int i = 0; i < MMAS_M; i++) {
-      UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++) {
-        const float *own = scores[i] + 8 * slice;
-        weights[i][slice] = {{ narrow }}((float8)(own[0], own[1], own[2], own[3], own[4], own[5], own[6], own[7]));
-{% if is_hopper %}
-        PIN_FRAGMENT(weights[i][slice]);
-{% endif %}
-      }
-{% if is_hopper %}
-      PIN(acc[i], ACCUMULATORS);
-{% endif %}
-    }
-{% if is_hopper %}
-    WGMMA_FENCE;
-    UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++)
-      UNROLL for (int i = 0; i < MMAS_M; i++)
-        add_values(acc[i], weights[i][slice], value_descriptor(shared, VALUE_BUFFER(kv_tile), 0, slice));
-    WGMMA_COMMIT;
-    WGMMA_WAIT(0);
-    UNROLL for (int i = 0; i < MMAS_M; i++) PIN(acc[i], ACCUMULATORS);
-{% else %}
+{{ softmax() }}
+{{ to_weights() }}
+  {% if is_hopper %}
+{{ start_values("kv_tile") }}
+{{- finish_values() | trim("\n") }}
+  {% else %}
     UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++)
       UNROLL for (int j = 0; j < MMAS_N; j += 2) {
         const uint4 b = value_fragment(VALUE_BUFFER(kv_tile), j * 8, slice);
@@ -155,15 +198,20 @@ KERNEL(run) {
           mma(acc[i] + 4 * j + 4, weights[i][slice], b.hi);
         }
       }
-{% endif %}
+  {% endif %}
   }
+  {% if merge %}
+  AWAIT_COPIES(0);  // A split may have had no keys.
+  {% endif %}
+{% endif %}
 
+  const index_t batch = work.split * HEADS + head;
   EACH_ROW {
     float whole = row_sum[i][lower] + shuffle_xor(row_sum[i][lower], 1);
     whole += shuffle_xor(whole, 2);
-    const float inverse = whole == 0 ? MASKED_ROW : 1 / whole;
+    const float factor = finish_row(ARGUMENTS, batch, QUERY, lane % 4 == 0, row_max[i][lower], whole);
     UNROLL for (int block = 0; block < MMAS_N; block += 4) {
-      {{ tiles.store_columns("acc[i] + 4 * block", "QUERY", "block * 8", false, width, "inverse * ") | trim | indent(6) }}
+      {{ tiles.store_columns("acc[i] + 4 * block", "QUERY", "block * 8", false, width, "factor * ") | trim | indent(6) }}
     }
   }
 }

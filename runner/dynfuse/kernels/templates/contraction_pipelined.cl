@@ -14,7 +14,7 @@ KERNEL(run) {
 {% if width == 1 %}
   local float8 transposed[THREADS];
 {% endif %}
-{% if SPLIT_K > 1 %}
+{% if partials %}
   local int arrivals;
 {% endif %}
 {% if target.emulated %}
@@ -69,7 +69,7 @@ KERNEL(run) {
     barrier(CLK_LOCAL_MEM_FENCE);
     if (number + GROUPS < WORK_TILES) start_copies(ARGUMENTS, shared, work_tile(number + GROUPS));
 {% endif %}
-{% if SPLIT_K > 1 %}
+{% if partials %}
 
     // The last work-group of a tile adds every split's partial sums, in a fixed order.
     global float4 *partials = (global float4 *){{ partials.name }} + (index_t)(number / SPLIT_K) * SPLIT_K * TILE_M * TILE_N / 4 + thread;

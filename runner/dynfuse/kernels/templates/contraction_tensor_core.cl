@@ -11,11 +11,12 @@
 #}
 {% extends "base.cl" %}
 {% import "ptx.cl" as ptx with context %}
+{% import "merge.cl" as merges with context %}
 {% import "tiles.cl" as tiles with context %}
 
 {% block instructions %}
 {{ ptx.shuffle() if not b.interleaved or target.emulated }}
-{{- ptx.arrival() if SPLIT_K > 1 }}
+{{- ptx.arrival() if partials }}
 {{ ptx.work_item() }}
 {{ ptx.mbarriers() if CONSUMERS }}
 {{- ptx.copies(tiling.copies_through_l1) }}
@@ -80,7 +81,7 @@ INLINE void finish_wgmmas(float acc[MMAS_M][ACCUMULATORS]) {
 {% endif %}
 INLINE void store_tile(TENSORS, float acc[MMAS_M][ACCUMULATORS], WorkTile work{{ ", local float8 *transposed" if width == 1 }}{{ ", local uint *exchange" if target.emulated }}) {
   const uint thread = work_item(), lane = thread % 32, warp = thread / 32;
-  const index_t batch = work.batch, first_m = work.m_tile * TILE_M + warp % WARPS_M * 16 + lane / 4;
+  const index_t batch = {{ "work.first_k_tile / K_TILES * BATCHES + " if merge }}work.batch, first_m = work.m_tile * TILE_M + warp % WARPS_M * 16 + lane / 4;
   const index_t first_n = work.n_tile * TILE_N + warp / WARPS_M % WARPS_N * MMAS_N * 8;
   UNROLL for (int j = 0; j < MMAS_N; j += 4)
     UNROLL for (int i = 0; i < MMAS_M; i++)
@@ -95,4 +96,8 @@ KERNEL(repack) { repack_chunk(ARGUMENTS, get_global_id(0)); }
 
 {% endif %}
 {% block run %}{% endblock %}
+{% if merge %}
+
+{{ merges.sums(merge, "float") }}
+{% endif %}
 {% endblock %}

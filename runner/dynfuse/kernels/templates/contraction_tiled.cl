@@ -1,5 +1,6 @@
 {% extends "base.cl" %}
 {% import "ptx.cl" as ptx with context %}
+{% import "merge.cl" as merges with context %}
 {% import "tiles.cl" as tiles with context %}
 
 {% block instructions %}{{ ptx.work_item() if target.has_ptx }}{% endblock %}
@@ -48,8 +49,9 @@ INLINE void read_fragment({{ type }} *fragment, int count, local const {{ type }
   }
 }
 
-INLINE void store_results(TENSORS, index_t tile, int m, int n, {{ type }}4 result) {
-  const index_t batch = tile / (TILES_M * TILES_N), first_m = tile / TILES_N % TILES_M * TILE_M, first_n = tile % TILES_N * TILE_N;
+INLINE void store_results(TENSORS, int m, int n, {{ type }}4 result) {
+  const index_t tile = get_group_id(0), batch = tile / (TILES_M * TILES_N);
+  const index_t first_m = tile / TILES_N % TILES_M * TILE_M, first_n = tile % TILES_N * TILE_N;
   {{ tiles.store_vector("result", 4, width, "first_m + m", "first_n + n") | trim | indent(2) }}
 }
 
@@ -104,23 +106,11 @@ KERNEL(run) {
     UNROLL for (int j = 0; j < THREAD_N; j += 4) {
       const int m = (i / 4 * THREADS_M + y) * 4 + i % 4, n = (j / 4 * THREADS_N + x) * 4;
       const {{ type }}4 result = ({{ type }}4)(acc[i][j], acc[i][j + 1], acc[i][j + 2], acc[i][j + 3]);
-{% if SPLIT_K > 1 %}
-      ((global {{ type }}4 *)partials0)[((get_group_id(0) * TILE_M + m) * TILE_N + n) / 4] = result;
-{% else %}
-      store_results(ARGUMENTS, tile, m, n, result);
-{% endif %}
+      store_results(ARGUMENTS, m, n, result);
     }
 }
-{% if SPLIT_K > 1 %}
+{% if merge %}
 
-KERNEL(add_partials) {
-  const index_t vector = get_global_id(0), element = vector * 4;
-  {{ type }}4 total = 0;
-  for (int split = 0; split < SPLIT_K; split++) {
-    const {{ type }}4 partial = ((global {{ type }}4 *)partials0)[split * (TILES * TILE_M * TILE_N / 4) + vector];
-    total = ({{ type }}4)({% for lane in range(4) %}multiply_add(partial.s{{ lane }}, 1, total.s{{ lane }}){{ ", " if not loop.last }}{% endfor %});
-  }
-  store_results(ARGUMENTS, element / (TILE_M * TILE_N), element / TILE_N % TILE_M, element % TILE_N, total);
-}
+{{ merges.sums(merge, type) }}
 {% endif %}
 {% endblock %}

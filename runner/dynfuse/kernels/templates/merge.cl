@@ -1,0 +1,50 @@
+{# The second launch of split-K and split-KV. Work-items combine every few splits of a result, and then each other's totals. #}
+
+{% macro kernel(merge) %}
+{% set splits, batches, m, n = merge.partials.shape %}
+#define THREADS_PER_RESULT {{ merge.threads_per_result }}
+#define GROUP_RESULTS (THREADS / THREADS_PER_RESULT)
+
+KERNEL(merge) {
+  local partial_t totals[THREADS];
+  const uint thread = get_local_id(0), first = thread / GROUP_RESULTS;
+  const index_t own = get_group_id(0) * GROUP_RESULTS + thread % GROUP_RESULTS;
+  const index_t result = min(own, (index_t){{ batches * m * n - 1 }});
+  partial_t total = load_partial(ARGUMENTS, first, result);
+  _Pragma("unroll 8") for (uint split = first + THREADS_PER_RESULT; split < {{ splits }}; split += THREADS_PER_RESULT)
+    total = combined(total, load_partial(ARGUMENTS, split, result));
+  totals[thread] = total;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  if (first == 0 && own == result) {
+    UNROLL for (int other = 1; other < THREADS_PER_RESULT; other++) total = combined(total, totals[thread + other * GROUP_RESULTS]);
+    merged_epilogue(ARGUMENTS, result / {{ m * n }}, result / {{ n }} % {{ m }}, result % {{ n }}, RESULT_OF(total));
+  }
+}
+{% endmacro %}
+
+{% macro sums(merge, type) %}
+typedef {{ type }} partial_t;
+#define RESULT_OF(total) (total)
+#define combined(a, b) multiply_add(a, 1, b)
+INLINE partial_t load_partial(TENSORS, index_t split, index_t result) {
+  return {{ merge.partials.name }}[(size_t)split * {{ merge.partials.size // merge.partials.shape[0] }} + result];
+}
+{{ kernel(merge) }}
+{% endmacro %}
+
+{% macro softmax(merge, statistics) %}
+typedef struct { float acc, row_max, row_sum; } partial_t;
+#define RESULT_OF(total) ((total).acc * NORMALIZER((total).row_sum))
+INLINE partial_t load_partial(TENSORS, index_t split, index_t result) {
+  const size_t at = (size_t)split * {{ merge.partials.size // merge.partials.shape[0] }} + result, row = at / {{ merge.partials.shape[-1] }};
+  const partial_t partial = {{ "{" }}{{ merge.partials.name }}[at], {{ statistics.name }}[2 * row], {{ statistics.name }}[2 * row + 1]};
+  return partial;
+}
+INLINE partial_t combined(partial_t a, partial_t b) {
+  const float highest = fmax(a.row_max, b.row_max), origin = highest == -INFINITY ? 0 : highest;
+  const float of_a = power_of_two((a.row_max - origin) * TO_EXPONENT), of_b = power_of_two((b.row_max - origin) * TO_EXPONENT);
+  const partial_t total = {a.acc * GUARDED(of_a) + b.acc * GUARDED(of_b), highest, a.row_sum * of_a + b.row_sum * of_b};
+  return total;
+}
+{{ kernel(merge) }}
+{% endmacro %}
