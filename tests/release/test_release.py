@@ -1,6 +1,7 @@
 """What release 0.1.0 stored still opens and runs, and so does a program that was written for it."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -15,6 +16,10 @@ from tests.support.commands import python, snapshot
 RELEASE = Path(__file__).parent / "0.1.0"
 RUN = "run model.yaml --device cpu --target portable --tuning tuning.json --out run"
 SWEEP = "run model.yaml --device cpu --sweep rows=1,2 --repeat 2 --out sweep"
+
+
+def sizes_in(schedule):
+    return re.findall(r"\d+", schedule)
 
 
 @pytest.fixture
@@ -32,12 +37,12 @@ def test_pinned_configurations_select_the_same_kernels(target, origin):
     plan = plan_without_device(spec, typical_target(target), tuning=tuning)
 
     taken = {
-        kernel.results[0]: (kernel.choice.origin, kernel.candidates.index(kernel.choice.configuration))
+        kernel.results[0]: (kernel.choice.origin, sizes_in(f"{kernel.schedule}; {kernel.launches[0]}"))
         for kernel in plan.kernels
         if kernel.results[0] in plan.outputs
     }
-    positions = json.loads((pinned / "positions.json").read_text())[target]
-    assert taken == {output: (origin, position) for output, position in positions.items()}
+    schedules = json.loads((pinned / "schedules.json").read_text())[target]
+    assert taken == {output: (origin, sizes_in(schedule)) for output, schedule in schedules.items()}
     assert not plan.warnings
 
 

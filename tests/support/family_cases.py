@@ -1,20 +1,12 @@
 """A few kernels of each family, on shapes that reach its edges: ragged tiles, odd sizes, long sums."""
 
+import itertools
+
 from tests.support.kernels import spec_of
 
 STENCIL = " + ".join(
     f"u[{i}:{i - 2 or ''}, {j}:{j - 2 or ''}, {k}:{k - 2 or ''}] * {i + 2 * j - k + 3}"
-    for i, j, k in (
-        (0, 1, 1),
-        (2, 1, 1),
-        (1, 0, 1),
-        (1, 2, 1),
-        (1, 1, 0),
-        (1, 1, 2),
-        (1, 1, 1),
-        (1, 0, 0),
-        (1, 2, 0),
-    )
+    for i, j, k in itertools.product(range(3), range(3), (0, 2))
 )
 
 #: By name: tensor declarations, then formulas.

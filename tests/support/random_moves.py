@@ -164,6 +164,20 @@ def concat(draw, x):
 
 
 @move(3)
+def branches(draw, x):
+    """Products of one input are joined, and a later one may read the earlier ones, as in a DenseNet."""
+    need(draw.shape(x))
+    dtype, parts, axis = draw.dtype(x), [], draw.pick([-1, -1, 0])
+    columns = draw.any_size()
+    for _ in range(draw.pick([2, 2, 3])):
+        source = draw.op("concat", *parts, axis=-1) if axis and parts and draw.chance(0.5) else x
+        weights = draw.fresh((draw.shape(source)[-1], draw.any_size() if axis else columns), dtype)
+        product = draw.op("matmul", source, weights)
+        parts.append(draw.op("neg", product) if draw.chance(0.5) else product)
+    draw.op("concat", *parts, axis=axis)
+
+
+@move(3)
 def gather(draw, x):
     if draw.dtype(x).is_integer and draw.chance(0.5):
         draw.op("gather", draw.fresh((7, draw.any_size()), draw.any_dtype()), draw.op("mod", x, 7))
@@ -412,7 +426,7 @@ def resize(draw, x):
 def attend(draw, x):
     need(len(draw.shape(x)) == 4)
     (batch, heads, queries, inner), dtype = draw.shape(x), draw.dtype(x)
-    keys, is_whole = draw.pick([queries, draw.any_size(), 70]), draw.chance(0.6)
+    keys, is_whole = draw.pick([queries, draw.any_size(), 70, 800]), draw.chance(0.6)
     need(batch * heads * queries * keys <= 200_000)
     shared = (batch, draw.pick([heads, 1]) if is_whole else heads, keys)
     k, v = (draw.operand((*shared, size), dtype) for size in (inner, draw.pick([inner, draw.any_size()])))

@@ -49,12 +49,14 @@ def find_first_mismatch(
             misses.append(agreement)
         return min(misses, key=lambda agreement: agreement.misses)
 
+    # A concatenation is whole only once its last part is written.
+    last_writers = {name: kernel.name for kernel in plan.kernels for name in kernel.results}
     #: For each result that the reference lacks, the kernels that it could not clear.
     unchecked: dict[str, list[str]] = {}
     for kernel, results in binding.trace():
         suspects = list(dict.fromkeys(each for name in kernel.arguments for each in unchecked.get(name, ())))
         for name in filter(needed.__contains__, kernel.results):
-            if name not in originals or name not in results:
+            if name not in originals or name not in results or last_writers[name] != kernel.name:
                 unchecked[name] = [*suspects, kernel.name]
             elif not (agreement := judge(name, results[name])).passed:
                 detail = (
@@ -64,6 +66,8 @@ def find_first_mismatch(
                 if names := ", ".join(f"'{suspect}'" for suspect in suspects):
                     detail += f". It reads results of {names}, which the reference cannot check"
                 return FirstMismatch(kernel=kernel.name, detail=detail)
+            else:
+                unchecked.pop(name, None)
     detail = "every kernel agrees with the reference, so the expected values are not what the spec computes"
     return FirstMismatch(kernel=None, detail=detail)
 

@@ -7,4 +7,5 @@
 5. `attribution` names the operations that ended up in each group.
 
 Where `pairwise` and `recomputation` find large tensors that need not be stored, steps 3 to 5 run again.
+Last, `concatenation` has kernels write their results straight into the tensor that joins them.
 """

@@ -75,7 +75,15 @@ class Group:
         for load in self.loads:
             reads.setdefault(load.tensor, []).append(load)
         read = sum(elements_reached(loads) * tensor.dtype.itemsize for tensor, loads in reads.items())
-        return read + sum(store.tensor.nbytes for store in self.stores)
+        return read + self.bytes_stored
+
+    @property
+    def bytes_stored(self) -> int:
+        """A store may fill only a part of its tensor."""
+        return sum(
+            self.rows * (self.columns if COLUMN in each.offset.variables else 1) * each.tensor.dtype.itemsize
+            for each in self.stores
+        )
 
     def transformed(self, change: Callable[[Expr], Expr]) -> "Group":
         return replace(

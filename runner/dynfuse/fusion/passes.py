@@ -2,6 +2,7 @@
 
 from dynfuse.fusion.assembly import assemble
 from dynfuse.fusion.attribution import with_operations
+from dynfuse.fusion.concatenation import Concatenations
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.growth import Partition, partition
 from dynfuse.fusion.lowered import LoweredGraph
@@ -30,16 +31,19 @@ def fuse_graph(graph: Graph, target: Target, fuse: bool) -> list[Group]:
         return with_operations(nodes, inline_prologues(nodes, assemble(nodes, parts), max_tensors))
 
     parts = partition(lowered, fuse, max_tensors)
-    groups = grouped(lowered, parts)
     if not fuse:
-        return groups
+        return grouped(lowered, parts)
+    concatenations = Concatenations(lowered, parts)
+    if (apart := concatenations.kept_apart()) is not lowered:
+        lowered, parts = apart, partition(apart, fuse, max_tensors)
+    groups = grouped(lowered, parts)
     # Recomputing changes which groups grow, so its worth shows only once they have.
     edited = unroll_pairwise(lowered)
     edited = recompute_passed_on(edited, parts if edited is lowered else partition(edited, fuse, max_tensors))
-    if edited is lowered:
-        return groups
-    recomputing = grouped(edited, partition(edited, fuse, max_tensors))
-    return recomputing if _is_better(recomputing, groups) else groups
+    if edited is not lowered:
+        recomputing = grouped(edited, partition(edited, fuse, max_tensors))
+        groups = recomputing if _is_better(recomputing, groups) else groups
+    return concatenations.in_place(groups)
 
 
 def _is_better(new: list[Group], old: list[Group]) -> bool:

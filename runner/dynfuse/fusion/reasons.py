@@ -8,6 +8,7 @@ class Reason(StrEnum):
     FUSION_OFF = "fusion is off"
     PREPARED = "it is computed once, in the prepare stage"
     FASTER_TO_READ = "its readers are faster with it in memory"
+    CONCATENATED = "it is a concatenation, whose parts are written in place"
     REUSED = "its reader uses each element in many results"
     OTHER_ROWS = "its reader reduces other rows, or needs results from many work-groups"
     OTHER_SIZE = "its reader has another number of elements"

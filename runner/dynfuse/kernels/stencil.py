@@ -42,7 +42,8 @@ class StencilFamily(Family[StencilTiling]):
 
     def candidates(self) -> Iterator[StencilTiling]:
         planes, rows, columns = self._shape
-        if self.target.is_cpu or len(self.group.loads) < 5 or min(rows, columns) < 16:
+        is_large = min(rows, columns) >= 16 and planes * rows * columns == self.group.rows
+        if self.target.is_cpu or len(self.group.loads) < 5 or not is_large:
             return
         patches = [(4, 4), (2, 4), (2, 8), (1, 8), (1, 4)] if planes >= 4 else [(1, 8), (1, 4), (1, 16)]
         if self._saving(*patches[0]) < _LEAST_SAVING:
@@ -56,7 +57,7 @@ class StencilFamily(Family[StencilTiling]):
     def _saving(self, planes: int, rows: int) -> float:
         """The share of a patch's loads that repeat another."""
         shape = self._shape
-        constants = defaultdict(set)
+        constants: dict[object, set[int]] = defaultdict(set)
         for load in self.group.loads:
             offset = substitute(load.offset, {ROW: flatten(axes(shape), shape)})
             down, across = (offset.stride(name) for name in ("i0", "i1"))

@@ -24,6 +24,9 @@ def mismatching_keys(
     for default, kernel in zip(
         trusted_plan.stage_kernels(Stage.RUN), plan.stage_kernels(Stage.RUN), strict=True
     ):
+        # A kernel may write only a part of a concatenation, and what the slot held must not count.
+        for name in set(default.results) - written:
+            trusted.poison(name)
         if kernel.key not in unchecked:
             trusted.launch_kernel(default)
             written.update(default.results)
@@ -34,7 +37,6 @@ def mismatching_keys(
                 binding.copy_from(trusted, name)
             elif name in kernel.results:
                 binding.poison(name)
-                trusted.poison(name)
         trusted.launch_kernel(default)
         binding.launch_kernel(kernel)
         written.update(default.results)

@@ -35,14 +35,28 @@ def test_a_norm_folds_into_the_layer(operator, weights, attributes, axis, has_bi
 
 
 @pytest.mark.parametrize("obstacle", ["axis", "statistics", "weights", "output", "materialized", "reader"])
-def test_what_prevents_folding(obstacle):
+def test_what_keeps_a_norm_apart_from_its_layer(obstacle):
     sketch = Sketch()
     w = sketch.op("neg", sketch.constant(sample(4, 4)), stage=Stage.RUN if obstacle == "weights" else None)
     layer = sketch.op("linear", sample(4, 4, seed=1), w)
     norm = normalized(sketch, layer, 0 if obstacle == "axis" else 1, constant=obstacle != "statistics")
     others = {"output": [layer], "reader": [sketch.op("abs", layer)]}.get(obstacle, [])
     graph = rewritten(sketch, norm, *others, materialized=[layer] if obstacle == "materialized" else [])
-    assert "batch_norm" in run_stage(graph)
+    (last,) = (each for each in graph.operations if each.outputs == (norm,))
+    assert last.operator.name == ("batch_norm" if obstacle == "statistics" else "channel_affine")
+    assert len(last.inputs) > 3, "it still subtracts the mean"
+
+
+def test_a_norm_of_its_own_is_one_kernel_and_keeps_its_precision():
+    data = {"mean": {"fill": 1e5}, "var": {"fill": 3}, "x": {"random": "normal", "mean": 1e5}}
+    tensors = {
+        name: {"shape": [9, 4] if name == "x" else [4], "dtype": "f32", "constant": name != "x", "data": each}
+        for name, each in data.items()
+    }
+    spec = spec_of("const s: f32[4]; const b: f32[4]", "y = batch_norm(x, s, b, mean, var)", tensors=tensors)
+    plan, got = run(spec, {"device": "cpu", "target": "cpu"})
+    assert len(plan.stage_kernels(Stage.RUN)) == 1
+    np.testing.assert_allclose(got["y"], reference_values(spec)["y"], atol=1e-5)
 
 
 def test_folded_statistics_on_a_device(placement):

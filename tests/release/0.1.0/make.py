@@ -34,7 +34,7 @@ def unusual_choices(plan):
 
 
 def pin_families():
-    spec, positions = jobs_of(Path("families.yaml"), Overrides())[0].resolve(), {}
+    spec, schedules = jobs_of(Path("families.yaml"), Overrides())[0].resolve(), {}
     for name in TargetName:
         target = typical_target(name)
         choices = unusual_choices(plan_without_device(spec, target))
@@ -42,12 +42,12 @@ def pin_families():
         device = SimpleNamespace(name=f"a typical {name} device", platform="none", driver="0")
         write_tuning(Path(f"pinned/{name}.json"), choices, device.name)
         Path(f"pinned/{name}.lock.yaml").write_text(lock_text(spec, make_lock(spec, plan, device)))
-        positions[name] = {
-            kernel.results[0]: kernel.candidates.index(kernel.choice.configuration)
+        schedules[name] = {
+            kernel.results[0]: f"{kernel.schedule}; {kernel.launches[0]}"
             for kernel in plan.kernels
             if kernel.results[0] in plan.outputs
         }
-    Path("pinned/positions.json").write_text(json.dumps(positions, indent=1) + "\n")
+    Path("pinned/schedules.json").write_text(json.dumps(schedules, indent=1) + "\n")
 
 
 def run_model():

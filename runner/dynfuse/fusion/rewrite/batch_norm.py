@@ -1,6 +1,7 @@
-"""Turns a batch norm after a convolution or linear layer into one multiply-add in that layer's epilogue.
+"""Turns a batch norm into one multiply-add, whose factors the prepare stage computes.
 
-The weights stay as they are. Scaling them instead would round them again, and could overflow f16.
+After a convolution or a linear layer it takes in that layer's bias. The weights stay as they are: scaling
+them instead would round them again, and could overflow f16.
 """
 
 from dataclasses import replace
@@ -58,23 +59,27 @@ class FoldStatistics(Operator):
 
 
 class ChannelAffine(Operator):
-    """`x * factor + offset`, with one of each for every channel along `axis`."""
+    """`(x - mean) * factor + offset`, with one of each for every channel along `axis`."""
 
     name = "channel_affine"
-    operands = ("x", "factor", "offset")
+    operands = ("x", "factor", "offset", "mean?")
 
     axis: int
 
     def infer(self, x: Tensor, *others: Tensor) -> Result:
         return Result(x.shape, x.dtype)
 
-    def reference(self, x: Array, factor: Array, offset: Array) -> Array:
-        return np.asarray(np.moveaxis(np.moveaxis(x, self.axis, -1) * factor + offset, -1, self.axis))
+    def reference(self, x: Array, factor: Array, offset: Array, mean: Array | float = 0) -> Array:
+        centred = np.moveaxis(x, self.axis, -1) - mean
+        return np.asarray(np.moveaxis(centred * factor + offset, -1, self.axis))
 
-    def lower(self, build: NodeBuilder, x: Tensor, factor: Tensor, offset: Tensor) -> Tensor:
+    def lower(
+        self, build: NodeBuilder, x: Tensor, factor: Tensor, offset: Tensor, mean: Tensor | None = None
+    ) -> Tensor:
         def body(at: Indices) -> Expr:
             channel = [at[self.axis]]
-            return apply(Primitive.FMA, x.at(at), factor.at(channel), offset.at(channel))
+            centred = x.at(at) if mean is None else x.at(at) - mean.at(channel)
+            return apply(Primitive.FMA, centred, factor.at(channel), offset.at(channel))
 
         return build.map(x.shape, x.dtype, body)
 
@@ -82,23 +87,27 @@ class ChannelAffine(Operator):
 def with_batch_norms_folded(graph: Graph) -> Graph:
     editor = Editor(graph)
     for norm in editor.run_stage:
-        if isinstance(norm.operator, BatchNorm):
+        if isinstance(norm.operator, BatchNorm) and all(map(editor.is_constant, norm.inputs[1:])):
             _fold(editor, norm, norm.operator)
     return editor.finish()
 
 
 def _fold(editor: Editor, norm: Operation, attributes: BatchNorm) -> None:
-    normalized, *statistics = norm.inputs
-    layer = editor.private_writer(normalized, Convolution, Linear)
-    if layer is None:
-        return
-    x, w, *bias = layer.inputs
-    rank = len(editor.tensor(normalized).shape)
-    axis = layer.operator.channel_axis if isinstance(layer.operator, Convolution) else rank - 1
-    if attributes.axis % rank == axis and all(map(editor.is_constant, (w, *bias, *statistics))):
-        folded = editor.prepare(
-            norm, ("factor", "offset"), FoldStatistics(eps=attributes.eps), *statistics, *bias
-        )
-        editor.substitute(layer, [replace(layer, inputs=(x, w))])
-        affine = replace(norm, operator=ChannelAffine(axis=axis), inputs=(normalized, *folded))
-        editor.substitute(norm, [affine])
+    x, *statistics = norm.inputs
+    tensor = editor.tensor(x)
+    axis, bias = attributes.axis % len(tensor.shape), []
+    layer = editor.private_writer(x, Convolution, Linear)
+    if (
+        layer
+        and axis == getattr(layer.operator, "channel_axis", len(tensor.shape) - 1)
+        and all(map(editor.is_constant, layer.inputs[1:]))
+    ):
+        bias = list(layer.inputs[2:])
+        editor.substitute(layer, [replace(layer, inputs=layer.inputs[:2])])
+    else:
+        layer = None
+    folding = FoldStatistics(eps=attributes.eps)
+    factor, offset = editor.prepare(norm, ("factor", "offset"), folding, *statistics, *bias)
+    # Data may lie far from 0, and a wide type then needs its mean subtracted first.
+    rest = [offset] if layer or tensor.dtype.is_half else statistics[1:3]
+    editor.substitute(norm, [replace(norm, operator=ChannelAffine(axis=axis), inputs=(x, factor, *rest))])

@@ -86,7 +86,9 @@ class AttentionFamily(Family[TilingT]):
     def splits_to_fill(self, tile_queries: int, tile_keys: int, resident_groups: int) -> int:
         """How many work-groups should share the keys of one tile of queries."""
         groups, keys = self.heads * ceil_div(self.queries, tile_queries), self.node.keys
-        if keys < _FEWEST_SPLIT_KEYS:
+        # Many queries have large partial results, which pay only on a device that is mostly idle.
+        is_busy = self.queries > 2 * _FEW_QUERIES and 4 * groups > self.target.compute_units
+        if keys < _FEWEST_SPLIT_KEYS or is_busy:
             return 1
         most = keys // max(_LEAST_KEYS_PER_SPLIT, tile_keys, 2 * min(self.queries, tile_queries))
         return max(1, min(resident_groups * self.target.compute_units // groups, most))

@@ -62,9 +62,10 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             m=self.m,
             n=self.n,
             k_bytes=self.k * itemsize,
-            traffic_bytes=sum(
+            traffic_bytes=self.group.bytes_stored
+            + sum(
                 min(tensor.nbytes, a_bytes) if tensor in sources else tensor.nbytes
-                for tensor in self.group.tensors
+                for tensor in {load.tensor for load in self.group.loads}
             ),
             epilogue_instructions=instruction_count(*values),
             has_residual=any(2 * load.tensor.size >= self.group.rows for load in loads(*values)),
