@@ -1,6 +1,8 @@
 """Faults of drivers' compilers, which `Workaround` and the templates steer around, on every compiler here."""
 
 import itertools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -53,6 +55,25 @@ def test_intels_loop_vectorizer_is_at_fault(compiler):
 
     assert sums('#define for _Pragma("clang loop vectorize(disable)") for') == {7}
     assert sums("") == {1}
+
+
+def test_a_scalar_maximum_is_inverted(compiler):
+    x = np.random.default_rng(0).integers(0, 250, 523, np.uint8)
+    got = results(compiler, "y = max(x) - (x + 1)", target="portable", x=x)
+    np.testing.assert_array_equal(got["y"], x.max() - (x + 1))
+
+
+@pytest.mark.parametrize("compiler", ["intel"], indirect=True)
+def test_an_intel_runtime_that_was_loaded_without_the_option_is_warned_of(compiler, monkeypatch, tmp_path):
+    """As one that is installed on the system would be. Only processors with AVX-512 have the fault."""
+    if open_device(compiler).info.handle.native_vector_width_float < 16:
+        pytest.skip("needs AVX-512")
+    monkeypatch.delenv("CL_CONFIG_LLVM_OPTIONS")
+    monkeypatch.setenv("DYNFUSE_CACHE_DIR", str(tmp_path))
+    loading = "import pyopencl; [each.get_devices() for each in pyopencl.get_platforms()]"
+    program = f"{loading}; from dynfuse.runtime import open_device; open_device('intel')"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert "set CL_CONFIG_LLVM_OPTIONS=" in done.stderr
 
 
 @pytest.mark.parametrize(("m", "k", "n"), list(itertools.product([7, 36], [1, 2], [1, 3])))

@@ -68,7 +68,9 @@ class Value:
             return self.shadows or (self.array,) * _SHADOWS
         floor = 2**-14 if self.dtype is DType.F16 else 0
         size = _ROUNDING[self.dtype] * (_finite(self.array) + floor * (self.array != 0))
-        return tuple(_shaken(shadow, size, random) for shadow in self.shadows)
+        # Real rounding errors need not cancel in a long sum, as random ones do, so one shadow has those.
+        rounded = np.asarray(self.shadows[0].astype(self.dtype.numpy), np.float64)
+        return rounded, *(_shaken(shadow, size, random) for shadow in self.shadows[1:])
 
     def tolerance(self, random):
         if not self.shadows:

@@ -12,7 +12,7 @@ from dynfuse.plan.model import Plan
 from dynfuse.runtime import limits, self_checks
 from dynfuse.runtime.cache import DiskCache
 from dynfuse.runtime.cuda.launcher import CudaLauncher
-from dynfuse.runtime.discovery import DeviceInfo
+from dynfuse.runtime.discovery import INTEL_OPTIONS, NO_SCALAR_TO_VECTOR, DeviceInfo
 from dynfuse.runtime.failures import reporting
 from dynfuse.runtime.launcher import Launcher, LauncherName, read_launcher
 from dynfuse.runtime.opencl.launcher import OpenClLauncher
@@ -25,6 +25,10 @@ _MOST_WORK_ITEMS = 1024
 #: CPU runtimes report megabytes of local memory, where GPU schedules should see what a GPU would offer.
 _MOST_PORTABLE_LOCAL_BYTES = 64 << 10
 _LLVMPIPE_LIMIT = "llvmpipe silently ends a work-item's loops after 65,535 turns in all"
+_INTEL_FAULT = (
+    f"this OpenCL runtime miscompiles some integer arithmetic; set {INTEL_OPTIONS}={NO_SCALAR_TO_VECTOR} "
+    "before it is loaded"
+)
 
 
 class Device:
@@ -50,6 +54,9 @@ class Device:
         self._cuda: CudaLauncher | DeviceError | None = None
         self._lock = threading.Lock()
         self.check_health()
+        if info.is_intel_cpu and not self_checks.inverts_a_maximum(self.prober):
+            self.notes.append(_INTEL_FAULT)
+            warnings.warn(_INTEL_FAULT, stacklevel=1)
 
     def check_health(self) -> None:
         """Raise a DeviceError unless a small kernel gives its known answer."""
@@ -133,7 +140,7 @@ class Device:
         )
 
     def _workarounds(self, name: TargetName) -> Workaround:
-        if self.type == "cpu" and self.platform.startswith("Intel"):
+        if self.info.is_intel_cpu:
             has_barriers = name is not TargetName.CPU
             return Workaround.NO_VECTORIZER | (Workaround.HIDE_NEGATION if has_barriers else Workaround.NONE)
         is_mesa = self.platform in ("rusticl", "Clover")

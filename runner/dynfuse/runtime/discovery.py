@@ -18,6 +18,8 @@ from dynfuse.target import HalfConversion
 _LANES_PER_UNIT = {0x10DE: 128, 0x1002: 64, 0x8086: 8}
 _USUAL_LANES_PER_UNIT = 64
 _DEVICE_UUID = 0x106A
+#: With AVX-512, this pass of Intel's CPU compiler gets `~max(a, b)` wrong. No source code can turn it off.
+INTEL_OPTIONS, NO_SCALAR_TO_VECTOR = "CL_CONFIG_LLVM_OPTIONS", "-disable-x86-scalar-to-vector"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class DeviceInfo:
     @property
     def is_pocl(self) -> bool:
         return self.platform == "Portable Computing Language"
+
+    @property
+    def is_intel_cpu(self) -> bool:
+        return self.type == "cpu" and self.platform.startswith("Intel")
 
     @property
     def is_llvmpipe(self) -> bool:
@@ -117,9 +123,14 @@ def _rank(device: DeviceInfo) -> tuple[bool, bool, bool, bool, int]:
 def _register_intel_runtime() -> None:
     """The `cpu` extra's own .icd file holds a placeholder, so the loader is given the library's path."""
     try:
-        files = importlib.metadata.files("intel-opencl-rt") or []
+        runtime = importlib.metadata.distribution("intel-opencl-rt")
     except importlib.metadata.PackageNotFoundError:
         return
+    options = os.environ.get(INTEL_OPTIONS, "").split()
+    # Other versions may not know the option, and would then refuse to compile.
+    if runtime.version.startswith("2026.2.") and NO_SCALAR_TO_VECTOR not in options:
+        os.environ[INTEL_OPTIONS] = " ".join([*options, NO_SCALAR_TO_VECTOR])
+    files = runtime.files or []
     wanted = ("libintelocl.so", "intelocl64.dll")
     libraries = [str(Path(file.locate()).resolve()) for file in files if file.name in wanted]
     known = filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep))

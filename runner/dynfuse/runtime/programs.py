@@ -15,7 +15,7 @@ from dynfuse.kernels.code import HOPPER_MARK
 from dynfuse.runtime import compiler
 from dynfuse.runtime.cache import DiskCache
 from dynfuse.runtime.compiler import BuildError, CudaOptions, Program
-from dynfuse.runtime.discovery import DeviceInfo
+from dynfuse.runtime.discovery import INTEL_OPTIONS, DeviceInfo
 from dynfuse.runtime.failures import reporting
 from dynfuse.runtime.workers import Workers, take, usable_cores
 
@@ -40,7 +40,7 @@ class Programs:
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
         self._recent: OrderedDict[str, Program] = OrderedDict()
         #: What a built program depends on, beside its source.
-        self.scope = info.identity, self._options
+        self.scope = info.identity, self._options, os.environ.get(INTEL_OPTIONS, "")
         self._disk = DiskCache("programs", *self.scope)
         # PoCL has its own cache, and compiles every kernel once more when it is asked for a binary.
         self._uses_binaries = not info.is_pocl

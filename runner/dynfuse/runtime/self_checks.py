@@ -21,6 +21,12 @@ def check_arithmetic(prober: Prober) -> None:
     _expect(got, values * values + 1)
 
 
+def inverts_a_maximum(prober: Prober) -> bool:
+    x = np.arange(6, dtype=np.int32)
+    got = prober.result(probe_source("inverted_maximum"), Launch("run", 2, 1), [x], np.zeros(2, np.int32))
+    return np.array_equal(got, ~x[4:])
+
+
 def check_order(prober: Prober) -> None:
     """Two launches in one list, of which the second reads what the first writes."""
     values = np.arange(1 << 12, dtype=np.int32) % 8
