@@ -47,17 +47,26 @@ def build(row: Row, params: Mapping[str, Any], place: str) -> tuple[Network, Ten
 def _image_model(name: str, place: str, batch: int) -> tuple[torch.nn.Module, Tensor]:
     import timm
 
-    model = timm.create_model(name).to(place)
+    model = timm.create_model(name).to(place).eval()
+    hooks = []
     for norm in model.modules():
         if isinstance(norm, torch.nn.BatchNorm2d):
             # timm starts some scales at 0, which would hide whole branches from the check. With no
             # biases, a deep random network is chaotic, and magnifies rounding errors past any tolerance.
-            norm.weight.normal_(0.5, 0.05)
+            norm.weight.fill_(0.5)
             norm.bias.normal_(0.5, 0.1)
-            norm.momentum = 1
+            hooks.append(norm.register_forward_pre_hook(_take_statistics))
     images = torch.randn(max(batch, 4), *model.pretrained_cfg["input_size"], device=place)
-    model.train()(images)  # Gives the batch norms real statistics.
+    model(images)
+    for hook in hooks:
+        hook.remove()
     return model, images[:batch].half()
+
+
+def _take_statistics(norm: torch.nn.BatchNorm2d, inputs: tuple[Tensor]) -> None:
+    """The exporter folds a norm into the weights. A power of two leaves them the same in f16 as PyTorch's."""
+    variance, norm.running_mean = torch.var_mean(inputs[0], (0, 2, 3))
+    norm.running_var, norm.eps = 4 ** ((variance + norm.eps).log2() / 2).round().clamp(-7, 7), 1e-12
 
 
 def _language_model(

@@ -7,7 +7,8 @@ the order of its axes in the spec. That is how NCHW networks run channels-last i
 from dataclasses import replace
 
 from dynfuse.fusion.lowered import LoweredGraph
-from dynfuse.ir.expr import Load, Tensor
+from dynfuse.ir.dtypes import Shape
+from dynfuse.ir.expr import Load
 from dynfuse.ir.index import as_index, substitute
 from dynfuse.ir.nodes import Contraction, Map, Node, Reduce, axes, axis_names
 
@@ -19,6 +20,16 @@ class MemoryOrders:
         self._lowered = lowered
         self._ordered_by_contraction: set[str] = set()
 
+    def reduced_in_order(self, node: Node) -> Node:
+        """A reduction with its reduced axes in the order of memory too."""
+        leads = [load for load in node.loads if load.tensor.name in self._ordered_by_contraction]
+        if type(node) is not Reduce or not leads:
+            return node
+        order = _axes_by_stride(max(leads, key=lambda load: load.tensor.size), node.extents, "r")
+        extents = tuple(node.extents[axis] for axis in order)
+        values = {f"r{axis}": index for axis, index in zip(order, axes(extents, "r"), strict=True)}
+        return replace(node, body=substitute(node.body, values), extents=extents)
+
     def reorder(self, node: Node) -> tuple[Node, Map] | None:
         """The node with its axes in a better order, and a view of that as the original tensor."""
         output = node.output
@@ -28,7 +39,7 @@ class MemoryOrders:
         if not isinstance(node, Map | Reduce) or not leads or output.name in self._lowered.stored:
             return None
         self._ordered_by_contraction.add(output.name)
-        order = _axes_by_stride(max(leads, key=lambda load: load.tensor.size), output)
+        order = _axes_by_stride(max(leads, key=lambda load: load.tensor.size), output.shape, "i")
         if order == sorted(order):
             return None
         stored = replace(output, shape=tuple(output.shape[axis] for axis in order), memory_order=tuple(order))
@@ -37,18 +48,18 @@ class MemoryOrders:
         return reordered, Map(output, stored.at([axes(output.shape)[axis] for axis in order]))
 
 
-def _axes_by_stride(load: Load, output: Tensor) -> list[int]:
-    """The output's axes from the slowest in `load` to the fastest. Those it ignores keep their place."""
+def _axes_by_stride(load: Load, shape: Shape, prefix: str) -> list[int]:
+    """The axes from the slowest in `load` to the fastest. Those it ignores keep their place."""
     origin = dict.fromkeys(load.offset.variables, as_index(0))
     start = substitute(load.offset, origin)
     strides = {}
-    for axis, name in enumerate(axis_names(len(output.shape))):
+    for axis, name in enumerate(axis_names(len(shape), prefix)):
         if name in origin:
             # An upsampled axis stands still between neighbours, and a grouped one jumps between its groups.
             first, mean = (
                 abs((substitute(load.offset, origin | {name: as_index(steps)}) - start).constant) / steps
-                for steps in (1, output.shape[axis] - 1)
+                for steps in (1, shape[axis] - 1)
             )
             strides[axis] = min(first, mean) if first else mean
     moved = iter(sorted(strides, key=lambda axis: -strides[axis]))
-    return [next(moved) if axis in strides else axis for axis in range(len(output.shape))]
+    return [next(moved) if axis in strides else axis for axis in range(len(shape))]

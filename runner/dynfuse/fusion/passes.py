@@ -5,6 +5,7 @@ from dynfuse.fusion.attribution import with_operations
 from dynfuse.fusion.concatenation import Concatenations
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.growth import Partition, partition
+from dynfuse.fusion.hidden_keys import with_key_limits
 from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.fusion.lowering import lower
 from dynfuse.fusion.pairwise import unroll_pairwise
@@ -24,7 +25,7 @@ _LEAST_SAVING = 1 << 16
 def fuse_graph(graph: Graph, target: Target, fuse: bool) -> list[Group]:
     """Groups in an order that they can run in. Without `fuse`, no group spans two operations."""
     graph = rewrite_graph(graph) if fuse else without_dead_code(graph)
-    lowered = inline_views(lower(graph, target, fuse))
+    lowered = with_key_limits(inline_views(lower(graph, target, fuse)), graph)
     max_tensors = target.max_arguments - _RESERVED_ARGUMENTS
 
     def grouped(nodes: LoweredGraph, parts: Partition) -> list[Group]:

@@ -128,7 +128,7 @@ def _length(*roots: Expr) -> int:
 
 
 def _reads_all_of(group: Group, tensor: Tensor) -> bool:
-    skips_keys = isinstance(group.anchor, Attention) and group.anchor.causal_offset is not None
+    skips_keys = isinstance(group.anchor, Attention) and group.anchor.skips_keys
     return not skips_keys and any(load.tensor == tensor and reads_everything(load) for load in group.loads)
 
 

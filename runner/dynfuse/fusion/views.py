@@ -36,6 +36,7 @@ def inline_views(lowered: LoweredGraph) -> LoweredGraph:
         absorbed[name] = tuple(each for each in read if not nodes[each].output.memory_order)
         if read:
             node = node.transformed(lambda body: replace_loads(body, read_through))
+        node = orders.reduced_in_order(node)
         if isinstance(node, Map) and _is_view(node):
             views.update({} if name in lowered.barriers else {node.output: node})
         elif reordered := orders.reorder(node):

@@ -60,14 +60,17 @@ class Node:
 
     @property
     def expressions(self) -> list[Expr]:
-        return [getattr(self, name) for name in self.expression_fields]
+        return list(self._expressions().values())
+
+    def _expressions(self) -> dict[str, Expr]:
+        return {name: body for name in self.expression_fields if (body := getattr(self, name)) is not None}
 
     @cached_property
     def loads(self) -> list[Load]:
         return loads(*self.expressions)
 
     def transformed(self, change: Callable[[Expr], Expr]) -> Self:
-        return replace(self, **{name: change(getattr(self, name)) for name in self.expression_fields})  # type: ignore[arg-type]
+        return replace(self, **{name: change(body) for name, body in self._expressions().items()})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,8 +185,14 @@ class Attention(Node):
     factors: AttentionFactors = NO_FACTORS
     #: A query whose softmax is NaN gets weights of 0 instead.
     is_guarded: bool = False
+    #: By head and query, if known: the score hides every key from this one on. It never falls along i1.
+    key_limit: Expr | None = None
 
-    expression_fields = ("query", "key", "value", "score")
+    expression_fields = ("query", "key", "value", "score", "key_limit")
 
     #: The longest query and value that the kernels hold in registers.
     MAX_HEAD_DIM: ClassVar[int] = 256
+
+    @property
+    def skips_keys(self) -> bool:
+        return self.causal_offset is not None or self.key_limit is not None

@@ -4,6 +4,9 @@ A spec that writes attention out as `softmax(q @ k * scale) @ v` gets the same k
 the softmax it may have up to eight of `add`, `sub`, `mul`, `div`, `where` and `tanh`, for masks, biases and
 caps; a `cast` there keeps the parts apart. PyTorch's guard after the softmax, `where(isnan(p), 0, p)`, is
 part of the kernel too.
+
+Trailing keys that a constant mask hides are skipped, as those of `causal` are. A mask at its type's lowest
+number hides a key, as -inf does. Whether a hidden key's infinite value makes a result NaN is left open.
 """
 
 import math

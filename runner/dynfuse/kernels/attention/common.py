@@ -62,6 +62,17 @@ class AttentionFamily(Family[TilingT]):
             "masked_score", ["batch", "query", "key"], block.take(), returns=kind, extra=f"{kind} dot_product"
         )
 
+    def write_key_limit(self, writer: Writer, tile_queries: int) -> None:
+        """The hook `key_limit(batch, query)`: how many keys the queries up to this one need."""
+        block = Block(writer)
+        if self.node.key_limit is None:
+            block.add("return LAST_KEY(query) + 1;")
+        else:
+            query = least(variable("query", round_up(self.queries, tile_queries)), self.queries - 1)
+            limit = substitute(self.node.key_limit, {"i0": self.head, "i1": query})
+            block.add(f"return {block.value(limit)};")
+        writer.hook("key_limit", ["batch", "query"], block.take(), returns="index_t")
+
     def write_power_of_two(self, writer: Writer, width: int = 1) -> None:
         x = symbol("x", RAW_SCORE, width > 1)
         write_function(writer, "power_of_two", [x], apply(Primitive.FAST_EXP2, x), width)
@@ -109,6 +120,7 @@ class AttentionFamily(Family[TilingT]):
         """For the GPU families. `tile` has its queries, keys and padded values."""
         queries, keys, value_dim = tile
         self.write_power_of_two(writer)
+        self.write_key_limit(writer, queries)
         merge = write_results(writer, self.group, width, queries, value_dim, splits, threads)
         statistics = merge and writer.scratch("statistics", (splits, self.heads, self.queries, 2), DType.F32)
         query_tiles = ceil_div(self.queries, queries)
@@ -127,7 +139,7 @@ class AttentionFamily(Family[TilingT]):
     def _heads_in_band(self) -> int:
         """Under a causal mask, as many as have their keys and values in the L2 cache together."""
         head_bytes = self.node.keys * (self.node.head_dim + self.value_dim) * self.node.operand_dtype.itemsize
-        most = 1 if self.node.causal_offset is None else max(1, _BAND_BYTES // head_bytes)
+        most = max(1, _BAND_BYTES // head_bytes) if self.node.skips_keys else 1
         return max(count for count in range(1, min(most, self.heads) + 1) if self.heads % count == 0)
 
 

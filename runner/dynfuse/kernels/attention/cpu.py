@@ -44,6 +44,7 @@ class CpuAttention(AttentionFamily[CpuAttentionTiling]):
         self.value.write_load(writer, "value", indices, (self.head, columns, key), _WIDTH)
         self.write_score(writer, query, keys, _WIDTH)
         self.write_power_of_two(writer, _WIDTH)
+        self.write_key_limit(writer, vectors * _WIDTH)
         width = math.gcd(self.value_dim, _WIDTH)
         write_epilogue(writer, self.group, width, 1, width)
         defines = self.defines() | {

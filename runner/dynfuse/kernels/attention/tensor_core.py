@@ -44,12 +44,16 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
     def candidates(self) -> Iterator[FlashTiling]:
         for tiling in sorted(self.alternatives(), key=self._drawbacks):
             splits = self.splits_to_fill(tiling.queries, tiling.keys, self._resident_groups(tiling))
-            yield replace(tiling, split_kv=splits)
-            overlapping = replace(tiling, overlaps_softmax=True)
+            plain, overlapping = replace(tiling, split_kv=splits), replace(tiling, overlaps_softmax=True)
             if splits > 1:
-                yield replace(tiling, split_kv=splits // 2)
+                yield from (plain, replace(tiling, split_kv=splits // 2))
             elif self.target.name is TargetName.WGMMA and self._resident_groups(overlapping):
-                yield overlapping
+                # A warpgroup with two blocks of queries already has one's products to overlap with.
+                yield from (
+                    (plain, overlapping) if tiling.queries > 16 * tiling.warps else (overlapping, plain)
+                )
+            else:
+                yield plain
 
     def alternatives(self) -> Iterator[FlashTiling]:
         is_hopper = self.target.name is TargetName.WGMMA
@@ -61,7 +65,10 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
         """The gravest first: idle compute units, and too few warps on each to hide a softmax."""
         groups = self.heads * ceil_div(self.queries, tiling.queries)
         is_sparse = groups <= self.target.compute_units // 2 or self.queries <= tiling.queries // 2
-        return is_sparse and tiling.queries > 64, tiling.warps * self._resident_groups(tiling) < 8
+        # A long cache streams best through many small work-groups.
+        is_streamed = self.queries <= 32 and self.heads * self.node.keys > 1024 * self.target.compute_units
+        warps = tiling.warps * self._resident_groups(tiling)
+        return is_sparse and tiling.queries > 64, warps < 8, is_streamed and warps < 16
 
     def _resident_groups(self, tiling: FlashTiling) -> int:
         """How many work-groups fit a compute unit."""

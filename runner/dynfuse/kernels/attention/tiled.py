@@ -14,7 +14,7 @@ from dynfuse.kernels.operands import lanes_of
 
 _THREADS_PER_QUERY = 8
 #: (queries, keys, queries per thread). Only NVIDIA is known to have the registers for the large ones.
-_LARGE_SHAPES = [(128, 64, 8), (128, 32, 8), (64, 64, 8), (64, 64, 4)]
+_LARGE_SHAPES = [(128, 32, 8), (128, 64, 8), (64, 64, 4)]
 _SHAPES = [(64, 32, 4), (32, 32, 4), (32, 32, 2), (32, 16, 2), (16, 16, 1), (8, 32, 1)]
 
 

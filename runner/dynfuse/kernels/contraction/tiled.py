@@ -68,7 +68,9 @@ class TiledContraction(ContractionFamily[RegisterTiling]):
         cost = ceil_div(tiles * tiling.split_k, units) * tile_m * tile_n / tiling.split_k * loads
         # Only NVIDIA's cards are known to have the registers for the most results.
         if tiling.thread_m * tiling.thread_n > 64:
-            cost *= 0.95 if self.target.has_ptx and tiles >= 2 * units else 1.05
+            # Two work-groups on a compute unit fill each other's barriers.
+            is_doubled = self.target.has_ptx and tiles >= 2 * units and tiling.threads <= 128
+            cost *= 0.95 if is_doubled else 1.05
         return cost
 
     def write(self, writer: Writer, tiling: RegisterTiling) -> KernelCode:

@@ -26,6 +26,8 @@ _REGISTERS = 65536
 #: Of each work-group's local memory, for the driver and for barriers.
 _RESERVED_BYTES = 2048
 _EPILOGUE_BYTES_PER_WARP = 8 * 32 * 4
+#: What the L1 cache can be expected to keep beside the tiles.
+_L1_BYTES = 64 << 10
 WARPGROUP = 128
 
 
@@ -45,6 +47,8 @@ class Problem:
     #: A's elements repeat, as a convolution's do; and they do so within one tile, as with few channels.
     is_im2col: bool
     repeats_within_tile: bool
+    #: How far apart along K an element repeats.
+    repeat_bytes: int
     #: Both operands' tiles are plain copies.
     is_asynchronous: bool
 
@@ -167,7 +171,7 @@ def _pipelined(problem: Problem, target: Target) -> Iterator[Tiling]:
                     overlaps_mma=is_hopper and pipeline_depth >= 4,
                     # One short K tile is over too soon to hide the start of a new work-group.
                     is_persistent=split_k == 1 and waves > 4 * resident and problem.k_bytes < 128,
-                    copies_through_l1=problem.is_im2col,
+                    copies_through_l1=problem.is_im2col and tile_m * problem.repeat_bytes <= _L1_BYTES,
                 )
                 break
 
@@ -207,7 +211,9 @@ def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
         computing = max(waves * main_loop + epilogue, turns * (main_loop + epilogue))
     else:
         k_tile += 0.07
-        alone = 1 + k_tiles * max(k_tile, 0.2 / tiling.pipeline_depth) + epilogue
+        # A computed operand passes through registers, so each of its tiles waits for memory.
+        latency = 0.2 / tiling.pipeline_depth if problem.is_asynchronous else 0.6
+        alone = 1 + k_tiles * max(k_tile, latency) + epilogue
         turns = ceil_div(waves, tiling.resident_groups)
         computing = max(waves * (k_tiles * k_tile + 0.3 * epilogue), turns * alone - 1)
         if tiling.merged_splits > 1:

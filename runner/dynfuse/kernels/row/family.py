@@ -50,14 +50,14 @@ class RowFamily(Family[RowTiling]):
         self.across_rows = contiguous_bytes(ROW) > contiguous_bytes(COLUMN) or (is_shared and is_strided)
         name, extent = (ROW, group.rows) if self.across_rows else (COLUMN, group.columns)
         self.width = width_along(extent, natural_width((tensor for tensor, _ in accesses), target), target)
-        if self.across_rows:
-            # Rows may be contiguous only in short runs, such as 12 channels; a vector must stay inside one.
-            _, offset = max(accesses, key=lambda access: access[0].nbytes)
-            while self.width > 1:
-                lanes = Strips(extent, self.width).lanes(variable("strip", ceil_div(extent, self.width)))
-                if substitute(offset, {name: lanes}).stride(LANE) is not None:
-                    break
-                self.width //= 2
+        # Memory may be contiguous only in short runs, such as 12 channels; a vector should stay inside one.
+        _, offset = max(accesses, key=lambda access: access[0].nbytes)
+        for width in (self.width >> halvings for halvings in range(self.width.bit_length())):
+            lanes = Strips(extent, width).lanes(variable("strip", ceil_div(extent, width)))
+            stride = substitute(offset, {name: lanes}).stride(LANE)
+            if stride is not None if self.across_rows else stride == 1:
+                self.width = width
+                break
         self.row_count = ceil_div(group.rows, self.width if self.across_rows else 1)
         self.column_count = ceil_div(group.columns, 1 if self.across_rows else self.width)
 
@@ -81,12 +81,20 @@ class RowFamily(Family[RowTiling]):
         # Few rows need more work-items each, to occupy the device.
         wanted = power_of_two_above(ceil_div(self.target.compute_units * 256, self.row_count))
         wanted = min(wanted, power_of_two_above(self.column_count), 256)
+        is_long = self.column_count > 8 * most or self.group.columns > 16 * most
+        if is_long and most >= 1024 and summarized_sums(self.group) and not self._stores_elements:
+            # It is read once in any case, and smaller work-groups overlap each other's barriers.
+            yield self._tiling(most // 2, 1)
         for per_item in (5, 2, 8, 1) if self.width > 1 else (8, 16, 4):
             per_row = min(max(power_of_two_above(ceil_div(self.column_count, per_item)), wanted), most)
             for threads in (128, 256, 64):
                 yield self._tiling(per_row, max(1, min(threads, most) // per_row))
         if self.column_count > 8 * most or (self.group.columns > 16 * most and summarized_sums(self.group)):
             yield from (self._tiling(per_row, 1) for per_row in (most // 2, most // 4))
+
+    @property
+    def _stores_elements(self) -> bool:
+        return any(COLUMN in store.offset.variables for store in self.group.stores)
 
     def _most_work_items(self) -> int:
         """Each passes its part of every total through local memory, and emulation needs 24 bytes more."""

@@ -6,10 +6,10 @@
 typedef struct { index_t head, tile, split; int first_kv_tile, end_kv_tile; } Work;
 
 // In each band of heads late queries go first: under a causal mask they have the most keys.
-INLINE Work own_work(void) {
+INLINE Work own_work(TENSORS) {
   const uint split = (uint)get_group_id(0) % SPLIT_KV, number = (uint)get_group_id(0) / SPLIT_KV;
   const index_t head = number / (BAND * QUERY_TILES) * BAND + number % BAND, tile = QUERY_TILES - 1 - number / BAND % QUERY_TILES;
-  const uint kv_tiles = (max((index_t)LAST_KEY(tile * TILE_QUERIES + TILE_QUERIES - 1), (index_t)0) + TILE_KEYS) / TILE_KEYS;
+  const uint kv_tiles = (max(key_limit(ARGUMENTS, head, tile * TILE_QUERIES + TILE_QUERIES - 1), (index_t)1) + TILE_KEYS - 1) / TILE_KEYS;
   const Work work = {head, tile, split, (ulong)kv_tiles * split / SPLIT_KV, (ulong)kv_tiles * (split + 1) / SPLIT_KV};
   return work;
 }

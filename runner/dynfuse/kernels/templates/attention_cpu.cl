@@ -13,7 +13,8 @@ KERNEL(run) {
     for (int e = 0; e < PADDED_VALUE_DIM; e++) acc[v][e] = 0;
   }
 
-  for (index_t first = 0; first <= LAST_KEY((first_vector + TILE_VECTORS) * 16 - 1); first += TILE_KEYS) {
+  const index_t end = key_limit(ARGUMENTS, batch, (first_vector + TILE_VECTORS) * 16 - 1);
+  for (index_t first = 0; first < end; first += TILE_KEYS) {
     for (int key = 0; key < TILE_KEYS; key++) {
       for (int e = 0; e < PADDED_HEAD_DIM / 16; e++) vstore16(load_key(ARGUMENTS, batch, first + key, e), e, keys[key]);
       for (int e = 0; e < PADDED_VALUE_DIM / 16; e++) vstore16(load_value(ARGUMENTS, batch, first + key, e), e, values[key]);

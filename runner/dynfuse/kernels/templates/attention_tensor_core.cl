@@ -53,29 +53,38 @@
     if ((kv_tile + 1) * TILE_KEYS - 1 > LAST_KEY(tile * TILE_QUERIES))
       EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = KEY(e) > LAST_KEY(QUERY) ? -INFINITY : scores[i][e];
 {% endif %}
-    // The online softmax: weights are relative to the highest score so far, and a higher one rescales the accumulators.
+    // The online softmax: weights are relative to a high score, and one that is much higher rescales the accumulators.
+    float highest[MMAS_M][2], rescale[MMAS_M][2];
+    bool is_rescaled = false;
     EACH_ROW {
-      float highest = row_max[i][lower];
-      EACH_IN_ROW(e, SCORES) highest = fmax(highest, scores[i][e]);
-      highest = fmax(highest, shuffle_xor(highest, 1));
-      highest = fmax(highest, shuffle_xor(highest, 2));
-      origin[i][lower] = highest == -INFINITY ? 0 : highest;
-      rescale[i][lower] = power_of_two((row_max[i][lower] - origin[i][lower]) * TO_EXPONENT);
-      row_max[i][lower] = highest;
+      float own = row_max[i][lower];
+      EACH_IN_ROW(e, SCORES) own = fmax(own, scores[i][e]);
+      own = fmax(own, shuffle_xor(own, 1));
+      highest[i][lower] = fmax(own, shuffle_xor(own, 2));
+      is_rescaled |= (highest[i][lower] - row_max[i][lower]) * TO_EXPONENT > HEADROOM;
+      is_rescaled |= fabs(row_max[i][lower] * TO_EXPONENT) > LARGEST_SHIFT;
+    }
+    if (is_rescaled) EACH_ROW {
+      const float origin = highest[i][lower] == -INFINITY ? 0 : highest[i][lower];
+      rescale[i][lower] = power_of_two((row_max[i][lower] - origin) * TO_EXPONENT);
+      row_max[i][lower] = highest[i][lower], row_sum[i][lower] *= rescale[i][lower];
+      const bool is_far = fabs(origin * TO_EXPONENT) > LARGEST_SHIFT;
+      shift[i][lower] = is_far ? 0 : origin * -TO_EXPONENT;
+      EACH_IN_ROW(e, SCORES) scores[i][e] -= is_far ? origin : 0;
     }
     EACH_ROW {
       float added[2] = {0, 0};
       EACH_IN_ROW(e, SCORES) {
-        scores[i][e] = power_of_two((scores[i][e] - origin[i][lower]) * TO_EXPONENT);
+        scores[i][e] = power_of_two(fma(scores[i][e], TO_EXPONENT, shift[i][lower]));
         added[e % 2] = e < 4 ? scores[i][e] : added[e % 2] + scores[i][e];
         scores[i][e] = GUARDED(scores[i][e]);
       }
-      row_sum[i][lower] = fma(row_sum[i][lower], rescale[i][lower], added[0] + added[1]);
+      row_sum[i][lower] += added[0] + added[1];
     }
 {% endmacro %}
 {% macro to_weights() %}
+    if (is_rescaled) EACH_ROW EACH_IN_ROW(e, ACCUMULATORS) acc[i][e] *= GUARDED(rescale[i][lower]);
     // Two blocks of scores are laid out exactly as one fragment of A is.
-    EACH_ROW EACH_IN_ROW(e, ACCUMULATORS) acc[i][e] *= GUARDED(rescale[i][lower]);
     UNROLL for (int i = 0; i < MMAS_M; i++) {
       UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++) {
         const float *own = scores[i] + 8 * slice;
@@ -91,6 +100,7 @@
 {% endmacro %}
 {# FlashAttention-3's pipeline: the values trail by a tile, and are multiplied during the next one's softmax. #}
 {% macro overlapped_step(is_first) %}
+    float scores[MMAS_M][SCORES];
     AWAIT_COPIES(0);
 {{ start_scores() }}
 {{- start_values("kv_tile - 1") if not is_first }}
@@ -116,6 +126,11 @@
 // Of a row's scores or accumulators, a lane holds two in every block of eight columns.
 #define EACH_IN_ROW(e, count) UNROLL for (int e = 0; e < (count); e++) if (e / 2 % 2 == lower)
 
+// Weights may reach 2 ** HEADROOM before anything is rescaled, as in FlashAttention-4.
+#define HEADROOM 6
+// A larger shift would be rounded too coarsely to join the multiply-add, so the scores have it subtracted first.
+#define LARGEST_SHIFT 64
+
 #define QUERY (top + i * WARPS * 16 + lower * 8)
 #define KEY(e) (kv_tile * TILE_KEYS + (int)(lane % 4 * 2) + (e) / 4 * 8 + (e) % 2)
 #define KEY_BUFFER(kv_tile) (QUERY_BYTES + (uint)(kv_tile) % 2 * BUFFER_BYTES)
@@ -128,15 +143,14 @@ KERNEL(run) {
 {% endif %}
   RESIDENT({{ resident_groups }});
   const uint thread = get_local_id(0), lane = thread % 32, warp = thread / 32;
-  const Work work = own_work();
+  const Work work = own_work(ARGUMENTS);
   const index_t head = work.head, tile = work.tile, top = tile * TILE_QUERIES + warp * 16 + lane / 4;
   int kv_tile = work.first_kv_tile;
 
-  float acc[MMAS_M][ACCUMULATORS], row_max[MMAS_M][2], row_sum[MMAS_M][2];
-  float scores[MMAS_M][SCORES], origin[MMAS_M][2], rescale[MMAS_M][2];
+  float acc[MMAS_M][ACCUMULATORS], row_max[MMAS_M][2], row_sum[MMAS_M][2], shift[MMAS_M][2];
   uint4 weights[MMAS_M][TILE_KEYS / 16];
   EACH_ROW {
-    row_max[i][lower] = -INFINITY, row_sum[i][lower] = 0;
+    row_max[i][lower] = -INFINITY, row_sum[i][lower] = shift[i][lower] = 0;
     EACH_IN_ROW(e, ACCUMULATORS) acc[i][e] = 0;
   }
   fill_query(ARGUMENTS, shared, 0, head, tile, 0, thread);
@@ -159,6 +173,7 @@ KERNEL(run) {
   COMMIT_COPIES;
 
   _Pragma("unroll 1") for (; kv_tile < work.end_kv_tile; kv_tile++) {
+    float scores[MMAS_M][SCORES];
     AWAIT_COPIES(0);
 {{ start_scores() if is_hopper }}
     if (kv_tile + 1 < work.end_kv_tile) {

@@ -15,7 +15,7 @@ KERNEL(run) {
   local float4 queries[TILE_QUERIES][HEAD_VECTORS + 1], operand[TILE_KEYS][{{ [HEAD_VECTORS, VALUE_VECTORS] | max }} + 1];
   local float weights[TILE_QUERIES][TILE_KEYS + 4] __attribute__((aligned(16))), by_part[TILE_QUERIES][THREADS_PER_QUERY];
   const uint thread = get_local_id(0) % THREADS, part = thread % THREADS_PER_QUERY;
-  const Work work = own_work();
+  const Work work = own_work(ARGUMENTS);
   const index_t head = work.head, top = work.tile * TILE_QUERIES;
 
   EACH_VECTOR(TILE_QUERIES * HEAD_VECTORS)

@@ -1,0 +1,86 @@
+"""Let attention skip the last keys where a constant mask hides them, as an exported causal mask does.
+
+The prepare stage finds each query's last visible key. Exporters hide a key by adding its type's lowest
+number, so that counts as hiding it too, unless the query's other keys are masked half as far.
+"""
+
+import math
+from dataclasses import replace
+
+from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.graph.model import Graph, Stage
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import Apply, Expr, constant, index_value, loads, may_fault, select
+from dynfuse.ir.index import Indices, substitute
+from dynfuse.ir.nodes import RAW_SCORE, Attention, Combiner, Node, axes
+from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.terms import walk
+
+#: Shorter sequences have too few tiles to skip.
+_SHORTEST = 256
+_LOWEST = {DType.F16: -65504.0}
+_LOWEST_OF_WIDER = -3.38e38
+
+
+def with_key_limits(lowered: LoweredGraph, graph: Graph) -> LoweredGraph:
+    prepared = (name for name, origin in lowered.origins.items() if origin.stage is Stage.PREPARE)
+    constants = {*graph.constants, *prepared}
+    nodes: dict[str, Node] = {}
+    origins, absorbed = dict(lowered.origins), dict(lowered.absorbed)
+    for name, node in lowered.nodes.items():
+        if (
+            isinstance(node, Attention)
+            and name not in constants
+            and node.causal_offset is None
+            and min(node.output.shape[1], node.keys) >= _SHORTEST
+            and (mask := _additive_mask(node.score)) is not None
+            and all(load.tensor.name in constants for load in loads(mask))
+            and "r0" in mask.variables
+            and not may_fault(mask)
+        ):
+            build = NodeBuilder(node.output.made_for or name, {*graph.tensors, *origins}, False)
+            node = replace(node, key_limit=_key_limit(build, node, mask))
+            for each in build.nodes:
+                nodes[each.output.name], absorbed[each.output.name] = each, ()
+                origins[each.output.name] = replace(origins[name], stage=Stage.PREPARE)
+        nodes[name] = node
+    return replace(lowered, nodes=nodes, origins=origins, absorbed=absorbed)
+
+
+def _additive_mask(score: Expr) -> Expr | None:
+    """What the score's last step adds, if that is its only mask. A fill counts as added."""
+
+    def is_score(term: Expr) -> bool:
+        return RAW_SCORE in walk([term])
+
+    if not isinstance(score, Apply) or score.primitive not in (Primitive.ADD, Primitive.SELECT):
+        return None
+    *condition, left, right = score.operands
+    unmasked, mask = (left, right) if is_score(left) else (right, left)
+    if unmasked.variables or loads(unmasked) or any(map(is_score, (*condition, mask))):
+        return None
+    zero = constant(0, mask.dtype)
+    return select(condition[0], *((zero, mask) if unmasked is left else (mask, zero))) if condition else mask
+
+
+def _key_limit(build: NodeBuilder, node: Attention, mask: Expr) -> Expr:
+    heads, queries, _ = node.output.shape
+    shape = heads if "i0" in mask.variables else 1, queries
+    lowest = _LOWEST.get(node.operand_dtype, _LOWEST_OF_WIDER)
+
+    def mask_at(at: Indices, key: Indices) -> Expr:
+        return substitute(mask, {"i0": at[0], "i1": at[1], "r0": key[0]})
+
+    def end(at: Indices, key: Indices) -> Expr:
+        return select(mask_at(at, key) <= lowest, 0, index_value(key[0] + 1, DType.I32))
+
+    ends = build.reduce(Combiner.MAX, shape, (node.keys,), DType.I32, end)
+    least_masked = build.reduce(Combiner.MAX, shape, (node.keys,), DType.F32, mask_at)
+
+    def limit(at: Indices) -> Expr:
+        highest = least_masked.at(at)
+        return select((highest > lowest / 2) & (highest < math.inf), ends.at(at), node.keys)
+
+    limits = build.scan(Combiner.MAX, build.map(shape, DType.I32, limit), 1, False, False)
+    return limits.broadcast_at(axes((heads, queries)))
