@@ -54,7 +54,7 @@ def _image_model(name: str, place: str, batch: int) -> tuple[torch.nn.Module, Te
             # timm starts some scales at 0, which would hide whole branches from the check. With no
             # biases, a deep random network is chaotic, and magnifies rounding errors past any tolerance.
             norm.weight.fill_(0.5)
-            norm.bias.normal_(0.5, 0.1)
+            norm.bias.normal_(16, 3).round_().div_(32)
             hooks.append(norm.register_forward_pre_hook(_take_statistics))
     images = torch.randn(max(batch, 4), *model.pretrained_cfg["input_size"], device=place)
     model(images)
@@ -64,9 +64,11 @@ def _image_model(name: str, place: str, batch: int) -> tuple[torch.nn.Module, Te
 
 
 def _take_statistics(norm: torch.nn.BatchNorm2d, inputs: tuple[Tensor]) -> None:
-    """The exporter folds a norm into the weights. A power of two leaves them the same in f16 as PyTorch's."""
-    variance, norm.running_mean = torch.var_mean(inputs[0], (0, 2, 3))
-    norm.running_var, norm.eps = 4 ** ((variance + norm.eps).log2() / 2).round().clamp(-7, 7), 1e-12
+    """The exporter folds a norm into its layer. Rounded like this, that changes no weight or bias in f16."""
+    variance, mean = torch.var_mean(inputs[0], (0, 2, 3))
+    deviation = 2 ** (variance + norm.eps).sqrt().log2().round().clamp(-7, 7)
+    norm.running_mean = (mean / deviation * 16).round() / 16 * deviation
+    norm.running_var, norm.eps = deviation**2, 1e-12
 
 
 def _language_model(

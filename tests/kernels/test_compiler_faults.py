@@ -70,8 +70,13 @@ def test_an_intel_runtime_that_was_loaded_without_the_option_is_warned_of(compil
         pytest.skip("needs AVX-512")
     monkeypatch.delenv("CL_CONFIG_LLVM_OPTIONS")
     monkeypatch.setenv("DYNFUSE_CACHE_DIR", str(tmp_path))
-    loading = "import pyopencl; [each.get_devices() for each in pyopencl.get_platforms()]"
-    program = f"{loading}; from dynfuse.runtime import open_device; open_device('intel')"
+    program = """
+import pyopencl as cl
+(intel,) = {platform.name: platform for platform in cl.get_platforms() if "Intel" in platform.name}.values()
+cl.Program(cl.Context(intel.get_devices()), "kernel void run() {}").build(cache_dir=False)
+from dynfuse.runtime import open_device
+open_device("intel")
+"""
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert "set CL_CONFIG_LLVM_OPTIONS=" in done.stderr
 

@@ -22,6 +22,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
 _MOST_SPLITS_IN_ONE_LAUNCH = 16
 
 _CANDIDATES = 12
+_DEEPEST = 8
 _REGISTERS = 65536
 #: Of each work-group's local memory, for the driver and for barriers.
 _RESERVED_BYTES = 2048
@@ -158,7 +159,7 @@ def _pipelined(problem: Problem, target: Target) -> Iterator[Tiling]:
         registers = tile_m * tile_n + 32 * warps_m * warps_n * (56 if is_hopper else 100)
         for resident in range(min(_REGISTERS // registers, waves, 6), 0, -1):
             fitting = _k_tiles_that_fit(problem, tile_m + tile_n, warps_m * warps_n, resident, target)
-            if (pipeline_depth := min(fitting, k_tiles, 8 if waves == 1 else 4)) >= min(3, k_tiles):
+            if (pipeline_depth := min(fitting, k_tiles, _DEEPEST if waves == 1 else 4)) >= min(3, k_tiles):
                 yield Tiling(
                     tile_m=tile_m,
                     tile_n=tile_n,
