@@ -1,5 +1,7 @@
 """Rows that are too long to keep are read once for their statistics, with no loss of accuracy."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -40,7 +42,8 @@ def results(formulas, x, axis, placement):
     formulas = [each.replace("AXIS", str(axis)) for each in formulas]
     graph = spec_of(f"x: f32{list(x.shape)}", *formulas).graph
     device = open_device(placement["device"])
-    plan = Planner(graph, device.target(TargetName(placement["target"]))).plan()
+    # A large device would split these rows too finely for summaries to pay.
+    plan = Planner(graph, replace(device.target(TargetName(placement["target"])), compute_units=2)).plan()
     binding = Workload(device, plan, ConstantStore(device, {}.__getitem__)).bind({"x": x})
     binding.launch()
     with np.errstate(all="ignore"):

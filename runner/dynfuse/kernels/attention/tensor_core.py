@@ -43,17 +43,16 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
 
     def candidates(self) -> Iterator[FlashTiling]:
         for tiling in sorted(self.alternatives(), key=self._drawbacks):
-            splits = self.splits_to_fill(tiling.queries, tiling.keys, self._resident_groups(tiling))
-            plain, overlapping = replace(tiling, split_kv=splits), replace(tiling, overlaps_softmax=True)
+            resident = self._resident_groups(tiling)
+            splits = self.splits_to_fill(tiling.queries, tiling.keys, resident)
+            overlapping = replace(tiling, overlaps_softmax=True)
             if splits > 1:
-                yield from (plain, replace(tiling, split_kv=splits // 2))
-            elif self.target.name is TargetName.WGMMA and self._resident_groups(overlapping):
-                # A warpgroup with two blocks of queries already has one's products to overlap with.
-                yield from (
-                    (plain, overlapping) if tiling.queries > 16 * tiling.warps else (overlapping, plain)
-                )
+                yield from (replace(tiling, split_kv=each) for each in (splits, splits // 2))
+            elif self.target.name is TargetName.WGMMA and self._resident_groups(overlapping) == resident:
+                # Its registers are worth it only where they cost no work-group its place.
+                yield from (overlapping, tiling)
             else:
-                yield plain
+                yield tiling
 
     def alternatives(self) -> Iterator[FlashTiling]:
         is_hopper = self.target.name is TargetName.WGMMA
@@ -68,7 +67,9 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
         # A long cache streams best through many small work-groups.
         is_streamed = self.queries <= 32 and self.heads * self.node.keys > 1024 * self.target.compute_units
         warps = tiling.warps * self._resident_groups(tiling)
-        return is_sparse and tiling.queries > 64, warps < 8, is_streamed and warps < 16
+        is_full = warps >= 16 and (is_streamed or tiling.keys >= 64)
+        wants_warps = self.target.name is TargetName.WGMMA and (is_streamed or self.value_dim > 64)
+        return is_sparse and tiling.queries > 64, warps < 8, wants_warps and not is_full
 
     def _resident_groups(self, tiling: FlashTiling) -> int:
         """How many work-groups fit a compute unit."""
@@ -76,7 +77,8 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
         threads = 32 * tiling.warps
         local_bytes = query.nbytes + 2 * (key.nbytes + value.nbytes) + 2048
         held = key.mn + value.mn + key.mn // 2 * tiling.overlaps_softmax
-        registers = query.mn * held // threads + (40 if self.target.name is TargetName.WGMMA else 64)
+        spare = 64 if self.target.name is TargetName.MMA else 32 if self.node.score is RAW_SCORE else 40
+        registers = query.mn * held // threads + spare
         if registers > 255 and not self.target.emulated:
             return 0
         return min(self.target.local_memory // local_bytes, 65536 // (threads * round_up(registers, 8)), 4)

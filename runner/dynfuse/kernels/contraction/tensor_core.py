@@ -74,7 +74,6 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             repeats_within_tile=self.a.is_im2col
             and not is_channels_first(self.a)
             and any(tensor.shape[-1:] < (32,) for tensor in sources),
-            repeat_bytes=self.a.k_axes[-1][1] * itemsize if self.a.k_axes else 0,
             is_asynchronous=all(map(self._is_asynchronous, (self.a, self.b))),
         )
 

@@ -22,13 +22,12 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
 _MOST_SPLITS_IN_ONE_LAUNCH = 16
 
 _CANDIDATES = 12
-_DEEPEST = 8
+#: A lone work-group needs many K tiles in flight to cover the latency of memory.
+_DEEPEST = 16
 _REGISTERS = 65536
 #: Of each work-group's local memory, for the driver and for barriers.
 _RESERVED_BYTES = 2048
 _EPILOGUE_BYTES_PER_WARP = 8 * 32 * 4
-#: What the L1 cache can be expected to keep beside the tiles.
-_L1_BYTES = 64 << 10
 WARPGROUP = 128
 
 
@@ -48,8 +47,6 @@ class Problem:
     #: A's elements repeat, as a convolution's do; and they do so within one tile, as with few channels.
     is_im2col: bool
     repeats_within_tile: bool
-    #: How far apart along K an element repeats.
-    repeat_bytes: int
     #: Both operands' tiles are plain copies.
     is_asynchronous: bool
 
@@ -122,10 +119,13 @@ def ranked_tilings(problem: Problem, target: Target) -> list[Tiling]:
 
 def every_tiling(problem: Problem, target: Target) -> Iterator[Tiling]:
     for tiling in (*_pipelined(problem, target), *_warp_specialized(problem, target)):
-        for is_persistent, through_l1 in itertools.product(
-            {tiling.is_persistent, tiling.split_k == 1}, (0, 1)
+        depths = {tiling.pipeline_depth, min(tiling.pipeline_depth, _DEEPEST // 2)}
+        for is_persistent, through_l1, depth in itertools.product(
+            {tiling.is_persistent, tiling.split_k == 1}, (False, True), depths
         ):
-            yield replace(tiling, is_persistent=is_persistent, copies_through_l1=bool(through_l1))
+            yield replace(
+                tiling, is_persistent=is_persistent, copies_through_l1=through_l1, pipeline_depth=depth
+            )
 
 
 def _tile_k_bytes(problem: Problem, target: Target) -> int:
@@ -172,7 +172,7 @@ def _pipelined(problem: Problem, target: Target) -> Iterator[Tiling]:
                     overlaps_mma=is_hopper and pipeline_depth >= 4,
                     # One short K tile is over too soon to hide the start of a new work-group.
                     is_persistent=split_k == 1 and waves > 4 * resident and problem.k_bytes < 128,
-                    copies_through_l1=problem.is_im2col and tile_m * problem.repeat_bytes <= _L1_BYTES,
+                    copies_through_l1=problem.repeats_within_tile,
                 )
                 break
 
