@@ -161,7 +161,7 @@ def test_exported_attention_stores_no_scores_even_with_a_fully_masked_row(lowest
     inputs = {name: sample(2, 2, 5, 8, seed=seed) for seed, name in enumerate("qkv")}
     inputs["seen"] = array([[1, 1, 0, 1, 0], [0] * 5], "bool").reshape(2, 1, 1, 5)
     imported = import_model(model)
-    assert schedules(imported, b=2, n=5) == ["column", "attention"]
+    assert schedules(imported, b=2, n=5) == ["attention"]
     assert_agrees(dynfuse.compile(imported.spec(), **placement).run(inputs), expected(model, inputs))
 
 

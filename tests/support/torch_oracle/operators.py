@@ -11,7 +11,7 @@ from tests.support.torch_oracle import images
 from tests.support.torch_oracle.integers import DTYPES, cast, dividing, signed
 
 _SAME_IN_PYTORCH = (
-    "add sub mul div pow minimum maximum neg abs floor ceil round exp log sqrt rsqrt reciprocal sin cos tanh "
+    "add sub mul div pow minimum maximum neg abs floor ceil round exp log rsqrt reciprocal sin cos tanh "
     "erf tan asin acos atan sinh cosh asinh acosh atanh expm1 log1p eq ne lt le gt ge isnan isinf where "
     "bitwise_and bitwise_or bitwise_xor bitwise_not logical_and logical_or logical_xor logical_not "
     "relu sigmoid"
@@ -30,6 +30,11 @@ def _gelu(x, approximate="none"):
     else:
         tail = torch.erfc(-x / math.sqrt(2)) / 2
     return torch.where(x < -2, x * tail, functional.gelu(x, approximate=approximate))
+
+
+def _sqrt(x):
+    # On some processors PyTorch's root of an f64 is off in the last bit, where the manual promises all.
+    return x.clone().apply_(lambda value: math.nan if value < 0 else math.sqrt(value))
 
 
 def _selu(x, **given):
@@ -176,6 +181,7 @@ FUNCTIONS = {
     "leaky_relu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
     "prelu": lambda x, slope: torch.where(x < 0, slope * x, x),  # PyTorch's takes a slope per channel.
     "elu": functional.elu,
+    "sqrt": _sqrt,
     "selu": _selu,
     "celu": functional.celu,
     "clamp": torch.clamp,
