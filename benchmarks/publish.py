@@ -53,17 +53,18 @@ def tables(results: Results) -> dict[str, str]:
 
 
 def chart(results: Results) -> str:
+    rows = {row.name: runs for row in select(["main"]) if (runs := results.rows.get(row.name))}
+    labels = [label for label in _LABELS if any(label in runs for runs in rows.values())]
     bars = [
-        {"name": row.name, "ratios": [runs[label].ratio if label in runs else None for label in _LABELS]}
-        for row in select(["main"])
-        if (runs := results.rows.get(row.name))
+        {"name": name, "ratios": [runs[label].ratio if label in runs else None for label in labels]}
+        for name, runs in rows.items()
     ]
-    ratios = [run.ratio or 0 for row in select(["main"]) for run in results.rows.get(row.name, {}).values()]
+    ratios = [run.ratio or 0 for runs in rows.values() for run in runs.values()]
     template = Path(__file__).with_name("chart.svg.jinja").read_text(encoding="utf-8")
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
-    return environment.from_string(template).render(bars=bars, labels=_LABELS, largest=max([1.5, *ratios]))
+    return environment.from_string(template).render(bars=bars, labels=labels, largest=max([1.5, *ratios]))
 
 
 def _ratios(results: Results, rows: Sequence[Row], labels: Sequence[str], with_mean: bool = True) -> str:

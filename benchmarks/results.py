@@ -102,7 +102,10 @@ class Results(_Stored):
         self.machines |= newer.machines
         for name, runs in newer.rows.items():
             self.rows.setdefault(name, {}).update(runs)
-        self.startup = newer.startup or self.startup
+        if newer.startup:
+            recorded = self.startup and self.startup.torch_compile_s
+            self.startup = newer.startup
+            self.startup.torch_compile_s = self.startup.torch_compile_s or recorded
 
     def mean_ratio(self, rows: Sequence[Row], label: str) -> float | None:
         """The geometric mean, in which each kind counts once, if every row has a ratio."""

@@ -286,7 +286,7 @@ class InstanceNorm(ChannelNorm):
 class BatchNorm(Operator):
     """`(x - mean) / sqrt(var + eps) * scale + bias`, with one of each per channel along `axis`.
 
-    After a `conv2d` or `linear`, constant statistics become one multiply-add in f32, in that layer's kernel.
+    Constant statistics become one multiply-add in f32: after a `conv2d` or `linear`, in that layer's kernel.
     """
 
     name = "batch_norm"

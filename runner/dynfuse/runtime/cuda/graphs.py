@@ -139,11 +139,11 @@ class CudaLaunchList(LaunchList):
                     self._graph.update(entry)
 
     def enqueue(self, name: str | None = None) -> None:
-        if name is None and len(self._entries) > 1:
+        if name is None and self._entries:
             self._graph = self._graph or self._recorded()
             self._graph.launch()
             return
-        for entry in self._entries if name is None else self._by_name[name]:
+        for entry in self._by_name[name] if name else ():
             params = entry.params
             sizes = (*params.grid, *params.block, 0)
             self._driver.call(
