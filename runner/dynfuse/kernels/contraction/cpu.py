@@ -1,4 +1,4 @@
-"""Contractions on a CPU: a work-item copies blocks of both operands to its cache, and multiplies those."""
+"""Contractions on a CPU: a work-item copies a block of A to its cache, and multiplies it by panels of B."""
 
 import math
 from collections.abc import Iterator
@@ -6,18 +6,21 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dynfuse.ir.expr import loads
-from dynfuse.ir.index import Index, substitute, variable
+from dynfuse.ir.index import Index, least, substitute, variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
+from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import Strips, ceil_div, round_up
+from dynfuse.kernels.lanes import Strips, ceil_div, power_of_two_below, round_up
 from dynfuse.kernels.operands import lanes_of, write_epilogue
 
 _WIDTH = 16
 #: The microkernel's rows. With 16 vector registers, 6 by 2 of them accumulate; with 32, 6 by 4.
 _MICRO_M = 6
 _LONGEST_RUN = 96
+#: Of a block of A along K. The block and a panel of B then stay in the second-level cache.
+_ROW_BYTES = 2304
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,33 +46,40 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
     def _run(self) -> Strips:
         """How A's K is cut so that it loads as vectors. With few channels, a run is a row of a window."""
         divisors = [length for length in range(_LONGEST_RUN, 3, -1) if self.k % length == 0]
-        for length in (_WIDTH, *divisors):
-            run = Strips(length, min(_WIDTH, 1 << length.bit_length() - 1))
-            value = substitute(self.a.body, {"k": _along_runs(run, self.k)})
-            if all(load.offset.stride(LANE) in (0, 1) for load in loads(value)):
-                return run
-        return Strips(_WIDTH, _WIDTH)
+        runs = (Strips(length, min(_WIDTH, power_of_two_below(length))) for length in (_WIDTH, *divisors))
+        return next(filter(self._loads_as_vectors, runs), Strips(_WIDTH, _WIDTH))
+
+    def _longest_run(self, extent: int) -> Strips:
+        """Of those that divide `extent`. A run's vectors share their index arithmetic."""
+        runs = (Strips(length, _WIDTH) for length in (4 * _WIDTH, 2 * _WIDTH) if extent % length == 0)
+        return (
+            next(filter(self._loads_as_vectors, runs), self._run) if self._run.extent == _WIDTH else self._run
+        )
+
+    def _loads_as_vectors(self, run: Strips) -> bool:
+        value = substitute(self.a.body, {"k": _along_runs(run, self.k)})
+        return all(load.offset.stride(LANE) in (0, 1) for load in loads(value))
 
     def candidates(self) -> Iterator[CacheBlocking]:
+        most_k = _ROW_BYTES // max(self.node.output.dtype.itemsize, 4)
+        yield self._blocking(96, 256, _even_size(self.k, most_k, self._longest_run(self.k).extent), 2)
+        for most_m, most_n, most_k in ((96, 256, 192), (48, 256, 256), (96, 128, 384), (192, 128, 128)):
+            yield self._blocking(most_m, most_n, _even_size(self.k, most_k, self._run.extent), 4)
+
+    def _blocking(self, most_m: int, most_n: int, tile_k: int, tiles_per_unit: int) -> CacheBlocking:
         vectors = min(4 if self.target.native_floats >= 16 else 1, ceil_div(self.n, _WIDTH))
         panel = vectors * _WIDTH
-        for most_m, most_n, most_k in ((96, 256, 192), (48, 256, 256), (96, 128, 384), (192, 128, 128)):
-            tile_m, tile_n = _even_size(self.m, most_m, _MICRO_M), _even_size(self.n, most_n, panel)
-            while self.tiles(tile_m, tile_n) < 4 * self.target.compute_units and tile_n > 64:
-                tile_n = round_up(tile_n // 2, panel)
-            tile_k = _even_size(self.k, most_k, self._run.extent)
-            yield CacheBlocking(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, micro_vectors=vectors)
+        tile_m, tile_n = _even_size(self.m, most_m, _MICRO_M), _even_size(self.n, most_n, panel)
+        while self.tiles(tile_m, tile_n) < tiles_per_unit * self.target.compute_units and tile_n > 64:
+            tile_n = round_up(tile_n // 2, panel)
+        return CacheBlocking(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, micro_vectors=vectors)
 
     def write(self, writer: Writer, tiling: CacheBlocking) -> KernelCode:
         tile_m, tile_n, tile_k = tiling.tile_m, tiling.tile_n, tiling.tile_k
-        panel, padded_k = tiling.micro_vectors * _WIDTH, round_up(self.k, tile_k)
-        b = self.b.packed_in_panels(writer, panel) if self.b.can_be_packed(self.constants) else self.b
-        at = self.batch, variable("m", round_up(self.m, _MICRO_M)), _along_runs(self._run, padded_k)
-        self.a.write_load(writer, "a", ["batch", "m", "run", "piece"], at, self._run.size)
-        n = lanes_of("n_vector", round_up(self.n, panel) // _WIDTH, _WIDTH)
-        b.write_load(
-            writer, "b", ["batch", "n_vector", "k"], (self.batch, n, variable("k", padded_k)), _WIDTH
-        )
+        padded_k, run = round_up(self.k, tile_k), self._longest_run(tile_k)
+        at = self.batch, variable("m", self.m), _along_runs(run, padded_k)
+        self.a.write_load(writer, "a", ["batch", "m", "run", "piece"], at, run.size)
+        is_packed = self._write_b(writer, tiling)
         self.write_multiply_add(writer, _WIDTH)
         width = math.gcd(self.n, _WIDTH)
         write_epilogue(writer, self.group, width, 1, width)
@@ -79,7 +89,7 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
             "K_TILES": padded_k // tile_k,
             "M": self.m,
             "N": self.n,
-            "RUN": self._run.extent,
+            "RUN": run.extent,
             "MICRO_M": _MICRO_M,
             "MICRO_VECTORS": tiling.micro_vectors,
             "THREADS": 1,
@@ -88,5 +98,24 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
             Schedule(FamilyName.CONTRACTION, f"cpu {tile_m}x{tile_n}x{tile_k}"),
             Launch("run", self.tiles(tile_m, tile_n), 1),
         )
-        values = {"type": value_type(self.node.output.dtype), "width": width, "run": self._run}
+        values = {"type": value_type(self.node.output.dtype), "width": width, "run": run, "packed": is_packed}
         return writer.finish("contraction_cpu.cl", schedule, [launch], defines, **values)
+
+    def _write_b(self, writer: Writer, tiling: CacheBlocking) -> bool:
+        """Its hooks. Returns whether the microkernel can read it in place, with nothing to convert."""
+        width, tile_k, b = tiling.micro_vectors * _WIDTH, tiling.tile_k, self.b
+        panel, k_tiles = variable("panel", ceil_div(self.n, width)), ceil_div(self.k, tile_k)
+        if is_packed := b.can_be_packed(self.constants):
+            b = b.packed_in_panels(writer, width)
+        n = panel * width + lanes_of("vector", tiling.micro_vectors, _WIDTH)
+        at = self.batch, n, variable("k", k_tiles * tile_k)
+        b.write_load(writer, "b", ["batch", "panel", "k", "vector"], at, _WIDTH)
+        if not is_packed or b.dtype.itemsize < 4 or self.k < tile_k:
+            return False
+        k = least(variable("k_tile", k_tiles + 1) * tile_k, self.k - tile_k)
+        (first,) = loads(substitute(b.body, {"mn": panel * width, "k": k}))
+        block = Block(writer)
+        block.add(f"return {first.tensor.name} + ({block.value(first.offset)});")
+        pointer = f"global const {value_type(b.dtype)} *"
+        writer.hook("find_panel", ["batch", "panel", "k_tile"], block.take(), returns=pointer)
+        return True

@@ -20,7 +20,18 @@ from dynfuse.ir.expr import (
     is_conjunction,
     plain_load,
 )
-from dynfuse.ir.index import Atom, Index, Minimum, Quotient, Remainder, Variable, variable, weighted_sum
+from dynfuse.ir.index import (
+    Atom,
+    Index,
+    Minimum,
+    Quotient,
+    Remainder,
+    Variable,
+    as_index,
+    substitute,
+    variable,
+    weighted_sum,
+)
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.terms import Term, walk
 from dynfuse.kernels.emit import storage
@@ -63,6 +74,15 @@ def write_function(writer: Writer, name: str, operands: Sequence[Symbol], value:
     block.add(f"return {block.value(value)};")
     names = [operand.name for operand in operands]
     writer.helper("function", name, type=value_type(value.dtype, width), operands=names, body=block.take())
+
+
+def _is_monotonic(test: Expr) -> bool:
+    """Whether it changes at most once along the lanes."""
+    if not isinstance(test, NonNegative):
+        return LANE not in test.variables
+    moving = [atom for atom, _ in test.index.summands if LANE in atom.variables]
+    numerators = (atom.operand if isinstance(atom, Quotient) else as_index(atom) for atom in moving)
+    return len(moving) <= 1 and all(each.stride(LANE) is not None for each in numerators)
 
 
 class Block:
@@ -123,7 +143,9 @@ class Block:
             start, is_aligned = self.vector_start(load.offset)
             read = storage.read_vector(f"{pointer} + {start}", dtype, width, is_aligned)
             if not is_mask_uniform:
-                return self._declare(kind, label, f"all({mask}) ? {read} : {self._gathered(load)}")
+                return self._declare(
+                    kind, label, f"{self._in_all_lanes(load.mask)} ? {read} : {self._gathered(load)}"
+                )
         else:
             return self._declare(kind, label, self._gathered(load))
         return self._declare(kind, label, read if load.mask is TRUE else f"{mask} ? {read} : ({kind})0")
@@ -150,6 +172,13 @@ class Block:
         """The first lane's offset, and whether a whole vector can be accessed there at once."""
         start = offset - variable(LANE, self.width)
         return f"({self.value(start)})", start.alignment % self.width == 0 and not self.writer.target.is_cpu
+
+    def _in_all_lanes(self, mask: Expr) -> str:
+        """Bounds that only rise or only fall along the lanes need testing at the two ends alone."""
+        if not all(_is_monotonic(test) for test in conjuncts(mask)):
+            return f"all({self.value(mask)})"
+        first, last = (substitute(mask, {LANE: as_index(lane)}) for lane in (0, self.width - 1))
+        return f"({self.value(first & last)})"
 
     def _gathered(self, load: Load) -> str:
         dtype, kind = load.tensor.dtype, storage_type(load.tensor.dtype)
