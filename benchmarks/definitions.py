@@ -110,7 +110,7 @@ def bert(t: Tensors, params: Params) -> Tensor:
     for index in range(params["layers"]):
         at = f"encoded/{index}"
         parts = [dense(x, f"{at}/{part}") for part in ("query", "key", "value")]
-        query, key, value = (part.view(*x.shape[:2], -1, 64).transpose(1, 2) for part in parts)
+        query, key, value = (part.view(*x.shape[:2], params["heads"], -1).transpose(1, 2) for part in parts)
         context = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
         x = norm(x + dense(context, f"{at}/projected"), f"{at}/attended")
         x = norm(x + dense(functional.gelu(dense(x, f"{at}/wide")), f"{at}/narrow"), f"{at}/result")

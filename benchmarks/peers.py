@@ -139,14 +139,15 @@ _NUMPY = {"chain": _numpy_chain, "softmax": _numpy_softmax, "add_layernorm": _nu
 def _onnx_runtime(sample: Sample, threads: int) -> Callable[[], Array]:
     import onnxruntime  # type: ignore[import-untyped]
 
-    # ONNX's convolutions are NCHW, so the peer is given its image that way and pays for no transpose.
-    model, image = sample.model(), sample.inputs[0].permute(0, 3, 1, 2).contiguous()
-    model.params["layout"] = "nchw"
+    model, x = sample.model(), sample.inputs[0]
+    if x.ndim == 4:
+        # ONNX's convolutions are NCHW, so the peer is given its image that way and pays for no transpose.
+        x, model.params["layout"] = x.permute(0, 3, 1, 2).contiguous(), "nchw"
     exported = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, (image,), exported, input_names=["image"], dynamo=False)  # type: ignore[arg-type]
+        torch.onnx.export(model, (x,), exported, input_names=["x"], dynamo=False)  # type: ignore[arg-type]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(exported.getvalue(), options, ["CPUExecutionProvider"])
-    feed = {"image": image.numpy()}
+    feed = {"x": x.numpy()}
     return lambda: session.run(None, feed)[0]

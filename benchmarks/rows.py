@@ -117,6 +117,7 @@ ROWS = {
         Row("add_layernorm_cpu", "cpu", "add_layernorm", 3),
         Row("resnet18_b1", "cpu", "resnet18", 1.0),
         Row("resnet18_b16", "cpu", "resnet18", 1.0),
+        Row("minilm", "cpu", "bert", 1.0),
     )
 }
 

@@ -1,8 +1,8 @@
 description: BERT-base's encoder, with random weights.
-params: {batch: 32, length: 128, layers: 12, heads: 12, precision: f16}
+params: {batch: 32, length: 128, layers: 12, heads: 12, head_size: 64, precision: f16}
 
 tensors:
-  embeddings: {shape: [$batch, $length, $heads * 64], dtype: $precision, data: {random: normal}}
+  embeddings: {shape: [$batch, $length, $heads * $head_size], dtype: $precision, data: {random: normal}}
   encoded: {memory: core}
 
 blocks:
@@ -33,7 +33,7 @@ blocks:
   split_heads:
     inputs: [x]
     operators:
-      - y = transpose(reshape(x, shape=[$batch, $length, $heads, 64]), perm=[0, 2, 1, 3])
+      - y = transpose(reshape(x, shape=[$batch, $length, $heads, $head_size]), perm=[0, 2, 1, 3])
     output: y
 
   encoder:
@@ -53,4 +53,4 @@ blocks:
     output: result
 
 operators:
-  - encoded = encoder(embeddings, width=$heads * 64, repeat=$layers)
+  - encoded = encoder(embeddings, width=$heads * $head_size, repeat=$layers)
