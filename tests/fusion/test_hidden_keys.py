@@ -47,3 +47,10 @@ def test_an_early_query_may_see_late_keys_or_be_wholly_masked(name, placement):
 def test_a_mask_that_is_an_input_costs_no_further_kernel():
     declarations = "; ".join(f"{name}: f16[1, 2, 300, 16]" for name in "qkv") + "; mask: bool[300, 300]"
     assert len(run_kernels(spec_of(declarations, "y = attention(q, k, v, mask)"))) == 1
+
+
+def test_a_softmax_that_shrinks_the_mask_hides_nothing():
+    hidden, v = ~np.tri(LENGTH, dtype=bool), np.zeros((1, 2, LENGTH, 16), "f2")
+    v[:, :, -1] = LENGTH
+    got, _ = attended(f"softmax({SCORES} + mask, beta=1e-9) @ v", hidden, v, {"device": "cpu"})
+    np.testing.assert_allclose(got, 1, atol=5e-3)

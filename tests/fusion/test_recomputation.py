@@ -75,3 +75,13 @@ def test_what_must_or_should_be_stored_is(formulas):
 def test_a_short_sum_that_pairs_nothing_up_keeps_its_kernel():
     kernels = run_kernels(spec_of("x: f32[50000, 4]", "t = sum(x * x, axis=1)", "y = max(t)"))
     assert [kernel.results for kernel in kernels] == [("t",), ("y",)]
+
+
+def test_an_epilogue_leaves_the_squares_to_the_norm_that_follows():
+    spec = spec_of(
+        "x: f16[200, 64]; w: f16[64, 256]",
+        "h = x @ w",
+        "wide = cast(h, to=f32)",
+        "y = wide * rsqrt(mean(wide * wide, axis=1, keepdims=true))",
+    )
+    assert [kernel.results for kernel in run_kernels(spec)] == [("h",), ("y",)]

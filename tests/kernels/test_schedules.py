@@ -4,7 +4,9 @@ import re
 
 import pytest
 
-from tests.support.kernels import run_kernels, spec_of
+from dynfuse.graph import Stage
+from tests.support.family_cases import family_case
+from tests.support.kernels import plan_of, run_kernels, spec_of
 
 GATHERED_CHUNK = re.compile(r"shared\[.*\] = ")
 PRODUCT = "y = matmul(a, b, transpose_b=true)"
@@ -83,3 +85,46 @@ def test_rows_are_scheduled_by_their_shape(shape, axis, words):
 def test_a_map_is_tiled_only_when_it_transposes(formula, is_tiled):
     [kernel] = run_kernels(spec_of("x: f32[256, 512]", formula))
     assert ("tiled" in kernel.schedule.details) == is_tiled
+
+
+@pytest.mark.parametrize("target", ["portable", "mma", "wgmma"])
+@pytest.mark.parametrize(
+    "name",
+    ["attention-decode", "attention-few-queries", "attention-empty-splits", "matmul-deep", "matmul-deep-f32"],
+)
+def test_small_results_are_split_and_then_merged(name, target):
+    [kernel] = run_kernels(family_case(name)[0], target)
+    assert [launch.entry for launch in kernel.launches][-2:] == ["run", "merge"]
+
+
+def test_heads_that_share_their_keys_share_a_work_group():
+    spec = spec_of(
+        "q: f16[3, 32, 1, 64]; k: f16[3, 8, 200, 64]; v: f16[3, 8, 200, 64]", "y = attention(q, k, v)"
+    )
+    [kernel] = run_kernels(spec, "wgmma")
+    assert [launch.groups for launch in kernel.launches] == [3 * 8]
+
+
+def test_a_callers_nchw_input_is_repacked_and_then_copied_asynchronously():
+    [kernel] = run_kernels(family_case("convolution-repacked")[0], "wgmma")
+    assert kernel.launches[0].entry == "repack" and not GATHERED_CHUNK.search(kernel.source)
+
+
+def test_only_neighbours_across_rows_make_a_stencil():
+    [kernel] = run_kernels(family_case("stencil")[0])
+    assert "patch" in kernel.schedule.details
+    taps = " + ".join(f"x[:, {tap}:{tap + 500}]" for tap in range(7))
+    [kernel] = run_kernels(spec_of("x: f32[900, 512]", f"y = {taps}"))
+    assert "patch" not in kernel.schedule.details
+
+
+def test_channels_stay_last_through_groups():
+    spec = spec_of(
+        "x: f16[4, 80, 16, 16]; const w: f16[80, 40, 3, 3]; const v: f16[8, 80, 1, 1]",
+        "h = group_norm(conv2d(x, w, groups=2, padding=1, layout=nchw), axis=1, groups=4)",
+        "y = conv2d(h, v, layout=nchw)",
+    )
+    plan = plan_of(spec, "wgmma")
+    grouped, norm, _ = plan.stage_kernels(Stage.RUN)
+    assert plan.buffers[grouped.results[0]].tensor.shape == (4, 16, 16, 80)
+    assert str(norm.schedule).startswith("row x4")

@@ -33,6 +33,7 @@ def with_key_limits(lowered: LoweredGraph, graph: Graph) -> LoweredGraph:
             isinstance(node, Attention)
             and name not in constants
             and node.causal_offset is None
+            and node.factors.beta >= 1
             and min(node.output.shape[1], node.keys) >= _SHORTEST
             and (mask := _additive_mask(node.score)) is not None
             and all(load.tensor.name in constants for load in loads(mask))

@@ -49,10 +49,11 @@ class StencilFamily(Family[StencilTiling]):
         if self._saving(*patches[0]) < _LEAST_SAVING:
             return
         length, threads = statement_count(*self.group.expressions), min(128, self.target.max_work_group)
-        for depth, height in patches:
-            is_full = self.group.rows // (depth * height) >= 256 * self.target.compute_units
-            if length * depth * height <= _MOST_STATEMENTS and (is_full or depth * height == 4):
-                yield StencilTiling(planes=depth, rows=height, threads=threads)
+        for tiling in (StencilTiling(planes=i, rows=j, threads=threads) for i, j in patches):
+            size = tiling.planes * tiling.rows
+            is_full = self.group.rows // size >= 256 * self.target.compute_units
+            if length * size <= _MOST_STATEMENTS and (is_full or size == 4):
+                yield tiling
 
     def _saving(self, planes: int, rows: int) -> float:
         """The share of a patch's loads that repeat another."""

@@ -179,6 +179,25 @@ def test_the_guard_zeroes_every_nan_of_the_softmax_and_none_of_the_values(dtype,
     np.testing.assert_allclose(got, dynfuse.run_reference(spec, inputs)["y"], rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_split_keys_keep_far_scores_and_nan_in_their_rows(is_guarded, dtype, placement):
+    random = np.random.default_rng(0)
+    q, k, v = (random.integers(-4, 5, (1, rows, 8)).astype(dtype) for rows in (7, 1000, 1000))
+    bias = np.zeros((7, 1000), dtype)
+    bias[0], bias[1, :900], bias[2, 500], bias[3, 700] = -inf, -inf, np.nan, inf
+    bias[4], bias[5], v[0, 990, 3] = np.linspace(-30000, 30000, 1000), -60000, inf
+    inputs = {"q": q, "k": k.mT, "v": v, "bias": bias}
+    weights = "where(isnan(p), 0, p)" if is_guarded else "p"
+    spec = spec_of(inputs, "p = softmax(q @ k + bias)", f"y = {weights} @ v")
+    got, wanted = (
+        dynfuse.compile(spec, **placement).run(inputs)["y"],
+        dynfuse.run_reference(spec, inputs)["y"],
+    )
+    assert not np.isfinite(got[..., 3]).any()
+    np.testing.assert_allclose(np.delete(got, 3, -1), np.delete(wanted, 3, -1), atol=1e-2)
+
+
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize(
     ("size", "weights"),

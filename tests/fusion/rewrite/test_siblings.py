@@ -45,3 +45,15 @@ def test_an_unlike_sibling_stays_apart(obstacle):
     outputs = [y, view] if obstacle == "output" else [y]
     graph = rewritten(sketch, *outputs, materialized=[v] if obstacle == "materialized" else [])
     assert run_stage(graph)[:3] == ["linear", "split", "linear"]
+
+
+def test_projections_merge_ahead_of_a_rotary_embedding_that_is_written_out():
+    sketch = Sketch()
+    x = sketch.input(sample(5, 3))
+    q, k, v = (sketch.op("linear", x, sketch.constant(sample(4, 3, seed=seed))) for seed in range(3))
+
+    def rotated(whole):
+        swapped = sketch.op("concat", *sketch.op("split", whole, parts=2, results=2)[::-1], axis=-1)
+        return sketch.op("add", sketch.op("mul", whole, 0.6), swapped)
+
+    assert run_stage(rewritten(sketch, attend(sketch, rotated(q), rotated(k), v))).count("linear") == 1

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dynfuse.fusion.groups import COLUMN, Group, Reduction
 from dynfuse.ir.expr import Expr, Symbol
 from dynfuse.ir.terms import Term, walk
-from dynfuse.kernels.row.summaries import Share, shares_of
+from dynfuse.kernels.row.summaries import PartialSum, partial_sums_of
 
 
 def level_of(value: Expr, levels: Mapping[Term, int]) -> int:
@@ -23,12 +23,12 @@ def levels_of(reductions: Iterable[Reduction]) -> dict[Term, int]:
     return levels
 
 
-def summarized_sums(group: Group) -> dict[Symbol, Share]:
+def summarized_sums(group: Group) -> dict[Symbol, PartialSum]:
     """Those of the passes that summaries make needless."""
-    shares = shares_of(group)
-    if not shares:
+    partial_sums = partial_sums_of(group)
+    if not partial_sums:
         return {}
     levels = levels_of(group.reductions)
     needed = {level_of(each.value, levels) for each in group.stores if COLUMN in each.offset.variables}
-    needed |= {levels[each.result] - 1 for each in group.reductions if each.result not in shares}
-    return {result: share for result, share in shares.items() if levels[result] - 1 not in needed}
+    needed |= {levels[each.result] - 1 for each in group.reductions if each.result not in partial_sums}
+    return {result: partial for result, partial in partial_sums.items() if levels[result] - 1 not in needed}

@@ -80,7 +80,7 @@ def write_passes(writer: Writer, group: Group, layout: RowLayout) -> KernelCode:
     ]
     details = f"x{layout.width}, {layout.threads_per_row} to a row"
     details += "" if layout.keeps_row or layout.splits > 1 else ", streamed"
-    details += ", online" if passes.summarizer.shares else ""
+    details += ", online" if passes.summarizer.partial_sums else ""
     schedule = Schedule(FamilyName.COLUMN if layout.across_rows else FamilyName.ROW, details, layout.splits)
     return writer.finish(
         "row.cl",
@@ -130,8 +130,8 @@ class _Passes:
 
         width = layout.width if layout.across_rows or writer.target.is_cpu else 1
         is_brief = layout.splits > 1 and layout.steps * layout.width < _FEWEST_SUMMARIZED * width
-        shares = {} if layout.keeps_row or is_brief else summarized_sums(group)
-        self.summarizer = Summarizer(shares, width, values, results)
+        partial_sums = {} if layout.keeps_row or is_brief else summarized_sums(group)
+        self.summarizer = Summarizer(partial_sums, width, values, results)
 
     def whole(self) -> list[_Loop]:
         """Every pass in one launch."""
@@ -192,7 +192,7 @@ class _Passes:
         for term in walk(roots, enter=lambda term: self._varies(term) and term not in filled):
             if isinstance(term, Expr) and not self._varies(term):
                 outer.value(term)
-        if level == 0 and self.summarizer.shares:
+        if level == 0 and self.summarizer.partial_sums:
             return self._summarizing_pass(outer, prefix)
 
         def body(inner: Block) -> list[Expr]:
@@ -208,7 +208,7 @@ class _Passes:
             return [self._counted(each) for each in reductions]
 
         reductions, width = self._reductions(level + 1), self.layout.width
-        trusted, starts = self._shares(outer, level) if self._is_summarized(level) else ("", None)
+        trusted, starts = self._starting_sums(outer, level) if self._is_summarized(level) else ("", None)
         running = self._running(outer, reductions, width, prefix, starts)
         loop = self._loop(outer, running, self.layout.steps, width, body)
         return [replace(loop, totals=self._totals(running, width), unless=trusted)]
@@ -252,19 +252,19 @@ class _Passes:
         loops[-1].totals = self._totals(running, layout.width)
         return loops
 
-    def _shares(self, outer: Block, level: int) -> tuple[str, list[Expr]]:
+    def _starting_sums(self, outer: Block, level: int) -> tuple[str, list[Expr]]:
         """Whether the summaries can be trusted, as a variable, and what the level's sums then start from."""
         values, tests = zip(
-            *(self.summarizer.shares[each.result] for each in self._reductions(level + 1)), strict=True
+            *(self.summarizer.partial_sums[each.result] for each in self._reductions(level + 1)), strict=True
         )
         test, trusted = reduce(Expr.__and__, tests), Symbol(f"trusted{level}", DType.BOOL, frozenset())
         outer.add(f"const int {trusted.name} = {'all' * (outer.width_of(test) > 1)}({outer.value(test)});")
-        # One lane takes a share that stands for them all.
+        # One lane takes a partial sum that stands for them all.
         holds = trusted & non_negative(-variable(LANE, self.layout.width // self.summarizer.width))
         return trusted.name, [select(holds, value, 0) for value in values]
 
     def _is_summarized(self, level: int) -> bool:
-        return any(each.result in self.summarizer.shares for each in self._reductions(level + 1))
+        return any(each.result in self.summarizer.partial_sums for each in self._reductions(level + 1))
 
     def _counted(self, reduction: Reduction) -> Expr:
         return select(self.is_fresh, reduction.body, reduction.combiner.identity(reduction.body.dtype))

@@ -1,8 +1,8 @@
 """Sums that need an earlier total, from one reading of the row.
 
 A variance needs the mean, and a softmax's sum the peak. In the first pass each work-item keeps a few numbers
-about its elements, from which its share of such a sum follows for any mean or peak. Where those numbers can't
-be trusted, as after an overflow or a NaN, it reads its elements again.
+about its elements, from which its partial sum follows for any mean or peak. Where those numbers can't be
+trusted, as after an overflow or a NaN, it reads its elements again.
 """
 
 import math
@@ -49,7 +49,7 @@ class Summary(ABC):
 
 
 @dataclass(frozen=True)
-class Share:
+class PartialSum:
     """A work-item's part of a sum, in terms of a summary's state and the earlier totals."""
 
     summary: Summary
@@ -85,7 +85,7 @@ class Moments(Summary):
             added = apply(Primitive.FMA, each, each, added)
         return new_count, new_mean, residue - count * moved + _sum(own), squares + added
 
-    def share(self, linear: Expr, factors: list[Expr], is_squared: bool) -> Share:
+    def partial_sum(self, linear: Expr, factors: list[Expr], is_squared: bool) -> PartialSum:
         """Of the sum of a linear function of the element, or of its square."""
         count, mean, residue, squares = self.state
         slope, centre = reduce(Expr.__mul__, factors, constant(1, mean.dtype)), self.at(linear, mean)
@@ -93,7 +93,9 @@ class Moments(Summary):
         if is_squared:
             value = apply(Primitive.MAX, slope * (slope * squares) + centre * (value + slope * residue), 0)
         # Squares that vanished here might not have, had they been scaled up first.
-        return Share(self, value, (abs(slope) <= 1) | (squares > math.sqrt(np.finfo(mean.dtype.numpy).tiny)))
+        return PartialSum(
+            self, value, (abs(slope) <= 1) | (squares > math.sqrt(np.finfo(mean.dtype.numpy).tiny))
+        )
 
 
 @dataclass(frozen=True)
@@ -128,19 +130,21 @@ class Exponentials(Summary):
         return first, second, new_shift, rest
 
 
-def shares_of(group: Group) -> dict[Symbol, Share]:
+def partial_sums_of(group: Group) -> dict[Symbol, PartialSum]:
     """For each sum that a summary gives."""
     totals: set[Term] = {each.result for each in group.reductions}
     for term in walk(each.body for each in group.reductions):
         if not totals.isdisjoint(term.children):
             totals.add(term)
-    found = [(each, share) for each in group.reductions if (share := _share(each, totals.__contains__))]
+    found = [
+        (each, partial) for each in group.reductions if (partial := _partial_sum(each, totals.__contains__))
+    ]
     # A plain sum of whole numbers is exact, and stays so unless its moments are taken anyway.
-    taken = {share.summary for each, share in found if _slope(each.body, share.summary.element) is None}
-    return {each.result: share for each, share in found if share.summary in taken}
+    taken = {partial.summary for each, partial in found if _slope(each.body, partial.summary.element) is None}
+    return {each.result: partial for each, partial in found if partial.summary in taken}
 
 
-def _share(reduction: Reduction, needs_total: Callable[[Term], bool]) -> Share | None:
+def _partial_sum(reduction: Reduction, needs_total: Callable[[Term], bool]) -> PartialSum | None:
     body = reduction.body
     if reduction.combiner is not Combiner.SUM or not body.dtype.is_float or not needs_total(body):
         return None
@@ -153,13 +157,13 @@ def _share(reduction: Reduction, needs_total: Callable[[Term], bool]) -> Share |
     match body:
         case Apply(Primitive.MUL, _, (root, other)) if root is other:
             factors = _slope(root, element)
-            return None if factors is None else Moments(element).share(root, factors, is_squared=True)
+            return None if factors is None else Moments(element).partial_sum(root, factors, is_squared=True)
         case _ if (factors := _slope(body, element)) is not None:
-            return Moments(element).share(body, factors, is_squared=False)
-    return _share_of_exponentials(body, element)
+            return Moments(element).partial_sum(body, factors, is_squared=False)
+    return _of_exponentials(body, element)
 
 
-def _share_of_exponentials(body: Expr, element: Expr) -> Share | None:
+def _of_exponentials(body: Expr, element: Expr) -> PartialSum | None:
     """A log-softmax counts its peaks apart from its other weights. Only the first element may be one."""
     gap: Expr | None
     weight: Expr | None
@@ -188,7 +192,7 @@ def _share_of_exponentials(body: Expr, element: Expr) -> Share | None:
     value = summary.at(body, first)
     if weight is not None:
         value += rest * summary.at(weight, shift)
-    return Share(summary, value, TRUE if gap is None else summary.at(gap, second) < 0)
+    return PartialSum(summary, value, TRUE if gap is None else summary.at(gap, second) < 0)
 
 
 def _slope(term: Expr, element: Expr) -> list[Expr] | None:

@@ -8,7 +8,7 @@ from dynfuse.ir.index import Index, substitute, variable
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.types import LANE, component, value_type
 from dynfuse.kernels.lanes import placed, symbol
-from dynfuse.kernels.row.summaries import Share, Summary
+from dynfuse.kernels.row.summaries import PartialSum, Summary
 
 
 class Summarizer:
@@ -16,26 +16,26 @@ class Summarizer:
 
     def __init__(
         self,
-        shares: Mapping[Symbol, Share],
+        partial_sums: Mapping[Symbol, PartialSum],
         width: int,
         values: Mapping[str, Index],
         results: Mapping[Expr, Expr],
     ) -> None:
         """`values` and `results` place the group's expressions in the kernel."""
         self.width = width
-        summaries = dict.fromkeys(share.summary for share in shares.values())
+        summaries = dict.fromkeys(partial.summary for partial in partial_sums.values())
         self._elements = {each: placed(each.element, values, {}) for each in summaries}
         self._states: dict[Summary, list[Symbol]] = {
             each: [symbol(f"{part.name}{position}", part, width > 1) for part in each.state]
             for position, each in enumerate(summaries)
         }
-        #: By total: the work-item's share of it, and whether that may be used.
-        self.shares: dict[Expr, tuple[Expr, Expr]] = {}
-        for result, share in shares.items():
+        #: By total: the work-item's partial sum, and whether that may be used.
+        self.partial_sums: dict[Expr, tuple[Expr, Expr]] = {}
+        for result, partial in partial_sums.items():
             names = dict(results)
-            names.update(zip(share.summary.state, self._states[share.summary], strict=True))
-            value, is_trusted = (placed(each, values, names) for each in (share.value, share.is_trusted))
-            self.shares[results[result]] = value, is_trusted
+            names.update(zip(partial.summary.state, self._states[partial.summary], strict=True))
+            value, is_trusted = (placed(each, values, names) for each in (partial.value, partial.is_trusted))
+            self.partial_sums[results[result]] = value, is_trusted
         self._saved: dict[Symbol, Load] = {}
 
     def declare(self, block: Block) -> None:

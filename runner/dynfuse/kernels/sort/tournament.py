@@ -76,7 +76,7 @@ class MergeSort(_Tournament[MergeTiling]):
         target = self.target
         shapes = [(128, 17), (256, 17), (256, 9), (128, 9), (512, 17), (512, 9), (1024, 17), (1024, 9)]
         if self.row_count * self.length < target.compute_units * 2048:
-            # The device isn't full, so each work-item's share is what takes the time.
+            # The device isn't full, so each work-item's entries are what takes the time.
             shapes = [(512, 5), (256, 5), (512, 9), (256, 9), (1024, 9), (1024, 17)]
         elif self.rows.inner > 1:
             # Neighbouring rows share their sectors of memory, so a work-group should have several.

@@ -44,7 +44,7 @@ UNROLL for (int run = 0; run < RUNS; run++)
     load(ARGUMENTS, row, min(FIRST_STRIP(step, run) + each, (index_t)(STRIPS - 1)), &values[run][each * STRIP]);
 {%- endmacro %}
 
-{# Widens `total` from a work-item's to its row's, and gathers in `before` the share of earlier work-items:
+{# Widens `total` from a work-item's to its row's, and gathers in `before` the total of earlier work-items:
    by shuffles within a warp, and then by rounds in local memory. #}
 {% macro scan_work_items() %}
 total_t before = IDENTITY;
