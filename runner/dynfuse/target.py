@@ -44,6 +44,8 @@ class Target:
     local_memory: int
     #: Buffers that one kernel may take.
     max_arguments: int = 128
+    #: The memory traffic that takes as long as a launch.
+    launch_bytes: int = 1 << 20
     #: Floats in one of the CPU's vector registers.
     native_floats: int = 8
     #: PTX instructions are emulated in plain OpenCL C, so `mma` runs on any device.

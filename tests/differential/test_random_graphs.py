@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from collections import Counter
 
 import hypothesis
@@ -48,18 +49,20 @@ def test_the_oracles_agree():
             compare(f"{name} of seed {seed}", got, theirs[name], draw.values[name].tolerance(draw.noise))
 
 
-def test_fusion_never_moves_more_bytes():
-    for seed in range(200):
-        draw, target = RandomGraph(seed), typical_target(list(TargetName)[seed % len(TargetName)])
-        fused, unfused = (
-            sum(
-                group.bytes_moved
-                for group in fuse_graph(draw.graph, target, fuse)
-                if group.stage is Stage.RUN
+def test_fusion_moves_more_bytes_only_to_save_a_launch_that_costs_more():
+    """A device whose launches are free stands for tensors so large that launches don't count."""
+    for seed in range(150):
+        draw, typical = RandomGraph(seed), typical_target(list(TargetName)[seed % len(TargetName)])
+        for target in (typical, replace(typical, launch_bytes=0)):
+            fused, unfused = (
+                sum(
+                    group.bytes_moved + target.launch_bytes
+                    for group in fuse_graph(draw.graph, target, fuse)
+                    if group.stage is Stage.RUN
+                )
+                for fuse in (True, False)
             )
-            for fuse in (True, False)
-        )
-        assert fused <= unfused, f"seed {seed}\n{draw}"
+            assert fused <= unfused, f"seed {seed}\n{draw}"
 
 
 def test_the_default_oracle_needs_no_pytorch(pytestconfig):

@@ -29,7 +29,8 @@ def fuse_graph(graph: Graph, target: Target, fuse: bool) -> list[Group]:
     max_tensors = target.max_arguments - _RESERVED_ARGUMENTS
 
     def grouped(nodes: LoweredGraph, parts: Partition) -> list[Group]:
-        return with_operations(nodes, inline_prologues(nodes, assemble(nodes, parts), max_tensors))
+        groups = inline_prologues(nodes, assemble(nodes, parts), max_tensors, target.launch_bytes)
+        return with_operations(nodes, groups)
 
     parts = partition(lowered, fuse, max_tensors)
     if not fuse:

@@ -27,7 +27,6 @@ from dynfuse.ir.footprint import reads_everything
 from dynfuse.ir.index import substitute
 from dynfuse.ir.nodes import Attention, Contraction, Node, Reduce
 
-_LAUNCH_BYTES = 1 << 20
 INSTRUCTIONS_PER_BYTE = 10
 #: A computed operand can't be copied to its tile asynchronously, which costs about this many instructions.
 _SYNCHRONOUS_COPY = 16
@@ -38,7 +37,9 @@ _MOST_INSTRUCTIONS = 1000
 _LONGEST_ADDRESS = 120
 
 
-def inline_prologues(lowered: LoweredGraph, groups: list[Group], max_tensors: int) -> list[Group]:
+def inline_prologues(
+    lowered: LoweredGraph, groups: list[Group], max_tensors: int, launch_bytes: int
+) -> list[Group]:
     groups, compared = list(groups), compared_tensors(lowered)
     readers: dict[Tensor, set[int]] = {}
     for position, group in enumerate(groups):
@@ -68,7 +69,7 @@ def inline_prologues(lowered: LoweredGraph, groups: list[Group], max_tensors: in
             elif reason := (
                 Reason.COMPARED
                 if evaluations > 1 and store in fragile
-                else _objection(group, store, [groups[each] for each in positions], max_tensors)
+                else _objection(group, store, [groups[each] for each in positions], max_tensors, launch_bytes)
             ):
                 kept.append(store)
                 for each in positions:
@@ -96,7 +97,9 @@ def _with_prologue(reader: Group, producer: Group, store: Store) -> Group:
     )
 
 
-def _objection(producer: Group, store: Store, readers: list[Group], max_tensors: int) -> Reason | None:
+def _objection(
+    producer: Group, store: Store, readers: list[Group], max_tensors: int, launch_bytes: int
+) -> Reason | None:
     tensor, sources = store.tensor, {load.tensor for load in loads(store.value)}
     if invert(store.offset, producer.rows, store.offset) is None:
         return Reason.OTHER_ORDER
@@ -107,7 +110,7 @@ def _objection(producer: Group, store: Store, readers: list[Group], max_tensors:
     instructions = instruction_count(store.value)
     source_bytes = sum(min(source.size, tensor.size) * source.dtype.itemsize for source in sources)
     stored_cost = (
-        _LAUNCH_BYTES + source_bytes + tensor.nbytes + instructions * tensor.size / INSTRUCTIONS_PER_BYTE
+        launch_bytes + source_bytes + tensor.nbytes + instructions * tensor.size / INSTRUCTIONS_PER_BYTE
     )
     inlined_cost = 0.0
     for reader in readers:
