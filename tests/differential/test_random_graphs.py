@@ -2,8 +2,8 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 from collections import Counter
+from dataclasses import replace
 
 import hypothesis
 import pytest

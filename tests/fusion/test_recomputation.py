@@ -85,3 +85,8 @@ def test_an_epilogue_leaves_the_squares_to_the_norm_that_follows():
         "y = wide * rsqrt(mean(wide * wide, axis=1, keepdims=true))",
     )
     assert [kernel.results for kernel in run_kernels(spec)] == [("h",), ("y",)]
+
+
+def test_an_output_that_is_read_again_is_stored_once():
+    spec = spec_of("x: f32[13, 40]; w: f32[40, 40]", "h = x @ w", "y = h @ w", outputs="h y")
+    assert run_kernels(spec)[0].results == ("h",)

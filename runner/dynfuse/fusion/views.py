@@ -1,5 +1,6 @@
 """Inline views, so that they cost index arithmetic and no memory."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from dynfuse.fusion.inlining import element_read
@@ -15,7 +16,8 @@ from dynfuse.ir.expr import (
     replace_loads,
     statement_count,
 )
-from dynfuse.ir.nodes import Map, Node
+from dynfuse.ir.index import flatten
+from dynfuse.ir.nodes import Contraction, Map, Node, axes
 
 #: Stacked views may never simplify. One with more index arithmetic than this is stored instead.
 _MOST_STATEMENTS = 40
@@ -38,12 +40,25 @@ def inline_views(lowered: LoweredGraph) -> LoweredGraph:
             node = node.transformed(lambda body: replace_loads(body, read_through))
         node = orders.reduced_in_order(node)
         if isinstance(node, Map) and _is_view(node):
-            views.update({} if name in lowered.barriers else {node.output: node})
+            # Reading through an output would have its source stored a second time.
+            is_kept = name in lowered.barriers or (name in lowered.stored and _renames(node, nodes))
+            views.update({} if is_kept else {node.output: node})
         elif reordered := orders.reorder(node):
             node, view = reordered
             views[view.output] = view
         nodes[name] = node
     return replace(lowered, nodes=nodes, absorbed=absorbed).without_dead_nodes()
+
+
+def _renames(view: Map, nodes: Mapping[str, Node]) -> bool:
+    """Whether it has the very bytes of a contraction's result."""
+    load, output = view.body, view.output
+    return (
+        isinstance(load, Load)
+        and isinstance(nodes.get(load.tensor.name), Contraction)
+        and (load.tensor.size, load.tensor.dtype) == (output.size, output.dtype)
+        and load.offset is flatten(axes(output.shape), output.shape)
+    )
 
 
 def _is_view(node: Map) -> bool:
