@@ -32,6 +32,8 @@ class Workaround(Flag):
     HIDE_ZERO = auto()
     #: It also gets a comparison wrong if that is between a constant and an int that was widened to 64 bits.
     HIDE_LONG_CONSTANTS = auto()
+    #: Its llvmpipe can crash on a choice between a constant and an int that it knows to be a widened byte.
+    HIDE_BYTES = auto()
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,12 @@ import pytest
 
 import dynfuse
 from dynfuse.kernels.code import Launch
+from dynfuse.plan import Planner
+from dynfuse.plan.model import Choice
 from dynfuse.runtime import open_device
+from dynfuse.target import TargetName
 from tests.support.differential import wide_indices
-from tests.support.kernels import assert_close, reference_values, run, spec_of
+from tests.support.kernels import assert_close, reference_values, run, run_plan, spec_of
 
 #: Valid OpenCL C. Intel's CPU runtime 2026.2.1 vectorises the second loop, and then reads the wrong column.
 STRIDED_READ = """
@@ -150,3 +153,12 @@ def test_llvmpipe_gets_no_loop_that_it_would_cut_short(compiler):
     assert (results(compiler, "y = a @ b", a=a, b=b)["y"] == 3000).all()
     with pytest.raises(dynfuse.DeviceError, match="65,535 turns"):
         results(compiler, "y = a @ b", target="cpu", a=a, b=b)
+
+
+def test_every_tiling_of_a_ragged_maximum_of_bytes(compiler):
+    spec, device = spec_of("x: i8[3, 1031]", "y = x - max(x, axis=1, keepdims=true)"), open_device(compiler)
+    planner = Planner(spec.graph, device.target(TargetName.PORTABLE))
+    [kernel] = planner.plan().kernels
+    for configuration in kernel.candidates:
+        plan = planner.plan({kernel.key: Choice(configuration, "test")})
+        assert_close(run_plan(spec, device, plan), reference_values(spec), 0)

@@ -143,8 +143,9 @@ class Device:
         if self.info.is_intel_cpu:
             has_barriers = name is not TargetName.CPU
             return Workaround.NO_VECTORIZER | (Workaround.HIDE_NEGATION if has_barriers else Workaround.NONE)
-        is_mesa = self.platform in ("rusticl", "Clover")
-        return Workaround.HIDE_ZERO | Workaround.HIDE_LONG_CONSTANTS if is_mesa else Workaround.NONE
+        if self.platform in ("rusticl", "Clover"):
+            return Workaround.HIDE_ZERO | Workaround.HIDE_LONG_CONSTANTS | Workaround.HIDE_BYTES
+        return Workaround.NONE
 
     @property
     def _offered(self) -> tuple[TargetName, ...]:

@@ -1,8 +1,9 @@
 """Between memory and values: vector accesses, and the conversion of narrow types."""
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.kernels.emit.types import bits_type, storage_type, value_type
+from dynfuse.kernels.emit.types import bits_type, hidden_zero, storage_type, value_type
 from dynfuse.kernels.emit.writer import Writer
+from dynfuse.target import Workaround
 
 
 def decode(writer: Writer, bits: str, dtype: DType, width: int) -> str:
@@ -12,6 +13,8 @@ def decode(writer: Writer, bits: str, dtype: DType, width: int) -> str:
     if dtype.itemsize >= 4:
         return bits
     value = f"convert_{value_type(dtype, width)}({as_elements(bits, dtype, width)})"
+    if dtype.itemsize == 1 and Workaround.HIDE_BYTES in writer.target.workarounds:
+        value = f"({value} + {hidden_zero('int')})"
     return f"{value} != 0" if dtype is DType.BOOL else value
 
 
