@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -157,7 +158,8 @@ def test_llvmpipe_gets_no_loop_that_it_would_cut_short(compiler):
 
 def test_every_tiling_of_a_ragged_maximum_of_bytes(compiler):
     spec, device = spec_of("x: i8[3, 1031]", "y = x - max(x, axis=1, keepdims=true)"), open_device(compiler)
-    planner = Planner(spec.graph, device.target(TargetName.PORTABLE))
+    # llvmpipe allows these kernels no larger work-groups.
+    planner = Planner(spec.graph, replace(device.target(TargetName.PORTABLE), max_work_group=32))
     [kernel] = planner.plan().kernels
     for configuration in kernel.candidates:
         plan = planner.plan({kernel.key: Choice(configuration, "test")})
