@@ -95,7 +95,8 @@ def _lowered(build: NodeBuilder, x: Tensor, axis: int, kept: int, descending: bo
     element = x.at(axes(x.shape))
     tag = index_value(axes(x.shape)[axis], DType.U32)
     if dtype.is_float:
-        tag = tag * 2 | cast(_field(to_bits(element, dtype), key_bits - 1, 1), DType.U32)
+        # With a shift here, clang makes a funnel shift, which Oclgrind can't run.
+        tag = tag * 2 | cast(to_bits(element, dtype) >= _sign_bit(dtype), DType.U32)
     tag_bits = position_bits + sign_bits
     entries = build.sort(x.shape, axis, kept, directed(_key(element, dtype)), key_bits, tag, tag_bits)
 
