@@ -34,6 +34,20 @@ kernel void run(global const float *restrict a, global const float *restrict c, 
 }
 """
 
+#: Valid too. The same compiler copies `own` past each barrier, and uses freed memory as it does.
+MANY_BARRIERS = (
+    "kernel void run(volatile global int *y) { const int own = get_local_id(0) ^ 1; y[own] = 1;"
+    + "for (int turn = 0; turn < y[64]; turn++) { y[own] += turn; barrier(CLK_GLOBAL_MEM_FENCE); }" * 30
+    + "y[own] += 2; }"
+)
+#: Builds its argument on Intel's runtime with pyopencl alone, in whatever environment it is given.
+BUILD_ON_INTEL = """
+import sys
+import pyopencl as cl
+(intel,) = {platform.name: platform for platform in cl.get_platforms() if "Intel" in platform.name}.values()
+cl.Program(cl.Context(intel.get_devices()), sys.argv[1]).build(cache_dir=False)
+"""
+
 
 @pytest.fixture(params=["intel", "pocl", "rusticl", pytest.param("gpu", marks=pytest.mark.gpu)])
 def compiler(request):
@@ -74,15 +88,24 @@ def test_an_intel_runtime_that_was_loaded_without_the_option_is_warned_of(compil
         pytest.skip("needs AVX-512")
     monkeypatch.delenv("CL_CONFIG_LLVM_OPTIONS")
     monkeypatch.setenv("DYNFUSE_CACHE_DIR", str(tmp_path))
-    program = """
-import pyopencl as cl
-(intel,) = {platform.name: platform for platform in cl.get_platforms() if "Intel" in platform.name}.values()
-cl.Program(cl.Context(intel.get_devices()), "kernel void run() {}").build(cache_dir=False)
-from dynfuse.runtime import open_device
-open_device("intel")
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    program = BUILD_ON_INTEL + "from dynfuse.runtime import open_device; open_device('intel')"
+    command = [sys.executable, "-c", program, "kernel void run() {}"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "set CL_CONFIG_LLVM_OPTIONS=" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc's allocator")
+@pytest.mark.parametrize("compiler", ["intel"], indirect=True)
+def test_intels_compiler_uses_no_freed_memory_with_the_options_that_users_get(compiler, monkeypatch):
+    """Once the second assertion fails, the `cpu` extra's runtime no longer needs the option for barriers."""
+    # Freed memory is overwritten, so that a use of it crashes every time, and not once in a while.
+    monkeypatch.setenv("MALLOC_PERTURB_", "165")
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
+    command = [sys.executable, "-c", BUILD_ON_INTEL, MANY_BARRIERS]
+    assert subprocess.run(command, check=False).returncode == 0
+    monkeypatch.delenv("CL_CONFIG_LLVM_OPTIONS")
+    crashed = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "reduce-cross-barrier-values" in crashed.stderr
 
 
 @pytest.mark.parametrize(("m", "k", "n"), list(itertools.product([7, 36], [1, 2], [1, 3])))

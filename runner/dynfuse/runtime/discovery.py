@@ -18,8 +18,12 @@ from dynfuse.target import HalfConversion
 _LANES_PER_UNIT = {0x10DE: 128, 0x1002: 64, 0x8086: 8}
 _USUAL_LANES_PER_UNIT = 64
 _DEVICE_UUID = 0x106A
-#: With AVX-512, this pass of Intel's CPU compiler gets `~max(a, b)` wrong. No source code can turn it off.
-INTEL_OPTIONS, NO_SCALAR_TO_VECTOR = "CL_CONFIG_LLVM_OPTIONS", "-disable-x86-scalar-to-vector"
+#: Turns off passes of Intel's CPU compiler, which no source code can do.
+INTEL_OPTIONS = "CL_CONFIG_LLVM_OPTIONS"
+#: With AVX-512, this pass gets `~max(a, b)` wrong.
+NO_SCALAR_TO_VECTOR = "-disable-x86-scalar-to-vector"
+#: In a kernel with many barriers, this one writes to memory that it has freed, and may crash the process.
+_NO_COPIES_ACROSS_BARRIERS = "-sycl-barrier-copy-instruction-threshold=0"
 
 
 @dataclass(frozen=True)
@@ -127,9 +131,10 @@ def _register_intel_runtime() -> None:
     except importlib.metadata.PackageNotFoundError:
         return
     options = os.environ.get(INTEL_OPTIONS, "").split()
-    # Other versions may not know the option, and would then refuse to compile.
-    if runtime.version.startswith("2026.2.") and NO_SCALAR_TO_VECTOR not in options:
-        os.environ[INTEL_OPTIONS] = " ".join([*options, NO_SCALAR_TO_VECTOR])
+    # Other versions may not know these options, and would then refuse to compile.
+    if runtime.version.startswith("2026.2."):
+        options += [NO_SCALAR_TO_VECTOR, _NO_COPIES_ACROSS_BARRIERS]
+        os.environ[INTEL_OPTIONS] = " ".join(dict.fromkeys(options))
     files = runtime.files or []
     wanted = ("libintelocl.so", "intelocl64.dll")
     libraries = [str(Path(file.locate()).resolve()) for file in files if file.name in wanted]
