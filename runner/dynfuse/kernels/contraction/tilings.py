@@ -119,12 +119,12 @@ def ranked_tilings(problem: Problem, target: Target) -> list[Tiling]:
 
 def every_tiling(problem: Problem, target: Target) -> Iterator[Tiling]:
     for tiling in (*_pipelined(problem, target), *_warp_specialized(problem, target)):
-        depths = {tiling.pipeline_depth, min(tiling.pipeline_depth, _DEEPEST // 2)}
-        for is_persistent, through_l1, depth in itertools.product(
-            {tiling.is_persistent, tiling.split_k == 1}, (False, True), depths
+        pipeline_depths = {tiling.pipeline_depth, min(tiling.pipeline_depth, _DEEPEST // 2)}
+        for is_persistent, through_l1, buffers in itertools.product(
+            {tiling.is_persistent, tiling.split_k == 1}, (False, True), pipeline_depths
         ):
             yield replace(
-                tiling, is_persistent=is_persistent, copies_through_l1=through_l1, pipeline_depth=depth
+                tiling, is_persistent=is_persistent, copies_through_l1=through_l1, pipeline_depth=buffers
             )
 
 
