@@ -39,12 +39,17 @@ def test_the_checker_sees_a_race_and_a_stray_write(tmp_path):
 
 
 def test_portable_schedules_are_clean(tmp_path):
-    assert logged(tmp_path, ["--data-races"], "portable", "uncounted") == ""
+    assert logged(tmp_path, ["--data-races"], "portable", "independent", "radix") == ""
 
 
 def test_mma_schedules_are_clean(tmp_path):
     """Emulation is slow to simulate, so only the first and the last work-group run."""
-    assert logged(tmp_path, ["--data-races", "--quick"], "mma", "uncounted") == ""
+    assert logged(tmp_path, ["--data-races", "--quick"], "mma", "independent") == ""
+
+
+def test_the_radix_sort_of_mma_is_clean(tmp_path):
+    """Its addresses come from what every work-group has counted, so all must run."""
+    assert logged(tmp_path, ["--data-races"], "mma", "radix") == ""
 
 
 def test_schedules_that_count_arrivals_make_no_stray_access(tmp_path):
@@ -52,13 +57,19 @@ def test_schedules_that_count_arrivals_make_no_stray_access(tmp_path):
     assert logged(tmp_path, [], "mma", "counted") == ""
 
 
-def run_cases(device, target, kind):
+def kind_of(plan):
+    if any("counters" in kernel.source for kernel in plan.kernels):
+        return "counted"
+    return "radix" if any("radix" in str(kernel.schedule) for kernel in plan.kernels) else "independent"
+
+
+def run_cases(device, target, *kinds):
     # As on a GPU, so that long rows and long Ks are split, and each of mma's work-groups is short.
     abilities = replace(device.target(TargetName(target)), compute_units=132 if target == "mma" else 8)
     launched = 0
     for spec, _ in map(family_case, CASES):
         plan = Planner(spec.graph, abilities, tf32=spec.options.tf32).plan()
-        if any("counters" in kernel.source for kernel in plan.kernels) == (kind == "counted"):
+        if kind_of(plan) in kinds:
             run_plan(spec, device, plan, runs=1)
             launched += 1
     assert launched
