@@ -12,7 +12,7 @@ import dynfuse
 from dynfuse.kernels.code import Launch
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice
-from dynfuse.runtime import open_device
+from dynfuse.runtime import ConstantStore, Workload, open_device
 from dynfuse.target import TargetName
 from tests.support.differential import wide_indices
 from tests.support.kernels import assert_close, reference_values, run, run_plan, spec_of
@@ -81,17 +81,40 @@ def test_a_scalar_maximum_is_inverted(compiler):
     np.testing.assert_array_equal(got["y"], x.max() - (x + 1))
 
 
+def test_the_least_of_a_row_is_found_wherever_it_lies(compiler):
+    spec, device = (
+        spec_of("x: f32[34]", "least, y = top_k(log(x), k=1, largest=false)"),
+        open_device(compiler),
+    )
+    planner = Planner(spec.graph, replace(device.target(TargetName.PORTABLE), max_work_group=32))
+    [kernel] = planner.plan().kernels
+    for configuration in kernel.candidates:
+        plan = planner.plan({kernel.key: Choice(configuration, "test")})
+        workload = Workload(device, plan, ConstantStore(device, spec.load))
+        for position, x in enumerate(2 - np.eye(34, dtype=np.float32)):
+            binding = workload.bind({"x": x})
+            binding.launch()
+            assert binding.outputs()["y"] == position, configuration
+
+
 @pytest.mark.parametrize("compiler", ["intel"], indirect=True)
-def test_an_intel_runtime_that_was_loaded_without_the_option_is_warned_of(compiler, monkeypatch, tmp_path):
-    """As one that is installed on the system would be. Only processors with AVX-512 have the fault."""
-    if open_device(compiler).info.handle.native_vector_width_float < 16:
-        pytest.skip("needs AVX-512")
+def test_an_intel_runtime_that_was_loaded_without_the_options_is_warned_of(compiler, monkeypatch, tmp_path):
+    """As one that is installed on the system would be."""
+    device = open_device(compiler)
+    device.target(TargetName.PORTABLE)
+    assert not [note for note in device.notes if "miscompiles" in note]
     monkeypatch.delenv("CL_CONFIG_LLVM_OPTIONS")
     monkeypatch.setenv("DYNFUSE_CACHE_DIR", str(tmp_path))
-    program = BUILD_ON_INTEL + "from dynfuse.runtime import open_device; open_device('intel')"
-    command = [sys.executable, "-c", program, "kernel void run() {}"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "set CL_CONFIG_LLVM_OPTIONS=" in done.stderr
+    program = (
+        BUILD_ON_INTEL + "import dynfuse; dynfuse.compile(sys.argv[2], device='intel', target='portable')"
+    )
+    spec = tmp_path / "spec.yaml"
+    spec.write_text("{tensors: {x: {shape: [2], dtype: f32}, y: {}}, operators: [y = -x]}")
+    command = [sys.executable, "-c", program, "kernel void run() {}", spec]
+    warned = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "set CL_CONFIG_LLVM_OPTIONS=-enable-global-analyses=false" in warned
+    has_avx512 = device.info.handle.native_vector_width_float >= 16
+    assert ("miscompiles some integer arithmetic" in warned) == has_avx512
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs glibc's allocator")

@@ -12,7 +12,7 @@ from dynfuse.plan.model import Plan
 from dynfuse.runtime import limits, self_checks
 from dynfuse.runtime.cache import DiskCache
 from dynfuse.runtime.cuda.launcher import CudaLauncher
-from dynfuse.runtime.discovery import INTEL_OPTIONS, NO_SCALAR_TO_VECTOR, DeviceInfo
+from dynfuse.runtime.discovery import INTEL_OPTIONS, NO_GLOBAL_ANALYSES, NO_SCALAR_TO_VECTOR, DeviceInfo
 from dynfuse.runtime.failures import reporting
 from dynfuse.runtime.launcher import Launcher, LauncherName, read_launcher
 from dynfuse.runtime.opencl.launcher import OpenClLauncher
@@ -25,10 +25,6 @@ _MOST_WORK_ITEMS = 1024
 #: CPU runtimes report megabytes of local memory, where GPU schedules should see what a GPU would offer.
 _MOST_PORTABLE_LOCAL_BYTES = 64 << 10
 _LLVMPIPE_LIMIT = "llvmpipe silently ends a work-item's loops after 65,535 turns in all"
-_INTEL_FAULT = (
-    f"this OpenCL runtime miscompiles some integer arithmetic; set {INTEL_OPTIONS}={NO_SCALAR_TO_VECTOR} "
-    "before it is loaded"
-)
 
 
 class Device:
@@ -55,8 +51,12 @@ class Device:
         self._lock = threading.Lock()
         self.check_health()
         if info.is_intel_cpu and not self_checks.inverts_a_maximum(self.prober):
-            self.notes.append(_INTEL_FAULT)
-            warnings.warn(_INTEL_FAULT, stacklevel=1)
+            self._warn_of_intel("some integer arithmetic", NO_SCALAR_TO_VECTOR)
+
+    def _warn_of_intel(self, what: str, option: str) -> None:
+        note = f"this OpenCL runtime miscompiles {what}; set {INTEL_OPTIONS}={option} before it is loaded"
+        self.notes.append(note)
+        warnings.warn(note, stacklevel=1)
 
     def check_health(self) -> None:
         """Raise a DeviceError unless a small kernel gives its known answer."""
@@ -141,11 +141,17 @@ class Device:
 
     def _workarounds(self, name: TargetName) -> Workaround:
         if self.info.is_intel_cpu:
-            has_barriers = name is not TargetName.CPU
-            return Workaround.NO_VECTORIZER | (Workaround.HIDE_NEGATION if has_barriers else Workaround.NONE)
+            return Workaround.NO_VECTORIZER if name is TargetName.CPU else self._intel_barrier_workarounds
         if self.platform in ("rusticl", "Clover"):
             return Workaround.HIDE_ZERO | Workaround.HIDE_LONG_CONSTANTS | Workaround.HIDE_BYTES
         return Workaround.NONE
+
+    @cached_property
+    def _intel_barrier_workarounds(self) -> Workaround:
+        """Warns, once, of the fault that has none."""
+        if not self_checks.stores_through_a_local_pointer(self.prober):
+            self._warn_of_intel("some kernels with barriers", NO_GLOBAL_ANALYSES)
+        return Workaround.NO_VECTORIZER | Workaround.HIDE_NEGATION
 
     @property
     def _offered(self) -> tuple[TargetName, ...]:

@@ -22,7 +22,9 @@ _DEVICE_UUID = 0x106A
 INTEL_OPTIONS = "CL_CONFIG_LLVM_OPTIONS"
 #: With AVX-512, this pass gets `~max(a, b)` wrong.
 NO_SCALAR_TO_VECTOR = "-disable-x86-scalar-to-vector"
-#: In a kernel with many barriers, this one writes to memory that it has freed, and may crash the process.
+#: This analysis overlooks stores through a pointer to local memory that is kept across a barrier.
+NO_GLOBAL_ANALYSES = "-enable-global-analyses=false"
+#: In a kernel with many barriers, this pass writes to memory that it has freed, and may crash the process.
 _NO_COPIES_ACROSS_BARRIERS = "-sycl-barrier-copy-instruction-threshold=0"
 
 
@@ -133,7 +135,7 @@ def _register_intel_runtime() -> None:
     options = os.environ.get(INTEL_OPTIONS, "").split()
     # Other versions may not know these options, and would then refuse to compile.
     if runtime.version.startswith("2026.2."):
-        options += [NO_SCALAR_TO_VECTOR, _NO_COPIES_ACROSS_BARRIERS]
+        options += [NO_SCALAR_TO_VECTOR, NO_GLOBAL_ANALYSES, _NO_COPIES_ACROSS_BARRIERS]
         os.environ[INTEL_OPTIONS] = " ".join(dict.fromkeys(options))
     files = runtime.files or []
     wanted = ("libintelocl.so", "intelocl64.dll")

@@ -27,6 +27,12 @@ def inverts_a_maximum(prober: Prober) -> bool:
     return np.array_equal(got, ~x[4:])
 
 
+def stores_through_a_local_pointer(prober: Prober) -> bool:
+    at = np.arange(8, dtype=np.int32)
+    got = prober.result(probe_source("local_pointer"), Launch("run", 1, at.size), [at], np.zeros_like(at))
+    return bool((got == 3).all())
+
+
 def check_order(prober: Prober) -> None:
     """Two launches in one list, of which the second reads what the first writes."""
     values = np.arange(1 << 12, dtype=np.int32) % 8
