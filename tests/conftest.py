@@ -9,7 +9,7 @@ from dynfuse.errors import DynfuseError
 from dynfuse.runtime import open_device
 from dynfuse.target import TargetName
 
-pytest_plugins = ["tests.support.commands"]
+pytest_plugins = ["tests.support.commands", "tests.support.cuda_stand_in"]
 
 _cache = tempfile.TemporaryDirectory(prefix="dynfuse-tests-")
 os.environ["DYNFUSE_CACHE_DIR"] = _cache.name

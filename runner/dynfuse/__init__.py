@@ -6,15 +6,24 @@ from typing import TYPE_CHECKING
 from dynfuse.errors import DeviceError, DynfuseError, SpecError
 
 if TYPE_CHECKING:
-    from dynfuse.pipeline.api import Binding, Pipeline, compile, run_reference
+    from dynfuse.pipeline.api import Binding, Loop, Pipeline, compile, run_reference
 
-__all__ = ["Binding", "DeviceError", "DynfuseError", "Pipeline", "SpecError", "compile", "run_reference"]
+__all__ = [
+    "Binding",
+    "DeviceError",
+    "DynfuseError",
+    "Loop",
+    "Pipeline",
+    "SpecError",
+    "compile",
+    "run_reference",
+]
 
 
 def __getattr__(name: str) -> object:
     # pytest imports this package at every start, so NumPy and OpenCL wait until they are needed.
-    if name == "onnx":
-        return import_module("dynfuse.onnx")
+    if name in ("onnx", "torch"):
+        return import_module(f"dynfuse.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'dynfuse' has no attribute '{name}'")
     return getattr(import_module("dynfuse.pipeline.api"), name)

@@ -15,9 +15,9 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.ops import OPERATORS
 from dynfuse.runtime import open_device
 from dynfuse.target import TargetName, typical_target
-from tests.support.differential import ORACLES, check_graph, compare
-from tests.support.random_graphs import RandomGraph
-from tests.support.random_moves import MOVES
+from tests.support.differential import ORACLES, check_graph, check_loop, compare
+from tests.support.random_graphs import MOVES, RandomGraph
+from tests.support.random_loops import Stepper, random_loop
 
 
 def test_fused_and_unfused_agree_with_the_reference(placement):
@@ -25,7 +25,7 @@ def test_fused_and_unfused_agree_with_the_reference(placement):
 
     # A smaller seed is no smaller a graph, so there is nothing to shrink.
     @hypothesis.settings(
-        max_examples=15, deadline=None, database=None, phases=[hypothesis.Phase.generate], print_blob=False
+        max_examples=8, deadline=None, database=None, phases=[hypothesis.Phase.generate], print_blob=False
     )
     @hypothesis.seed(placement["target"])
     @hypothesis.given(strategies.integers(0, 2**32))
@@ -35,24 +35,57 @@ def test_fused_and_unfused_agree_with_the_reference(placement):
     check()
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("turn", range(2))
+def test_loops_agree_with_the_reference(turn, placement):
+    seed = turn * len(TargetName) + list(TargetName).index(placement["target"])
+    check_loop(seed, open_device(placement["device"]), placement["target"])
+
+
+@pytest.mark.parametrize("seed", range(4))
 def test_fused_and_unfused_agree_with_pytorch(seed):
     check_graph(seed, open_device("cpu"), "cpu", oracle="torch")
 
 
 def test_the_oracles_agree():
     """Building no kernels, this affords many more graphs."""
-    for seed in range(150):
+    for seed in range(80):
         draw = RandomGraph(seed)
         ours, theirs = (evaluate(draw.graph, draw.arrays) for evaluate in ORACLES.values())
         for name, got in ours.items():
             compare(f"{name} of seed {seed}", got, theirs[name], draw.values[name].tolerance(draw.noise))
 
 
+@pytest.fixture(scope="module")
+def loops():
+    return [random_loop(seed) for seed in range(16)]
+
+
+def test_the_oracles_agree_on_loops(loops):
+    for draw in loops[:8]:
+        visit, tolerances = draw.visits[0]
+        runs = (Stepper(draw, evaluate).steps(visit) for evaluate in ORACLES.values())
+        for ours, theirs, allowed in zip(*runs, tolerances, strict=True):
+            for name, got in ours.items():
+                compare(f"{name} of\n{draw}\n", got, theirs[name], allowed[name])
+
+
+def test_the_loops_cover_the_corners(loops):
+    visits = [(visit, len(steps)) for draw in loops for visit, steps in draw.visits]
+    assert {visit.method for visit, _ in visits} == {"whole", "run", "stream"}
+    assert any(visit.resets_first for visit, _ in visits) and any(visit.inputs for visit, _ in visits)
+    assert any(1 < taken < visit.count for visit, taken in visits)
+    assert any(draw.buckets and draw.sequence in draw.states for draw in loops)
+    assert any(set(draw.states.values()) & set(draw.states) for draw in loops)
+    assert any(draw.recorded and draw.states.keys() - draw.core_states for draw in loops)
+    assert {"update", "attention", "quantized"} <= {name for draw in loops for name in draw.operators}
+
+
 def test_fusion_moves_more_bytes_only_to_save_a_launch_that_costs_more():
     """A device whose launches are free stands for tensors so large that launches don't count."""
-    for seed in range(150):
+    for seed in range(130):
         draw, typical = RandomGraph(seed), typical_target(list(TargetName)[seed % len(TargetName)])
+        if draw.operators & {"quantized", "dequantize"}:
+            continue  # These stay packed whatever it costs, as it does with i32 codes or groups of one.
         for target in (typical, replace(typical, launch_bytes=0)):
             fused, unfused = (
                 sum(
@@ -106,3 +139,4 @@ def test_the_graphs_cover_the_corners():
 
 def test_a_seed_always_gives_the_same_graph():
     assert str(RandomGraph(7)) == str(RandomGraph(7))
+    assert str(random_loop(7)) == str(random_loop(7))

@@ -25,6 +25,10 @@ def test_a_param_whose_default_is_text_takes_values_as_typed(default):
     assert read(default, "[1, 2]")[0] == [1, 2]
 
 
+def test_swept_texts_may_be_questions():
+    assert read("hello", "x", "why?,how so? now")[1] == ["why?", "how so? now"]
+
+
 @pytest.mark.parametrize("default", [1, None, True, [1], "2**10", "$heads * 64", "$heads", "inf"])
 def test_any_other_takes_yaml(default):
     assert read(default, "007", "1.10,true,'007'") == (7, [1.1, True, "007"])

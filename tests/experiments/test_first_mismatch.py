@@ -38,3 +38,4 @@ def test_the_kernel_that_spoils_its_result_is_named(monkeypatch, faulty, no_fuse
     assert report.status == "failed"
     assert report.departure.kernel == spoilt[0]
     assert f"in '{faulty}'" in report.departure.detail
+    assert (report.departure.tensor, report.departure.operator) == (faulty, faulty)

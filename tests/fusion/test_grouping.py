@@ -66,7 +66,8 @@ def test_each_boundary_has_its_reason(name):
     formulas, wanted, reason = BOUNDARIES[name]
     kernels = run_kernels(spec_of(*formulas))
     assert results(kernels) == [[each] for each in wanted.split()]
-    assert kernels[-1].boundaries == {kernels[0].results[0]: reason}
+    packed = {each: Reason.PREPARED for each in kernels[-1].arguments if each.endswith("#packed")}
+    assert kernels[-1].boundaries == {kernels[0].results[0]: reason, **packed}
 
 
 def test_a_kernel_may_have_several_results():

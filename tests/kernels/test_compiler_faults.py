@@ -58,6 +58,11 @@ def compiler(request):
     return request.param
 
 
+def has_avx512(compiler):
+    """The minimal kernels were found on such CPUs, and on one with AVX2 alone they compile correctly."""
+    return open_device(compiler).info.handle.native_vector_width_float >= 16
+
+
 def results(compiler, *formulas, outputs="y", target=None, **inputs):
     spec = {"tensors": {name: {} for name in [*inputs, *outputs.split()]}, "operators": list(formulas)}
     return dynfuse.compile(spec, device=compiler, target=target).run(inputs)
@@ -72,7 +77,8 @@ def test_intels_loop_vectorizer_is_at_fault(compiler):
         return set(prober.result(prefix + STRIDED_READ, Launch("run", 1, 1), [6 * ones, ones], 0 * ones))
 
     assert sums('#define for _Pragma("clang loop vectorize(disable)") for') == {7}
-    assert sums("") == {1}
+    if has_avx512(compiler):
+        assert sums("") == {1}
 
 
 def test_a_scalar_maximum_is_inverted(compiler):
@@ -103,6 +109,8 @@ def test_an_intel_runtime_that_was_loaded_without_the_options_is_warned_of(compi
     device = open_device(compiler)
     device.target(TargetName.PORTABLE)
     assert not [note for note in device.notes if "miscompiles" in note]
+    if not has_avx512(compiler):
+        pytest.skip("the faults that are warned of show only with AVX-512")
     monkeypatch.delenv("CL_CONFIG_LLVM_OPTIONS")
     monkeypatch.setenv("DYNFUSE_CACHE_DIR", str(tmp_path))
     program = (
@@ -113,8 +121,7 @@ def test_an_intel_runtime_that_was_loaded_without_the_options_is_warned_of(compi
     command = [sys.executable, "-c", program, "kernel void run() {}", spec]
     warned = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "set CL_CONFIG_LLVM_OPTIONS=-enable-global-analyses=false" in warned
-    has_avx512 = device.info.handle.native_vector_width_float >= 16
-    assert ("miscompiles some integer arithmetic" in warned) == has_avx512
+    assert "miscompiles some integer arithmetic" in warned
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs glibc's allocator")

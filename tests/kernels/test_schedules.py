@@ -32,9 +32,12 @@ def test_tensor_cores_take_narrow_types_only(target, dtype, tf32, schedule):
     assert str(kernel.schedule).startswith(schedule)
 
 
-def test_a_vector_times_a_matrix_is_a_reduction():
-    [kernel] = run_kernels(spec_of("a: f32[1, 512]; b: f32[1000, 512]", PRODUCT))
-    assert kernel.schedule.family == "row"
+@pytest.mark.parametrize(
+    ("n", "k", "schedule"), [(1000, 512, "contraction skinny"), (1000, 500, "row"), (9, 4096, "row")]
+)
+def test_a_vector_times_a_matrix_takes_no_tiles(n, k, schedule):
+    [kernel] = run_kernels(spec_of(f"a: f32[1, {k}]; b: f32[{n}, {k}]", PRODUCT))
+    assert str(kernel.schedule).startswith(schedule)
 
 
 def test_a_padded_convolution_of_few_pixels_is_still_a_contraction():
@@ -103,6 +106,13 @@ def test_heads_that_share_their_keys_share_a_work_group():
     )
     [kernel] = run_kernels(spec, "wgmma")
     assert [launch.groups for launch in kernel.launches] == [3 * 8]
+
+
+@pytest.mark.parametrize(("queries", "schedule"), [(1, "attention decode cpu"), (3, "attention cpu")])
+def test_a_cpu_puts_queries_in_lanes_only_if_there_are_enough(queries, schedule):
+    tensors = f"q: f16[1, 8, {queries}, 64]; k: f16[1, 2, 200, 64]; v: f16[1, 2, 200, 64]"
+    [kernel] = run_kernels(spec_of(tensors, "y = attention(q, k, v)"), "cpu")
+    assert str(kernel.schedule).startswith(schedule)
 
 
 def test_a_callers_nchw_input_is_repacked_and_then_copied_asynchronously():

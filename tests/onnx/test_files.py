@@ -9,6 +9,8 @@ import pytest
 import dynfuse
 from dynfuse.cli.app import main, run_main
 from dynfuse.onnx import Backend
+from dynfuse.onnx_import import variants
+from dynfuse.runtime.cache import cache_folder
 from tests.support.onnx_models import assert_agrees, expected, parse
 from tests.support.operator_cases import sample
 
@@ -44,6 +46,28 @@ def test_precision(model, precision):
     y = dynfuse.run_reference("net.yaml", {"x": X})["y"]
     assert y.itemsize == 2
     assert_agrees({"y": y.astype(np.float32)}, expected(model, {"x": X}), 0.1)
+
+
+def test_a_refused_model_can_be_cut_where_the_hint_says(model, capsys):
+    text = """(float[n, 3] x, int64[1] k) => (y, z) {
+        a = Exp(x) b = Less(a, one) places = NonZero(b)
+        picked = Gather(a, places) y = Tile(picked, k) z = Neg(x)
+    }"""
+    onnx.save(parse(text, one=np.float32([1])), "net.onnx")
+    assert main(["import", "net.onnx"]) == 2
+    assert "dynfuse import --outputs b,a,z" in " ".join(capsys.readouterr().err.split())
+    assert main(["import", "net.onnx", "--outputs", "b,a", "--outputs", "z"]) == 0
+    x = sample(2, 3)
+    assert_agrees(dynfuse.run_reference("net.yaml", {"x": x}), {"b": x < 0, "a": np.exp(x), "z": -x})
+    assert main(["import", "net.onnx", "--outputs", "placed", "-o", "other.yaml"]) == 2
+    assert "did you mean 'places'" in capsys.readouterr().err
+
+
+def test_a_hint_names_only_the_first_tensors_of_a_wide_cut():
+    branches = " ".join(f"b{at} = Neg(x) c{at + 1} = Add(c{at}, b{at})" for at in range(20))
+    model = parse(f"(int64[3] x) => (c20) {{ a = Abs(x) c0 = NonZero(a) {branches} }}")
+    with pytest.raises(dynfuse.SpecError, match=r"--outputs a,b0,.*,b10\n  later nodes also read 9 more"):
+        Backend.prepare(model)
 
 
 def test_a_model_runs_directly_and_its_lock_repeats_the_run(model):
@@ -148,6 +172,18 @@ def test_a_branch_on_a_size_is_taken_for_each_shape(model):
         assert_agrees(dynfuse.run_reference({"include": "moved.onnx"}, x), expected(model, x))
 
 
+@pytest.mark.parametrize(
+    "text", ["(float[n, 3] x) => (float[n, 3] y) { y = MatMul(x, w) }", BRANCH], ids=["general", "by size"]
+)
+def test_an_included_model_is_compiled_for_a_bucket(model, text):
+    model = saved(text, w=sample(3, 3))
+    pipeline = dynfuse.compile({"include": "net.onnx", "buckets": {"n": [4]}}, device="cpu")
+    for rows in (2, 3, 4):
+        x = {"x": sample(rows, 3)}
+        assert_agrees(pipeline.run(x), expected(model, x))
+    assert len(pipeline._routes.for_arrays().workload._engine._workloads) == 1
+
+
 def test_the_size_of_a_branch_is_not_guessed_where_an_operator_writes_the_input(model):
     model, x = saved(BRANCH, w=sample(3, 3)), sample(2, 3)
     spec = {
@@ -171,6 +207,49 @@ def test_the_command_line_replaces_and_branches_and_its_lock_repeats_that(model,
     assert "differs" not in "".join(capsys.readouterr())
     for folder in ("first", "second"):
         assert_agrees(dict(np.load(f"{folder}/outputs.npz")), {"y": -x @ w})
+
+
+@pytest.fixture
+def imports(monkeypatch, tmp_path):
+    """The sizes of those that have been made, since the cache was empty."""
+    made, make = [], variants.import_model
+    monkeypatch.setenv("DYNFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(variants, "import_model", lambda *given: made.append(given[2].sizes) or make(*given))
+    return made
+
+
+def test_a_model_is_imported_once_for_each_size_that_it_must_know(model, imports):
+    model = saved(BRANCH, w=sample(3, 3))
+    for x in [{"x": sample(2, 3)}, {"x": sample(1, 3)}] * 2:
+        assert_agrees(dynfuse.run_reference("net.onnx", x), expected(model, x))
+    assert imports == [{}, {"n": 1}, {"n": 2}]
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_a_model_is_imported_again_if_it_or_the_cache_has_changed(model, imports, is_external):
+    def check(seed):
+        model = parse("(float[n, 40] x) => (y) { y = MatMul(x, w) }", w=sample(40, 200, seed=seed))
+        wanted = expected(model, {"x": X})
+        Path("net.data").unlink(missing_ok=True)
+        onnx.save(model, "net.onnx", save_as_external_data=is_external, location="net.data")
+        assert_agrees(dynfuse.run_reference("net.onnx", {"x": X}), wanted)
+        return len(imports)
+
+    assert [check(0), check(0), check(1), check(0)] == [1, 1, 2, 2]
+    for entry in cache_folder("imports").iterdir():
+        if entry.stat().st_size > 40 * 200 * 4:
+            entry.write_bytes(entry.read_bytes()[:-4] + bytes(4))
+    assert [check(0), check(0)] == [3, 3]
+
+
+def test_a_damaged_copy_of_the_weights_is_written_again(model, imports):
+    arguments = ["net.onnx", "--device", "cpu", "--repeat", "1", "--out"]
+    assert run_main([*arguments, "first"]) == 0
+    (copy,) = cache_folder("models").iterdir()
+    whole = copy.read_bytes()
+    copy.write_bytes(whole[:-400] + bytes(400))
+    assert run_main([*arguments, "second"]) == 0
+    assert copy.read_bytes() == whole
 
 
 def test_an_input_may_be_an_output(model):

@@ -231,6 +231,7 @@ def test_one_message_lists_all_that_is_unsupported():
         "Reshape: its shape must be known before it runs, but comes from the data of 'shape' (node 'third')",
         "Mystery: the operator of own is not supported (node 'fourth')",
         "StringNormalizer: strings are not supported (node 'fifth')",
+        "to run what comes before, cut the model there: dynfuse import --outputs x,shape",
     ]
 
 

@@ -12,6 +12,21 @@ from tests.support.onnx_mutations import fault, mutant
 from tests.support.operator_cases import array, sample
 
 
+@pytest.mark.parametrize(
+    ("opset", "node", "indices", "updates"),
+    [
+        (10, "Scatter<axis = 1>", [[2, 0], [1, 2]], (2, 2)),
+        (18, 'ScatterElements<axis = -1, reduction = "add">', [[2, -1], [0, 1]], (2, 2)),
+        (13, "ScatterND", [[1, 2], [-1, 0]], (2,)),
+        (18, 'ScatterND<reduction = "max">', [[1], [1], [0]], (3, 3)),
+    ],
+)
+def test_scatters_for_any_size(opset, node, indices, updates):
+    text = f"(float[n, 3] x) => (y) {{ y = {node}(x, i, u) }}"
+    model = parse(text, opset, i=array(indices, "i64"), u=sample(*updates))
+    imported_agrees(model, {"x": sample(2, 3)}, {"x": sample(5, 3)})
+
+
 @pytest.mark.parametrize("extent", ["n", None])
 @pytest.mark.parametrize(
     ("size", "body", "k"),

@@ -35,14 +35,39 @@ def compare(model, folder, cases, most_kernels):
         assert got.shape == wanted.shape and error <= 1e-3 and kernels <= most_kernels
 
 
+def minilm(name="model"):
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
+
+
+def sentences(path, *lengths):
+    """Inputs, and ONNX Runtime's output."""
+    mask = (np.arange(lengths[0]) < np.array(lengths)[:, None]).astype(np.int64)
+    ids = np.random.RandomState(0).randint(1000, 30000, mask.shape)
+    inputs = {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": mask * 0}
+    return inputs, expected(onnx.load(path), inputs)["last_hidden_state"]
+
+
 def test_minilm_at_two_shapes(tmp_path):
-    path, cases = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), []
-    for lengths in ([16, 9], [37, 20, 1]):
-        mask = (np.arange(lengths[0]) < np.array(lengths)[:, None]).astype(np.int64)
-        ids = np.random.RandomState(0).randint(1000, 30000, mask.shape)
-        inputs = {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": mask * 0}
-        cases.append((inputs, expected(onnx.load(path), inputs)["last_hidden_state"]))
-    compare(path, tmp_path, cases, 50)
+    compare(path := minilm(), tmp_path, [sentences(path, 16, 9), sentences(path, 37, 20, 1)], 50)
+
+
+def test_minilm_with_4_bit_weights(tmp_path):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(onnx.load(minilm()), block_size=32, is_symmetric=True)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(path := tmp_path / "model.onnx"))
+    compare(path, tmp_path, [sentences(path, 37, 20, 1)], 60)
+
+
+def test_the_8_bit_minilm_loses_no_more_than_in_onnx_runtime():
+    """It rounds its activations, so one that is beside a tie changes all later roundings."""
+    path = minilm("model_quantized")
+    (inputs, exact), (_, theirs) = sentences(minilm(), 128, 70), sentences(path, 128, 70)
+    (ours,) = dynfuse.compile(path, device="cpu").run(inputs).values()
+    our_loss, their_loss = (np.sqrt(np.mean((each - exact) ** 2)) for each in (ours, theirs))
+    print(f"root mean square error against f32: {our_loss:.4f}, and {their_loss:.4f} in ONNX Runtime")
+    assert our_loss <= 1.1 * their_loss
 
 
 def compare_with_torch(network, call, x, folder, most_kernels):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import dynfuse
+from dynfuse.onnx_import.element_types import as_declared, widened_if_narrow
 from dynfuse.onnx_import.importer import import_model, input_names
 from tests.support.onnx_suite import check, coverage_page, node_tests, refusal
 
@@ -23,7 +24,7 @@ def test_a_sample():
 @pytest.mark.onnx_suite
 def test_the_coverage_page_is_current():
     page = coverage_page()
-    assert int(page.split("**")[1].split()[0].replace(",", "")) >= 1200
+    assert int(page.split("**")[1].split()[0].replace(",", "")) >= 1950
     assert PAGE.read_text("utf-8") == page, "run: python -m tests.support.onnx_suite > docs/onnx-coverage.md"
 
 
@@ -38,8 +39,9 @@ def passes_with_symbolic_shapes(test):
         return False
 
     def run(inputs):
-        outputs = dynfuse.run_reference(spec, dict(zip(input_names(model), inputs, strict=True)))
-        return [outputs[each.name] for each in model.graph.output]
+        feed = dict(zip(input_names(model), map(widened_if_narrow, inputs), strict=True))
+        outputs = dynfuse.run_reference(spec, feed)
+        return [as_declared(outputs[x.name], x.type.tensor_type.elem_type) for x in model.graph.output]
 
     check(test, run)
     return True

@@ -20,7 +20,8 @@ def test_names_are_distinct_and_in_lower_case():
 @pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
 def test_an_operator_is_documented_and_leaves_the_keys_of_an_entry_free(operator):
     assert vars(operator)["__doc__"]
-    assert not {"op", "inputs", "output", "name", "stage"} & set(operator.model_fields)
+    keys = ["op", "inputs", "output", "name", "stage", *operator.model_fields, *operator.keywords()]
+    assert len(set(keys)) == len(keys)
 
 
 def test_the_manual_is_current():

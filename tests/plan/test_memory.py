@@ -30,7 +30,8 @@ def test_each_buffer_has_the_shortest_lifetime_that_will_do():
         "t": Lifetime.TEMPORARY,
         "y": Lifetime.OUTPUT,
     }
-    assert plan.core_bytes == plan.auxiliary_bytes == 3 * 64 * 64 * 4
+    # No run reads w.
+    assert (plan.core_bytes, plan.auxiliary_bytes) == (2 * 64 * 64 * 4, 3 * 64 * 64 * 4)
 
 
 def test_the_prepare_stages_scratch_and_counters_are_not_kept():
@@ -65,8 +66,9 @@ def test_random_plans_write_before_they_read_and_share_no_live_slot(target):
                 assert plan.buffers[name].span == (position, position), f"{name} is not scratch, in {seed}"
             ready.update(kernel.results)
         assert ready >= {name for name in plan.outputs if graph.tensors[name].size}
-        for stage, lifetime in ((Stage.PREPARE, Lifetime.PREPARE_ONLY), (Stage.RUN, Lifetime.TEMPORARY)):
-            pooled = [buffer for buffer in plan.buffers.values() if buffer.lifetime is lifetime]
+        for stage in Stage:
+            names = {name for kernel in plan.stage_kernels(stage) for name in kernel.arguments}
+            pooled = [plan.buffers[name] for name in names if plan.buffers[name].slot is not None]
             assert all(buffer.tensor.nbytes <= plan.slots[stage][buffer.slot] for buffer in pooled)
             for one, other in combinations(pooled, 2):
                 assert one.slot != other.slot or one.span[1] < other.span[0] or other.span[1] < one.span[0]

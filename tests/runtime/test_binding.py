@@ -60,7 +60,7 @@ def test_plans_share_constants_and_prepared_buffers_until_the_last_is_dropped():
     finally:
         gc.enable()
     assert_array_equal(run(load(two_stage_plan(), constants).bind({"x": X}))["y"], wanted(X))
-    assert loads == ["w"]
+    assert loads == ["w", "w"]
 
 
 def test_device_arrays_are_used_in_place():

@@ -14,6 +14,7 @@ import dynfuse
 from dynfuse.runtime import LauncherName
 from dynfuse.runtime.cuda.modules import Module
 from dynfuse.runtime.workers import Workers
+from tests.support.loops import COUNTER, READER, as_lists, counted
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
@@ -113,3 +114,27 @@ def test_programs_that_use_opencl_keep_their_order(pipeline):
     x.set(-X, async_=True)
     binding.launch()
     assert_allclose(y.get(), wanted(-X))
+
+
+@pytest.mark.parametrize("launcher", ["cuda", "opencl"])
+def test_both_launchers_stop_at_until_and_take_a_second_prompt(launcher):
+    counter = dynfuse.compile(COUNTER, device="gpu", launcher=launcher)
+    for last in range(1, 65):
+        assert as_lists(counter.run({"last": last})) == counted(0, last)
+    with pytest.raises(dynfuse.SpecError, match="update reaches outside"):
+        counter.loop({"last": 0}).run(steps=65)
+    loop = dynfuse.compile(READER, device="gpu", launcher=launcher).loop({"tokens": [1, 2, 3]})
+    assert [step["token"].item() for step in loop.stream()] == [6, 12, 24]
+    assert loop.run({"tokens": [1] * 6}, steps=2)["token"].tolist() == [[30], [60]]
+
+
+def test_a_loop_takes_and_returns_torch_tensors():
+    last, log = (
+        torch.full(shape, value, dtype=torch.int32, device="cuda") for shape, value in [((), 3), ((64,), 0)]
+    )
+    loop = dynfuse.compile(COUNTER, device="gpu").loop({"last": last, "log": log})
+    first = loop.run(on_device=True)
+    last.fill_(40)
+    assert as_lists(loop.run()) == counted(3, 40)
+    assert as_lists({name: torch.from_dlpack(array) for name, array in first.items()}) == counted(0, 3)
+    assert not log.any()

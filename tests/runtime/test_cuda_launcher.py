@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,11 +13,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dynfuse
-from dynfuse.runtime import Device, DeviceInfo, compiler, open_device, selection
-from dynfuse.runtime.cuda import driver
+from dynfuse.kernels.code import OVERLAP_MARK
+from dynfuse.pipeline import progression
+from dynfuse.runtime import compiler, selection
 from dynfuse.runtime.dlpack import from_dlpack
-from dynfuse.runtime.programs import Programs
-from tests.support.cuda_stand_in import PTX, ForeignArray, StandIn
+from tests.support.cuda_stand_in import ForeignArray, StandIn
+from tests.support.loops import COUNTER, as_lists, counted
 
 #: Three kernels, of which the first two are independent.
 SPEC = {
@@ -38,27 +40,6 @@ X = np.arange(32, dtype=np.float32).reshape(4, 8)
 
 def wanted(x):
     return x.sum(1, keepdims=True) + x.max(0) * 3
-
-
-@pytest.fixture
-def cuda(monkeypatch, tmp_path):
-    """The CPU's OpenCL device as an NVIDIA GPU that has no tensor cores, but does overlap launches."""
-    info = open_device("cpu").info
-    library = StandIn(open_device("cpu").context, info.uuid)
-    monkeypatch.setenv("DYNFUSE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("DYNFUSE_DEVICE", "cpu")
-    monkeypatch.delenv("DYNFUSE_LAUNCHER", raising=False)
-    monkeypatch.setattr(driver, "cuda_library", lambda: library)
-    monkeypatch.setattr(compiler, "edited_ptx", lambda _context, source, *_: PTX + source.encode())
-    monkeypatch.setattr(Programs, "_worker_count", lambda *_: 0)
-    monkeypatch.setattr(DeviceInfo, "compute_capability", (9, 0))
-    monkeypatch.setattr(Device, "_offered", ())
-    monkeypatch.setattr(selection, "_opened", {})
-    yield library
-    assert library.pushed == 0
-    selection._opened.clear()
-    gc.collect()
-    driver.open_driver.cache_clear()
 
 
 def test_a_run_is_one_graph_with_only_the_edges_that_it_needs(cuda):
@@ -103,6 +84,23 @@ def test_ptx_that_needs_opencl_is_adapted_or_refused():
     )
     with pytest.raises(compiler.BuildError, match="size of its launch"):
         compiler.for_cuda(b"mov.b32 %r1, %envreg6;", False)
+
+
+@pytest.mark.parametrize(
+    ("body", "order"),
+    [
+        ("ld;", ["wait", "ld"]),
+        ("ld; RELEASE", ["launch_dependents", "wait", "ld"]),
+        ("RELEASE ld; AWAIT st;", ["launch_dependents", "ld", "wait", "st"]),
+    ],
+)
+def test_each_entry_point_waits_once_where_it_asks_to(body, order):
+    for macro, instruction in (("RELEASE", "launch_dependents"), ("AWAIT", "wait")):
+        body = body.replace(macro, f"{OVERLAP_MARK}griddepcontrol.{instruction};\n")
+    ptx = compiler.for_cuda(
+        f".func f() {{ }}\n.entry a() {{ {body} }}\n.entry b() {{ }}".encode(), True
+    ).decode()
+    assert re.findall(r"(\w+);", re.sub("//.*", "", ptx)) == [*order, "wait"]
 
 
 def test_a_failed_self_check_falls_back_with_a_warning(cuda, monkeypatch):
@@ -258,3 +256,29 @@ def test_a_forced_launcher_stays(cuda):
     assert_array_equal(from_dlpack(binding.outputs(on_device=True)["y"]).get(), wanted(X))
     with pytest.raises(dynfuse.SpecError, match="a pyopencl array needs the opencl launcher"):
         binding.update({"x": pyopencl.array.to_device(pipeline.queue, X)})
+
+
+def test_a_step_is_one_of_two_graphs_and_a_copy_for_each_record(cuda, monkeypatch):
+    monkeypatch.delenv("DYNFUSE_POISON")
+    monkeypatch.setattr(progression, "_BATCH_SECONDS", 1000)  # The stand-in is slow.
+    loop = dynfuse.compile(COUNTER).loop({"last": 12})
+    loop.run(steps=8)
+    loop.reset()
+    loop.run(steps=1)
+    cuda.calls.clear()
+    assert as_lists(loop.run(steps=8)) == counted(1, 9)
+    calls = [call for call in cuda.calls if "Ctx" not in call]
+    assert calls[:16] == ["cuGraphLaunch", "cuMemcpyDtoDAsync_v2"] * 8
+    # The guard, all the fault flags, and the five results.
+    assert calls[16:] == ["cuMemcpyDtoH_v2"] * 7
+    assert as_lists(loop.run()) == counted(9, 12)
+
+
+def test_a_loop_reads_foreign_inputs_in_place_and_copies_foreign_states(cuda):
+    last, log = cuda.array(np.array(3, np.int32)), cuda.array(np.zeros(64, np.int32), offset=1)
+    loop = dynfuse.compile(COUNTER).loop({"last": last, "log": log})
+    first = loop.run(on_device=True)
+    last.host[...] = 6
+    assert as_lists(loop.run()) == counted(3, 6)
+    assert as_lists({name: from_dlpack(array).get() for name, array in first.items()}) == counted(0, 3)
+    assert not log.host.any()

@@ -9,7 +9,8 @@ import pytest
 import dynfuse
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice
-from dynfuse.runtime import limits, open_device
+from dynfuse.runtime import open_device
+from dynfuse.runtime.opencl.kernels import KernelObject
 from dynfuse.spec import Spec
 from dynfuse.target import TargetName, typical_target
 from tests.support.family_cases import CASES, LARGE_CASES, family_case
@@ -71,7 +72,7 @@ def test_rows_keep_within_the_least_local_memory(declaration, formula):
 
 
 def test_a_kernels_own_work_group_limit_leads_to_a_new_plan(monkeypatch):
-    monkeypatch.setattr(limits, "_work_group_limit", lambda kernel, info: 96)
+    monkeypatch.setattr(KernelObject, "work_group_limit", lambda kernel, device: 96)
     monkeypatch.setattr(open_device("cpu"), "notes", [])
     pipeline = dynfuse.compile(SOFTMAX, device="cpu", target="portable")
     assert_close(pipeline.run(), dynfuse.run_reference(SOFTMAX), 1e-4)

@@ -1,3 +1,4 @@
+import os
 import sys
 import time
 from collections import deque
@@ -110,6 +111,16 @@ def test_readers_see_only_whole_cache_entries(tmp_path):
     assert set(seen) <= set(values)
     assert len(entries(tmp_path)) == 1
     assert DiskCache("section", "other device").read("key") is None
+
+
+def test_a_bounded_cache_drops_what_has_gone_unused_the_longest(tmp_path):
+    cache = DiskCache("section", most_bytes=3500)
+    for age, key in enumerate("abc"):
+        cache.write(key, bytes(1000))
+        os.utime(cache._path(key), (age, age))
+    assert cache.read("a")
+    cache.write("d", bytes(1000))
+    assert [key for key in "abcd" if cache.read(key)] == ["a", "c", "d"]
 
 
 def test_a_register_limit_applies_only_to_the_entry_that_asks():

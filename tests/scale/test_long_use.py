@@ -10,6 +10,7 @@ import pyopencl as cl
 import pytest
 
 import dynfuse
+from dynfuse.runtime.opencl import launches
 
 SPEC = {
     "params": {"rows": 3},
@@ -32,15 +33,15 @@ def held(monkeypatch):
     class Token:
         pass
 
-    for name in ("Buffer", "Kernel"):
+    for module, name in ((cl, "Buffer"), (launches, "KernelObject")):
 
-        class Counted(getattr(cl, name)):
+        class Counted(getattr(module, name)):
             def __init__(self, *arguments):
                 super().__init__(*arguments)
                 self.token = Token()
                 alive.add(self.token)
 
-        monkeypatch.setattr(cl, name, Counted)
+        monkeypatch.setattr(module, name, Counted)
 
     def count():
         on_device = len(alive)  # Before a collection, which device memory must not have to wait for.

@@ -33,6 +33,49 @@ def test_a_formula_means_what_it_does_in_numpy(expression):
     np.testing.assert_allclose(np.reshape(values(spec)["y"], wanted.shape), wanted, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *["x[i]", "x[:, i]", "x[..., i]", "x[n]", "x[:, n - 1]", "x[i[0]][n]", "x[::-1, i, 1:3]", "x[1, i]"],
+        *["x[None, i, None]", "x[:, i, -1]", "x[0, :, i]", "x[0, :, n]", "x[i, :, 0]", "x[:, 0, None, i]"],
+        *["x[:, 0, ..., i]", "x[:, i[:0]]", "x[:0, i]"],
+    ],
+)
+def test_a_tensor_indexes_as_it_does_in_numpy(expression):
+    indices = {"i": np.array([[1, 0, -1, 1, -2]]), "n": np.array(1)}
+    wanted = eval(expression, {"x": CUBE, **indices})
+    tensors = {name: {"dtype": "i32", "data": {"values": each.tolist()}} for name, each in indices.items()}
+    spec = with_operators(f"y = {expression}", x=CUBE.tolist(), tensors=tensors)
+    assert load(spec).graph.tensors["y"].shape == wanted.shape
+    assert values(spec)["y"] == wanted.tolist()
+
+
+@pytest.mark.parametrize(
+    ("entry", "inputs"),
+    [
+        ("y = layer_norm(x, bias=b)", ("x", None, "b")),
+        ("y = layer_norm(x, bias=-b, eps=0, scale='b')", ("x", "b", "y/neg.1")),
+        ("y = layer_norm(x, scale=b, bias=None)", ("x", "b")),
+        ("y = sub(b=x, a=b)", ("b", "x")),
+        ({"op": "layer_norm", "inputs": ["x"], "bias": "b", "output": "y"}, ("x", None, "b")),
+        ({"op": "layer_norm", "inputs": ["x"], "bias": None, "output": "y"}, ("x",)),
+    ],
+)
+def test_an_input_may_be_given_by_keyword(entry, inputs):
+    assert load(with_operators("b = x * 2", entry)).graph.operations[-1].inputs == inputs
+
+
+def test_a_keyword_input_may_be_a_number_or_local_to_a_block():
+    block = {"inputs": ["x", "b"], "operators": ["y = layer_norm(x, bias=b, eps=0)"], "output": "y"}
+    spec = with_operators("y = shifted(x, 10) + shifted(x, x)", x=[1, 3], blocks={"shifted": block})
+    assert values(spec) == {"y": [9, 15]}
+
+
+def test_a_block_that_hides_an_operator_takes_its_keywords_as_params():
+    block = {"inputs": ["x"], "params": {"bias": 0}, "operators": ["y = x + $bias"], "output": "y"}
+    assert values(with_operators("y = linear(x, bias=5)", blocks={"linear": block})) == {"y": [6, 7, 8]}
+
+
 def test_bit_operators_are_bitwise_on_integers():
     spec = with_operators("i = cast(x, to=i32)", "y = ~i & 6 | 8 ^ 1")
     assert values(spec)["y"] == [~i & 6 | 8 ^ 1 for i in (1, 2, 3)]
@@ -97,7 +140,19 @@ def test_special_numbers():
         ("y = sum(x, axis=0, axis=0)", "duplicate attribute"),
         ("y = reshape(x, [3])", "attributes are given by name"),
         ("y = sum(x, axis=x + 1)", "not a tensor"),
-        ("y = x[x]", "gather"),
+        ("y = x[x]", "an index tensor must be integers, but 'x' is f32"),
+        ("y = x[x > 1]", "to choose by a mask, use where"),
+        ("y = x[None][argmax(x), argmax(x)]", "use gather_nd"),
+        ("y = x[argmax(x) :]", "a slice's bound must be a number"),
+        ("y = x * x.shape[argmax(x)]", "a list's index must be a number"),
+        ("y = x[[0, 1]]", "not the list [0, 1]"),
+        ("y = x[width]", "the param is written $width"),
+        ("y = x[:width]", "the param is written $width"),
+        ("y = layer_norm(x, x, scale=x)", "the input 'scale' is given twice"),
+        ("y = linear(x, bias=x)", "the input 'w' is required"),
+        ("y = layer_norm(x, bais=x + 1)", "unknown input 'bais'; did you mean 'bias'?"),
+        ("y = layer_norm(x, bias=b)", "unknown tensor 'b'"),
+        ("y = layer_norm(x, bias=[1, 2])", "an input is a tensor or a number"),
         ("y = x[3]", "index 3 is out of range"),
         ("y = x[0, 0]", "too many indices"),
         ("y = x[::0]", "step cannot be 0"),

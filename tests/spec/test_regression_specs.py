@@ -1,15 +1,19 @@
 import pytest
 
-from tests.support.specs import SPECS, document, load, refusal
+from dynfuse import SpecError, run_reference
+from tests.support.specs import SPECS, document, load
 
 
 @pytest.mark.parametrize("path", sorted((SPECS / "regression").glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_loads_or_is_refused_as_it_expects(path):
     if cause := document(path).header().expected_error:
-        assert cause in refusal(path).cause
+        with pytest.raises(SpecError) as caught:
+            run_reference(path)
+        assert cause in caught.value.cause
         return
     spec = load(path)
     for name, entry in spec.inputs.items():
         assert spec.load(name).dtype == entry.tensor.dtype.numpy
+    results = run_reference(path) if spec.expect.tensors and not spec.is_plain else spec.graph.tensors
     for name in spec.expect.tensors:
-        assert spec.expected(name).shape == spec.graph.tensors[name].shape
+        assert spec.expected(name).shape == results[name].shape

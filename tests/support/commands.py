@@ -65,8 +65,13 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def environment(**variables):
+    """For another process, which finds the package whether or not it is installed."""
+    return {**os.environ, "PYTHONPATH": str(Path(dynfuse.__file__).parents[1]), **variables}
+
+
 def python(*arguments, **variables):
-    """Another process, which finds the package whether or not it is installed."""
-    environment = {**os.environ, "PYTHONPATH": str(Path(dynfuse.__file__).parents[1]), **variables}
-    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment(**variables), capture_output=True, text=True
+    )
     return Finished(done.returncode, done.stdout, done.stderr)

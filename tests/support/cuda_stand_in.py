@@ -4,16 +4,20 @@ Its device memory is host memory, and its PTX is a kernel's source under a line 
 """
 
 import ctypes
+import gc
 import itertools
 import threading
 from types import SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
+import pytest
 
-from dynfuse.runtime import compiler
+from dynfuse.runtime import Device, DeviceInfo, compiler, open_device, selection
+from dynfuse.runtime.cuda import driver
 from dynfuse.runtime.cuda.graphs import KernelNodeParams
 from dynfuse.runtime.dlpack import DeviceType, DLPackArray
+from dynfuse.runtime.programs import Programs
 
 PTX = b".target sm_90\n.entry run() {\n}\n"
 _NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuCtx", "cuGetError")
@@ -99,7 +103,10 @@ class StandIn:
 
     def _size_at(self, address):
         assert address % 32 == 0, "a kernel's argument is not aligned"
-        return self.alive[address].size if address in self.alive else ForeignArray.sizes[address]
+        for start, memory in self.alive.items():
+            if isinstance(memory, np.ndarray) and start <= address < start + memory.size:
+                return start + memory.size - address
+        return ForeignArray.sizes[address]
 
     Init = StreamSynchronize = _nothing
     ModuleUnload = GraphDestroy = GraphExecDestroy = EventDestroy = _destroy
@@ -209,3 +216,24 @@ class ForeignArray:
         return DLPackArray(
             host.ctypes.data, host.shape, host.dtype, (DeviceType.CUDA, 1), host, host.strides
         ).__dlpack__()
+
+
+@pytest.fixture
+def cuda(monkeypatch, tmp_path):
+    """The CPU's OpenCL device as an NVIDIA GPU that has no tensor cores, but does overlap launches."""
+    info = open_device("cpu").info
+    library = StandIn(open_device("cpu").context, info.uuid)
+    monkeypatch.setenv("DYNFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("DYNFUSE_DEVICE", "cpu")
+    monkeypatch.delenv("DYNFUSE_LAUNCHER", raising=False)
+    monkeypatch.setattr(driver, "cuda_library", lambda: library)
+    monkeypatch.setattr(compiler, "edited_ptx", lambda _context, source, *_: PTX + source.encode())
+    monkeypatch.setattr(Programs, "_worker_count", lambda *_: 0)
+    monkeypatch.setattr(DeviceInfo, "compute_capability", (9, 0))
+    monkeypatch.setattr(Device, "_offered", ())
+    monkeypatch.setattr(selection, "_opened", {})
+    yield library
+    assert library.pushed == 0
+    selection._opened.clear()
+    gc.collect()
+    driver.open_driver.cache_clear()

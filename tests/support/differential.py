@@ -1,6 +1,8 @@
-"""Compares a random graph's fused and unfused results with an oracle. Run it as a module for many."""
+"""Compares a random graph's or loop's results with an oracle, fused and not. Run it as a module for many."""
 
 import argparse
+import contextlib
+import itertools
 import multiprocessing
 import os
 import sys
@@ -8,33 +10,42 @@ import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import numpy as np
 
+import dynfuse
 from dynfuse import reference
 from dynfuse.ir.dtypes import DType
 from dynfuse.kernels.emit import writer
+from dynfuse.pipeline.engine import Engine
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice
-from dynfuse.runtime import ConstantStore, WorkGroupError, Workload, open_device
+from dynfuse.runtime import ConstantStore, WorkGroupError, Workload, checkout, list_devices, open_device
 from dynfuse.target import TargetName
 from tests.support.random_graphs import RandomGraph
+from tests.support.random_loops import Stepper, random_loop
 
 
+@contextmanager
 def wide_indices():
-    """A context in which every kernel is written with 64-bit indices."""
-    return mock.patch.object(writer, "_LARGEST_NARROW_INDEX", 0)
+    """Every kernel is written with 64-bit indices. That is another compiler, with cached plans of its own."""
+    with (
+        mock.patch.object(writer, "_LARGEST_NARROW_INDEX", 0),
+        mock.patch.object(checkout.COMPILER, "digest", "wide indices"),
+    ):
+        yield
 
 
-def random_plan(draw, target, fuse):
+def random_plan(draw, graph, target, fuse):
     """With a random candidate for each kernel, for a device of a random size."""
     target = replace(target, compute_units=draw.pick([target.compute_units, 1, 8, 132]))
 
     def plan():
-        planner = Planner(draw.graph, target, fuse)
+        planner = Planner(graph, target, fuse)
         kernels = planner.plan().kernels
         return planner.plan({each.key: Choice(draw.pick(each.candidates), "test") for each in kernels})
 
@@ -45,19 +56,18 @@ def built_workload(draw, device, target, fuse):
     """As for users, a kernel whose work-groups the device refuses is planned again with smaller ones."""
     while True:
         try:
-            return Workload(
-                device, random_plan(draw, target, fuse), ConstantStore(device, draw.arrays.__getitem__)
-            )
+            plan = random_plan(draw, draw.graph, target, fuse)
+            return Workload(device, plan, ConstantStore(device, draw.arrays.__getitem__))
         except WorkGroupError as error:
             assert error.limit < target.max_work_group
             target = replace(target, max_work_group=error.limit)
 
 
-def graph_for(device, seed):
+def graph_for(device, seed, make=RandomGraph):
     """A device without f64 gets another graph in place of one that needs it."""
-    draw = RandomGraph(seed)
+    draw = make(seed)
     needs_f64 = any(tensor.dtype is DType.F64 for tensor in draw.graph.tensors.values())
-    return graph_for(device, seed + 2**32) if needs_f64 and not device.info.has_f64 else draw
+    return graph_for(device, seed + 2**32, make) if needs_f64 and not device.info.has_f64 else draw
 
 
 def _evaluate_in_torch(graph, arrays):
@@ -72,7 +82,7 @@ ORACLES = {"numpy": reference.evaluate, "torch": _evaluate_in_torch}
 def check_graph(seed, device, target, oracle="numpy"):
     draw = graph_for(device, seed)
     tolerances = {name: draw.values[name].tolerance(draw.noise) for name in draw.graph.outputs}
-    notes = [f"seed {seed}, target {target}, oracle {oracle}", str(draw)]
+    notes = [f"graph {seed}, target {target}, oracle {oracle}", str(draw)]
     try:
         wanted = ORACLES[oracle](draw.graph, draw.arrays)
         for title, fuse in (("fused", True), ("unfused", False)):
@@ -87,6 +97,68 @@ def check_graph(seed, device, target, oracle="numpy"):
     except Exception as failure:
         failure.add_note("\n".join(notes))
         raise
+
+
+def check_loop(seed, device, target, oracle="numpy"):
+    """Through the Python interface. Half of the pipelines have their own plans, and half random ones."""
+    draw = graph_for(device, seed, random_loop)
+    notes = [f"loop {seed}, target {target}, oracle {oracle}", str(draw)]
+    try:
+        stepper = Stepper(draw, ORACLES[oracle])
+        wanted = [list(stepper.steps(visit)) for visit, _ in draw.visits]
+        notes[2:] = ["run_reference:"]
+        got = dynfuse.run_reference(draw.spec, draw.inputs, constants=draw.constants)
+        _compare_runs(draw, got, wanted[0], draw.visits[0][1])
+        for title, fuse in (("fused", True), ("unfused", False)):
+            notes[2:] = [f"{title}:"]
+            with _random_plans(draw, fuse, notes) if draw.chance(0.5) else contextlib.nullcontext():
+                options = {"constants": draw.constants, "target": target, "fuse": fuse}
+                pipeline = dynfuse.compile(draw.spec, device=list_devices().index(device.info), **options)
+                loop = pipeline.loop(draw.inputs)
+                for (visit, tolerances), steps in zip(draw.visits, wanted, strict=True):
+                    notes.append(f"  {visit.method} for {visit.count}")
+                    _check_visit(draw, pipeline, loop, visit, steps, tolerances)
+    except Exception as failure:
+        failure.add_note("\n".join(notes))
+        raise
+
+
+def _random_plans(draw, fuse, notes):
+    def plan(engine, spec, arrays=None):
+        chosen = random_plan(draw, spec.graph, engine.target, fuse)
+        notes.extend(f"    {each.results}: {each.schedule}" for each in chosen.kernels)
+        return chosen
+
+    return mock.patch.object(Engine, "plan", plan)
+
+
+def _check_visit(draw, pipeline, loop, visit, wanted, tolerances):
+    if visit.resets_first:
+        loop.reset()
+    if visit.method == "whole":
+        _compare_runs(draw, pipeline.run(draw.inputs), wanted, tolerances)
+    elif visit.method == "run":
+        _compare_runs(draw, loop.run(visit.inputs, visit.count), wanted, tolerances)
+    else:
+        stream = itertools.islice(loop.stream(steps=visit.count + draw.pick([0, 1, 50])), visit.count)
+        for got, step, allowed in zip(stream, wanted, tolerances, strict=True):
+            assert set(got) == set(draw.outputs)
+            for name in got:
+                compare(name, got[name], step[name], allowed[name])
+
+
+def _compare_runs(draw, got, wanted, tolerances):
+    """`wanted` and `tolerances` have an entry for each step."""
+
+    def returned(name, steps):
+        return np.stack([step[name] for step in steps]) if name in draw.recorded else steps[-1][name]
+
+    assert got.keys() == wanted[-1].keys()
+    for name in got:
+        compare(name, got[name], returned(name, wanted), returned(name, tolerances))
+
+
+CHECKS = {"graph": check_graph, "loop": check_loop}
 
 
 def compare(name, got, wanted, tolerance):
@@ -106,9 +178,10 @@ def compare(name, got, wanted, tolerance):
         )
 
 
-def _failure(device, targets, oracle, seed):
+def _failure(device, kinds, targets, oracle, seed):
+    check = CHECKS[kinds[seed // len(targets) % len(kinds)]]
     try:
-        check_graph(seed, open_device(device), targets[seed % len(targets)], oracle)
+        check(seed, open_device(device), targets[seed % len(targets)], oracle)
     except Exception:
         return traceback.format_exc(limit=-3)
     return None
@@ -120,10 +193,12 @@ def main():
     parser.add_argument("count", type=int, help="the number of graphs")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--targets", default="cpu,portable,mma", help="the graphs take turns among these")
+    parser.add_argument("--kinds", default="graph,loop", help="and among these")
     parser.add_argument("--oracle", choices=ORACLES, default="numpy", help="what gives the right values")
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
-    check = partial(_failure, options.device, options.targets.split(","), options.oracle)
+    kinds, targets = options.kinds.split(","), options.targets.split(",")
+    check = partial(_failure, options.device, kinds, targets, options.oracle)
     seeds, failed = range(options.first, options.first + options.count), []
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(DYNFUSE_CACHE_DIR=cache, DYNFUSE_POISON="1", OPENBLAS_NUM_THREADS="1")

@@ -53,6 +53,28 @@ CASES = {
     "matmul-tf32": ("a: f32[70, 100]; b: f32[100, 66]", "y = a @ b"),
     "matmul-integers": ("a: i8[20, 600]; b: i8[600, 9]", "y = a @ b"),
     "matrix-vector": ("a: f32[2, 300]; const w: f32[300, 50]", "y = relu(a @ w)"),
+    "skinny": ("a: f16[3, 272]; const w: f16[77, 272]; r: f16[3, 77]", "y = linear(a, w) + r"),
+    "skinny-inputs": ("a: bf16[70, 96]; b: bf16[96]", "y = a @ relu(b)"),
+    "skinny-widened": ("a: f32[1, 80]; const w: f16[24, 80]", "y = linear(softmax(a), cast(w, to=f32))"),
+    "skinny-gate-4": (
+        "x: bf16[1, 352]; const g: bf16[352]; const u: bf16[43, 352]; const v: bf16[43, 352]",
+        "a = rms_norm(x, g)",
+        "y = silu(linear(a, quantized(u, bits=4))) * linear(a, quantized(v, bits=4))",
+    ),
+    "skinny-rotary-8": (
+        "x: f16[4, 1, 128]; const w: f16[48, 128]; c: f16[8]; s: f16[8]",
+        "heads = reshape(linear(layer_norm(x), quantized(w, group=64)), shape=[4, 3, 16])",
+        "y = rotary_embedding(heads, c, s)",
+    ),
+    "skinny-4-f16": ("a: f16[2, 96]; const w: f16[9, 96]", "y = linear(a, quantized(w, bits=4, group=96))"),
+    "skinny-4-f32": ("a: f32[1, 64]; const w: f32[30, 64]", "y = linear(a, quantized(w, bits=4))"),
+    "skinny-8-bf16": (
+        "a: bf16[1, 48]; const q: i8[30, 48]; const s: bf16[30]",
+        "y = linear(a, dequantize(q * 127, s, axis=0))",
+    ),
+    "skinny-8-f32": ("a: f32[2, 64]; const w: f32[30, 64]", "y = linear(a, quantized(w))"),
+    "matmul-4-bit": ("a: f16[7, 608]; const w: f16[19, 608]", "y = linear(a, quantized(w, bits=4))"),
+    "matmul-8-bit-odd": ("a: f32[7, 45]; const w: f32[19, 45]", "y = linear(a, quantized(w, group=16))"),
     "convolution": (
         "x: f16[2, 9, 9, 16]; const w: f16[40, 3, 3, 16]; r: f16[2, 5, 5, 40]",
         "y = relu(conv2d(x, w, stride=2, padding=1) + r)",
@@ -72,6 +94,18 @@ CASES = {
     "attention-few-queries": (
         "q: bf16[1, 3, 5, 16]; k: bf16[1, 1, 801, 16]; v: bf16[1, 1, 801, 16]",
         "y = attention(q, k, v, causal=end)",
+    ),
+    "attention-ragged-decode": (
+        "q: f32[2, 3, 7, 24]; k: f32[2, 3, 37, 24]; v: f32[2, 3, 37, 5]; m: f32[7, 37]",
+        "y = attention(q, k, v, m, causal=end)",
+    ),
+    "attention-cache": (
+        "q: bf16[2, 4, 1, 64]; k: bf16[2, 2, 1000, 64]; v: bf16[2, 2, 1000, 64]; p: i64[2]",
+        "y = attention(q, k, v, offset=p * 333 + 7)",
+    ),
+    "attention-cache-prompt": (
+        "q: f16[1, 2, 70, 32]; k: f16[1, 1, 200, 32]; v: f16[1, 1, 200, 32]; p: i32[]",
+        "y = attention(q, k, v, offset=p + 50)",
     ),
     "attention-empty-splits": (
         "q: f16[1, 2, 9, 16]; k: f16[1, 2, 800, 16]; v: f16[1, 2, 800, 16]",

@@ -34,9 +34,11 @@ class Sketch:
 
     def op(self, operator, *inputs, results=1, stage=None, **attributes):
         """An array among the inputs becomes an input of the graph."""
-        operands = [self.input(each) if isinstance(each, np.ndarray) else each for each in inputs]
+        add = self.constant if OPERATORS[operator].needs_constants else self.input
+        operands = [add(each) if isinstance(each, np.ndarray) else each for each in inputs]
         outputs = tuple(self._name(operator) for _ in range(results))
-        self.builder.add_operation(outputs[0], OPERATORS[operator](**attributes), operands, outputs, stage)
+        made = OPERATORS[operator](**attributes).seeded(0, outputs[0])
+        self.builder.add_operation(outputs[0], made, operands, outputs, stage)
         return outputs if results > 1 else outputs[0]
 
     def graph(self, *outputs, materialized=()):

@@ -125,6 +125,7 @@ def _sources():
     yield case("arange", stop=3000, step=7, dtype="f16")
     yield case("arange", stop=0)
     yield case("identity", 2.5)
+    yield case("size", sample(2, 0, 3), axis=-1)
     yield case("cast", 2**53 + 1, to="i64")
     yield case("cast", 2**64 - 1, to="f32")
     yield case("cast", 0.1, to="f64")
@@ -145,6 +146,10 @@ def _views(dtype):
     yield case("gather", x, array([[6, -7], [-1, 2]], "i32"), axis=-1)
     yield case("gather_elements", x, array([[[4, -5, 0]], [[1, 2, -1]]], "i64"), axis=1)
     yield case("gather_nd", x, array([[2, -1], [0, 3]], "i32"))
+    values = sample(3, 2, 7, dtype=dtype, seed=1)
+    yield case("update", x, values, 3, axis=1)
+    yield case("update", x, values, array([4, 0, 5], "u8"), array([1, 2, 0], "i64"), axis=-2)
+    yield case("update", row, np.concatenate([row, row]), array(1, "i32"), 1)
     yield case("tile", x, repeats=[2, 1, 3])
     yield case("trilu", x, k=1)
     yield case("depth_to_space", sample(2, 3, 5, 12, dtype=dtype), block=2)
@@ -172,6 +177,45 @@ def _view_corners():
     for mode, layout in [("crd", "nchw"), ("crd", "nhwc"), ("dcr", "nchw")]:
         yield case("depth_to_space", sample(1, 18, 2, 9), block=3, mode=mode, layout=layout)
         yield case("space_to_depth", sample(2, 4, 6, 2), block=2, mode=mode, layout=layout)
+
+
+def _indices(shape, extent, dtype="i32"):
+    """Anywhere in an axis, counted from either end."""
+    return (sample(*shape, dtype="u32") % (2 * extent)).astype(DType(dtype).numpy) - np.int8(extent)
+
+
+def _scatters(dtype):
+    x = sample(3, 5, 7, dtype=dtype)
+    few, many = _indices((2, 3, 7), 5), _indices((3, 20, 6), 5, "i8")
+    rows = np.stack([_indices((2, 11), 3, "i64"), _indices((11, 2), 5, "i64").T], axis=-1)
+    yield case("scatter_elements", x, few, sample(2, 3, 7, dtype=dtype), axis=1, reduce="max")
+    yield case("scatter_elements", x, many, sample(3, 20, 6, dtype=dtype), axis=-2)
+    yield case("scatter_nd", x, rows, sample(2, 11, 7, dtype=dtype), reduce="add", floor=3)
+
+
+def _scatter_corners():
+    x, specials = sample(3, 5), special_values(DType.F32)
+    for reduce in ("none", "mul", "min"):
+        yield case(
+            "scatter_elements", sample(24), _indices((33,), 24), specials, reduce=reduce, floor=RELATIVE
+        )
+    yield case("scatter_elements", array([0] * 10, "i32"), _indices((300,), 10), 1, reduce="add")
+    yield case("scatter_elements", sample(1), _indices((9,), 1), sample(9))
+    yield case("scatter_elements", x, array([[4, 0, 4]], "u64"), -inf, axis=1)
+    yield case("scatter_elements", x, sample(0, 5, dtype="i32"), 1)
+    yield case("scatter_nd", x, array([2, -1], "i32"), 7)
+    yield case("scatter_nd", x, array([[1], [-2], [0]], "i8"), sample(3, 1), reduce="mul", floor=RELATIVE)
+    yield case("scatter_nd", x, sample(2, 0, dtype="i64"), sample(2, 3, 5), reduce="add", floor=1)
+    yield case("scatter_nd", x, sample(0, 1, dtype="i64"), sample(5))
+    yield case("scatter_nd", sample(3, 0), array([[1]], "i64"), 1)
+
+
+def _random_numbers():
+    for counter in (array(-5, "i8"), array([2**63 + 9], "u64"), 3):
+        yield case("random_uniform", counter, shape=[3, 37])
+    yield case("random_uniform", 0, shape=[])
+    yield case("random_normal", array(2**40, "i64"), shape=[1000], floor=1)
+    yield case("random_normal", 1, shape=[2, 0])
 
 
 def _reductions(dtype):
@@ -252,6 +296,8 @@ def _normalization_corners():
     yield case("softmax", array([3e38, -3e38, 0]), beta=1e-37, floor=1e-3)
     yield case("softmax", sample(2, 9), beta=0, floor=RELATIVE)
     yield case("layer_norm", sample(3, 0))
+    for name in ("layer_norm", "instance_norm"):
+        yield case(name, sample(2, 3, 7), None, sample(7), floor=1)
     yield case("layer_norm", sample(3, 5, 7), sample(5, 7), axis=1, eps=0.5, floor=1)
     yield case("layer_norm", sample(3, 333) + np.float32(1e6), floor=1)
     yield case("layer_norm", sample(3, 7) * np.float32(1e-30), eps=0, floor=1)
@@ -298,10 +344,34 @@ def _product_corners():
     yield case("linear", sample(2, 0), sample(3, 0), sample(3))
 
 
+def _quantization(dtype):
+    w, highest = sample(3, 5, 21, dtype=dtype), float(ml_dtypes.finfo(DType(dtype).numpy).max)
+    corners = array([[0, 0, 0], [1, nan, 2], [-inf, 1, 0], [1e-38, -1e-35, 0], [highest, -highest, 1]], dtype)
+    for bits in (4, 8):
+        yield case("quantized", w, bits=bits, group=8, floor=EQUAL)
+        yield case("quantized", corners, bits=bits, floor=EQUAL)
+    yield case("quantized", w, bits=16)
+    q, scales = sample(3, 5, 4, dtype="u8"), sample(3, 2, 4, dtype=dtype)
+    yield case("dequantize", q, scales, sample(3, 2, 4, dtype="u8"), axis=1, group=3, floor=RELATIVE)
+    for packing in ("int4", "e4m3", "e5m2"):
+        every = array(range(256), "u8").reshape(4, 64)
+        yield case(
+            "dequantize", every, sample(4, 2, dtype=dtype), 1, group=32, format=packing, floor=RELATIVE
+        )
+    yield case("dequantize", sample(4, 3, dtype="i8"), sample(4, dtype=dtype), 2.5, axis=0, floor=RELATIVE)
+    wide = array([2**30 + 1, 2**30 - 7], "i32")
+    yield case("dequantize", wide, sample(1, dtype=dtype), array(2**30, "i32"), floor=RELATIVE)
+
+
 def _attention(dtype):
     q, k, v = (sample(*shape, dtype=dtype) for shape in [(2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 3)])
     yield case("attention", q, k, v, floor=1)
     yield case("attention", q, k, v, sample(2, 1, 5, 7, dtype="bool"), causal="start", scale=0.5, floor=1)
+    # Neither the unseen keys nor a value that only later queries see may reach a result.
+    cache = np.where(np.arange(7)[:, None] < 6, v, nan).astype(v.dtype)
+    cache[0, 0, 3, 1], cache[1, 1, 2, 0] = inf, nan
+    yield case("attention", q, k, cache, None, array([1, -2], "i64"), causal=True, floor=1)
+    yield case("attention", q[:, :, :1], k, cache, sample(7, dtype="bool"), 1, floor=1)
     for pairs, interleaved in [(4, False), (3, True), (3, False)]:
         cos, sin = (sample(5, pairs, dtype=dtype, seed=seed) for seed in range(2))
         yield case("rotary_embedding", q, cos, sin, interleaved=interleaved, floor=3)
@@ -313,6 +383,7 @@ def _attention_corners():
     yield case("attention", q, k, v, causal="end", floor=1)
     yield case("attention", q, q, q, causal=True, scale=-1, floor=1)
     yield case("attention", q, k, v, additive, floor=1)
+    yield case("attention", q, k, v, additive, array([2**40, -(2**40)], "i64"), floor=1)
     yield case("attention", q, sample(2, 2, 1, 3), sample(2, 2, 1, 4), floor=1)
     yield case("attention", q, sample(2, 2, 0, 3), sample(2, 2, 0, 4))
     yield case("attention", q, k, sample(1, 1, 5, 259), additive, causal="end", floor=1)
@@ -384,15 +455,19 @@ def _resize_corners():
 _FLOATS = ["f16", "bf16", "f32", "f64"]
 _BY_DTYPE = {
     _views: ["f16", "f32", "u8", "i64", "bool"],
+    _scatters: ["f16", "f32", "u64", "bool"],
     _reductions: [*_FLOATS, "i8", "u64", "bool"],
     _normalization: _FLOATS,
     _products: [*_FLOATS, "i8", "i64"],
+    _quantization: _FLOATS,
     _attention: _FLOATS,
     _images: [*_FLOATS, "i8", "u32"],
 }
 _ONCE = [
     _sources,
+    _random_numbers,
     _view_corners,
+    _scatter_corners,
     _reduction_corners,
     _scans_and_selection,
     _normalization_corners,
@@ -435,7 +510,13 @@ def spec_of(cases):
                 inputs[name], operand = operand, name
             operands.append(operand)
         outputs = _output_names(position, each)
-        operators.append({"op": each.operator, "inputs": operands, "output": outputs, **each.attributes})
+        # The inputs after one that is skipped go by keyword.
+        count = operands.index(None) if None in operands else len(operands)
+        named = dict(zip(OPERATORS[each.operator].keywords()[count:], operands[count:], strict=False))
+        entry = {"op": each.operator, "inputs": operands[:count], "output": outputs}
+        operators.append({**entry, **named, **each.attributes})
     tensors = {name: {"shape": list(x.shape), "dtype": x.dtype.name} for name, x in inputs.items()}
+    for name in {entry["inputs"][0] for entry in operators if OPERATORS[entry["op"]].needs_constants}:
+        tensors[name] |= {"constant": True, "data": {"values": inputs.pop(name).astype(float).tolist()}}
     tensors |= {name: {"memory": "core"} for entry in operators for name in entry["output"]}
     return {"tensors": tensors, "operators": operators}, inputs

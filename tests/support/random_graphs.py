@@ -10,9 +10,12 @@ from dynfuse.errors import SpecError
 from dynfuse.graph import Stage
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops import as_tuple
+from tests.support import random_decoders, random_moves, random_weights
 from tests.support.graphs import Sketch
-from tests.support.random_moves import MOVES
 from tests.support.uncertainty import UnpredictableError, Value, results_of
+
+#: Each move, and how often it is tried.
+MOVES = random_moves.MOVES | random_weights.MOVES | random_decoders.MOVES
 
 _SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 8, 12, 13, 16, 16, 17, 24, 31, 32, 33, 48, 64]
 #: Long enough for several tiles, or for a row that is streamed or split.
@@ -22,33 +25,50 @@ _MOST_ELEMENTS = 100_000
 
 
 class RandomGraph:
-    """Grows by the moves in `random_moves`. A move that the operator refuses leaves at most dead code."""
+    """Grows by `MOVES`. A move that the operator refuses leaves at most dead code."""
 
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.noise = np.random.default_rng(seed)
         self.values = {}
-        self.operators = set()
+        #: For each operation: its operator's name, its inputs and its attributes, as the move gave them.
+        self.calls = {}
         self._sketch = Sketch()
         self._computed = []
         self._has_specials = self.chance(0.25)
         self._has_empty_axes = self.chance(0.06)
         # Axes of 1 and 2 leave a kernel's loops a turn or two, where compilers rearrange the most.
         self._is_thin = self.chance(0.25)
-        self._latest = self.fresh(self.any_shape(), self.any_dtype(), constant=self.chance(0.05))
-        length = self.random.choice([2, 3, 4, 5, 6, 8, 11])
-        while len(self._computed) < length:
-            (move,) = self.random.choices(list(MOVES), list(MOVES.values()))
-            self.attempt(move, self._latest if self.chance(0.7) else self.pick(self.values))
+        #: How most of its decoders' weights are stored.
+        self.packing = random_weights.any_packing(self)
         self.arrays = self._sketch.arrays
+        self._grow()
         read = {name for each in self._sketch.graph().operations_for(self._computed) for name in each.reads}
         outputs = [name for name in self._computed if name not in read or self.chance(0.12)]
         materialized = [name for name in self._computed if name not in outputs and self.chance(0.05)]
         self.graph = self._sketch.graph(*outputs, materialized=materialized)
 
+    def _grow(self):
+        self._latest = self.fresh(self.any_shape(), self.any_dtype(), constant=self.chance(0.05))
+        self._extend(MOVES, self.pick([2, 3, 4, 5, 6, 8, 11]))
+
+    def _extend(self, moves, count):
+        """By at least so many results."""
+        length = len(self._computed) + count
+        while len(self._computed) < length:
+            (move,) = self.random.choices(list(moves), list(moves.values()))
+            self.attempt(move, self._latest if self.chance(0.7) else self.pick(self.values))
+
+    def carry(self, state, following):
+        """In a loop, this makes an input a state."""
+
     def attempt(self, move, x):
         with contextlib.suppress(SpecError, UnpredictableError):
             move(self, x)
+
+    @property
+    def operators(self):
+        return {operator for operator, _, _ in self.calls.values()}
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -116,18 +136,10 @@ class RandomGraph:
             raise SpecError(str(refusal)) from None
         graph = self._sketch.graph()
         operation = graph.operations[-1]
-        tensors = [graph.tensors[name] for name in operation.outputs]
-        if any(tensor.size > 2 * _MOST_ELEMENTS for tensor in tensors):
+        if any(graph.tensors[name].size > 2 * _MOST_ELEMENTS for name in operation.outputs):
             raise UnpredictableError
-        operands = [
-            self.values[each]
-            if isinstance(each, str)
-            else Value.of(np.array(each.value, each.dtype.computed.numpy), each.dtype)
-            for each in operation.inputs
-        ]
-        values = results_of(operation.operator, operands, [tensor.dtype for tensor in tensors], self.noise)
-        self.values.update(zip(operation.outputs, values, strict=True))
-        self.operators.add(operator)
+        self.values |= results_of(graph, operation, self.values, self.noise)
+        self.calls[operation.name] = operator, inputs, attributes
         self._computed += [name for name in as_tuple(outputs) if results == 1 or self.chance(0.8)]
         self._latest = self.pick(operation.outputs)
         return outputs
@@ -143,7 +155,7 @@ class RandomGraph:
         lines = [described(name) for name in graph.inputs if name in read]
         lines += [f"const {described(name)}" for name in graph.constants if name in read]
         for each in operations:
-            arguments = [name if isinstance(name, str) else repr(name.value) for name in each.inputs]
+            arguments = [str(getattr(operand, "value", operand)) for operand in each.inputs]
             arguments += [
                 f"{key}={value}" for key, value in each.operator.model_dump(exclude_unset=True).items()
             ]

@@ -13,9 +13,9 @@ from tests.support.uncertainty import UnpredictableError
 MOVES = {}
 
 
-def move(weight):
+def move(weight, moves=MOVES):
     def register(function):
-        MOVES[function] = weight
+        moves[function] = weight
         return function
 
     return register
@@ -34,6 +34,19 @@ def any_axis(draw, x):
 
 def with_size(shape, axis, size):
     return tuple(size if position == axis % len(shape) else own for position, own in enumerate(shape))
+
+
+def is_finite(draw, *tensors):
+    return all(np.isfinite(draw.values[name].array).all() for name in tensors)
+
+
+def integers(draw, entries, low, high):
+    """From `low` to `high`, both included: a number, a scalar, or one for each of so many entries."""
+    if draw.chance(0.2):
+        return draw.random.randint(low, high)
+    dtypes = [each for each in (DType.U8, DType.I16, DType.I32, DType.I64) if each.lowest <= low]
+    dtype = draw.pick(each for each in dtypes if high <= each.highest)
+    return draw.fresh(draw.pick([(), (), (1,), (entries,), (entries,)]), dtype, low=low, high=high + 1)
 
 
 def partner(draw, x, dtype):
@@ -416,7 +429,7 @@ def pool(draw, x):
 def resize(draw, x):
     need(len(draw.shape(x)) == 4)
     mode = draw.pick(["nearest", "bilinear"])
-    need(mode == "nearest" or np.isfinite(draw.values[x].array).all())
+    need(mode == "nearest" or is_finite(draw, x))
     coordinates = draw.pick(["half_pixel", "asymmetric", "align_corners"])
     size = [draw.any_size(), draw.any_size()]
     draw.op("resize", x, size=size, mode=mode, coordinates=coordinates, layout=draw.pick(["nhwc", "nchw"]))
@@ -431,7 +444,7 @@ def attend(draw, x):
     shared = (batch, draw.pick([heads, 1]) if is_whole else heads, keys)
     k, v = (draw.operand((*shared, size), dtype) for size in (inner, draw.pick([inner, draw.any_size()])))
     # Whether a hidden infinity counts as 0 times infinity is left open.
-    need(dtype.is_float and all(np.isfinite(draw.values[name].array).all() for name in (x, k, v)))
+    need(dtype.is_float and is_finite(draw, x, k, v))
     if is_whole:
         shape = [draw.pick([1, size]) for size in (batch, heads, queries)]
         mask = [draw.operand((*shape, keys), draw.pick([DType.BOOL, dtype]))] if draw.chance(0.4) else []
@@ -439,6 +452,50 @@ def attend(draw, x):
     else:
         scores = draw.op("mul", draw.op("matmul", x, k, transpose_b=True), 0.25)
         draw.op("matmul", draw.op("softmax", scores), v)
+
+
+@move(6)
+def attend_with_offset(draw, x):
+    need(draw.dtype(x).is_float)
+    if len(draw.shape(x)) != 4:
+        sizes = [1, 1, 2, 3], [1, 2, 4], [1, 1, 1, 2, 5, 16, 70], [8, 16, 24, 32, 64, 128, 264]
+        x = draw.fresh(list(map(draw.pick, sizes)), draw.dtype(x))
+    need(is_finite(draw, x))
+    (batch, heads, queries, inner), dtype = draw.shape(x), draw.dtype(x)
+    keys = draw.pick([queries, draw.any_size(), 70, 200, 800])
+    need(batch * heads * queries * keys <= 200_000)
+    offset = integers(draw, batch, *draw.pick([(0, max(keys - queries, 0))] * 3 + [(-queries - 1, keys + 1)]))
+    offsets = np.ravel(draw.values[offset].array if isinstance(offset, str) else offset).astype(np.int64)
+    is_unseen = (np.arange(keys) >= offsets[:, None] + queries)[:, None, :, None]
+    shared = (batch, draw.pick([heads, 1]), keys)
+
+    def cache(size):
+        """What no query sees may hold anything."""
+        clean = draw.operand((*shared, size), dtype)
+        need(is_finite(draw, clean))
+        if draw.chance(0.5):
+            return clean
+        return draw.given(np.where(is_unseen, draw.pick([np.nan, np.inf]), draw.values[clean].array), dtype)
+
+    k, v = cache(inner), cache(draw.pick([inner, inner, draw.any_size()]))
+    shape = [*(draw.pick([1, size]) for size in (batch, heads, queries)), keys]
+    mask = draw.operand(shape, draw.pick([DType.BOOL, dtype])) if draw.chance(0.3) else None
+    draw.op("attention", x, k, v, mask, offset)
+
+
+@move(4)
+def update(draw, x):
+    """`x` is what is written to, or the values."""
+    axis, shape, dtype = any_axis(draw, x), draw.shape(x), draw.dtype(x)
+    size = draw.pick([1, draw.any_size()])
+    if draw.chance(0.5):
+        x, values = draw.operand(with_size(shape, axis, shape[axis] + size), dtype), x
+    else:
+        values = draw.operand(with_size(shape, axis, size), dtype)
+    extent, length = draw.shape(x)[axis], draw.shape(values)[axis]
+    entries, most = shape[0] if axis % len(shape) else 1, min(extent, length)
+    count = [integers(draw, entries, 0, most)] if length > extent or draw.chance(0.4) else []
+    draw.op("update", x, values, integers(draw, entries, 0, extent - most), *count, axis=axis)
 
 
 @move(7)
@@ -453,7 +510,7 @@ def slide_in_other_ranks(draw, x):
     ends = (draw.any_size(), draw.shape(x)[-1])[:: 1 if kind == "conv" else -1]
     weights = draw.fresh((ends[0], *[kernel] * rank, ends[1]), dtype)
     # Whether an infinity meets the zeros between a transposed convolution's inputs is left open.
-    need(kind == "conv" or all(np.isfinite(draw.values[name].array).all() for name in (x, weights)))
+    need(kind == "conv" or is_finite(draw, x, weights))
     draw.op(f"{kind}{rank}d", x, weights, **attributes)
 
 
@@ -487,6 +544,48 @@ def pick_elements(draw, x):
         draw.op("gather_elements", x, indices, axis=axis)
 
 
+@move(3)
+def scatter(draw, x):
+    """`x` is what is written to, or the values. The counts reach both forms, and three levels of the scan."""
+    shape, dtype = draw.shape(x), draw.dtype(x)
+    need(shape and all(shape))
+    # A long product overflows or not, depending on its order.
+    reduce = draw.pick(["none", "none", "add", "add", "max", "min", *["mul"] * (not dtype.is_float)])
+    count, is_values = draw.pick([1, 3, 8, 9, 16, 33, 300]), draw.chance(0.4)
+    if draw.chance(0.5):
+        axis = any_axis(draw, x)
+        if is_values:
+            x, values = draw.operand(with_size(shape, axis, draw.any_size()), dtype), x
+        else:
+            shape = with_size([draw.pick([size, size, size, 1]) for size in shape], axis, count)
+            values = draw.operand(shape, dtype) if draw.chance(0.8) else 1
+        limit = draw.shape(x)[axis]
+        need(limit)
+        indices = draw.fresh(shape, draw.pick([DType.I32, DType.I64]), low=-limit, high=limit)
+        draw.op("scatter_elements", x, indices, values, axis=axis, reduce=reduce)
+        return
+    if is_values:
+        count, depth, values = shape[0], 1, x
+        x = draw.operand(with_size(shape, 0, draw.any_size()), dtype)
+    else:
+        depth = draw.random.randint(1, len(shape))
+        values = draw.operand((count, *shape[depth:]), dtype)
+    limits = np.array(draw.shape(x)[:depth])
+    need(limits.all())
+    indices = draw.fresh((count, depth), DType.I64, low=-limits, high=limits)
+    draw.op("scatter_nd", x, indices, values, reduce=reduce)
+
+
+@move(2)
+def add_noise(draw, x):
+    counter = draw.operand((), draw.pick([DType.I32, DType.I64, DType.U64]))
+    noise = draw.op(draw.pick(["random_uniform", "random_normal"]), counter, shape=draw.shape(x))
+    if draw.chance(0.5):
+        draw.op("where", draw.op("lt", noise, 0.5), x, 0)
+    else:
+        draw.op("add", x, draw.op("cast", noise, to=draw.dtype(x).value))
+
+
 @move(2)
 def einsum(draw, x):
     sizes = dict(zip("abcdefgh", draw.shape(x), strict=False))
@@ -497,7 +596,7 @@ def einsum(draw, x):
     )
     # A sum that is taken before the product meets infinities differently.
     operands = [x, draw.operand([sizes[letter] for letter in other], draw.dtype(x))]
-    need(all(np.isfinite(draw.values[name].array).all() for name in operands))
+    need(is_finite(draw, *operands))
     draw.op("einsum", *operands, equation=f"{own},{other}->{result}")
 
 

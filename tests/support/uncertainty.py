@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dynfuse.graph import Number
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops import as_tuple
 
@@ -19,15 +20,16 @@ def names(text):
 
 _VIEWS = names(
     "reshape transpose broadcast concat split slice pad gather identity where cast "
-    "tile trilu depth_to_space space_to_depth gather_elements gather_nd"
+    "tile trilu depth_to_space space_to_depth gather_elements gather_nd scatter_none update"
 )
 _CORRECTLY_ROUNDED = names(
-    "add sub mul div sqrt neg abs minimum maximum relu clamp max min max_pool1d max_pool2d max_pool3d"
+    "add sub mul div sqrt neg abs minimum maximum relu clamp max min max_pool1d max_pool2d max_pool3d "
+    "scatter_max scatter_min random_uniform dequantize"
 )
-_STEPS = names("floor ceil round sign sort top_k")
+_STEPS = names("floor ceil round sign sort top_k quantized")
 _SUMS = names(
     "sum cumsum matmul linear gemm einsum conv1d conv2d conv3d "
-    "conv_transpose1d conv_transpose2d conv_transpose3d"
+    "conv_transpose1d conv_transpose2d conv_transpose3d scatter_add"
 )
 #: These round or approximate at the precision of a storage type inside.
 _COARSE = names("attention gelu")
@@ -80,14 +82,35 @@ class Value:
         return 6 * spread + 2 * _typical(spread) + 4 * _ROUNDING[self.dtype] * _finite(self.array)
 
 
-def results_of(operator, inputs, dtypes, random):
-    """The operator's results, as values of these dtypes."""
+#: An optional input that is left out.
+_SKIPPED = Value(None, DType.BOOL)
+
+
+def _kind(operator):
+    """Its name, or for a scatter what it does."""
+    return f"scatter_{operator.reduce}" if operator.name.startswith("scatter_") else operator.name
+
+
+def results_of(graph, operation, values, random):
+    """By name, given the values of the tensors that it reads."""
+
+    def operand(given):
+        if isinstance(given, Number):
+            return Value.of(np.array(given.value, given.dtype.computed.numpy), given.dtype)
+        return _SKIPPED if given is None else values[given]
+
+    dtypes = [graph.tensors[name].dtype for name in operation.outputs]
+    results = _results(operation.operator, list(map(operand, operation.inputs)), dtypes, random)
+    return dict(zip(operation.outputs, results, strict=True))
+
+
+def _results(operator, inputs, dtypes, random):
     with np.errstate(all="ignore"):
         arrays = _evaluated(operator, [each.array for each in inputs], dtypes)
         if any(each.shadows for each in inputs):
-            if operator.name in _SELECTIONS:
+            if _kind(operator) in _SELECTIONS:
                 _require_same_positions(operator, inputs[0], arrays[-1], random)
-            elif operator.name not in _CONTINUOUS or not all(dtype.is_float for dtype in dtypes):
+            elif _kind(operator) not in _CONTINUOUS or not all(dtype.is_float for dtype in dtypes):
                 raise UnpredictableError
         elif not all(map(_same, arrays, _evaluated(operator, map(_with_zeros_negated, inputs), dtypes))):
             raise UnpredictableError  # Sums and maxima leave the sign of a zero open.
@@ -96,8 +119,10 @@ def results_of(operator, inputs, dtypes, random):
             raise UnpredictableError
         if not floats or _is_exact(operator, inputs, arrays, dtypes):
             return list(map(Value, arrays, dtypes))
-        readings = zip(*(each.read(random) for each in inputs), strict=True) if inputs else [()] * _SHADOWS
-        shadows = zip(*(_evaluated(operator, reading, dtypes) for reading in readings), strict=True)
+        shadows = [[array] * _SHADOWS for array in arrays]
+        if any(each.shadows for each in inputs):
+            readings = zip(*(each.read(random) for each in inputs), strict=True)
+            shadows = zip(*(_evaluated(operator, reading, dtypes) for reading in readings), strict=True)
         return [
             _uncertain(array, dtype, own, _error(operator, inputs, array, dtype), random)
             if dtype.is_float
@@ -126,26 +151,27 @@ def _is_exact(operator, inputs, arrays, dtypes):
         is_subnormal = (array != 0) & (abs(array) < _SMALLEST) if dtype.is_float else False
         if np.any(is_subnormal) or not _same(array, array.astype(dtype.numpy).astype(array.dtype)):
             return False
-    if operator.name in _SUMS:
+    if _kind(operator) in _SUMS:
         # Multiples of 1/16 give products and partial sums that f32 holds, in any order.
         on_grid = all(np.all(_finite(each.array) % (1 / 16) == 0) for each in inputs)
         return on_grid and _magnitudes(operator, inputs).max(initial=0) < 2**15
-    return operator.name in _VIEWS | _CORRECTLY_ROUNDED | _STEPS
+    return _kind(operator) in _VIEWS | _CORRECTLY_ROUNDED | _STEPS
 
 
 def _magnitudes(operator, inputs):
-    return _finite(operator.reference(*(_finite(each.array) for each in inputs)))
+    arrays = (_finite(each.array) if each.dtype.is_float else each.array for each in inputs)
+    return _finite(operator.reference(*arrays))
 
 
 def _error(operator, inputs, array, dtype):
     """The size of the error that the operator itself may add."""
     size, rounding = _finite(array), _ROUNDING[dtype.computed]
-    if operator.name in _VIEWS | _CORRECTLY_ROUNDED | _SELECTIONS:
+    if _kind(operator) in _VIEWS | _CORRECTLY_ROUNDED | _SELECTIONS:
         return rounding * size + _SMALLEST * (size > 0)
-    if operator.name in _SUMS | {"mean", "avg_pool2d"}:
+    if _kind(operator) in _SUMS | {"mean", "avg_pool2d"}:
         return rounding * _magnitudes(operator, inputs)
     scale = max(_typical(each) for each in (array, *(each.array for each in inputs if each.dtype.is_float)))
-    return _ROUNDING[dtype if operator.name in _COARSE else dtype.computed] * (size + scale) + _SMALLEST
+    return _ROUNDING[dtype if _kind(operator) in _COARSE else dtype.computed] * (size + scale) + _SMALLEST
 
 
 def _uncertain(array, dtype, shadows, error, random):

@@ -41,9 +41,12 @@ def test_each_shape_rule_gives_symbolic_sizes_their_plain_values(is_mixed):
             params[name := f"s{len(params)}"] = size
             return size_symbol(f"${name}")
 
-        plain = [Tensor("", x.shape, DType(x.dtype.name)) for x in arrays]
-        symbolic = [Tensor("", tuple(map(symbol, x.shape)), x.dtype) for x in plain]
-        if case.operator == "gather_nd":
+        plain = [
+            None if given is None else Tensor("", x.shape, DType(x.dtype.name))
+            for given, x in zip(case.inputs, arrays, strict=True)
+        ]
+        symbolic = [x and Tensor("", tuple(map(symbol, x.shape)), x.dtype) for x in plain]
+        if case.operator in ("gather_nd", "scatter_nd"):
             # The length of a row of indices decides the result's rank.
             symbolic[1] = plain[1]
         got = [tuple(worth(size, **params) for size in y.shape) for y in as_tuple(operator.infer(*symbolic))]

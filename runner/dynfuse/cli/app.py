@@ -1,5 +1,6 @@
 """The `dynfuse` and `dynfuse-run` programs: their commands, and how errors end them."""
 
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from dynfuse.cli import compare, devices, explain, import_model, init, run
 from dynfuse.errors import DynfuseError, SpecError
 
 _INTERRUPTED = 130
+#: Imports and graphs make many objects that live on, and searching them for cycles delays the first result.
+_OBJECTS_PER_COLLECTION = 50_000
 
 
 def _new_app() -> typer.Typer:
@@ -49,12 +52,16 @@ def _invoke(program: typer.Typer, name: str, arguments: Sequence[str] | None) ->
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     as_json = "--json" in (sys.argv[1:] if arguments is None else arguments)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
         status: int = typer.main.get_command(program).main(arguments, name, standalone_mode=False) or 0
     except typer.TyperException as error:
         return _refuse(SpecError(f"{error.format_message()} (see --help)"), as_json)
     except DynfuseError as error:
         return _refuse(error, as_json)
+    finally:
+        gc.set_threshold(*thresholds)
     if status == _INTERRUPTED:
         print("interrupted; the runs that had finished are saved", file=sys.stderr)
     return status

@@ -12,7 +12,7 @@ from dynfuse.experiments import folders, outdated
 from dynfuse.experiments.describe import bf16_widened
 from dynfuse.experiments.destinations import choose_destinations, finished_earlier
 from dynfuse.experiments.jobs import Job, RunOptions, evaluated
-from dynfuse.experiments.locks import fingerprint, lock_text
+from dynfuse.experiments.locks import fingerprint, lock_text, repeating_command
 from dynfuse.experiments.outcomes import Outcome, as_dynfuse_errors, run_job
 from dynfuse.experiments.recording import Recorder, without_expected_files
 from dynfuse.experiments.records import Refusal, Report
@@ -20,7 +20,9 @@ from dynfuse.plan.migration import in_current_words
 from dynfuse.plan.model import Choice, Origin
 from dynfuse.report import summary
 from dynfuse.report.pages import report_page
-from dynfuse.report.progress import progress_bars
+from dynfuse.report.progress import Bars, progress_bars
+from dynfuse.report.prose import ProseWriter
+from dynfuse.report.rows import Row
 from dynfuse.report.terminal import show_error, show_report
 from dynfuse.report.text import STATUS_STYLES, counted, make_console, printable, say
 from dynfuse.tuning import write_tuning
@@ -31,14 +33,14 @@ class Batch:
         self._options, self._out = options, out
         self._destinations = choose_destinations(specs, out)
         self._check_room()
-        self._rows: dict[Job, summary.Row] = {}
+        self._rows: dict[Job, Row] = {}
         self._recorder = Recorder()
         #: Labelled lines for the end of the output.
         self._notes: list[tuple[str, str]] = []
         #: Errors that belong to no one run.
         self._refusals: list[Refusal] = []
 
-    def run(self, cluster: str | None, resume: bool) -> None:
+    def run(self, cluster: str | None, resume: bool, writes_texts: bool = False) -> None:
         if self._out:
             outdated.mark_all(self._out, self._destinations.specs)
         with progress_bars(len(self._destinations.runs)) as bars:
@@ -47,22 +49,36 @@ class Batch:
                 outdated.bring_back(folder, "run")
                 if resume and (report := finished_earlier(job, self._options, folder)):
                     outdated.unmark(folder)
-                    self._rows[job] = summary.Row(job, report, folder)
+                    self._rows[job] = Row(job, report, folder)
                     bars.finish_run()
                 else:
                     missing.append(job)
             if self._rows:
                 self._notes.append(("resumed", f"{counted(len(self._rows), 'run')} had finished already"))
+            writers = {job: ProseWriter(bars, self._label(job)) for job in missing if writes_texts}
             if cluster and missing:
                 from dynfuse.experiments.cluster import run_on_cluster
 
                 outcomes = run_on_cluster(missing, self._options, cluster)
             else:
-                outcomes = (run_job(job, self._options, bars.step) for job in missing)
+                outcomes = (self._run_here(job, bars, writers.get(job)) for job in missing)
             with closing(outcomes):
                 for outcome in outcomes:
                     self._add_outcome(outcome)
+                    if outcome.run and writes_texts:
+                        writers[outcome.job].write_remaining(outcome.run.rendered.texts)
                     bars.finish_run()
+
+    def _run_here(self, job: Job, bars: Bars, writer: ProseWriter | None) -> Outcome:
+        try:
+            return run_job(job, self._options, bars.step, writer.write if writer else None)
+        finally:
+            # An error or Ctrl-C may have cut a text short.
+            if writer:
+                writer.end()
+
+    def _label(self, job: Job) -> str:
+        return job.label if job.point or len(self._destinations.runs) > 1 else ""
 
     def _check_room(self) -> None:
         """Before any long work."""
@@ -77,7 +93,7 @@ class Batch:
         if self._options.recording and not self._refusals:
             with self._keeping_errors():
                 self._recorder.add(outcome)
-        self._rows[job] = summary.Row(job, result, None)
+        self._rows[job] = Row(job, result, None)
         # If the run cannot be saved, its report is still shown.
         with self._keeping_errors():
             if isinstance(result, Report):
@@ -85,22 +101,29 @@ class Batch:
             else:
                 outdated.set_aside(self._destinations.runs[job], "run")
 
-    def _save(self, outcome: Outcome, report: Report, folder: Path) -> summary.Row:
+    def _save(self, outcome: Outcome, report: Report, folder: Path) -> Row:
         files: dict[str, folders.Content] = {}
         spec, run = outcome.spec, outcome.run
         if spec and run:
             # While recording, the expected files that a lock would name are yet to be written.
             spec = without_expected_files(spec) if self._options.recording else spec
-            report = report.model_copy(update={"fingerprint": fingerprint(spec, self._options)})
+            command = repeating_command(folder / folders.LOCK, self._options)
+            report = report.model_copy(
+                update={"fingerprint": fingerprint(spec, self._options), "command": command}
+            )
             files |= {**run.sources, folders.LOCK: lock_text(spec, run.lock, outcome.job.revisions)}
+            files |= run.rendered.contents
             if self._options.saves_outputs:
                 arrays = {name: bf16_widened(array) for name, array in run.outputs.items()}
                 files[folders.OUTPUTS] = partial(folders.write_npz, arrays)
-        files[folders.PAGE] = report_page(report, run.sources if run else {})
+        sources, pictures = (run.sources, run.rendered.pictures) if run else ({}, {})
+        files[folders.PAGE] = report_page(
+            report, sources, pictures, self._destinations.summary_link(outcome.job)
+        )
         files[folders.REPORT] = json.dumps(as_data(report), indent=1) + "\n"
         folders.write_files(folder, "run", files)
         outdated.unmark(folder)
-        return summary.Row(outcome.job, report, folder)
+        return Row(outcome.job, report, folder)
 
     def save_aggregates(self, tuning: Path | None) -> None:
         """What rests on all the runs: expected files, the tuning and the summaries."""
@@ -115,7 +138,7 @@ class Batch:
             choices = {
                 kernel.key: Choice(in_current_words(kernel.configuration), kernel.origin)
                 for report in reports
-                for kernel in report.kernels
+                for kernel in report.all_kernels
                 if kernel.origin is not Origin.DEFAULT
             }
             with self._keeping_errors():
@@ -169,7 +192,7 @@ class Batch:
             self._refusals.append(Refusal.of(error))
 
 
-def _as_json(row: summary.Row) -> dict[str, object]:
+def _as_json(row: Row) -> dict[str, object]:
     """In a list, a refusal says which run it is of."""
     if isinstance(row.result, Report):
         return as_data(row.result)

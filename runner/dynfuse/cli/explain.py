@@ -25,7 +25,7 @@ def explain(
     With --target and no --device, it needs no device. Of a sweep, it shows the first point.
     """
     from dynfuse.cli.output import as_data, print_json
-    from dynfuse.experiments.describe import explain_plan
+    from dynfuse.experiments.describe import explain_steps, kernel_sources
     from dynfuse.experiments.jobs import jobs_of
     from dynfuse.experiments.outcomes import as_dynfuse_errors
     from dynfuse.pipeline import Engine, locked_target, plan_without_device, read_target
@@ -38,18 +38,16 @@ def explain(
     forced, choices = read_target(target), read_tuning(tuning) if tuning else {}
     with as_dynfuse_errors():
         resolved = jobs_of(spec, flags.read_overrides(params, inputs, keep, no_fuse))[0].resolve()
+        steps = resolved.distinct_steps
         if forced and device is None:
-            plan = plan_without_device(resolved, typical_target(forced), tuning=choices)
+            plans = [plan_without_device(step, typical_target(forced), tuning=choices) for step in steps]
         else:
             opened = open_device(device)
             engine = Engine(opened, forced or locked_target(resolved.definition, opened), tuning=choices)
-            plan = engine.plan(resolved)
-    explanation = explain_plan(resolved, plan)
-    sources = [kernel.readable_source for kernel in plan.kernels] if source else []
+            plans = [engine.plan(step) for step in steps]
+    explanation = explain_steps(resolved, plans)
+    sources = kernel_sources(explanation, plans) if source else {}
     if as_json:
-        files = [kernel.source_file for kernel in explanation.kernels]
-        print_json(
-            as_data(explanation) | ({"sources": dict(zip(files, sources, strict=True))} if source else {})
-        )
+        print_json(as_data(explanation) | ({"sources": sources} if source else {}))
     else:
-        show_explanation(make_console(), explanation, sources)
+        show_explanation(make_console(), explanation, list(sources.values()))

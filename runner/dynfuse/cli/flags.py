@@ -42,6 +42,7 @@ def read_overrides(
     no_fuse: bool,
     sweep: list[str] | None = None,
     check: bool = False,
+    steps: int | None = None,
 ) -> "Overrides":
     from dynfuse.experiments.jobs import Overrides
 
@@ -49,7 +50,7 @@ def read_overrides(
     for name, text in _pairs("--sweep", "NAME=V1,V2", sweep):
         swept[name] = [*swept.get(name, []), text.removesuffix(",")]
     return Overrides(
-        params=dict(_pairs("--set", "NAME=VALUE", params)),
+        params=dict(map(_setting, params or ())),
         sweep=swept,
         # A shell leaves the ~ of NAME=~/FILE as it is.
         inputs={
@@ -59,7 +60,16 @@ def read_overrides(
         keep=tuple(keep or ()),
         check=check,
         no_fuse=no_fuse,
+        steps=steps,
     )
+
+
+def _setting(entry: str) -> tuple[str, str]:
+    """The value stays whole, since it may be a text for a tokenizer."""
+    name, equals, value = entry.partition("=")
+    if not (name.strip() and equals):
+        raise SpecError(f"--set takes NAME=VALUE, not '{entry}'")
+    return name.strip(), value
 
 
 def _pairs(flag: str, form: str, entries: list[str] | None) -> list[tuple[str, str]]:

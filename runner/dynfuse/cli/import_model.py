@@ -22,6 +22,12 @@ def import_model(
     sizes: Annotated[
         list[str] | None, Option("--set", metavar="NAME=SIZE", help="Fix a symbolic dimension.")
     ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        Option(
+            "--outputs", metavar="NAME,...", help="Cut the model: compute these tensors, not its outputs."
+        ),
+    ] = None,
 ) -> None:
     """Write an ONNX model as a spec, with its weights beside it in safetensors."""
     from dynfuse.ir.dtypes import DType
@@ -47,7 +53,8 @@ def import_model(
     if output is None and os.path.lexists(path):
         raise SpecError("the file exists; to replace it, name it with -o", Location(str(path)))
 
-    imported = read_model(model, floats[precision.lower()] if precision else None, _read_sizes(sizes or []))
+    dtype = floats[precision.lower()] if precision else None
+    imported = read_model(model, dtype, _read_sizes(sizes or []), outputs or [])
     written = write_spec(imported, path, f"Imported from {model.name}.")
     print(f"Wrote {' and '.join(map(str, written))}. Run it with: dynfuse-run {shlex.quote(str(path))}")
 

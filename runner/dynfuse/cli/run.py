@@ -15,6 +15,10 @@ def run(
     params: flags.Set = None,
     sweep: Annotated[list[str] | None, Option(metavar="NAME=V1,V2", help="Run once for each value.")] = None,
     inputs: flags.Input = None,
+    steps: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Take this many steps, or fewer if the spec's 'until' holds."),
+    ] = None,
     device: flags.Device = None,
     target: flags.Target = None,
     launcher: Annotated[
@@ -64,7 +68,7 @@ def run(
             raise SpecError(
                 "--update-expected runs every point here, so it cannot go with --resume or --cluster"
             )
-        overrides = flags.read_overrides(params, inputs, keep, no_fuse, sweep, check)
+        overrides = flags.read_overrides(params, inputs, keep, no_fuse, sweep, check, steps)
         options = RunOptions(
             # The variable is read here, since a cluster's workers would not see it.
             device=device or os.environ.get("DYNFUSE_DEVICE"),
@@ -77,6 +81,6 @@ def run(
             launcher=read_launcher(launcher),
         )
         batch = Batch([jobs_of(path, overrides) for path in find_specs(specs)], options, out)
-        batch.run(cluster, resume)
+        batch.run(cluster, resume, writes_texts=not as_json)
     batch.save_aggregates(save_tuning)
     return batch.show(as_json)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from string import Template
 from typing import Any
 
 import yaml
@@ -9,32 +10,63 @@ import yaml
 from dynfuse.errors import SpecError
 from dynfuse.spec import Document, read_value
 from dynfuse.spec.constants import Params, constant
-from dynfuse.spec.includes import join
+from dynfuse.spec.includes import Parts, join
 from dynfuse.spec.params import resolve_params
 from dynfuse.spec.yaml_nodes import YamlNode
 from dynfuse.spec.yaml_reader import NUMBER
+
+#: The same parser as reads the values: the two disagree on a question mark in a list.
+_Spellings = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 
 
 def read_assignments(
     document: Document, settings: Mapping[str, str], sweeps: Mapping[str, list[str]]
 ) -> tuple[Params, dict[str, list[Any]]]:
     """The params that are set, and the values of those that are swept."""
-
-    def read(defaults: Mapping[str, YamlNode]) -> tuple[Params, dict[str, list[Any]]]:
-        texts = _text_params(defaults)
-        given = {name: _read_one(typed, name in texts) for name, typed in settings.items()}
-        return given, {name: _read_several(",".join(typed), name in texts) for name, typed in sweeps.items()}
-
-    own: Mapping[str, YamlNode] = {}
+    parts = Parts()
     # A faulty spec is refused when its jobs are resolved.
     with suppress(SpecError):
-        own = document.root.mapping("params")
+        parts.params = document.root.mapping("params")
+        parts.tensors = document.root.mapping("tensors")
         if (settings or sweeps) and document.root.child("include"):
             # The spec's own params may name its includes. A model's are all sizes, so it need not be read.
-            given, swept = read(own)
-            first_point = {name: values[0] for name, values in swept.items() if values}
-            own = join(document, {**first_point, **given}, lambda model: {}).params
-    return read(own)
+            given: dict[str, Any] = {}
+            for name, typed in settings.items():
+                with suppress(SpecError):  # It may be a text for an include's tokenizer.
+                    given |= _read_settings(parts, {name: typed})
+            first_point = {name: values[0] for name, values in _read_sweeps(parts, sweeps).items() if values}
+            parts = join(document, {**first_point, **given}, lambda model: {})
+    return _read_settings(parts, settings), _read_sweeps(parts, sweeps)
+
+
+def _read_settings(parts: Parts, settings: Mapping[str, str]) -> dict[str, Any]:
+    prose, texts = _prose_params(parts), _text_params(parts.params)
+    return {
+        name: _read_prose(typed, parts.params[name])
+        if name in prose
+        else _read_one(name, typed, name in texts)
+        for name, typed in settings.items()
+    }
+
+
+def _read_sweeps(parts: Parts, sweeps: Mapping[str, list[str]]) -> dict[str, list[Any]]:
+    texts = {*_prose_params(parts), *_text_params(parts.params)}
+    return {name: _read_several(",".join(typed), name in texts) for name, typed in sweeps.items()}
+
+
+def _prose_params(parts: Parts) -> Collection[str]:
+    """Those that reach a tokenizer, perhaps through other params, unless their default is a number."""
+    data = (node.child("data") for node in parts.tensors.values())
+    pending = [text for node in data if node and (text := node.child("text"))]
+    found: dict[str, YamlNode] = {}
+    for node in pending:
+        if isinstance(node.value, list):
+            pending += node.value
+        for name in Template(node.value).get_identifiers() if isinstance(node.value, str) else ():
+            if name in parts.params and name not in found:
+                found[name] = parts.params[name]
+                pending.append(found[name])
+    return [name for name, default in found.items() if not isinstance(default.value, int | float)]
 
 
 def _text_params(defaults: Mapping[str, YamlNode]) -> Collection[str]:
@@ -54,13 +86,35 @@ def _is_text(default: object) -> bool:
     return bool(NUMBER.fullmatch(default))
 
 
-def _read_one(typed: str, is_text: bool) -> Any:
-    return typed if is_text and not typed.startswith(("'", '"', "[", "{")) else read_value(typed)
+def _read_one(name: str, typed: str, is_text: bool) -> Any:
+    value = typed.strip()
+    if not value or value.startswith("#"):
+        raise SpecError(f"--set takes NAME=VALUE, not '{name}={typed}'")
+    return value if is_text and not value.startswith(("'", '"', "[", "{")) else read_value(value)
+
+
+def _read_prose(typed: str, default: YamlNode) -> str | list[str]:
+    """As typed, unless all of it is one quoted text, or one list of texts."""
+    try:
+        node = yaml.compose(typed, yaml.BaseLoader) if typed.startswith(("'", '"', "[")) else None
+    except (yaml.YAMLError, RecursionError):
+        return typed
+    if node is None or node.end_mark.index != len(typed):
+        return typed
+    if isinstance(node, yaml.ScalarNode):
+        return str(node.value)
+    # Bare words in brackets, as in [INST], are a list only where the default is one.
+    if all(
+        isinstance(item, yaml.ScalarNode) and (item.style or isinstance(default.value, list))
+        for item in node.value
+    ):
+        return [item.value for item in node.value]
+    return typed
 
 
 def _read_several(typed: str, are_text: bool) -> list[Any]:
     values: list[Any] = read_value(f"[{typed}]")
     if not are_text:
         return values
-    spellings = yaml.load(f"[{typed}]", yaml.BaseLoader)
+    spellings = yaml.load(f"[{typed}]", _Spellings)
     return [text if isinstance(text, str) else value for text, value in zip(spellings, values, strict=True)]

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 
-from dynfuse import reference
 from dynfuse.errors import SpecError
 from dynfuse.experiments.first_mismatch import find_first_mismatch
+from dynfuse.experiments.first_operator import with_first_operator
 from dynfuse.experiments.records import Check, FirstMismatch
+from dynfuse.experiments.step_mismatch import find_step_mismatch
 from dynfuse.experiments.tolerances import compare_arrays, default_rtols
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
-from dynfuse.plan.model import Plan
-from dynfuse.runtime import Binding
+from dynfuse.pipeline import Engine, evaluate_spec
+from dynfuse.runtime import Progress
 from dynfuse.spec import Spec
 from dynfuse.spec.models import Tolerance
 
@@ -29,6 +30,7 @@ class Expectations:
     def __init__(self, spec: Spec, recording: bool) -> None:
         self.rtols = default_rtols(spec.graph, spec.options.tf32)
         self._spec = spec
+        self._tolerance = given if isinstance(given := spec.expect.reference, Tolerance) else Tolerance()
         self._wanted = {
             name: self._read(name)
             for name, expected in spec.expect.tensors.items()
@@ -44,32 +46,64 @@ class Expectations:
             raise SpecError(error.cause + advice, error.location) from None
 
     def check(
-        self, plan: Plan, binding: Binding, outputs: Mapping[str, Array]
+        self, engine: Engine, results: Mapping[str, Array], taken: int, progress: Progress
     ) -> tuple[list[Check], FirstMismatch | None]:
-        """The checks and, if a tensor fails one, the search for the kernel at fault."""
-        spec, expect, rtols = self._spec, self._spec.expect, self.rtols
-        tolerance = expect.reference if isinstance(expect.reference, Tolerance) else Tolerance()
+        """The checks of a run of `taken` steps and, if a result fails one, the search for the cause."""
+        spec, expect = self._spec, self._spec.expect
         comparisons: list[tuple[str, str, Array, Tolerance]] = [
             ("tensor", name, array, expect.tensors[name]) for name, array in self._wanted.items()
         ]
-        if expect.reference:
-            evaluated = reference.evaluate(spec.graph, _inputs(spec))
-            comparisons += [("reference", name, evaluated[name], tolerance) for name in outputs]
         checks, wrong = [], []
+        if expect.reference:
+            evaluated, steps = _run_reference(spec, progress)
+            comparisons += [("reference", name, evaluated[name], self._tolerance) for name in results]
+            if spec.steps.until:
+                detail = f"{taken:,} taken, and {steps:,} by the reference"
+                checks.append(Check(name="steps", passed=taken == steps, detail=detail))
         for kind, name, wanted, allowed in comparisons:
-            agreement = compare_arrays(outputs[name], wanted, allowed, rtols[name])
+            agreement = compare_arrays(results[name], wanted, allowed, self.rtols[name])
             checks.append(Check(name=f"{kind} {name}", passed=agreement.passed, detail=agreement.detail))
             wrong += [] if agreement.passed else [name]
+        has_failed = not all(check.passed for check in checks)
         if expect.max_kernels is not None and spec.options.fuse:
-            count = len(plan.stage_kernels(Stage.RUN))
+            count = len(engine.workload(spec.later if taken > 1 else spec).plan.stage_kernels(Stage.RUN))
             detail = f"{count} in the run stage, of at most {expect.max_kernels}"
             checks.append(Check(name="max_kernels", passed=count <= expect.max_kernels, detail=detail))
         if expect.error is not None:
             checks.append(error_check(expect.error, None))
-        if not wrong:
-            return checks, None
-        return checks, find_first_mismatch(spec.graph, _inputs(spec), plan, binding, wrong, tolerance, rtols)
+        return checks, self._find_cause(engine, wrong, taken, progress) if has_failed else None
+
+    def _find_cause(self, engine: Engine, wrong: list[str], taken: int, progress: Progress) -> FirstMismatch:
+        spec = self._spec
+        if spec.has_steps:
+            found = find_step_mismatch(spec, engine, taken, self._tolerance, progress)
+        else:
+            workload, data = engine.workload(spec), {name: spec.load(name) for name in spec.inputs}
+            binding = workload.bind({name: data[name] for name in spec.graph.inputs})
+            found = find_first_mismatch(
+                spec.graph, data, workload.plan, binding, wrong, self._tolerance, self.rtols
+            )
+            found = with_first_operator(found, spec, data, engine, self._tolerance)
+        if found.kernel or spec.is_plain:
+            return found
+        suspects = {
+            "the expected values are not what the spec computes": self._wanted.keys() & wrong,
+            "the buckets' padding is not harmless": spec.buckets.in_use,
+            "rounding errors have grown over the steps": taken > 1,
+        }
+        causes = ", or ".join(cause for cause, is_possible in suspects.items() if is_possible)
+        agreed = found.detail if spec.has_steps else "every kernel agrees with the reference on padded data"
+        return FirstMismatch(kernel=None, detail=f"{agreed}, so {causes}" if causes else agreed)
 
 
-def _inputs(spec: Spec) -> dict[str, Array]:
-    return {name: spec.load(name) for name in spec.inputs}
+def _run_reference(spec: Spec, progress: Progress) -> tuple[dict[str, Array], int]:
+    """Its results, and the steps that it takes."""
+    taken = 0
+
+    def count_step() -> None:
+        nonlocal taken
+        taken += 1
+        progress("Checking", taken, spec.steps.count)
+
+    results = evaluate_spec(spec, on_step=count_step)
+    return results, taken

@@ -151,6 +151,7 @@ def _compared_values(run: _SavedRun) -> dict[tuple[Any, str], str]:
             **report.params,
             **{f"options.{name}": node.value for name, node in lock.mapping("options").items()},
             **({"seed": seed.value} if seed else {}),
+            **({"steps taken": report.loop.taken} if report.loop else {}),
         },
         "inputs": {
             name: f"{node.value}"[:12] for name, node in lock.nearest("lock").mapping("inputs").items()

@@ -4,6 +4,7 @@ import hashlib
 import platform
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -24,8 +25,33 @@ _SHOWN_IN_FULL = 64
 _SHOWN_OF_MORE = 4
 
 
-def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
-    digits = len(str(len(plan.kernels)))
+def explain_steps(spec: Spec, plans: Sequence[Plan]) -> records.Explanation:
+    """`plans` are the first step's and, if the steps after it have another, theirs."""
+    if len(plans) == 1:
+        return explain_plan(spec, plans[0])
+    first, later = explain_plan(spec, plans[0], "first-"), explain_plan(spec.later, plans[1])
+    return later.model_copy(
+        update={
+            "first_step": records.FirstStep(kernels=first.kernels, states=first.states, memory=first.memory),
+            "buckets": first.buckets,
+            "warnings": list(dict.fromkeys([*first.warnings, *later.warnings])),
+        }
+    )
+
+
+def kernel_sources(explanation: records.Explanation, plans: Sequence[Plan]) -> dict[str, str]:
+    """By `KernelRecord.source_file`."""
+    kernels = (kernel for plan in plans for kernel in plan.kernels)
+    return {
+        record.source_file: kernel.readable_source
+        for record, kernel in zip(explanation.all_kernels, kernels, strict=True)
+    }
+
+
+def explain_plan(spec: Spec, plan: Plan, file_prefix: str = "") -> records.Explanation:
+    internal = _internal_buffers(spec) & plan.buffers.keys()
+    internal_bytes = sum(plan.buffers[name].tensor.nbytes for name in internal - plan.in_place.keys())
+    digits, stem = len(str(len(plan.kernels))), f"kernels/{file_prefix}"
     kernels = [
         records.KernelRecord(
             name=kernel.name,
@@ -35,13 +61,20 @@ def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
             launches=len(kernel.launches),
             bytes_moved=kernel.bytes_moved,
             flops=kernel.flops,
-            reads=[name for name in kernel.arguments if name not in kernel.results + kernel.scratch],
+            reads=[
+                name
+                for name in kernel.arguments
+                if name not in (*kernel.results, *kernel.scratch, spec.graph.guard)
+            ],
             writes=list(kernel.results),
             boundaries=list(dict.fromkeys(_boundary(plan, *each) for each in kernel.boundaries.items())),
             key=kernel.key,
             configuration=dict(in_released_words(kernel.choice.configuration)),
             origin=kernel.choice.origin,
-            source_file=f"kernels/{number:0{digits}}-{path_part(kernel.name.replace('/', '.'))}.cl",
+            source_file=f"{stem}{number:0{digits}}-{path_part(kernel.name.replace('/', '.'))}.cl",
+            work_groups=[launch.groups for launch in kernel.launches],
+            arithmetic=kernel.arithmetic,
+            work_varies=kernel.work_varies,
         )
         for number, kernel in enumerate(plan.kernels, start=1)
     ]
@@ -58,16 +91,20 @@ def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
     boundaries = defaultdict(list)
     for name, reason in (each for kernel in plan.kernels for each in kernel.boundaries.items()):
         boundaries[name].append(_boundary(plan, name, reason))
+    states = {holder: name for name, holder in spec.graph.states.items()}
     buffers = [
         records.BufferRecord(
             name=name,
             shape=list(buffer.tensor.shape),
             dtype=buffer.tensor.dtype,
             bytes=buffer.tensor.nbytes,
-            memory="core" if buffer.lifetime.is_core else "auxiliary",
+            memory="core" if buffer.lifetime.is_core and name not in internal else "auxiliary",
             lifetime=buffer.lifetime,
             span=buffer.span,
             boundaries=list(dict.fromkeys(boundaries[name])),
+            slot=buffer.slot,
+            next_of=states.get(name),
+            in_place=name in plan.in_place,
         )
         for name, buffer in plan.buffers.items()
     ]
@@ -77,15 +114,37 @@ def explain_plan(spec: Spec, plan: Plan) -> records.Explanation:
         params=evaluated(dict(spec.params)),
         target=plan.target.name,
         kernels=kernels,
-        memory=records.Memory(core_bytes=plan.core_bytes, auxiliary_bytes=plan.auxiliary_bytes),
+        memory=records.Memory(
+            core_bytes=plan.core_bytes - internal_bytes, auxiliary_bytes=plan.auxiliary_bytes + internal_bytes
+        ),
         warnings=[*spec.warnings, *plan.warnings],
         operators=operators,
         buffers=buffers,
+        buckets={name: int(size) for name, size in spec.buckets.in_use.items()},
+        states=[
+            records.StateRecord(
+                name=name,
+                next=state.next,
+                shape=list(spec.graph.tensors[name].shape),
+                dtype=spec.graph.tensors[name].dtype,
+                in_place=name in plan.in_place.values(),
+            )
+            for name, state in spec.states.items()
+        ],
     )
 
 
+def _internal_buffers(spec: Spec) -> set[str]:
+    """Inputs and outputs of a step's plan that the caller never sees, such as auxiliary states."""
+    hidden = {name for name, entry in spec.inputs.items() if entry.is_hidden}
+    for name, holder in spec.graph.states.items():
+        if name not in spec.results:
+            hidden |= {name, holder}
+    return hidden.difference(spec.results)
+
+
 def _boundary(plan: Plan, name: str, reason: Reason) -> str:
-    return f"'{plan.buffers[name].tensor.made_for or name}' is stored because {reason}"
+    return f"'{plan.buffers[name].tensor.made_for or name}'{records.STORED_BECAUSE}{reason}"
 
 
 def describe_device(info: DeviceInfo) -> records.DeviceRecord:

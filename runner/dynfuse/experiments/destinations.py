@@ -21,6 +21,11 @@ class Destinations:
     #: The names of the specs' own folders.
     specs: list[str] = field(default_factory=list)
 
+    def summary_link(self, job: Job) -> str | None:
+        """From the job's folder to the page of the summary that covers it, if one does."""
+        above = (folder in self.summaries for folder in self.runs[job].parents)
+        return next(("../" * depth + folders.SUMMARY_PAGE for depth, has in enumerate(above, 1) if has), None)
+
 
 def choose_destinations(specs: Sequence[list[Job]], out: Path | None) -> Destinations:
     """`specs` holds each spec's jobs. Without `out`, every spec gets a new folder below outputs/."""

@@ -9,15 +9,18 @@ from dynfuse.experiments import describe, records
 from dynfuse.experiments.checks import Expectations
 from dynfuse.experiments.jobs import RunOptions
 from dynfuse.experiments.locks import lock_differences, make_lock
+from dynfuse.experiments.measurement import measure_launch, measure_steps
+from dynfuse.experiments.shows import OnText, Rendered, Shows
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
-from dynfuse.pipeline import Engine, load_inputs, locked_target
+from dynfuse.pipeline import Engine, locked_target
 from dynfuse.runtime import Device, LauncherName, Progress, measure_ceilings, open_device
 from dynfuse.spec import Spec
 from dynfuse.spec.data.sources import Random
 from dynfuse.spec.models import Lock
 
-_MOST_PROFILE_PASSES = 5
+#: Beyond this, random data is drawn again, so that a large model's weights are never all on the host.
+_MOST_CACHED_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -29,52 +32,49 @@ class Run:
     #: By `KernelRecord.source_file`.
     sources: dict[str, str]
     lock: Lock
+    rendered: Rendered = field(default_factory=Rendered)
 
 
-def execute(spec: Spec, options: RunOptions, progress: Progress | None = None) -> Run:
-    def begin(step: str) -> None:
-        if progress:
-            progress(step, 0, 0)
-
-    spec = _with_random_data_cached(spec)
+def execute(
+    spec: Spec, options: RunOptions, progress: Progress | None = None, on_text: OnText | None = None
+) -> Run:
+    progress = progress or (lambda label, done, total: None)
+    spec = _with_random_data_cached(spec, {})
     for name in spec.inputs:
         spec.source(name)  # An unbound input is refused before anything is built.
-    expectations = Expectations(spec, options.recording)
+    expectations, shows = Expectations(spec, options.recording), Shows(spec, on_text)
     device = open_device(options.device)
 
-    begin("Compiling")
+    progress("Compiling", 0, 0)
     start = time.perf_counter()
     target = options.target or locked_target(spec.definition, device)
     engine = Engine(
         device, target, tune=options.tune, tuning=options.tuning, progress=progress, launcher=options.launcher
     )
-    workload = engine.workload(spec)
+    plans = [engine.workload(step).plan for step in spec.distinct_steps]
     compile_seconds = time.perf_counter() - start
-    plan = workload.plan
 
-    begin("Running")
-    binding = workload.bind(load_inputs(spec))
-    start = time.perf_counter()
-    binding.launch()
-    binding.wait()
-    count = _usual_samples(time.perf_counter() - start) if options.repeat is None else options.repeat
-    outputs = binding.outputs()
+    if spec.has_steps:
+        measured = measure_steps(spec, engine, options.repeat, progress, shows)
+    else:
+        measured = measure_launch(spec, engine, options.repeat, progress)
+    results, samples, taken = measured.results, measured.samples, measured.steps.taken
+    device_record = _describe_device(device, engine.launcher.name, with_ceilings=bool(samples))
 
-    begin("Timing")
-    samples = binding.time_runs(count) if count else []
-    times = binding.profile(min(count, _MOST_PROFILE_PASSES)) if count else {}
-    device_record = _describe_device(device, workload.launcher.name, with_ceilings=count > 0)
-
-    begin("Checking")
-    checks, first_mismatch = expectations.check(plan, binding, outputs)
-    lock = make_lock(spec, plan, device)
-    explanation = describe.explain_plan(spec, plan)
-    kernels = [each.model_copy(update={"time_us": times.get(each.name)}) for each in explanation.kernels]
+    progress("Checking", 0, 0)
+    checks, first_mismatch = expectations.check(engine, results, taken, progress)
+    rendered = shows.render(results)
+    lock = make_lock(spec, plans[0], device, *plans[1:])
+    changes = lock_differences(spec, plans[0], lock, *plans[1:])
+    explanation = describe.explain_steps(spec, plans[:taken])
+    times = measured.kernel_times
     report = records.Report(
         **dict(
             explanation,
-            kernels=kernels,
-            warnings=[*lock_differences(spec, plan, lock), *explanation.warnings],
+            kernels=[
+                each.model_copy(update={"time_us": times.get(each.name)}) for each in explanation.kernels
+            ],
+            warnings=[*changes, *explanation.warnings, *rendered.warnings],
         ),
         status="passed" if all(check.passed for check in checks) else "failed",
         device=device_record,
@@ -83,20 +83,19 @@ def execute(spec: Spec, options: RunOptions, progress: Progress | None = None) -
             compile_s=compile_seconds,
             median_us=statistics.median(samples) if samples else None,
             samples_us=samples,
+            step_batches=measured.step_batches,
         ),
+        steps=measured.steps,
         checks=checks,
         departure=first_mismatch,
-        outputs=[describe.describe_output(name, outputs[name], expectations.rtols[name]) for name in outputs],
+        outputs=[
+            describe.describe_output(name, array, expectations.rtols[name]).model_copy(
+                update={"file": rendered.files.get(name), "text": rendered.texts.get(name)}
+            )
+            for name, array in results.items()
+        ],
     )
-    sources = {
-        record.source_file: kernel.readable_source
-        for record, kernel in zip(kernels, plan.kernels, strict=True)
-    }
-    return Run(report, outputs, sources, lock)
-
-
-def _usual_samples(seconds_per_run: float) -> int:
-    return 7 if seconds_per_run < 0.02 else 3 if seconds_per_run < 2 else 1
+    return Run(report, results, describe.kernel_sources(explanation, plans[:taken]), lock, rendered)
 
 
 def _describe_device(device: Device, launcher: LauncherName, with_ceilings: bool) -> records.DeviceRecord:
@@ -119,15 +118,19 @@ class _Cached(Random):
     arrays: dict[Tensor, Array] = field(default_factory=dict, compare=False)
 
     def _load(self, tensor: Tensor) -> Array:
-        if tensor not in self.arrays:
-            self.arrays[tensor] = super()._load(tensor)
-        return self.arrays[tensor]
+        if tensor in self.arrays:
+            return self.arrays[tensor]
+        array = super()._load(tensor)
+        if array.nbytes + sum(each.nbytes for each in self.arrays.values()) <= _MOST_CACHED_BYTES:
+            self.arrays[tensor] = array
+        return array
 
 
-def _with_random_data_cached(spec: Spec) -> Spec:
+def _with_random_data_cached(spec: Spec, arrays: dict[Tensor, Array]) -> Spec:
     cached = {
-        name: replace(entry, source=_Cached(source.data, source.seed, location=source.location))
+        name: replace(entry, source=_Cached(source.data, source.seed, arrays, location=source.location))
         for name, entry in spec.inputs.items()
         if isinstance(source := entry.source, Random)
     }
-    return replace(spec, inputs={**spec.inputs, **cached})
+    following = spec.following and _with_random_data_cached(spec.following, arrays)
+    return replace(spec, inputs={**spec.inputs, **cached}, following=following)

@@ -65,7 +65,7 @@ def find_first_mismatch(
                 )
                 if names := ", ".join(f"'{suspect}'" for suspect in suspects):
                     detail += f". It reads results of {names}, which the reference cannot check"
-                return FirstMismatch(kernel=kernel.name, detail=detail)
+                return FirstMismatch(kernel=kernel.name, detail=detail, tensor=originals[name])
             else:
                 unchecked.pop(name, None)
     detail = "every kernel agrees with the reference, so the expected values are not what the spec computes"

@@ -24,8 +24,8 @@ SUMMARY_TABLE, SUMMARY_PAGE = "summary.csv", "summary.html"
 _MANIFEST = ".dynfuse.json"
 
 Kind = Literal["run", "summary"]
-#: Text, or a function that writes a large file.
-Content = str | Callable[[IO[bytes]], None]
+#: Text, bytes, or a function that writes a large file.
+Content = str | bytes | Callable[[IO[bytes]], None]
 
 
 class _Manifest(BaseModel):
@@ -127,6 +127,9 @@ def _move_in(draft: Path, folder: Path, names: list[str], earlier: list[str]) ->
             (folder / name).unlink(missing_ok=True)
     for name in [*names, _MANIFEST]:
         if (draft / name).exists():
+            if name != _MANIFEST:
+                # ext4 flushes a file that is renamed over another, which takes seconds for a model's kernels.
+                (folder / name).unlink(missing_ok=True)
             (draft / name).replace(folder / name)
 
 
@@ -143,8 +146,8 @@ def replace_file(path: Path, content: Content) -> None:
 def _write(path: Path, content: Content) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        if isinstance(content, str):
-            file.write(content.encode())
+        if isinstance(content, str | bytes):
+            file.write(content.encode() if isinstance(content, str) else content)
         else:
             content(file)
 

@@ -38,6 +38,8 @@ class Overrides:
     keep: tuple[str, ...] = ()
     check: bool = False
     no_fuse: bool = False
+    #: The count of the spec's steps.
+    steps: int | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,10 @@ class Job:
         """The same for every point."""
         return self.document.header(self.given).name
 
+    @property
+    def label(self) -> str:
+        return f"{self.header.name} {point_label(self.point)}".strip()
+
     def resolve(self) -> Spec:
         """The spec with the overrides applied, and no data loaded."""
         overrides = self.overrides
@@ -84,8 +90,13 @@ class Job:
         spec = Resolver(definition, files=overrides.inputs).resolve()
         if overrides.check and not spec.expect.reference:
             spec = replace(spec, expect=spec.expect.model_copy(update={"reference": True}))
+        if overrides.steps:
+            spec = replace(spec, steps=spec.steps.model_copy(update={"count": overrides.steps}))
         if overrides.no_fuse:
-            spec = replace(spec, options=spec.options.model_copy(update={"fuse": False}))
+            options = spec.options.model_copy(update={"fuse": False})
+            spec = replace(
+                spec, options=options, following=spec.following and replace(spec.later, options=options)
+            )
         return spec
 
 

@@ -1,24 +1,28 @@
 """spec.lock.yaml: what a run used, and how a later run differs from it."""
 
 import hashlib
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 
 from dynfuse.experiments.describe import digest, version
 from dynfuse.experiments.jobs import RunOptions
 from dynfuse.experiments.standalone import standalone
 from dynfuse.graph.model import Stage
-from dynfuse.plan.model import Origin, Plan
+from dynfuse.plan.model import Kernel, Origin, Plan
 from dynfuse.runtime import Device
 from dynfuse.spec import Spec
 from dynfuse.spec.data.sources import Stored
 from dynfuse.spec.models import Lock
+from dynfuse.spec.states import Zeros
 from dynfuse.spec.yaml_writer import write_yaml
 
 _HEADING = "# Run this file to repeat the run that wrote it.\n"
 
 
-def make_lock(spec: Spec, plan: Plan, device: Device) -> Lock:
+def make_lock(spec: Spec, plan: Plan, device: Device, later: Plan | None = None) -> Lock:
+    """`later` is the plan of the steps after the first, if they have their own."""
     return Lock(
         release=version("dynfuse"),
         inputs={
@@ -26,11 +30,12 @@ def make_lock(spec: Spec, plan: Plan, device: Device) -> Lock:
             if isinstance(source := entry.source, Stored)
             else digest(spec.load(name))
             for name, entry in sorted(spec.inputs.items())
+            if not (entry.is_hidden or isinstance(entry.source, Zeros))
         },
         device=device.name,
         driver=f"{device.platform} {device.driver}",
         target=plan.target.name.value,
-        kernels={kernel.key: dict(kernel.choice.configuration) for kernel in plan.kernels},
+        kernels={kernel.key: dict(kernel.choice.configuration) for kernel in _kernels(plan, later)},
     )
 
 
@@ -46,7 +51,7 @@ def lock_text(spec: Spec, lock: Lock, model_revisions: Mapping[str, str]) -> str
     return _HEADING + write_yaml({**sections, "lock": complete.model_dump()})
 
 
-def lock_differences(spec: Spec, plan: Plan, now: Lock) -> list[str]:
+def lock_differences(spec: Spec, plan: Plan, now: Lock, later: Plan | None = None) -> list[str]:
     """Warnings, for a spec that has a lock, of whatever may change the bits of its results."""
     locked = spec.definition.lock
     warnings = [
@@ -56,7 +61,7 @@ def lock_differences(spec: Spec, plan: Plan, now: Lock) -> list[str]:
     ]
     changed: dict[str, list[str]] = defaultdict(list)
     for name, entry in spec.inputs.items():
-        if locked.inputs.get(name) not in (None, now.inputs[name]):
+        if locked.inputs.get(name) not in (None, now.inputs.get(name)):
             source = entry.source
             changed[f"the file {source.file.name}" if isinstance(source, Stored) else "the data"].append(name)
     for subject, names in changed.items():
@@ -64,12 +69,23 @@ def lock_differences(spec: Spec, plan: Plan, now: Lock) -> list[str]:
         warnings.append(
             f"{subject} of input '{names[0]}'{others} differs from the lock's: its SHA-256 has changed"
         )
-    origins = [kernel.choice.origin for kernel in plan.stage_kernels(Stage.RUN)]
+    origins = [kernel.choice.origin for kernel in _kernels(plan, later) if kernel.stage is Stage.RUN]
     if locked.kernels and (unpinned := len(origins) - origins.count(Origin.LOCK)):
         warnings.append(
             f"the lock is stale: it has no configuration for {unpinned} of {len(origins)} kernels"
         )
     return warnings
+
+
+def _kernels(plan: Plan, later: Plan | None) -> list[Kernel]:
+    return [*plan.kernels, *(later.kernels if later else ())]
+
+
+def repeating_command(lock: Path, options: RunOptions) -> str:
+    """With the flags that a lock does not hold."""
+    flags = {"--device": options.device, "--launcher": options.launcher, "--repeat": options.repeat}
+    given = (word for flag, value in flags.items() if value for word in (flag, str(value)))
+    return shlex.join(["dynfuse-run", str(lock.absolute()), *given])
 
 
 def fingerprint(spec: Spec, options: RunOptions) -> str:

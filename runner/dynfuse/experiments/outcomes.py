@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 
 from dynfuse.errors import DeviceError, DynfuseError, Location, SpecError
 from dynfuse.experiments.checks import error_check
@@ -11,6 +12,7 @@ from dynfuse.experiments.describe import environment
 from dynfuse.experiments.execution import Run, execute
 from dynfuse.experiments.jobs import Job, RunOptions, evaluated
 from dynfuse.experiments.records import Refusal, Report
+from dynfuse.experiments.shows import OnText
 from dynfuse.runtime import Progress
 from dynfuse.spec import Spec
 
@@ -26,17 +28,22 @@ class Outcome:
     run: Run | None = None
 
 
-def run_job(job: Job, options: RunOptions, progress: Progress | None = None) -> Outcome:
+def run_job(
+    job: Job, options: RunOptions, progress: Progress | None = None, on_text: OnText | None = None
+) -> Outcome:
+    if progress:
+        progress("Reading", 0, 0)
     try:
         with as_dynfuse_errors():
             spec = job.resolve()
-            return outcome_of_run(job, spec, execute(spec, options, progress))
+            return outcome_of_run(job, spec, execute(spec, options, progress, on_text))
     except DynfuseError as error:
         return outcome_of_error(job, error)
 
 
 def outcome_of_run(job: Job, spec: Spec, run: Run) -> Outcome:
-    return Outcome(job, run.report.model_copy(update={"point": evaluated(dict(job.point))}), spec, run)
+    report = run.report.model_copy(update={"point": evaluated(dict(job.point)), "date": _now()})
+    return Outcome(job, report, spec, run)
 
 
 def outcome_of_error(job: Job, error: DynfuseError) -> Outcome:
@@ -53,8 +60,13 @@ def outcome_of_error(job: Job, error: DynfuseError) -> Outcome:
         point=evaluated(dict(job.point)),
         environment=environment(),
         checks=[check],
+        date=_now(),
     )
     return Outcome(job, report)
+
+
+def _now() -> datetime:
+    return datetime.now().astimezone().replace(microsecond=0)
 
 
 @contextmanager

@@ -81,4 +81,5 @@ def discard(folder: Path, kind: Kind) -> None:
 
 def _results(folder: Path, kind: Kind) -> list[tuple[Path, Path]]:
     ours = folders.own_files(folder, kind)
-    return [(folder / name, folder / f"{name}.outdated") for name in _RESULTS[kind] if name in ours]
+    results = [name for name in ours if name in _RESULTS[kind] or name.endswith((".txt", ".png"))]
+    return [(folder / name, folder / f"{name}.outdated") for name in results]

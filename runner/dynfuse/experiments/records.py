@@ -1,6 +1,7 @@
 """What is recorded of a run. `python -m dynfuse.experiments.records > schemas/report.schema.json`."""
 
 import json
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -9,8 +10,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from dynfuse.errors import DeviceError, DynfuseError, Location, SpecError
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import DType
-from dynfuse.plan.model import Lifetime, Origin
+from dynfuse.plan.model import Arithmetic, Lifetime, Origin
 from dynfuse.target import TargetName
+
+#: Those that a report of release 0.1.0 lacks.
+_ADDED_KEYS = ("buckets", "states", "first_step", "steps", "date", "command")
+#: Between the tensor and the reason, in each of `boundaries`.
+STORED_BECAUSE = " is stored because "
 
 
 class Record(BaseModel):
@@ -40,6 +46,11 @@ class KernelRecord(Record):
     """The tiling, under the names that release 0.1.0 gave its fields."""
     origin: Origin
     source_file: str
+    work_groups: list[int] = []
+    """Of each launch."""
+    arithmetic: Arithmetic | None = None
+    work_varies: bool = False
+    """Whether data decides how many keys its attention visits. `bytes_moved` and `flops` count them all."""
 
 
 class OperatorRecord(Record):
@@ -61,16 +72,40 @@ class BufferRecord(Record):
     """The positions of the first and the last kernel to use it."""
     boundaries: list[str] = []
     """Why the kernel that writes it and those that read it are not one."""
+    slot: int | None = None
+    """Its allocation in the pool of the last stage that uses it. A slot is as large as its largest buffer."""
+    next_of: str | None = None
+    """The state whose next value it is."""
+    in_place: bool = False
+    """Whether it overwrites that state, and so takes no memory of its own."""
 
 
 class Memory(Record):
     core_bytes: int = 0
+    """Inputs, outputs, and the constants that runs read. The other constants are freed."""
     auxiliary_bytes: int = 0
     """What stays allocated between runs, beside core memory."""
 
 
+class StateRecord(Record):
+    name: str
+    next: str
+    shape: list[int]
+    dtype: DType
+    in_place: bool
+    """Whether a step overwrites it. Otherwise the step writes a second buffer, and the two swap."""
+
+
+class FirstStep(Record):
+    """The plan of a first step whose states have other shapes than in the steps after it."""
+
+    kernels: list[KernelRecord]
+    states: list[StateRecord]
+    memory: Memory
+
+
 class Explanation(Record):
-    """A spec's plan."""
+    """A spec's plan; of a spec with steps, that of the last step."""
 
     format: Literal[1] = 1
     name: str
@@ -83,6 +118,14 @@ class Explanation(Record):
     warnings: list[str] = []
     operators: list[OperatorRecord] = []
     buffers: list[BufferRecord] = []
+    buckets: dict[str, int] = {}
+    """The value that each padded param is compiled for."""
+    states: list[StateRecord] = []
+    first_step: FirstStep | None = None
+
+    @property
+    def all_kernels(self) -> list[KernelRecord]:
+        return [*(self.first_step.kernels if self.first_step else ()), *self.kernels]
 
     @property
     def run_kernels(self) -> list[KernelRecord]:
@@ -116,7 +159,16 @@ class Timing(Record):
     """Planning, tuning, building and the prepare stage."""
     median_us: float | None = None
     samples_us: list[float] = []
-    """Each is the host's clock for one run, averaged over a few runs back to back."""
+    """Each is the host's clock for one run, of all its steps. Single steps are averaged over a few runs."""
+    step_batches: list[tuple[int, float]] = []
+    """Of the run of steps with the median time: each batch's steps, and the microseconds for one of them."""
+
+
+class StepTimes(Record):
+    taken: int
+    first_us: float
+    median_us: float
+    """Of the later steps, or of the only one."""
 
 
 class Check(Record):
@@ -131,6 +183,12 @@ class FirstMismatch(Record):
     kernel: str | None
     """The first kernel whose result differs from the reference; null if all agree with it."""
     detail: str
+    tensor: str | None = None
+    """That result."""
+    operator: str | None = None
+    """The kernel's first operator to differ when they run unfused, or else the one that gives `tensor`."""
+    step: int | None = None
+    """Counted from 1, if the spec has steps."""
 
 
 class OutputRecord(Record):
@@ -141,6 +199,9 @@ class OutputRecord(Record):
     """Its default tolerance."""
     sha256: str
     preview: str
+    file: str | None = None
+    """Where `show` put its text or its picture, in the run folder."""
+    text: str | None = None
 
 
 class Report(Explanation):
@@ -155,9 +216,19 @@ class Report(Explanation):
     environment: dict[str, str] = {}
     """The versions of the software, and the host."""
     timing: Timing = Timing()
+    steps: StepTimes | None = None
     checks: list[Check]
     departure: FirstMismatch | None = None
     outputs: list[OutputRecord] = []
+    date: datetime | None = None
+    """When it ended."""
+    command: str | None = None
+    """Repeats it from its lock, in a POSIX shell."""
+
+    @property
+    def loop(self) -> StepTimes | None:
+        """`steps`, unless the run was one plain pass."""
+        return self.steps if self.steps and (self.states or self.steps.taken > 1) else None
 
     @property
     def exit_status(self) -> int:
@@ -200,8 +271,8 @@ def read_report(path: Path) -> Report:
 
 def schema_text() -> str:
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Report.model_json_schema()}
-    # Defaults serve the code that makes a report; a stored one has every key.
-    schema["required"] = list(Report.model_fields)
+    # Defaults serve the code that makes a report; a stored one has every key that its release knew.
+    schema["required"] = [key for key in Report.model_fields if key not in _ADDED_KEYS]
     return json.dumps(schema, indent=1) + "\n"
 
 

@@ -6,9 +6,11 @@ from typing import Any
 from dynfuse.experiments.jobs import evaluated
 from dynfuse.spec import Spec
 from dynfuse.spec.data.files import HUB_SCHEME, DataFile, ShardIndex
-from dynfuse.spec.data.sources import Stored
+from dynfuse.spec.data.sources import Stored, Tokens
 from dynfuse.spec.models import FORMAT_VERSION
 from dynfuse.spec.params import named_entries, placed
+from dynfuse.spec.tensors import Input
+from dynfuse.spec.yaml_nodes import YamlNode
 
 #: Gives the path by which the mapping is to name a file.
 Place = Callable[[DataFile], str]
@@ -34,6 +36,8 @@ def standalone(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
         | _escaped(evaluated(dict(spec.given_params))),
         "options": spec.options.model_dump(),
         "weights": _escaped(weights),
+        "buckets": buckets.plain() if (buckets := spec.definition.document.root.child("buckets")) else None,
+        "steps": _escaped(spec.steps.model_dump(exclude_defaults=True)),
         "tensors": _tensors(spec, weights_file, place),
         "blocks": {name: node.plain() for name, node in parts.blocks.items()},
         "operators": [node.plain() for node in parts.operators],
@@ -65,18 +69,61 @@ def _tensors(spec: Spec, weights: DataFile | None, place: Place) -> dict[str, An
     tensors = {_escaped(name): node.plain() for name, node in declared.items()}
     # A declaration at the top level replaces a block's, whose path may rest on the block's params.
     for name, entry in spec.inputs.items():
-        source = entry.source
-        if isinstance(source, Stored) and (name in declared or (source.file, source.key) != (weights, name)):
-            tensors[_escaped(name)] = {
-                "shape": list(entry.tensor.shape),
-                "dtype": entry.tensor.dtype.value,
-                "constant": entry.is_constant,
-                "data": _escaped({"file": place(source.file)} | ({"key": source.key} if source.key else {})),
-            }
-    for name in spec.graph.outputs:
-        stored = {"materialize": True} if name in spec.graph.materialized else {}
-        tensors[_escaped(name)] = {"memory": "core", **stored}
+        source, node = entry.source, declared.get(name)
+        if isinstance(source, Stored) and (node or (source.file, source.key) != (weights, name)):
+            data = _escaped({"file": place(source.file)} | ({"key": source.key} if source.key else {}))
+        elif isinstance(source, Tokens):
+            text = _written(node, "data", "text") or _escaped(source.texts)
+            data = {"text": text, "tokenizer": _escaped(place(source.file))}
+        else:
+            continue
+        # A param in a shape says which axis is padded to a bucket, and follows a text.
+        is_open = isinstance(source, Tokens) or definition.document.root.child("buckets")
+        tensors[_escaped(name)] = {
+            "shape": (is_open and _written(node, "shape")) or _shape_with_buckets(spec, entry),
+            "dtype": entry.tensor.dtype.value,
+            "constant": entry.is_constant,
+            "data": data,
+            **({"pad": entry.pad} if entry.pad else {}),
+            **_escaped(_as_state(spec, name) | _as_result(spec, name, place)),
+        }
+    for name in spec.outputs:
+        shape = definition.document.root.child("buckets") and _written(declared.get(name), "shape")
+        tensors[_escaped(name)] = {
+            "memory": "core",
+            **({"materialize": True} if name in spec.graph.materialized else {}),
+            **({"shape": shape} if shape else {}),
+            **_escaped(_as_result(spec, name, place)),
+        }
     return tensors
+
+
+def _shape_with_buckets(spec: Spec, entry: Input) -> list[int | str]:
+    buckets = spec.buckets
+    params = {(padded, buckets.exact[name]): f"${name}" for name, padded in buckets.in_use.items()}
+    return [
+        params.get((extent, entry.sizes.get(axis)), extent) for axis, extent in enumerate(entry.tensor.shape)
+    ]
+
+
+def _written(node: YamlNode | None, *path: str) -> Any:
+    """A part of a declaration, with its params."""
+    for key in path:
+        node = node and node.child(key)
+    return node and node.plain()
+
+
+def _as_state(spec: Spec, name: str) -> dict[str, Any]:
+    state = spec.states.get(name)
+    return {"next": state.next, "memory": "core" if state.is_core else "auxiliary"} if state else {}
+
+
+def _as_result(spec: Spec, name: str, place: Place) -> dict[str, Any]:
+    fields: dict[str, Any] = {"record": True} if name in spec.recorded else {}
+    if shown := spec.shown.get(name):
+        file = shown.tokenizer and spec.definition.files.open_tokenizer(shown.tokenizer, shown.folder)
+        fields["show"] = {"text": place(file)} if file else "image"
+    return fields
 
 
 def _expect(spec: Spec, place: Place) -> dict[str, Any]:

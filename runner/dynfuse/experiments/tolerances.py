@@ -27,12 +27,20 @@ def default_rtols(graph: Graph, tf32: bool) -> dict[str, float]:
     """For each tensor, by the narrowest float type that it depends on."""
     rtols = {name: tensor.dtype.tolerance for name, tensor in graph.tensors.items()}
     reduced = _f32_products(graph) if tf32 else set()
-    for operation in graph.operations:
-        inherited = [rtols[name] for name in operation.reads]
-        if operation.name in reduced:
-            inherited.append(DType.F16.tolerance)  # tf32 has f16's mantissa.
-        for name in operation.outputs:
-            rtols[name] = max([rtols[name], *inherited])
+    while True:
+        for operation in graph.operations:
+            inherited = [rtols[name] for name in operation.reads]
+            if operation.name in reduced:
+                inherited.append(DType.F16.tolerance)  # tf32 has f16's mantissa.
+            for name in operation.outputs:
+                rtols[name] = max([rtols[name], *inherited])
+        # A state depends on whatever its next value does.
+        loosened = {
+            name: rtols[holder] for name, holder in graph.states.items() if rtols[holder] > rtols[name]
+        }
+        if not loosened:
+            break
+        rtols |= loosened
     return {name: rtol if graph.tensors[name].dtype.is_float else 0.0 for name, rtol in rtols.items()}
 
 

@@ -1,21 +1,24 @@
 """A dependency graph whose vertices can be merged without ever making a cycle."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Generic, TypeVar
+
+Vertex = TypeVar("Vertex", bound=Hashable)
 
 
-class MergingGraph:
+class MergingGraph(Generic[Vertex]):
     """Keeps a topological order up to date, so a search only visits what lies between two vertices."""
 
-    def __init__(self, producers: Mapping[str, Iterable[str]]) -> None:
+    def __init__(self, producers: Mapping[Vertex, Iterable[Vertex]]) -> None:
         """`producers` lists each vertex after those that it depends on."""
         self.rank = {name: position for position, name in enumerate(producers)}
         self._before = {name: set(sources) for name, sources in producers.items()}
-        self._after: dict[str, set[str]] = {name: set() for name in producers}
+        self._after: dict[Vertex, set[Vertex]] = {name: set() for name in producers}
         for name, sources in self._before.items():
             for source in sources:
                 self._after[source].add(name)
 
-    def merge(self, kept: str, absorbed: str) -> bool:
+    def merge(self, kept: Vertex, absorbed: Vertex) -> bool:
         """Merge two vertices, unless a path between them runs through a third."""
         first, last = sorted((kept, absorbed), key=self.rank.__getitem__)
         between = range(self.rank[first] + 1, self.rank[last])
@@ -39,8 +42,8 @@ class MergingGraph:
         del self.rank[absorbed]
         return True
 
-    def _reachable(self, start: str, edges: Mapping[str, set[str]], ranks: range) -> list[str]:
-        found: set[str] = set()
+    def _reachable(self, start: Vertex, edges: Mapping[Vertex, set[Vertex]], ranks: range) -> list[Vertex]:
+        found: set[Vertex] = set()
         stack = [start]
         while stack:
             fresh = [name for name in edges[stack.pop()] if self.rank[name] in ranks and name not in found]

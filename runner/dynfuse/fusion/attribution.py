@@ -1,25 +1,35 @@
 """Say which of the graph's operations each group computes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
+from itertools import filterfalse
 
 from dynfuse.fusion.groups import Group
+from dynfuse.fusion.growth import Partition
+from dynfuse.fusion.inlining import element_read
 from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.fusion.views import only_moves
 from dynfuse.graph.model import Operation
+from dynfuse.ir.expr import TRUE, Load, loads
 from dynfuse.ir.nodes import Map
 
 
-def with_operations(lowered: LoweredGraph, groups: list[Group]) -> list[Group]:
-    # A product or an attention ends in a view. The kernel that reads through it does none of that work.
-    rooted = {
-        lowered.origins[name].outputs for name, node in lowered.nodes.items() if not isinstance(node, Map)
-    }
+def with_operations(lowered: LoweredGraph, partition: Partition, groups: list[Group]) -> list[Group]:
+    stored = {store.tensor.name for group in groups for store in group.stores}
+    homes = {name: position for position, domain in enumerate(partition.domains) for name in domain.members}
+    # A product ends in a view, as does each of several merged ones. Reading through it is none of their work.
+    views = {name for name, node in lowered.definitions.items() if only_moves(node)}
+    working = {origin.name for name, origin in lowered.origins.items() if name not in views}
+
+    def is_computed(source: str, reader: str) -> bool:
+        """In the reader's own group, or in a prologue that took the place of its store."""
+        return source in homes and (homes[source] == homes[reader] or source not in stored)
 
     def operations(group: Group) -> tuple[Operation, ...]:
         origins = (
             lowered.origins[name]
-            for name in _computed(lowered, group)
-            if name in lowered.nodes or lowered.origins[name].outputs not in rooted
+            for name, is_inlined in _computed(lowered, group, is_computed)
+            if not (is_inlined and name in views and lowered.origins[name].name in working)
         )
         # A rewrite's operations share names, but no two write the same tensor.
         return tuple({each.outputs: each for each in origins}.values())
@@ -27,18 +37,37 @@ def with_operations(lowered: LoweredGraph, groups: list[Group]) -> list[Group]:
     return [replace(group, operations=operations(group)) for group in groups]
 
 
-def _computed(lowered: LoweredGraph, group: Group) -> Iterator[str]:
-    """The nodes and inlined views that lie between a group's loads and its stores."""
-    stack = [store.tensor.name for store in group.stores]
-    seen = {*stack, *(load.tensor.name for load in group.loads)}
-    views: set[str] = set()
-    while stack:
-        name = stack.pop()
-        yield name
-        fresh = [view for view in lowered.absorbed[name] if view not in views]
-        views.update(fresh)
-        stack += fresh
-        for load in () if name in views else lowered.nodes[name].loads:
-            if load.tensor.name in lowered.nodes and load.tensor.name not in seen:
-                seen.add(load.tensor.name)
-                stack.append(load.tensor.name)
+def _computed(
+    lowered: LoweredGraph, group: Group, is_computed: Callable[[str, str], bool]
+) -> Iterator[tuple[str, bool]]:
+    """The nodes between a group's stores and its loads, and whether each was inlined before groups were made.
+
+    Maps are followed at the indices where they are read, since a slice may reach only one part of a
+    concatenation. A masked load's indices may lie outside its tensor, and so tell nothing.
+    """
+    pending: list[tuple[str, Load | None]] = [(store.tensor.name, None) for store in group.stores]
+    seen = set(pending)
+    while pending:
+        name, at = pending.pop()
+        node = lowered.nodes[name]
+        reached = loads(element_read(node, at)) if at and isinstance(node, Map) else node.loads
+        yield name, False
+        unreached = {load.tensor.name for load in node.loads} - {load.tensor.name for load in reached}
+        yield from ((each, True) for each in _inlined(lowered, name, unreached))
+        for load in reached:
+            entry = load.tensor.name, load if load.mask is TRUE else None
+            if is_computed(load.tensor.name, name) and entry not in seen:
+                seen.add(entry)
+                pending.append(entry)
+
+
+def _inlined(lowered: LoweredGraph, name: str, unreached: Container[str]) -> Iterator[str]:
+    """What was written into a node, less whatever needs a tensor that the group never reaches there."""
+    pending, seen = [name], {name}
+    while pending:
+        for each in filterfalse(seen.__contains__, lowered.absorbed[pending.pop()]):
+            seen.add(each)
+            needed = (load.tensor.name for load in lowered.definitions[each].loads if load.mask is TRUE)
+            if not any(source in unreached for source in needed):
+                pending.append(each)
+                yield each

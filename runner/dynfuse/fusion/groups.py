@@ -4,6 +4,7 @@ Its domain is `rows` by `columns`, and its expressions are over the variables RO
 with reductions has more than one column. In a group with an anchor, ROW is the offset in the anchor's result.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,10 +12,11 @@ from functools import cached_property
 from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Operation, Stage
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, Load, Symbol, Tensor, loads, with_tensors
+from dynfuse.ir.expr import TRUE, Expr, Load, Put, Symbol, Tensor, loads, with_tensors
 from dynfuse.ir.footprint import elements_reached
-from dynfuse.ir.index import Index
+from dynfuse.ir.index import Index, Variable
 from dynfuse.ir.nodes import Combiner, Node
+from dynfuse.ir.terms import walk
 
 ROW = "row"
 COLUMN = "column"
@@ -30,6 +32,11 @@ class Store:
     tensor: Tensor
     offset: Index
     value: Expr
+
+    @property
+    def put(self) -> Put:
+        """What is written, where, and whether. `offset` is only the element's place in the domain."""
+        return self.value if isinstance(self.value, Put) else Put(self.value, self.offset, TRUE)
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,8 @@ class Group:
     def bytes_stored(self) -> int:
         """A store may fill only a part of its tensor."""
         return sum(
-            self.rows * (self.columns if COLUMN in each.offset.variables else 1) * each.tensor.dtype.itemsize
+            math.prod(term.extent for term in walk([each.offset]) if isinstance(term, Variable))
+            * each.tensor.dtype.itemsize
             for each in self.stores
         )
 

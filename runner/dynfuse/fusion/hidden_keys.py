@@ -32,7 +32,7 @@ def with_key_limits(lowered: LoweredGraph, graph: Graph) -> LoweredGraph:
         if (
             isinstance(node, Attention)
             and name not in constants
-            and node.causal_offset is None
+            and not node.skips_keys
             and node.factors.beta >= 1
             and min(node.output.shape[1], node.keys) >= _SHORTEST
             and (mask := _additive_mask(node.score)) is not None

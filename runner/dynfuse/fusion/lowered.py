@@ -1,7 +1,7 @@
 """A graph's operators as nodes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Operation
@@ -21,6 +21,8 @@ class LoweredGraph:
     stored: frozenset[str]
     #: Stored tensors that nothing fuses across, and why.
     barriers: Mapping[str, Reason]
+    #: The nodes, and the last form of those that have been inlined everywhere or have died.
+    definitions: Mapping[str, Node] = field(default_factory=dict)
 
     def without_dead_nodes(self) -> "LoweredGraph":
         """One that checks its data stays, so that a bad index is an error whether or not it is fused."""
@@ -32,4 +34,6 @@ class LoweredGraph:
             if name in live:
                 live.update(load.tensor.name for load in node.loads)
         nodes = {name: node for name, node in self.nodes.items() if name in live and node.output.size}
-        return replace(self, nodes=nodes, stored=frozenset(stored))
+        return replace(
+            self, nodes=nodes, stored=frozenset(stored), definitions={**self.definitions, **self.nodes}
+        )

@@ -1,44 +1,57 @@
 """Lower each operation of a graph to nodes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.fusion.reasons import Reason
+from dynfuse.fusion.updates import InPlace, lower_in_place
 from dynfuse.graph.model import Graph, Number, Operation, Stage
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.expr import Tensor, with_tensors
 from dynfuse.ir.nodes import Node
 from dynfuse.ops import as_tuple
+from dynfuse.ops.updates import Update
 from dynfuse.target import Target
 
 
-def lower(graph: Graph, target: Target, fuse: bool) -> LoweredGraph:
+def lower(graph: Graph, target: Target, fuse: bool, chains: Iterable[InPlace] = ()) -> LoweredGraph:
+    in_place = {update.outputs: chain for chain in chains for update in chain.updates}
     nodes: dict[str, Node] = {}
     origins: dict[str, Operation] = {}
     barriers = dict.fromkeys(graph.materialized, Reason.MATERIALIZED)
     for operation in sorted(graph.operations, key=lambda operation: operation.stage is Stage.RUN):
-        own_nodes, materialized = _lower_operation(graph, operation, target)
+        own_nodes, materialized = _lower_operation(graph, operation, target, in_place.get(operation.outputs))
         nodes.update((node.output.name, node) for node in own_nodes)
         origins.update((node.output.name, operation) for node in own_nodes)
         barriers.update((tensor.name, Reason.FASTER_TO_READ) for tensor in materialized)
-        if not fuse:
+        if operation.outputs in in_place:
+            barriers[operation.outputs[0]] = Reason.UPDATED
+        elif not fuse:
             barriers.update(dict.fromkeys(operation.outputs, Reason.FUSION_OFF))
     stored = frozenset(graph.outputs) | frozenset(barriers)
     return LoweredGraph(nodes, origins, {}, stored, barriers).without_dead_nodes()
 
 
-def _lower_operation(graph: Graph, operation: Operation, target: Target) -> tuple[list[Node], set[Tensor]]:
+def _lower_operation(
+    graph: Graph, operation: Operation, target: Target, in_place: InPlace | None
+) -> tuple[list[Node], set[Tensor]]:
     build = NodeBuilder(operation.outputs[0], graph.tensors, target.has_tensor_cores)
 
-    def operand(source: str | Number) -> Tensor:
+    def operand(source: str | Number | None) -> Tensor | None:
+        if source is None:
+            return None
         if isinstance(source, str):
             return graph.tensors[source]
         tensor = build.fill((), source.dtype, source.value)
         build.numbers[tensor] = source.value
         return tensor
 
-    results = as_tuple(operation.operator.lower(build, *map(operand, operation.inputs)))
+    operator, operands = operation.operator, list(map(operand, operation.inputs))
+    if in_place and isinstance(operator, Update):
+        results = as_tuple(lower_in_place(build, operator, list(filter(None, operands)), in_place.is_apart))
+    else:
+        results = as_tuple(operator.lower(build, *operands))
     renamed = {result: graph.tensors[name] for result, name in zip(results, operation.outputs, strict=True)}
     for result, declared in renamed.items():
         assert replace(result, name=declared.name) == declared, f"{operation.name} lowered to {result}"

@@ -5,6 +5,7 @@ from dynfuse.fusion.attribution import with_operations
 from dynfuse.fusion.concatenation import Concatenations
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.growth import Partition, partition
+from dynfuse.fusion.guard import guarded
 from dynfuse.fusion.hidden_keys import with_key_limits
 from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.fusion.lowering import lower
@@ -12,6 +13,8 @@ from dynfuse.fusion.pairwise import unroll_pairwise
 from dynfuse.fusion.prologues import inline_prologues
 from dynfuse.fusion.recomputation import recompute_passed_on
 from dynfuse.fusion.rewrite import rewrite_graph, without_dead_code
+from dynfuse.fusion.skinny import with_skinny_products
+from dynfuse.fusion.updates import Hazards, chains_of_updates
 from dynfuse.fusion.views import inline_views
 from dynfuse.graph.model import Graph, Stage
 from dynfuse.target import Target
@@ -25,12 +28,27 @@ _LEAST_SAVING = 1 << 16
 def fuse_graph(graph: Graph, target: Target, fuse: bool) -> list[Group]:
     """Groups in an order that they can run in. Without `fuse`, no group spans two operations."""
     graph = rewrite_graph(graph) if fuse else without_dead_code(graph)
-    lowered = with_key_limits(inline_views(lower(graph, target, fuse)), graph)
+    chains = chains_of_updates(graph)
+    while True:
+        lowered = with_key_limits(inline_views(lower(graph, target, fuse, chains.values())), graph)
+        groups = _groups(lowered, graph, target, fuse)
+        if not chains:
+            return guarded(groups, graph)
+        hazards = Hazards(groups, chains)
+        if not hazards.unsafe:
+            return guarded(hazards.in_place(graph.tensors), graph)
+        tried = {
+            state: each.weakened() if state in hazards.unsafe else each for state, each in chains.items()
+        }
+        chains = {state: chain for state, chain in tried.items() if chain}
+
+
+def _groups(lowered: LoweredGraph, graph: Graph, target: Target, fuse: bool) -> list[Group]:
     max_tensors = target.max_arguments - _RESERVED_ARGUMENTS
 
     def grouped(nodes: LoweredGraph, parts: Partition) -> list[Group]:
         groups = inline_prologues(nodes, assemble(nodes, parts), max_tensors, target.launch_bytes)
-        return with_operations(nodes, groups)
+        return with_operations(nodes, parts, groups)
 
     parts = partition(lowered, fuse, max_tensors)
     if not fuse:
@@ -45,7 +63,11 @@ def fuse_graph(graph: Graph, target: Target, fuse: bool) -> list[Group]:
     if edited is not lowered:
         recomputing = grouped(edited, partition(edited, fuse, max_tensors))
         groups = recomputing if _is_better(recomputing, groups) else groups
-    return concatenations.in_place(groups)
+    prepared = (store.tensor for group in groups if group.stage is Stage.PREPARE for store in group.stores)
+    constants = {*prepared, *(graph.tensors[name] for name in graph.constants)}
+    return with_skinny_products(
+        concatenations.in_place(groups), lowered.stored, target, constants, max_tensors
+    )
 
 
 def _is_better(new: list[Group], old: list[Group]) -> bool:

@@ -35,6 +35,8 @@ _TILE = 128
 _MOST_INSTRUCTIONS = 1000
 #: An address is simplified again at each inlining, so a long one would make planning quadratic.
 _LONGEST_ADDRESS = 120
+#: However small a tensor is, each reader waits while it is computed, as every layer would for a cosine.
+_MANY_READERS, _FEW_INSTRUCTIONS = 4, 24
 
 
 def inline_prologues(
@@ -76,14 +78,14 @@ def inline_prologues(
                     groups[each] = replace(groups[each], boundaries={**groups[each].boundaries, name: reason})
             else:
                 for each in positions:
-                    groups[each] = _with_prologue(groups[each], group, store)
+                    groups[each] = with_prologue(groups[each], group, store)
                 for load in loads(store.value):
                     readers[load.tensor].update(positions)
         groups[position] = replace(group, stores=tuple(kept))
     return [group for group in groups if group.stores]
 
 
-def _with_prologue(reader: Group, producer: Group, store: Store) -> Group:
+def with_prologue(reader: Group, producer: Group, store: Store) -> Group:
     def recompute(load: Load) -> Expr:
         if load.tensor != store.tensor:
             return load
@@ -108,6 +110,8 @@ def _objection(
     if any(statement_count(load.offset) > _LONGEST_ADDRESS for load in loads(store.value)):
         return Reason.TOO_LONG
     instructions = instruction_count(store.value)
+    if len(readers) > _MANY_READERS and instructions > _FEW_INSTRUCTIONS:
+        return Reason.COSTLY
     source_bytes = sum(min(source.size, tensor.size) * source.dtype.itemsize for source in sources)
     stored_cost = (
         launch_bytes + source_bytes + tensor.nbytes + instructions * tensor.size / INSTRUCTIONS_PER_BYTE
@@ -161,6 +165,7 @@ def evaluations_of(node: Node) -> list[tuple[Expr, int, int]]:
             (node.key, key_reads * node.head_dim, _SYNCHRONOUS_COPY),
             (node.value, key_reads * value_dim, _SYNCHRONOUS_COPY),
             (node.score, heads * queries * node.keys, 0),
+            *([(node.offset, heads * queries * node.keys, 0)] if node.offset else []),
         ]
     taps = math.prod(node.extents) if isinstance(node, Reduce) else 1
     return [(body, node.output.size * taps, 0) for body in node.expressions]

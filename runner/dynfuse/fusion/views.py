@@ -7,17 +7,21 @@ from dynfuse.fusion.inlining import element_read
 from dynfuse.fusion.layout import MemoryOrders
 from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.ir.expr import (
+    Apply,
     Constant,
+    Dequantized,
     Expr,
     IndexValue,
     Load,
     Tensor,
+    loads,
     plain_load,
     replace_loads,
     statement_count,
 )
 from dynfuse.ir.index import flatten
 from dynfuse.ir.nodes import Contraction, Map, Node, axes
+from dynfuse.ir.primitives import Primitive
 
 #: Stacked views may never simplify. One with more index arithmetic than this is stored instead.
 _MOST_STATEMENTS = 40
@@ -61,12 +65,32 @@ def _renames(view: Map, nodes: Mapping[str, Node]) -> bool:
     )
 
 
+def only_moves(node: Node) -> bool:
+    """Whether it is a view with no arithmetic."""
+    return isinstance(node, Map) and _is_view(node) and not _only_widens(node)
+
+
 def _is_view(node: Map) -> bool:
     """Whether a node only moves data. Gathers and concatenations cost more, and count as other maps do."""
-    if isinstance(node.body, Constant | IndexValue):
+    if isinstance(node.body, Constant | IndexValue) or _only_widens(node):
         return True
     load = plain_load(node.body, any_fill=True)
     if load is None or len(node.loads) > 1 or statement_count(*load.indices, load.mask) > _MOST_STATEMENTS:
         return False
     rounds = node.output.dtype.is_half and node.output.dtype is not load.tensor.dtype
     return not rounds
+
+
+def _only_widens(node: Map) -> bool:
+    """Whether it is a view of quantised weights, perhaps padded. Stored, they would no longer be packed."""
+    value = node.body
+    while isinstance(value, Apply) and value.primitive is Primitive.SELECT:
+        condition, value, fill = value.operands
+        if loads(condition) or not isinstance(fill, Constant):
+            return False
+    if not isinstance(value, Dequantized) or (
+        node.output.dtype.is_half and node.output.dtype is not value.stored
+    ):
+        return False
+    addresses = [(*load.indices, load.mask) for load in node.loads]
+    return all(not loads(*each) and statement_count(*each) <= _MOST_STATEMENTS for each in addresses)

@@ -1,7 +1,7 @@
 """Builds a graph one operation at a time, refusing each mistake where it is made."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.graph.model import Graph, Number, Operation, Stage
@@ -46,11 +46,14 @@ class GraphBuilder:
             raise SpecError(f"unknown tensor '{name}'{suggestion(name, self.tensors)}")
         return self.tensors[name]
 
+    def is_result_of_run(self, name: str) -> bool:
+        return name in self._varies_with and name not in self._inputs
+
     def add_operation(
         self,
         name: str,
         operator: Operator,
-        inputs: Sequence[str | int | float | bool],
+        inputs: Sequence[str | int | float | bool | None],
         outputs: Sequence[str],
         stage: Stage | None = None,
         location: Location | None = None,
@@ -61,6 +64,7 @@ class GraphBuilder:
             operands = typed_operands(operator, given)
             variation = self._variation(inputs)
             require(not (variation and stage is Stage.PREPARE), f"stage is prepare, but it needs {variation}")
+            require(not (variation and operator.needs_constants), f"takes a constant, but needs {variation}")
             self._define(_results(operator, operands, outputs))
         except SpecError as error:
             raise SpecError(f"{operator.name}: {error.cause}", location) from None
@@ -71,9 +75,17 @@ class GraphBuilder:
         named = tuple(operand.name if isinstance(operand, Tensor) else operand for operand in operands)
         self._operations.append(Operation(name, operator, named, tuple(outputs), stage, location))
 
-    def finish(self, outputs: Iterable[str], materialized: Iterable[str] = ()) -> Graph:
+    def finish(
+        self,
+        outputs: Iterable[str],
+        materialized: Iterable[str] = (),
+        states: Mapping[str, str] | None = None,
+        guard: str | None = None,
+    ) -> Graph:
+        """`states` give each state's next value, which becomes an output too."""
+        states = dict(states or {})
         written = {output for operation in self._operations for output in operation.outputs}
-        returned = tuple(dict.fromkeys(outputs))
+        returned = tuple(dict.fromkeys([*outputs, *states.values()]))
         for name in returned:
             require(self.tensor(name).name in written, f"no operator writes '{name}', so it is not an output")
         return Graph(
@@ -83,9 +95,11 @@ class GraphBuilder:
             constants=tuple(self._constants),
             outputs=returned,
             materialized=frozenset(self.tensor(name).name for name in materialized) & written,
+            states=states,
+            guard=guard,
         )
 
-    def _variation(self, inputs: Sequence[str | float]) -> str | None:
+    def _variation(self, inputs: Sequence[str | float | None]) -> str | None:
         causes = (self._varies_with.get(operand) for operand in inputs if isinstance(operand, str))
         return next(filter(None, causes), None)
 
@@ -102,9 +116,11 @@ class GraphBuilder:
         self.tensors |= added
 
 
-def _results(operator: Operator, operands: Sequence[Tensor | Number], names: Sequence[str]) -> list[Tensor]:
+def _results(
+    operator: Operator, operands: Sequence[Tensor | Number | None], names: Sequence[str]
+) -> list[Tensor]:
     tensors = [
-        each if isinstance(each, Tensor) else Tensor(str(each.value), (), each.dtype) for each in operands
+        Tensor(str(each.value), (), each.dtype) if isinstance(each, Number) else each for each in operands
     ]
     results = as_tuple(operator.infer(*tensors))
     noun = "result" if len(results) == 1 else "results"

@@ -1,7 +1,7 @@
 """The typed, acyclic graph of operators that a spec describes."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from dynfuse.errors import Location
@@ -29,7 +29,8 @@ class Operation:
 
     name: str
     operator: Operator
-    inputs: tuple[str | Number, ...]
+    #: None is an optional input that was skipped. It never comes last.
+    inputs: tuple[str | Number | None, ...]
     outputs: tuple[str, ...]
     stage: Stage
     location: Location | None = None
@@ -55,6 +56,11 @@ class Graph:
     outputs: tuple[str, ...]
     #: Stored, with nothing fused across them.
     materialized: frozenset[str] = frozenset()
+    #: For each input that is a state, the output that holds its next value. No two have the same.
+    states: Mapping[str, str] = field(default_factory=dict)
+    #: A state that is an integer scalar. Unless it is 0, a run flags no fault and stores no other output
+    #: than its next value, so steps may be enqueued before it is known whether they are wanted.
+    guard: str | None = None
 
     def operations_for(self, names: Iterable[str]) -> list[Operation]:
         """The operations that these tensors depend on, in order."""

@@ -1,6 +1,7 @@
 """The rules that all operators' operands follow: their count, their dtypes, and the dtypes of numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from dynfuse.errors import SpecError
 from dynfuse.graph.model import Number
@@ -10,8 +11,23 @@ from dynfuse.ops import Operator
 from dynfuse.ops.base import default_dtype
 from dynfuse.ops.rules import held, require
 
+T = TypeVar("T")
 
-def typed_operands(operator: Operator, given: Sequence[Tensor | float]) -> list[Tensor | Number]:
+
+def in_order(operator: Operator, positional: Sequence[T], named: Mapping[str, T]) -> list[T | None]:
+    """The operands in their places, with None for each optional one that a later one skips."""
+    roles = operator.keywords()
+    for role in roles[: len(positional)]:
+        require(role not in named, f"{operator.name}: the input '{role}' is given twice")
+    rest = [named.get(role) for role in roles[len(positional) :]]
+    while rest and rest[-1] is None:
+        rest.pop()
+    return [*positional, *rest]
+
+
+def typed_operands(
+    operator: Operator, given: Sequence[Tensor | float | None]
+) -> list[Tensor | Number | None]:
     """Check the operands, and give each number its dtype."""
     roles = operator.operand_names(len(given))
     if roles is None:
@@ -20,11 +36,16 @@ def typed_operands(operator: Operator, given: Sequence[Tensor | float]) -> list[
         hint = f"; attributes are given by name: {attributes}" if has_extra else ""
         raise SpecError(f"expected the inputs {operator.signature()}, but got {len(given)}{hint}")
     pairs = list(zip(roles, given, strict=True))
-    shared = _shared_dtype(operator, [operand for role, operand in pairs if role not in operator.independent])
-    typed: list[Tensor | Number] = []
+    for role, operand in pairs:
+        require(operand is not None or role not in operator.operands, f"the input '{role}' is required")
+    sharing = [operand for role, operand in pairs if operand is not None and role not in operator.independent]
+    shared = _shared_dtype(operator, sharing)
+    typed: list[Tensor | Number | None] = []
     for role, operand in pairs:
         own = operator.independent.get(role)
-        if not isinstance(operand, Tensor):
+        if operand is None:
+            typed.append(None)
+        elif not isinstance(operand, Tensor):
             dtype = shared if own is None else default_dtype([operand], own)
             typed.append(Number(held(operand, dtype), dtype))
         elif own is None or operand.dtype in own.members:

@@ -123,6 +123,7 @@ class NodeBuilder:
         masked_row_value: float,
         factors: AttentionFactors,
         is_guarded: bool,
+        offset: Callable[[Index], Expr] | None = None,
     ) -> Tensor:
         """Attention in one node, shaped (heads, queries, value dim), in f32.
 
@@ -144,6 +145,7 @@ class NodeBuilder:
             dtype,
             factors,
             is_guarded,
+            offset=offset and offset(head),
         )
         return self._add(node)
 

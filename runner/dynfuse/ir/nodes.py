@@ -187,12 +187,15 @@ class Attention(Node):
     is_guarded: bool = False
     #: By head and query, if known: the score hides every key from this one on. It never falls along i1.
     key_limit: Expr | None = None
+    #: By head, as `causal_offset` but from data: an i32 from -queries to keys. Keys that no query sees, and
+    #: their values, may hold anything.
+    offset: Expr | None = None
 
-    expression_fields = ("query", "key", "value", "score", "key_limit")
+    expression_fields = ("query", "key", "value", "score", "key_limit", "offset")
 
     #: The longest query and value that the kernels hold in registers.
     MAX_HEAD_DIM: ClassVar[int] = 256
 
     @property
     def skips_keys(self) -> bool:
-        return self.causal_offset is not None or self.key_limit is not None
+        return self.causal_offset is not None or self.key_limit is not None or self.offset is not None

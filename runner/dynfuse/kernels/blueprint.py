@@ -12,8 +12,10 @@ from dynfuse.fusion.groups import Group
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.nodes import Attention, Contraction, Scan, Sort, Window
+from dynfuse.ir.skinny import SkinnyProducts
 from dynfuse.ir.terms import Term, walk
 from dynfuse.kernels.attention.cpu import CpuAttention
+from dynfuse.kernels.attention.decode_cpu import CpuDecodeAttention
 from dynfuse.kernels.attention.tensor_core import TensorCoreAttention
 from dynfuse.kernels.attention.tiled import TiledAttention
 from dynfuse.kernels.code import Configuration, KernelCode
@@ -26,6 +28,8 @@ from dynfuse.kernels.family import Family
 from dynfuse.kernels.map import MapFamily, TransposeFamily
 from dynfuse.kernels.row.family import RowFamily
 from dynfuse.kernels.scan import ScanFamily
+from dynfuse.kernels.skinny.cpu import CpuSkinny
+from dynfuse.kernels.skinny.gpu import GpuSkinny
 from dynfuse.kernels.sort.radix import RadixSort
 from dynfuse.kernels.sort.tournament import HeapSort, MergeSort
 from dynfuse.kernels.stencil import StencilFamily
@@ -92,13 +96,16 @@ class Blueprint:
 
 def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[type[Family[Any]]]:
     match group.anchor:
+        case SkinnyProducts():
+            yield CpuSkinny if target.is_cpu else GpuSkinny
         case Contraction():
+            yield CpuSkinny if target.is_cpu else GpuSkinny
             yield TensorCoreContraction if on_tensor_cores else MatrixVectorContraction
             yield CpuContraction if target.is_cpu else TiledContraction
         case Attention():
             if on_tensor_cores:
                 yield TensorCoreAttention
-            yield CpuAttention if target.is_cpu else TiledAttention
+            yield from (CpuDecodeAttention, CpuAttention) if target.is_cpu else (TiledAttention,)
         case Window():
             yield WindowFamily
         case Scan():

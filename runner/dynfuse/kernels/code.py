@@ -16,6 +16,8 @@ HOPPER_MARK = "//90a "
 #: A PTX comment, followed by how many work-groups should fit a compute unit. OpenCL C can't say so, and the
 #: runtime turns it into the directive that does.
 RESIDENT_MARK = "//resident "
+#: Marks PTX that only a launcher whose launches overlap uncomments.
+OVERLAP_MARK = "//overlap "
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Self
 
 from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, Tensor, loads, masked, plain_load, select, within
+from dynfuse.ir.expr import Dequantized, Expr, Tensor, loads, masked, plain_load, select, within
 from dynfuse.ir.index import Index, flatten, substitute, unflatten, variable
 from dynfuse.ir.nodes import Contraction, NamedAxes
-from dynfuse.ir.terms import Term
+from dynfuse.ir.terms import Term, rewrite
 from dynfuse.kernels.emit.block import Block, labels_of
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
@@ -37,7 +37,8 @@ class Operand:
         """`extents` has the node's variables for the batch, M or N, and K, in that order."""
         values = dict(zip(extents, map(variable, ("batch", "mn", "k"), extents.values()), strict=True))
         batches, mn, k = extents.values()
-        return cls(substitute(body, values), batches if "i0" in body.variables else 1, mn, k, dtype, *axes)
+        placed = substitute(unrounded(body, dtype), values)
+        return cls(placed, batches if "i0" in body.variables else 1, mn, k, dtype, *axes)
 
     def at(self, batch: Index, mn: Index, k: Index) -> Expr:
         """Zero beyond the edges, whatever the prologue would make of it."""
@@ -99,6 +100,17 @@ class Operand:
         mn = variable("mn", padded)
         body = packed.at([variable("batch", self.batches), mn // panel, variable("k", self.k), mn % panel])
         return replace(self, body=body, mn=padded)
+
+
+def unrounded(operand: Expr, dtype: DType) -> Expr:
+    """A product may round its operands to `dtype` or not, so it need not when it widens quantised ones."""
+
+    def widened(term: Term) -> Term:
+        if isinstance(term, Dequantized) and term.stored is dtype:
+            return Dequantized(term.code, term.zero, term.scale, dtype.computed)
+        return term
+
+    return rewrite(operand, widened)
 
 
 def contraction_operands(node: Contraction) -> tuple[Operand, Operand]:

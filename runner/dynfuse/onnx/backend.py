@@ -1,5 +1,6 @@
 """ONNX's standard interface to a runtime."""
 
+import itertools
 import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from numbers import Integral
@@ -12,9 +13,9 @@ from onnx.backend import base
 from dynfuse import runtime
 from dynfuse.errors import DynfuseError, SpecError, check_argument
 from dynfuse.ir.dtypes import Array
+from dynfuse.onnx_import.element_types import as_declared, read_dtype, widened_if_narrow
 from dynfuse.onnx_import.importer import Assumptions, Imported, import_model, input_names
 from dynfuse.onnx_import.refusals import UnsupportedError
-from dynfuse.onnx_import.tensors import read_dtype
 from dynfuse.ops.rules import require
 from dynfuse.pipeline import api
 from dynfuse.spec.data.conversion import convert
@@ -31,6 +32,9 @@ class PreparedModel(base.BackendRep):
         self._specialised: set[str] = set()
         self._pipelines: dict[Hashable, api.Pipeline] = {}
         self._aliases: dict[str, str] = {}
+        #: The input that chooses random numbers, if the model draws any, and the runs so far.
+        self._random_counter: str | None = None
+        self._runs = itertools.count()
         self._lock = threading.Lock()
         #: None if it must be imported anew for each set of shapes.
         self._general: api.Pipeline | None = None
@@ -46,10 +50,13 @@ class PreparedModel(base.BackendRep):
         with self._lock:
             pipeline = self._general or self._special(arrays)
             fed = {name: array for name, array in arrays.items() if name not in self._specialised}
+            if self._random_counter:
+                fed[self._random_counter] = np.array(next(self._runs), np.int64)
         results = pipeline.run(fed)
         results = {self._aliases.get(name, name): array for name, array in results.items()}
-        names = [output.name for output in self._model.graph.output]
-        return base.namedtupledict("Outputs", names)(*(results[name] for name in names))
+        outputs = self._model.graph.output
+        declared = (as_declared(results[each.name], each.type.tensor_type.elem_type) for each in outputs)
+        return base.namedtupledict("Outputs", [each.name for each in outputs])(*declared)
 
     def _read(self, inputs: Any) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):
@@ -63,7 +70,7 @@ class PreparedModel(base.BackendRep):
         for name in self._names:
             require(name in inputs, f"the input '{name}' is not given")
         return {
-            name: onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+            name: widened_if_narrow(onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x)
             for name, x in inputs.items()
         }
 
@@ -89,6 +96,7 @@ class PreparedModel(base.BackendRep):
 
     def _compile(self, imported: Imported) -> api.Pipeline:
         self._aliases.update(imported.aliases)
+        self._random_counter = self._random_counter or imported.random_counter
         return api.compile(imported.spec(), **self._options)
 
 

@@ -1,21 +1,21 @@
 """Reads models from files, and writes imported ones as YAML beside safetensors."""
 
 import hashlib
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
 from dynfuse.errors import Location, SpecError
-from dynfuse.ir.dtypes import DType
+from dynfuse.ir.dtypes import Array, DType
 from dynfuse.onnx_import.importer import Assumptions, Imported, import_model
+from dynfuse.onnx_import.subgraphs import cut_at
 from dynfuse.spec import Definition, read_document
+from dynfuse.spec.data.files import DataFile
 from dynfuse.spec.yaml_writer import write_yaml
+from dynfuse.tracing.files import replacing, write_arrays
 
 
 @contextmanager
@@ -37,10 +37,17 @@ def load_proto(path: Path) -> onnx.ModelProto:
 
 
 def read_model(
-    path: Path, precision: DType | None = None, sizes: Mapping[str, int] | None = None
+    path: Path,
+    precision: DType | None = None,
+    sizes: Mapping[str, int] | None = None,
+    outputs: Sequence[str] = (),
 ) -> Imported:
+    """`outputs`, if there are any, take the place of the model's."""
     with reading(path):
-        return import_model(load_proto(path), precision, Assumptions(sizes or {}), path)
+        model = load_proto(path)
+        if outputs:
+            cut_at(model.graph, outputs)
+        return import_model(model, precision, Assumptions(sizes or {}), path)
 
 
 def default_size(model: Imported) -> int | None:
@@ -57,10 +64,10 @@ def write_spec(model: Imported, path: Path, description: str) -> list[Path]:
     """The files written. Those that they replace are kept until the new ones are complete."""
     weights = path.with_suffix(".safetensors")
     spec = {"description": description, **model.spec(weights.name, default_size(model), sampled=True)}
-    with _replacing(path) as draft:
+    with replacing(path) as draft:
         draft.write_text(write_yaml(spec), "utf-8")
         if model.weights:
-            _write_weights(model, weights)
+            write_arrays(model.weights, weights)
     return [path, weights] if model.weights else [path]
 
 
@@ -71,26 +78,19 @@ def cached_weights(model: Imported, folder: Path) -> Path:
         digest.update(repr((name, array.shape, array.dtype.name)).encode())
         digest.update(array.tobytes())
     path = folder / f"{digest.hexdigest()[:32]}.safetensors"
-    if model.weights and not path.exists():
-        _write_weights(model, path)
+    if model.weights and not _holds(path, model.weights):
+        write_arrays(model.weights, path)
     return path
 
 
-def _write_weights(model: Imported, path: Path) -> None:
-    with _replacing(path) as draft:
-        # The library would make its file private to the user.
-        draft.touch()
-        mode = draft.stat().st_mode
-        save_file(model.weights, draft)
-        draft.chmod(mode)
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def _holds(path: Path, weights: Mapping[str, Array]) -> bool:
+    """False for a file that is missing or damaged."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
-            yield Path(folder, path.name)
-            Path(folder, path.name).replace(path)
-    except (OSError, SafetensorError) as error:
-        raise SpecError(f"cannot write '{path}': {getattr(error, 'strerror', None) or error}") from None
+        file = DataFile(path.name, path)
+        return all(are_same(file.read(name), array) for name, array in weights.items())
+    except SpecError:
+        return False
+
+
+def are_same(a: Array, b: Array) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()

@@ -1,24 +1,28 @@
 """From a model to a spec and its weights."""
 
 import re
-from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.onnx_import.element_types import read_dtype
+from dynfuse.onnx_import.model_trace import ModelTrace, TensorSequence
 from dynfuse.onnx_import.refusals import Finding, UnsupportedError, require_text
-from dynfuse.onnx_import.tensors import read_dtype
+from dynfuse.onnx_import.subgraphs import last_computed, tensor_names
 from dynfuse.onnx_import.walk import Scope, Walker, read_opsets
 from dynfuse.ops.rules import require
 from dynfuse.spec.data.sources import Source
 from dynfuse.spec.validation import unknown
 from dynfuse.tracing.formulas import unused
 from dynfuse.tracing.specs import Traced, finish
-from dynfuse.tracing.trace import Trace
 from dynfuse.tracing.values import Value
+
+_ONLY_TENSORS = "only tensors are supported, not sequences or optionals"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,23 @@ class Imported(Traced):
     #: The model's constants, whether or not the spec has them, and those that the caller replaced.
     constants: Set[str]
     replaced: Set[str]
+    #: Those that the model declares in numbers and params. Nothing has checked them.
+    output_shapes: Mapping[str, Sequence[int | str]]
+    #: For a model that needs its sizes, only the declarations hold: an output that needs them is 0.
+    is_outline: bool = False
+    #: The input that chooses its random numbers, if it draws any. The model has no such input.
+    random_counter: str | None = None
+    #: What the steps of unrolled loops pass on.
+    materialized: Sequence[str] = ()
+
+    def spec(
+        self, weights_file: str | None = None, default: int | None = None, sampled: bool = False
+    ) -> dict[str, Any]:
+        spec = super().spec(weights_file, default, sampled)
+        if name := self.random_counter:
+            spec["tensors"][name] = {**self.inputs[name], "data": {"values": 0}}
+        spec["tensors"] |= {name: {"materialize": True} for name in self.materialized}
+        return spec
 
 
 @dataclass(frozen=True)
@@ -44,7 +65,6 @@ class Assumptions:
 class SizesNeededError(UnsupportedError):
     """The model can be imported once its symbolic dimensions are fixed."""
 
-    #: Only its declarations hold: an output that needs the sizes is 0.
     outline: Imported
 
 
@@ -67,7 +87,7 @@ def import_model(
         require(each.name, "an input or an output of the model has no name")
         require_text(each.name, *(size.dim_param for size in each.type.tensor_type.shape.dim))
     require(precision is None or precision.is_float, f"the precision must be a float type, not {precision}")
-    trace, dimensions = Trace(), _Dimensions(assumed.sizes)
+    trace, dimensions = ModelTrace(set(map(str, tensor_names(model)))), _Dimensions(assumed.sizes)
     walker = Walker(model, trace, assumed.constants, path)
     values: dict[str, Value | None] = dict.fromkeys(input_names(model))
     for declared in model.graph.input:
@@ -84,17 +104,28 @@ def import_model(
     has_params = trace.params and not walker.findings
     results = walker.graph(model.graph, Scope(values, read_opsets(model.opset_import)))
     if walker.findings and not (has_params and all(each.wanted == frozenset() for each in walker.findings)):
-        raise UnsupportedError(walker.findings)
+        raise UnsupportedError(walker.findings, last_computed(model.graph, values))
 
     outputs: dict[str, Value] = {}
     for declared, result in zip(model.graph.output, results, strict=True):
         require(result or walker.findings, f"nothing computes the output '{declared.name}'")
+        if isinstance(result, TensorSequence):
+            raise UnsupportedError([Finding(f"the output '{declared.name}'", _ONLY_TENSORS)])
         outputs[declared.name] = result or trace.numbers(0)
     traced = finish(trace, outputs, precision)
-    imported = Imported(**vars(traced), constants=walker.constants, replaced=walker.replaced)
+    shapes = {each.name: shape for each in model.graph.output if (shape := dimensions.known_shape(each))}
+    passed_on = {value.name for value in trace.materialized}.difference(traced.outputs)
+    imported = Imported(
+        **vars(traced),
+        random_counter=trace.random_counter.name if trace.random_counter else None,
+        materialized=[name for each in traced.formulas if (name := each.partition(" = ")[0]) in passed_on],
+        constants=walker.constants,
+        replaced=walker.replaced,
+        output_shapes=shapes,
+    )
     if walker.findings:
         refusal = SizesNeededError(walker.findings)
-        refusal.outline = imported
+        refusal.outline = replace(imported, is_outline=True)
         raise refusal
     return imported
 
@@ -104,18 +135,20 @@ class _RanklessError(SpecError):
 
 
 def _input(
-    trace: Trace, declared: onnx.ValueInfoProto, assumed: Assumptions, dimensions: "_Dimensions"
+    trace: ModelTrace, declared: onnx.ValueInfoProto, assumed: Assumptions, dimensions: "_Dimensions"
 ) -> Value:
     name, tensor = declared.name, declared.type.tensor_type
-    require(declared.type.HasField("tensor_type"), "only tensors are supported, not sequences or optionals")
+    require(declared.type.HasField("tensor_type"), _ONLY_TENSORS)
     dtype = read_dtype(tensor.elem_type)
     if name in assumed.values:
-        return trace.constant(assumed.values[name], dtype)
-    if name in assumed.shapes:
-        return trace.input(name, assumed.shapes[name], dtype)
-    if not tensor.HasField("shape"):
+        return trace.stored(assumed.values[name], tensor.elem_type)
+    if name not in assumed.shapes and not tensor.HasField("shape"):
         raise _RanklessError("the model does not give its rank")
-    return trace.input(name, [dimensions.read(name, *each) for each in enumerate(tensor.shape.dim)], dtype)
+    sizes = (dimensions.read(name, *each) for each in enumerate(tensor.shape.dim))
+    return trace.typed(
+        trace.input(name, assumed.shapes[name] if name in assumed.shapes else list(sizes), dtype),
+        tensor.elem_type,
+    )
 
 
 @dataclass(frozen=True)
@@ -133,3 +166,11 @@ class _Dimensions:
         wanted = re.sub(r"[^A-Za-z0-9_]+|^(?=\d)", "_", label or f"{tensor}_{axis}")
         param = self.params.setdefault(label or (tensor, axis), unused(wanted, self.params.values()))
         return self.fixed.get(param, param)
+
+    def known_shape(self, declared: onnx.ValueInfoProto) -> list[int | str] | None:
+        """None if a size is neither a number nor one that an input has."""
+        shape = [
+            each.dim_value or self.params.get(each.dim_param, 0)
+            for each in declared.type.tensor_type.shape.dim
+        ]
+        return shape if all(shape) else None

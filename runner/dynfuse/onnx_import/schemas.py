@@ -1,13 +1,19 @@
 """What the onnx library knows of an operator: its schema, and its definition as a function."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
 from onnx import defs
 
 from dynfuse.errors import SpecError
+from dynfuse.onnx_import.control_flow import CONTROL_FLOW
 from dynfuse.onnx_import.converters import CONVERTERS
+from dynfuse.onnx_import.converters.context import Converter
+from dynfuse.onnx_import.element_types import type_name
+from dynfuse.onnx_import.microsoft import EXTRA_OPERATORS
+from dynfuse.onnx_import.model_trace import ModelTrace, TensorSequence
+from dynfuse.onnx_import.refusals import SHAPED_BY_DATA
 from dynfuse.ops.rules import require
 from dynfuse.tracing.values import Value
 
@@ -15,15 +21,17 @@ from dynfuse.tracing.values import Value
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 _EXPLANATIONS = {
-    "control flow is not supported": ("Loop", "Scan", "SequenceMap"),
-    "its shape depends on the data": ("NonZero", "Unique", "Compress", "NonMaxSuppression"),
+    SHAPED_BY_DATA: ("NonZero", "Unique", "Compress", "NonMaxSuppression"),
     "strings are not supported": ("StringConcat", "StringNormalizer", "StringSplit", "RegexFullMatch"),
 }
 
 
-def checked_schema(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema:
-    """That of a node which is well formed, and of a supported operator."""
+def find_operator(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> tuple[defs.OpSchema, Converter | None]:
+    """For a node that is well formed, and of a supported operator. Some operators need no converter."""
     operator, domain, opset = proto.op_type, proto.domain, opsets.get(proto.domain, 0)
+    if not defs.has(operator, opset, domain) and (extra := EXTRA_OPERATORS.get((domain, operator))):
+        _check_form(proto, extra.schema)
+        return extra.schema, extra.converter
     causes = (cause for cause, operators in _EXPLANATIONS.items() if operator in operators)
     unsupported = next(causes, f"the operator {f'of {domain} ' * bool(domain)}is not supported")
     require(
@@ -31,12 +39,16 @@ def checked_schema(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> defs.OpS
     )
     schema = defs.get_schema(operator, opset, domain)
     is_function = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
-    is_converted = not domain and (operator in CONVERTERS or operator == "If")
-    require(is_converted or (is_function and operator != "SequenceMap"), unsupported)
+    require(is_function or (not domain and (operator in CONVERTERS or operator in CONTROL_FLOW)), unsupported)
     if not domain:
         oldest = defs.get_schema(operator, max(opset, OLDEST_OPSET)).since_version
         is_known = oldest == schema.since_version <= NEWEST_OPSET and opset <= defs.onnx_opset_version()
         require(is_known, f"its form in opset {opset} is not supported; convert the model to opset 21")
+    _check_form(proto, schema)
+    return schema, None if domain else CONVERTERS.get(operator)
+
+
+def _check_form(proto: onnx.NodeProto, schema: defs.OpSchema) -> None:
     for attribute in proto.attribute:
         declared = schema.attributes.get(attribute.name)
         is_declared = declared is not None and int(declared.type) == attribute.type  # type: ignore[call-overload]
@@ -48,14 +60,41 @@ def checked_schema(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> defs.OpS
     optional = {at for at, each in enumerate(schema.inputs) if each.option == each.option.Optional}
     is_complete &= all(name or at in optional for at, name in enumerate(proto.input))
     require(is_complete, "it has too few or too many inputs")
-    return schema
 
 
-def check_dtypes(schema: defs.OpSchema, inputs: Sequence[Value | None]) -> None:
+def check_types(trace: ModelTrace, schema: defs.OpSchema, inputs: Sequence[Value | None]) -> None:
     """Axes, sizes and indices must be integers, of any width. Other dtypes are for the operators to judge."""
-    for declared, value in zip(schema.inputs, inputs, strict=False):
-        if value and not value.dtype.is_integer and all("int" in each for each in declared.types):
-            raise SpecError(f"its input '{declared.name}' must hold integers, but is {value.dtype}")
+    for declared, value in _with_declarations(schema, inputs):
+        subject, types = f"its input '{declared.name}'", declared.types
+        kind = "sequence" if isinstance(value, TensorSequence) else "tensor"
+        require(
+            any(each.startswith(kind[:3]) for each in types or ["tensor"]), f"{subject} cannot be a {kind}"
+        )
+        if kind == "tensor" and types and not value.dtype.is_integer and all("int" in each for each in types):
+            raise SpecError(f"{subject} must hold integers, but is {value.dtype}")
+        if value in trace.narrow and types:
+            name = type_name(trace.narrow[value])
+            require(f"tensor({name})" in types, f"{subject} cannot be {name}")
+
+
+def pass_on_narrow_types(
+    trace: ModelTrace, schema: defs.OpSchema, inputs: Sequence[Value | None], results: Sequence[Value | None]
+) -> None:
+    """To the results that have an input's type, as those of a Reshape or a Gather do."""
+    for declared, value in _with_declarations(schema, inputs):
+        for position, result in enumerate(results if value in trace.narrow else ()):
+            if result and any(
+                each.type_str == declared.type_str for each in schema.outputs[: position + 1][-1:]
+            ):
+                trace.typed(result, trace.narrow[value])
+
+
+def _with_declarations(
+    schema: defs.OpSchema, inputs: Sequence[Value | None]
+) -> Iterator[tuple[defs.OpSchema.FormalParameter, Value]]:
+    """The last declaration may stand for many."""
+    declared = schema.inputs
+    return ((declared[min(at, len(declared) - 1)], value) for at, value in enumerate(inputs) if value)
 
 
 def without_blanks(proto: onnx.NodeProto, schema: defs.OpSchema) -> onnx.NodeProto:
@@ -71,16 +110,21 @@ def without_blanks(proto: onnx.NodeProto, schema: defs.OpSchema) -> onnx.NodePro
 
 
 def function_body(
-    schema: defs.OpSchema, proto: onnx.NodeProto, inputs: Sequence[Value | None], opset: int
+    trace: ModelTrace,
+    schema: defs.OpSchema,
+    proto: onnx.NodeProto,
+    inputs: Sequence[Value | None],
+    opset: int,
 ) -> onnx.FunctionProto:
     """The onnx library's definition of an operator in terms of others."""
     library: Any = schema
+    require(library.has_function or library.has_context_dependent_function, "it cannot take these inputs")
 
     def nearest(versions: Sequence[int]) -> int:
         return max((version for version in versions if version <= opset), default=min(versions))
 
     if library.has_context_dependent_function:
-        types = [_type_of(value) if value else onnx.TypeProto() for value in inputs]
+        types = [_type_of(trace, value) if value else onnx.TypeProto() for value in inputs]
         version = nearest(library.context_dependent_function_opset_versions)
         body = library.get_context_dependent_function_with_opset_version(
             version, proto.SerializeToString(), [each.SerializeToString() for each in types]
@@ -92,6 +136,8 @@ def function_body(
     return function
 
 
-def _type_of(value: Value) -> onnx.TypeProto:
+def _type_of(trace: ModelTrace, value: Value) -> onnx.TypeProto:
+    if isinstance(value, TensorSequence):
+        return onnx.helper.make_sequence_type_proto(onnx.TypeProto())
     sizes = [size if isinstance(size, int) else None for size in value.shape]
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy), sizes)
+    return onnx.helper.make_tensor_type_proto(trace.element_type(value), sizes)

@@ -6,21 +6,14 @@ from pathlib import Path
 import onnx
 
 from dynfuse.errors import SpecError
-from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.dtypes import Array
+from dynfuse.onnx_import.element_types import read_dtype
 from dynfuse.ops.rules import require
 
-_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 
-
-def read_dtype(code: int) -> DType:
-    if code not in _DTYPES:
-        names = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
-        raise SpecError(f"the element type {names.get(code, code)} is not supported")
-    return _DTYPES[code]
-
-
-def read_tensor(tensor: onnx.TensorProto, model_path: Path | None) -> tuple[Array, DType]:
-    dtype, folder = read_dtype(tensor.data_type), ""
+def read_tensor(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
+    read_dtype(tensor.data_type)
+    folder = ""
     require(min(tensor.dims, default=0) >= 0, f"its shape {list(tensor.dims)} has a negative size")
     if onnx.external_data_helper.uses_external_data(tensor):
         if model_path is None:
@@ -29,14 +22,14 @@ def read_tensor(tensor: onnx.TensorProto, model_path: Path | None) -> tuple[Arra
         tensor = onnx.TensorProto.FromString(tensor.SerializeToString())
         for entry in tensor.external_data:
             if entry.key == "location":
-                folder, entry.value = os.path.split(_data_file(tensor.name, str(entry.value), model_path))
+                folder, entry.value = os.path.split(data_file(tensor.name, str(entry.value), model_path))
     try:
-        return onnx.numpy_helper.to_array(tensor, folder), dtype
+        return onnx.numpy_helper.to_array(tensor, folder)
     except (TypeError, ValueError, onnx.checker.ValidationError) as error:
         raise SpecError(f"cannot read its data: {error}") from None
 
 
-def _data_file(tensor: str, location: str, model_path: Path) -> Path:
+def data_file(tensor: str, location: str, model_path: Path) -> Path:
     """Links may lead to where the model itself lies, or to the blobs of a hub cache, but nowhere else.
 
     An `OSError` ends the import, since the other tensors would only repeat it.

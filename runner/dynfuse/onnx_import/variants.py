@@ -1,6 +1,6 @@
 """A model that stands for a spec is imported again for other constants, and for sizes that it must know."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,8 +9,9 @@ from typing import Any
 import onnx
 
 from dynfuse.errors import SpecError
-from dynfuse.ir.dtypes import Array
-from dynfuse.onnx_import.files import cached_weights, default_size, load_proto, reading
+from dynfuse.ir.dtypes import Shape
+from dynfuse.onnx_import.cache import ImportCache
+from dynfuse.onnx_import.files import are_same, cached_weights, default_size, load_proto, reading
 from dynfuse.onnx_import.importer import Assumptions, Imported, SizesNeededError, import_model
 from dynfuse.ops.rules import require
 from dynfuse.spec import Definition, Spec
@@ -37,6 +38,18 @@ class Variant:
             for name in weights.keys() & replaced
         }
 
+    def cropped_shapes(self, spec: Spec) -> dict[str, Shape]:
+        """Of the outputs whose declarations in the model hold for a spec with buckets."""
+
+        def sized(shape: Sequence[int | str], params: Params) -> Shape:
+            return tuple(params.get(size, -1) if isinstance(size, str) else size for size in shape)
+
+        return {
+            name: sized(shape, spec.buckets.exact)
+            for name, shape in self.imported.output_shapes.items()
+            if name in spec.outputs and sized(shape, spec.buckets.padded) == spec.graph.tensors[name].shape
+        }
+
     def check_inputs(self, spec: Spec) -> None:
         """A spec that includes the model may declare them otherwise."""
         for name, declaration in self.imported.inputs.items() if self.sizes else ():
@@ -52,14 +65,13 @@ class ModelFile:
         self._cache, self._is_sampled = cache, not is_included
         self._variants: list[tuple[object, Variant]] = []
         self._default: int | None = None
+        self._imports = ImportCache(self._absolute)
         #: Kept only if each new shape needs it.
         self._proto: onnx.ModelProto | None = None
-        with reading(path):
-            proto = load_proto(path)
-            try:
-                imported = import_model(proto, path=path)
-            except SizesNeededError as error:
-                imported, self._proto = error.outline, proto
+        imported = self._imported({}, {})
+        if imported.is_outline:
+            with reading(path):
+                self._proto = load_proto(path)
         self.general = self._variant(imported, {})
         # An operator may write an included model's input, and then nothing would correct a guess.
         if not (is_included and self.needs_sizes):
@@ -70,7 +82,7 @@ class ModelFile:
     @property
     def needs_sizes(self) -> bool:
         """Whether each shape needs an import of its own. `general` then has only the declarations."""
-        return self._proto is not None
+        return self.general.imported.is_outline
 
     def variant(self, params: Params, constants: Mapping[str, Source]) -> Variant:
         general = self.general.imported
@@ -81,23 +93,33 @@ class ModelFile:
         for known, variant in self._variants:
             if known == key:
                 return variant
-        with reading(self.path):
-            proto = self._proto or load_proto(self._absolute)
-            imported = import_model(proto, None, Assumptions(sizes, constants=constants), self._absolute)
+        imported = self._imported(sizes, constants)
         # The device holds one copy of an array, however many shapes use it.
         for _, earlier in self._variants[-1:]:
             for name, array in earlier.imported.weights.items():
-                if name in imported.weights and _are_same(array, imported.weights[name]):
+                if name in imported.weights and are_same(array, imported.weights[name]):
                     imported.weights[name] = array
         self._variants.append((key, variant := self._variant(imported, sizes)))
         return variant
+
+    def _imported(self, sizes: Mapping[str, int], constants: Mapping[str, Source]) -> Imported:
+        if not constants and (imported := self._imports.read(sizes)):
+            return imported
+        with reading(self.path):
+            proto = self._proto or load_proto(self._absolute)
+            self._imports.add_data_files(proto)
+            try:
+                imported = import_model(proto, None, Assumptions(sizes, constants=constants), self._absolute)
+            except SizesNeededError as error:
+                if sizes or constants:
+                    raise
+                imported = error.outline
+        if not constants:
+            self._imports.write(sizes, imported)
+        return imported
 
     def _variant(self, imported: Imported, sizes: Mapping[str, int]) -> Variant:
         file = str(cached_weights(imported, self._cache)) if self._cache else None
         spec, default = imported.spec(file, sampled=self._is_sampled), self._default
         params = {**sizes, **dict.fromkeys(imported.params, default)}
         return Variant(imported, {**spec, "params": params}, file, sizes)
-
-
-def _are_same(a: Array, b: Array) -> bool:
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()

@@ -1,8 +1,9 @@
-"""Walks a model's nodes, through functions and decided branches, and collects all that it must refuse."""
+"""Walks a model's nodes, through functions and subgraphs, and collects all that it must refuse."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Container, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from pathlib import Path
 
 import onnx
@@ -10,17 +11,23 @@ from onnx.shape_inference import InferenceError
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.expr import Tensor
-from dynfuse.onnx_import.converters import CONVERTERS
+from dynfuse.onnx_import.control_flow import CONTROL_FLOW, Body
 from dynfuse.onnx_import.converters.context import NodeContext, UnknownError
-from dynfuse.onnx_import.idioms import recognised
+from dynfuse.onnx_import.model_trace import ModelTrace
 from dynfuse.onnx_import.refusals import Finding, require_text
-from dynfuse.onnx_import.schemas import check_dtypes, checked_schema, function_body, without_blanks
+from dynfuse.onnx_import.schemas import (
+    check_types,
+    find_operator,
+    function_body,
+    pass_on_narrow_types,
+    without_blanks,
+)
+from dynfuse.onnx_import.subgraphs import names_read, needed, repeated_apart
 from dynfuse.onnx_import.tensors import read_tensor
-from dynfuse.ops import as_tuple
 from dynfuse.ops.rules import require
 from dynfuse.ops.sizes import UndecidedError
 from dynfuse.spec.data.sources import Source
-from dynfuse.tracing.trace import Trace
+from dynfuse.tracing.idioms import recognised
 from dynfuse.tracing.values import Value
 
 _DEEPEST_NESTING = 32
@@ -51,7 +58,7 @@ def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 class Walker:
     def __init__(
-        self, model: onnx.ModelProto, trace: Trace, replacements: Mapping[str, Source], path: Path | None
+        self, model: onnx.ModelProto, trace: ModelTrace, replacements: Mapping[str, Source], path: Path | None
     ) -> None:
         self.findings: list[Finding] = []
         #: The names of the model's constants, and of those among them that were replaced.
@@ -62,10 +69,32 @@ class Walker:
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
 
     def graph(self, graph: onnx.GraphProto, scope: Scope) -> list[Value | None]:
+        self._initializers(graph, scope, given=scope.values)
+        return self._nodes(graph.node, [output.name for output in graph.output], scope)
+
+    def _body(self, graph: onnx.GraphProto, scope: Scope) -> Body:
+        """What a subgraph's inputs do not reach is converted once, however often it is called."""
+        outer = replace(scope, values=ChainMap({}, scope.values))
+        self._initializers(graph, outer, given=())
+        inputs, outputs = ([each.name for each in side] for side in (graph.input, graph.output))
+        once, repeated = repeated_apart(needed(graph.node, outputs), inputs)
+        read = {*outputs, *(name for node in repeated for name in names_read(node))}
+        self._nodes(once, [name for node in once for name in node.output if name and name in read], outer)
+
+        def call(arguments: Sequence[Value]) -> list[Value]:
+            require(len(arguments) == len(inputs), f"its subgraph must take {len(arguments)} inputs")
+            own: dict[str, Value | None] = dict(zip(inputs, arguments, strict=True))
+            inner = replace(scope, values=ChainMap(own, outer.values), is_named=scope.is_named and not inputs)
+            results = self._nodes(repeated, outputs, inner)
+            return list(filter(None, results)) if all(results) else []
+
+        return call
+
+    def _initializers(self, graph: onnx.GraphProto, scope: Scope, given: Container[str]) -> None:
         for tensor in graph.initializer:
-            if tensor.name not in scope.values:
+            if tensor.name not in given:
                 try:
-                    own = self._trace.constant(*read_tensor(tensor, self._path))
+                    own = self._trace.stored(read_tensor(tensor, self._path), tensor.data_type)
                     scope.values[tensor.name] = value = self._constant(tensor.name, own)
                     value.name = tensor.name
                 except SpecError as error:
@@ -76,7 +105,6 @@ class Walker:
             self.findings.append(
                 Finding(f"the weights '{sparse.values.name}'", "sparse data is not supported")
             )
-        return self._nodes(graph.node, [output.name for output in graph.output], scope)
 
     def _constant(self, name: str, own: Value) -> Value:
         """The model's own, or what the caller replaces it with."""
@@ -86,13 +114,14 @@ class Walker:
         if source is None or (own.rank == 2 and own.shape != source.shape == own.shape[::-1]):
             return own
         self.replaced.add(name)
-        return self._trace.constant(source.load(Tensor(name, source.shape or (), own.dtype)), own.dtype)
+        content = source.load(Tensor(name, source.shape or (), own.dtype))
+        return self._trace.stored(content, self._trace.element_type(own))
 
     def _nodes(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope
     ) -> list[Value | None]:
-        readers = Counter([*outputs, *(name for node in nodes for name in node.input)])
-        for proto in _needed(nodes, outputs):
+        readers = Counter([*outputs, *(name for node in nodes for name in names_read(node))])
+        for proto in needed(nodes, outputs):
             label = proto.name or next(filter(None, proto.output), "")
             try:
                 results = self._node(proto, label, scope, readers)
@@ -135,27 +164,24 @@ class Walker:
         inner = replace(scope, callers=(*scope.callers, (proto.op_type, label)))
         if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
             return self._expand(function, proto, inputs, inner, function.attribute_proto)
-        schema = checked_schema(proto, scope.opsets)
+        schema, converter = find_operator(proto, scope.opsets)
         if any(name and value is None for name, value in zip(proto.input, inputs, strict=True)):
             return []
-        check_dtypes(schema, inputs)
+        check_types(self._trace, schema, inputs)
         proto = without_blanks(proto, schema)
         is_used = [bool(name and readers[name]) for name in proto.output]
         node = NodeContext(self._trace, proto, schema, is_used, self._path)
-        if proto.op_type == "If":
-            branch = node["then_branch" if node.number(inputs[0], "its condition") else "else_branch"]
-            own: dict[str, Value | None] = {}
-            shadowed = {tensor.name for tensor in branch.initializer}
-            outer = {name: value for name, value in scope.values.items() if name not in shadowed}
-            return self.graph(branch, replace(inner, values=ChainMap(own, outer)))
-        converter = CONVERTERS.get(proto.op_type)
         while inputs and inputs[-1] is None:
             inputs.pop()
+        if not proto.domain and proto.op_type in CONTROL_FLOW:
+            return CONTROL_FLOW[proto.op_type](node, lambda graph: self._body(graph, inner), *inputs)
         if converter and (converted := converter(node, *inputs)) is not None:
-            results = as_tuple(converted)
-            require(not any(is_used[len(results) :]), "only its first output is supported")
-            return [recognised(self._trace, value) for value in results]
-        body = function_body(schema, proto, inputs, scope.opsets[schema.domain])
+            results = [converted] if isinstance(converted, Value) else converted
+            for position, result in zip_longest(range(len(is_used)), results[: len(is_used)]):
+                require(result or not is_used[position], f"its output {position + 1} is not supported")
+            pass_on_narrow_types(self._trace, schema, inputs, results)
+            return [value and recognised(self._trace, value) for value in results]
+        body = function_body(self._trace, schema, proto, inputs, scope.opsets[schema.domain])
         return self._expand(body, proto, inputs, replace(inner, is_named=False), node.attributes.values())
 
     def _expand(
@@ -179,21 +205,6 @@ class Walker:
         wanted = [own for own, name in zip(function.output, proto.output, strict=False) if name]
         results = iter(self._nodes(function.node, wanted, inner))
         return [next(results, None) if name else None for name in proto.output]
-
-
-def _needed(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
-    """A node that no output depends on need not be supported."""
-    names, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not names.isdisjoint(filter(None, node.output)):
-            kept.append(node)
-            pending = [node]
-            while pending:
-                names.update((inner := pending.pop()).input)
-                for graph in (attribute.g for attribute in inner.attribute if attribute.HasField("g")):
-                    pending += graph.node
-                    names.update(output.name for output in graph.output)
-    return kept[::-1]
 
 
 def _bound(proto: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:

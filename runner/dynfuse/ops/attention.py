@@ -11,6 +11,7 @@ number hides a key, as -inf does. Whether a hidden key's infinite value makes a 
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -19,14 +20,16 @@ from pydantic import BeforeValidator
 from dynfuse.ir import nodes
 from dynfuse.ir.builder import NodeBuilder, OperandBody
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.ir.expr import Expr, Tensor, apply, cast, non_negative, select
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value, lookup, non_negative, select
 from dynfuse.ir.index import Index, Indices, flatten, unflatten
+from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.attributes import Finite
-from dynfuse.ops.base import BOOL, FLOATS, DTypeClass, Operator, Result
+from dynfuse.ops.base import BOOL, FLOATS, INTEGERS, DTypeClass, Operator, Result, T
 from dynfuse.ops.normalization import Softmax
 from dynfuse.ops.rules import broadcasts_to, require, require_broadcast, require_rank
 from dynfuse.ops.sizes import agree, may
+from dynfuse.ops.updates import for_batch_entry, require_one_or_each
 
 
 def _causal_word(value: Any) -> str:
@@ -49,13 +52,18 @@ class Attention(Operator):
     `1 / sqrt(dim)`. A float mask is added, and a bool mask is true where attention is allowed; either
     broadcasts to `[batch, heads, queries, keys]`. With `causal`, query `i` sees keys 0 to `i` (`start`) or
     to `i + keys - queries` (`end`); `true` needs equal lengths. A fully masked row gives 0.
+
+    With `offset`, a scalar or one for each batch entry, query `i` sees keys 0 to `offset + i`, as in a cache
+    that is partly filled. Later keys and their values don't matter, even if they are NaN. They cost no time
+    either, but in f64 or with a dim above 256.
     """
 
     name = "attention"
-    operands = ("q", "k", "v", "mask?")
+    operands = ("q", "k", "v", "mask?", "offset?")
     accepts = FLOATS
     independent: ClassVar[Mapping[str, DTypeClass]] = {
-        "mask": DTypeClass("floats or bool", FLOATS.members | BOOL.members)
+        "mask": DTypeClass("floats or bool", FLOATS.members | BOOL.members),
+        "offset": INTEGERS,
     }
 
     #: The result for a query whose scores are all -inf.
@@ -81,10 +89,15 @@ class Attention(Operator):
     def extra_factors(self) -> nodes.AttentionFactors:
         return nodes.NO_FACTORS
 
+    def masks_and_offset(self, optional: Sequence[T | None]) -> tuple[list[T], T | None]:
+        mask, offset, *_ = *optional, None, None
+        return [] if mask is None else [mask], offset
+
     def _scale(self, head_dim: int) -> float:
         return 1 / math.sqrt(max(head_dim, 1)) if self.scale is None else self.scale
 
-    def infer(self, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Result:
+    def infer(self, q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | None) -> Result:
+        masks, offset = self.masks_and_offset(optional)
         for role, tensor in zip("qkv", (q, k, v), strict=True):
             require_rank(tensor, role, 4, "[batch, heads, length, dim]")
         shapes = f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
@@ -97,17 +110,23 @@ class Attention(Operator):
         is_grouped = agree(heads % key_heads if may(key_heads) else heads, 0)
         require(is_grouped, f"the heads of q must be a multiple of those of k: {shapes}")
         cause = f"causal=true needs equal lengths, not {queries} queries and {keys} keys; use start or end"
-        require(self.causal != "true" or agree(queries, keys), cause)
+        require(offset or self.causal != "true" or agree(queries, keys), cause)
+        is_causal = self.causal == "true" or "causal" not in self.model_fields_set
+        require(not offset or is_causal, f"offset goes with causal=true, not causal={self.causal}")
+        require_one_or_each(
+            offset, "offset", batch, f", or have one element for each of {batch} batch entries"
+        )
         for mask in masks:
             require_broadcast(mask, "the mask", (batch, heads, queries, keys))
         return Result((batch, heads, queries, v.shape[-1]), q.dtype)
 
-    def reference(self, q: Array, k: Array, v: Array, *masks: Array) -> Array:
+    def reference(self, q: Array, k: Array, v: Array, *optional: Array | None) -> Array:
+        masks, offsets = self.masks_and_offset(optional)
         queries, keys = q.shape[-2], k.shape[-2]
         factors = self.extra_factors()
         q, k = q * factors.query, k * factors.key
         result = np.empty((*q.shape[:-1], v.shape[-1]))
-        is_visible = np.tri(queries, keys, keys - queries if self.causal == "end" else 0, dtype=bool)
+        shift = {"false": keys, "end": keys - queries}.get(self.causal, 0)
         # One head at a time, so that all the scores are never in memory.
         for head in np.ndindex(q.shape[:-2]):
             key, value = (
@@ -116,17 +135,29 @@ class Attention(Operator):
             )
             parts = [np.broadcast_to(mask, (*q.shape[:-1], keys))[head] for mask in masks]
             scores = self.mask_scores(q[head] @ key.T * self._scale(q.shape[-1]), parts)
-            if self.causal != "false":
-                scores[~is_visible] = -np.inf
-            result[head] = Softmax(beta=factors.beta).reference(scores) @ value
+            if offsets is not None:
+                shift = min(max(int(offsets.flat[head[0] % offsets.size]), -queries), keys)
+            scores[~np.tri(queries, keys, shift, dtype=bool)] = -np.inf
+            weights = Softmax(beta=factors.beta).reference(scores)
+            if offsets is None:
+                result[head] = weights @ value
+            for query in range(0 if offsets is None else queries):
+                seen = max(shift + query + 1, 0)
+                result[head][query] = weights[query, :seen] @ value[:seen]
             result[head][np.isneginf(scores).all(-1)] = self.masked_row_value
         return result
 
-    def lower(self, build: NodeBuilder, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Tensor:
+    def lower(self, build: NodeBuilder, q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | None) -> Tensor:
+        masks, offsets = self.masks_and_offset(optional)
         heads, (queries, head_dim), keys = q.shape[:-2], q.shape[-2:], k.shape[-2]
         shape = (math.prod(heads), queries, v.shape[-1])
-        offset = None if self.causal == "false" else keys - queries if self.causal == "end" else 0
+        offset = None if offsets or self.causal == "false" else keys - queries if self.causal == "end" else 0
         query, key, value = (_by_head(tensor, heads) for tensor in (q, k, v))
+        cache = offsets and _Cache(offsets, heads, queries, keys)
+        not_finite = None
+        if cache and (queries > 1 or not fits_one_kernel(q, k, v)):
+            not_finite = cache.not_finite(build, value, shape, v.dtype)
+            value = cache.finite(value)
 
         def masked(score: Expr, head: Index, row: Index, position: Index) -> Expr:
             at = (*unflatten(head, heads), row, position)
@@ -134,6 +165,8 @@ class Attention(Operator):
 
         def score_at(products: Tensor, at: Indices) -> Expr:
             score = masked(products.at(at) * self._scale(head_dim), *at)
+            if cache:
+                return select(index_value(at[2] - at[1], DType.I32) <= cache.offset(at[0]), score, -math.inf)
             return score if offset is None else select(non_negative(at[1] + offset - at[2]), score, -math.inf)
 
         if fits_one_kernel(q, k, v):
@@ -151,14 +184,18 @@ class Attention(Operator):
                 masked_row_value=self.masked_row_value,
                 factors=self.extra_factors(),
                 is_guarded=self.is_guarded,
+                offset=cache.offset if cache else None,
             )
         else:
             products = build.contract((shape[0], queries, keys), head_dim, q.dtype, query, key)
             scores = build.map(products.shape, products.dtype, lambda at: score_at(products, at))
             mixed = self._mix(build, scores, value, shape, q.dtype)
-        return build.map(
-            (*heads, *shape[1:]), q.dtype, lambda at: mixed.at((flatten(at[:-2], heads), *at[-2:]))
-        )
+
+        def result(at: Indices) -> Expr:
+            at = flatten(at[:-2], heads), *at[-2:]
+            return mixed.at(at) + not_finite.at(at) if not_finite else mixed.at(at)
+
+        return build.map((*heads, *shape[1:]), q.dtype, result)
 
     def _mix(
         self,
@@ -184,6 +221,46 @@ class Attention(Operator):
             return select(is_masked, self.masked_row_value, sums.at(at) * inverse)
 
         return build.map(shape, sums.dtype, body)
+
+
+@dataclass(frozen=True)
+class _Cache:
+    """Keys with an offset.
+
+    A value that only some queries see is multiplied by 0 for the others, which would spread a NaN or an
+    infinity. So those are taken out of the product, and added to the results of the queries that see them.
+    """
+
+    offsets: Tensor
+    heads: Shape
+    queries: int
+    keys: int
+
+    def offset(self, head: Index) -> Expr:
+        given = for_batch_entry(self.offsets, unflatten(head, self.heads)[0])
+        return cast(apply(Primitive.MIN, apply(Primitive.MAX, given, -self.queries), self.keys), DType.I32)
+
+    def finite(self, value: OperandBody) -> OperandBody:
+        def element(head: Index, position: Index, column: Index) -> Expr:
+            own, is_seen_by_all = (
+                value(head, position, column),
+                index_value(position, DType.I32) <= self.offset(head),
+            )
+            return select(is_seen_by_all | (abs(own) < math.inf), own, 0)
+
+        return element
+
+    def not_finite(self, build: NodeBuilder, value: OperandBody, shape: Shape, dtype: DType) -> Tensor:
+        """For each query, the sum of what `finite` takes from the values that it sees."""
+
+        def newly_seen(at: Indices) -> Expr:
+            head, query, column = at
+            position = self.offset(head) + index_value(query, DType.I32)
+            own = value(head, lookup(position, self.keys), column)
+            exists = non_negative(query - 1) & (position >= 0) & (position < self.keys)
+            return select(exists & ~(abs(own) < math.inf), own, 0)
+
+        return build.scan(Combiner.SUM, build.map(shape, dtype.computed, newly_seen), 1, False, False)
 
 
 def _by_head(tensor: Tensor, heads: Shape) -> OperandBody:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
@@ -39,6 +39,7 @@ class Operator(BaseModel):
     """An operator with its attributes, which are the model's fields. Its docstring is its manual entry.
 
     `infer`, `reference` and `lower` take one argument per operand given, and return one value per output.
+    An optional operand that was skipped, so that a later one could be given, arrives as None.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
@@ -50,6 +51,8 @@ class Operator(BaseModel):
     accepts: ClassVar[DTypeClass] = ANY_DTYPE
     #: But for these, such as conditions and indices, whose dtypes are their own.
     independent: ClassVar[Mapping[str, DTypeClass]] = {}
+    #: Whether its operands must be known in the prepare stage.
+    needs_constants: ClassVar[bool] = False
     #: What to do about a dtype that is not accepted.
     dtype_hint: ClassVar[str] = "convert it with cast"
 
@@ -68,6 +71,15 @@ class Operator(BaseModel):
     def dtype_of_numbers(self, numbers: Sequence[float]) -> DType:
         """The dtype of operands that are all numbers, with no tensor to take one from."""
         return default_dtype(numbers, self.accepts)
+
+    def seeded(self, seed: int, operation: str) -> Self:
+        """The operator as a spec with this seed uses it, in the operation of this name."""
+        return self
+
+    @classmethod
+    def keywords(cls) -> list[str]:
+        """The operands that may be given by name, in order."""
+        return [] if "..." in cls.operands else [operand.rstrip("?") for operand in cls.operands]
 
     @classmethod
     def signature(cls) -> str:

@@ -19,24 +19,34 @@ from dynfuse.ops.rules import replaced, require, resolve_axis
 from dynfuse.ops.sizes import agree, may
 
 
+def position_of(index: Expr, extent: int) -> tuple[Expr, Expr]:
+    """An index from data, counted from the front, and whether it is out of range."""
+    is_narrow = max(index.dtype.highest, extent) <= DType.I32.highest
+    position = cast(index, DType.I32 if is_narrow else DType.I64)
+    position = select(position < 0, position + extent, position)
+    return position, (position < 0) | (position >= extent)
+
+
+def out_of_range(extent: int) -> str:
+    return f"an index is out of range for an axis of size {extent}"
+
+
 def _element(x: Tensor, at: Sequence[Index | Expr]) -> Expr:
     """`x` at indices, of which those that are expressions come from data."""
     indices, faults = [], []
     for index, extent in zip(at, x.shape, strict=True):
         if isinstance(index, Expr):
-            is_narrow = max(index.dtype.highest, extent) <= DType.I32.highest
-            position = cast(index, DType.I32 if is_narrow else DType.I64)
-            position = select(position < 0, position + extent, position)
-            faults.append(((position < 0) | (position >= extent), extent))
+            position, fault = position_of(index, extent)
+            faults.append((fault, extent))
             index = lookup(position, extent)
         indices.append(index)
     value = x.at(indices)
     for fault, extent in faults:
-        value = checked(value, fault, f"an index is out of range for an axis of size {extent}")
+        value = checked(value, fault, out_of_range(extent))
     return value
 
 
-def _in_range(indices: Array, extent: int) -> Array:
+def in_range(indices: Array, extent: int) -> Array:
     for index in (int(indices.min()), int(indices.max())) if indices.size else ():
         require(-extent <= index < extent, f"index {index} is out of range for an axis of size {extent}")
     return indices.astype(np.intp)
@@ -62,7 +72,7 @@ class Gather(Picking):
         shape = replaced(x.shape, axis, *indices.shape)
         if not math.prod(shape):
             return np.empty(shape, x.dtype)
-        return np.take(x, _in_range(indices, x.shape[axis]), axis)
+        return np.take(x, in_range(indices, x.shape[axis]), axis)
 
     def element_at(self, at: Indices, x: Tensor, indices: Tensor) -> Expr:
         axis = resolve_axis(self.axis, x.shape)
@@ -88,7 +98,7 @@ class GatherElements(Picking):
 
     def reference(self, x: Array, indices: Array) -> Array:
         grid = np.indices(indices.shape, sparse=True)
-        return np.asarray(x[replaced(grid, self.axis % x.ndim, _in_range(indices, x.shape[self.axis]))])
+        return np.asarray(x[replaced(grid, self.axis % x.ndim, in_range(indices, x.shape[self.axis]))])
 
     def element_at(self, at: Indices, x: Tensor, indices: Tensor) -> Expr:
         axis = resolve_axis(self.axis, x.shape)
@@ -117,7 +127,7 @@ class GatherNd(Picking):
 
     def reference(self, x: Array, indices: Array) -> Array:
         batch = np.indices(indices.shape[:-1], sparse=True)[: self.batch_dims]
-        columns = map(_in_range, np.moveaxis(indices, -1, 0), x.shape[self.batch_dims :])
+        columns = map(in_range, np.moveaxis(indices, -1, 0), x.shape[self.batch_dims :])
         return np.asarray(x[(*batch, *columns)])
 
     def element_at(self, at: Indices, x: Tensor, indices: Tensor) -> Expr:

@@ -13,6 +13,7 @@ _INTRODUCTION = """\
 <!-- Generated from the operators' definitions: python -m dynfuse.ops.manual > docs/operators.md -->
 
 A signature lists the inputs, then the attributes. `bias?` is optional, and `...` repeats the input before it.
+An input may also be given by its name, as in `layer_norm(x, bias=b)`, which can skip an optional one.
 An attribute shows its default, or its choices with the default first; `?` may be left out, and `<required>`
 may not. Operator names and choices ignore letter case.
 
@@ -53,7 +54,7 @@ def _values(schema: dict[str, Any]) -> str:
     default = schema["default"]
     (shown,) = default if isinstance(default, list) else [default]
     words = ["?" if shown is None else str(shown).lower()]
-    choices = [choice for option in schema.get("anyOf", [schema]) for choice in option.get("enum", [])]
+    choices = [str(choice) for option in schema.get("anyOf", [schema]) for choice in option.get("enum", [])]
     return "|".join(dict.fromkeys(words + choices))
 
 

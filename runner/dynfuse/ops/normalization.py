@@ -190,7 +190,7 @@ class TrailingNorm(Operator):
 
         def body(at: Indices) -> Expr:
             if scale is None:
-                return standardized(at)
+                return standardized(at) if bias is None else standardized(at) + bias.broadcast_at(at)
             if bias is None:
                 return standardized(at) * scale.broadcast_at(at)
             return apply(Primitive.FMA, standardized(at), scale.broadcast_at(at), bias.broadcast_at(at))
@@ -233,16 +233,18 @@ class ChannelNorm(Operator):
         split = replaced(shape, axis, groups, shape[axis] // groups)
         return Rows(split, tuple(each for each in range(1, len(split)) if each != axis))
 
-    def infer(self, x: Tensor, *affine: Tensor) -> Result:
+    def infer(self, x: Tensor, *affine: Tensor | None) -> Result:
         self._rows(x.shape)
         for role, tensor in zip(("scale", "bias"), affine, strict=False):
             require_shape(tensor, f"for axis {self.axis} of {list(x.shape)}, {role}", (x.shape[self.axis],))
         return Result(x.shape, x.dtype)
 
-    def reference(self, x: Array, scale: Array | float = 1, bias: Array | float = 0) -> Array:
+    def reference(self, x: Array, scale: Array | None = None, bias: Array | None = None) -> Array:
         rows = self._rows(x.shape)
         y = standardized_reference(x.reshape(rows.shape), rows.axes, self.eps, centres=True).reshape(x.shape)
-        return np.moveaxis(np.moveaxis(y, self.axis, -1) * scale + bias, -1, self.axis)
+        y = np.moveaxis(y, self.axis, -1)
+        y = y if scale is None else y * scale
+        return np.moveaxis(y if bias is None else y + bias, -1, self.axis)
 
     def lower(
         self, build: NodeBuilder, x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None

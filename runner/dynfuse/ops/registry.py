@@ -8,8 +8,9 @@ from dynfuse.ops.base import Operator
 
 #: In the manual's order. A module's docstring heads its section there.
 _MODULES = """
-    arithmetic functions logic activations sources views rearrangements gathers reductions scans selection
-    normalization products einsum attention rotary convolution transposed_convolution pooling resize
+    arithmetic functions logic activations sources extents random_numbers views rearrangements
+    gathers scatters updates reductions scans selection normalization products quantization einsum
+    attention rotary convolution transposed_convolution pooling resize
 """
 FAMILIES = tuple(import_module(f"dynfuse.ops.{name}") for name in _MODULES.split())
 

@@ -1,15 +1,18 @@
 """The caller's arrays, and the spec's data for the tensors that the caller leaves unbound."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array
 from dynfuse.runtime import DeviceArray, dlpack
+from dynfuse.runtime.launcher import Launcher, LauncherName
 from dynfuse.spec import Spec
+from dynfuse.spec.buckets import pad_array
 from dynfuse.spec.data.conversion import dtype_of
 from dynfuse.spec.data.sources import Held
+from dynfuse.spec.tensors import Input
 from dynfuse.spec.validation import unknown
 
 Arrays = Mapping[str, Array | DeviceArray]
@@ -46,18 +49,45 @@ def on_host(arrays: Arrays) -> dict[str, Array]:
     return {name: array.get() if isinstance(array, DeviceArray) else array for name, array in arrays.items()}
 
 
+def snapshot(arrays: Arrays) -> dict[str, Array | DeviceArray]:
+    """Host arrays are copied, so that the caller may change them. Device arrays stay where they are."""
+    return {name: np.array(each) if isinstance(each, np.ndarray) else each for name, each in arrays.items()}
+
+
+def exported(results: Callable[[bool], Arrays], launcher: Launcher, on_device: bool) -> Arrays:
+    """What `run` returns. DLPack has no form for OpenCL's memory, so there its arrays are the host's."""
+    if on_device and launcher.name is not LauncherName.CUDA:
+        return {name: dlpack.on_host(array) for name, array in on_host(results(False)).items()}
+    return results(on_device)
+
+
 def fit_inputs(spec: Spec, arrays: Arrays) -> dict[str, Array | DeviceArray]:
-    """Host arrays in their tensors' dtypes and row-major order. Device arrays that fit stay as they are."""
+    """Host arrays in their tensors' dtypes, row-major and padded. Device arrays that fit stay as they are."""
     fitted = dict(arrays)
     for name, array in arrays.items():
-        if name not in spec.inputs or spec.inputs[name].is_constant:
-            raise SpecError(unknown("input", name, spec.graph.inputs))
-        tensor = spec.inputs[name].tensor
-        if isinstance(array, dlpack.DLPackArray) and array.dtype != tensor.dtype.numpy:
+        entry = bindable_input(spec, name)
+        tensor = entry.tensor
+        if entry.sizes and array.shape != entry.shape:
+            raise SpecError(f"'{name}' has shape {list(entry.shape)}, but its array has {list(array.shape)}")
+        is_short = entry.shape != tensor.shape
+        needs_conversion = isinstance(array, dlpack.DLPackArray) and array.dtype != tensor.dtype.numpy
+        if isinstance(array, DeviceArray) and (is_short or needs_conversion):
             array = array.get()
         if not isinstance(array, DeviceArray):
-            fitted[name] = Held(array).load(tensor)
+            converted = Held(array).load(tensor)
+            fitted[name] = pad_array(converted, tensor, entry.pad) if is_short else converted
     return fitted
+
+
+def bindable_input(spec: Spec, name: str) -> Input:
+    entry = spec.inputs.get(name)
+    if entry is None or entry.is_constant or entry.is_hidden:
+        raise SpecError(
+            unknown("input", name, [each for each in spec.graph.inputs if not spec.inputs[each].is_hidden])
+        )
+    if name in spec.states and not spec.states[name].is_core:
+        raise SpecError(f"tensor '{name}': it is an auxiliary state, so it cannot be bound", entry.location)
+    return entry
 
 
 def load_inputs(spec: Spec, arrays: Arrays | None = None) -> dict[str, Array | DeviceArray]:

@@ -1,17 +1,24 @@
-"""Plans a spec and builds it on a device, once for each shape."""
+"""Plans a spec and builds it on a device, once for each graph."""
 
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import replace
 
 from dynfuse.errors import SpecError
+from dynfuse.graph import Graph
 from dynfuse.ir.expr import Tensor
+from dynfuse.ops.quantization import Dequantize, Quantized
 from dynfuse.pipeline.arrays import Arrays, load_inputs
-from dynfuse.plan import Planner
+from dynfuse.pipeline.constants import ConstantLoader
+from dynfuse.pipeline.fingerprint import fingerprint
+from dynfuse.pipeline.plan_cache import CachedPlanner
+from dynfuse.pipeline.samples import midway_inputs
+from dynfuse.pipeline.stepping import Stepper
 from dynfuse.plan.model import Choice, Origin, Plan
 from dynfuse.runtime import ConstantStore, Device, LauncherName, Progress, WorkGroupError, Workload
+from dynfuse.runtime.launcher import Launcher, Loan
 from dynfuse.spec import Definition, Spec
-from dynfuse.spec.data.sources import Source
 from dynfuse.spec.validation import unknown
 from dynfuse.target import Target, TargetName
 from dynfuse.tuning import choose_plan
@@ -38,34 +45,15 @@ def plan_without_device(
     return planner.plan(_pinned(planner, spec, tuning or {}))
 
 
-def _planner(spec: Spec, target: Target, fuse: bool | None) -> Planner:
-    return Planner(
+def _planner(spec: Spec, target: Target, fuse: bool | None) -> CachedPlanner:
+    return CachedPlanner(
         spec.graph, target, fuse=spec.options.fuse if fuse is None else fuse, tf32=spec.options.tf32
     )
 
 
-def _pinned(planner: Planner, spec: Spec, tuning: Mapping[str, Choice]) -> dict[str, Choice]:
+def _pinned(planner: CachedPlanner, spec: Spec, tuning: Mapping[str, Choice]) -> dict[str, Choice]:
     locked = {key: Choice(each, Origin.LOCK) for key, each in spec.definition.lock.kernels.items()}
     return planner.migrated(tuning) | planner.migrated(locked)
-
-
-class _SharedConstants:
-    """A device store, and the data that it has been given for each tensor."""
-
-    def __init__(self, device: Device, launcher: LauncherName | None) -> None:
-        self._sources: dict[Tensor, Source] = {}
-        #: The store asks by name, for the plan that is being built.
-        self._current = current = dict[str, tuple[Tensor, Source]]()
-        # The loader holds no reference to `self`: a cycle would keep device memory until a collection.
-        self.store = ConstantStore(device, lambda name: current[name][1].load(current[name][0]), launcher)
-
-    def adopt(self, sources: Mapping[Tensor, Source]) -> bool:
-        """False if a constant's data differs from what is stored, as `fill: $batch` does between shapes."""
-        if any(self._sources.get(tensor, source) != source for tensor, source in sources.items()):
-            return False
-        self._sources.update(sources)
-        self._current.update({tensor.name: (tensor, source) for tensor, source in sources.items()})
-        return True
 
 
 class Engine:
@@ -80,58 +68,99 @@ class Engine:
         tuning: Mapping[str, Choice] | None = None,
         progress: Progress | None = None,
         launcher: LauncherName | None = None,
+        lent: Mapping[Tensor, Loan] | None = None,
     ) -> None:
+        """Constants that are `lent` are read where they are, and need no data."""
         self.device = device
         self.target = device.target(target)
         self._launcher = launcher
+        self._lent = lent
         self._fuse = fuse
         self._tune = tune
         self._tuning = tuning or {}
         self._progress = progress
-        self._constants: list[_SharedConstants] = []
-        self._workloads: dict[Hashable, Workload] = {}
+        self._stores: dict[ConstantLoader, ConstantStore] = {}
+        self._workloads: dict[tuple[str, str, ConstantStore], Workload] = {}
+        self._fingerprints: dict[int, tuple[Graph, str]] = {}
         self._lock = threading.RLock()
+
+    @property
+    def launcher(self) -> Launcher:
+        return self.device.launcher(self._launcher)
+
+    def stepper(self) -> Stepper:
+        return Stepper(self.launcher, self.workload)
 
     def plan(self, spec: Spec, arrays: Arrays | None = None) -> Plan:
         """With pinned and remembered configurations. Only tuning loads data; it measures on `arrays`."""
         with self._lock:
-            # A plan that is only to be shown needs no data, so a constant may lack it.
-            store = (
-                self._store(spec) if self._tune else _SharedConstants(self.device, LauncherName.OPENCL).store
-            )
-            planner = _planner(spec, self.target, self._fuse)
-            pinned = _pinned(planner, spec, self._tuning)
-            return choose_plan(
-                planner,
-                self.device,
-                store,
-                lambda: load_inputs(spec, arrays),
-                self._tune,
-                pinned,
-                self._progress,
-            )
+            return self._plan(spec, lambda: self._first_inputs(spec, arrays or {}))
 
     def workload(self, spec: Spec, arrays: Arrays | None = None) -> Workload:
-        """Built, with its prepare stage run."""
-        key = (repr(spec.params), tuple(entry.tensor for entry in spec.inputs.values()))
+        """Built, with its prepare stage run. Equal graphs over the same constants share one."""
         with self._lock:
-            while key not in self._workloads:
-                store = self._store(spec)
-                try:
-                    self._workloads[key] = Workload(
-                        self.device, self.plan(spec, arrays), store, self._progress
-                    )
-                except WorkGroupError as error:
-                    if error.limit >= self.target.max_work_group:
-                        raise
-                    self.target = replace(self.target, max_work_group=error.limit)
-                    self.device.notes.append(f"{error.cause}, so smaller ones are used")
-            return self._workloads[key]
+            # Later steps are small, and tend to read in place the weights that the first one packs.
+            # With those on the device already, none is loaded twice.
+            for later in spec.distinct_steps[1:]:
+                self._workload(later, lambda: self._later_inputs(spec, arrays or {}))
+            return self._workload(spec, lambda: self._first_inputs(spec, arrays or {}))
+
+    def _plan(self, spec: Spec, tuning_inputs: Callable[[], Arrays]) -> Plan:
+        # A plan that is only to be shown needs no data, so a constant may lack it.
+        store = (
+            self._store(spec) if self._tune else ConstantStore(self.device, spec.load, LauncherName.OPENCL)
+        )
+        planner = _planner(spec, self.target, self._fuse)
+        pinned = _pinned(planner, spec, self._tuning)
+        return choose_plan(planner, self.device, store, tuning_inputs, self._tune, pinned, self._progress)
+
+    def _workload(self, spec: Spec, tuning_inputs: Callable[[], Arrays]) -> Workload:
+        store = self._store(spec)
+        key = self._fingerprint(spec.graph), fingerprint(spec.options), store
+        while key not in self._workloads:
+            try:
+                plan = self._plan(spec, tuning_inputs)
+                if _outlives_its_files(spec):
+                    freed = (name for name in spec.graph.constants if plan.buffers[name].slot is not None)
+                    self._loader(spec).keep_files(spec.graph.tensors[name] for name in freed)
+                self._workloads[key] = Workload(self.device, plan, store, self._progress)
+            except WorkGroupError as error:
+                if error.limit >= self.target.max_work_group:
+                    raise
+                self.target = replace(self.target, max_work_group=error.limit)
+                self.device.notes.append(f"{error.cause}, so smaller ones are used")
+        return self._workloads[key]
+
+    def _fingerprint(self, graph: Graph) -> str:
+        """The lengths of a bucket have one graph, which is hashed once."""
+        if id(graph) not in self._fingerprints:
+            self._fingerprints[id(graph)] = graph, fingerprint(graph)
+        return self._fingerprints[id(graph)][1]
+
+    def _first_inputs(self, spec: Spec, arrays: Arrays) -> Arrays:
+        """To tune the first step's plan on, which may be that of the later steps too."""
+        if spec.states and not spec.following:
+            return self._later_inputs(spec, arrays)
+        return load_inputs(spec, arrays)
+
+    def _later_inputs(self, spec: Spec, arrays: Arrays) -> Arrays:
+        untuned = copy(self)
+        untuned._tune, untuned._workloads = False, {}
+        return midway_inputs(untuned.stepper(), spec, arrays)
 
     def _store(self, spec: Spec) -> ConstantStore:
+        return self._stores[self._loader(spec)]
+
+    def _loader(self, spec: Spec) -> ConstantLoader:
         sources = {spec.graph.tensors[name]: spec.source(name) for name in spec.graph.constants}
-        shared = next((shared for shared in self._constants if shared.adopt(sources)), None)
-        if shared is None:
-            self._constants.append(shared := _SharedConstants(self.device, self._launcher))
-            shared.adopt(sources)
-        return shared.store
+        loader = next((loader for loader in self._stores if loader.adopt(sources)), None)
+        if loader is None:
+            (loader := ConstantLoader()).adopt(sources)
+            self._stores[loader] = ConstantStore(self.device, loader.load, self._launcher, self._lent)
+        return loader
+
+
+def _outlives_its_files(spec: Spec) -> bool:
+    """Programs may delete their files after compiling, as they could with 0.1.0, which had none of these."""
+    is_quantized = any(isinstance(each.operator, Quantized | Dequantize) for each in spec.graph.operations)
+    return spec.is_plain and not is_quantized

@@ -13,10 +13,12 @@ from dynfuse.runtime.cache import cache_folder
 from dynfuse.spec import Definition, Document, Spec, SpecSource, read_document
 from dynfuse.spec.constants import Params
 from dynfuse.spec.data.sources import Promised, Source
+from dynfuse.spec.states import Step
 from dynfuse.spec.yaml_nodes import Origin, YamlNode, from_python
+from dynfuse.tracing.formulas import escaped
 
 if TYPE_CHECKING:
-    from dynfuse.onnx_import.variants import ModelFile
+    from dynfuse.onnx_import.variants import ModelFile, Variant
 
 
 def _open_model(path: Path, stores_weights: bool, is_included: bool) -> "ModelFile":
@@ -55,6 +57,8 @@ class ModelDefinition(Definition):
     ) -> None:
         self._own = document.model if isinstance(document, _ModelDocument) else None
         self._models = {self._own.path: self._own} if self._own else {}
+        #: By the identities of imports, which their models keep.
+        self._definitions: dict[tuple[int, ...], Definition] = {}
 
         def load(path: Path) -> Mapping[str, Any]:
             self._models[path] = _open_model(path, stores_weights, is_included=True)
@@ -62,27 +66,39 @@ class ModelDefinition(Definition):
 
         super().__init__(document, params, keep, load)
 
-    def resolve(
-        self,
-        bound: Mapping[str, Source] | None = None,
-        assumed_dtype: DType | None = DType.F32,
-        *,
-        early: bool = False,
+    def _resolve_step(
+        self, bound: Mapping[str, Source], assumed_dtype: DType | None, early: bool, step: Step
     ) -> Spec:
-        bound = dict(bound or {})
         constants = {name: source for name, source in bound.items() if not isinstance(source, Promised)}
-        params = self._params(bound)[1] if any(each.needs_sizes for each in self._models.values()) else {}
+        needs_sizes = any(each.needs_sizes for each in self._models.values())
+        params = self._params(bound, step)[1].padded if needs_sizes else {}
         variants = {path: model.variant(params, constants) for path, model in self._models.items()}
         if all(variants[path] is model.general for path, model in self._models.items()):
-            spec = super().resolve(bound, assumed_dtype, early=early)
+            spec = super()._resolve_step(bound, assumed_dtype, early, step)
         else:
+            definition = self._definition_of(variants)
+            for variant in variants.values():
+                bound = variant.rebound(bound, definition)
+            spec = definition._resolve_step(bound, assumed_dtype, early, step)
+            for variant in variants.values():
+                variant.check_inputs(spec)
+        for variant in variants.values() if spec.buckets.in_use else ():
+            spec = replace(spec, output_shapes={**variant.cropped_shapes(spec), **spec.output_shapes})
+        return replace(spec, output_aliases=variants[self._own.path].imported.aliases) if self._own else spec
+
+    def _definition_of(self, variants: Mapping[Path, "Variant"]) -> Definition:
+        def load(path: Path) -> Mapping[str, Any]:
+            spec, general = variants[path].spec, self._models[path].general
+            if not self.document.root.mapping("buckets"):
+                return spec
+            # An import for fixed sizes declares them as numbers, and only a param's axis is padded.
+            inputs = {escaped(name): each for name, each in general.imported.inputs.items()}
+            return {**spec, "tensors": spec["tensors"] | inputs}
+
+        key = tuple(map(id, variants.values()))
+        if key not in self._definitions:
             document = self.document
             if self._own:
                 document = Document(from_python(variants[self._own.path].spec, document.origin))
-            definition = Definition(document, self._given, self._keep, lambda path: variants[path].spec)
-            for variant in variants.values():
-                bound = variant.rebound(bound, definition)
-            spec = definition.resolve(bound, assumed_dtype, early=early)
-            for variant in variants.values():
-                variant.check_inputs(spec)
-        return replace(spec, output_aliases=variants[self._own.path].imported.aliases) if self._own else spec
+            self._definitions[key] = Definition(document, self._given, self._keep, load)
+        return self._definitions[key]

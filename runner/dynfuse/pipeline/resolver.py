@@ -9,6 +9,7 @@ from dynfuse.pipeline.arrays import Arrays
 from dynfuse.spec import Definition, Spec, UnboundError
 from dynfuse.spec.data.conversion import dtype_of
 from dynfuse.spec.data.sources import Held, Promised, Random, Source
+from dynfuse.spec.states import Step
 
 
 class Resolver:
@@ -29,16 +30,25 @@ class Resolver:
         self._specs: dict[Hashable, Spec] = {}
         self._lock = threading.Lock()
 
-    def resolve(self, arrays: Arrays | None = None) -> Spec:
+    def resolve(self, arrays: Arrays | None = None, step: Step | None = None) -> Spec:
         """The same object for arrays of the same names, shapes and dtypes."""
         arrays = arrays or {}
+        if step:
+            return self.resolve_promised(_promised(arrays), step)
         signature = frozenset((name, array.shape, array.dtype) for name, array in arrays.items())
         if signature not in self._specs:
-            promised = {name: Promised(array.shape, dtype_of(array.dtype)) for name, array in arrays.items()}
             with self._lock:
                 if signature not in self._specs:
-                    self._specs[signature] = self._resolve(promised, DType.F32)
+                    self._specs[signature] = self._resolve(_promised(arrays), DType.F32)
         return self._specs[signature]
+
+    def resolve_promised(self, promised: Mapping[str, Promised], step: Step) -> Spec:
+        """For a loop whose arrays are replaced. The same object for equal arguments."""
+        signature = repr((sorted(promised.items()), step))
+        with self._lock:
+            if signature not in self._specs:
+                self._specs[signature] = self._resolve(promised, DType.F32, step=step)
+            return self._specs[signature]
 
     def resolve_early(self) -> Spec | None:
         """None if the graph depends on arrays that are still to come. It is checked as far as it can be."""
@@ -47,22 +57,29 @@ class Resolver:
         except UnboundError:
             pass
         # If only dtypes are open, a fault that every kind of dtype meets alike is a fault of the spec.
-        refusals = []
+        # Only the text is kept: an error's traceback would hold the caller's pipeline in a cycle.
+        refusals = set()
         for dtype in (DType.F32, DType.I32, DType.BOOL):
             try:
                 self._resolve({}, dtype, early=True)
+            except UnboundError:
+                break
             except SpecError as error:
-                refusals.append(error)
+                refusals.add(str(error))
+                if dtype is DType.BOOL and len(refusals) == 1:
+                    raise
             else:
-                return None
-        if isinstance(refusals[0], UnboundError) or len({str(error) for error in refusals}) > 1:
-            return None
-        raise refusals[0]
+                break
+        return None
 
     def _resolve(
-        self, promised: Mapping[str, Source], assumed_dtype: DType | None, early: bool = False
+        self,
+        promised: Mapping[str, Source],
+        assumed_dtype: DType | None,
+        early: bool = False,
+        step: Step | None = None,
     ) -> Spec:
-        spec = self.definition.resolve({**self._fixed, **promised}, assumed_dtype, early=early)
+        spec = self.definition.resolve({**self._fixed, **promised}, assumed_dtype, early=early, step=step)
         for name in spec.graph.constants:
             if name in promised:
                 raise SpecError(f"'{name}' is a constant, so it is bound once: pass it in constants=")
@@ -71,13 +88,18 @@ class Resolver:
                 raise SpecError(
                     f"'{name}' is not a constant: declare it 'constant: true', or bind it as an input"
                 )
-        _refuse_random_leftovers(spec, promised)
+        if step is None:
+            _refuse_random_leftovers(spec, promised)
         return spec
+
+
+def _promised(arrays: Arrays) -> dict[str, Promised]:
+    return {name: Promised(array.shape, dtype_of(array.dtype)) for name, array in arrays.items()}
 
 
 def _refuse_random_leftovers(spec: Spec, bound: Collection[str]) -> None:
     """Beside real inputs, random data is a forgotten input rather than a wish."""
     for name in spec.graph.inputs if bound else ():
-        if isinstance(spec.inputs[name].source, Random):
+        if isinstance(spec.inputs[name].source, Random) and name not in spec.states:
             cause = f"the input '{name}' is not bound; its random data is used only when no input is bound"
             raise SpecError(cause, spec.inputs[name].location)

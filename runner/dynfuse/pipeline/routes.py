@@ -4,44 +4,90 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
 
-from dynfuse.pipeline.arrays import Arrays
+from dynfuse.pipeline.arrays import Arrays, exported, fit_inputs, load_inputs
 from dynfuse.pipeline.engine import Engine
+from dynfuse.pipeline.stepping import Stepper
 from dynfuse.runtime import Binding, Device, LauncherName, OpenClArray, Workload
 from dynfuse.runtime.dlpack import DLPackArray
 from dynfuse.spec import Spec
 
 #: `run` keeps its device buffers for this many of the latest shapes.
 _WARM_SHAPES = 4
+_Runner = TypeVar("_Runner", Binding, Stepper)
 
 
-class Route:
-    """One launcher's workloads and idle bindings, by the identity of a spec that the resolver keeps."""
+class _Idle(Generic[_Runner]):
+    """What earlier runs have left, for the latest keys. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._by_key: OrderedDict[int, list[_Runner]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def take(self, key: object) -> _Runner | None:
+        with self._lock:
+            idle = self._by_key.get(id(key))
+            return idle.pop() if idle else None
+
+    def leave(self, key: object, runner: _Runner, arrays: Arrays) -> None:
+        # OpenCL's kernel arguments would keep the caller's arrays alive.
+        if any(isinstance(array, OpenClArray) for array in arrays.values()):
+            return
+        runner.release()
+        with self._lock:
+            self._by_key.setdefault(id(key), []).append(runner)
+            self._by_key.move_to_end(id(key))
+            if len(self._by_key) > _WARM_SHAPES:
+                self._by_key.popitem(last=False)
+
+
+class _Workloads:
+    """By the identity of a spec that the resolver keeps."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._workloads: dict[int, Workload] = {}
-        self._idle: OrderedDict[int, list[Binding]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._by_spec: dict[int, Workload] = {}
 
-    def workload(self, spec: Spec, arrays: Arrays) -> Workload:
-        if id(spec) not in self._workloads:
-            self._workloads[id(spec)] = workload = self._engine.workload(spec, arrays)
+    def __call__(self, spec: Spec, arrays: Arrays) -> Workload:
+        if id(spec) not in self._by_spec:
+            self._by_spec[id(spec)] = workload = self._engine.workload(spec, arrays)
             for warning in (*spec.warnings, *workload.plan.warnings):
                 warnings.warn(warning, stacklevel=1)
-        return self._workloads[id(spec)]
+        return self._by_spec[id(spec)]
 
-    def take_idle(self, spec: Spec) -> Binding | None:
-        with self._lock:
-            idle = self._idle.get(id(spec))
-            return idle.pop() if idle else None
 
-    def leave_idle(self, spec: Spec, binding: Binding) -> None:
-        with self._lock:
-            self._idle.setdefault(id(spec), []).append(binding)
-            self._idle.move_to_end(id(spec))
-            if len(self._idle) > _WARM_SHAPES:
-                self._idle.popitem(last=False)
+class Route:
+    """One launcher's workloads, and the device memory that its runs have left idle."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.launcher = engine.launcher
+        # Not a method, since an idle stepper holds it: a cycle would keep device memory until a collection.
+        self.workload = _Workloads(engine)
+        self._bindings = _Idle[Binding]()
+        self._steppers = _Idle[Stepper]()
+
+    def stepper(self) -> Stepper:
+        return Stepper(self.launcher, self.workload)
+
+    def run_once(self, spec: Spec, arrays: Arrays, on_device: bool) -> Arrays:
+        if binding := self._bindings.take(spec):
+            binding.update(fit_inputs(spec, arrays))
+        else:
+            binding = self.workload(spec, arrays).bind(load_inputs(spec, arrays))
+        binding.launch()
+        outputs = exported(binding.outputs, self.launcher, on_device)
+        self._bindings.leave(spec, binding, arrays)
+        return outputs
+
+    def run_steps(self, spec: Spec, arrays: Arrays, on_device: bool) -> Arrays:
+        workload = self.workload(spec, arrays)  # All lengths of a bucket have the same.
+        stepper = self._steppers.take(workload) or self.stepper()
+        stepper.start(spec, arrays)
+        stepper.run(spec.steps.count)
+        results = exported(stepper.results, self.launcher, on_device)
+        self._steppers.leave(workload, stepper, arrays)
+        return results
 
 
 class Routes:

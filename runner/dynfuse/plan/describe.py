@@ -6,10 +6,14 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from dynfuse.fusion.groups import Group
+from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Apply
 from dynfuse.ir.nodes import Attention, Contraction, Scan, Sort, Window
+from dynfuse.ir.skinny import SkinnyProducts
 from dynfuse.ir.terms import walk
-from dynfuse.kernels.code import KernelCode, Role
+from dynfuse.kernels.code import KernelCode, Role, Schedule
+from dynfuse.plan.model import Arithmetic
+from dynfuse.target import Target
 
 
 def operator_names(group: Group, order: Mapping[str, int]) -> tuple[str, ...]:
@@ -23,6 +27,8 @@ def flops(group: Group) -> int:
     node = group.anchor
     if isinstance(node, Contraction):
         return 2 * node.output.size * node.k
+    if isinstance(node, SkinnyProducts):
+        return 2 * node.output.size * group.columns
     if isinstance(node, Attention):
         heads, queries, value_dim = node.output.shape
         offset = node.keys if node.causal_offset is None else node.causal_offset
@@ -35,6 +41,18 @@ def flops(group: Group) -> int:
         return node.output.size // kept * node.length * kept.bit_length()
     operations = sum(isinstance(term, Apply) for term in walk(group.expressions))
     return group.rows * group.columns * (operations + len(group.reductions) + isinstance(node, Scan))
+
+
+def arithmetic(group: Group, schedule: Schedule, target: Target) -> Arithmetic:
+    if not (target.has_ptx and {"mma", "wgmma"}.intersection(schedule.details.split())):
+        return Arithmetic.VECTOR
+    is_f32 = isinstance(group.anchor, Contraction) and group.anchor.operand_dtype is DType.F32
+    return Arithmetic.TENSOR_TF32 if is_f32 else Arithmetic.TENSOR_HALF
+
+
+def work_varies(group: Group) -> bool:
+    node = group.anchor
+    return isinstance(node, Attention) and (node.offset is not None or node.key_limit is not None)
 
 
 def readable_source(code: KernelCode, names: Sequence[str], operators: Sequence[str]) -> str:

@@ -9,6 +9,9 @@ from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.plan.model import Buffer, Kernel, Lifetime
 
+#: The buffers that a stage pools, if it is the last to use them.
+_POOLED = {Stage.PREPARE: (Lifetime.CONSTANT, Lifetime.PREPARE_ONLY), Stage.RUN: (Lifetime.TEMPORARY,)}
+
 
 def assign_memory(
     graph: Graph,
@@ -39,19 +42,15 @@ def assign_memory(
             )
 
     buffers = {
-        name: Buffer(
-            tensors[name],
-            lifetime,
-            spans.get(name),
-            None,
-            content_keys[name] if lifetime is Lifetime.PERSISTENT else None,
-        )
+        name: Buffer(tensors[name], lifetime, spans.get(name), content_key=content_keys.get(name))
         for name, lifetime in lifetimes.items()
     }
     slots = {}
-    for stage, lifetime in ((Stage.PREPARE, Lifetime.PREPARE_ONLY), (Stage.RUN, Lifetime.TEMPORARY)):
+    for stage, short_lived in _POOLED.items():
         pooled = {
-            name: buffer.tensor.nbytes for name, buffer in buffers.items() if buffer.lifetime is lifetime
+            name: buffer.tensor.nbytes
+            for name, buffer in buffers.items()
+            if buffer.lifetime in short_lived and buffer.span and kernels[buffer.span[1]].stage is stage
         }
         # Neither direction always packs better.
         packings = (_pool(pooled, spans, direction) for direction in (1, -1))

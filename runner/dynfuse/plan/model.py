@@ -1,7 +1,7 @@
 """A plan: everything that a device needs to run a graph, as plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from dynfuse.fusion.reasons import Reason
@@ -15,6 +15,7 @@ class Lifetime(StrEnum):
     """Who owns a buffer, and for how long. The first three are core memory and the rest auxiliary."""
 
     INPUT = auto()
+    #: One that only the prepare stage reads passes through a pooled slot, and is not kept.
     CONSTANT = auto()
     OUTPUT = auto()
     #: Written and read within one run, in a pooled slot.
@@ -39,7 +40,7 @@ class Buffer:
     span: tuple[int, int] | None
     #: For pooled buffers, the position in `Plan.slots[stage]`.
     slot: int | None = None
-    #: Persistent buffers with equal keys hold equal bytes, in every plan over the same constants.
+    #: Results of the prepare stage with equal keys hold equal bytes, in every plan over the same constants.
     content_key: str | None = None
 
 
@@ -57,6 +58,15 @@ class Origin(StrEnum):
 class Choice:
     configuration: Configuration
     origin: Origin
+
+
+class Arithmetic(StrEnum):
+    """The units that do a kernel's FLOPs."""
+
+    VECTOR = auto()
+    #: Tensor cores, on f16 or bf16 and on tf32.
+    TENSOR_HALF = auto()
+    TENSOR_TF32 = auto()
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,9 @@ class Kernel:
     choice: Choice
     #: The configurations worth timing, the default first.
     candidates: tuple[Configuration, ...]
+    arithmetic: Arithmetic = Arithmetic.VECTOR
+    #: Data decides how many keys its attention visits, and `bytes_moved` and `flops` count them all.
+    work_varies: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,18 +117,27 @@ class Plan:
     outputs: tuple[str, ...]
     #: For the user: a stale configuration that was replaced by the default, and the like.
     warnings: tuple[str, ...] = ()
+    #: For each output that overwrites a state, that state. The two share a buffer; no kernel takes both.
+    in_place: Mapping[str, str] = field(default_factory=dict)
 
     def stage_kernels(self, stage: Stage) -> list[Kernel]:
         return [kernel for kernel in self.kernels if kernel.stage is stage]
 
     @property
     def core_bytes(self) -> int:
-        return sum(buffer.tensor.nbytes for buffer in self.buffers.values() if buffer.lifetime.is_core)
+        """Inputs, outputs, and the constants that runs read. A state that is overwritten counts once."""
+        of_runs = self._run_arguments()
+        return sum(
+            buffer.tensor.nbytes
+            for name, buffer in self.buffers.items()
+            if buffer.lifetime.is_core and name not in self.in_place
+            if buffer.lifetime is not Lifetime.CONSTANT or name in of_runs
+        )
 
     @property
     def auxiliary_bytes(self) -> int:
         """What stays allocated between runs, beside core memory."""
-        of_runs = {name for kernel in self.stage_kernels(Stage.RUN) for name in kernel.arguments}
+        of_runs = self._run_arguments()
         unpooled = sum(
             buffer.tensor.nbytes
             for name, buffer in self.buffers.items()
@@ -123,3 +145,6 @@ class Plan:
             or (buffer.lifetime is Lifetime.STATE and name in of_runs)
         )
         return unpooled + sum(self.slots[Stage.RUN])
+
+    def _run_arguments(self) -> set[str]:
+        return {name for kernel in self.stage_kernels(Stage.RUN) for name in kernel.arguments}

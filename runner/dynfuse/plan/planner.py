@@ -6,14 +6,17 @@ from dataclasses import dataclass, field, replace
 
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.passes import fuse_graph
+from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.blueprint import Blueprint
 from dynfuse.kernels.code import Configuration, KernelCode, Role
-from dynfuse.plan.describe import flops, operator_names, readable_source
+from dynfuse.plan.describe import arithmetic, flops, operator_names, readable_source, work_varies
 from dynfuse.plan.memory import assign_memory
 from dynfuse.plan.migration import as_released, in_current_words
-from dynfuse.plan.model import Choice, Kernel, Origin, Plan
+from dynfuse.plan.model import Buffer, Choice, Kernel, Lifetime, Origin, Plan
+from dynfuse.plan.offsets import SharedOffsets
+from dynfuse.plan.order import in_order
 from dynfuse.target import Target
 
 
@@ -40,9 +43,12 @@ class Planner:
 
     def __init__(self, graph: Graph, target: Target, fuse: bool = True, tf32: bool = False) -> None:
         self._graph, self._target, self._tf32 = graph, target, tf32
-        self._groups = fuse_graph(graph, target, fuse)
-        prepared = (store for group in self._groups if group.stage is Stage.PREPARE for store in group.stores)
-        self._constants = frozenset([*graph.constants, *(store.tensor.name for store in prepared)])
+        fused = fuse_graph(graph, target, fuse)
+        known = _constants(graph, fused)
+        offsets = SharedOffsets(fused, lambda group: Blueprint(group, target, known, tf32).key)
+        self._groups = offsets.preparation + [offsets.shared.get(group, group) for group in fused]
+        self._unshared = {shared: group for group, shared in offsets.shared.items()}
+        self._constants = _constants(graph, self._groups)
         self._order = {each.name: position for position, each in enumerate(graph.operations)}
         self._labels = {each.name: f"{each.name} ({each.operator.name})" for each in graph.operations}
         self._shared: dict[str, Blueprint] = {}
@@ -58,11 +64,10 @@ class Planner:
             for group in self._groups:
                 if group.stage is stage:
                     self._add(draft, group, self._blueprints[group], choices or {})
-        kernels = tuple(_numbered(sorted(draft.kernels, key=lambda kernel: kernel.stage is Stage.RUN)))
+        kernels = tuple(_numbered(in_order(draft.kernels)))
         buffers, slots = assign_memory(graph, kernels, draft.tensors, draft.state, draft.content_keys)
-        return Plan(
-            self._target, kernels, buffers, slots, graph.outputs, tuple(dict.fromkeys(draft.warnings))
-        )
+        warnings = tuple(dict.fromkeys(draft.warnings))
+        return Plan(self._target, kernels, buffers, slots, graph.outputs, warnings, _in_place(graph, buffers))
 
     def migrated(self, stored: Mapping[str, Choice]) -> dict[str, Choice]:
         """Choices from a lock or a tuning file of any release, as `plan` takes them."""
@@ -71,8 +76,8 @@ class Planner:
             for key, each in stored.items()
         }
         for group, blueprint in self._blueprints.items() if stored else ():
-            if group.anchor and blueprint.key not in choices:
-                released_key = self._blueprint(as_released(group)).key
+            if (group.anchor or group in self._unshared) and blueprint.key not in choices:
+                released_key = self._blueprint(as_released(self._unshared.get(group, group))).key
                 choices |= {blueprint.key: choices[released_key]} if released_key in stored else {}
         return choices
 
@@ -83,8 +88,10 @@ class Planner:
         return self._shared.setdefault(blueprint.key, blueprint)
 
     def _add(self, draft: _Draft, group: Group, blueprint: Blueprint, choices: Mapping[str, Choice]) -> None:
-        last = group.stores[-1].tensor
-        name, default = last.made_for or last.name, Choice(blueprint.candidates[0], Origin.DEFAULT)
+        # A tensor that a loop adds for itself, such as its guard, means nothing to the user.
+        names = (each.tensor.made_for or each.tensor.name for each in reversed(group.stores))
+        name = min(names, key=lambda each: "#" in each)
+        default = Choice(blueprint.candidates[0], Origin.DEFAULT)
         choice = choices.get(blueprint.key, default)
         if (code := self._written(blueprint, choice.configuration)) is None:
             draft.warnings.append(
@@ -100,17 +107,21 @@ class Planner:
         for pack in code.packs:
             packed, source = pack.stores[0].tensor, actual[pack.loads[0].tensor.name]
             actual[packed.name] = draft.declare(packed, f"{source.name}#packed")
-            packing = pack.renamed(lambda tensor: actual[tensor.name])
+            reasons = {source.name: Reason.PACKING} if source.name in draft.content_keys else {}
+            packing = replace(pack.renamed(lambda tensor: actual[tensor.name]), boundaries=reasons)
             self._add(draft, packing, self._blueprint(packing), choices)
 
         arguments = tuple(actual[tensor.name].name for tensor in code.arguments)
-        results = tuple(store.tensor.name for store in group.stores)
+        results = tuple(dict.fromkeys(store.tensor.name for store in group.stores))
         if group.stage is Stage.PREPARE:
             sources = [draft.content_keys.get(load.tensor.name, load.tensor) for load in group.loads]
             for position, result in enumerate(results):
                 identity = repr((code.source, sources, position))
                 draft.content_keys[result] = hashlib.sha256(identity.encode()).hexdigest()
         operators = operator_names(group, self._order)
+        # Fusion knows nothing of packed constants or shared offsets.
+        prepared = filter(draft.content_keys.__contains__, arguments if group.stage is Stage.RUN else ())
+        boundaries = {**dict.fromkeys(prepared, Reason.PREPARED), **group.boundaries}
         draft.kernels.append(
             Kernel(
                 name=name,
@@ -118,9 +129,7 @@ class Planner:
                 operators=operators,
                 schedule=code.schedule,
                 boundaries={
-                    each: group.boundaries[each]
-                    for each in arguments
-                    if each in group.boundaries and each not in results
+                    each: boundaries[each] for each in arguments if each in boundaries and each not in results
                 },
                 source=code.source,
                 readable_source=readable_source(code, arguments, [self._labels[each] for each in operators]),
@@ -135,6 +144,8 @@ class Planner:
                 key=blueprint.key,
                 choice=choice,
                 candidates=blueprint.candidates,
+                arithmetic=arithmetic(group, code.schedule, self._target),
+                work_varies=work_varies(group),
             )
         )
 
@@ -143,6 +154,22 @@ class Planner:
         if entry not in self._code:
             self._code[entry] = blueprint.write(configuration)
         return self._code[entry]
+
+
+def _constants(graph: Graph, groups: list[Group]) -> frozenset[str]:
+    prepared = (store for group in groups if group.stage is Stage.PREPARE for store in group.stores)
+    return frozenset([*graph.constants, *(store.tensor.name for store in prepared)])
+
+
+def _in_place(graph: Graph, buffers: Mapping[str, Buffer]) -> dict[str, str]:
+    """The invariant: no kernel takes a state once one has begun to overwrite it."""
+
+    def may_share(old: Buffer, new: Buffer) -> bool:
+        is_alike = (old.tensor.shape, old.tensor.dtype) == (new.tensor.shape, new.tensor.dtype)
+        is_dead = new.span is not None and (old.span is None or old.span[1] < new.span[0])
+        return is_alike and is_dead and new.lifetime is Lifetime.OUTPUT
+
+    return {new: old for old, new in graph.states.items() if may_share(buffers[old], buffers[new])}
 
 
 def _numbered(kernels: list[Kernel]) -> Iterator[Kernel]:

@@ -28,6 +28,12 @@ class Bars:
     def finish_run(self) -> None:
         self._display.advance(self._runs)
 
+    def hide(self) -> None:
+        self._display.stop()
+
+    def show(self) -> None:
+        self._display.start()
+
 
 @contextmanager
 def progress_bars(runs: int) -> Iterator[Bars]:

@@ -1,64 +1,29 @@
-"""Several runs at a glance: in the terminal, as CSV and as a page."""
+"""Several runs at a glance: in the terminal, as a page and as CSV."""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from rich.console import Console
 from rich.text import Text
 
 from dynfuse.experiments.folders import PAGE
-from dynfuse.experiments.jobs import Job, evaluated, point_label, value_text
+from dynfuse.experiments.jobs import evaluated, value_text
 from dynfuse.experiments.records import Refusal, Report
 from dynfuse.report import text
 from dynfuse.report.pages import render
+from dynfuse.report.rows import MEASURES, Row
+from dynfuse.report.standings import Standings
 from dynfuse.report.terminal import show_error, show_findings
 
 _BAR_CELLS = 16
-_MEASURES: dict[str, Callable[[Report], Any]] = {
-    "median_us": lambda report: report.timing.median_us,
-    "min_us": lambda report: min(report.timing.samples_us, default=None),
-    "max_us": lambda report: max(report.timing.samples_us, default=None),
-    "kernels": lambda report: len(report.run_kernels),
-    "compile_s": lambda report: report.timing.compile_s,
-    "core_bytes": lambda report: report.memory.core_bytes,
-    "auxiliary_bytes": lambda report: report.memory.auxiliary_bytes,
-    "device": lambda report: report.device and report.device.name,
-}
-
-
-@dataclass(frozen=True)
-class Row:
-    job: Job
-    result: Report | Refusal
-    #: None if nothing was saved.
-    folder: Path | None
-
-    @property
-    def label(self) -> str:
-        return f"{self.job.header.name} {point_label(self.job.point)}".strip()
-
-    @property
-    def measures(self) -> dict[str, Any]:
-        report = self.result
-        if isinstance(report, Refusal) or report.device is None:
-            return dict.fromkeys(_MEASURES)
-        return {name: measure(report) for name, measure in _MEASURES.items()}
-
-    @property
-    def problem(self) -> str:
-        if isinstance(self.result, Refusal):
-            return self.result.error.cause
-        return "; ".join(f"{check.name}: {check.detail}" for check in self.result.checks if not check.passed)
-
-    def place(self, root: Path) -> str:
-        return self.folder.relative_to(root).as_posix() if self.folder else ""
+#: The last columns of the CSV, if any run took steps.
+_STEP_MEASURES = {"steps": "taken", "first_step_us": "first_us", "step_us": "median_us"}
 
 
 def tally(rows: Sequence[Row]) -> str:
@@ -70,15 +35,20 @@ def tally(rows: Sequence[Row]) -> str:
 
 
 def show_summary(console: Console, rows: Sequence[Row]) -> None:
-    table = text.new_table("run", "status", numbers=("kernels", "time", ""))
+    has_steps = any(row.steps for row in rows)
+    table = text.new_table(
+        "run", "status", numbers=("kernels", *["steps", "per step"] * has_steps, "time", "")
+    )
     table.columns[-1].justify = "left"
     longest = max(row.measures["median_us"] or 0 for row in rows)
     for row in rows:
         status, kernels, median = row.result.status, row.measures["kernels"], row.measures["median_us"]
+        steps = [f"{row.steps.taken:,}", text.duration(row.steps.median_us)] if row.steps else ["", ""]
         table.add_row(
             text.plain(row.label),
             Text(status, text.STATUS_STYLES[status]),
             "" if kernels is None else str(kernels),
+            *steps * has_steps,
             text.duration(median),
             Text("■" * max(round(_BAR_CELLS * median / longest), 1) if median else "", "cyan"),
         )
@@ -97,9 +67,24 @@ def show_problems(console: Console, errors: Console, rows: Sequence[Row]) -> Non
             show_findings(console, result, passes=False)
 
 
+def summary_page(rows: Sequence[Row], root: Path) -> str:
+    points = (row for row in rows if row.job.point)
+    names = {row.job.spec_name for row in rows}
+    return render(
+        "summary.html.jinja",
+        title=text.counted(len(names), "spec") if len(names) > 1 else rows[0].job.spec_name,
+        tally=tally(rows),
+        sweeps=[Standings(list(own)) for _, own in groupby(points, lambda row: id(row.job.document))],
+        singles=[row for row in rows if not row.job.point],
+        reports=[row.result for row in rows if isinstance(row.result, Report)],
+        link=lambda row: f"{row.place(root)}/{PAGE}",
+    )
+
+
 def summary_csv(rows: Sequence[Row], root: Path) -> str:
     swept = list(dict.fromkeys(name for row in rows for name in row.job.point))
-    fixed = ("status", *_MEASURES, "folder", "problem")
+    of_steps = _STEP_MEASURES if any(row.steps for row in rows) else {}
+    fixed = ("status", *MEASURES, "folder", "problem", *of_steps)
     output = io.StringIO()
     writer = csv.writer(output)
     writer.writerow(
@@ -107,29 +92,18 @@ def summary_csv(rows: Sequence[Row], root: Path) -> str:
     )
     for row in rows:
         point = [evaluated(row.job.point.get(name)) for name in swept]
-        measures = [round(each, 3) if isinstance(each, float) else each for each in row.measures.values()]
+        measures = map(_rounded, row.measures.values())
+        steps = [row.steps and _rounded(getattr(row.steps, field)) for field in of_steps.values()]
         cells = [row.job.header.name, *point, row.result.status, *measures, row.place(root), row.problem]
-        writer.writerow(map(_cell, cells))
+        writer.writerow(map(_cell, [*cells, *steps]))
     return output.getvalue()
+
+
+def _rounded(measure: Any) -> Any:
+    return round(measure, 3) if isinstance(measure, float) else measure
 
 
 def _cell(value: Any) -> str:
     """A spreadsheet would run text that starts like a formula, unless it is a negative number."""
     cell = "" if value is None else value_text(value)
     return f"'{cell}" if isinstance(value, str) and re.match(r"\s*[=+@]|\s*-(?![0-9.]+\Z)", cell) else cell
-
-
-def summary_page(rows: Sequence[Row], root: Path) -> str:
-    names = list(dict.fromkeys(row.job.spec_name for row in rows))
-    entries = [
-        {
-            "label": point_label(row.job.point) if len(names) == 1 and row.job.point else row.label,
-            "status": row.result.status,
-            "link": row.folder and f"{quote(row.place(root))}/{PAGE}",
-            "problem": row.problem,
-            **row.measures,
-        }
-        for row in rows
-    ]
-    title = names[0] if len(names) == 1 else text.counted(len(names), "spec")
-    return render("summary.html.jinja", title=title, tally=tally(rows), rows=entries)

@@ -1,7 +1,7 @@
 """A run, a plan or an error, in the terminal."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +10,8 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from dynfuse.experiments.records import Cause, Explanation, KernelRecord, Report
+from dynfuse.experiments.records import Cause, Explanation, KernelRecord, Memory, Report, StateRecord
+from dynfuse.graph.model import Stage
 from dynfuse.report import text
 from dynfuse.report.text import counted, duration, figure, plain, printable, say
 
@@ -34,17 +35,19 @@ def show_report(console: Console, report: Report) -> None:
             f"{duration(timing.median_us)} ({text.spread(timing.samples_us)}); " if timing.samples_us else ""
         )
         say(console, "time", f"{speed}compiled in {timing.compile_s:.2f} s")
+        if steps := report.loop:
+            say(console, "steps", f"{steps.taken:,}: {text.pace(steps)}")
         if report.run_kernels:
             console.print()
             console.print(_kernel_table(report))
         console.print()
     for output in report.outputs[:_MOST_OUTPUTS]:
+        heading = f"{printable(output.name)}: {output.dtype}{output.shape}"
+        if output.file:
+            say(console, "output", f"{heading}, shown in {printable(output.file)}")
+            continue
         separator = "\n" if "\n" in output.preview or len(output.preview) > 56 else " "
-        say(
-            console,
-            "output",
-            f"{printable(output.name)}: {output.dtype}{output.shape} ={separator}{output.preview}",
-        )
+        say(console, "output", f"{heading} ={separator}{output.preview}")
     if report.outputs[_MOST_OUTPUTS:]:
         say(console, "output", f"and {len(report.outputs) - _MOST_OUTPUTS} more")
     show_findings(console, report)
@@ -63,12 +66,32 @@ def show_findings(console: Console, report: Report, passes: bool = True) -> None
 
 
 def show_explanation(console: Console, plan: Explanation, sources: Sequence[str] = ()) -> None:
-    """`sources` are the kernels', if they are to be shown."""
+    """`sources` are those of all the kernels, if they are to be shown."""
     _show_heading(console, plan)
     say(console, "target", str(plan.target))
     _show_totals(console, plan)
     kinds = {operator.name: operator.op for operator in plan.operators}
-    for position, kernel in enumerate(plan.kernels):
+    by_file = {kernel.source_file: source for kernel, source in zip(plan.all_kernels, sources, strict=False)}
+    if plan.first_step:
+        console.print(Text("\nThe first step", "bold underline"))
+        _show_step(console, plan.first_step.states, plan.first_step.kernels, kinds, by_file)
+        console.print(Text("\nThe later steps", "bold underline"))
+    _show_step(console, plan.states, plan.kernels, kinds, by_file)
+    for warning in plan.warnings:
+        say(console, "warning", warning, "yellow")
+
+
+def _show_step(
+    console: Console,
+    states: Sequence[StateRecord],
+    kernels: Sequence[KernelRecord],
+    kinds: Mapping[str, str],
+    sources: Mapping[str, str],
+) -> None:
+    for state in states:
+        way = "updated in place" if state.in_place else "in two buffers that swap"
+        say(console, "state", printable(f"{state.name}: {state.dtype}{state.shape} <- {state.next}, {way}"))
+    for position, kernel in enumerate(kernels):
         console.print()
         console.print(plain(f"{position + 1}. {kernel.name}", "bold"), Text(f"({kernel.stage} stage)", "dim"))
         operators = [f"{name} ({kinds[name]})" if name in kinds else name for name in kernel.operators]
@@ -85,9 +108,7 @@ def show_explanation(console: Console, plan: Explanation, sources: Sequence[str]
         for label, value in rows:
             say(console, f"   {label}", printable(value), width=12)
         if sources:
-            console.out(f"\n{sources[position]}")
-    for warning in plan.warnings:
-        say(console, "warning", warning, "yellow")
+            console.out(f"\n{sources[kernel.source_file]}")
 
 
 def show_error(console: Console, error: Cause) -> None:
@@ -115,44 +136,64 @@ def _show_heading(console: Console, plan: Explanation) -> None:
     )
     if plan.params:
         say(console, "params", printable(text.assignments(plan.params)))
+    if plan.buckets:
+        say(console, "buckets", text.assignments(plan.buckets))
 
 
 def _show_totals(console: Console, plan: Explanation) -> None:
     running = plan.run_kernels
     prepared = len(plan.kernels) - len(running)
     kernels = f"{counted(len(plan.operators), 'operator')} -> {counted(len(running), 'kernel')}"
+    if plan.first_step:
+        kernels += f" ({sum(each.stage is Stage.RUN for each in plan.first_step.kernels)} in the first step)"
     kernels += f", and {prepared} to prepare" if prepared else ""
     origins = Counter(kernel.origin for kernel in running or plan.kernels)
     sources = ", ".join(
         f"{count} {origin}" if len(origins) > 1 else origin for origin, count in origins.items()
     )
     say(console, "plan", f"{kernels}; configurations: {sources}" if sources else kernels)
-    memory = plan.memory
-    say(console, "memory", f"{decimal(memory.core_bytes)} core, {decimal(memory.auxiliary_bytes)} auxiliary")
+    if plan.states:
+        in_place = sum(state.in_place for state in plan.states)
+        say(console, "states", f"{len(plan.states):,}, of which {in_place:,} updated in place")
+    memory = _memory(plan.memory)
+    if plan.first_step and _memory(plan.first_step.memory) != memory:
+        memory += f" ({_memory(plan.first_step.memory)} in the first step)"
+    say(console, "memory", memory)
+
+
+def _memory(memory: Memory) -> str:
+    return f"{decimal(memory.core_bytes)} core, {decimal(memory.auxiliary_bytes)} auxiliary"
 
 
 def _kernel_table(report: Report) -> Table:
-    """The run stage in order. Of many kernels, only the slowest have a line of their own."""
+    """The run stage in order. Of many kernels, equal ones share a line, and only the slowest lines stay."""
     kernels, kinds = report.run_kernels, text.operator_kinds(report)
-    slowest = {
-        kernel.name for kernel in sorted(kernels, key=lambda each: -(each.time_us or 0))[:_MOST_KERNELS]
-    }
-    shown = [kernel for kernel in kernels if kernel.name in slowest]
+    lines: dict[str, list[KernelRecord]] = defaultdict(list)
+    for kernel in kernels:
+        lines[kernel.key if len(kernels) > _MOST_KERNELS else kernel.name].append(kernel)
+    slowest = sorted(lines, key=lambda key: -_microseconds(lines[key]))[:_MOST_KERNELS]
+    shown = [alike for key, alike in lines.items() if key in slowest]
     is_mixed = len({kernel.origin for kernel in kernels}) > 1
     table = text.new_table("kernel", "operators", "schedule", numbers=("time", "GB/s", "TFLOP/s"))
-    for kernel in shown:
+    for alike in shown:
+        kernel = alike[0]
+        name = f"{len(alike)}*{kernel.name}" if alike[1:] else kernel.name
         schedule = f"{kernel.schedule} ({kernel.origin})" if is_mixed else kernel.schedule
-        cells = plain(kernel.name, "cyan"), plain(kinds[kernel.name]), plain(schedule)
+        cells = plain(name, "cyan"), plain(kinds[kernel.name]), plain(schedule)
         for cell in cells if len(shown) > _MOST_WRAPPED_ROWS else ():
             cell.no_wrap, cell.overflow = True, "ellipsis"
-        table.add_row(*cells, *_rates([kernel]))
-    if others := [kernel for kernel in kernels if kernel.name not in slowest]:
+        table.add_row(*cells, *_rates(alike))
+    if others := [kernel for key, alike in lines.items() if key not in slowest for kernel in alike]:
         table.add_row(f"{len(others)} others", "", "", *_rates(others), style="dim")
     return table
 
 
+def _microseconds(kernels: list[KernelRecord]) -> float:
+    return sum(kernel.time_us or 0 for kernel in kernels)
+
+
 def _rates(kernels: list[KernelRecord]) -> list[str]:
-    microseconds = sum(kernel.time_us or 0 for kernel in kernels)
+    microseconds = _microseconds(kernels)
     if not microseconds:
         return ["", "", ""]
     teraflops = sum(kernel.flops for kernel in kernels) / microseconds / 1e6

@@ -1,5 +1,6 @@
 """Users' text made safe for a terminal, and quantities in words."""
 
+import math
 import os
 import re
 from collections import Counter
@@ -11,10 +12,11 @@ from rich.table import Table
 from rich.text import Text
 
 from dynfuse.experiments.jobs import value_text
-from dynfuse.experiments.records import Check, Explanation
+from dynfuse.experiments.records import Check, Explanation, StepTimes
 
 #: Control characters, stray surrogates, and the marks that reorder the text around them.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
+_PREFIXES = ("", "k", "M", "G", "T", "P")
 STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red"}
 
 
@@ -27,6 +29,11 @@ def make_console(stderr: bool = False) -> Console:
 
 def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def printable_prose(text: str) -> str:
+    """Line breaks and tabs stay."""
+    return re.sub(r"[^\n\t]+", lambda match: printable(match[0]), text)
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -67,8 +74,26 @@ def duration(microseconds: float | None) -> str:
     return f"{figure(microseconds / scale)} {unit}"
 
 
+def rate(per_second: float, unit: str) -> str:
+    power = min(max(int(math.log10(per_second or 1) // 3), 0), len(_PREFIXES) - 1)
+    return f"{figure(per_second / 1000**power)} {_PREFIXES[power]}{unit}/s"
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
 def spread(samples: list[float]) -> str:
+    if len(samples) == 1:
+        return "1 sample"
     return f"{duration(min(samples))} to {duration(max(samples))} over {counted(len(samples), 'sample')}"
+
+
+def pace(steps: StepTimes) -> str:
+    first = f"the first in {duration(steps.first_us)}"
+    if steps.taken == 1:
+        return first
+    return f"{first}, then {duration(steps.median_us)} each ({figure(1e6 / steps.median_us)} a second)"
 
 
 def counted(count: int, noun: str) -> str:

@@ -10,6 +10,7 @@ from dynfuse.runtime.device import Device
 from dynfuse.runtime.discovery import DeviceInfo, list_devices
 from dynfuse.runtime.launcher import LauncherName, read_launcher
 from dynfuse.runtime.limits import WorkGroupError
+from dynfuse.runtime.loop import DeviceLoop
 from dynfuse.runtime.programs import Progress
 from dynfuse.runtime.selection import open_device
 from dynfuse.runtime.workload import Workload
@@ -21,6 +22,7 @@ __all__ = [
     "Device",
     "DeviceArray",
     "DeviceInfo",
+    "DeviceLoop",
     "DiskCache",
     "LauncherName",
     "OpenClArray",

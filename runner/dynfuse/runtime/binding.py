@@ -13,7 +13,7 @@ from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
 from dynfuse.plan.model import Kernel, Lifetime, Plan
 from dynfuse.runtime.arrays import DeviceArray, check_array, overlap
-from dynfuse.runtime.constants import Prepared
+from dynfuse.runtime.constants import Resident
 from dynfuse.runtime.launcher import Buffer, Launcher, LoadedProgram, Loan
 from dynfuse.runtime.stage import BoundStage
 
@@ -32,13 +32,16 @@ class Preparation:
     #: Constants and persistent buffers.
     buffers: Mapping[str, Buffer]
     #: Keeps them in the constant store.
-    persistent: Mapping[str, Prepared]
+    residents: Mapping[str, Resident]
     times: Mapping[str, float]
     faults: Sequence[str]
 
 
 class Binding:
-    """For one thread. It owns its launches, its temporaries, and the outputs that it was not given."""
+    """For one thread. It owns its launches, its temporaries, and the outputs that it was not given.
+
+    A state that the plan updates in place is its own too, and each launch overwrites it.
+    """
 
     def __init__(self, plan: Plan, preparation: Preparation, inputs: Arrays, outputs: Arrays) -> None:
         self.launcher = preparation.launcher
@@ -47,6 +50,7 @@ class Binding:
         self._input_names = [
             name for name, buffer in plan.buffers.items() if buffer.lifetime is Lifetime.INPUT
         ]
+        self._overwritten = set(plan.in_place.values())
         #: Each input and output that is not empty is in memory of the binding's, or else of the caller's.
         self._own: dict[str, Buffer] = {}
         self._loans: dict[str, Loan] = {}
@@ -63,8 +67,8 @@ class Binding:
         self._loans = self._borrowed(outputs, plan.outputs, "output")
         filled = [name for name in plan.outputs if plan.buffers[name].tensor.size]
         self._output_buffers = {name: self._buffer(name) for name in filled}
-        self._written = [name for name in filled if plan.buffers[name].lifetime is Lifetime.OUTPUT]
-        self._copied = [name for name in filled if name not in self._written]
+        self._copied = [name for name in filled if plan.buffers[name].lifetime is not Lifetime.OUTPUT]
+        self._written = [name for name in filled if name not in self._copied and name not in plan.in_place]
         given = {**self._output_buffers, **preparation.buffers, **self._input_buffers(inputs)}
         kernels = plan.stage_kernels(Stage.RUN)
         self._stage = BoundStage(self.launcher, plan, Stage.RUN, kernels, preparation.programs, given)
@@ -81,10 +85,12 @@ class Binding:
         self.launcher.wait()
         self._retired.clear()
         for name in self._unreachable if self._is_pending else ():
-            if isinstance(array := self._given[name], np.ndarray):
-                array[...] = self._output(name)
-            else:
+            if not isinstance(array := self._given[name], np.ndarray):
                 array.set(self._output(name))
+            elif array.size and array.flags.c_contiguous:
+                self.launcher.read(self._output_buffers[name], array)
+            else:
+                array[...] = self._output(name)
         self._is_pending = False
 
     def update(self, inputs: Arrays) -> None:
@@ -92,6 +98,44 @@ class Binding:
         self._stage.replace(self._input_buffers(inputs))
         if len(self._retired) > _MOST_RETIRED:
             self.wait()
+
+    def run_on(self, inputs: Arrays, outputs: Arrays) -> bool:
+        """Launch once, on all the inputs and outputs, at the least cost: none is checked or kept.
+
+        Those within reach must be aligned, and their memory must not be reused out of the launcher's order.
+        True if all outputs are within reach, in which case it has not waited.
+        """
+        buffers, unreachable = {}, {}
+        for name, array in (*inputs.items(), *outputs.items()):
+            if array.size and self.launcher.can_borrow(array):
+                tensor = self._plan.buffers[name].tensor
+                buffers[name] = self.launcher.borrow(array, tensor, name in outputs, self._plan.target).buffer
+            elif array.size:
+                buffers[name] = self._buffer(name)
+                if name in outputs:
+                    unreachable[name] = array
+                else:
+                    self._write(name, array)
+        self._output_buffers = {name: buffers[name] for name in self._output_buffers}
+        self._stage.replace({name: each for name, each in buffers.items() if name not in self._copied})
+        self._loans, self._given, self._unreachable = {}, unreachable, list(unreachable)
+        self.launch()
+        if unreachable:
+            self.wait()
+        self._given, self._unreachable = {}, []
+        return not unreachable
+
+    def check(self) -> None:
+        """Wait, and raise any fault, such as an index out of range."""
+        self.wait()
+        self._faults += self._stage.collect_faults()
+        if faults := [*self._preparation.faults, *self._faults]:
+            raise SpecError("; ".join(dict.fromkeys(faults)))
+
+    @property
+    def fault_flags(self) -> DeviceArray | None:
+        """For a caller that would rather not wait: integers, of which a fault sets one."""
+        return self._stage.flags.as_array()
 
     @overload
     def outputs(self, on_device: Literal[False] = False) -> dict[str, Array]: ...
@@ -102,10 +146,7 @@ class Binding:
         """Wait, and return new NumPy arrays, or else the device arrays that each launch writes."""
         if not self._has_run:
             raise SpecError("there are no outputs before the first launch()")
-        self.wait()
-        self._faults += self._stage.collect_faults()
-        if faults := [*self._preparation.faults, *self._faults]:
-            raise SpecError("; ".join(dict.fromkeys(faults)))
+        self.check()
         if not on_device:
             return {name: self._output(name) for name in self._plan.outputs}
         for name in self._plan.outputs:
@@ -218,6 +259,7 @@ class Binding:
         return self.launcher.read(self._output_buffers[name], array) if array.size else array
 
     def _buffer(self, name: str) -> Buffer:
+        name = self._plan.in_place.get(name, name)
         if name in self._loans:
             return self._loans[name].buffer
         if name not in self._own:
@@ -231,10 +273,11 @@ class Binding:
         self._loans |= loans
         for name, array in inputs.items():
             if array.size and name not in loans:
-                self.launcher.write(
-                    self._buffer(name), array if isinstance(array, np.ndarray) else array.get()
-                )
+                self._write(name, array)
         return {name: self._buffer(name) for name, array in inputs.items() if array.size}
+
+    def _write(self, name: str, array: Array | DeviceArray) -> None:
+        self.launcher.write(self._buffer(name), array if isinstance(array, np.ndarray) else array.get())
 
     def _borrowed(self, arrays: Arrays, known: Sequence[str], role: str) -> dict[str, Loan]:
         loans = {}
@@ -245,7 +288,7 @@ class Binding:
             check_array(tensor, array)
             if is_output and isinstance(array, np.ndarray) and not array.flags.writeable:
                 raise SpecError(f"the array for output '{name}' is read-only")
-            if array.size and self.launcher.can_borrow(array):
+            if array.size and self.launcher.can_borrow(array) and name not in self._overwritten:
                 loans[name] = self.launcher.borrow(array, tensor, is_output, self._plan.target)
         for name, loan in loans.items():
             for output, other in self._given.items():

@@ -11,6 +11,8 @@ import platformdirs
 
 _FORMAT = "v1"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+#: In a cache of bounded size, which lists them all at each write.
+_MOST_ENTRIES = 2048
 
 
 def cache_folder(section: str) -> Path:
@@ -19,35 +21,71 @@ def cache_folder(section: str) -> Path:
 
 
 class DiskCache:
-    """Bytes by key, one checksummed file each. A cache that is damaged or can't be written only misses.
+    """Bytes by key, one file each. A cache that is damaged or can't be written only misses.
 
+    Entries hold kernels, so one is used only if its checksum fits its name, and no other user wrote it.
     Entries appear by an atomic rename, so any number of processes can share a cache without a lock.
     """
 
-    def __init__(self, section: str, *scope: str) -> None:
-        """`scope` is what all entries depend on beside their keys, such as the device and driver."""
+    def __init__(self, section: str, *scope: str, most_bytes: int | None = None) -> None:
+        """`scope` is what all entries depend on beside their keys, such as the device and driver.
+
+        `most_bytes` bounds the whole section: the entries that have gone unused the longest make room.
+        """
         self._section = section
         self._scope = scope
+        self._most_bytes = most_bytes
 
     def read(self, key: str) -> bytes | None:
+        path = self._path(key)
         try:
-            entry = self._path(key).read_bytes()
+            with path.open("rb", buffering=0) as file:
+                if not _is_trusted(os.fstat(file.fileno()).st_uid):
+                    return None
+                checksum, value = file.read(_CHECKSUM_BYTES), file.read()
         except OSError:
             return None
-        checksum, value = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-        return value if hashlib.sha256(value).digest() == checksum else None
+        if self._most_bytes:
+            with suppress(OSError):
+                os.utime(path)
+        return value if checksum == self._checksum(path, value) else None
 
     def write(self, key: str, value: bytes) -> None:
         path = self._path(key)
         partial = path.with_suffix(f".{uuid.uuid4().hex}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(hashlib.sha256(value).digest() + value)
+            partial.write_bytes(self._checksum(path, value) + value)
             partial.replace(path)
+            if self._most_bytes:
+                _trim(path.parent, self._most_bytes)
         except OSError:
             with suppress(OSError):
                 partial.unlink()
 
+    def _checksum(self, path: Path, value: bytes) -> bytes:
+        # Release 0.1.0 stored tunings without their names. Each is checked against its kernel's candidates.
+        checksum = hashlib.sha256(b"" if self._section == "tuning" else path.name.encode())
+        checksum.update(value)
+        return checksum.digest()
+
     def _path(self, key: str) -> Path:
         name = hashlib.sha256(json.dumps([*self._scope, key]).encode()).hexdigest()
         return cache_folder(self._section) / name
+
+
+def _is_trusted(owner: int) -> bool:
+    """Root may have filled the cache of an image, and is the owner of every file on Windows."""
+    return owner == 0 or owner == os.geteuid()
+
+
+def _trim(folder: Path, most_bytes: int) -> None:
+    entries = []
+    for entry in os.scandir(folder):
+        with suppress(FileNotFoundError):  # Another process is at work too.
+            entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    total = 0
+    for position, (_, size, path) in enumerate(sorted(entries, reverse=True)):
+        total += size
+        if total > most_bytes or position >= _MOST_ENTRIES:
+            Path(path).unlink(missing_ok=True)

@@ -108,7 +108,16 @@ def for_cuda(ptx: bytes, awaits_predecessors: bool) -> bytes:
         raise BuildError("a kernel asks for the size of its launch, which only OpenCL supplies")
     # Only this target lets a kernel declare more than 48 KB of local memory.
     ptx = re.sub(rb"\.target\s+sm_90\b", b".target sm_90a", ptx)
-    return re.sub(rb"\.entry[^{]*\{", rb"\g<0>\ngriddepcontrol.wait;", ptx) if awaits_predecessors else ptx
+    head, *entries = ptx.split(b".entry")
+    return b".entry".join([head, *map(_awaiting, entries)]) if awaits_predecessors else ptx
+
+
+def _awaiting(entry: bytes) -> bytes:
+    """An entry point waits for the kernels before it where its OVERLAP_MARK says, or else at once."""
+    if b"griddepcontrol.wait" in entry:
+        return entry.replace(b"//overlap ", b"")
+    release = b"\ngriddepcontrol.launch_dependents;" if b"//overlap " in entry else b""
+    return entry.replace(b"{", b"{" + release + b"\ngriddepcontrol.wait;", 1)
 
 
 def with_residency(ptx: bytes) -> bytes:

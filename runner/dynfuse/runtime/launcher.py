@@ -75,23 +75,30 @@ class Launcher(ABC):
     """All that it does happens in the order of the calls. Any thread may use it."""
 
     name: ClassVar[LauncherName]
+    #: In bytes, for the start of a `part`.
+    alignment: int
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...
 
     @abstractmethod
+    def part(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
+        """Some of a buffer's bytes, as a kernel argument. The caller keeps the whole alive."""
+
+    @abstractmethod
     def fill(self, buffer: Buffer, byte: int, nbytes: int) -> None: ...
 
     @abstractmethod
-    def copy(self, destination: Buffer, source: Buffer, nbytes: int) -> None: ...
+    def copy(self, destination: Buffer, source: Buffer, nbytes: int, offset: int = 0) -> None:
+        """From the start of `source`, to `offset` bytes into `destination`."""
 
     @abstractmethod
     def write(self, buffer: Buffer, array: Array) -> None:
         """The array may change as soon as this returns."""
 
     @abstractmethod
-    def read(self, buffer: Buffer, array: Array) -> Array:
-        """Fill a C-contiguous array from the start of a buffer, and return it."""
+    def read(self, buffer: Buffer, array: Array, offset: int = 0) -> Array:
+        """Fill a C-contiguous array from `offset` bytes into a buffer, and return it."""
 
     @abstractmethod
     def wait(self) -> None: ...

@@ -1,8 +1,8 @@
 """Whether a device can run a plan: what its description says beforehand, and its compiler afterwards."""
 
 import re
+from collections.abc import Mapping
 
-import pyopencl as cl
 from rich.filesize import decimal
 
 from dynfuse.errors import DeviceError, SpecError
@@ -11,7 +11,7 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.plan.model import Kernel, Plan
 from dynfuse.runtime.compiler import Program
 from dynfuse.runtime.discovery import DeviceInfo
-from dynfuse.runtime.failures import reporting
+from dynfuse.runtime.opencl.kernels import KernelObject
 
 
 class WorkGroupError(DeviceError):
@@ -38,6 +38,26 @@ def check_memory(plan: Plan, info: DeviceInfo, available: int) -> None:
             )
 
 
+class RecordError(SpecError):
+    """A record is too large for the device."""
+
+    def __init__(self, cause: str, tensor: str) -> None:
+        super().__init__(cause)
+        self.tensor = tensor
+
+
+def check_records(sizes: Mapping[str, int], steps: int, plan: Plan, info: DeviceInfo, available: int) -> None:
+    """`sizes` are each record's bytes, for so many steps."""
+    name = max(sizes, key=sizes.__getitem__)
+    taken = plan.core_bytes + plan.auxiliary_bytes + sum(sizes.values()) - sizes[name]
+    if sizes[name] > (room := min(max(available - taken, 0), info.handle.max_mem_alloc_size)):
+        raise RecordError(
+            f"tensor '{name}': its record of {steps:,} steps needs {decimal(sizes[name])} of device memory, "
+            f"and {info.name} has {decimal(room)} available for it; take fewer steps, or record less",
+            name,
+        )
+
+
 def check_types(plan: Plan, info: DeviceInfo) -> None:
     optional = [
         (info.has_f64, {DType.F64}, "double", "f64", "f32"),
@@ -58,15 +78,10 @@ def check_types(plan: Plan, info: DeviceInfo) -> None:
 def check_work_groups(kernel: Kernel, program: Program, info: DeviceInfo) -> None:
     # NVIDIA's assembler fits registers to the required size, so there the question need not be asked.
     for launch in () if info.compute_capability else kernel.launches:
-        with reporting(f"describe kernel '{kernel.name}'"):
-            limit = _work_group_limit(cl.Kernel(program, launch.entry), info)
+        limit = KernelObject(program, launch.entry, kernel.name).work_group_limit(info.handle)
         if launch.group_size > limit:
             raise WorkGroupError(
                 f"kernel '{kernel.name}' ({kernel.schedule}) needs work-groups of {launch.group_size}, "
                 f"and {info.name} allows it {limit}",
                 limit,
             )
-
-
-def _work_group_limit(kernel: cl.Kernel, info: DeviceInfo) -> int:
-    return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, info.handle)

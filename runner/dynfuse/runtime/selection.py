@@ -4,6 +4,7 @@ import os
 import threading
 
 from dynfuse.errors import DeviceError
+from dynfuse.runtime.cuda.driver import device_uuid
 from dynfuse.runtime.device import Device
 from dynfuse.runtime.discovery import DeviceInfo, list_devices
 
@@ -41,6 +42,17 @@ def open_device(selector: str | int | None = None) -> Device:
             device.notes.extend(problem for problem in problems if problem not in device.notes)
             return device
         raise DeviceError("\n".join([*problems, _WHAT_TO_INSTALL]))
+
+
+def open_cuda_device(ordinal: int) -> Device:
+    """The GPU that CUDA knows by this number, unless DYNFUSE_DEVICE names a device."""
+    if os.environ.get("DYNFUSE_DEVICE", "").strip():
+        return open_device()
+    uuid = device_uuid(ordinal)
+    for index, info in enumerate(list_devices()):
+        if info.compute_capability and info.uuid == uuid:
+            return open_device(index)
+    raise DeviceError(f"OpenCL does not list the GPU cuda:{ordinal}. {_WHAT_TO_INSTALL}")
 
 
 def _matches(wanted: str, index: int, info: DeviceInfo) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
 from dynfuse.plan.model import Kernel, Lifetime, Plan
+from dynfuse.runtime.faults import FaultFlags
 from dynfuse.runtime.launcher import Buffer, Launcher, LoadedProgram
 
 #: As a float this is NaN, so a value that no kernel wrote can't pass for a result.
@@ -15,7 +16,7 @@ POISON = 0xFF
 
 
 class BoundStage:
-    """Allocates whichever of the kernels' arguments it is not given: pooled slots, and zeroed state."""
+    """Allocates whichever of the kernels' arguments it is not given: pooled slots, counters and flags."""
 
     def __init__(
         self,
@@ -27,7 +28,8 @@ class BoundStage:
         given: Mapping[str, Buffer],
     ) -> None:
         self.kernels = kernels
-        self.buffers = dict(given)
+        self.flags = FaultFlags(launcher, [each for each in kernels if each.fault_buffer not in given])
+        self.buffers = {**self.flags.buffers, **given}
         self.launches = launcher.launch_list()
         #: For tests: memory that a run must write first is made to hold no plausible value.
         self.poisons = os.environ.get("DYNFUSE_POISON") == "1"
@@ -80,12 +82,4 @@ class BoundStage:
 
     def collect_faults(self) -> list[str]:
         """The faults that kernels have flagged since the last call."""
-        faults: list[str] = []
-        for kernel in self.kernels:
-            if kernel.fault_buffer is None:
-                continue
-            flags = self.read(kernel.fault_buffer)
-            if flags.any():
-                faults += (kernel.faults[position] for position in np.flatnonzero(flags))
-                self._launcher.fill(self.buffers[kernel.fault_buffer], 0, flags.nbytes)
-        return faults
+        return self.flags.collect()

@@ -1,17 +1,22 @@
 """The graph under construction: its names, its declarations, and the jobs that are still to add to it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.graph import GraphBuilder
-from dynfuse.graph.model import Graph, Stage
+from dynfuse.graph.model import Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import OPERATORS, Operator
+from dynfuse.ops.extents import Size
+from dynfuse.spec.assembled import Assembled
 from dynfuse.spec.limits import Expansion
-from dynfuse.spec.models import Declaration
+from dynfuse.spec.models import Declaration, ShowText
 from dynfuse.spec.params import placed
+from dynfuse.spec.results import Shown, State
 from dynfuse.spec.scheduler import Job, Need, Scheduler, Steps, prefixes
+from dynfuse.spec.states import OVERRUN, Zeros, add_next_values, add_overrun
 from dynfuse.spec.tensors import Declared, Input, Inputs, UnboundError
 
 #: A tensor's name in the graph, or a number.
@@ -28,7 +33,11 @@ class Assembly:
         self._top_level = declared
         #: Declarations of tensors that operators write, with the names that those have in the graph.
         self._computed: list[tuple[str, Declared]] = []
-        self._unbound: dict[str, UnboundError] = {}
+        self._declared_inputs: dict[str, Declared] = {}
+        self._size_inputs: dict[str, tuple[str, int]] = {}
+        self._states: dict[str, State] = {}
+        #: Not the errors themselves, whose tracebacks would keep the caller's pipeline until a collection.
+        self._unbound: dict[str, tuple[str, Location | None]] = {}
         self._operation_names: Counter[str] = Counter()
         self.expansion = Expansion()
 
@@ -45,7 +54,7 @@ class Assembly:
         self,
         name: str,
         operator: Operator,
-        inputs: Sequence[Operand],
+        inputs: Sequence[Operand | None],
         outputs: Sequence[str],
         stage: Stage | None,
         location: Location | None,
@@ -54,9 +63,34 @@ class Assembly:
             if isinstance(operand, str):
                 yield from self.tensor(operand, location)
         self.expansion.add(operations=1)
+        if isinstance(operator, Size) and (size := self._size_input(operator, inputs)):
+            operator, inputs = OPERATORS["identity"](), [size]
+        operator = operator.seeded(self._settler.seed, name)
         self._builder.add_operation(self._unique(name), operator, inputs, outputs, stage, location)
         for output in outputs:
             self.scheduler.defined(output)
+
+    def _size_input(self, operator: Size, inputs: Sequence[Operand | None]) -> str | None:
+        """The hidden input that holds the size, if the axis is padded. Otherwise the size is a constant."""
+        if not (self._settler.buckets.are_listed and len(inputs) == 1 and isinstance(name := inputs[0], str)):
+            return None
+        if name not in self.inputs:
+            raise SpecError(
+                f"size: with buckets it takes an input or a state, but an operator writes '{name}'"
+            )
+        entry = self.inputs[name]
+        axis = operator.axis + len(entry.shape) if operator.axis < 0 else operator.axis
+        if axis not in entry.sizes:
+            return None
+        size = entry.size_along(axis)
+        if size.tensor.name not in self._size_inputs:
+            self._size_inputs[size.tensor.name] = name, axis
+            self._add_hidden(size)
+        return size.tensor.name
+
+    def _add_hidden(self, entry: Input) -> None:
+        self._builder.add_input(entry.tensor)
+        self.inputs[entry.tensor.name] = entry
 
     def copy(self, source: Operand, target: str, location: Location | None) -> Steps[None]:
         return self.add_operation(target, OPERATORS["identity"](), [source], [target], None, location)
@@ -68,9 +102,14 @@ class Assembly:
         declared.check_writable()
         self._computed.append((name, declared))
 
-    def declare_input(self, declared: Declared) -> None:
-        """A declaration at the top level replaces a block's."""
-        declared = self._top_level.get(declared.name, declared)
+    def declare_input(self, declared: Declared, names: Mapping[str, Operand]) -> None:
+        """`names` are the block's. A declaration at the top level replaces a block's."""
+        if declared.name in self._top_level:
+            declared = self._top_level[declared.name]
+        elif following := declared.fields.next:
+            if not isinstance(resolved := names.get(following, following), str):
+                raise declared.refusal(f"its next, '{following}', is a number and not a tensor", "next")
+            declared = replace(declared, fields=declared.fields.model_copy(update={"next": resolved}))
         if declared.name in self._tensors or declared.name in self.scheduler.writers:
             raise declared.refusal("another tensor has the same name")
         self._add_input(declared)
@@ -79,11 +118,15 @@ class Assembly:
         try:
             settled = self._settler.settle(declared)
         except UnboundError as error:
-            self._unbound[declared.name] = error
+            self._unbound[declared.name] = error.cause, error.location
             return
         with placed(declared.node):
             (self._builder.add_constant if settled.is_constant else self._builder.add_input)(settled.tensor)
         self.inputs[declared.name] = settled
+        self._declared_inputs[declared.name] = declared
+        if following := declared.fields.next:
+            place = declared.node.nearest("next").location
+            self._states[declared.name] = State(following, declared.fields.is_core, place)
         self.scheduler.defined(declared.name)
 
     def _add_weight(self, name: str) -> None:
@@ -99,7 +142,9 @@ class Assembly:
         self._operation_names[unique] = 1
         return unique
 
-    def build(self, statements: list[Job], kept: Sequence[Need], location: Location) -> Graph:
+    def build(
+        self, statements: list[Job], kept: Sequence[Need], until: Need | None, location: Location
+    ) -> Assembled:
         """Run the top level's statements. `kept` are outputs beside the declared ones."""
         self.scheduler.start(statements)
         self._declare_top_level(wait_for_blocks=True)
@@ -109,8 +154,14 @@ class Assembly:
         self.scheduler.run()
         self._declare_top_level(wait_for_blocks=False)
         self.scheduler.run()
+        asked = [
+            *(Need(state.next, state.location) for state in self._states.values()),
+            *filter(None, [until]),
+        ]
+        self.scheduler.start([Job(self.tensor(*need)) for need in asked])
+        self.scheduler.run()
         self._refuse_unfinished()
-        return self._finish(kept, location)
+        return self._finish(kept, until, location)
 
     def _undecided(self) -> list[tuple[str, Declared]]:
         decided = (self.inputs, self._unbound, self.scheduler.writers)
@@ -129,7 +180,7 @@ class Assembly:
                 raise SpecError(f"unknown tensor '{need.name}'{self._hint(need.name)}", need.location)
         if cycle := self.scheduler.cycle():
             raise cycle
-        for name, error in self._unbound.items():
+        for name, (cause, location) in self._unbound.items():
             strays = [key for key in self._settler.bound if not self.is_known(key)]
             if misspelt := next((key for key in strays if suggestion(key, [name])), None):
                 raise SpecError(f"unknown input '{misspelt}'{suggestion(misspelt, [name])}")
@@ -139,36 +190,60 @@ class Assembly:
                 and name in self._top_level
                 and not self._top_level[name].fields.shape
             ):
-                raise SpecError(error.cause + suggestion(name, self.scheduler.writers), error.location)
+                raise SpecError(cause + suggestion(name, self.scheduler.writers), location)
         if self._unbound:
-            raise next(iter(self._unbound.values()))
+            raise UnboundError(*next(iter(self._unbound.values())))
 
     def _hint(self, name: str) -> str:
-        if name in self._settler.params:
+        if name in self._settler.buckets.exact:
             return f"; the param is written ${name}"
         entries = (key for weights in self._settler.weights for key in weights.open().keys)
         return suggestion(name, {*self._tensors, *self.scheduler.writers, *self._top_level, *entries})
 
-    def _finish(self, kept: Sequence[Need], location: Location) -> Graph:
+    def _finish(self, kept: Sequence[Need], until: Need | None, location: Location) -> Assembled:
         top_level = [
             (name, declared) for name, declared in self._top_level.items() if name not in self.inputs
         ]
         local = [
             (name, declared) for name, declared in self._computed if declared.name not in self._top_level
         ]
-        outputs, materialized = [], set()
-        for name, declared in top_level + local:
+        computed = top_level + local
+        for name, declared in computed:
             declared.check_writable()
-            declared.check_computed(self._tensors[name])
-            if declared.fields.is_core:
-                outputs.append(name)
-            if declared.fields.materialize:
-                materialized.add(name)
+            # A declared shape is that of the first step.
+            declared.check_computed(self._tensors[name], checks_shape=not self._settler.carried)
+        declared_outputs = {name: declared for name, declared in computed if declared.fields.is_core}
+        outputs, states = list(declared_outputs), self._states
         for need in kept:
-            if need.name in self.inputs:
+            if need.name in states:
+                states[need.name] = replace(states[need.name], is_core=True)
+            elif need.name in self.inputs:
                 raise SpecError(f"'{need.name}' is an input, not the result of an operator", need.location)
-            outputs.append(need.name)
-        if not outputs:
+            else:
+                outputs.append(need.name)
+        if not (outputs or any(state.is_core for state in states.values())):
             cause = "the spec has no output: declare a result under 'tensors', as in 'y: {memory: core}'"
             raise SpecError(cause, location)
-        return self._builder.finish(outputs, materialized)
+
+        next_values = add_next_values(self._builder, states)
+        if until:
+            self._add_hidden(Input(OVERRUN, False, Zeros(), until.location or location, is_hidden=True))
+            next_values[OVERRUN.name] = add_overrun(self._builder, *until)
+        materialized = [name for name, declared in computed if declared.fields.materialize]
+        declarations = declared_outputs | self._declared_inputs
+        return Assembled(
+            graph=self._builder.finish(outputs, materialized, next_values, OVERRUN.name if until else None),
+            inputs=self.inputs,
+            declared_inputs=self._declared_inputs,
+            size_inputs=self._size_inputs,
+            states=states,
+            outputs=tuple(dict.fromkeys(outputs)),
+            declared_outputs=declared_outputs,
+            recorded=tuple(name for name, declared in declared_outputs.items() if declared.fields.record),
+            shown={name: _shown(declared) for name, declared in declarations.items() if declared.fields.show},
+        )
+
+
+def _shown(declared: Declared) -> Shown:
+    show, node = declared.fields.show, declared.node.nearest("show")
+    return Shown(show.text if isinstance(show, ShowText) else None, node.origin.folder, node.location)

@@ -7,6 +7,7 @@ from typing import Any
 
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.graph.model import Stage
+from dynfuse.graph.operands import in_order
 from dynfuse.ops import OPERATORS
 from dynfuse.spec import limits
 from dynfuse.spec.assembly import Assembly, Operand
@@ -35,6 +36,8 @@ class Scope:
     depth: int = 0
     #: How often the repeats around it run it.
     repeats: int = 1
+    #: Those of `params` that are the block's own.
+    local_params: Params = field(default_factory=dict)
 
 
 @dataclass
@@ -108,9 +111,8 @@ class Expander:
         operator = validate(OPERATORS[callee], attributes, node, callee)
         outputs = request.targets or [label]
         name = site.scope.prefix + call.name if call.name else outputs[0]
-        yield from self._assembly.add_operation(
-            name, operator, request.inputs, outputs, stage, request.location
-        )
+        inputs = in_order(operator, request.inputs, request.named_inputs)
+        yield from self._assembly.add_operation(name, operator, inputs, outputs, stage, request.location)
         return outputs[0]
 
     def _temporary(self, callee: str, site: _Site) -> str:
@@ -157,6 +159,7 @@ class Expander:
                 params=ChainMap(params, self._params),  # type: ignore[arg-type]
                 prefix=scope.prefix if repeat is None else f"{scope.prefix}{index}/",
                 repeats=scope.repeats * count,
+                local_params=params,
             )
             targets = request.targets if index == count - 1 else None
             result = yield from self._instantiate(block, inputs, targets, this, request.location)
@@ -197,11 +200,11 @@ class Expander:
                     Job(assembly.copy(names.get(output, output), target, location), (target,), location)
                 )
         for name, node in declared.items():
-            declaration = read_declaration(prefix + name, node, params)
+            declaration = read_declaration(prefix + name, node, params, scope.local_params)
             if name in computed:
                 assembly.declare_computed(str(names[name]), declaration)
             else:
-                assembly.declare_input(declaration)
+                assembly.declare_input(declaration, names)
         scope = replace(scope, names=names)
         yield [*(self._job(*pair, scope) for pair in zip(block.statements, written, strict=True)), *copies]
         result = names.get(signature.output[0], signature.output[0])

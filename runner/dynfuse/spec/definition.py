@@ -1,91 +1,35 @@
 """From a document to a spec with a graph. One definition gives a spec for each set of input shapes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dynfuse.errors import SpecError
-from dynfuse.graph.model import Graph
-from dynfuse.ir.dtypes import Array, DType
-from dynfuse.ir.expr import Tensor
+from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.spec.assembled import Assembled
 from dynfuse.spec.assembly import Assembly
+from dynfuse.spec.buckets import Buckets, choose_buckets
 from dynfuse.spec.calls import Expander
 from dynfuse.spec.constants import Params, check_size
 from dynfuse.spec.data.files import Files
-from dynfuse.spec.data.sources import Source, Stored, inline, stored
-from dynfuse.spec.dimensions import infer_dimensions, refuse_missing_params
+from dynfuse.spec.data.sources import Source, Stored, stored
+from dynfuse.spec.dimensions import dimensions_of, infer_dimensions, refuse_missing_params
 from dynfuse.spec.document import Document
 from dynfuse.spec.includes import ModelLoader, join
 from dynfuse.spec.limits import check_expansion
-from dynfuse.spec.models import Expect, Lock, Options, Settings
-from dynfuse.spec.params import named_entries, placed, resolve_params, standing_alone, substitute
+from dynfuse.spec.models import Lock, Settings, Steps
+from dynfuse.spec.params import named_entries, resolve_params, standing_alone, substitute
+from dynfuse.spec.resolved import Spec
 from dynfuse.spec.scheduler import Need
+from dynfuse.spec.shapes import ExactShapes, check_later_steps
 from dynfuse.spec.statements import Blocks, read_statement
-from dynfuse.spec.tensors import Input, Inputs, read_declaration
+from dynfuse.spec.states import Step
+from dynfuse.spec.tensors import Inputs, read_declaration
 from dynfuse.spec.validation import unknown, validate
-from dynfuse.spec.weights import WeightsFile, read_weights
+from dynfuse.spec.weights import read_weights
 from dynfuse.spec.yaml_nodes import Origin, YamlNode, from_python
-
-
-@dataclass(frozen=True)
-class Spec:
-    """A spec with every param, shape and dtype settled, and no data loaded."""
-
-    name: str
-    description: str | None
-    tags: tuple[str, ...]
-    seed: int
-    #: All of them, inferred ones too.
-    params: Params
-    #: Those that the caller set or that arrays decided; the rest follow from these.
-    given_params: Params
-    options: Options
-    expect: Expect
-    graph: Graph
-    #: The graph's inputs and constants.
-    inputs: Mapping[str, Input]
-    #: The spec's own file, if it has one, and then those of its includes.
-    weights: Sequence[WeightsFile]
-    definition: "Definition"
-    #: What a model calls the outputs that are also its inputs, and so have other names in the graph.
-    output_aliases: Mapping[str, str] = field(default_factory=dict)
-
-    def aliased(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
-        return {self.output_aliases.get(name, name): array for name, array in outputs.items()}
-
-    @property
-    def warnings(self) -> list[str]:
-        """Of whatever the inputs' files hold that their tensors do not get."""
-        return [
-            f"tensor '{name}': {warning}"
-            for name, entry in self.inputs.items()
-            if entry.source
-            for warning in entry.source.warnings(entry.tensor)
-        ]
-
-    def load(self, name: str) -> Array:
-        """An input's or a constant's data."""
-        return self.source(name).load(self.inputs[name].tensor)
-
-    def source(self, name: str) -> Source:
-        entry = self.inputs[name]
-        if entry.source is None:
-            role = "constant" if entry.is_constant else "input"
-            raise SpecError(f"the {role} '{name}' is not bound, and has no data", entry.location)
-        return entry.source
-
-    def expected(self, name: str) -> Array:
-        """What `expect.tensors` wants: a file's array as stored, or the values in the tensor's dtype."""
-        wanted = self.expect.tensors[name]
-        node = self.definition.document.root.nearest("expect", "tensors", name)
-        dtype = self.graph.tensors[name].dtype
-        with placed(node):
-            if wanted.file is not None:
-                entry = stored(self.definition.files.open(wanted.file, node.origin.folder), wanted.key, name)
-                return entry.file.read(entry.key, dtype)
-            source = inline(wanted.values, node.location)
-            return source.load(Tensor(name, source.shape, dtype))
 
 
 class Definition:
@@ -111,10 +55,11 @@ class Definition:
         for name in self._given:
             if name not in parts.params:
                 raise SpecError(unknown("param", name, parts.params), root.nearest("params").location)
-        for name in root.mapping("sweep"):
-            if name not in parts.params:
-                cause = f"sweep: {unknown('param', name, parts.params)}"
-                raise SpecError(cause, root.nearest("sweep").key_location(name))
+        for section in ("sweep", "buckets"):
+            for name in root.mapping(section):
+                if name not in parts.params:
+                    cause = f"{section}: {unknown('param', name, parts.params)}"
+                    raise SpecError(cause, root.nearest(section).key_location(name))
         lock = root.child("lock")
         self.lock = validate(Lock, lock.plain(), lock, "lock") if lock and not lock.is_null else Lock()
         self.files = Files(self.lock.revisions)
@@ -122,6 +67,7 @@ class Definition:
         self._blocks = Blocks(parts.blocks)
         check_expansion(len(parts.operators))
         self._statements = [read_statement(self._entry(node)) for node in parts.operators]
+        self._assembled: dict[str, list[Assembled]] = {}
 
     def _entry(self, node: YamlNode) -> YamlNode:
         if not standing_alone(node.value):
@@ -140,54 +86,127 @@ class Definition:
         assumed_dtype: DType | None = DType.F32,
         *,
         early: bool = False,
+        step: Step | None = None,
     ) -> Spec:
         """`bound` overrides tensors' data. Raises `UnboundError` if the graph needs another array.
 
-        `early` says that the caller may yet bind more arrays.
+        `early` says that the caller may yet bind more arrays. `step` is for a loop that has already begun.
         """
-        bound, root = bound or {}, self.document.root
-        given, params = self._params(bound)
+        bound, step = bound or {}, step or Step()
+
+        def with_exact_shapes(step: Step) -> Spec:
+            spec = self._resolve_step(bound, assumed_dtype, early, step)
+            shapes = ExactShapes(
+                spec, lambda: self._resolve_step(bound, assumed_dtype, early, step.without_padding())
+            )
+            return replace(spec, output_shapes=shapes.of_outputs(), changed_states=shapes.of_changed_states())
+
+        spec = with_exact_shapes(step)
+        if changed := spec.changed_states:
+            try:
+                later = with_exact_shapes(Step({**step.carried, **changed}, spec.given_params, step.pads))
+            except SpecError as error:
+                shapes = ", ".join(f"'{name}' is {list(each.shape)}" for name, each in changed.items())
+                raise SpecError(
+                    f"{error.cause} (after the first step, when {shapes})", error.location
+                ) from None
+            check_later_steps(spec, later)
+            spec = replace(spec, following=later)
+        if not spec.buckets.in_use:
+            return spec
+        unpadded = partial(self.resolve, bound, assumed_dtype, early=early, step=step.without_padding())
+        return replace(spec, resolve_unpadded=unpadded)
+
+    def _resolve_step(
+        self, bound: Mapping[str, Source], assumed_dtype: DType | None, early: bool, step: Step
+    ) -> Spec:
+        """One step's spec, with only the declared ones among its `output_shapes`."""
+        root = self.document.root
+        given, buckets = self._params(bound, step)
+        params = buckets.exact
         labels = self.document.labels(params)
         self.document.sweep(params)
-        settings = self._settings(params)
+        settings, steps = self._settings(params), self._steps(params)
 
-        tensors = named_entries(root.nearest("tensors"), self.parts.tensors, params)
         weights = list(read_weights(self.parts.weights, root.child("weights"), params, self.files))
-        inputs = Inputs(self.files, weights, params, settings.seed, bound, assumed_dtype, early)
+        inputs = Inputs(
+            self.files, weights, buckets, settings.seed, bound, step.carried, assumed_dtype, early
+        )
+        assembled = self._assemble(inputs, settings, steps)
+        graph, settled = assembled.graph, assembled.inputs
+        for name in bound:
+            if name in graph.tensors and name not in settled:
+                raise SpecError(f"'{name}' cannot be bound, since an operator writes it")
+            if name not in assembled.declared_inputs and not inputs.find_weights(name):
+                raise SpecError(unknown("input", name, assembled.declared_inputs))
+        return Spec(
+            name=labels.name or self.document.stem,
+            description=labels.description,
+            tags=tuple(labels.tags),
+            seed=settings.seed,
+            params=params,
+            given_params=given,
+            options=settings.options,
+            expect=settings.expect,
+            graph=graph,
+            inputs=settled,
+            weights=weights,
+            definition=self,
+            steps=steps,
+            states=assembled.states,
+            outputs=assembled.outputs,
+            output_shapes=assembled.declared_shapes(buckets),
+            recorded=assembled.recorded,
+            shown=assembled.shown,
+            buckets=buckets,
+        )
+
+    def _assemble(self, inputs: Inputs, settings: Settings, steps: Steps) -> Assembled:
+        """The lengths of one bucket differ only in their inputs' data, so its graph is built once."""
+        root, params = self.document.root, inputs.buckets.padded
+        key = repr((params, inputs.buckets.in_use, settings.seed, steps.until, bool(inputs.carried)))
+        for earlier in self._assembled.get(key, ()):
+            if assembled := earlier.with_inputs(inputs):
+                return assembled
+        tensors = named_entries(root.nearest("tensors"), self.parts.tensors, params)
         assembly = Assembly(
             inputs, {name: read_declaration(name, node, params) for name, node in tensors.items()}
         )
         expected = root.nearest("expect", "tensors")
         kept = [Need(name, expected.key_location(name)) for name in settings.expect.tensors]
         kept += [Need(name, None) for name in self._keep]
+        until = Need(steps.until, root.nearest("steps", "until").location) if steps.until else None
         jobs = Expander(assembly, self._blocks, params).top_level(self._statements)
-        graph = assembly.build(jobs, kept, root.nearest("tensors").location)
-        for name in bound:
-            if name in graph.tensors and name not in assembly.inputs:
-                raise SpecError(f"'{name}' cannot be bound, since an operator writes it")
-            if name not in assembly.inputs and not inputs.find_weights(name):
-                raise SpecError(unknown("input", name, assembly.inputs))
-        return Spec(
-            labels.name or self.document.stem,
-            labels.description,
-            tuple(labels.tags),
-            settings.seed,
-            params,
-            given,
-            settings.options,
-            settings.expect,
-            graph,
-            assembly.inputs,
-            weights,
-            self,
-        )
+        assembled = assembly.build(jobs, kept, until, root.nearest("tensors").location)
+        if inputs.buckets.in_use:
+            self._assembled.setdefault(key, []).append(assembled)
+        return assembled
 
-    def _params(self, bound: Mapping[str, Source]) -> tuple[Params, Params]:
+    def _params(self, bound: Mapping[str, Source], step: Step) -> tuple[Params, Buckets]:
         """Those that the caller set or that arrays decide, and all of them."""
-        given = self._given | infer_dimensions(self.parts, self._given, self._known_params, bound, self.files)
+        inferred = infer_dimensions(
+            self.parts, self._given, self._known_params, bound, self.files, step.carried
+        )
+        given = {**step.params, **self._given, **inferred}
         params = resolve_params(self.parts.params, given, {})
         refuse_missing_params(self.parts, params)
-        return given, params
+        return given, choose_buckets(self.document.root, self.parts.params, given, params, step.pads)
+
+    def fits_declaration(self, first: Spec, state: str, shape: Shape) -> bool:
+        """Whether a state of a resolved spec could have been bound to an array of this shape."""
+        declared = first.inputs[state].shape
+        node = named_entries(self.document.root, self.parts.tensors, first.params).get(state)
+        free = {axis for axis, param in (dimensions_of(node) if node else ()) if param not in self._given}
+        return len(shape) == len(declared) and all(
+            axis in free or shape[axis] == extent for axis, extent in enumerate(declared)
+        )
+
+    def _steps(self, params: Params) -> Steps:
+        node = self.document.root.child("steps")
+        if node is None or node.is_null:
+            return Steps()
+        written = substitute(node, params)
+        return validate(Steps, written if isinstance(written, dict) else {"count": written}, node, "steps")
 
     def _settings(self, params: Params) -> Settings:
         root = self.document.root

@@ -1,6 +1,6 @@
 """Params that stand alone as dimensions, and so take their values from arrays."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from string import Template
 
@@ -18,14 +18,19 @@ from dynfuse.spec.yaml_nodes import YamlNode
 
 
 def infer_dimensions(
-    parts: Parts, given: Params, params: Params, bound: Mapping[str, Source], files: Files
+    parts: Parts,
+    given: Params,
+    params: Params,
+    bound: Mapping[str, Source],
+    files: Files,
+    skipped: Container[str],
 ) -> dict[str, int]:
     """`given` are the params that the caller set, and `params` all that are known so far."""
     found: dict[str, tuple[int, str]] = {}
     for key, node in parts.tensors.items():
         name = Template(key).safe_substitute(params)
-        dimensions = [(axis, param) for axis, param in _dimensions(node) if param in parts.params]
-        if not dimensions:
+        dimensions = [(axis, param) for axis, param in dimensions_of(node) if param in parts.params]
+        if not dimensions or name in skipped:
             continue
         shape = bound[name].shape if name in bound else _shape_in_file(name, node, params, files)
         if shape is None:
@@ -50,7 +55,7 @@ def infer_dimensions(
 
 def refuse_missing_params(parts: Parts, params: Params) -> None:
     missing = [name for name, node in parts.params.items() if name not in params and node.is_null]
-    inferable = {param: name for name, node in parts.tensors.items() for _, param in _dimensions(node)}
+    inferable = {param: name for name, node in parts.tensors.items() for _, param in dimensions_of(node)}
     for name in sorted(missing, key=inferable.__contains__):
         cause, location = f"the param '{name}' has no default, and must be given", parts.params[name].location
         if name in inferable:
@@ -58,7 +63,7 @@ def refuse_missing_params(parts: Parts, params: Params) -> None:
         raise SpecError(cause, location)
 
 
-def _dimensions(declaration: YamlNode) -> Iterator[tuple[int, str]]:
+def dimensions_of(declaration: YamlNode) -> Iterator[tuple[int, str]]:
     shape = declaration.child("shape")
     for axis, extent in enumerate(shape.value if shape and isinstance(shape.value, list) else ()):
         if param := standing_alone(extent.value):
@@ -67,11 +72,18 @@ def _dimensions(declaration: YamlNode) -> Iterator[tuple[int, str]]:
 
 def _shape_in_file(name: str, declaration: YamlNode, params: Params, files: Files) -> Shape | None:
     node = declaration.child("data")
-    # Any fault here is met again, and reported, when the tensor itself is read.
-    with suppress(SpecError):
-        if node and node.child("file"):
-            return open_source(validate(Data, substitute(node, params), node, ""), node, name, 0, files).shape
-    return None
+    if node is None or not (node.child("file") or node.child("text")):
+        return None
+    data = None
+    try:
+        data = validate(Data, substitute(node, params), node, "")
+        return open_source(data, node, name, 0, files).shape
+    except SpecError as error:
+        # A dimension that lacks its value would hide this fault. The caller may yet bind the ids.
+        if data and data.text is not None:
+            raise UnboundError(f"tensor '{name}': {error.cause}", node.location) from None
+        # Any other fault is met again, and reported, when the tensor itself is read.
+        return None
 
 
 def _equal(value: object, extent: int) -> bool:

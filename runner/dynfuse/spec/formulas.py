@@ -1,16 +1,16 @@
 """Evaluates one statement: numbers are folded, and what involves a tensor becomes a call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dynfuse.errors import Location, SpecError
+from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.ir.dtypes import DType
-from dynfuse.ops import OPERATORS
+from dynfuse.ops import OPERATORS, Operator
 from dynfuse.spec.assembly import Assembly, Operand
 from dynfuse.spec.constants import FUNCTIONS, Params, apply, constant, fold, look_up, operator_of, show, take
 from dynfuse.spec.indexing import indexing_steps
-from dynfuse.spec.models import Entry, as_list
+from dynfuse.spec.models import Call, Entry, as_list
 from dynfuse.spec.params import placed, substitute, substitute_text
 from dynfuse.spec.scheduler import Steps
 from dynfuse.spec.statements import Blocks, Statement
@@ -24,6 +24,8 @@ class Request:
 
     callee: str
     inputs: Sequence[Operand]
+    #: An operator's inputs that were given by keyword.
+    named_inputs: Mapping[str, Operand]
     attributes: Mapping[str, Any]
     #: Empty if the call is nested in another.
     targets: Sequence[str]
@@ -123,12 +125,12 @@ class Evaluation:
         if instruction.kind is Kind.SHAPE:
             return (yield from self._shape(operands[0]))
         if instruction.kind is Kind.INDEX and isinstance(operands[0], _Tensor):
-            return (yield from self._index(operands[0], operands[1:], targets))
+            return (yield from self._index(operands[0], written[1:], targets))
         tensors = [operand for operand in operands if isinstance(operand, _Tensor)]
         if not tensors:
             return fold(instruction, operands)
         if instruction.kind not in (Kind.UNARY, Kind.BINARY):
-            raise self._not_an_index(tensors[0])
+            raise self._not_a_number(tensors[0], instruction)
         callee = operator_of(instruction)
         if callee not in OPERATORS:
             tensor = yield from self.assembly.tensor(tensors[0].name, self.location)
@@ -136,53 +138,60 @@ class Evaluation:
         return (yield from self._request(callee, written, {}, targets))
 
     def _named_call(self, keywords: Sequence[str], operands: list[Any], targets: Sequence[str]) -> Steps[Any]:
-        attributes = dict(zip(keywords, map(_attribute, take(operands, len(keywords))), strict=True))
+        named = dict(zip(keywords, take(operands, len(keywords)), strict=True))
         callee, inputs = str(_attribute(operands[0])), operands[1:]
         if callee.lower() in FUNCTIONS and not keywords and not self.blocks.find(callee):
             values = [self._resolve(operand) for operand in inputs]
             if values and all(isinstance(value, int | float) for value in values):
                 return apply(callee.lower(), values)
-        return (yield from self._request(callee, inputs, attributes, targets, is_named=True))
+        return (yield from self._request(callee, inputs, named, targets, is_named=True))
 
     def _shape(self, subject: Any) -> Steps[list[int]]:
         if not isinstance(subject, _Tensor):
             raise SpecError(f"{show(subject)} is not a tensor, so it has no shape")
         return list((yield from self.assembly.tensor(subject.name, self.location)).shape)
 
-    def _index(self, subject: _Tensor, items: list[Any], targets: Sequence[str]) -> Steps[_Tensor]:
-        for item in items:
-            if isinstance(item, _Tensor | list):
-                raise self._not_an_index(item)
+    def _index(self, subject: _Tensor, written: list[Any], targets: Sequence[str]) -> Steps[_Tensor]:
+        items, indices = [], []
+        for item in map(self._resolve, written):
+            if isinstance(item, list):
+                raise SpecError(f"an index must be a number, a slice or a tensor, not the list {show(item)}")
+            if isinstance(item, _Tensor):
+                indices.append(item)
+                item = yield from self.assembly.tensor(item.name, self.location)
+            items.append(item)
         steps = indexing_steps(tuple((yield from self._shape(subject))), items)
         for step in steps:
-            subject = yield from self._request(
-                step[0], [subject], step[1], targets if step is steps[-1] else ()
-            )
+            inputs = [subject, *indices] if step[0] == "gather" else [subject]
+            subject = yield from self._request(step[0], inputs, step[1], targets if step is steps[-1] else ())
         return subject
 
-    def _not_an_index(self, item: object) -> SpecError:
-        is_param = isinstance(item, _Tensor) and item.name in self.params
-        hint = f"the param is written ${item}" if is_param else "to index by a tensor, use gather"
-        return SpecError(f"an index must be a number or a slice of numbers, not {show(item)}; {hint}")
+    def _not_a_number(self, tensor: _Tensor, instruction: Instruction) -> SpecError:
+        role = "a slice's bound" if instruction.kind is Kind.SLICE else "a list's index"
+        hint = "to gather a run of elements, write x[start + arange(stop=n)]"
+        hint = f"the param is written ${tensor}" if tensor.name in self.params else hint
+        return SpecError(f"{role} must be a number, not the tensor '{tensor}'; {hint}")
 
     def _request(
         self,
         callee: str,
         inputs: Sequence[Any],
-        attributes: Mapping[str, Any],
+        keywords: Mapping[str, Any],
         targets: Sequence[str],
         *,
         is_named: bool = False,
     ) -> Steps[_Tensor]:
+        operator = None if is_named and self.blocks.find(callee) else OPERATORS.get(callee.lower())
+        roles = _input_keywords(operator, keywords) if operator and keywords else []
+        attributes = {key: _attribute(value) for key, value in keywords.items() if key not in roles}
         operands = [self._operand(value) for value in inputs]
+        named = {role: self._operand(keywords[role]) for role in roles if keywords[role] is not None}
         # Waiting here rather than in the call puts an unknown name's error on the name itself.
-        if not (is_named and self.blocks.find(callee)) and callee.lower() in OPERATORS:
-            for value, operand in zip(inputs, operands, strict=True):
-                if isinstance(value, _Word) and isinstance(operand, str):
-                    yield from self.assembly.tensor(operand, value.location)
-        return _Tensor(
-            (yield from self.call(Request(callee, operands, attributes, targets, self.location, is_named)))
-        )
+        for value in (*inputs, *(keywords[role] for role in named)) if operator else ():
+            if isinstance(value, _Word) and isinstance(operand := self._operand(value), str):
+                yield from self.assembly.tensor(operand, value.location)
+        request = Request(callee, operands, named, attributes, targets, self.location, is_named)
+        return _Tensor((yield from self.call(request)))
 
     def _operand(self, value: Any) -> Operand:
         value = self._resolve(value)
@@ -208,6 +217,16 @@ class Evaluation:
             except SpecError:
                 return _Tensor(name)
         return _Tensor(name)
+
+
+def _input_keywords(operator: type[Operator], keywords: Iterable[str]) -> list[str]:
+    """Those that name inputs, and so not attributes."""
+    roles = operator.keywords()
+    known = [*roles, *operator.model_fields, *Call.model_fields]
+    for key in keywords:
+        if key not in known and suggestion(key, known) and suggestion(key, known) == suggestion(key, roles):
+            raise SpecError(f"{operator.name}: {unknown('input', key, roles)}")
+    return [key for key in keywords if key in roles]
 
 
 def _attribute(value: Any) -> Any:

@@ -19,6 +19,7 @@ from dynfuse.spec.yaml_nodes import Origin, YamlNode, from_python
 ModelLoader = Callable[[Path], Mapping[str, Any]]
 
 _NAMED = ("params", "tensors", "blocks")
+_PATHS = (("data", "file"), ("data", "tokenizer"), ("show", "text"))
 
 
 @dataclass
@@ -121,6 +122,6 @@ def _add(joined: Parts, included: Parts, own: Parts) -> None:
 
 def _same(first: YamlNode, second: YamlNode) -> bool:
     """Whether two declarations mean the same: a path's meaning depends on its folder, too."""
-    has_path = first.nearest("data").child("file") is not None
+    has_path = any(first.nearest(key).child(field) for key, field in _PATHS)
     in_one_folder = first.origin.folder == second.origin.folder
     return repr(first.plain()) == repr(second.plain()) and (in_one_folder or not has_path)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import DType
@@ -35,7 +35,7 @@ def _one_source(model: Model, extras: dict[str, tuple[str, ...]]) -> None:
 
 
 class Data(Model):
-    """Where a tensor's elements come from: one of values, fill, random and file."""
+    """Where a tensor's elements come from: one of values, fill, random, file and text."""
 
     values: Any = None
     fill: bool | int | float | None = None
@@ -46,16 +46,27 @@ class Data(Model):
     high: int | Finite | None = None
     file: Name | None = None
     key: str | None = None
+    text: str | Annotated[list[str], Field(min_length=1)] | None = None
+    tokenizer: Name | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        random = ("mean", "std", "low", "high")
         _one_source(
-            self, {"values": (), "fill": (), "random": ("mean", "std", "low", "high"), "file": ("key",)}
+            self, {"values": (), "fill": (), "random": random, "file": ("key",), "text": ("tokenizer",)}
         )
+        if self.text is not None and self.tokenizer is None:
+            raise FieldError("text", "'text' needs a 'tokenizer': a tokenizer.json file", in_key=True)
         for field in ("low", "high") if self.random == "normal" else ("mean", "std"):
             if getattr(self, field) is not None:
                 raise FieldError(field, f"a {self.random} distribution takes no '{field}'", in_key=True)
         return self
+
+
+class ShowText(Model):
+    """Token ids, decoded by this tokenizer.json file."""
+
+    text: Name
 
 
 class Declaration(Model):
@@ -67,6 +78,10 @@ class Declaration(Model):
     constant: bool | None = None
     materialize: bool = False
     data: Data | None = None
+    next: Name | None = None
+    record: bool = False
+    pad: bool | int | float | None = None
+    show: Literal["image"] | ShowText | None = None
 
     @property
     def is_core(self) -> bool:
@@ -170,6 +185,19 @@ class Labels(Model):
     tags: Names = Field(default_factory=list)
 
 
+class Steps(Model):
+    """How many passes a run makes through the run stage. The one in which `until` is true is the last."""
+
+    count: PositiveInt = 1
+    until: Name | None = None
+
+
+class Bucket(Model):
+    """The values that a param is compiled for."""
+
+    sizes: Annotated[list[PositiveInt], Field(min_length=1)]
+
+
 class Settings(Model):
     """The keys that shape a run rather than its graph."""
 
@@ -189,5 +217,5 @@ class Entry(Call):
 BLOCK_KEYS = ("description", "inputs", "params", "tensors", "operators", "output")
 SPEC_KEYS = (
     *("version", *Labels.model_fields, *Settings.model_fields),
-    *("params", "weights", "include", "tensors", "blocks", "operators", "sweep", "lock"),
+    *("params", "weights", "include", "tensors", "blocks", "operators", "steps", "buckets", "sweep", "lock"),
 )

@@ -55,6 +55,16 @@ def substitute(node: YamlNode, params: Params) -> Any:
         return _with_outcome(substitute_text(value, params), value, params)
 
 
+def uses_params(node: YamlNode) -> bool:
+    if isinstance(node, PackedList):
+        return False
+    if isinstance(node.value, dict):
+        return any("$" in key or uses_params(child) for key, child in node.value.items())
+    if isinstance(node.value, list):
+        return any(map(uses_params, node.value))
+    return isinstance(node.value, str) and "$" in node.value
+
+
 def named_entries(owner: YamlNode, entries: Mapping[str, YamlNode], params: Params) -> dict[str, YamlNode]:
     """The entries, with params substituted in their keys."""
     if not any("$" in key for key in entries):

@@ -32,7 +32,7 @@ def spec_schema() -> Schema:
     def section(entries: Schema) -> Schema:
         return {"type": ["object", "null"], "additionalProperties": entries}
 
-    entry, signature = written(models.Entry), written(models.Signature)
+    entry, signature, steps = written(models.Entry), written(models.Signature), written(models.Steps)
     tensors = section({"anyOf": [written(models.Declaration), {"type": "null"}, _PARAM]})
     call = {"type": "object", "properties": entry["properties"], "required": entry["required"]}
     operators = {"type": ["array", "null"], "items": {"anyOf": [{**_TEXT, "pattern": r"[=$]"}, call]}}
@@ -47,13 +47,15 @@ def spec_schema() -> Schema:
         "blocks": section({**signature, "properties": block | signature["properties"]}),
         "operators": operators,
         **{key: _or_null(part) for key, part in written(models.Settings)["properties"].items()},
+        "steps": {"anyOf": [steps, steps["properties"]["count"], {"type": "null"}]},
+        "buckets": section(written(models.Bucket)["properties"]["sizes"]),
         "sweep": section({}),
         "lock": _or_null(written(models.Lock)),
     }
     attributes = [
         {
             "if": {"type": "object", "properties": {"op": _any_case([name])}},
-            "then": _with_keys(written(operator), entry["properties"]),
+            "then": _with_keys(written(operator), [*entry["properties"], *operator.keywords()]),
         }
         for name, operator in OPERATORS.items()
     ]

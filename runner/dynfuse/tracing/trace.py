@@ -92,6 +92,13 @@ class Trace:
     def broadcast(self, x: Value, shape: Sequence[Size]) -> Value:
         return x if tuple(shape) == x.shape else self.call("broadcast", x, shape=list(shape))
 
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        order = [axis % x.rank for axis in order]
+        if x.call and x.operands("transpose"):
+            earlier = x.call.attributes.get("perm") or range(x.rank)[::-1]
+            x, order = x.call.inputs[0], [earlier[axis] % x.rank for axis in order]
+        return x if order == sorted(order) else self.call("transpose", x, perm=order)
+
     def cast(self, x: Value, to: DType) -> Value:
         """Integers wrap, as they do in ONNX and PyTorch."""
         wraps = x.dtype.is_integer and to.is_integer

@@ -17,8 +17,9 @@ from typing import Protocol
 from dynfuse.errors import DynfuseError
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
+from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.code import Configuration, Schedule
-from dynfuse.plan.model import Choice, Kernel, Origin, Plan
+from dynfuse.plan.model import Choice, Kernel, Lifetime, Origin, Plan
 from dynfuse.runtime import Binding, ConstantStore, Device, DeviceArray, Progress, Workload
 from dynfuse.tuning.verify import mismatching_keys
 
@@ -28,6 +29,8 @@ _FINAL_TURNS = 4
 _MARGIN = 0.995
 _ROUND_MICROSECONDS = 25_000
 _MOST_PASSES = 20
+#: Of the device's memory. Constants that need more are loaded again by each round that packs them anew.
+_SHARE_FOR_CONSTANTS = 1 / 8
 
 
 class Planning(Protocol):
@@ -161,6 +164,7 @@ class _Bench:
         }
         # A fault here is no candidate's, and goes to the caller.
         self._default_plan = self.planner.plan(self.fixed)
+        self._kept = [self.constants.resident(tensor) for tensor in self._constants_worth_keeping()]
         self._default = self._bind(self._default_plan)
         run_time = sum(times[0] for times in self._default.profile_passes(1).values())
         self._passes = min(max(int(_ROUND_MICROSECONDS / max(run_time, 1)), 2), _MOST_PASSES)
@@ -176,6 +180,12 @@ class _Bench:
     def mismatching(self, winners: Round) -> set[str]:
         plan = _plan(self.planner, self.fixed, winners)
         return mismatching_keys(self._default_plan, self._default, plan, self._bind(plan), winners)
+
+    def _constants_worth_keeping(self) -> list[Tensor]:
+        buffers = self._default_plan.buffers.values()
+        read = [each.tensor for each in buffers if each.lifetime is Lifetime.CONSTANT and each.span]
+        fit = sum(tensor.nbytes for tensor in read) <= _SHARE_FOR_CONSTANTS * self.device.memory
+        return read if fit else []
 
     def _viable(self, trials: Round) -> Round:
         for key, kernel in tunable_kernels(_plan(self.planner, self.fixed, trials)).items():

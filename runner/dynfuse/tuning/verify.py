@@ -20,7 +20,8 @@ def mismatching_keys(
     Each kernel is fed the trusted run's operands, so that none is blamed for what came before it.
     """
     unchecked, mismatching = set(keys), set()
-    written: set[str] = set()
+    # A state that is updated in place has values before any kernel writes it.
+    written = {*trusted_plan.in_place, *trusted_plan.in_place.values()}
     for default, kernel in zip(
         trusted_plan.stage_kernels(Stage.RUN), plan.stage_kernels(Stage.RUN), strict=True
     ):

@@ -27,6 +27,17 @@ def test_array_files():
     assert load(reading("a.safetensors")).graph.tensors["x"].dtype is DType.BF16
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "f16", "f64"])
+def test_a_long_entry_is_converted_as_numpy_would(dtype):
+    every = np.arange(3 * 50_000).astype(np.uint16).view(ml_dtypes.bfloat16).reshape(3, -1)
+    save_file({"scalar": np.array(1.5), "empty": GRID[:0], "w": every}, "w.safetensors")
+    weights = {"file": "w.safetensors", "dtype": dtype}
+    spec = load(with_operators("y = w + scalar", "z = empty", weights=weights, tensors={"y": {}, "z": {}}))
+    with np.errstate(all="ignore"):
+        assert spec.load("w").tobytes() == every.astype(DType(dtype).numpy).tobytes()
+    assert (spec.load("scalar").tolist(), spec.load("empty").shape) == (1.5, (0, 3))
+
+
 def test_paths_are_relative_to_the_spec_and_a_file_decides_dimensions(tmp_path):
     (tmp_path / "dépôt").mkdir()
     np.save("dépôt/é.npy", GRID)

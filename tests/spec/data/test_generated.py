@@ -104,6 +104,8 @@ def test_refusals(data, dtype, cause):
         (np.array([1.5], ml_dtypes.bfloat16), "f16"),
         (np.array([[1, 2], [3, 4]], ">f8").T[::-1], "f32"),
         (np.array(7, ">i4"), "i32"),
+        (np.arange(600, dtype="<u2").reshape(20, 30)[:, ::2], "i32"),
+        (np.arange(600, dtype=">u2").reshape(20, 30), "i64"),
     ],
 )
 def test_conversions_that_keep_values(array, dtype):

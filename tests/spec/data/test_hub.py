@@ -65,6 +65,13 @@ def test_only_the_shards_in_use_are_fetched_and_from_the_commit_of_their_index(f
     ]
 
 
+def test_the_files_of_a_branch_come_from_one_commit(fetched):
+    files = {"a": "o/r/a", "b": "o/r/b", "c": "o/r@v1/c"}
+    tensors = {name: {"data": {"file": f"hf://{file}.safetensors"}} for name, file in files.items()}
+    assert values(with_operators("y = a + b + c", tensors=tensors)) == {"y": [6]}
+    assert [request[2] for request in fetched] == [None, "c0ffee", "v1"]
+
+
 def test_an_index_as_data():
     save_shards(Path("model"), d="a.safetensors", e="lost.safetensors")
     assert values(reading(f"model/{INDEX}", key="b")) == {"y": [2]}

@@ -14,8 +14,20 @@ from tests.support.torch_oracle.integers import DTYPES, signed
 from tests.support.torch_oracle.operators import FUNCTIONS
 from tests.support.torch_oracle.unsigned import U64_FUNCTIONS
 
-#: The position of a condition, indices or a mask, whose dtype is its own.
-_INDEPENDENT = {"where": 0, "gather": 1, "gather_elements": 1, "gather_nd": 1, "attention": 3}
+#: The positions of conditions, indices and masks, whose dtypes are their own.
+_INDEPENDENT = {
+    **{name: [1] for name in ("gather", "gather_elements", "gather_nd", "scatter_elements", "scatter_nd")},
+    **{name: [0] for name in ("where", "random_uniform", "random_normal")},
+    "attention": [3, 4],
+    "update": [2, 3],
+    "dequantize": [0, 2],
+}
+#: Optional inputs that cases give by keyword: a null for the one that they skip, and those after it.
+_OPTIONAL = {
+    "layer_norm": ["scale", "bias"],
+    "instance_norm": ["scale", "bias"],
+    "attention": ["mask", "offset"],
+}
 
 
 class _Value(NamedTuple):
@@ -27,21 +39,31 @@ class _Value(NamedTuple):
 def outputs_of(spec, arrays):
     """The results of a spec whose operators are mappings, in order, that each list their outputs."""
     steps = []
+    inline = {name: each for name, each in spec["tensors"].items() if "data" in each}
+    arrays = arrays | {name: np.array(each["data"]["values"], each["dtype"]) for name, each in inline.items()}
     for entry in spec["operators"]:
         attributes = dict(entry)
-        steps.append((*map(attributes.pop, ("op", "inputs", "output")), attributes))
+        operator, inputs, results = map(attributes.pop, ("op", "inputs", "output"))
+        named = [attributes.pop(role) for role in _OPTIONAL.get(operator, ()) if role in attributes]
+        attributes |= _identity(operator, spec.get("seed", 0), results[0])
+        steps.append((operator, [*inputs, *named], results, attributes))
     return _run(steps, arrays, [name for entry in spec["operators"] for name in entry["output"]])
 
 
 def evaluate(graph, arrays):
-    """A graph's outputs, given its inputs and constants."""
+    """A graph's outputs, given its inputs and constants. Its seed is 0."""
     steps = []
     for operation in graph.operations_for(graph.outputs):
         operator = operation.operator
-        inputs = [each if isinstance(each, str) else each.value for each in operation.inputs]
+        inputs = [getattr(each, "value", each) for each in operation.inputs]
         attributes = {key: getattr(operator, key) for key in operator.model_fields_set}
+        attributes |= _identity(operator.name, 0, operation.name)
         steps.append((operator.name, inputs, operation.outputs, attributes))
     return _run(steps, arrays, graph.outputs)
+
+
+def _identity(operator, seed, name):
+    return {"identity": f"{seed}/{name}"} if operator.startswith("random_") else {}
 
 
 def _run(steps, arrays, outputs):
@@ -54,14 +76,14 @@ def _run(steps, arrays, outputs):
 
 
 def _apply(name, operands, attributes):
-    own = _INDEPENDENT.get(name)
-    partners = [each for at, each in enumerate(operands) if at != own and isinstance(each, _Value)]
+    own = _INDEPENDENT.get(name, [])
+    partners = [each for at, each in enumerate(operands) if at not in own and isinstance(each, _Value)]
     dtype = partners[0].dtype if partners else torch.float32
     if name == "cast" and not partners:  # The cast is a number's only rounding.
         (number,) = operands
         dtype = torch.float64 if isinstance(number, float) else torch.int64 if number < 0 else torch.uint64
     tensors = [
-        each.tensor if isinstance(each, _Value) else _number(each, None if at == own else dtype)
+        each.tensor if isinstance(each, _Value) else _number(each, None if at in own else dtype)
         for at, each in enumerate(operands)
     ]
     functions = FUNCTIONS | U64_FUNCTIONS if dtype is torch.uint64 else FUNCTIONS
@@ -71,7 +93,7 @@ def _apply(name, operands, attributes):
             return [_stored(result, DTYPES[attributes["to"]])]
         case "arange":
             return [_computed(result, DTYPES[attributes.get("dtype", "i64")])]
-        case "argmax" | "argmin":
+        case "argmax" | "argmin" | "size":
             return [_Value(result, torch.int64)]
         case "sort" | "top_k":
             return [_computed(result[0], dtype), _Value(result[1], torch.int64)]
@@ -82,6 +104,8 @@ def _apply(name, operands, attributes):
 
 def _number(number, dtype):
     """With no dtype, the number is kept exactly."""
+    if number is None:
+        return None
     if isinstance(number, float) or (dtype and dtype.is_floating_point):
         tensor = torch.tensor(number, dtype=torch.float64)
     else:

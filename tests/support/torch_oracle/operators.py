@@ -1,5 +1,6 @@
 """A function for each operator. It is PyTorch's own, but for what the manual says differently."""
 
+import itertools
 import math
 from functools import partial
 
@@ -7,7 +8,7 @@ import torch
 from torch import inf
 from torch.nn import attention, functional
 
-from tests.support.torch_oracle import images
+from tests.support.torch_oracle import generators, images, quantization
 from tests.support.torch_oracle.integers import DTYPES, cast, dividing, signed
 
 _SAME_IN_PYTORCH = (
@@ -76,6 +77,32 @@ def _gather_nd(x, indices, batch_dims=0):
     return x[indices.unbind(-1)]
 
 
+def _scatter_elements(x, indices, values, axis=0, reduce="none"):
+    if not x.numel():
+        return x
+    indices, values = indices + x.shape[axis] * (indices < 0), values.broadcast_to(indices.shape)
+    if reduce != "none":
+        word = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}[reduce]
+        return x.scatter_reduce(axis, indices, values, word)
+    # `scatter` leaves open which of equal indices wins, so they take turns.
+    for turn in range(indices.shape[axis]):
+        x = x.scatter(axis, indices.narrow(axis, turn, 1), values.narrow(axis, turn, 1))
+    return x
+
+
+def _scatter_nd(x, indices, values, reduce="none"):
+    *rows, depth = indices.shape
+    leading, count = x.shape[:depth], math.prod(rows)
+    if not x.numel() * count:
+        return x
+    places = torch.arange(math.prod(leading)).reshape(leading)[indices.unbind(-1)].broadcast_to(rows)
+    slices = values.broadcast_to((*rows, *x.shape[depth:])).reshape(count, -1)
+    table = x.reshape(math.prod(leading), -1)
+    return _scatter_elements(table, places.reshape(-1, 1).expand_as(slices), slices, 0, reduce).reshape(
+        x.shape
+    )
+
+
 def _reducing(function):
     """The axes are merged into one, since not all of PyTorch's reductions take several, or none."""
 
@@ -118,7 +145,7 @@ def _normalizing(function):
             # Rows whose squares would overflow f64 are scaled down, to where `eps` still counts for nothing.
             peak = x.nan_to_num(0, 0, 0).abs().amax(list(range(-len(shape), 0)), keepdim=True)
             x = x * (2.0**400 / peak).clamp(max=1)
-        return function(x, shape, *(each.expand(shape) for each in affine), eps=eps)
+        return function(x, shape, *(None if each is None else each.expand(shape) for each in affine), eps=eps)
 
     return normalize
 
@@ -148,7 +175,35 @@ def _gemm(a, b, c=None, alpha=1, beta=1, transpose_a=False, transpose_b=False):
     return torch.addmm(a.new_zeros(()) if c is None else c, a, b, alpha=alpha, beta=beta)
 
 
-def _attention(q, k, v, mask=None, scale=None, causal=False):
+def _update(x, values, start, count=None, axis=0):
+    x, count = x.clone(), torch.tensor(values.shape[axis]) if count is None else count
+    for entry in range(len(x)) if axis % x.ndim else [0]:
+        first, taken = (int(each.flatten()[entry % each.numel()]) for each in (start, count))
+        target, source = (each[entry : entry + 1] if axis % x.ndim else each for each in (x, values))
+        target.narrow(axis, first, taken).copy_(source.narrow(axis, 0, taken))
+    return x
+
+
+def _attention_on_cache(q, k, v, mask, offset, scale):
+    """Each query alone, on the keys that it sees."""
+    result = q.new_zeros(*q.shape[:3], v.shape[3])
+    for entry, query in itertools.product(range(len(q)), range(q.shape[2])):
+        if (seen := min(int(offset.flatten()[entry % offset.numel()]) + query + 1, k.shape[2])) > 0:
+            keys, values = (each[None, entry % len(each), :, :seen] for each in (k, v))
+            own = (
+                None
+                if mask is None
+                else mask.expand(*q.shape[:3], k.shape[2])[None, entry, :, None, query, :seen]
+            )
+            result[entry, :, query] = _attention(
+                q[None, entry, :, None, query], keys, values, own, scale=scale
+            )[0, :, 0]
+    return result
+
+
+def _attention(q, k, v, mask=None, offset=None, scale=None, causal=False):
+    if offset is not None:
+        return _attention_on_cache(q, k, v, mask, offset, scale)
     queries, keys = q.shape[2], k.shape[2]
     bias = q.new_zeros(queries, keys)
     if mask is not None:
@@ -194,6 +249,7 @@ FUNCTIONS = {
     "gelu": _with_limits(_gelu),
     # Conversions, views and gathers
     "identity": torch.clone,
+    "size": lambda x, axis: torch.tensor(x.size(axis)),
     "cast": cast,
     "arange": _arange,
     "reshape": torch.reshape,
@@ -210,6 +266,8 @@ FUNCTIONS = {
     "gather": lambda x, indices, axis=0: x[(slice(None),) * (axis % x.ndim) + (indices,)],
     "gather_elements": lambda x, indices, axis=0: x.gather(axis, indices + x.shape[axis] * (indices < 0)),
     "gather_nd": _gather_nd,
+    "scatter_elements": _scatter_elements,
+    "scatter_nd": _scatter_nd,
     # Reductions, running totals and selection
     **{name: _reducing(getattr(torch, name)) for name in ("sum", "mean", "prod", "logsumexp")},
     "l1_norm": _reducing(lambda x, dim: x.abs().sum(dim)),
@@ -235,6 +293,9 @@ FUNCTIONS = {
     "gemm": _gemm,
     "einsum": lambda *operands, equation: torch.einsum(equation, *operands),
     "attention": _attention,
+    "update": _update,
     "rotary_embedding": _rotary_embedding,
     **images.FUNCTIONS,
+    **generators.FUNCTIONS,
+    **quantization.FUNCTIONS,
 }

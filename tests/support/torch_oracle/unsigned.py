@@ -30,6 +30,12 @@ def _clamp(x, **bounds):
     return _selecting("clamp")(x, **{key: bound + I64.min for key, bound in bounds.items()})
 
 
+def _scattering(name, x, indices, values, reduce="none", **attributes):
+    if reduce not in ("max", "min"):
+        return FUNCTIONS[name](x, indices, values, reduce=reduce, **attributes)
+    return _flipped(FUNCTIONS[name](_flipped(x), indices, _flipped(values), reduce=reduce, **attributes))
+
+
 def _halved(x):
     return (x >> 1) & I64.max
 
@@ -64,5 +70,6 @@ U64_FUNCTIONS = {
     "shift_right": lambda a, b: torch.where(b == 0, a, _halved(a) >> (b - 1)),
     "clamp": _clamp,
     **{name: partial(_ranked, name) for name in ("sort", "top_k")},
+    **{name: partial(_scattering, name) for name in ("scatter_elements", "scatter_nd")},
     "cast": _cast,
 }

@@ -38,8 +38,11 @@ class ComposedAttention(Attention):
     steps: tuple[Step, ...] = ()
     factors: AttentionFactors
 
-    def infer(self, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Result:
+    def infer(self, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor | None) -> Result:
         return Result((*q.shape[:-1], v.shape[-1]), q.dtype)
+
+    def masks_and_offset(self, optional: Sequence[T | None]) -> tuple[list[T], T | None]:
+        return [mask for mask in optional if mask is not None], None
 
     def extra_factors(self) -> AttentionFactors:
         return self.factors
@@ -67,6 +70,6 @@ class GuardedAttention(ComposedAttention):
 
     is_guarded = True
 
-    def reference(self, q: Array, k: Array, v: Array, *masks: Array) -> Array:
+    def reference(self, q: Array, k: Array, v: Array, *masks: Array | None) -> Array:
         unguarded = super().reference(q, k, v, *masks)
         return np.where(np.isnan(unguarded), (0 * v).sum(-2, keepdims=True), unguarded)

@@ -9,7 +9,7 @@ from dynfuse.graph import Graph, Number, Operation, Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import Operator, as_tuple
 
-Operand = str | Number
+Operand = str | Number | None
 #: What a new operation's results are, for their names.
 Roles = str | tuple[str, ...]
 
@@ -38,6 +38,7 @@ class Editor:
         self._replacements: dict[tuple[str, ...], Sequence[Operation]] = {}
 
     def tensor(self, operand: Operand) -> Tensor:
+        assert operand is not None
         return self._tensors[operand] if isinstance(operand, str) else Tensor("", (), operand.dtype)
 
     def is_constant(self, operand: Operand) -> bool:
@@ -57,17 +58,16 @@ class Editor:
         return writer if writer and isinstance(writer.operator, kinds) else None
 
     def derive(self, origin: Operation, roles: Roles, operator: Operator, *inputs: Operand) -> Operation:
-        """A new operation with new outputs, which helps to replace `origin` and bears its name."""
+        """A new operation with new outputs, which helps to replace `origin` and bears its names."""
         outputs = []
-        for role, result in zip(
-            as_tuple(roles), as_tuple(operator.infer(*map(self.tensor, inputs))), strict=True
-        ):
+        results = operator.infer(*(None if operand is None else self.tensor(operand) for operand in inputs))
+        for role, result in zip(as_tuple(roles), as_tuple(results), strict=True):
             name = f"{origin.outputs[0]}/{role}"
             while name in self._tensors:
                 name += "'"
             self._tensors[name] = Tensor(name, result.shape, result.dtype)
             outputs.append(name)
-        return Operation(origin.name, operator, inputs, tuple(outputs), Stage.RUN, origin.location)
+        return replace(origin, operator=operator, inputs=inputs, outputs=tuple(outputs), stage=Stage.RUN)
 
     def prepare(
         self, origin: Operation, roles: Roles, operator: Operator, *inputs: Operand

@@ -14,6 +14,7 @@ from dynfuse.graph import Graph, Operation
 from dynfuse.ops.attention import Attention
 from dynfuse.ops.convolution import Convolution
 from dynfuse.ops.products import Linear, Matmul
+from dynfuse.ops.quantization import Dequantize, Quantized
 from dynfuse.ops.rotary import RotaryEmbedding
 from dynfuse.ops.sources import Identity
 from dynfuse.ops.views import Broadcast, Concat, Reshape, Slice, Split, Transpose
@@ -23,16 +24,32 @@ _KERNEL_ROOTS = (Attention, Convolution, Linear, Matmul, RotaryEmbedding)
 
 
 def with_siblings_merged(graph: Graph) -> Graph:
+    if graph.states:
+        # A loop's steps read the weights as they are, so a merged copy would hold them twice.
+        return graph
     editor = Editor(graph)
-    bare = _tensors_without_epilogue(editor)
+    bare, packed = _tensors_without_epilogue(editor), _quantized_tensors(graph)
     families: dict[Hashable, list[Operation]] = defaultdict(list)
     for operation in editor.run_stage:
-        if _has_constant_weights(editor, operation) and operation.outputs[0] in bare:
+        is_mergeable = _has_constant_weights(editor, operation) and operation.inputs[1] not in packed
+        if is_mergeable and operation.outputs[0] in bare:
             families[operation.inputs[0], operation.operator, len(operation.inputs)].append(operation)
     for siblings in families.values():
         if len(siblings) > 1:
             _merge(editor, siblings)
     return editor.finish()
+
+
+def _quantized_tensors(graph: Graph) -> set[str]:
+    """With what derives from them. Merging would widen them."""
+    packed: set[str] = set()
+    for operation in graph.operations:
+        match operation.operator:
+            case Quantized(bits=4 | 8) | Dequantize():
+                packed.update(operation.outputs)
+            case _ if not packed.isdisjoint(operation.reads):
+                packed.update(operation.outputs)
+    return packed
 
 
 def _tensors_without_epilogue(editor: Editor) -> set[str]:
@@ -65,7 +82,7 @@ def _has_constant_weights(editor: Editor, operation: Operation) -> bool:
 
 
 def _merge(editor: Editor, siblings: Sequence[Operation]) -> None:
-    first, *others = siblings
+    first, others = absorbing(siblings[0], siblings), siblings[1:]
     has_outputs_last = isinstance(first.operator, Matmul) and not first.operator.transpose_b
     _, *weights_and_biases = zip(*(sibling.inputs for sibling in siblings), strict=True)
     joined = [
@@ -76,6 +93,6 @@ def _merge(editor: Editor, siblings: Sequence[Operation]) -> None:
     results = tuple(sibling.outputs[0] for sibling in siblings)
     split = Split(sizes=tuple(editor.tensor(name).shape[-1] for name in results))
     parts = replace(product, operator=split, inputs=product.outputs, outputs=results)
-    editor.substitute(first, [absorbing(product, siblings), parts])
+    editor.substitute(first, [product, parts])
     for sibling in others:
         editor.substitute(sibling, [])

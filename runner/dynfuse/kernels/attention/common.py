@@ -6,8 +6,8 @@ from typing import Any
 
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Constant, Expr, Tensor, apply, constant, non_negative, select
-from dynfuse.ir.index import Index, least, substitute, variable
+from dynfuse.ir.expr import Constant, Expr, Tensor, apply, constant, index_value, masked, non_negative, select
+from dynfuse.ir.index import Index, as_index, least, substitute, variable
 from dynfuse.ir.nodes import RAW_SCORE, Attention, axes
 from dynfuse.ir.primitives import Primitive
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
@@ -31,8 +31,9 @@ _BAND_BYTES = 16 << 20
 class AttentionFamily(Family[TilingT]):
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         assert isinstance(group.anchor, Attention)
-        self.node = node = _with_heads_packed(group.anchor)
+        self.node = node = _with_heads_packed(_with_offset_as_masks(group.anchor))
         super().__init__(replace(group, anchor=node), target, constants)
+        self._reads_cache = group.anchor.offset is not None
         self.heads, self.queries, self.value_dim = node.output.shape
         dtype = node.operand_dtype
         query, key = _scaled(node.query, node.factors.query), _scaled(node.key, node.factors.key)
@@ -99,9 +100,13 @@ class AttentionFamily(Family[TilingT]):
         groups, keys = self.heads * ceil_div(self.queries, tile_queries), self.node.keys
         # Many queries have large partial results, which pay only on a device that is mostly idle.
         is_busy = self.queries > 2 * _FEW_QUERIES and 4 * groups > self.target.compute_units
-        if keys < _FEWEST_SPLIT_KEYS or is_busy:
+        # A cache's splits follow the keys in use, and their merge is launched early.
+        fewest, least_per_split = (
+            (4 * tile_keys, 0) if self._reads_cache else (_FEWEST_SPLIT_KEYS, _LEAST_KEYS_PER_SPLIT)
+        )
+        if keys < fewest or is_busy:
             return 1
-        most = keys // max(_LEAST_KEYS_PER_SPLIT, tile_keys, 2 * min(self.queries, tile_queries))
+        most = keys // max(least_per_split, tile_keys, 2 * min(self.queries, tile_queries))
         return max(1, min(resident_groups * self.target.compute_units // groups, most))
 
     def finish(
@@ -133,6 +138,8 @@ class AttentionFamily(Family[TilingT]):
             width=width,
             merge=merge,
             statistics=statistics,
+            # It leaves most of the device idle, so the product after it may as well fetch its weights.
+            releases=self.queries <= _FEW_QUERIES and self.heads * splits <= self.target.compute_units,
             **values,
         )
 
@@ -141,6 +148,22 @@ class AttentionFamily(Family[TilingT]):
         head_bytes = self.node.keys * (self.node.head_dim + self.value_dim) * self.node.operand_dtype.itemsize
         most = max(1, _BAND_BYTES // head_bytes) if self.node.skips_keys else 1
         return max(count for count in range(1, min(most, self.heads) + 1) if self.heads % count == 0)
+
+
+def _with_offset_as_masks(node: Attention) -> Attention:
+    """The scores hide later keys, their values read as zeros, and the tiles after them are skipped."""
+    if node.offset is None:
+        return node
+    queries = node.output.shape[1]
+    query, key = (index_value(variable(*each), DType.I32) for each in (("i1", queries), ("r0", node.keys)))
+    is_seen = key < node.offset + queries
+    return replace(
+        node,
+        score=select(key <= node.offset + query, node.score, -math.inf),
+        value=select(is_seen, masked(node.value, is_seen), 0),
+        key_limit=apply(Primitive.MIN, node.offset + query + 1, node.keys),
+        offset=None,
+    )
 
 
 def _with_heads_packed(node: Attention) -> Attention:
@@ -160,6 +183,8 @@ def _with_heads_packed(node: Attention) -> Attention:
     if offset is not None:
         is_visible = non_negative(variable("i1", queries) + offset - variable("r0", node.keys))
         node = replace(node, score=select(is_visible, node.score, -math.inf), causal_offset=None)
+    if node.key_limit is not None:
+        node = replace(node, key_limit=substitute(node.key_limit, {"i1": as_index(queries - 1)}))
     output = replace(node.output, shape=(heads // count, count * queries, value_dim))
     head, row, _ = axes(output.shape)
     values = {"i0": head * count + row // queries, "i1": row % queries}

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from dynfuse.ir.expr import loads
+from dynfuse.ir.expr import is_quantized, loads
 from dynfuse.ir.index import Index, least, substitute, variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import Strips, ceil_div, power_of_two_below, round_up
+from dynfuse.kernels.lanes import Strips, ceil_div, first_step, power_of_two_below, round_up
 from dynfuse.kernels.operands import lanes_of, write_epilogue
 
 _WIDTH = 16
@@ -60,6 +60,12 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         value = substitute(self.a.body, {"k": _along_runs(run, self.k)})
         return all(load.offset.stride(LANE) in (0, 1) for load in loads(value))
 
+    @cached_property
+    def _has_quantized_rows(self) -> bool:
+        """Whether B's codes lie along K. Skinny products read them so, and panels would be a second copy."""
+        steps = (first_step(load.offset, "k") for load in loads(self.b.body))
+        return is_quantized(self.b.body) and set(steps) <= {0, 1} and not self.b.is_mn_major
+
     def candidates(self) -> Iterator[CacheBlocking]:
         most_k = _ROW_BYTES // max(self.node.output.dtype.itemsize, 4)
         yield self._blocking(96, 256, _even_size(self.k, most_k, self._longest_run(self.k).extent), 2)
@@ -79,7 +85,9 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         padded_k, run = round_up(self.k, tile_k), self._longest_run(tile_k)
         at = self.batch, variable("m", self.m), _along_runs(run, padded_k)
         self.a.write_load(writer, "a", ["batch", "m", "run", "piece"], at, run.size)
-        is_packed = self._write_b(writer, tiling)
+        if is_transposed := self._has_quantized_rows and tile_k % _WIDTH == 0:
+            self._write_rows_of_b(writer, tiling)
+        is_packed = not is_transposed and self._write_b(writer, tiling)
         self.write_multiply_add(writer, _WIDTH)
         width = math.gcd(self.n, _WIDTH)
         write_epilogue(writer, self.group, width, 1, width)
@@ -99,7 +107,15 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
             Launch("run", self.tiles(tile_m, tile_n), 1),
         )
         values = {"type": value_type(self.node.output.dtype), "width": width, "run": run, "packed": is_packed}
-        return writer.finish("contraction_cpu.cl", schedule, [launch], defines, **values)
+        return writer.finish(
+            "contraction_cpu.cl", schedule, [launch], defines, transposed=is_transposed, **values
+        )
+
+    def _write_rows_of_b(self, writer: Writer, tiling: CacheBlocking) -> None:
+        """The hook for vectors along K, which the template transposes."""
+        n = variable("n", round_up(self.n, tiling.micro_vectors * _WIDTH))
+        k = lanes_of("k_vector", round_up(self.k, tiling.tile_k) // _WIDTH, _WIDTH)
+        self.b.write_load(writer, "b", ["batch", "n", "k_vector"], (self.batch, n, k), _WIDTH)
 
     def _write_b(self, writer: Writer, tiling: CacheBlocking) -> bool:
         """Its hooks. Returns whether the microkernel can read it in place, with nothing to convert."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import instruction_count, loads
+from dynfuse.ir.expr import instruction_count, is_quantized, loads
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.contraction.repack import LINE_BYTES, is_awkward, is_channels_first, write_repack
@@ -44,12 +44,12 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
 
     @cached_property
     def _to_repack(self) -> dict[str, Operand]:
-        """A constant is packed in the prepare stage instead."""
+        """A constant is packed in the prepare stage instead, and quantised weights stay as they are."""
         return {
             name: operand
             for name, operand, reuse in (("a", self.a, self.n), ("b", self.b, self.m))
             if (is_channels_first(operand) or (reuse >= _REPACK_REUSE and is_awkward(operand)))
-            and not operand.can_be_packed(self.constants)
+            and not (operand.can_be_packed(self.constants) or is_quantized(operand.body))
         }
 
     @cached_property

@@ -10,11 +10,14 @@ from dynfuse.ir.expr import (
     Apply,
     Checked,
     Constant,
+    Dequantized,
     Expr,
     IndexValue,
     Load,
     Lookup,
+    Nibble,
     NonNegative,
+    Put,
     Symbol,
     conjuncts,
     is_conjunction,
@@ -85,6 +88,13 @@ def _is_monotonic(test: Expr) -> bool:
     return len(moving) <= 1 and all(each.stride(LANE) is not None for each in numerators)
 
 
+def _sharing_lanes(offset: Index, width: int) -> int:
+    """How many neighbouring lanes read each element of a run, as the nibbles of a word do. 0 if no run."""
+    lane = variable(LANE, width)
+    counts = (count for count in (8, 4, 2) if count < width and width % count == 0)
+    return next((count for count in counts if LANE not in (offset - lane // count).variables), 0)
+
+
 class Block:
     """Variables and symbols are C names that the template declares. What depends on LANE is a vector."""
 
@@ -152,20 +162,21 @@ class Block:
 
     def store(self, store: Store, live: Expr = TRUE) -> None:
         """Write where `live`, which is the same in every lane, holds."""
-        dtype, width = store.tensor.dtype, self.width_of(store.offset)
-        pointer = self.writer.argument(store.tensor, written=True)
-        bits = storage.encode(self.writer, self.vector(store.value, width), dtype, width)
-        guard = "" if live is TRUE else f"if ({self.value(live)}) "
+        put, dtype, width = store.put, store.tensor.dtype, self.width_of(store.offset)
+        pointer, mask = self.writer.argument(store.tensor, written=True), live & put.mask
+        bits = storage.encode(self.writer, self.vector(put.value, width), dtype, width)
+        guard = "" if mask is TRUE else f"if ({self.value(mask)}) "
         if width == 1:
-            self.add(f"{guard}{pointer}[{self.value(store.offset)}] = {bits};")
-        elif store.offset.stride(LANE) == 1:
-            start, is_aligned = self.vector_start(store.offset)
+            self.add(f"{guard}{pointer}[{self.value(put.offset)}] = {bits};")
+        elif put.offset.stride(LANE) == 1 and LANE not in mask.variables:
+            start, is_aligned = self.vector_start(put.offset)
             self.add(guard + storage.write_vector(f"{pointer} + {start}", bits, dtype, width, is_aligned))
         else:
             elements = self._declare(
                 storage_type(dtype, width), "elements", storage.as_elements(bits, dtype, width)
             )
-            for lane, offset in enumerate(self._lanes(store.offset)):
+            for lane, offset in enumerate(self._lanes(put.offset)):
+                guard = f"if ({self._lanes(mask)[lane]}) " if LANE in mask.variables else guard
                 self.add(f"{guard}{pointer}[{offset}] = {component(elements, lane, width)};")
 
     def vector_start(self, offset: Index) -> tuple[str, bool]:
@@ -193,7 +204,16 @@ class Block:
             offsets = f"({vector_of(self.writer.index_type, self.width)})({self.value(load.offset)})"
             call = f"{name}({load.tensor.name}, {offsets}, {self.value(load.mask)})"
             return storage.as_bits(call, dtype, self.width)
-        reads = [f"{load.tensor.name}[{offset}]" for offset in self._lanes(load.offset)]
+        if (
+            self.writer.target.is_cpu
+            and load.mask is TRUE
+            and (count := _sharing_lanes(load.offset, self.width))
+        ):
+            start = substitute(load.offset, {LANE: as_index(0)})
+            run = (self.value(start + each) for each in range(self.width // count))
+            reads = [f"({kind}{count})({load.tensor.name}[{offset}])" for offset in run]
+        else:
+            reads = [f"{load.tensor.name}[{offset}]" for offset in self._lanes(load.offset)]
         if load.mask is not TRUE:
             reads = [
                 f"{m} ? {read} : ({kind})0" for m, read in zip(self._lanes(load.mask), reads, strict=True)
@@ -266,6 +286,10 @@ class Block:
                 happens = f"any({fault})" if self.width_of(term.fault) > 1 else fault
                 self.add(f"if ({happens}) {self.writer.fault_flag(term.message)} = 1;")
                 return self.vector(term.value, width)
+            case Dequantized():
+                return self.vector(term.arithmetic, width)
+            case Put():
+                return self.vector(term.value, width)
         assert isinstance(term, Expr)
         return self._declare(value_type(term.dtype, width), self._label(term), self._expression(term, width))
 
@@ -273,6 +297,9 @@ class Block:
         match term:
             case Load():
                 return storage.decode(self.writer, self.bits(term), term.tensor.dtype, width)
+            case Nibble():
+                word, slot = (self.vector(each, width) for each in (term.word, term.slot))
+                return f"as_{value_type(term.dtype, width)}({word} << (28 - 4 * {slot})) >> 28"
             case IndexValue():
                 index = self.names[term.index]
                 if Workaround.HIDE_ZERO in self.writer.target.workarounds:

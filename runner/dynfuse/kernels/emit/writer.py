@@ -12,7 +12,7 @@ from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Expr, Tensor
 from dynfuse.ir.index import Index, Indices, unflatten, variable
 from dynfuse.ir.terms import walk
-from dynfuse.kernels.code import HOPPER_MARK, RESIDENT_MARK, KernelCode, Launch, Role, Schedule
+from dynfuse.kernels.code import HOPPER_MARK, OVERLAP_MARK, RESIDENT_MARK, KernelCode, Launch, Role, Schedule
 from dynfuse.kernels.emit import types
 from dynfuse.target import Target, TargetName, Workaround
 
@@ -25,6 +25,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.globals.update(
     HOPPER=HOPPER_MARK,
+    OVERLAP_MARK=OVERLAP_MARK,
     RESIDENT_MARK=RESIDENT_MARK,
     Workaround=Workaround,
     component=types.component,

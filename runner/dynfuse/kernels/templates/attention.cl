@@ -1,12 +1,19 @@
 {# What attention on GPUs has in common: which queries and keys a work-group takes, and the merge of split keys. #}
 {% extends "base.cl" %}
 {% import "merge.cl" as merges with context %}
+{% import "ptx.cl" as ptx with context %}
 
 {% block kernels %}
+{% if releases %}
+{{ ptx.overlap() }}
+{% endif %}
 typedef struct { index_t head, tile, split; int first_kv_tile, end_kv_tile; } Work;
 
 // In each band of heads late queries go first: under a causal mask they have the most keys.
 INLINE Work own_work(TENSORS) {
+{% if releases %}
+  RELEASE_SUCCESSORS;
+{% endif %}
   const uint split = (uint)get_group_id(0) % SPLIT_KV, number = (uint)get_group_id(0) / SPLIT_KV;
   const index_t head = number / (BAND * QUERY_TILES) * BAND + number % BAND, tile = QUERY_TILES - 1 - number / BAND % QUERY_TILES;
   const uint kv_tiles = (max(key_limit(ARGUMENTS, head, tile * TILE_QUERIES + TILE_QUERIES - 1), (index_t)1) + TILE_KEYS - 1) / TILE_KEYS;

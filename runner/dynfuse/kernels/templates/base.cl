@@ -15,7 +15,7 @@
 // The hint says that the code is already vectorised, so the runtime doesn't pack work-items together.
 {% set hint = ", vec_type_hint(float16)" %}
 {% endif %}
-#define KERNEL(name) kernel __attribute__((reqd_work_group_size(THREADS, 1, 1){{ hint | default }})) void name(PARAMETERS(restrict))
+#define KERNEL(name) kernel __attribute__((reqd_work_group_size(THREADS, 1, 1){{ hint | default }})) void name(PARAMETERS({{ "restrict" if loads_may_move | default(true) }}))
 typedef {{ index_type }} index_t;
 
 {% for name, value in defines.items() %}

@@ -1,4 +1,5 @@
 {% extends "base.cl" %}
+{% import "cpu.cl" as cpu %}
 
 {# Rows `m` to `m + count` of a panel of results, whose accumulators stay in registers. #}
 {% macro microkernel(count) %}
@@ -24,14 +25,23 @@ UNROLL for (int i = 0; i < {{ count }}; i++)
 
 {% block kernels %}
 #define PANEL (MICRO_VECTORS * 16)
+{% if transposed %}
+// A round rotates the 8 bits of each element's position by one, so four exchange its row and its column.
+INLINE void transpose({{ type }}16 square[16]) {
+  UNROLL for (int round = 0; round < 4; round++) {
+    {{ type }}16 next[16];
+    UNROLL for (int i = 0; i < 8; i++) {
+      next[i] = ({{ type }}16)(square[2 * i].even, square[2 * i + 1].even);
+      next[i + 8] = ({{ type }}16)(square[2 * i].odd, square[2 * i + 1].odd);
+    }
+    UNROLL for (int i = 0; i < 16; i++) square[i] = next[i];
+  }
+}
+{% else %}
 #define B(k, j) load_b(ARGUMENTS, batch, (first_n + n) / PANEL, k_tile * TILE_K + (k), j)
+{% endif %}
 {% if packed %}
-// OpenCL's own `prefetch` is a call, and slower than none.
-#ifdef __clang__
-#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
-#else
-#define PREFETCH(address)
-#endif
+{{ cpu.prefetch(2) }}
 {% endif %}
 
 KERNEL(run) {
@@ -52,7 +62,15 @@ KERNEL(run) {
                    a + m * TILE_K + run * RUN + min(piece * {{ run.size }}, RUN - {{ run.size }}));
 
     for (int n = 0; n < columns; n += PANEL) {
-{% if not packed %}
+{% if transposed %}
+      _Pragma("unroll 1") for (int j = 0; j < MICRO_VECTORS; j++)
+        _Pragma("unroll 1") for (int k = 0; k < TILE_K / 16; k++) {
+          {{ type }}16 square[16];
+          UNROLL for (int i = 0; i < 16; i++) square[i] = load_b(ARGUMENTS, batch, first_n + n + j * 16 + i, k_tile * (TILE_K / 16) + k);
+          transpose(square);
+          UNROLL for (int i = 0; i < 16; i++) panel[k * 16 + i][j] = square[i];
+        }
+{% elif not packed %}
       for (int k = 0; k < TILE_K; k++)
         UNROLL for (int j = 0; j < MICRO_VECTORS; j++) panel[k][j] = B(k, j);
 {% else %}

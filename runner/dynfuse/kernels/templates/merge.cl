@@ -7,6 +7,9 @@
 
 KERNEL(merge) {
   local partial_t totals[THREADS];
+{% if releases | default(false) %}
+  RELEASE_SUCCESSORS;
+{% endif %}
   const uint thread = get_local_id(0), first = thread / GROUP_RESULTS;
   const index_t own = get_group_id(0) * GROUP_RESULTS + thread % GROUP_RESULTS;
   const index_t result = min(own, (index_t){{ batches * m * n - 1 }});

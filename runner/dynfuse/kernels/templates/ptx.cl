@@ -185,6 +185,53 @@ INLINE void mma(float *acc, uint4 a, uint2 b) {
 {% endif %}
 {% endmacro %}
 
+{% macro subtract_pairs(type) %}
+// Two 16-bit floats less two others, where the differences are exact.
+{% if target.emulated %}
+INLINE uint subtract_pairs(uint a, uint b) {
+  {% if type == "f16" %}
+  const uint2 bits = as_uint2(widen_pair(a) - widen_pair(b)), magnitudes = bits & 0x7fffffff;
+  const uint2 halves = (magnitudes == 0 ? (uint2)0 : (magnitudes >> 13) - (112 << 10)) | (bits >> 16 & 0x8000);
+  return halves.x | halves.y << 16;
+  {% else %}
+  return as_uint(as_float(a << 16) - as_float(b << 16)) >> 16 | as_uint(as_float(a & 0xffff0000) - as_float(b & 0xffff0000));
+  {% endif %}
+}
+{% else %}
+INLINE uint subtract_pairs(uint a, uint b) {
+  uint difference;
+  asm("fma.rn.{{ type }}x2 %0, %2, %3, %1;" : "=r"(difference) : "r"(a), "r"(b), "r"({{ "0xbc00bc00" if type == "f16" else "0xbf80bf80" }}));
+  return difference;
+}
+{% endif %}
+{% endmacro %}
+
+{% macro streaming() %}
+{% if target.has_ptx %}
+// For data that is read once, and should not push anything out of the L1 cache.
+INLINE uint4 load_once(global const uint4 *at) {
+  uint a, b, c, d;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 { %0, %1, %2, %3 }, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(at));
+  return (uint4)(a, b, c, d);
+}
+INLINE void touch(global const void *at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
+{% else %}
+#define load_once(at) (*(at))
+{% endif %}
+{{ overlap() }}
+{% endmacro %}
+
+{% macro overlap() %}
+{% if target.has_ptx %}
+// Where launches overlap, the runtime makes instructions of these. Without the second, a kernel waits at its entry.
+#define RELEASE_SUCCESSORS asm volatile("{{ OVERLAP_MARK }}griddepcontrol.launch_dependents;")
+#define AWAIT_PREDECESSORS asm volatile("{{ OVERLAP_MARK }}griddepcontrol.wait;" ::: "memory")
+{% else %}
+#define RELEASE_SUCCESSORS
+#define AWAIT_PREDECESSORS
+{% endif %}
+{% endmacro %}
+
 {% macro wgmma_ordering() %}
 #define WGMMA_FENCE asm volatile("{{ HOPPER }}wgmma.fence.sync.aligned;" ::: "memory")
 #define WGMMA_COMMIT asm volatile("{{ HOPPER }}wgmma.commit_group.sync.aligned;" ::: "memory")

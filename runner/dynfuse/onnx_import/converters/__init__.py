@@ -7,8 +7,12 @@ from importlib import import_module
 
 from dynfuse.onnx_import.converters.context import Converters
 
+_FAMILIES = """
+    attention casts elementwise images indexing layers quantization random_numbers recurrent reductions
+    sampling sequences shaping signals
+"""
 CONVERTERS: Converters = {
     name: converter
-    for family in ("attention", "elementwise", "images", "indexing", "layers", "reductions", "shaping")
+    for family in _FAMILIES.split()
     for name, converter in import_module(f"{__name__}.{family}").CONVERTERS.items()
 }

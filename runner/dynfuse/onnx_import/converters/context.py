@@ -3,19 +3,21 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import onnx
 
 from dynfuse.errors import SpecError
+from dynfuse.onnx_import.model_trace import ModelTrace
 from dynfuse.onnx_import.tensors import read_tensor
 from dynfuse.ops.rules import require
 from dynfuse.ops.sizes import UndecidedError, is_symbolic
-from dynfuse.tracing.trace import Trace
+from dynfuse.spec import limits
 from dynfuse.tracing.values import Value
 
-Converters = Mapping[str, Callable[..., Value | tuple[Value, ...] | None]]
+Converter = Callable[..., Value | Sequence[Value | None] | None]
+Converters = Mapping[str, Converter]
 
 
 class UnknownError(SpecError):
@@ -28,7 +30,10 @@ class UnknownError(SpecError):
 
 @dataclass
 class NodeContext:
-    trace: Trace
+    #: Of a loop or a recurrent layer, which are unrolled.
+    MOST_STEPS: ClassVar[int] = 10_000
+
+    trace: ModelTrace
     proto: onnx.NodeProto
     schema: onnx.defs.OpSchema
     #: For each output.
@@ -49,7 +54,7 @@ class NodeContext:
             return None
         value = onnx.helper.get_attribute_value(self.attributes[name])
         if isinstance(value, onnx.TensorProto):
-            return self.trace.constant(*read_tensor(value, self.model_path))
+            return self.trace.stored(read_tensor(value, self.model_path), value.data_type)
         if isinstance(value, float):
             # The shortest spelling of its 32 bits.
             return float(str(np.float32(value)))
@@ -84,6 +89,10 @@ class NodeContext:
         if is_symbolic(item):
             raise UndecidedError(role)
         return item
+
+    def require_unrolled(self, steps: int) -> None:
+        require(steps <= self.MOST_STEPS, f"it takes over {self.MOST_STEPS:,} steps, too many to unroll")
+        require(len(self.trace.values) <= 10 * limits.OPERATIONS, "unrolled, it makes the model too large")
 
     def axes(self, given: Value | None, rank: int) -> list[int] | None:
         """From the front. They were an attribute before they became an input."""

@@ -1,4 +1,4 @@
-"""Arithmetic, logic, activations and casts."""
+"""Arithmetic, logic and activations."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,6 @@ import numpy as np
 
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
-from dynfuse.onnx_import.tensors import read_dtype
 from dynfuse.ops.rules import require
 from dynfuse.tracing.values import Value
 
@@ -104,40 +103,9 @@ def _bit_shift(node: NodeContext, a: Value, b: Value) -> Value:
     return node.call(f"shift_{node['direction'].lower()}", a, b)
 
 
-def _by_axis(node: NodeContext, parameter: Value, x: Value) -> Value:
-    """A scale or a zero point, shaped to broadcast against `x`."""
-    require(not node["block_size"], "quantization in blocks is not supported")
-    if parameter.shape in ((), (1,)):
-        return node.trace.reshape(parameter, ())
-    require(node.version >= 13, "its scale must be one number")
-    return node.trace.reshape(parameter, (-1, *[1] * (x.rank - 1 - node.axis(x.rank))))
-
-
-def _quantize(node: NodeContext, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    cast = node.trace.cast
-    dtype = zero.dtype if zero else read_dtype(node["output_dtype"]) if node["output_dtype"] else DType.U8
-    precision = read_dtype(node["precision"]) if node["precision"] else scale.dtype
-    steps = node.call(
-        "round", node.call("div", cast(x, precision), cast(_by_axis(node, scale, x), precision))
-    )
-    steps = cast(steps, precision.computed)
-    return cast(node.call("add", steps, cast(_by_axis(node, zero, x), steps.dtype)) if zero else steps, dtype)
-
-
-def _dequantize(node: NodeContext, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    cast, steps = node.trace.cast, node.trace.cast(x, DType.I32)
-    steps = node.call("sub", steps, cast(_by_axis(node, zero, x), DType.I32)) if zero else steps
-    y = node.call("mul", cast(steps, DType.F32), cast(_by_axis(node, scale, x), DType.F32))
-    return cast(y, read_dtype(node["output_dtype"]) if node["output_dtype"] else scale.dtype)
-
-
 CONVERTERS: Converters = {
-    **dict.fromkeys(_DIRECT, _direct),
     "BitShift": _bit_shift,
-    "Cast": lambda node, x: node.trace.cast(x, read_dtype(node["to"])),
-    "CastLike": lambda node, x, like: node.trace.cast(x, like.dtype),
     "Clip": _clip,
-    "DequantizeLinear": _dequantize,
     "Div": _div,
     "Dropout": _dropout,
     "Identity": lambda node, x: x,
@@ -147,8 +115,8 @@ CONVERTERS: Converters = {
     "Min": _chain("minimum"),
     "Mod": lambda node, a, b: node.call("fmod" if node["fmod"] else "mod", a, b),
     "Pow": _pow,
-    "QuantizeLinear": _quantize,
     "Sum": _chain("add"),
     "Where": _where,
     "Swish": lambda node, x: node.call("silu", x) if node["alpha"] == 1 else None,
+    **dict.fromkeys(_DIRECT, _direct),
 }

@@ -56,7 +56,7 @@ def _window(node: NodeContext, x: Value, kernel: Sequence[Size]) -> dict[str, An
     return {**window, "padding": padding[:1] if len(set(padding)) == 1 else padding}
 
 
-def _conv(node: NodeContext, x: Value, w: Value, bias: Value | None = None) -> Value:
+def convolution(node: NodeContext, x: Value, w: Value, bias: Value | None = None) -> Value:
     window = _window(node, x, w.shape[2:])
     return node.call(f"conv{x.rank - 2}d", x, w, bias, groups=node["group"], **window)
 
@@ -83,7 +83,7 @@ def _pool(node: NodeContext, operator: str, x: Value, **attributes: Any) -> Valu
     )
 
 
-def _average_pool(node: NodeContext, x: Value) -> Value:
+def average_pool(node: NodeContext, x: Value) -> Value:
     counts_padding = bool(node["count_include_pad"])
     require(
         not (counts_padding and node["ceil_mode"] and max(node["dilations"] or [1]) > 1),
@@ -174,8 +174,8 @@ def _scaled(size: Size, factor: float) -> Any:
 
 
 CONVERTERS: Converters = {
-    "AveragePool": _average_pool,
-    "Conv": _conv,
+    "AveragePool": average_pool,
+    "Conv": convolution,
     "ConvTranspose": _conv_transpose,
     "GlobalAveragePool": lambda node, x: _global(node, "mean", x),
     "GlobalLpPool": _global_lp_pool,

@@ -1,5 +1,7 @@
 """The operators that take or give positions."""
 
+from functools import partial
+
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.ops.rules import replaced, require
@@ -18,6 +20,30 @@ def _gather(node: NodeContext, x: Value, indices: Value) -> Value:
     return node.trace.reshape(row, replaced(x.shape, axis, *indices.shape))
 
 
+def _scatter(node: NodeContext, x: Value, indices: Value, updates: Value) -> Value:
+    name = "scatter_nd" if node.operator == "ScatterND" else "scatter_elements"
+    scatter = partial(node.call, name, axis=node["axis"])
+    if node["reduction"] != "mean":
+        return scatter(x, indices, updates, reduce=node["reduction"])
+    trace, wide = node.trace, x.dtype.computed if x.dtype.is_float else DType.I64
+    totals = scatter(trace.cast(x, wide), indices, trace.cast(updates, wide), reduce="add")
+    counts = scatter(trace.broadcast(trace.numbers(1, wide), x.shape), indices, 1, reduce="add")
+    return trace.cast(node.call("div" if wide.is_float else "floor_div", totals, counts), x.dtype)
+
+
+def _tensor_scatter(node: NodeContext, cache: Value, values: Value, starts: Value | None = None) -> Value:
+    trace, axis = node.trace, node.axis(cache.rank)
+    require(node["mode"] in ("linear", "circular"), f"the mode {node['mode']} is unknown")
+    require(axis, "its axis cannot be the batch's")
+    if node["mode"] == "linear" or starts is None:
+        return node.call("update", cache, values, starts or trace.numbers(0), axis=axis)
+    firsts = trace.reshape(trace.cast(starts, DType.I64), (cache.shape[0], *[1] * (cache.rank - 1)))
+    places = node.call(
+        "mod", node.call("add", firsts, _places(node, values, axis, values.shape[axis])), cache.shape[axis]
+    )
+    return node.call("scatter_elements", cache, trace.broadcast(places, values.shape), values, axis=axis)
+
+
 def _top_k(node: NodeContext, x: Value, k: Value | None = None) -> tuple[Value, ...]:
     count = node.size(k, "its k") if k else node["k"]
     return tuple(node.trace.results("top_k", x, k=count, axis=node["axis"], largest=node["largest"] != 0))
@@ -30,10 +56,14 @@ def _search(node: NodeContext, x: Value) -> Value:
     return node.call("sub", x.shape[axis] - 1, position) if is_last else position
 
 
+def _places(node: NodeContext, x: Value, axis: int, count: Size) -> Value:
+    """The numbers below `count`, along an axis of `x`."""
+    return node.trace.reshape(node.call("arange", stop=count), (count, *[1] * (x.rank - 1 - axis)))
+
+
 def is_at(node: NodeContext, positions: Value, axis: int, count: Size) -> Value:
     """True along `axis`, where `positions` has size 1, at the place that it names."""
-    places = node.trace.reshape(node.call("arange", stop=count), (count, *[1] * (positions.rank - 1 - axis)))
-    return node.call("eq", positions, places)
+    return node.call("eq", positions, _places(node, positions, axis, count))
 
 
 def _one_hot(node: NodeContext, indices: Value, depth: Value, values: Value) -> Value:
@@ -56,5 +86,9 @@ CONVERTERS: Converters = {
     "GatherElements": lambda node, x, indices: node.call("gather_elements", x, indices, axis=node["axis"]),
     "GatherND": lambda node, x, indices: node.call("gather_nd", x, indices, batch_dims=node["batch_dims"]),
     "OneHot": _one_hot,
+    "Scatter": _scatter,
+    "ScatterElements": _scatter,
+    "ScatterND": _scatter,
+    "TensorScatter": _tensor_scatter,
     "TopK": _top_k,
 }

@@ -2,31 +2,42 @@
 
 import math
 
-from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
-from dynfuse.onnx_import.tensors import read_dtype
+from dynfuse.onnx_import.element_types import read_dtype
 from dynfuse.ops.rules import require
 from dynfuse.tracing.values import Value
 
 
-def _matmul(node: NodeContext, a: Value, b: Value) -> Value:
-    if b.is_numeric and b.rank == 2 and a.content is None:
-        return node.call("linear", a, node.trace.transposed_weights(b))
+def _as_rows(node: NodeContext, b: Value) -> Value | None:
+    """The transpose of a matrix of weights, plain or quantised, as `linear` takes it. None for any other."""
+    parts = b.operands("dequantize") or (b,)
+    if b.rank != 2 or not all(part.is_numeric for part in parts):
+        return None
+    rows = [node.trace.transposed_weights(part) if part.rank == 2 else part for part in parts]
+    if b.call is None:
+        return rows[0]
+    return node.call("dequantize", *rows, **{**b.call.attributes, "axis": 1 - b.call.attributes["axis"] % 2})
+
+
+def product(node: NodeContext, a: Value, b: Value) -> Value:
+    if a.content is None and (rows := _as_rows(node, b)):
+        return node.call("linear", a, rows)
     return node.call("matmul", a, b)
 
 
-def _gemm(node: NodeContext, a: Value, b: Value, c: Value | None = None) -> Value | None:
+def gemm(node: NodeContext, a: Value, b: Value, c: Value | None = None) -> Value | None:
     if not a.dtype.is_float:
         return None
-    c = c if node["beta"] else None
+    beta = 1 if node["beta"] is None else node["beta"]
+    c = c if beta else None
     is_plain = node["alpha"] == 1 and not node["transA"] and b.rank == 2
-    has_bias = c is None or (node["beta"] == 1 and c.shape == b.shape[not node["transB"] :][:1])
-    if is_plain and has_bias and (node["transB"] or b.is_numeric):
-        return node.call("linear", a, b if node["transB"] else node.trace.transposed_weights(b), c)
+    has_bias = c is None or (beta == 1 and c.shape == b.shape[not node["transB"] :][:1])
+    if is_plain and has_bias and (rows := b if node["transB"] else _as_rows(node, b)):
+        return node.call("linear", a, rows, c)
     if a.rank != 2:
         return None
     flags = {"transpose_a": bool(node["transA"]), "transpose_b": bool(node["transB"])}
-    return node.call("gemm", a, b, c, alpha=node["alpha"], beta=node["beta"], **flags)
+    return node.call("gemm", a, b, c, alpha=node["alpha"], beta=beta, **flags)
 
 
 def _batch_normalization(node: NodeContext, x: Value, *statistics: Value) -> Value:
@@ -51,7 +62,7 @@ def _group_normalization(node: NodeContext, x: Value, *affine: Value) -> Value:
     return node.call("group_norm", x, *affine, groups=groups, axis=1, eps=node["epsilon"])
 
 
-def _layer_normalization(node: NodeContext, x: Value, *affine: Value) -> tuple[Value, ...]:
+def layer_normalization(node: NodeContext, x: Value, *affine: Value) -> tuple[Value, ...]:
     trace, axis, eps = node.trace, node.axis(x.rank), node["epsilon"]
     y = node.call("layer_norm", x, *affine, axis=axis - x.rank, eps=eps)
     if not any(node.is_used[1:]):
@@ -86,28 +97,16 @@ def _local_response_normalization(node: NodeContext, x: Value) -> Value:
     return node.call("div", x, node.call("pow", level, node["beta"]))
 
 
-def _matmul_integer(
-    node: NodeContext, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
-) -> Value:
-    def centred(x: Value, zero: Value | None) -> Value:
-        wide = node.trace.cast(x, DType.I32)
-        return node.call("sub", wide, node.trace.cast(zero, DType.I32)) if zero else wide
-
-    a_zero = node.trace.reshape(a_zero, (-1, 1)) if a_zero and a_zero.rank == 1 and a.rank > 1 else a_zero
-    return node.call("matmul", centred(a, a_zero), centred(b, b_zero))
-
-
 CONVERTERS: Converters = {
     "BatchNormalization": _batch_normalization,
     "Einsum": lambda node, *inputs: node.call("einsum", *inputs, equation=node["equation"]),
-    "Gemm": _gemm,
+    "Gemm": gemm,
     "GroupNormalization": _group_normalization,
     "InstanceNormalization": lambda node, *inputs: node.call(
         "instance_norm", *inputs, axis=1, eps=node["epsilon"]
     ),
     "LRN": _local_response_normalization,
-    "LayerNormalization": _layer_normalization,
-    "MatMul": _matmul,
-    "MatMulInteger": _matmul_integer,
+    "LayerNormalization": layer_normalization,
+    "MatMul": product,
     "RMSNormalization": _rms_normalization,
 }

@@ -7,7 +7,7 @@ import numpy as np
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
-from dynfuse.onnx_import.tensors import read_dtype
+from dynfuse.onnx_import.element_types import read_dtype
 from dynfuse.ops.rules import broadcast_shape, require
 from dynfuse.ops.sizes import Size, maximum
 from dynfuse.tracing.values import Value
@@ -25,7 +25,8 @@ def _constant(node: NodeContext) -> Value:
 def _constant_of_shape(node: NodeContext, shape: Value) -> Value:
     trace = node.trace
     fill = node["value"] or trace.numbers(0, DType.F32)
-    return trace.broadcast(trace.reshape(fill, ()), node.sizes(shape, "its shape"))
+    filled = trace.broadcast(trace.reshape(fill, ()), node.sizes(shape, "its shape"))
+    return trace.typed(filled, trace.element_type(fill))
 
 
 def _range(node: NodeContext, *bounds: Value) -> Value:
@@ -72,10 +73,6 @@ def _transpose(node: NodeContext, x: Value) -> Value:
 
 def _expand(node: NodeContext, x: Value, shape: Value) -> Value:
     return node.trace.broadcast(x, broadcast_shape([x.shape, node.sizes(shape, "its shape")]))
-
-
-def _concat(node: NodeContext, *parts: Value) -> Value:
-    return node.call("concat", *parts, axis=node.axis(parts[0].rank)) if parts[1:] else parts[0]
 
 
 def _split(node: NodeContext, x: Value, given: Value | None = None) -> tuple[Value, ...]:
@@ -158,7 +155,7 @@ def _shuffle(node: NodeContext, x: Value) -> Value:
 
 
 CONVERTERS: Converters = {
-    "Concat": _concat,
+    "Concat": lambda node, *parts: node.trace.join(parts, node.axis(parts[0].rank)),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "DepthToSpace": _shuffle,

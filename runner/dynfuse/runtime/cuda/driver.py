@@ -45,13 +45,18 @@ def _result(function: str, *arguments: object) -> int:
     return result.value
 
 
+def device_uuid(ordinal: int) -> bytes:
+    _call("cuInit", 0)
+    found = ctypes.create_string_buffer(16)
+    _call("cuDeviceGetUuid_v2", found, _result("cuDeviceGet", ordinal))
+    return found.raw
+
+
 def find_ordinal(uuid: bytes) -> int:
     """CUDA's number for the GPU that OpenCL knows by this UUID."""
     _call("cuInit", 0)
     for ordinal in range(_result("cuDeviceGetCount")):
-        found = ctypes.create_string_buffer(16)
-        _call("cuDeviceGetUuid_v2", found, _result("cuDeviceGet", ordinal))
-        if found.raw == uuid:
+        if device_uuid(ordinal) == uuid:
             return ordinal
     raise DeviceError("CUDA does not list this GPU")
 

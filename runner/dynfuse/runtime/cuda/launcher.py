@@ -32,6 +32,7 @@ class CudaBuffer:
 
 class CudaLauncher(Launcher):
     name = LauncherName.CUDA
+    alignment = _ALIGNMENT
 
     def __init__(self, info: DeviceInfo, programs: Programs) -> None:
         if not info.compute_capability:
@@ -46,18 +47,21 @@ class CudaLauncher(Launcher):
         self._driver.release_with(buffer, "cuMemFree_v2", buffer.address)
         return buffer
 
+    def part(self, buffer: CudaBuffer, offset: int, nbytes: int) -> CudaBuffer:
+        return CudaBuffer(buffer.address + offset)
+
     def fill(self, buffer: CudaBuffer, byte: int, nbytes: int) -> None:
         self._driver.call("cuMemsetD8Async", buffer.address, byte, nbytes, STREAM, action="fill a buffer")
 
-    def copy(self, destination: CudaBuffer, source: CudaBuffer, nbytes: int) -> None:
-        addresses = destination.address, source.address
+    def copy(self, destination: CudaBuffer, source: CudaBuffer, nbytes: int, offset: int = 0) -> None:
+        addresses = destination.address + offset, source.address
         self._driver.call("cuMemcpyDtoDAsync_v2", *addresses, nbytes, STREAM, action="copy a buffer")
 
     def write(self, buffer: CudaBuffer, array: Array) -> None:
         self._driver.write(buffer.address, np.ascontiguousarray(array))
 
-    def read(self, buffer: CudaBuffer, array: Array) -> Array:
-        return self._driver.read(buffer.address, array)
+    def read(self, buffer: CudaBuffer, array: Array, offset: int = 0) -> Array:
+        return self._driver.read(buffer.address + offset, array)
 
     def wait(self) -> None:
         self._driver.wait()

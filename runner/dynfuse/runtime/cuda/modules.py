@@ -13,16 +13,23 @@ from dynfuse.runtime.compiler import CudaOptions
 from dynfuse.runtime.cuda.driver import Driver
 from dynfuse.runtime.programs import PROGRAMS_IN_MEMORY, Programs, Progress
 
+_PREFERRED_CARVEOUT, _CARVEOUT_PERCENT = 9, 50
+
 
 class Module:
     def __init__(self, driver: Driver, ptx: bytes) -> None:
         self._driver = driver
         self._handle = driver.create("cuModuleLoadData", ptx, action="assemble a program")
         driver.release_with(self, "cuModuleUnload", self._handle)
+        self._starts_successors = b"griddepcontrol.launch_dependents" in ptx
 
     def function(self, entry: str) -> int:
         arguments = self._handle, entry.encode()
-        return self._driver.create("cuModuleGetFunction", *arguments, action=f"find '{entry}'")
+        function = self._driver.create("cuModuleGetFunction", *arguments, action=f"find '{entry}'")
+        if self._starts_successors:
+            # Kernels share a compute unit best if they agree on how much of its L1 cache is local memory.
+            self._driver.call("cuFuncSetAttribute", function, _PREFERRED_CARVEOUT, _CARVEOUT_PERCENT)
+        return function
 
 
 class Modules:

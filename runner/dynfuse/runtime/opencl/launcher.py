@@ -37,6 +37,7 @@ class OpenClLauncher(Launcher):
         self._profiling_queue = cl.CommandQueue(
             context, properties=cl.command_queue_properties.PROFILING_ENABLE
         )
+        self.alignment = self.queue.device.mem_base_addr_align // 8
         self._chunk_bytes = chunk_bytes
         self._pinned_lock = threading.Lock()
 
@@ -66,13 +67,17 @@ class OpenClLauncher(Launcher):
         with reporting(f"allocate {nbytes:,} bytes"):
             return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
 
+    def part(self, buffer: cl.Buffer, offset: int, nbytes: int) -> cl.Buffer:
+        with reporting("divide a buffer"):
+            return buffer.get_sub_region(offset, nbytes)
+
     def fill(self, buffer: cl.Buffer, byte: int, nbytes: int) -> None:
         with reporting("fill a buffer"):
             cl.enqueue_fill_buffer(self.queue, buffer, np.array([byte], np.uint8), 0, nbytes)
 
-    def copy(self, destination: cl.Buffer, source: cl.Buffer, nbytes: int) -> None:
+    def copy(self, destination: cl.Buffer, source: cl.Buffer, nbytes: int, offset: int = 0) -> None:
         with reporting("copy a buffer"):
-            cl.enqueue_copy(self.queue, destination, source, byte_count=nbytes)
+            cl.enqueue_copy(self.queue, destination, source, byte_count=nbytes, dst_offset=offset)
 
     def write(self, buffer: cl.Buffer, array: Array) -> None:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -91,16 +96,17 @@ class OpenClLauncher(Launcher):
                     previous = sent
                 self.queue.finish()
 
-    def read(self, buffer: cl.Buffer, array: Array) -> Array:
+    def read(self, buffer: cl.Buffer, array: Array, offset: int = 0) -> Array:
         data = array.reshape(-1).view(np.uint8)
         with reporting("return an array"):
             if not self._chunk_bytes or data.size <= self._chunk_bytes:
-                cl.enqueue_copy(self.queue, data, buffer)
+                cl.enqueue_copy(self.queue, data, buffer, src_offset=offset)
                 return array
             with self._pinned_lock:
                 arrived_part = arrived = data[:0]
-                for offset, part, pinned in self._chunks(data, self._chunk_bytes):
-                    sent = cl.enqueue_copy(self.queue, pinned, buffer, src_offset=offset, is_blocking=False)
+                for done, part, pinned in self._chunks(data, self._chunk_bytes):
+                    start = offset + done
+                    sent = cl.enqueue_copy(self.queue, pinned, buffer, src_offset=start, is_blocking=False)
                     self.queue.flush()
                     arrived_part[:] = arrived
                     sent.wait()

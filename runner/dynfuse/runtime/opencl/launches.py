@@ -11,14 +11,14 @@ from dynfuse.kernels.code import Launch
 from dynfuse.runtime.compiler import Program, opencl_library
 from dynfuse.runtime.failures import reporting, status_error
 from dynfuse.runtime.launcher import LaunchList
+from dynfuse.runtime.opencl.kernels import KernelObject
 
 
 @dataclass(frozen=True)
 class _Entry:
     name: str
-    kernel: cl.Kernel
-    launch: Launch
-    #: Ready for ctypes.
+    kernel: KernelObject
+    #: Ready for ctypes: the queue first, and the event last.
     call: tuple[object, ...]
 
 
@@ -42,22 +42,19 @@ class OpenClLaunchList(LaunchList):
         for launch in launches:
             if not launch.groups:
                 continue
-            with reporting(f"create kernel '{name}'"):
-                kernel = cl.Kernel(program, launch.entry)
+            kernel = KernelObject(program, launch.entry, name)
             total, group = (
                 ctypes.c_size_t(size) for size in (launch.groups * launch.group_size, launch.group_size)
             )
-            handles = (ctypes.c_void_p(self._queue.int_ptr), ctypes.c_void_p(kernel.int_ptr))
-            call = (*handles, 1, None, ctypes.byref(total), ctypes.byref(group), 0, None, None)
-            self._entries.append(_Entry(name, kernel, launch, call))
+            queue = ctypes.c_void_p(self._queue.int_ptr)
+            call = (queue, kernel.handle, 1, None, ctypes.byref(total), ctypes.byref(group), 0, None, None)
+            self._entries.append(_Entry(name, kernel, call))
             self._by_name[name].append(self._entries[-1])
         self.set_arguments(name, arguments)
 
     def set_arguments(self, name: str, arguments: Sequence[cl.Buffer]) -> None:
-        with reporting(f"set the arguments of kernel '{name}'"):
-            for entry in self._by_name[name]:
-                for position, buffer in enumerate(arguments):
-                    entry.kernel.set_arg(position, buffer)
+        for entry in self._by_name[name]:
+            entry.kernel.set_arguments(arguments)
 
     def enqueue(self, name: str | None = None) -> None:
         enqueue = self._enqueue
@@ -72,12 +69,7 @@ class OpenClLaunchList(LaunchList):
                 self._queue.finish()
             for turn in range(passes):
                 for entry in self._entries:
-                    size = entry.launch.group_size
-                    with reporting(f"launch kernel '{entry.name}'"):
-                        event = cl.enqueue_nd_range_kernel(
-                            queue, entry.kernel, (entry.launch.groups * size,), (size,)
-                        )
-                    events.append((entry.name, turn, event))
+                    events.append((entry.name, turn, self._profiled(entry)))
         finally:
             with reporting("finish its work"):
                 queue.finish()
@@ -86,3 +78,9 @@ class OpenClLaunchList(LaunchList):
             for name, turn, event in events:
                 times[name][turn] += (event.profile.end - event.profile.start) / 1000
         return times
+
+    def _profiled(self, entry: _Entry) -> cl.Event:
+        queue, event = ctypes.c_void_p(self._profiling_queue.int_ptr), ctypes.c_void_p()
+        if status := self._enqueue(queue, *entry.call[1:-1], ctypes.byref(event)):
+            raise status_error(status, f"launch kernel '{entry.name}'")
+        return cl.Event.from_int_ptr(event.value or 0, retain=False)

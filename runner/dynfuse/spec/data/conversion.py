@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from dynfuse.spec.validation import FLAGS
 _BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DType}
 
 
+@lru_cache(maxsize=64)  # NumPy spells a dtype's name anew each time.
 def dtype_of(dtype: np.dtype[Any]) -> DType:
     if dtype.name not in _BY_NUMPY_NAME:
         objects = "it holds Python objects rather than numbers, and pickles are never loaded"
@@ -45,7 +47,9 @@ def _in_range(array: Array, dtype: DType) -> Array | bool:
     if not dtype.is_integer or array.dtype == np.bool_:
         return True
     if array.dtype.kind in "iu":
-        return (array >= dtype.lowest) & (array <= dtype.highest)
+        # Early NumPy 2 can crash on comparing an array with an integer that its type doesn't hold.
+        own = np.iinfo(array.dtype)
+        return (array >= max(own.min, dtype.lowest)) & (array <= min(own.max, dtype.highest))
     wide = array.astype(np.float64)
     return (wide >= dtype.lowest) & (wide < float(dtype.highest + 1))
 

@@ -15,6 +15,7 @@ from dynfuse.spec.data.formats import Format, Npy, Npz, Safetensors
 from dynfuse.spec.data.images import open_picture
 from dynfuse.spec.data.sounds import Wav
 from dynfuse.spec.data.tables import Table
+from dynfuse.spec.data.texts import Tokenizer
 from dynfuse.spec.validation import unknown
 
 HUB_SCHEME = "hf://"
@@ -80,6 +81,12 @@ class DataFile:
         with self._reading():
             return [f"'{self.name}': {warning}" for warning in self._format.warnings(key, dtype)]
 
+    def stamp(self) -> tuple[int, int]:
+        """Changes when the file is written."""
+        with self._reading():
+            status = self.path.stat()
+        return status.st_mtime_ns, status.st_size
+
     @cached_property
     def sha256(self) -> str:
         with self._reading(), self.path.open("rb") as file:
@@ -127,14 +134,25 @@ class ShardIndex(DataFile):
         return shard
 
 
+class TokenizerFile(DataFile):
+    """It holds no arrays."""
+
+    def _list_keys(self) -> Collection[str]:
+        self.tokenizer = Tokenizer(self.path)
+        return ()
+
+
 class Files:
     """Opens each of a spec's files once."""
 
     def __init__(self, pinned_revisions: Mapping[str, str]) -> None:
         self._pinned = pinned_revisions
         self._opened: dict[tuple[str, Path], DataFile] = {}
+        self._tokenizers: dict[tuple[str, Path], TokenizerFile] = {}
         #: The commit behind each hf:// address that has been opened.
         self.revisions: dict[str, str] = {}
+        #: The hub is asked once where a branch is, which also keeps a model's files to one commit.
+        self._heads: dict[str, str] = {}
 
     def open(self, name: str, folder: Path, commit: str | None = None) -> DataFile:
         """A shard is read from the `commit` of its index."""
@@ -147,15 +165,27 @@ class Files:
                 f"cannot read '{name}': a data file ends in one of {' '.join(_FORMATS)} {_INDEX_SUFFIX};"
                 " pickles are never loaded"
             )
-        is_remote = name.startswith(HUB_SCHEME)
-        path, commit = download(name, self._pinned.get(name, commit)) if is_remote else (folder / name, None)
+        path, commit = self._locate(name, folder, commit)
         open_shard = partial(self.open, folder=folder, commit=commit)
         file = self._opened[name, folder] = (
             ShardIndex(name, path, open_shard) if is_index else DataFile(name, path)
         )
-        if commit:
-            self.revisions[name] = commit
         return file
+
+    def open_tokenizer(self, name: str, folder: Path) -> TokenizerFile:
+        if (name, folder) not in self._tokenizers:
+            self._tokenizers[name, folder] = TokenizerFile(name, self._locate(name, folder)[0])
+        return self._tokenizers[name, folder]
+
+    def _locate(self, name: str, folder: Path, commit: str | None = None) -> tuple[Path, str | None]:
+        if not name.startswith(HUB_SCHEME):
+            return folder / name, None
+        address, pinned = _HUB_ADDRESS.fullmatch(name), self._pinned.get(name, commit)
+        branch = name.removesuffix(address["file"]) if address else name
+        path, self.revisions[name] = download(name, pinned or self._heads.get(branch))
+        if not pinned:
+            self._heads[branch] = self.revisions[name]
+        return path, self.revisions[name]
 
 
 def revisions_in_cache(path: Path) -> dict[str, str]:

@@ -1,11 +1,13 @@
 """Files of arrays. Each kind lists its arrays' shapes and dtypes without loading them."""
 
+import json
+import os
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -14,6 +16,8 @@ from safetensors import safe_open
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.data.conversion import dtype_of
+
+_CHUNK_ELEMENTS = 1 << 16
 
 
 class Format(ABC):
@@ -85,8 +89,24 @@ class Safetensors(Format):
         shape, dtype = self.keys[key]
         if dtype.lower() not in list(DType):
             raise SpecError(f"'{key}' has the dtype {dtype}, which is not supported")
-        return shape, DType(dtype)
+        return shape, DType(dtype.lower())
 
     def read(self, key: str, dtype: DType | None = None) -> Array:
-        with safe_open(self.path, framework="numpy") as file:
-            return np.asarray(file.get_tensor(key))
+        """Floats are converted a chunk at a time, which the library can't do, so no weight is held twice."""
+        with self.path.open("rb") as file:
+            entry = _parsed_header(file.read(int.from_bytes(file.read(8), "little")))[key]
+            stored = DType(entry["dtype"].lower())
+            wanted = dtype if dtype and dtype.is_float and stored.is_float else stored
+            array = np.empty(entry["shape"], wanted.numpy)
+            file.seek(entry["data_offsets"][0], os.SEEK_CUR)
+            for start in range(0, array.size, _CHUNK_ELEMENTS):
+                part = array.reshape(-1)[start : start + _CHUNK_ELEMENTS]
+                chunk = np.frombuffer(file.read(part.size * stored.itemsize), stored.numpy, part.size)
+                with np.errstate(all="ignore"):
+                    part[:] = chunk
+        return array
+
+
+@lru_cache(maxsize=8)
+def _parsed_header(header: bytes) -> Any:
+    return json.loads(header)

@@ -1,6 +1,8 @@
 """The sources of a tensor's elements."""
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,9 +10,10 @@ import numpy as np
 from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Tensor
+from dynfuse.spec.constants import show
 from dynfuse.spec.data import random
 from dynfuse.spec.data.conversion import convert, dtype_of, read_numbers, round_numbers
-from dynfuse.spec.data.files import DataFile, Files
+from dynfuse.spec.data.files import DataFile, Files, TokenizerFile
 from dynfuse.spec.models import Data
 from dynfuse.spec.yaml_nodes import YamlNode
 
@@ -33,6 +36,10 @@ class Source(ABC):
     def warnings(self, tensor: Tensor) -> list[str]:
         """What of the data the tensor does not get."""
         return []
+
+    def stamp(self) -> Hashable:
+        """Changes if the elements may have."""
+        return None
 
     def load(self, tensor: Tensor) -> Array:
         """The elements in the tensor's dtype and row-major order. They may be shared: do not write."""
@@ -150,11 +157,57 @@ class Stored(Source):
     def warnings(self, tensor: Tensor) -> list[str]:
         return self.file.warnings(self.key, tensor.dtype)
 
+    def stamp(self) -> Hashable:
+        return self.file.stamp()
+
     def _load(self, tensor: Tensor) -> Array:
         array = self.file.read(self.key, tensor.dtype)
         if array.shape != self.shape:
             raise SpecError(f"'{self.file.name}' has changed since the spec was compiled")
         return convert(array, tensor.dtype)
+
+
+@dataclass(frozen=True)
+class Tokens(Source):
+    """The token ids of texts, a row for each. `pad` fills the shorter rows."""
+
+    shape: Shape = field()
+    dtype: DType = field()
+    file: TokenizerFile
+    texts: str | list[str] = field(compare=False)
+    rows: tuple[tuple[int, ...], ...]
+    pad: float
+
+    def check(self, tensor: Tensor) -> None:
+        if self.shape != tensor.shape:
+            raise SpecError(
+                f"its shape is {list(tensor.shape)}, but its text's tokens are {list(self.shape)}"
+            )
+        self._elements(tensor.dtype)
+
+    def _elements(self, dtype: DType) -> Array:
+        filled = [[*row, *[self.pad] * (self.shape[1] - len(row))] for row in self.rows]
+        if dtype.is_float:
+            convert(np.array([token for row in self.rows for token in row]), dtype)  # No id may be rounded.
+        return round_numbers(np.array(filled, dtype=object), dtype)
+
+    def _load(self, tensor: Tensor) -> Array:
+        return self._elements(tensor.dtype)
+
+
+def tokenized(texts: str | list[str], file: TokenizerFile, pad: float, location: Location) -> Tokens:
+    rows = []
+    for position, text in enumerate([texts] if isinstance(texts, str) else texts, start=1):
+        subject = "the text" if isinstance(texts, str) else f"text {position} of the list"
+        if not text:
+            raise SpecError(f"{subject} is empty")
+        if re.search("[\ud800-\udfff]", text):
+            raise SpecError(f"{subject}, {show(text)}, is not valid UTF-8")
+        if not (ids := file.tokenizer.encode(text)):
+            raise SpecError(f"{subject}, {show(text)}, has no tokens in '{file.name}'")
+        rows.append(tuple(ids))
+    shape = len(rows), max(map(len, rows))
+    return Tokens(shape, DType.I64, file, texts, tuple(rows), pad, location=location)
 
 
 def stored(file: DataFile, key: str | None, tensor: str, location: Location | None = None) -> Stored:
@@ -170,7 +223,11 @@ def inline(values: object, location: Location) -> Held | Values:
     return Values(numbers.shape, tuple(numbers.flat), location=location)
 
 
-def open_source(data: Data, node: YamlNode, tensor: str, seed: int, files: Files) -> Source:
+def open_source(data: Data, node: YamlNode, tensor: str, seed: int, files: Files, pad: float = 0) -> Source:
+    if data.text is not None and data.tokenizer is not None:
+        return tokenized(
+            data.text, files.open_tokenizer(data.tokenizer, node.origin.folder), pad, node.location
+        )
     if data.file is not None:
         return stored(files.open(data.file, node.origin.folder), data.key, tensor, node.location)
     if data.random is not None:

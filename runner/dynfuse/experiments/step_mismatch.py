@@ -1,0 +1,50 @@
+"""Finds the first step, and in it the first kernel, whose result differs from the reference."""
+
+from dynfuse import reference
+from dynfuse.experiments.first_mismatch import find_first_mismatch
+from dynfuse.experiments.first_operator import with_first_operator
+from dynfuse.experiments.records import FirstMismatch
+from dynfuse.experiments.tolerances import compare_arrays, default_rtols
+from dynfuse.ir.dtypes import Array
+from dynfuse.pipeline import Engine
+from dynfuse.runtime import Progress
+from dynfuse.spec import Spec
+from dynfuse.spec.models import Tolerance
+
+#: The reference is slow, and a kernel that is at fault seldom waits longer to show it.
+_MOST_STEPS = 200
+
+
+def find_step_mismatch(
+    spec: Spec, engine: Engine, taken: int, tolerance: Tolerance, progress: Progress
+) -> FirstMismatch:
+    """Each step of the reference starts from the device's states, so rounding errors do not add up."""
+    count = min(taken, _MOST_STEPS)
+    states: dict[str, Array] = {}
+    phases = [(spec, range(1)), (spec.later, range(1, count))]
+    for step, numbers in phases[:count]:
+        graph, workload = step.graph, engine.workload(step)
+        rtols = default_rtols(graph, step.options.tf32)
+        data = {name: step.load(name) for name in step.inputs if name not in states}
+        prepared: dict[str, Array] = {}
+        for number in numbers:
+            progress("Looking for the cause", number, count)
+            data |= states
+            inputs = {name: data[name] for name in graph.inputs}
+            binding = workload.bind(inputs)
+            binding.launch()
+            got, wanted = binding.outputs(), reference.evaluate(graph, data, prepared=prepared)
+            if wrong := [
+                name
+                for name in got
+                if not compare_arrays(got[name], wanted[name], tolerance, rtols[name]).passed
+            ]:
+                fresh = workload.bind(inputs)  # The step may have overwritten the other's states.
+                found = find_first_mismatch(graph, data, workload.plan, fresh, wrong, tolerance, rtols)
+                if found.kernel:
+                    found = with_first_operator(found, step, data, engine, tolerance)
+                    detail = f"in step {number + 1:,}, {found.detail}"
+                    return found.model_copy(update={"detail": detail, "step": number + 1})
+            states = {name: got[holder] for name, holder in graph.states.items()}
+    scope = "each step" if count == taken else f"each of the first {count} steps"
+    return FirstMismatch(kernel=None, detail=f"{scope} agrees with the reference, given the same states")

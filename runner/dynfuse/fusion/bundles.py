@@ -1,0 +1,195 @@
+"""Legality and cost: which products are skinny, and what may join them in one kernel."""
+
+from collections import defaultdict
+from collections.abc import Container, Hashable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, Store, anchor_result
+from dynfuse.fusion.prologues import with_prologue
+from dynfuse.ir.digits import invert
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import TRUE, Expr, Load, Tensor, instruction_count, loads, may_fault, replace_loads
+from dynfuse.ir.index import Index, as_index, substitute, unflatten, variable
+from dynfuse.ir.nodes import Contraction
+from dynfuse.ir.skinny import K_MULTIPLE, PRODUCTS, UNIT, Section, SkinnyProducts, WeightFormat, WeightRow
+from dynfuse.ir.terms import rewrite
+from dynfuse.target import Target
+
+_MOST_VECTORS = 4
+#: More would leave room for only one work-group on a compute unit, or strain a CPU's stack.
+_MOST_VECTOR_BYTES = 128 << 10
+#: Local memory for the sums of 8 warps: for each vector, and once more. NVIDIA's groups have up to 16.
+_SPARE_BYTES = 2048
+#: Few, long rows are better split among work-groups, as the row family does.
+_LONGEST_ASPECT, _SHORT_K = 16, 1024
+_MOST_SECTIONS = 8
+#: Of a prologue, which every work-group repeats.
+_MOST_REDUCTIONS, _MOST_INSTRUCTIONS = 4, 120
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Products of the same vectors, while they are being gathered."""
+
+    members: tuple[Group, ...]
+    vector: Expr
+    shape: tuple[int, int]
+    dtype: DType
+    format: WeightFormat
+    #: The weights of each product. Its tensor, shaped (vectors, rows of weights), is never stored.
+    weights: dict[Tensor, Expr]
+    #: Groups of maps that load those tensors. Each becomes a section.
+    epilogues: tuple[Group, ...]
+    reductions: tuple[Reduction, ...] = ()
+
+    @classmethod
+    def of(cls, group: Group, target: Target, constants: Container[Tensor]) -> Self | None:
+        node = group.anchor
+        if not isinstance(node, Contraction) or node.output.dtype is not DType.F32:
+            return None
+        (batches, m, n), k, dtype = node.output.shape, node.k, node.operand_dtype
+        few, many = sorted((m, n))
+        if batches > 1 or not few <= _MOST_VECTORS < many or not _fits(few, many, k, dtype, target):
+            return None
+        step = 1 if m < n else -1
+        along = dict(zip(("i1", "i2")[::step], (variable(ROW, few), variable(UNIT, many)), strict=True))
+        along["r0"] = variable(COLUMN, k)
+        vector, weights = (substitute(each, along) for each in (node.a, node.b)[::step])
+        row = WeightRow.of(weights, k)
+        if not row and not _can_be_packed(weights, many * k, constants):
+            return None
+        product = Tensor(f"#product{id(group)}", (few, many), DType.F32)
+        element = product.at(unflatten(variable(ROW, group.rows), (m, n))[::step])
+        result = anchor_result(DType.F32)
+        epilogue = replace(group, anchor=None).transformed(
+            lambda body: rewrite(body, lambda term: element if term is result else term)
+        )
+        own = row.format if row else WeightFormat(dtype)
+        return cls((group,), vector, (few, k), dtype, own, {product: weights}, (epilogue,))
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for bundles that may share a kernel."""
+        return self.vector, self.shape, self.dtype, self.format
+
+    def with_epilogue(self, maps: Group, private: Container[Tensor]) -> Self | None:
+        """`maps` may read the bundle's tensors that are `private` to it, which are then no longer stored."""
+        kept = []
+        for earlier in self.epilogues:
+            read = [each for each in earlier.stores if any(load.tensor == each.tensor for load in maps.loads)]
+            for store in read:
+                is_invertible = invert(store.offset, earlier.rows, store.offset) is not None
+                if store.tensor not in private or not is_invertible or may_fault(store.value):
+                    return None
+                maps = with_prologue(maps, earlier, store)
+            if rest := tuple(each for each in earlier.stores if each not in read):
+                kept.append(replace(earlier, stores=rest))
+        alike: dict[frozenset[Load], list[Store]] = defaultdict(list)
+        for store in maps.stores:
+            alike[frozenset(self._products(store.value))].append(store)
+        added = (replace(maps, stores=tuple(stores)) for stores in alike.values())
+        return replace(self, epilogues=(*kept, *added)) if len(kept) + len(alike) <= _MOST_SECTIONS else None
+
+    def with_prologue(self, rows: Group) -> Self | None:
+        """With a norm, or the like, whose results only the vectors read."""
+        is_short = (
+            len(rows.reductions) <= _MOST_REDUCTIONS
+            and instruction_count(*rows.expressions) <= _MOST_INSTRUCTIONS
+        )
+        is_f32 = all(each.result.dtype is DType.F32 for each in rows.reductions)
+        if rows.anchor or (rows.rows, rows.columns) != self.shape or not (is_short and is_f32):
+            return None
+        values = {(store.tensor, store.offset): store.value for store in rows.stores}
+        vector = replace_loads(
+            self.vector,
+            lambda load: values.get((load.tensor, load.offset), load) if load.mask is TRUE else load,
+        )
+        return replace(self, members=(rows, *self.members), vector=vector, reductions=rows.reductions)
+
+    def group(self) -> Group | None:
+        """None unless each epilogue makes a section, no weight is read twice, and no result is read back."""
+        sections, weights, stores = [], [], []
+        for epilogue in self.epilogues:
+            units, own = self._by_unit(epilogue)
+            products = self._products(*(each.value for each in own))
+            if not 0 < len(products) <= len(PRODUCTS) or not all(map(self._is_in_place, products)):
+                return None
+            sections.append(Section(units, len(products), len(own)))
+            weights += [substitute(self.weights[each.tensor], {UNIT: each.indices[1]}) for each in products]
+            stores += [_with_results(each, products) for each in own]
+        (few, k), many = self.shape, sum(each.units * each.products for each in sections)
+        if many > sum(each.shape[1] for each in self.weights):
+            return None
+        output = Tensor("products", (few, many), DType.F32)
+        node = SkinnyProducts(output, self.vector, tuple(weights), tuple(sections), self.dtype, self.format)
+        operations = {each.outputs: each for member in self.members for each in member.operations}
+        boundaries = {name: reason for each in self.members for name, reason in each.boundaries.items()}
+        parts = node, self.reductions, tuple(stores), boundaries
+        group = Group(self.members[0].stage, tuple(operations.values()), few, k, *parts)
+        computed = {store.tensor for member in self.members for store in member.stores}
+        return group if computed.isdisjoint(load.tensor for load in group.loads) else None
+
+    def _products(self, *values: Expr) -> list[Load]:
+        return [load for load in loads(*values) if load.tensor in self.weights]
+
+    def _is_in_place(self, product: Load) -> bool:
+        """Whether each vector's results come from its own products, with the same weights as the others'."""
+        vector, row = product.indices
+        return (
+            product.mask is TRUE
+            and vector is variable(ROW, self.shape[0])
+            and row.variables <= {UNIT}
+            and not loads(row)
+        )
+
+    def _by_unit(self, epilogue: Group) -> tuple[int, list[Store]]:
+        """How many units it has, and its stores for one vector and one unit; none if it has no such order."""
+        products = self._products(*epilogue.expressions)
+        if not products or products[0].offset.high + 1 != products[0].tensor.size:
+            return 0, []
+        few, units = products[0].tensor.shape
+        unit = variable(UNIT, units)
+        position = invert(products[0].offset, epilogue.rows, variable(ROW, few) * units + unit)
+        if position is None:
+            return 0, []
+        stores = [_placed(each, ROW, position) for each in epilogue.stores]
+        first, *others = self._products(*(each.value for each in stores))
+        if [each.tensor for each in others] != [first.tensor]:
+            return units, stores
+        # Elements come in pairs that read each other, as a rotary embedding's do. A unit becomes one pair.
+        distance = abs(substitute(others[0].indices[1], {UNIT: as_index(0)}).constant)
+        if not distance or units % (2 * distance):
+            return 0, []
+        pair = variable(UNIT, units // 2)
+        lower = pair // distance * 2 * distance + pair % distance
+        return units // 2, [
+            _placed(each, UNIT, member) for member in (lower, lower + distance) for each in stores
+        ]
+
+
+def _fits(few: int, many: int, k: int, dtype: DType, target: Target) -> bool:
+    if k < K_MULTIPLE or k > max(_SHORT_K, many * _LONGEST_ASPECT):
+        return False
+    if target.is_cpu:
+        return few * k * DType.F32.itemsize <= _MOST_VECTOR_BYTES
+    spare = _SPARE_BYTES * (2 if target.has_ptx else 1)
+    needed = few * (k * dtype.itemsize + spare) + spare
+    return target.max_work_group >= 32 and needed <= min(target.local_memory, _MOST_VECTOR_BYTES)
+
+
+def _can_be_packed(weights: Expr, size: int, constants: Container[Tensor]) -> bool:
+    """A constant that is only rearranged, and so takes no more memory in rows."""
+    is_constant = all(each.tensor in constants for each in loads(weights))
+    return isinstance(weights, Load) and is_constant and size <= weights.tensor.size
+
+
+def _with_results(store: Store, products: list[Load]) -> Store:
+    results: dict[Load, Expr] = dict(zip(products, PRODUCTS, strict=False))
+    return replace(store, value=replace_loads(store.value, lambda load: results.get(load, load)))
+
+
+def _placed(store: Store, name: str, value: Index) -> Store:
+    return Store(
+        store.tensor, substitute(store.offset, {name: value}), substitute(store.value, {name: value})
+    )

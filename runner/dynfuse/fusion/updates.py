@@ -1,0 +1,136 @@
+"""Update a state in place, so that a step writes only what changes.
+
+Such an update is lowered as a map over its values, whose store goes to their place in the state, and a
+stand-in for the whole result, which orders the readers after that store. Once groups are made the stand-in is
+dropped. That is legal only if every reader of the old value can run before the store.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from dynfuse.fusion.groups import Group
+from dynfuse.fusion.reasons import Reason
+from dynfuse.graph.model import Graph, Operation, Stage
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.expr import Tensor
+from dynfuse.ir.index import as_index
+from dynfuse.ops.updates import Update
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """The updates that lead from a state to its next value, in order."""
+
+    updates: tuple[Operation, ...]
+    #: Their values are stored first, since the kernel that computes them reads the old value.
+    is_apart: bool = False
+
+    def weakened(self) -> "InPlace | None":
+        """What to try next. With nothing left, the updates copy the state."""
+        return None if self.is_apart else replace(self, is_apart=True)
+
+
+def chains_of_updates(graph: Graph) -> dict[str, InPlace]:
+    """By state."""
+    writers = {name: operation for operation in graph.operations for name in operation.outputs}
+    chains = {}
+    for state, last in graph.states.items():
+        name, updates = last, list[Operation]()
+        while (
+            (operation := writers.get(name))
+            and isinstance(operation.operator, Update)
+            and operation.stage is Stage.RUN
+            and (name == last or name not in graph.outputs)
+            and all(graph.tensors[each].size for each in operation.reads)
+        ):
+            updates.insert(0, operation)
+            name = str(operation.inputs[0])
+        if updates and name == state:
+            chains[state] = InPlace(tuple(updates))
+    return chains
+
+
+def lower_in_place(build: NodeBuilder, update: Update, operands: list[Tensor], is_apart: bool) -> Tensor:
+    x, values, *span = operands
+    if is_apart:
+        values = build.map(values.shape, values.dtype, values.at)
+        build.materialized.add(values)
+    written = build.map(values.shape, x.dtype, lambda at: update.written_at(at, x, values, *span))
+    build.materialized.add(written)
+    return build.map(x.shape, x.dtype, lambda at: written.at([as_index(0)] * len(at)))
+
+
+class Hazards:
+    """The order of groups: each after those whose results it reads, and before one that overwrites those."""
+
+    def __init__(self, groups: list[Group], chains: Mapping[str, InPlace]) -> None:
+        self._groups = groups
+        self._chains = chains
+        self._writers: dict[str, list[int]] = defaultdict(list)
+        self._later: list[set[int]] = [set() for _ in groups]
+        readers: dict[str, set[int]] = defaultdict(set)
+        for position, group in enumerate(groups):
+            for load in group.loads:
+                readers[load.tensor.name].add(position)
+                for writer in self._writers[load.tensor.name]:
+                    self._later[writer].add(position)
+            for name in {store.tensor.name for store in group.stores}:
+                self._writers[name].append(position)
+
+        #: The states that some kernel would read after they are overwritten.
+        self.unsafe: set[str] = set()
+        for state, chain in chains.items():
+            for update in chain.updates:
+                old, (writer,) = str(update.inputs[0]), self._writers[self._written(update).name]
+                earlier = readers[old].union(self._writers[old])
+                if earlier and not earlier.isdisjoint(self._following(writer)):
+                    self.unsafe.add(state)
+                    break
+                for position in earlier:
+                    self._later[position].add(writer)
+
+    def _written(self, update: Operation) -> Tensor:
+        (stand_in,) = self._writers[update.outputs[0]]
+        return self._groups[stand_in].loads[0].tensor
+
+    def _following(self, start: int) -> set[int]:
+        found, stack = {start}, [start]
+        while stack:
+            fresh = self._later[stack.pop()] - found
+            found |= fresh
+            stack += fresh
+        return found
+
+    def in_place(self, tensors: Mapping[str, Tensor]) -> list[Group]:
+        """In a safe order, with each update's values and result as the state's next value."""
+        homes, stand_ins = dict[Tensor, Tensor](), set[int]()
+        for chain in self._chains.values():
+            whole = tensors[chain.updates[-1].outputs[0]]
+            for update in chain.updates:
+                name = update.outputs[0]
+                homes |= dict.fromkeys([self._written(update), tensors[name]], replace(whole, made_for=name))
+                stand_ins.update(self._writers[name])
+
+        def moved(group: Group) -> Group:
+            if not (wholes := [homes[each].name for each in group.tensors if each in homes]):
+                return group
+            boundaries = {**group.boundaries, **dict.fromkeys(wholes, Reason.UPDATED)}
+            return replace(group.renamed(lambda each: homes.get(each, each)), boundaries=boundaries)
+
+        return [moved(self._groups[position]) for position in self._order() if position not in stand_ins]
+
+    def _order(self) -> Iterable[int]:
+        """As near to the given one as it can be."""
+        waiting = [0] * len(self._groups)
+        for later in self._later:
+            for position in later:
+                waiting[position] += 1
+        ready = [position for position, count in enumerate(waiting) if not count]
+        while ready:
+            yield (position := heapq.heappop(ready))
+            for following in self._later[position]:
+                waiting[following] -= 1
+                if not waiting[following]:
+                    heapq.heappush(ready, following)

@@ -1,0 +1,112 @@
+"""Products of a few vectors with large matrices, whose time is that of reading the matrices once."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import NIBBLES, TRUE, Dequantized, Expr, IndexValue, Load, Nibble, Symbol, Tensor
+from dynfuse.ir.index import Index, Quotient, Variable, as_index, substitute
+from dynfuse.ir.nodes import Node
+
+#: The variables along K, and over a section's results.
+K, UNIT = "column", "unit"
+#: What a section's stores call its products.
+PRODUCTS = tuple(Symbol(f"product{each}", DType.F32, frozenset([UNIT])) for each in range(2))
+#: Weights are read in chunks of this size, and K is a whole number of a CPU's vectors.
+CHUNK_BITS, K_MULTIPLE = 128, 16
+
+
+class WeightFormat(NamedTuple):
+    #: Of the tensor that holds them: a float, i8, or u32 for nibbles.
+    dtype: DType
+    scale_dtype: DType | None = None
+    #: How many weights share a scale.
+    group: int = 0
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.dtype is DType.U32 else 8 * self.dtype.itemsize
+
+    @property
+    def chunk(self) -> int:
+        return CHUNK_BITS // self.bits
+
+
+class Section(NamedTuple):
+    """For each unit, one or two rows of weights are multiplied, and some of the group's stores follow."""
+
+    units: int
+    products: int
+    stores: int
+
+
+@dataclass(frozen=True, eq=False)
+class SkinnyProducts(Node):
+    """Several products of the same vectors. Fusion makes this node; no operator lowers to it.
+
+    Its group's rows are the vectors, and its columns K. The group's reductions come first, and `vector` may
+    read their results.
+    """
+
+    vector: Expr
+    #: Over UNIT and K. Like the group's stores, they are in the order of the sections.
+    weights: tuple[Expr, ...]
+    sections: tuple[Section, ...]
+    operand_dtype: DType
+    #: Weights that don't lie in rows of this format are constants, which can be packed so.
+    format: WeightFormat
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.vector, *self.weights]
+
+    def transformed(self, change: Callable[[Expr], Expr]) -> Self:
+        return replace(self, vector=change(self.vector), weights=tuple(map(change, self.weights)))
+
+
+class WeightRow(NamedTuple):
+    """Weights that lie in memory as one run of whole chunks, and so can be read with no look at each."""
+
+    format: WeightFormat
+    #: The tensor and the offset of the first weight, and of the first scale if there are any.
+    starts: tuple[tuple[Tensor, Index], ...]
+
+    @classmethod
+    def of(cls, weights: Expr, k: int) -> Self | None:
+        match weights:
+            case Load() as load:
+                offset, scale = load.offset, None
+            case Dequantized(Load(Tensor(dtype=DType.I8)) as load, _, Load() as scale) if (
+                not weights.has_zero
+            ):
+                offset = load.offset
+            case Dequantized(Nibble(Load() as load, IndexValue(slot)), _, Load() as scale) if (
+                not weights.has_zero
+            ):
+                offset = load.offset * NIBBLES + slot
+            case _:
+                return None
+        first, own = _at_start(offset), WeightFormat(load.tensor.dtype)
+        is_run = load.mask is TRUE and offset.stride(K) == 1
+        if not is_run or first.alignment % own.chunk or k % max(own.chunk, K_MULTIPLE):
+            return None
+        starts = ((load.tensor, _at_start(load.offset)),)
+        if scale is None:
+            return cls(own, starts)
+        match (along := scale.offset - _at_start(scale.offset)).atom:
+            case Quotient(Index(((Variable(), 1),), 0), group) if group % own.chunk == 0:
+                pass
+            case _ if not along.summands:
+                group = k
+            case _:
+                return None
+        scaled = WeightFormat(own.dtype, scale.tensor.dtype, group)
+        return cls(scaled, (*starts, (scale.tensor, _at_start(scale.offset))))
+
+    def placed(self, values: Mapping[str, Index]) -> Self:
+        return self._replace(starts=tuple((tensor, substitute(at, values)) for tensor, at in self.starts))
+
+
+def _at_start(offset: Index) -> Index:
+    return substitute(offset, {K: as_index(0)})

@@ -1,0 +1,69 @@
+"""Attention on a CPU for too few queries to fill a vector. Lanes are elements of a head, or else keys."""
+
+import math
+from dataclasses import dataclass
+
+from dynfuse.ir.index import variable
+from dynfuse.kernels.attention.common import AttentionFamily
+from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.emit.writer import Writer
+from dynfuse.kernels.lanes import ceil_div, round_up
+from dynfuse.kernels.operands import lanes_of, write_epilogue
+
+_WIDTH = 16
+_MOST_QUERIES = 8
+#: Smaller heads would leave as many lanes empty as the queries do.
+_LEAST_HEAD_DIM = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuDecodeTiling:
+    queries: int
+
+
+class CpuDecodeAttention(AttentionFamily[CpuDecodeTiling]):
+    def candidates(self) -> list[CpuDecodeTiling]:
+        if self.queries > _MOST_QUERIES or self.node.head_dim < _LEAST_HEAD_DIM:
+            return []
+        sizes = {ceil_div(self.queries, tiles) for tiles in (1, 2, 4, 8)}
+        return [CpuDecodeTiling(queries=size) for size in sorted(sizes, key=self._cost)]
+
+    def _cost(self, tile_queries: int) -> tuple[int, int]:
+        """The busiest core's work. Loading a key and a value costs about what one more query does."""
+        groups = self.heads * ceil_div(self.queries, tile_queries)
+        return ceil_div(groups, self.target.compute_units) * (tile_queries + 1), groups
+
+    def write(self, writer: Writer, tiling: CpuDecodeTiling) -> KernelCode:
+        query_tiles = ceil_div(self.queries, tiling.queries)
+        head_vectors, value_vectors = ceil_div(self.node.head_dim, _WIDTH), ceil_div(self.value_dim, _WIDTH)
+        query = variable("query", query_tiles * tiling.queries)
+        key = variable("key", round_up(self.node.keys, _WIDTH))
+        along, columns = lanes_of("vector", head_vectors, _WIDTH), lanes_of("vector", value_vectors, _WIDTH)
+        self.query.write_load(
+            writer, "query", ["batch", "query", "vector"], (self.head, query, along), _WIDTH
+        )
+        self.key.write_load(writer, "key", ["batch", "key", "vector"], (self.head, key, along), _WIDTH)
+        self.value.write_load(writer, "value", ["batch", "key", "vector"], (self.head, columns, key), _WIDTH)
+        has_whole_tiles = self.node.keys % _WIDTH == 0
+        score_width = _WIDTH if has_whole_tiles else 1
+        self.write_score(writer, query, _WIDTH, score_width, score_width)
+        self.write_power_of_two(writer, _WIDTH)
+        self.write_key_limit(writer, tiling.queries)
+        width = math.gcd(self.value_dim, _WIDTH)
+        write_epilogue(writer, self.group, width, tiling.queries, width)
+        defines = self.defines() | {
+            "THREADS": 1,
+            "TILE_QUERIES": tiling.queries,
+            "QUERY_TILES": query_tiles,
+            "HEAD_VECTORS": head_vectors,
+            "VALUE_DIM": self.value_dim,
+            "VALUE_VECTORS": value_vectors,
+        }
+        return writer.finish(
+            "attention_decode_cpu.cl",
+            Schedule(FamilyName.ATTENTION, f"decode cpu {tiling.queries}x{_WIDTH}"),
+            [Launch("run", self.heads * query_tiles, 1)],
+            defines,
+            width=width,
+            has_whole_tiles=has_whole_tiles,
+        )

@@ -1,0 +1,1 @@
+"""Products of a few vectors with large matrices."""

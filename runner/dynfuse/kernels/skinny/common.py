@@ -1,0 +1,186 @@
+"""Products of a few vectors: each work-group holds the vectors whole, and streams its rows of weights.
+
+Rows go in pairs: those that one epilogue combines, or else any two. The sections' pairs are numbered in
+one run, in which each section starts with a new work-group.
+"""
+
+import itertools
+import textwrap
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from dynfuse.fusion.bundles import Bundle
+from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import Expr, Tensor, masked, select, within
+from dynfuse.ir.index import Index, least, substitute, variable
+from dynfuse.ir.skinny import K_MULTIPLE, PRODUCTS, UNIT, SkinnyProducts, WeightFormat, WeightRow
+from dynfuse.kernels.emit.block import Block, write_function
+from dynfuse.kernels.emit.storage import half_helper
+from dynfuse.kernels.emit.types import storage_type, value_type
+from dynfuse.kernels.emit.writer import Writer
+from dynfuse.kernels.family import Family, TilingT
+from dynfuse.kernels.lanes import ceil_div, placed, placed_store, round_up, symbol
+from dynfuse.kernels.operands import lanes_of
+from dynfuse.target import Target
+
+
+class Pairs(NamedTuple):
+    """A section over the variable `pair`, which may run past its end."""
+
+    groups: int
+    rows: list[WeightRow]
+    #: Each with whether its unit exists.
+    stores: list[tuple[Store, Expr]]
+
+
+class SkinnyFamily(Family[TilingT]):
+    """It also takes a contraction that fusion left alone, if that is skinny."""
+
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        bundle = Bundle.of(group, target, constants)
+        super().__init__((bundle and bundle.group()) or group, target, constants)
+        self.vectors, self.k = self.group.rows, self.group.columns
+
+    @property
+    def node(self) -> SkinnyProducts:
+        assert isinstance(self.group.anchor, SkinnyProducts)
+        return self.group.anchor
+
+    def candidates(self) -> Iterator[TilingT]:
+        return self.tilings() if isinstance(self.group.anchor, SkinnyProducts) else iter(())
+
+    @abstractmethod
+    def tilings(self) -> Iterator[TilingT]: ...
+
+    @property
+    def format(self) -> WeightFormat:
+        return self.node.format
+
+    @property
+    def pair_counts(self) -> list[int]:
+        return [ceil_div(each.units * each.products, 2) for each in self.node.sections]
+
+    def sections(self, writer: Writer, group_pairs: int) -> list[Pairs]:
+        weights, stores, found = iter(self.node.weights), iter(self.group.stores), []
+        for section, count in zip(self.node.sections, self.pair_counts, strict=True):
+            pair = variable("pair", round_up(count, group_pairs))
+            own = [
+                self._streamed(writer, each, section.units)
+                for each in itertools.islice(weights, section.products)
+            ]
+            own_stores = list(itertools.islice(stores, section.stores))
+            # A CPU's prefetcher follows two long runs of memory, but not two rows at a time in one.
+            apart = [pair, pair + count] if self.target.is_cpu else [pair * 2, pair * 2 + 1]
+            units = [pair] if section.products == 2 else apart
+            rows, placed_stores = [], []
+            for position, unit in enumerate(units):
+                at = {UNIT: least(unit, section.units - 1)}
+                rows += [row.placed(at) for row in own]
+                exists = within([unit, pair], (section.units, count))
+                result: dict[Expr, Expr] = {PRODUCTS[0]: PRODUCTS[position]}
+                placed_stores += [(placed_store(each, at, result), exists) for each in own_stores]
+            found.append(Pairs(ceil_div(count, group_pairs), rows, placed_stores))
+        return found
+
+    def _streamed(self, writer: Writer, weights: Expr, units: int) -> WeightRow:
+        """Packed in the prepare stage, if they don't lie in rows already."""
+        if (row := WeightRow.of(weights, self.k)) and row.format == self.format:
+            return row
+        shape = units, round_up(self.k, K_MULTIPLE)
+        packed = writer.pack(
+            shape, self.node.operand_dtype, lambda at: self._along_k(weights, {UNIT: at[0]}, at[1], 0)
+        )
+        row = WeightRow.of(packed.at([variable(UNIT, units), variable(COLUMN, shape[1])]), shape[1])
+        assert row
+        return row
+
+    def _along_k(self, body: Expr, values: dict[str, Index], k: Index, fill: Expr | float) -> Expr:
+        inside = within([k], (self.k,))
+        return select(inside, masked(substitute(body, {**values, COLUMN: k}), inside), fill)
+
+    def write_hooks(
+        self, writer: Writer, sections: Sequence[Pairs], group_pairs: int, width: int
+    ) -> dict[str, Any]:
+        """Returns what the templates need to call them. The vectors are loaded `width` elements at a time."""
+        for part, (tensor, _) in enumerate(sections[0].rows[0].starts):
+            text = by_section(
+                sections, [_row_starts(writer, each.rows, part) for each in sections], group_pairs
+            )
+            pointer = f"global const {storage_type(tensor.dtype)} *"
+            writer.hook(("find_weights", "find_scales")[part], ["pair", "member"], text, returns=pointer)
+        text = by_section(sections, [_stores(writer, each.stores) for each in sections], group_pairs)
+        writer.hook(
+            "epilogue", [ROW, "pair"], text, extra=", ".join(f"float {each.name}" for each in PRODUCTS)
+        )
+
+        def widening(stored: DType | None, lanes: int) -> str:
+            return half_helper(writer, "widen", stored, lanes) if stored and stored.is_half else ""
+
+        own = self.format
+        return {
+            "format": own,
+            "dtype": self.node.operand_dtype,
+            "width": width,
+            "identities": self._write_prologue(writer, width),
+            "weight_type": storage_type(own.dtype),
+            "scale_type": own.scale_dtype and storage_type(own.scale_dtype),
+            "widen_weights": widening(own.dtype, width),
+            "widen_scale": widening(own.scale_dtype, 1),
+        }
+
+    def _write_prologue(self, writer: Writer, width: int) -> list[str]:
+        """`load_vector`, and for each reduction `load_terms` and `combine`. Returns their identities."""
+        k = lanes_of("piece", round_up(self.k, K_MULTIPLE) // width, width)
+        totals: dict[Expr, Expr] = {}
+
+        def write_load(name: str, body: Expr, fill: Expr | float) -> None:
+            block = Block(writer, width)
+            block.add(f"return {block.vector(self._along_k(placed(body, {}, totals), {}, k, fill))};")
+            writer.hook(
+                name, [ROW, "piece"], block.take(), value_type(DType.F32, width), "const float *totals"
+            )
+
+        identities = [each.combiner.identity(DType.F32) for each in self.group.reductions]
+        for level, (reduction, identity) in enumerate(zip(self.group.reductions, identities, strict=True)):
+            write_load(f"load_terms{level}", reduction.body, identity)
+            totals[reduction.result] = symbol(f"totals[{level}]", identity, is_vector=False)
+            for name, lanes in ((f"combine{level}", 1), (f"combine{level}_lanes", width)):
+                a, b = (symbol(each, identity, lanes > 1) for each in "ab")
+                write_function(writer, name, [a, b], reduction.combiner.combine(a, b), lanes)
+        write_load("load_vector", self.node.vector, 0)
+        return list(map(Block(writer).value, identities))
+
+    def defines(self, width: int) -> dict[str, int]:
+        return {"VECTORS": self.vectors, "WIDTH": width, "PIECES": round_up(self.k, K_MULTIPLE) // width}
+
+
+def by_section(sections: Sequence[Pairs], bodies: Sequence[str], group_pairs: int) -> str:
+    """Statements that run the body of the section that `pair` is in, and count `pair` from its start."""
+    *earlier, text = bodies
+    for section, body in reversed(list(zip(sections, earlier, strict=False))):
+        count = section.groups * group_pairs
+        text = (
+            f"if (pair < {count}) {{\n{textwrap.indent(body, '  ')}\n}} else {{\n"
+            + textwrap.indent(f"pair -= {count};\n{text}", "  ")
+            + "\n}"
+        )
+    return text
+
+
+def _row_starts(writer: Writer, rows: Sequence[WeightRow], part: int) -> str:
+    block = Block(writer)
+    first, second = (
+        f"{writer.argument(tensor)} + ({block.value(offset)})"
+        for tensor, offset in (row.starts[part] for row in rows)
+    )
+    block.add(f"return member == 0 ? {first} : {second};")
+    return block.take()
+
+
+def _stores(writer: Writer, stores: Sequence[tuple[Store, Expr]]) -> str:
+    block = Block(writer)
+    for store, exists in stores:
+        block.store(store, exists)
+    return block.take()

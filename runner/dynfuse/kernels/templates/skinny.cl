@@ -1,0 +1,27 @@
+{# What the skinny products on GPUs and CPUs have in common. #}
+
+{# The totals of a norm, or the like, for vector `row`. `across` combines a work-group's work-items, if it has several. #}
+{% macro reductions(first, across=none) %}
+float totals[{{ identities | length or 1 }}];
+{% for identity in identities %}
+{% set level = loop.index0 %}
+{
+  float{{ width }} lanes = {{ identity }};
+  for (index_t piece = {{ first }}; piece < PIECES; piece += THREADS)
+    lanes = combine{{ level }}_lanes(lanes, load_terms{{ level }}(ARGUMENTS, row, piece, totals));
+  float total = lanes.s0;
+  {% for lane in range(1, width) %}
+  total = combine{{ level }}(total, {{ component("lanes", lane, width) }});
+  {% endfor %}
+  {% if across %}
+  {{ across(level) | trim | indent(2) }}
+  {% endif %}
+  totals[{{ level }}] = total;
+}
+{% endfor %}
+{% endmacro %}
+
+{# For each of `count` nibbles, from `first` on, the shift that puts it at the top of its word. #}
+{% macro nibble_shifts(count, first=0) -%}
+(uint{{ count }})({% for each in range(first, first + count) %}{{ 28 - each % 8 * 4 }}{{ ", " if not loop.last }}{% endfor %})
+{%- endmacro %}

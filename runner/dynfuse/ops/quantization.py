@@ -1,0 +1,267 @@
+"""Quantised weights
+
+They stay packed on the device, also behind views, and each kernel that reads them widens them in registers.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from itertools import accumulate
+from typing import Annotated, ClassVar, Literal
+
+import ml_dtypes
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.expr import (
+    NIBBLES,
+    Dequantized,
+    Expr,
+    Tensor,
+    apply,
+    cast,
+    constant,
+    from_bits,
+    nibble_at,
+    select,
+    to_bits,
+)
+from dynfuse.ir.index import Indices, flatten, least, unflatten
+from dynfuse.ir.nodes import Combiner
+from dynfuse.ir.primitives import Primitive
+from dynfuse.ops.attributes import AnyCase, Integer, Positive
+from dynfuse.ops.base import FLOATS, INTEGERS, NUMBERS, DTypeClass, Operator, Result
+from dynfuse.ops.rules import replaced, require, require_shape, resolve_axis
+from dynfuse.ops.sizes import agree
+
+#: By bits: a group's scale is tried with its peak this many codes below zero, where there is one more code.
+_PEAK_CODES = {8: (127.0,), 4: (7.0, 7.3, 7.6, 7.8, 8.0, 8.2, 8.45, 8.8)}
+#: Keeps what matters clear of subnormals, which some devices flush.
+_LEAST_SCALE = 2.0**-100
+#: No code times its scale exceeds the first of these, or the second if the group would fit f16.
+_HIGHEST_SCALED, _HIGHEST_F16 = (255 * 2.0**120, 255 * 2.0**8), 65504.0
+#: Less a float's bits, this is roughly its reciprocal's. Unlike a division, that is the same on every device.
+_RECIPROCAL_BITS = 0x7F000000
+#: Errors are summed as integers, so that the order doesn't matter.
+_ERROR_UNITS = 2.0**20
+_BYTE_FLOATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
+
+
+def _nibbles(build: NodeBuilder, shape: Shape, code_at: Callable[[Indices], Expr]) -> Tensor:
+    """The low four bits of each code, in words."""
+    size = math.prod(shape)
+
+    def word_at(at: Indices) -> Expr:
+        offsets = (least(at[0] * NIBBLES + slot, size - 1) for slot in range(NIBBLES))
+        codes = (cast(code_at(unflatten(each, shape)), DType.U32, wrap=True) for each in offsets)
+        nibbles: list[Expr] = [(code & 15) * 16**slot for slot, code in enumerate(codes)]
+        return reduce(Expr.__or__, nibbles)
+
+    return build.map((math.ceil(size / NIBBLES),), DType.U32, word_at)
+
+
+class Quantized(Operator):
+    """Constant `w`, rounded to `bits` (4 or 8; 16 leaves it alone), in its own dtype.
+
+    Each `group` values of the last axis share a bf16 scale; the last group may be shorter. At 4 bits it is
+    the best of a few, by a squared error in which large weights count most. Every device and the reference
+    round alike. A group with a value that isn't a finite f32 becomes NaN.
+    """
+
+    name = "quantized"
+    operands = ("w",)
+    accepts = FLOATS
+    needs_constants = True
+
+    bits: Literal[4, 8, 16] = 8
+    group: Positive = 32
+
+    def infer(self, w: Tensor) -> Result:
+        require(w.shape, "w must have an axis for the groups to lie along, but is a scalar")
+        return Result(w.shape, w.dtype)
+
+    def reference(self, w: Array) -> Array:
+        if self.bits == 16 or not w.size:
+            return w
+        length, top = w.shape[-1], 1 << self.bits - 1
+        group = min(self.group, length)
+        rows = np.pad(w.reshape(-1, length).astype(np.float32), [(0, 0), (0, -length % group)])
+        groups = rows.reshape(-1, group)
+        high, low = groups.max(1, keepdims=True), groups.min(1, keepdims=True)
+        sign = np.where(high < -low, np.float32(1), np.float32(-1))
+        peak, groups = np.maximum(high, -low), groups * sign
+        most = np.where(peak > _HIGHEST_F16, *np.array(_HIGHEST_SCALED, np.float32) / top)
+        tried = (np.clip(peak * np.float32(1 / code), _LEAST_SCALE, most) for code in _PEAK_CODES[self.bits])
+        scales = [each.astype(DType.BF16.numpy).astype(np.float32) for each in tried]
+        unit = (_RECIPROCAL_BITS - scales[0].view(np.uint32)).view(np.float32)
+
+        def rounded(scale: Array) -> Array:
+            below = np.floor(groups / scale)
+            return np.asarray(np.clip(below + (groups >= (below + 0.5) * scale), -top, top - 1) * scale)
+
+        def error(scale: Array) -> Array:
+            weighted = (rounded(scale) - groups) * unit * (groups * unit)
+            return np.asarray((weighted * weighted * _ERROR_UNITS).astype(np.int64).sum(1, keepdims=True))
+
+        best = np.choose(np.argmin(list(map(error, scales)), 0), scales) if len(scales) > 1 else scales[0]
+        values = np.where(np.isfinite(peak), rounded(best) * sign, np.nan)
+        return values.reshape(rows.shape)[:, :length].reshape(w.shape)
+
+    def lower(self, build: NodeBuilder, w: Tensor) -> Tensor:
+        if self.bits == 16 or not w.size:
+            return build.map(w.shape, w.dtype, w.at)
+        group = min(self.group, w.shape[-1])
+        scales = self._scales(build, w, group)
+
+        def scale_at(at: Indices) -> Expr:
+            return scales.at((*at[:-1], at[-1] // group))
+
+        def code_at(at: Indices) -> Expr:
+            value, scale = cast(w.at(at), DType.F32), scale_at(at)
+            return cast(self._code(select(scale < 0, -value, value), abs(scale)), DType.I8)
+
+        codes = build.map(w.shape, DType.I8, code_at) if self.bits == 8 else _nibbles(build, w.shape, code_at)
+
+        def body(at: Indices) -> Expr:
+            code = codes.at(at) if self.bits == 8 else nibble_at(codes, flatten(at, w.shape))
+            scale = cast(scale_at(at), w.dtype.computed)
+            return Dequantized(code, constant(0, scale.dtype), scale, w.dtype)
+
+        return build.map(w.shape, w.dtype, body)
+
+    def _scales(self, build: NodeBuilder, w: Tensor, group: int) -> Tensor:
+        shape = (*w.shape[:-1], math.ceil(w.shape[-1] / group))
+
+        def over_groups(combiner: Combiner, dtype: DType, term: Callable[[Expr, Indices], Expr]) -> Tensor:
+            def body(at: Indices, within: Indices) -> Expr:
+                return term(cast(w.padded_at((*at[:-1], at[-1] * group + within[0]), 0), DType.F32), at)
+
+            return build.reduce(combiner, shape, (group,), dtype, body)
+
+        high, low = (over_groups(each, DType.F32, lambda x, _: x) for each in (Combiner.MAX, Combiner.MIN))
+
+        def signed(value: Expr, at: Indices) -> Expr:
+            return select(high.at(at) < -low.at(at), value, -value)
+
+        def peak(at: Indices) -> Expr:
+            return apply(Primitive.MAX, high.at(at), -low.at(at))
+
+        def scale(code: float, at: Indices) -> Expr:
+            large, small = (constant(each / 2 ** (self.bits - 1), DType.F32) for each in _HIGHEST_SCALED)
+            raised = apply(Primitive.MAX, peak(at) * (1 / code), _LEAST_SCALE)
+            return cast(
+                apply(Primitive.MIN, raised, select(peak(at) > _HIGHEST_F16, large, small)), DType.BF16
+            )
+
+        def error(code: float, value: Expr, at: Indices) -> Expr:
+            unit = from_bits(_RECIPROCAL_BITS - to_bits(scale(first, at), DType.F32), DType.F32)
+            value = signed(value, at)
+            weighted = (self._code(value, scale(code, at)) * scale(code, at) - value) * unit * (value * unit)
+            return cast(weighted * weighted * _ERROR_UNITS, DType.I64)
+
+        first, *others = codes = _PEAK_CODES[self.bits]
+        errors = [over_groups(Combiner.SUM, DType.I64, partial(error, code)) for code in codes if others]
+
+        def best(at: Indices) -> Expr:
+            chosen, totals = scale(first, at), [each.at(at) for each in errors]
+            lowest = accumulate(totals, Combiner.MIN.combine)
+            for code, total, earlier in zip(others, totals[1:], lowest, strict=False):
+                chosen = select(total < earlier, scale(code, at), chosen)
+            return select(peak(at) < math.inf, signed(chosen, at), math.nan)
+
+        return build.map(shape, DType.BF16, best)
+
+    def _code(self, value: Expr, scale: Expr) -> Expr:
+        """The nearest, with ties going up. The comparison is exact, even where the division is not."""
+        below, top = apply(Primitive.FLOOR, value / scale), 1 << self.bits - 1
+        nearest = select(value >= (below + 0.5) * scale, below + 1, below)
+        return apply(Primitive.MIN, apply(Primitive.MAX, nearest, -top), top - 1)
+
+
+class Dequantize(Operator):
+    """`(q - zero) * scale`, in `scale`'s dtype, for weights that come quantised.
+
+    There is one scale in all, or one for each index of `axis`. With `group`, there is one for each so many
+    along `axis`, and `scale` is otherwise shaped as `q` is. `zero` is shaped as `scale` is, or is a scalar.
+
+    With `format=int4`, each element's low four bits are a signed code, and the device holds only those. With
+    `e4m3` or `e5m2`, its low byte is the bits of such a float, as in ONNX's FLOAT8E4M3FN and FLOAT8E5M2.
+    """
+
+    name = "dequantize"
+    operands = ("q", "scale", "zero?")
+    accepts = FLOATS
+    independent: ClassVar[Mapping[str, DTypeClass]] = {"q": INTEGERS, "zero": NUMBERS}
+
+    axis: Integer = -1
+    group: Positive | None = None
+    format: Annotated[Literal["int", "int4", "e4m3", "e5m2"], AnyCase] = "int"
+
+    def infer(self, q: Tensor, scale: Tensor, zero: Tensor | None = None) -> Result:
+        if not _is_single(scale.shape):
+            axis = resolve_axis(self.axis, q.shape)
+            if self.group:
+                allowed = [replaced(q.shape, axis, (q.shape[axis] + self.group - 1) // self.group)]
+            else:
+                allowed = [(q.shape[axis],), replaced((1,) * len(q.shape), axis, q.shape[axis])]
+            grouping = f"group={self.group}" if self.group else "no group"
+            require(
+                any(agree(scale.shape, each) for each in allowed),
+                f"for axis {self.axis} of {list(q.shape)} and {grouping}, scale must be a scalar or "
+                f"shaped {list(allowed[0])}, but is {list(scale.shape)}",
+            )
+        if zero and not _is_single(zero.shape):
+            require_shape(zero, "like scale, zero", scale.shape)
+        return Result(q.shape, scale.dtype)
+
+    def reference(self, q: Array, scale: Array, zero: Array | None = None) -> Array:
+        def spread(factor: Array) -> Array:
+            if factor.size == 1:
+                return factor.reshape(())
+            if self.group:
+                return np.take(factor, np.arange(q.shape[self.axis]) // self.group, self.axis)
+            return factor.reshape(replaced((1,) * q.ndim, self.axis % q.ndim, factor.size))
+
+        if self.format == "int4":
+            q = q.astype(np.int8) << 4 >> 4
+        elif self.format != "int":
+            q = q.astype(np.uint8).view(_BYTE_FLOATS[self.format])
+        return np.asarray((q.astype(np.float64) - (0 if zero is None else spread(zero))) * spread(scale))
+
+    def lower(self, build: NodeBuilder, q: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+        words = _nibbles(build, q.shape, q.at) if self.format == "int4" else None
+
+        def element(at: Indices) -> Expr:
+            code = nibble_at(words, flatten(at, q.shape)) if words else q.at(at)
+            return self._scaled(self._float(code) if self.format in _BYTE_FLOATS else code, at, scale, zero)
+
+        return build.map(q.shape, scale.dtype, element)
+
+    def _float(self, byte: Expr) -> Expr:
+        """By way of f16, whose upper half e5m2 is."""
+        bits = cast(byte, DType.U16, wrap=True)
+        if self.format == "e5m2":
+            return from_bits(bits * 256, DType.F16)
+        value = from_bits((bits & 0x80) * 256 | (bits & 0x7F) * 128, DType.F16) * 256
+        return select((bits & 0x7F) < 0x7F, value, math.nan)
+
+    def _scaled(self, code: Expr, at: Indices, scale: Tensor, zero: Tensor | None) -> Expr:
+        def own(factor: Tensor) -> Expr:
+            if factor.size == 1:
+                return factor.at([0] * len(factor.shape))
+            if self.group:
+                return factor.at(replaced(at, self.axis % len(at), at[self.axis] // self.group))
+            return factor.at(unflatten(at[self.axis], factor.shape))
+
+        dtype = scale.dtype.computed
+        if zero and zero.dtype.is_integer and code.dtype.is_integer and code.dtype.itemsize >= 4:
+            # A float can't hold these two, though it may hold their difference.
+            code, zero = cast(code, DType.I64) - cast(own(zero), DType.I64), None
+        return Dequantized(
+            code, cast(own(zero), dtype) if zero else constant(0, dtype), own(scale), scale.dtype
+        )
+
+
+def _is_single(shape: Shape) -> bool:
+    return all(extent == 1 for extent in shape)

@@ -1,0 +1,146 @@
+"""Random numbers
+
+The f32 values depend only on the spec's `seed`, the operator's name and `counter`, one integer. For new
+values in each step, count the steps in a state. To keep the values when a spec is edited, set `name`.
+
+Each element takes one call of Philox4x32-10. Its counter is the element's row-major position and then
+`counter`, as 64 bits each, and its key the first 8 bytes of the SHA-256 of `SEED/NAME`, all little-endian.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value
+from dynfuse.ir.index import Indices, flatten
+from dynfuse.ir.primitives import Primitive
+from dynfuse.ops.attributes import Counts
+from dynfuse.ops.base import INTEGERS, Result, SingleMap
+from dynfuse.ops.rules import require
+from dynfuse.ops.sizes import agree
+
+#: 32 bits, for every element in NumPy, or for one in a kernel.
+Word = TypeVar("Word", Array, Expr)
+
+_ROUNDS = 10
+_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+#: With half a step added, a fraction of this many bits is exact in f32, and never 0 or 1.
+_FRACTION_BITS = 23
+
+
+def _philox(
+    words: Sequence[Word],
+    key: int,
+    multiply: Callable[[Word, int], tuple[Word, Word]],
+    xor: Callable[[Word, Any], Word],
+) -> Sequence[Word]:
+    """Philox4x32-10, of Salmon et al. (2011). `multiply` gives the low and high words of a product."""
+    for count in range(_ROUNDS):
+        keys = [((key >> 32 * half) + count * step) % 2**32 for half, step in enumerate(_KEY_STEPS)]
+        (low_a, high_a), (low_b, high_b) = map(multiply, words[::2], _MULTIPLIERS)
+        words = (xor(xor(high_b, words[1]), keys[0]), low_b, xor(xor(high_a, words[3]), keys[1]), low_a)
+    return words
+
+
+def philox_of_arrays(words: Sequence[Array], key: int) -> Sequence[Array]:
+    return _philox(words, key, _multiply_arrays, np.bitwise_xor)
+
+
+def _multiply_arrays(word: Array, factor: int) -> tuple[Array, Array]:
+    return _halves_of_array(word.astype(np.uint64) * np.uint64(factor))
+
+
+def _halves_of_array(wide: Array) -> tuple[Array, Array]:
+    return wide.astype(np.uint32), (wide >> 32).astype(np.uint32)
+
+
+def _multiply(word: Expr, factor: int) -> tuple[Expr, Expr]:
+    return _halves(cast(word, DType.U64, wrap=True) * factor)
+
+
+def _halves(wide: Expr) -> tuple[Expr, Expr]:
+    high = apply(Primitive.SHIFT_RIGHT, wide, 32)
+    return cast(wide, DType.U32, wrap=True), cast(high, DType.U32, wrap=True)
+
+
+class RandomNumbers(SingleMap):
+    operands = ("counter",)
+    accepts = INTEGERS
+
+    shape: Counts
+
+    #: No attribute, since it comes from the spec's seed and the operation's name.
+    _key: int | None = None
+
+    def seeded(self, seed: int, operation: str) -> Self:
+        digest = hashlib.sha256(f"{seed}/{operation}".encode(errors="surrogatepass")).digest()
+        copy = self.model_copy()
+        copy._key = int.from_bytes(digest[:8], "little")
+        return copy
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """Operators are compared by their text, and those with other keys do other work."""
+        yield from super().__repr_args__()
+        yield "key", self._key
+
+    def infer(self, counter: Tensor) -> Result:
+        is_single = all(agree(size, 1) for size in counter.shape)
+        require(is_single, f"counter must be one integer, but is shaped {list(counter.shape)}")
+        return Result(self.shape, DType.F32)
+
+    def _uniform_arrays(self, counter: Array) -> Iterator[Array]:
+        """Four independent draws of the whole shape."""
+        assert self._key is not None
+        positions = np.arange(math.prod(self.shape), dtype=np.uint64)
+        words = (*_halves_of_array(positions), *_halves_of_array(counter.ravel().astype(np.uint64)))
+        for word in philox_of_arrays(words, self._key):
+            yield (((word >> 32 - _FRACTION_BITS) + 0.5) * 2.0**-_FRACTION_BITS).reshape(self.shape)
+
+    def _uniform_elements(self, at: Indices, counter: Tensor) -> Iterator[Expr]:
+        """Four independent draws of one element."""
+        assert self._key is not None
+        position = index_value(flatten(at, self.shape), DType.U64)
+        count = cast(counter.at([0] * len(counter.shape)), DType.U64, wrap=True)
+        words = (*_halves(position), *_halves(count))
+        for word in _philox(words, self._key, _multiply, partial(apply, Primitive.XOR)):
+            fraction = cast(apply(Primitive.SHIFT_RIGHT, word, 32 - _FRACTION_BITS), DType.F32)
+            yield (fraction + 0.5) * 2.0**-_FRACTION_BITS
+
+
+class RandomUniform(RandomNumbers):
+    """Uniform values strictly between 0 and 1, with the same bits on every device and in the reference.
+
+    Each is `(n + 0.5) / 2**23`, where `n` is the upper 23 bits of the generator's first word.
+    """
+
+    name = "random_uniform"
+
+    def reference(self, counter: Array) -> Array:
+        return next(self._uniform_arrays(counter))
+
+    def element_at(self, at: Indices, counter: Tensor) -> Expr:
+        return next(self._uniform_elements(at, counter))
+
+
+class RandomNormal(RandomNumbers):
+    """Standard normal values, within 5.77 of 0. Devices may differ in the last bits.
+
+    Each is `sqrt(-2 * log(u)) * cos(2 * pi * (v - 0.5))`, for the uniform values of the first two words.
+    """
+
+    name = "random_normal"
+
+    def reference(self, counter: Array) -> Array:
+        u, v, *_ = self._uniform_arrays(counter)
+        return np.asarray(np.sqrt(-2 * np.log(u)) * np.cos(math.tau * (v - 0.5)))
+
+    def element_at(self, at: Indices, counter: Tensor) -> Expr:
+        u, v, *_ = self._uniform_elements(at, counter)
+        radius = apply(Primitive.SQRT, -2 * apply(Primitive.LOG, u))
+        return radius * apply(Primitive.COS, math.tau * (v - 0.5))

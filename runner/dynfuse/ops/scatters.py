@@ -1,0 +1,183 @@
+"""Scatters
+
+The result is `x` with `values` written where `indices` say. Negative indices count from the end. One that is
+out of range is an error when the results are collected.
+
+With `reduce`, a value is combined with the element of `x`, and with the others that go there. Their order is
+fixed, so every run gives the same bits, and f16 and bf16 are combined in f32. Without it, the last one wins.
+
+Beyond a few, indices are sorted: M of them into N places cost about (M + N) log M, however they collide.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.expr import Expr, Tensor, cast, checked, constant, select, within
+from dynfuse.ir.index import Indices, flatten, unflatten
+from dynfuse.ir.nodes import Combiner
+from dynfuse.ops.attributes import AnyCase, Integer
+from dynfuse.ops.base import INTEGERS, DTypeClass, Operator, Result
+from dynfuse.ops.gathers import in_range, out_of_range, position_of
+from dynfuse.ops.rules import replaced, require, require_broadcast, resolve_axis
+from dynfuse.ops.segments import Updates, scattered
+from dynfuse.ops.sizes import may
+
+_COMBINERS = {"add": Combiner.SUM, "mul": Combiner.PROD, "max": Combiner.MAX, "min": Combiner.MIN}
+_UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+class Scatter(Operator):
+    operands = ("x", "indices", "values")
+    independent: ClassVar[Mapping[str, DTypeClass]] = {"indices": INTEGERS}
+
+    reduce: Annotated[Literal["none", "add", "mul", "max", "min"], AnyCase] = "none"
+
+    def _with_rows(self, x: Array, targets: Array, rows: Array) -> Array:
+        """A copy of `x` with each of `rows` at its target, along the first axis."""
+        result = x.copy()
+        if self.reduce == "none":
+            distinct, from_the_end = np.unique(targets[::-1], return_index=True)
+            result[distinct] = rows[::-1][from_the_end]
+        else:
+            _UFUNCS[self.reduce].at(result, targets, rows)
+        return result
+
+
+def _require_sortable(updates: int, places: int) -> None:
+    """An update's place and its position are sorted as one integer of 64 bits."""
+    require(updates <= 2**30, "there are too many indices: the limit is 2**30")
+    require(places <= 2**34, "there are too many places to index: the limit is 2**34")
+
+
+def _target(row: Sequence[Expr], extents: Shape) -> Expr:
+    """The row-major position that a row of indices names."""
+    target = constant(0, DType.I64)
+    for index, extent in zip(row, extents, strict=True):
+        position, fault = position_of(index, extent)
+        safe = checked(select(fault, 0, position), fault, out_of_range(extent))
+        target = target * extent + cast(safe, DType.I64)
+    return target
+
+
+class ScatterElements(Scatter):
+    """Each of `values` goes to its own position, but along `axis` to where its element of `indices` says.
+
+    This is ONNX's ScatterElements, and `torch.scatter`. `values` broadcasts to the shape of `indices`, so
+    `scatter_elements(zeros, bins, 1, reduce=add)` is a histogram.
+    """
+
+    name = "scatter_elements"
+
+    axis: Integer = 0
+
+    def infer(self, x: Tensor, indices: Tensor, values: Tensor) -> Result:
+        axis = resolve_axis(self.axis, x.shape)
+        others = zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=False)
+        require(
+            len(indices.shape) == len(x.shape) and all(may(own <= limit) for own, limit in others),
+            f"indices, shaped {list(indices.shape)}, must fit in {list(x.shape)} but for axis {self.axis}",
+        )
+        require_broadcast(values, "values", indices.shape)
+        _require_sortable(indices.shape[axis], x.shape[axis])
+        return Result(x.shape, x.dtype)
+
+    def reference(self, x: Array, indices: Array, values: Array) -> Array:
+        if not (x.size and indices.size):
+            return x
+        grid = np.indices(indices.shape, sparse=True)
+        at = replaced(grid, self.axis % x.ndim, in_range(indices, x.shape[self.axis]))
+        targets = np.ravel_multi_index(at, x.shape, mode="wrap").ravel()
+        return self._with_rows(x.ravel(), targets, np.broadcast_to(values, indices.shape).ravel()).reshape(
+            x.shape
+        )
+
+    def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+        if not (x.size and indices.size):
+            return build.map(x.shape, x.dtype, x.at)
+        axis = resolve_axis(self.axis, x.shape)
+        before, after, places = indices.shape[:axis], indices.shape[axis + 1 :], x.shape[axis]
+
+        def unfolded(at: Indices) -> Indices:
+            return (*unflatten(at[0], before), at[1], *unflatten(at[2], after))
+
+        updates = Updates(
+            outer=math.prod(before),
+            count=indices.shape[axis],
+            inner=math.prod(after),
+            width=1,
+            target=lambda at: _target([indices.at(unfolded(at))], (places,)),
+            value=lambda at: values.broadcast_at(unfolded(at)),
+        )
+        combiner = _COMBINERS.get(self.reduce)
+        lines = scattered(build, places, x.dtype, lambda at: x.at(unfolded(at)), updates, combiner)
+
+        def element(at: Indices) -> Expr:
+            has_indices = within(at, replaced(indices.shape, axis, places))
+            folded = (flatten(at[:axis], before), at[axis], flatten(at[axis + 1 :], after), 0)
+            return select(has_indices, lines.at(folded, has_indices), x.at(at))
+
+        return build.map(x.shape, x.dtype, element)
+
+
+class ScatterNd(Scatter):
+    """Each row along the last axis of `indices` indexes the leading axes of `x`, as in ONNX's ScatterND.
+
+    `values` broadcasts to the shape that `gather_nd(x, indices)` has.
+    """
+
+    name = "scatter_nd"
+
+    def infer(self, x: Tensor, indices: Tensor, values: Tensor) -> Result:
+        shapes = f"x is {list(x.shape)} and indices {list(indices.shape)}"
+        require(
+            indices.shape and indices.shape[-1] <= len(x.shape),
+            f"a row of indices, along its last axis, can name only the axes that x has: {shapes}",
+        )
+        *rows, depth = indices.shape
+        require_broadcast(values, "values", (*rows, *x.shape[depth:]))
+        _require_sortable(math.prod(rows), math.prod(x.shape[:depth]))
+        return Result(x.shape, x.dtype)
+
+    def reference(self, x: Array, indices: Array, values: Array) -> Array:
+        *rows, depth = indices.shape
+        if not x.size * math.prod(rows):
+            return x
+        targets = np.zeros(rows, np.intp)
+        for column, extent in zip(np.moveaxis(indices, -1, 0), x.shape, strict=False):
+            targets = targets * extent + in_range(column, extent) % extent
+        width = math.prod(x.shape[depth:])
+        slices = np.broadcast_to(values, (*rows, *x.shape[depth:])).reshape(-1, width)
+        return self._with_rows(x.reshape(-1, width), targets.ravel(), slices).reshape(x.shape)
+
+    def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+        rows, depth = indices.shape[:-1], indices.shape[-1]
+        if not x.size * math.prod(rows):
+            return build.map(x.shape, x.dtype, x.at)
+        leading, trailing = x.shape[:depth], x.shape[depth:]
+
+        def target(at: Indices) -> Expr:
+            row = unflatten(at[1], rows)
+            return _target([indices.at((*row, column)) for column in range(depth)], leading)
+
+        def old(at: Indices) -> Expr:
+            return x.at((*unflatten(at[1], leading), *unflatten(at[3], trailing)))
+
+        updates = Updates(
+            outer=1,
+            count=math.prod(rows),
+            inner=1,
+            width=math.prod(trailing),
+            target=target,
+            value=lambda at: values.broadcast_at((*unflatten(at[1], rows), *unflatten(at[3], trailing))),
+        )
+        slices = scattered(build, math.prod(leading), x.dtype, old, updates, _COMBINERS.get(self.reduce))
+        return build.map(
+            x.shape,
+            x.dtype,
+            lambda at: slices.at((0, flatten(at[:depth], leading), 0, flatten(at[depth:], trailing))),
+        )

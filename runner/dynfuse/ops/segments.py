@@ -1,0 +1,204 @@
+"""How a scatter is lowered with no atomics: each place of the result finds the updates that go to it.
+
+1. The updates are sorted by (target, position). Those with one target are then a segment, in their own order.
+2. Each place finds the end of its segment by binary search. Without a combiner, that update wins.
+3. Otherwise a segmented scan runs within each block of 16 updates. The blocks' last results are scanned in
+   the same way, and so on, until one block is left.
+4. A place combines one result from each level: the end of its segment, and then, while the segment reaches
+   further back, the end of the block before.
+
+With blocks of 4, the segment of target 5 has the total `g + h + i + j`, which is `ij + gh`:
+
+    targets   0  0  2   2  |  2  2   5  5  |  5  5
+    level 0   a  ab c   cd |  e  ef  g  gh |  i  ij
+    level 1             cd              gh
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, index_value, lookup, non_negative, select
+from dynfuse.ir.index import Index, Indices, as_index
+from dynfuse.ir.nodes import Combiner, axes
+from dynfuse.ir.primitives import Primitive
+from dynfuse.ops.rules import replaced
+
+Element = Callable[[Indices], Expr]
+
+#: Each place looks at this many updates itself, in one map that fuses like any other.
+_MOST_UNSORTED = 8
+#: Each step of a search nests an index in the one before, which planning can follow only so deep.
+_SEARCH_STEPS_PER_KERNEL = 7
+_BLOCK_BITS = 4
+_BLOCK = 1 << _BLOCK_BITS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Updates:
+    """`outer` by `inner` independent lines, each of `count` updates, each of which has `width` values."""
+
+    outer: int
+    count: int
+    inner: int
+    width: int
+    #: An update's place in its line, as an i64 that is in range. It is indexed (outer, update, inner).
+    target: Element
+    #: Indexed (outer, update, inner, column).
+    value: Element
+
+    def shape(self, length: int) -> Shape:
+        """Of so many rows of values for each line."""
+        return self.outer, length, self.inner, self.width
+
+
+def scattered(
+    build: NodeBuilder, places: int, dtype: DType, old: Element, updates: Updates, combiner: Combiner | None
+) -> Tensor:
+    """`old` with the updates, shaped (outer, places, inner, width). No size may be 0."""
+    if updates.count <= _MOST_UNSORTED:
+        applied = _one_by_one(places, updates, combiner)
+    elif combiner:
+        applied = _totals(build, _Sorted(build, places, updates), dtype, combiner)
+    else:
+        applied = _last_updates(_Sorted(build, places, updates))
+    return build.map(updates.shape(places), dtype, lambda at: applied(at, old(at)))
+
+
+#: Gives an element of the result, from its indices and its old value.
+_Applied = Callable[[Indices, Expr], Expr]
+
+
+def _one_by_one(places: int, updates: Updates, combiner: Combiner | None) -> _Applied:
+    dtype = DType.I32 if places <= DType.I32.highest else DType.I64
+
+    def applied(at: Indices, result: Expr) -> Expr:
+        for update in range(updates.count):
+            there = replaced(at, 1, as_index(update))
+            target, value = cast(updates.target(there[:3]), dtype, wrap=True), updates.value(there)
+            is_here = apply(Primitive.EQ, target, index_value(at[1], dtype))
+            result = select(is_here, combiner.combine(result, value) if combiner else value, result)
+        return result
+
+    return applied
+
+
+class _Sorted:
+    """The updates in order of their targets. The second of a method's indices is a rank in that order."""
+
+    def __init__(self, build: NodeBuilder, places: int, updates: Updates) -> None:
+        self.updates = updates
+        self._position_bits = (updates.count - 1).bit_length()
+        shape = updates.shape(updates.count)[:3]
+        self._entries = build.sort(
+            shape,
+            axis=1,
+            kept=updates.count,
+            key=updates.target(axes(shape)),
+            key_bits=max(places - 1, 1).bit_length(),
+            tag=index_value(axes(shape)[1], DType.U32),
+            tag_bits=self._position_bits,
+        )
+        #: For each place, the rank of its last update; -1 if it has none.
+        self.ends = self._search(build, replaced(shape, 1, places))
+
+    def key(self, at: Indices) -> Expr:
+        """Ordered as the targets are, and equal where they are. Beyond the last update it is arbitrary."""
+        return self._entries.padded_at(at[:3], 0) | self._position_mask
+
+    def key_of_place(self, place: Index) -> Expr:
+        return index_value(place, self._entries.dtype) * (self._position_mask + 1) | self._position_mask
+
+    def value(self, at: Indices) -> Expr:
+        position = self._entries.at(at[:3]) & self._position_mask
+        return self.updates.value(replaced(at, 1, lookup(position, self.updates.count)))
+
+    @property
+    def _position_mask(self) -> int:
+        return (1 << self._position_bits) - 1
+
+    def _search(self, build: NodeBuilder, shape: Shape) -> Tensor:
+        at = axes(shape)
+
+        def key_at(rank: Expr) -> Expr:
+            return self.key(replaced(at, 1, lookup(rank, self.updates.count)))
+
+        def stored(rank: Expr) -> Tensor:
+            return build.map(shape, DType.I32, lambda _: rank)
+
+        wanted, rank, remaining = self.key_of_place(at[1]), constant(0, DType.I32), self.updates.count
+        for step in range(self._position_bits):
+            if step and step % _SEARCH_STEPS_PER_KERNEL == 0:
+                build.materialized.add(so_far := stored(rank))
+                rank = so_far.at(at)
+            half = remaining // 2
+            rank = select(key_at(rank + half) <= wanted, rank + half, rank)
+            remaining -= half
+        return stored(select(apply(Primitive.EQ, key_at(rank), wanted), rank, -1))
+
+
+def _last_updates(order: _Sorted) -> _Applied:
+    def applied(at: Indices, old: Expr) -> Expr:
+        end = order.ends.at(at[:3])
+        return select(end < 0, old, order.value(replaced(at, 1, lookup(end, order.updates.count))))
+
+    return applied
+
+
+@dataclass(frozen=True)
+class _Level:
+    """A segmented scan within blocks, of items that each stand for `span` sorted updates."""
+
+    order: _Sorted
+    span: int
+    count: int
+
+    def key(self, at: Indices) -> Expr:
+        return self.order.key(replaced(at, 1, (at[1] + 1) * self.span - 1))
+
+    def scan(self, build: NodeBuilder, items: Tensor, combiner: Combiner) -> Tensor:
+        block = min(_BLOCK, self.count)
+
+        def running_total(at: Indices) -> Expr:
+            total = items.padded_at(at, 0)
+            for column in reversed(range(block - 1)):
+                other = replaced(at, 1, at[1] // block * block + column)
+                is_earlier = non_negative(at[1] % block - 1 - column)
+                joins = is_earlier & apply(Primitive.EQ, self.key(other), self.key(at))
+                total = select(joins, combiner.combine(items.padded_at(other, 0), total), total)
+            return total
+
+        whole_blocks = -(-self.count // block) * block
+        return build.map(replaced(items.shape, 1, whole_blocks), items.dtype.computed, running_total)
+
+
+def _totals(build: NodeBuilder, order: _Sorted, dtype: DType, combiner: Combiner) -> _Applied:
+    level = _Level(order, span=1, count=order.updates.count)
+    items = build.map(order.updates.shape(level.count), dtype.computed, order.value)
+    build.materialized.add(items)
+    scans = {level: level.scan(build, items, combiner)}
+    while level.count > _BLOCK:
+        # No segment reaches back to the end of the last block.
+        below, level = scans[level], _Level(order, level.span * _BLOCK, (level.count - 1) // _BLOCK)
+        scans[level] = level.scan(build, _block_ends(build, below, level.count), combiner)
+    build.materialized.update(scans.values())
+
+    def applied(at: Indices, result: Expr) -> Expr:
+        end = order.ends.at(at[:3])
+        for level, scan in scans.items():
+            there = replaced(at, 1, lookup(end, level.count))
+            joins = (end >= 0) & apply(Primitive.EQ, level.key(there), order.key_of_place(at[1]))
+            result = select(joins, combiner.combine(result, scan.at(there)), result)
+            end = apply(Primitive.SHIFT_RIGHT, end, _BLOCK_BITS) - 1
+        return result
+
+    return applied
+
+
+def _block_ends(build: NodeBuilder, scan: Tensor, count: int) -> Tensor:
+    return build.map(
+        replaced(scan.shape, 1, count),
+        scan.dtype,
+        lambda at: scan.at(replaced(at, 1, (at[1] + 1) * _BLOCK - 1)),
+    )

@@ -1,0 +1,118 @@
+"""The public `Loop`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from numbers import Integral
+from typing import Any
+
+from dynfuse.errors import SpecError, check_argument
+from dynfuse.ir.dtypes import Array
+from dynfuse.ir.expr import Tensor
+from dynfuse.pipeline.arguments import check_flags, named_arrays
+from dynfuse.pipeline.arrays import Arrays, bindable_input, exported, snapshot
+from dynfuse.pipeline.resolver import Resolver
+from dynfuse.pipeline.routes import Routes
+from dynfuse.pipeline.stepping import Stepper
+from dynfuse.spec import Spec, UnboundError
+from dynfuse.spec.data.sources import Promised
+from dynfuse.spec.states import Carried, Step
+
+
+class Loop:
+    """A set of states that go on from one run to the next, made by `Pipeline.loop`. For one thread."""
+
+    def __init__(self, resolver: Resolver, routes: Routes, inputs: Arrays) -> None:
+        self._resolver = resolver
+        self._routes = routes
+        self._inputs = snapshot(inputs)
+        #: None if it depends on arrays that the first run brings.
+        self._first: Spec | None = None
+        with suppress(UnboundError):
+            self._first = resolver.resolve(self._inputs)
+        self._stepper: Stepper | None = None
+        #: The inputs, other than states, that have been bound since the start. None before the first step.
+        self._bound: set[str] | None = None
+
+    def run(
+        self, inputs: Mapping[str, Any] | None = None, steps: int | None = None, on_device: bool = False
+    ) -> dict[str, Any]:
+        """Replace some inputs or core states, take more steps, and return what `Pipeline.run` would."""
+        check_flags(on_device=on_device)
+        _check_steps(steps)
+        stepper = self._ready(named_arrays("inputs", inputs))
+        stepper.run(int(steps or stepper.spec.steps.count))
+        return stepper.spec.aliased(exported(stepper.results, stepper.launcher, on_device))
+
+    def stream(
+        self, inputs: Mapping[str, Any] | None = None, steps: int | None = None
+    ) -> Iterator[dict[str, Array]]:
+        """As `run`, but each step is taken only when its outputs are asked for."""
+        _check_steps(steps)
+        stepper = self._ready(named_arrays("inputs", inputs))
+        return self._stream(int(steps or stepper.spec.steps.count))
+
+    def reset(self) -> None:
+        """Go back to the inputs and states that the loop was made with."""
+        self._bound = None
+
+    def _stream(self, count: int) -> Iterator[dict[str, Array]]:
+        for _ in range(count):
+            stepper = self._ready({})
+            has_ended = stepper.step()
+            yield stepper.spec.aliased(stepper.outputs())
+            if has_ended:
+                return
+
+    def _ready(self, arrays: Arrays) -> Stepper:
+        if self._stepper is None or self._bound is None:
+            return self._start(arrays)
+        if arrays:
+            self._stepper.replace(self._continuation(self._stepper.upcoming, arrays, self._bound), arrays)
+            self._bound |= arrays.keys() - self._stepper.spec.states.keys()
+        return self._stepper
+
+    def _start(self, replacements: Arrays) -> Stepper:
+        arrays = {**self._inputs, **replacements}
+        reshaped = self._reshaped(replacements)
+        spec = self._resolver.resolve(arrays, Step(reshaped) if reshaped else None)
+        route = self._routes.for_arrays(arrays.values())
+        if self._stepper is None or self._stepper.launcher is not route.launcher:
+            self._stepper = route.stepper()
+        self._stepper.start(spec, arrays)
+        self._first = self._first or spec
+        self._bound = arrays.keys() - spec.states.keys()
+        return self._stepper
+
+    def _continuation(self, spec: Spec, arrays: Arrays, bound: set[str]) -> Spec:
+        """The spec of a step that has these arrays, and otherwise the inputs and states of `spec`."""
+        entries = {name: bindable_input(spec, name) for name in (*bound, *arrays)}
+        if all(array.shape == entries[name].shape for name, array in arrays.items()):
+            return spec
+        promised = {
+            name: Promised(arrays.get(name, entry).shape, entry.tensor.dtype)
+            for name, entry in entries.items()
+        }
+        carried = {
+            name: Carried(spec.inputs[name].tensor, spec.inputs[name].sizes)
+            for name in spec.states
+            if name not in arrays or arrays[name].shape == spec.inputs[name].shape
+        }
+        step = Step(self._reshaped(arrays) | carried, spec.given_params)
+        return self._resolver.resolve_promised(promised, step)
+
+    def _reshaped(self, arrays: Arrays) -> dict[str, Carried]:
+        """A state that changes its shape may be given any, even one that its declaration does not allow."""
+        if (first := self._first) is None:
+            return {}
+        return {
+            name: Carried(Tensor(name, array.shape, first.inputs[name].tensor.dtype), {})
+            for name, array in arrays.items()
+            if name in first.changed_states
+            and not first.definition.fits_declaration(first, name, array.shape)
+        }
+
+
+def _check_steps(steps: int | None) -> None:
+    check_argument("steps", steps, Integral | None, "a whole number")
+    if steps is not None and steps < 1:
+        raise SpecError(f"the argument 'steps' must be at least 1, not {steps}")

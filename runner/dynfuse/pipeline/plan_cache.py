@@ -1,0 +1,88 @@
+"""Plans on disk, so that a warm start neither fuses nor writes kernels."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError
+
+from dynfuse.graph.model import Graph
+from dynfuse.pipeline.fingerprint import fingerprint
+from dynfuse.plan.model import Choice, Origin, Plan
+from dynfuse.runtime import DiskCache, checkout
+from dynfuse.target import Target
+
+if TYPE_CHECKING:
+    from dynfuse.plan import Planner
+
+_MOST_BYTES = 256 << 20
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class _StoredPlan:
+    """Identical layers have one source, so the kernels hold only its position in `sources`."""
+
+    plan: Plan
+    sources: tuple[str, ...]
+
+    @classmethod
+    def of(cls, plan: Plan) -> "_StoredPlan":
+        positions: dict[str, int] = {}
+        kernels = tuple(
+            replace(kernel, source=str(positions.setdefault(kernel.source, len(positions))))
+            for kernel in plan.kernels
+        )
+        return cls(replace(plan, kernels=kernels), tuple(positions))
+
+    def restored(self) -> Plan:
+        kernels = (replace(kernel, source=self.sources[int(kernel.source)]) for kernel in self.plan.kernels)
+        return replace(self.plan, kernels=tuple(kernels))
+
+
+_PLANS = TypeAdapter(_StoredPlan)
+_CHOICES = TypeAdapter(dict[str, Choice], config=ConfigDict(defer_build=True))
+
+
+class CachedPlanner:
+    """Answers as a `Planner` does, and makes one only for what the cache lacks."""
+
+    def __init__(self, graph: Graph, target: Target, fuse: bool = True, tf32: bool = False) -> None:
+        self._arguments = graph, target, bool(fuse), tf32
+        self._disk = DiskCache(
+            "plans", checkout.COMPILER.digest, fingerprint(*self._arguments), most_bytes=_MOST_BYTES
+        )
+
+    def plan(self, choices: Mapping[str, Choice]) -> Plan:
+        # A search tries hundreds, and its winners come back with another origin.
+        if any(choice.origin is Origin.TUNED for choice in choices.values()):
+            return self._planner.plan(choices)
+        key = fingerprint("plan", sorted(choices.items()))
+        return self._recalled(key, _PLANS, lambda: _StoredPlan.of(self._planner.plan(choices))).restored()
+
+    def migrated(self, stored: Mapping[str, Choice]) -> dict[str, Choice]:
+        if not stored:
+            return {}
+        key = fingerprint("migrated", sorted(stored.items()))
+        return self._recalled(key, _CHOICES, lambda: self._planner.migrated(stored))
+
+    @cached_property
+    def _planner(self) -> "Planner":
+        from dynfuse.plan import Planner
+
+        return Planner(*self._arguments)
+
+    def _recalled(self, key: str, adapter: TypeAdapter[_Value], make: Callable[[], _Value]) -> _Value:
+        if entry := self._disk.read(key):
+            with suppress(zlib.error, ValidationError):
+                return adapter.validate_json(zlib.decompress(entry))
+        value = make()
+        # Templates and modules load late, so after an edit this process is a mixture of two compilers.
+        if not checkout.COMPILER.has_changed():
+            with suppress(PydanticSerializationError):  # UTF-8 has no form for a name with half a character.
+                self._disk.write(key, zlib.compress(adapter.dump_json(value), level=1))
+        return value

@@ -1,0 +1,44 @@
+"""How far a run has come, and how many steps it enqueues before the host looks again."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+#: A batch of steps lasts about this long at most, and Ctrl-C and progress wait only for its end.
+_BATCH_SECONDS = 0.05
+#: With `until`, the steps after the last are wasted, so a batch is only this share of those taken so far.
+_SHARE_AHEAD = 1 / 4
+#: But it is at least this long, or the device would idle for much of the time while the host looks.
+_LEAST_STEPS, _LEAST_SECONDS = 8, 0.001
+
+
+@dataclass
+class Progression:
+    #: The most steps that it may take.
+    count: int
+    taken: int = 0
+    #: Whether `until` has held.
+    has_ended: bool = False
+    #: Each batch's number of steps, and the host's microseconds for one of them.
+    batches: list[tuple[int, float]] = field(default_factory=list)
+
+    @property
+    def is_over(self) -> bool:
+        return self.has_ended or self.taken == self.count
+
+    @property
+    def first_us(self) -> float:
+        """The first step's own time, if the run was watched."""
+        return self.batches[0][1]
+
+    @property
+    def median_us(self) -> float:
+        """Of the steps after the first batch, if there are any."""
+        counts, times = zip(*self.batches[1:] or self.batches, strict=True)
+        return float(np.quantile(times, 0.5, weights=counts, method="inverted_cdf"))
+
+    def next_batch(self, step_seconds: float, may_end: bool) -> int:
+        sizes = [self.count - self.taken, max(int(_BATCH_SECONDS / step_seconds), 1)]
+        if may_end:
+            sizes.append(int(max(self.taken * _SHARE_AHEAD, _LEAST_STEPS, _LEAST_SECONDS / step_seconds)))
+        return min(sizes)

@@ -1,0 +1,44 @@
+"""A finished graph, with the declarations behind its inputs and its results."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from dynfuse.graph.model import Graph
+from dynfuse.ir.dtypes import Shape
+from dynfuse.spec.buckets import Buckets
+from dynfuse.spec.results import Shown, State
+from dynfuse.spec.tensors import Declared, Input, Inputs
+
+
+@dataclass(frozen=True)
+class Assembled:
+    graph: Graph
+    inputs: Mapping[str, Input]
+    declared_inputs: Mapping[str, Declared]
+    #: For each hidden input that holds a size, the tensor and its padded axis.
+    size_inputs: Mapping[str, tuple[str, int]]
+    states: Mapping[str, State]
+    outputs: tuple[str, ...]
+    declared_outputs: Mapping[str, Declared]
+    recorded: tuple[str, ...]
+    shown: Mapping[str, Shown]
+
+    def with_inputs(self, settler: Inputs) -> "Assembled | None":
+        """The same graph on other data, or None if that needs another."""
+        inputs = dict(self.inputs)
+        for name, declared in self.declared_inputs.items():
+            old, new = inputs[name], settler.settle(declared)
+            if (old.tensor, old.is_constant, set(old.sizes)) != (new.tensor, new.is_constant, set(new.sizes)):
+                return None
+            inputs[name] = new
+        for name, (measured, axis) in self.size_inputs.items():
+            inputs[name] = inputs[measured].size_along(axis)
+        return replace(self, inputs=inputs)
+
+    def declared_shapes(self, buckets: Buckets) -> dict[str, Shape]:
+        """Of the outputs, without padding. After a state has changed its shape, some no longer hold."""
+        return {
+            name: declared.exact_shape(buckets)
+            for name, declared in self.declared_outputs.items()
+            if declared.fields.shape == list(self.graph.tensors[name].shape)
+        }

@@ -1,0 +1,47 @@
+"""Quantised weights, by the manual's recipe, a group at a time."""
+
+import torch
+
+_PEAK_CODES = {8: [127], 4: [7, 7.3, 7.6, 7.8, 8, 8.2, 8.45, 8.8]}
+
+
+def _rounded_groups(values, bits):
+    top = 2 ** (bits - 1)
+    flip = torch.where(values.amax(-1, True) < -values.amin(-1, True), 1.0, -1.0)
+    peak = values.abs().amax(-1, True)
+    most = torch.where(peak > 65504, 255 * 2.0**120 / top, 255 * 2.0**8 / top)
+    scales = torch.stack(
+        [(peak * (1 / code)).clamp(min=2.0**-100).minimum(most) for code in _PEAK_CODES[bits]]
+    )
+    scales = scales.bfloat16().float()
+    flipped = values * flip
+    tried = (flipped.double() / scales + 0.5).floor().clamp(-top, top - 1).float() * scales
+    unit = (0x7F000000 - scales[0].view(torch.int32)).view(torch.float32)
+    errors = (((tried - flipped) * unit * (flipped * unit)).square() * 2**20).long().sum(-1, True)
+    best = tried.take_along_dim(errors.argmin(0, True), 0)[0]
+    return torch.where(peak.isfinite(), best * flip, torch.nan)
+
+
+def _quantized(w, bits=8, group=32):
+    if bits == 16 or not w.numel():
+        return w
+    return torch.cat([_rounded_groups(each, bits) for each in w.float().split(group, -1)], -1).double()
+
+
+def _dequantize(q, scale, zero=None, axis=-1, group=None, format="int"):
+    if format == "int4":
+        q = (q.long() + 8) % 16 - 8
+    elif format != "int":
+        q = q.to(torch.uint8).view({"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}[format]).double()
+
+    def spread(factor):
+        if factor.numel() == 1:
+            return factor.reshape(())
+        if group:
+            return factor.repeat_interleave(group, axis).narrow(axis, 0, q.shape[axis])
+        return factor.reshape([-1] + [1] * (q.ndim - 1 - axis % q.ndim))
+
+    return (q if zero is None else q - spread(zero)) * spread(scale).double()
+
+
+FUNCTIONS = {"quantized": _quantized, "dequantize": _dequantize}
