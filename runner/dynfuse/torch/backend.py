@@ -1,0 +1,65 @@
+"""The entry point that `torch.compile` calls with each graph."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from dynfuse.torch.decompositions import decompositions
+from dynfuse.torch.lowering import UnsupportedError
+from dynfuse.torch.options import Options, read_options
+from dynfuse.torch.partition import partition
+from dynfuse.torch.segment import Segment
+
+
+def compile_graph(
+    graph: fx.GraphModule,
+    examples: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """AOTAutograd removes mutation and aliasing, and derives the backward graph if there must be one."""
+    compiler = _Compiler(read_options(options or {}, mode))
+    return aot_autograd(
+        inference_compiler=compiler.for_inference,
+        fw_compiler=compiler.for_training,
+        bw_compiler=compiler.for_training,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )(graph, examples)
+
+
+class _Compiler:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._warned_of: set[str] = set()
+
+    def for_inference(self, module: fx.GraphModule, _: Sequence[Any]) -> Any:
+        """Parameters and buffers are taken for constants, but for those that the graph itself changes."""
+        inputs = module.graph.find_nodes(op="placeholder")
+        metadata: Any = torch._guards.TracingContext.get().fw_metadata
+        copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        weights = {inputs[index] for index in metadata.static_input_indices}
+        return self._compiled(module, weights - {copy.args[0] for copy in copies})
+
+    def for_training(self, module: fx.GraphModule, _: Sequence[Any]) -> Any:
+        return self._compiled(module, set())
+
+    def _compiled(self, module: fx.GraphModule, weights: set[fx.Node]) -> Any:
+        def segment(part: fx.GraphModule, count: int) -> Callable[..., Any]:
+            return Segment(part, count, self._options, self._refuse).run
+
+        with unset_fake_temporarily():  # The graph's own constants are read.
+            return make_boxed_func(partition(module, weights, segment, self._refuse).forward)
+
+    def _refuse(self, error: UnsupportedError) -> None:
+        if self._options.strict:
+            raise error
+        if error.operator not in self._warned_of:
+            self._warned_of.add(error.operator)
+            warnings.warn(f"{error}; it runs in PyTorch", stacklevel=1)

@@ -1,0 +1,179 @@
+"""Decompositions that PyTorch lacks, in its own terms. One that returns NotImplemented keeps its operator."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _floats(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
+    """Two operands in the dtype that they are computed in, and the result's dtype."""
+    promoted = torch.result_type(x, y)
+    dtype = promoted if promoted.is_floating_point else torch.get_default_dtype()
+    wide = torch.promote_types(dtype, torch.float32)
+    return x.to(wide), y.to(wide), dtype
+
+
+def _is_negative(x: Tensor) -> Tensor:
+    """-0.0 is."""
+    return (x < 0) | (1 / x < 0)
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    y, x, dtype = _floats(y, x)
+    # 0 / 0 and inf / inf have angles too.
+    slope = torch.where(y == 0, 0, torch.where(y.abs() == x.abs(), 1, (y / x).abs()))
+    angle = torch.where(x.isnan(), x, torch.where(_is_negative(x), math.pi - slope.atan(), slope.atan()))
+    return torch.where(_is_negative(y), -angle, angle).to(dtype)
+
+
+def _hypot(x: Tensor, y: Tensor) -> Tensor:
+    x, y, dtype = _floats(x, y)
+    longer, shorter = torch.maximum(x.abs(), y.abs()), torch.minimum(x.abs(), y.abs())
+    length = torch.where(longer == 0, 0, longer * (1 + (shorter / longer).square()).sqrt())
+    return torch.where(x.isinf() | y.isinf(), math.inf, length).to(dtype)
+
+
+def _ignoring_nan(extreme: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(x.isnan(), y, torch.where(y.isnan(), x, extreme(x, y)))
+
+
+def _kth_value(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    picked = (each.narrow(dim, k - 1, 1) if x.dim() else each for each in x.sort(dim=dim, stable=True))
+    return tuple((each if keepdim else each.squeeze(dim)).clone() for each in picked)
+
+
+def _median(skips_nan: bool, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
+    """The lower of two middle elements. NaN sorts last."""
+    numbers = (~x.isnan()).sum(dim, keepdim=True)
+    rank = (numbers - 1).clamp(min=0) // 2
+    if not skips_nan:
+        rank = torch.where(x.isnan().any(dim, keepdim=True), numbers, rank)
+    picked = (each.gather(dim, rank) for each in x.sort(dim=dim, stable=True))
+    return tuple(each if keepdim else each.squeeze(dim) for each in picked)
+
+
+def _median_of_all(skips_nan: bool, x: Tensor) -> Any:
+    return _median(skips_nan, x.flatten(), 0)[0] if x.numel() else NotImplemented
+
+
+def _scan(combine: Callable[..., Sequence[Tensor]], totals: Sequence[Tensor], dim: int) -> tuple[Tensor, ...]:
+    """Hillis and Steele's: each round doubles the run that every total covers."""
+    length, run = totals[0].shape[dim] if totals[0].dim() else 1, 1
+    while run < length:
+        earlier, later = ([x.narrow(dim, start, length - run) for x in totals] for start in (0, run))
+        combined = zip(totals, combine(earlier, later), strict=True)
+        totals, run = [torch.cat([x.narrow(dim, 0, run), rest], dim) for x, rest in combined], 2 * run
+    return tuple(x.clone() for x in totals)
+
+
+def _running_extreme(wins: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> tuple[Tensor, ...]:
+    def combine(earlier: Sequence[Tensor], later: Sequence[Tensor]) -> list[Tensor]:
+        is_later = wins(later[0], earlier[0]) | later[0].isnan()
+        return [torch.where(is_later, b, a) for a, b in zip(earlier, later, strict=True)]
+
+    return _scan(combine, [x, torch.ones_like(x, dtype=torch.int64).cumsum(dim) - 1], dim)
+
+
+def _log_cumsum_exp(x: Tensor, dim: int) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return _scan(lambda a, b: [torch.logaddexp(a[0], b[0])], [wide], dim)[0].to(x.dtype)
+
+
+def _search_sorted(
+    rows: Tensor,
+    wanted: Tensor | float,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """A binary search, which settles a bit of each position in a round."""
+    dtype, length = torch.result_type(rows, wanted), rows.shape[-1]
+    if not isinstance(wanted, Tensor):
+        wanted = torch.full((), wanted, dtype=dtype, device=rows.device)
+    rows = (rows if sorter is None else rows.gather(-1, sorter)).to(dtype)
+    sought = (wanted if rows.dim() > 1 else wanted.flatten()).to(dtype)
+    positions = torch.zeros_like(sought, dtype=torch.int64, memory_format=torch.contiguous_format)
+    for bit in reversed(range(int(length).bit_length())):
+        tried = positions + (1 << bit)
+        probe = rows.gather(-1, tried.clamp(max=length) - 1)
+        is_past = probe > sought if right or side == "right" else probe >= sought
+        positions = torch.where(is_past | (tried > length), positions, tried)
+    return positions.reshape(wanted.shape).to(torch.int32 if out_int32 else torch.int64)
+
+
+def _distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None = None) -> Tensor:
+    differences = x[..., :, None, :] - y[..., None, :, :]
+    return torch.linalg.vector_norm(differences, p if x.shape[-1] else 2, -1)  # type: ignore[no-any-return]
+
+
+def _trilinear(x: Tensor, y: Tensor, z: Tensor, *axes: Any) -> Tensor:
+    """`axes` has those that each factor lacks, and then those that are summed."""
+    factors = [x, y, z]
+    for place, lacking in enumerate(axes[:3]):
+        for axis in sorted(lacking):
+            factors[place] = factors[place].unsqueeze(axis)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return (factors[0].to(wide) * factors[1] * factors[2]).sum(axes[3]).to(x.dtype)
+
+
+def _summed_products(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return torch.addmm(c, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+def _put(x: Tensor, positions: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
+    return x.flatten().index_put([positions.flatten()], values.flatten(), accumulate).reshape(x.shape)
+
+
+def _index_reduce(
+    x: Tensor, dim: int, positions: Tensor, values: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    along = positions.reshape([-1 if axis == dim % values.dim() else 1 for axis in range(values.dim())])
+    return x.scatter_reduce(dim, along.long().expand_as(values), values, reduce, include_self=include_self)
+
+
+def _masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Any:
+    if not values.numel():
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)  # type: ignore[no-untyped-call]
+    ranks = (mask.flatten().cumsum(0) - 1).clamp(min=0).reshape(x.shape)
+    return torch.where(mask, values.take(ranks), x)
+
+
+def _diagonal_scatter(x: Tensor, values: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    positions = torch.arange(x.numel(), device=x.device).reshape(x.shape).diagonal(offset, dim1, dim2)
+    return _put(x, positions, values.to(x.dtype))
+
+
+COMPOSITES: dict[Any, Callable[..., Any]] = {
+    aten.atan2.default: _atan2,
+    aten.hypot.default: _hypot,
+    aten.fmax.default: partial(_ignoring_nan, torch.maximum),
+    aten.fmin.default: partial(_ignoring_nan, torch.minimum),
+    aten.kthvalue.default: _kth_value,
+    aten.median.dim: partial(_median, False),
+    aten.median.default: partial(_median_of_all, False),
+    aten.nanmedian.dim: partial(_median, True),
+    aten.nanmedian.default: partial(_median_of_all, True),
+    aten.cummax.default: partial(_running_extreme, torch.ge),
+    aten.cummin.default: partial(_running_extreme, torch.le),
+    aten.logcumsumexp.default: _log_cumsum_exp,
+    aten.searchsorted.Tensor: _search_sorted,
+    aten.searchsorted.Scalar: _search_sorted,
+    aten.bucketize.Tensor: lambda x, bounds, **options: _search_sorted(bounds, x, **options),
+    aten._cdist_forward.default: _distances,
+    aten._trilinear.default: _trilinear,
+    aten.addbmm.default: _summed_products,
+    aten.take.default: lambda x, positions: aten.index(x.flatten(), [positions]),
+    aten.put.default: _put,
+    aten.index_reduce.default: _index_reduce,
+    aten.masked_scatter.default: _masked_scatter,
+    aten.diagonal_scatter.default: _diagonal_scatter,
+}

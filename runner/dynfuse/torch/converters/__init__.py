@@ -1,0 +1,18 @@
+"""A converter for each ATen operator that is left after `decompositions`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dynfuse.torch.converters import elementwise, images, indexing, layers, reductions, shaping
+
+_CONVERTERS = {
+    name: converter
+    for family in (elementwise, images, indexing, layers, reductions, shaping)
+    for name, converter in family.CONVERTERS.items()
+}
+
+
+def find_converter(operator: object) -> Callable[..., Any] | None:
+    """For an overload, such as `aten.add.Tensor`."""
+    name = str(operator).removeprefix("aten.")
+    return _CONVERTERS.get(name) or _CONVERTERS.get(name.rpartition(".")[0])

@@ -1,0 +1,199 @@
+"""Convolution, pooling and sampling. PyTorch puts the channels first, and may leave the batch out."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dynfuse.ir.dtypes import Array, DType
+from dynfuse.torch.converters.context import Converters, NodeContext, per_axis
+from dynfuse.tracing.sampling import grid_sample
+from dynfuse.tracing.values import Value
+
+_LAYOUTS = {1: "ncw", 2: "nchw", 3: "ncdhw"}
+_SAMPLING_MODES = ("linear", "nearest", "cubic")
+_SAMPLING_PADDINGS = ("zeros", "border", "reflection")
+Sizes = Sequence[int]
+
+
+def _both_sides(padding: int | Sizes, axes: int) -> list[int]:
+    widths = per_axis(padding, axes)
+    return widths[:1] if len(set(widths)) == 1 else [side for width in widths for side in (width, width)]
+
+
+def _convolution(
+    node: NodeContext,
+    x: Value,
+    w: Value,
+    bias: Value | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+    *_: bool,
+) -> Value:
+    axes = w.rank - 2
+    return node.call(
+        f"conv_transpose{axes}d" if transposed else f"conv{axes}d",
+        x,
+        w,
+        bias,
+        stride=per_axis(stride, axes),
+        padding=_both_sides(padding, axes),
+        output_padding=per_axis(output_padding, axes) if transposed else None,
+        dilation=per_axis(dilation, axes),
+        groups=groups,
+        layout=_LAYOUTS[axes],
+    )
+
+
+def _pool(node: NodeContext, operator: str, axes: int, x: Value, **attributes: Any) -> Value:
+    batched = node.reshape(x, (1, *x.shape)[-axes - 2 :])
+    y = node.call(f"{operator}{axes}d", batched, layout=_LAYOUTS[axes], **attributes)
+    return node.reshape(y, y.shape[-x.rank :])
+
+
+class _Windows:
+    """Any pooling, by gathers. Each pooled axis has a table of positions, with a row for each window."""
+
+    def __init__(self, node: NodeContext, x: Value, tables: Sequence[Array]) -> None:
+        """A position outside the image is padding."""
+        self._node = node
+        self._axes = list(range(1 - 2 * len(tables), 0, 2))
+        self._elements, self._inside, self._positions = (
+            x,
+            node.trace.numbers(True, DType.BOOL),
+            node.integers(0),
+        )
+        for later, (table, size) in enumerate(zip(tables[::-1], x.shape[::-1], strict=False)):
+            clamped, spread = table.clip(0, size - 1), (*table.shape, *[1] * 2 * later)
+            self._elements = node.call("gather", self._elements, node.integers(clamped), axis=-1 - 2 * later)
+            is_inside = node.trace.constant((table == clamped).reshape(spread), DType.BOOL)
+            self._inside = node.call("logical_and", self._inside, is_inside)
+            offsets = node.integers(clamped.reshape(spread) * math.prod(x.shape[x.rank - later :]))
+            self._positions = node.call("add", self._positions, offsets)
+
+    def _reduced(self, operator: str, x: Value, where: Value, other: float, keepdims: bool = False) -> Value:
+        chosen = self._node.call("where", where, x, other)
+        return self._node.call(operator, chosen, axis=self._axes, keepdims=keepdims)
+
+    def sum(self) -> Value:
+        return self._reduced("sum", self._node.widened(self._elements), self._inside, 0)
+
+    def mean(self) -> Value:
+        total, counts = self.sum(), self._node.call("sum", self._inside, axis=self._axes)
+        return self._node.call("div", total, self._node.cast(counts, total.dtype))
+
+    def max(self, keepdims: bool = False) -> Value:
+        return self._reduced("max", self._elements, self._inside, self._elements.dtype.lowest, keepdims)
+
+    def argmax(self) -> Value:
+        """The position in the image of each window's first greatest element."""
+        call, x = self._node.call, self._elements
+        is_greatest = call("logical_or", call("eq", x, self.max(keepdims=True)), call("ne", x, x))
+        return self._reduced("min", self._positions, call("logical_and", is_greatest, self._inside), 2**62)
+
+
+def _sliding_windows(node: NodeContext, x: Value, pooled: Value, axes: int, **window: Any) -> _Windows:
+    kernel, stride, padding, dilation = (
+        per_axis(window.get(name, 1), axes) for name in ("kernel", "stride", "padding", "dilation")
+    )
+    counts: Any = pooled.shape[-axes:]
+    tables = [
+        np.arange(count)[:, None] * stride[axis] - padding[axis] + np.arange(kernel[axis]) * dilation[axis]
+        for axis, count in enumerate(counts)
+    ]
+    return _Windows(node, x, tables)
+
+
+def _max_pool(
+    axes: int,
+    node: NodeContext,
+    x: Value,
+    kernel: Sizes,
+    stride: Sizes = (),
+    padding: int | Sizes = 0,
+    dilation: int | Sizes = 1,
+    ceil_mode: bool = False,
+) -> list[Value | None]:
+    window = {"kernel": kernel, "stride": stride or kernel, "dilation": dilation}
+    y = _pool(node, "max_pool", axes, x, padding=_both_sides(padding, axes), ceil_mode=ceil_mode, **window)
+    if not node.is_used(1):
+        return [y, None]
+    return [y, _sliding_windows(node, x, y, axes, padding=padding, **window).argmax()]
+
+
+def _average_pool(
+    axes: int,
+    node: NodeContext,
+    x: Value,
+    kernel: Sizes,
+    stride: Sizes = (),
+    padding: int | Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+) -> Value:
+    x = x if x.dtype.is_float else node.cast(x, DType.F64)
+    window = {"kernel": kernel, "stride": stride or kernel, "ceil_mode": ceil_mode}
+    sides = _both_sides(padding, axes)
+    y = _pool(node, "avg_pool", axes, x, padding=sides, count_padding=count_include_pad, **window)
+    if divisor is None:
+        return y
+    return node.call("div", _sliding_windows(node, x, y, axes, padding=padding, **window).sum(), divisor)
+
+
+def _adaptive_windows(node: NodeContext, x: Value, counts: Sizes) -> _Windows:
+    tables = []
+    for count, size in zip(counts, x.shape[-len(counts) :], strict=True):
+        windows = np.arange(count)[:, None]
+        starts, ends = windows * size // count, -(-(windows + 1) * size // count)
+        table = starts + np.arange((ends - starts).max(initial=1))
+        tables.append(np.where(table < ends, table, -1))
+    return _Windows(node, x, tables)
+
+
+def _even_kernel(x: Value, counts: Sizes) -> list[Any] | None:
+    """For an adaptive pooling whose windows are all alike."""
+    pairs = list(zip(x.shape[-len(counts) :], counts, strict=True))
+    is_even = all(count and size % count == 0 for size, count in pairs)
+    return [size // count for size, count in pairs] if is_even else None
+
+
+def _adaptive_average_pool(axes: int, node: NodeContext, x: Value, counts: Sizes) -> Value:
+    counts = per_axis(counts, axes)
+    if kernel := _even_kernel(x, counts):
+        return _pool(node, "avg_pool", axes, x, kernel=kernel)
+    return _adaptive_windows(node, x, counts).mean()
+
+
+def _adaptive_max_pool(axes: int, node: NodeContext, x: Value, counts: Sizes) -> list[Value | None]:
+    counts = per_axis(counts, axes)
+    if kernel := _even_kernel(x, counts):
+        return _max_pool(axes, node, x, kernel)
+    windows = _adaptive_windows(node, x, counts)
+    return [windows.max(), windows.argmax()]
+
+
+def _grid_sample(
+    node: NodeContext, x: Value, grid: Value, mode: int, padding: int, align_corners: bool
+) -> Value:
+    return grid_sample(node.trace, x, grid, _SAMPLING_MODES[mode], _SAMPLING_PADDINGS[padding], align_corners)
+
+
+_POOLS: Converters = {
+    "max_pool{}d_with_indices": _max_pool,
+    "avg_pool{}d": _average_pool,
+    "_adaptive_avg_pool{}d": _adaptive_average_pool,
+    "adaptive_max_pool{}d": _adaptive_max_pool,
+}
+
+CONVERTERS: Converters = {
+    **dict.fromkeys(("convolution", "_convolution"), _convolution),
+    **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
+    **{name.format(axes): partial(pool, axes) for name, pool in _POOLS.items() for axes in (2, 3)},
+}

@@ -1,0 +1,144 @@
+"""Cuts a graph into segments that dynfuse runs, and the nodes between them, which PyTorch runs.
+
+A view is never a segment's result: PyTorch takes it of the tensor that it views. So results alias each other
+and the inputs as they do in eager mode. Views and sizes cost nothing, and are repeated for each reader.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Set
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from dynfuse.torch.lowering import UnsupportedError, is_arithmetic, rehearse
+from dynfuse.torch.tensors import is_dense, is_view, operator_name
+
+#: These pass data to or from the caller, or check it. Leaving them to PyTorch is no fallback.
+_PLUMBING = (
+    "aten.copy_",
+    "aten.set_",
+    "aten._local_scalar_dense",
+    "aten.sym_stride",
+    "aten.sym_storage_offset",
+)
+_CHECKS = ("aten._assert", "aten.sym_constrain_range", "aten._linalg_check_errors")
+
+#: Takes a segment's graph, and how many of its inputs, the first ones, are weights.
+MakeSegment = Callable[[fx.GraphModule, int], Callable[..., Any]]
+Refuse = Callable[[UnsupportedError], None]
+
+
+class _Place(Enum):
+    SEGMENT = auto()
+    PYTORCH = auto()
+    EITHER = auto()
+
+
+def partition(
+    module: fx.GraphModule, weights: Set[fx.Node], make: MakeSegment, refuse: Refuse
+) -> fx.GraphModule:
+    places = _places(module.graph, refuse)
+    outer = _OuterGraph(module, places, weights, make)
+    run: dict[fx.Node, None] = {}
+    for node in module.graph.nodes:
+        if places[node] is _Place.SEGMENT and node.target is not operator.getitem:
+            run |= dict.fromkeys([node, *(user for user in node.users if user.target is operator.getitem)])
+        elif places[node] is _Place.PYTORCH:
+            outer.add_segment(list(run))
+            outer.copied(node)
+            run.clear()
+    return fx.GraphModule(module, outer.graph)
+
+
+def _places(graph: fx.Graph, refuse: Refuse) -> dict[fx.Node, _Place]:
+    reads_memory = any("as_strided" in operator_name(node) for node in graph.nodes)
+    places: dict[fx.Node, _Place] = {}
+    for node in graph.nodes:
+        if node.target is operator.getitem:
+            places[node] = places[node.all_input_nodes[0]]
+            continue
+        places[node] = _Place.PYTORCH
+        if node.op in ("placeholder", "output") or operator_name(node).startswith(_PLUMBING + _CHECKS):
+            continue
+        is_free = node.op == "get_attr" or is_view(node) or is_arithmetic(node)
+        try:
+            rehearse(node)
+            if reads_memory and not is_free and not all(map(_fills_its_memory, _tensors(node))):
+                raise UnsupportedError(node, "as_strided may read the gaps in its result")
+            places[node] = _Place.SEGMENT if _tensors(node) and not is_free else _Place.EITHER
+        except UnsupportedError as error:
+            if not is_free:
+                refuse(error)
+    return places
+
+
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
+
+
+def _fills_its_memory(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and str(tensor.storage_offset()) == "0"
+
+
+class _OuterGraph:
+    """What PyTorch runs: calls of segments, and the other nodes."""
+
+    def __init__(
+        self, module: fx.GraphModule, places: dict[fx.Node, _Place], weights: Set[fx.Node], make: MakeSegment
+    ) -> None:
+        self.graph = fx.Graph()
+        self._module, self._places, self._weights, self._make = module, places, weights, make
+        self._copies: dict[fx.Node, fx.Node] = {}
+
+    def copied(self, node: fx.Node) -> fx.Node:
+        if node not in self._copies:
+            self._copies[node] = self.graph.node_copy(node, self.copied)
+        return self._copies[node]
+
+    def add_segment(self, computed: list[fx.Node]) -> None:
+        members = set(computed)
+        results = [node for node in computed if self._is_read_outside(node, members)]
+        if not results:
+            return
+        nodes = self._with_free_sources(computed)
+        read = {source for node in nodes for source in node.all_input_nodes}.difference(nodes)
+        weights = sorted(node for node in read & self._weights if _has_fixed_shape(node))
+        inputs = [*weights, *sorted(read.difference(weights))]
+
+        inner = fx.Graph()
+        copies = {node: inner.placeholder(node.name) for node in inputs}
+        for node in nodes:
+            copies[node] = inner.node_copy(node, copies.__getitem__)
+        for node in inputs:
+            copies[node].meta = node.meta
+        inner.output(tuple(copies[node] for node in results))
+
+        segment = self._make(fx.GraphModule(self._module, inner), len(weights))
+        call = self.graph.call_function(segment, tuple(map(self.copied, inputs)))
+        for place, node in enumerate(results):
+            self._copies[node] = self.graph.call_function(operator.getitem, (call, place))
+
+    def _is_read_outside(self, node: fx.Node, members: Set[fx.Node]) -> bool:
+        return any(
+            self._is_read_outside(user, members)
+            if self._places[user] is _Place.EITHER
+            else user not in members
+            for user in node.users
+        )
+
+    def _with_free_sources(self, computed: Iterable[fx.Node]) -> list[fx.Node]:
+        """In the graph's order."""
+        found, pending = set(computed), list(computed)
+        while pending:
+            fresh = {each for each in pending.pop().all_input_nodes if self._places[each] is _Place.EITHER}
+            pending += fresh - found
+            found |= fresh
+        return sorted(found)
+
+
+def _has_fixed_shape(node: fx.Node) -> bool:
+    example: Any = node.meta["val"]
+    return isinstance(example, torch.Tensor) and all(isinstance(size, int) for size in example.shape)

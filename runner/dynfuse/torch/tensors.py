@@ -1,0 +1,61 @@
+"""Reads the facts of a PyTorch tensor that has been traced, without fixing its symbolic sizes."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from dynfuse.errors import SpecError
+from dynfuse.ir.dtypes import DType, Shape
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.numpy.name) for dtype in DType}
+_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+#: For a number that comes from data, and so had no value in the traced call.
+_ARBITRARY = 2
+
+
+def read_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in _DTYPES:
+        raise SpecError(f"dynfuse has no dtype for {dtype}")
+    return _DTYPES[dtype]
+
+
+def hint(number: Any) -> Any:
+    """What a symbolic number was in the traced call."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number
+    return number.node.pytype(_ARBITRARY) if number.node.hint is None else number.node.hint
+
+
+def hinted_shape(tensor: torch.Tensor) -> Shape:
+    return tuple(map(hint, tensor.shape))
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Its axes, the outermost first. Those of size 1, whose strides mean nothing, stay where they are."""
+    places = [axis for axis, size in enumerate(hinted_shape(tensor)) if size > 1]
+    moved = dict(zip(places, sorted(places, key=lambda axis: -hint(tensor.stride(axis))), strict=True))
+    return [moved.get(axis, axis) for axis in range(tensor.dim())]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is contiguous in its memory order."""
+    shape, inner = hinted_shape(tensor), 1
+    for axis in reversed(memory_order(tensor)):
+        if shape[axis] > 1 and hint(tensor.stride(axis)) != inner:
+            return 0 in shape
+        inner *= shape[axis]
+    return True
+
+
+def operator_name(node: fx.Node) -> str:
+    """Without its overload. An operator with side effects is an argument of a wrapper."""
+    inner = next((each for each in node.args if isinstance(each, torch._ops.OpOverload)), node.target)
+    return str(getattr(inner, "overloadpacket", inner))
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether its result shares the memory of its first argument."""
+    source = node.args[0] if node.target is operator.getitem else node
+    return bool(getattr(getattr(source, "target", None), "is_view", False))

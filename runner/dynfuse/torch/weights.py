@@ -1,0 +1,81 @@
+"""Notices when a module's weights change, since the prepare stage has packed them.
+
+A tensor's version counter misses writes through `.data`. Copy-on-write memory does not: PyTorch ends that
+state when anything asks for a pointer to write through. So each weight is marked copy-on-write, with no other
+owner and hence never a copy, and the mark serves as a dirty bit. Memory that PyTorch shares with others, such
+as NumPy or a mapped file, can't be marked, and is compared with a snapshot.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dynfuse.torch.arrays import Layout, address
+from dynfuse.torch.tensors import is_dense
+
+_internal: Any = torch._C
+_numbers = itertools.count(1)
+#: By storage, the number of its latest marking, since one watcher may renew a mark that another set.
+_markings: Any = WeakIdKeyDictionary()
+_latest_marking = 0
+
+
+def _marking(tensor: torch.Tensor) -> int | None:
+    """The same number for as long as nothing may have written the tensor. None if there is no telling."""
+    global _latest_marking
+    storage = tensor.untyped_storage()
+    if not (_internal._is_cow_tensor(tensor) and storage in _markings):
+        if not storage.resizable():  # As it stays once NumPy has seen it.
+            return None
+        try:
+            torch._lazy_clone(tensor.detach())
+        except RuntimeError:  # It is pinned or shared.
+            return None
+        _markings[storage] = _latest_marking = next(_numbers)
+    return int(_markings[storage])
+
+
+def _bytes(tensor: torch.Tensor) -> memoryview:
+    layout = Layout.of(tensor)
+    return np.asarray(layout.array(layout.readable(tensor))).reshape(-1).view(np.uint8).data
+
+
+class Watcher:
+    """For the weights of one module. It holds none of them."""
+
+    def __init__(self, weights: Sequence[torch.Tensor], suspected: Sequence[bool]) -> None:
+        """A weight that is `suspected` of false alarms gets a snapshot too."""
+        self._markings = list(map(_marking, weights))
+        self._addresses = list(map(address, weights))
+        self._snapshots = [
+            bytearray(_bytes(weight)) if is_suspected or marking is None else None
+            for weight, marking, is_suspected in zip(weights, self._markings, suspected, strict=True)
+        ]
+        #: Those that could be given another part of the same memory.
+        self._movable = [
+            at for at, x in enumerate(weights) if x.untyped_storage().nbytes() > x.nbytes or not is_dense(x)
+        ]
+        self._checked = self._summary(weights)
+
+    def changed(self, weights: Sequence[torch.Tensor]) -> list[int]:
+        """The positions of those that may differ from what they were at first."""
+        if self._summary(weights) == self._checked and all(map(_internal._is_cow_tensor, weights)):
+            return []
+        changed = []
+        for position, (weight, snapshot) in enumerate(zip(weights, self._snapshots, strict=True)):
+            before, self._markings[position] = self._markings[position], _marking(weight)
+            is_clean = before is not None and before == self._markings[position]
+            has_moved = address(weight) != self._addresses[position]
+            if has_moved or not (is_clean or (snapshot is not None and snapshot == _bytes(weight))):
+                changed.append(position)
+        self._checked = self._summary(weights)
+        return changed
+
+    def _summary(self, weights: Sequence[torch.Tensor]) -> object:
+        """Quick enough for each call: for most weights, no Python code runs."""
+        offsets = [weights[position].storage_offset() for position in self._movable]
+        return _latest_marking, offsets, list(map(_internal._data_address, weights))

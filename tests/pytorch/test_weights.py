@@ -1,0 +1,161 @@
+"""Weights are packed once, yet every change to them shows in the next result."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from dynfuse.torch import instance
+from tests.support.torch_models import assert_matches, compiled
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    """A weak reference to each instance that is made."""
+    made, build = [], instance.Instance.__init__
+
+    def recording(self, *arguments):
+        made.append(weakref.ref(self))
+        build(self, *arguments)
+
+    monkeypatch.setattr(instance.Instance, "__init__", recording)
+    return made
+
+
+def network(device="cpu"):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval().to(device)
+    return model, torch.randn(1, 3, 6, 6, device=device)
+
+
+def optimise(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    torch.optim.Adam(model.parameters(), 0.1, fused=True).step()
+
+
+def swap(model):
+    first, second = model[0].bias, model[1].weight
+    first.data, second.data = second.data, first.data
+
+
+CHANGES = {
+    "in place": lambda model: model[0].weight.neg_(),
+    "through data": lambda model: model[0].weight.data[2].add_(1),
+    "new data": lambda model: setattr(model[0].weight, "data", torch.randn_like(model[0].weight)),
+    "new parameter": lambda model: setattr(model[0], "weight", nn.Parameter(model[0].weight * 2)),
+    "a buffer": lambda model: model[1].running_var.data.mul_(9),
+    "loaded": lambda model: model.load_state_dict(network()[0].state_dict()),
+    "assigned": lambda model: model.load_state_dict(
+        network(model[0].bias.device)[0].state_dict(), assign=True
+    ),
+    "optimised": optimise,
+    "swapped": swap,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_shows(change, device):
+    model, x = network(device)
+    fast = compiled(model)
+    for _ in range(4):
+        fast(x)
+        CHANGES[change](model)
+        assert_matches(fast(x), model(x))
+
+
+def test_a_weight_that_moves_within_its_memory(device):
+    layer, both = nn.Linear(4, 4, device=device), torch.randn(2, 4, 4, device=device)
+    fast, x = compiled(layer), torch.randn(4, device=device)
+    for part in both:
+        layer.weight.data = part
+        assert_matches(fast(x), layer(x))
+
+
+def test_a_change_shows_in_every_graph(device):
+    model, x = network(device)
+    functions = compiled(model), compiled(lambda x: model(x).clone())
+    for _ in range(2):
+        for function in functions:
+            assert_matches(function(x), model(x))
+        model[0].weight.data.mul_(-2)
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_change_through_numpy_shows(is_early):
+    model, x = network()
+    fast = compiled(model)
+    if not is_early:
+        fast(x)
+    array = model[0].weight.detach().numpy()
+    for _ in range(2):
+        fast(x)
+        array[0] += 1
+        assert_matches(fast(x), model(x))
+
+
+def test_weights_that_were_made_in_inference_mode(device):
+    with torch.inference_mode():
+        model, x = network(device)
+        fast = compiled(model)
+        fast(x)
+        model[0].weight.mul_(2)
+        assert_matches(fast(x), model(x))
+
+
+@pytest.mark.parametrize("source", ["memory", "file", "shared"])
+def test_unchanged_weights_are_prepared_once_for_all_calls(source, preparations, tmp_path):
+    model, x = network()
+    save_file(model.state_dict(), tmp_path / "weights.safetensors")
+    if source == "file":
+        model.load_state_dict(load_file(tmp_path / "weights.safetensors"), assign=True)
+    fast = compiled(model.share_memory() if source == "shared" else model)
+    for _ in range(3):
+        assert_matches(fast(x), model(x))
+    assert len(preparations) == 1
+
+
+def test_false_alarms_cost_one_preparation(preparations, device):
+    model, x = network(device)
+    fast = compiled(model)
+    for _ in range(5):
+        fast(x)
+        model[0].weight.data_ptr()
+    assert len(preparations) == 2
+
+
+def test_a_weight_that_keeps_changing_becomes_an_input(preparations, device):
+    model, x = network(device)
+    fast = compiled(model)
+    for _ in range(8):
+        assert_matches(fast(x), model(x))
+        model[1].running_mean = model[1].running_mean - 0.1
+    assert len(preparations) == 3
+
+
+def test_modules_that_share_a_graph_keep_their_own_weights(preparations, device):
+    (first, x), (second, _) = network(device), network(device)
+    fast = compiled(lambda model, x: model(x))
+    for model in (first, second, first, second):
+        assert_matches(fast(model, x), model(x))
+    assert len(preparations) == 2
+    del model, second
+    gc.collect()
+    assert [made() is None for made in preparations] == [False, True]
+
+
+def test_converting_a_module_frees_its_old_weights(preparations, device):
+    model, x = network(device)
+    compiled(model)(x)
+    old = weakref.ref(model[0].weight.untyped_storage())
+    model.half()
+    gc.collect()
+    assert (old(), preparations[0]()) == (None, None)

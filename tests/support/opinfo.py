@@ -1,0 +1,208 @@
+"""Judges the torch.compile backend by PyTorch's own operator database.
+
+python -m tests.support.opinfo > docs/pytorch-coverage.md    # a few samples of every entry
+python -m tests.support.opinfo --samples 1000 sort topk       # all the samples of some
+"""
+
+import argparse
+import multiprocessing
+import random
+import re
+import sys
+import warnings
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+
+import torch
+from torch._dynamo.exc import TorchDynamoException
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dynfuse.torch.lowering import UnsupportedError
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "i64": torch.int64, "bool": torch.bool}
+SAMPLES = 3
+_TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+#: PyTorch leaves open which of equal elements these point to.
+_SELECTIONS = ("topk", "kthvalue", "median", "nanmedian")
+UNTRACEABLE = "torch.compile itself cannot trace a sample"
+NO_SAMPLES = "it has no sample in these dtypes on a CPU"
+
+_PAGE = """\
+# PyTorch coverage
+
+<!-- Generated: python -m tests.support.opinfo > docs/pytorch-coverage.md -->
+
+Of the {total} entries in PyTorch {version}'s OpInfo database, **{passed} pass** through
+[the backend](pytorch.md) in strict mode, on a CPU. None gives a wrong result.
+
+An entry passes if it does in each of f32, f16, i64 and bool that PyTorch has for it, on {samples} samples for
+each, drawn with a fixed seed. Results are cloned, so that views are computed too. They must have eager mode's
+shapes and dtypes, and its integers exactly. A float must be within 2e-5 (f32) or 2e-3 (f16), times 1 plus its
+size, of what eager mode computes in that dtype or in f64.
+
+## Entries that pass
+
+{names}
+
+## The others
+
+Outside strict mode, these run in PyTorch.
+
+| why | entries |
+|---|---|
+{rows}
+"""
+
+
+@cache
+def entries():
+    with warnings.catch_warnings(action="ignore"):
+        from torch.testing._internal import common_methods_invocations as database
+    # It seeds the generator in a way that can't be traced. In strict mode nothing draws from that.
+    database.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
+    return {entry.full_name: entry for entry in database.op_db}
+
+
+def _samples(entry, dtype, count):
+    torch.manual_seed(0)
+    samples = list(entry.sample_inputs("cpu", dtype))
+    return random.Random(f"{entry.full_name} {dtype}").sample(samples, min(count, len(samples)))
+
+
+def _copied(arguments):
+    """With their strides, so that a tensor with gaps keeps them."""
+    return tree_map_only(torch.Tensor, lambda x: x.detach().__deepcopy__({}), arguments)
+
+
+def _widened(arguments):
+    arguments = tree_map_only(torch.dtype, lambda x: torch.float64 if x.is_floating_point else x, arguments)
+    return tree_map_only(
+        torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, _copied(arguments)
+    )
+
+
+def _is_close(got, wanted):
+    if not got.is_floating_point():
+        return got == wanted
+    tolerance = _TOLERANCES[got.dtype]
+    return torch.isclose(got.double(), wanted.to(got.dtype).double(), tolerance, tolerance, equal_nan=True)
+
+
+def _compare(entry, arguments, results, wanted, exact):
+    assert len(results) == len(wanted), f"{len(results)} results, not {len(wanted)}"
+    for place, (got, eager) in enumerate(zip(results, wanted, strict=True)):
+        if not isinstance(eager, torch.Tensor):
+            assert got == eager, f"{got}, not {eager}"
+            continue
+        assert (got.shape, got.dtype) == (eager.shape, eager.dtype), f"{got!r}, not {eager!r}"
+        if entry.name in _SELECTIONS and place:
+            assert _points_to(arguments[0], got, results[0]), (
+                f"the positions {got} are not those of the values"
+            )
+        elif "empty" not in entry.name and not (is_close := _is_close(got, eager)).all():
+            is_close |= _is_close(got, exact()[place])
+            assert is_close.all(), f"result {place} has {got[~is_close][:4]}, not {eager[~is_close][:4]}"
+
+
+def _points_to(x, positions, values):
+    x = torch.atleast_1d(x)
+    for axis in range(x.dim()):
+        shape = [-1 if each == axis else size for each, size in enumerate(x.shape)]
+        try:
+            if _is_close(x.gather(axis, positions.reshape(shape)), values.reshape(shape)).all():
+                return True
+        except RuntimeError:
+            continue
+    return not values.numel()
+
+
+def _sample_refusal(entry, sample):
+    operator, arguments = entry.get_op(), (sample.input, sample.args, sample.kwargs)
+
+    def function(x, args, kwargs):
+        return tree_map_only(torch.Tensor, torch.clone, operator(x, *args, **kwargs))
+
+    def compiled(**settings):
+        torch.compiler.reset()
+        return torch.compile(function, fullgraph=True, dynamic=False, **settings)(*_copied(arguments))
+
+    try:
+        wanted = tree_leaves(function(*_copied(arguments)))
+    except (RuntimeError, AssertionError):
+        return NO_SAMPLES
+    try:
+        results = compiled(backend="dynfuse", options={"strict": True})
+    except Exception as error:
+        if isinstance(cause := getattr(error, "inner_exception", error), UnsupportedError):
+            return re.sub(
+                r"^dynfuse cannot run (\S+): (it has no such operator)?", r"`\1` ", cause.cause
+            ).strip()
+        try:
+            compiled(backend="aot_eager")
+        except (TorchDynamoException, RuntimeError, AssertionError):
+            return UNTRACEABLE
+        raise
+    _compare(
+        entry, arguments, tree_leaves(results), wanted, lambda: tree_leaves(function(*_widened(arguments)))
+    )
+    return None
+
+
+def refusal(name, count=SAMPLES, dtypes=DTYPES):
+    """None if the entry passes. A wrong result or a crash is raised, even after a refusal."""
+    entry, reasons, has_run = entries()[name], [], False
+    for label in dtypes:
+        is_supported = entry.supports_dtype(DTYPES[label], "cpu")
+        for sample in _samples(entry, DTYPES[label], count) if is_supported else ():
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    reason = _sample_refusal(entry, sample)
+            except Exception as error:
+                error.add_note(f"{name} in {label}: {sample.summary()}")
+                raise
+            has_run |= reason is None
+            if reason not in (None, NO_SAMPLES):
+                reasons.append(reason)
+    return reasons[0] if reasons else None if has_run else NO_SAMPLES
+
+
+def _grouped(reason):
+    if "no dtype for torch.complex" in reason or "is complex" in reason:
+        return "complex numbers"
+    if "sparse" in reason:
+        return "sparse tensors"
+    return "dynfuse lacks the operator" if reason.endswith("`") else reason
+
+
+def coverage_page(refusals, samples):
+    groups = defaultdict(list)
+    for name, reason in sorted(refusals.items()):
+        groups[reason and _grouped(reason)].append(f"`{name}`")
+    passed = groups.pop(None, [])
+    return _PAGE.format(
+        total=len(refusals),
+        version=torch.__version__.rpartition(".")[0],
+        passed=len(passed),
+        samples=samples,
+        names=" ".join(passed),
+        rows="\n".join(f"| {reason} | {' '.join(names)} |" for reason, names in sorted(groups.items())),
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", help="entries; by default, all")
+    parser.add_argument("--samples", type=int, default=SAMPLES, help="for each entry and dtype")
+    parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
+    given = parser.parse_args()
+    names, refusals = given.names or list(entries()), {}
+    with ProcessPoolExecutor(given.processes, multiprocessing.get_context("spawn")) as pool:
+        for name, reason in zip(names, pool.map(partial(refusal, count=given.samples), names), strict=True):
+            refusals[name] = reason
+            print(f"{name}: {reason or 'passed'}", file=sys.stderr)
+    print(coverage_page(refusals, given.samples), end="")
+
+
+if __name__ == "__main__":
+    main()
