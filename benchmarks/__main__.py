@@ -5,11 +5,11 @@ import sys
 import tempfile
 from enum import StrEnum, auto
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from benchmarks.publish import publish
+from benchmarks.publish import publish, tables
 from benchmarks.results import RecordedPeers, Results
 from benchmarks.rows import GROUPS, ROOT, ROWS, SPECS, select
 from dynfuse.errors import DynfuseError
@@ -21,6 +21,12 @@ RESULTS = ROOT / "benchmarks" / "results.json"
 PEERS = ROOT / "benchmarks" / "peers.json"
 TUNING = SPECS / "tuning.json"
 PAGE = ROOT / "docs" / "performance.md"
+OUT = ROOT / "outputs" / "benchmark"
+
+Out = Annotated[Path, typer.Option(help="Results are added to this folder's.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", help="NAME=VALUE, in every spec that has that param.")
+]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -41,7 +47,7 @@ class PeerSource(StrEnum):
 @app.command()
 def run(
     names: Annotated[
-        list[str] | None, typer.Argument(help="Rows, or: main, variants, imported, everyday, cpu, startup.")
+        list[str] | None, typer.Argument(help=f"Rows, or: {', '.join(GROUPS)}, startup.")
     ] = None,
     configurations: Annotated[
         Configurations, typer.Option(help="Which to time; none for peers alone.")
@@ -58,12 +64,8 @@ def run(
     ] = PeerSource.MEASURED,
     target: Annotated[TargetName | None, typer.Option(help="Force a schedule.")] = None,
     device: Annotated[str | None, typer.Option(help="Default: gpu, and cpu for the CPU rows.")] = None,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", help="NAME=VALUE, in every spec that has that param.")
-    ] = None,
-    out: Annotated[Path, typer.Option(help="Results are added to this folder's.")] = ROOT
-    / "outputs"
-    / "benchmark",
+    assignments: Assignments = None,
+    out: Out = OUT,
     skip: Annotated[list[str] | None, typer.Option(help="A row to leave out.")] = None,
 ) -> None:
     """Check and time rows beside their peers. details.txt gets every kernel's and every candidate's time."""
@@ -74,13 +76,13 @@ def run(
     rows = [row for row in select([name for name in names if name != "startup"]) if row not in skipped]
     if tune and configurations in (Configurations.DEFAULT, Configurations.NONE):
         raise typer.BadParameter("--tune needs the tuned configurations")
+    if configurations is Configurations.TUNED and any(row.group == "generation" for row in rows):
+        raise typer.BadParameter("the generation rows have only default configurations")
     labels = ("default", "tuned") if configurations is Configurations.BOTH else (configurations.value,)
     recorded = RecordedPeers()
     for path in () if peers is PeerSource.MEASURED else (PEERS, out / "peers.json"):
         recorded.rows |= RecordedPeers.resume(path).rows
-    params = {
-        name: read_value(value) for name, _, value in (text.partition("=") for text in assignments or [])
-    }
+    params = _read_params(assignments)
     out.mkdir(parents=True, exist_ok=True)
     with (out / "details.txt").open("a", encoding="utf-8") as log, tempfile.TemporaryDirectory() as exports:
         measures = peers is not PeerSource.RECORDED
@@ -105,6 +107,50 @@ def run(
         run.error for row in [*rows, *skipped] for run in session.results.rows.get(row.name, {}).values()
     ]
     raise typer.Exit(session.failed or any(errors))
+
+
+@app.command()
+def backend(
+    names: Annotated[list[str] | None, typer.Argument(help="Imported networks. Default: all.")] = None,
+    device: Annotated[str, typer.Option(help="gpu or cpu.")] = "gpu",
+    assignments: Assignments = None,
+    out: Out = OUT,
+) -> None:
+    """Check and time the imported networks through torch.compile, beside PyTorch's own backend."""
+    from benchmarks.session import Session, Settings
+
+    rows = select(names or ["imported"])
+    if any(row.group != "imported" for row in rows):
+        raise typer.BadParameter("only the imported networks are PyTorch modules")
+    out.mkdir(parents=True, exist_ok=True)
+    with (out / "details.txt").open("a", encoding="utf-8") as log:
+        params = _read_params(assignments)
+        settings = Settings(out, (), False, TUNING, RecordedPeers(), True, out, device, None, params)
+        (session := Session(settings, log)).run_backend(rows)
+    raise typer.Exit(session.failed)
+
+
+@app.command()
+def perplexity(
+    device: Annotated[str | None, typer.Option(help="Default: the best GPU, else a CPU.")] = None,
+    out: Out = OUT,
+) -> None:
+    """SmolLM2's perplexity at 16, 8 and 4 bits, and with its weights rounded to the gguf package's Q4_0."""
+    from benchmarks.generation.perplexity import measure_perplexity
+
+    _add(Results(perplexity=measure_perplexity(device)), out, "perplexity")
+
+
+@app.command()
+def tokens(
+    llama_bench: Annotated[str, typer.Option(help="llama.cpp's llama-bench program.")] = "llama-bench",
+    device: Annotated[str, typer.Option(help="A CPU.")] = "cpu",
+    out: Out = OUT,
+) -> None:
+    """SmolLM2's tokens a second on a CPU at 16, 8 and 4 bits, beside llama.cpp's on as many threads."""
+    from benchmarks.generation.token_rates import measure_token_rates
+
+    _add(Results(token_rates=measure_token_rates(device, llama_bench)), out, "token_rates")
 
 
 @app.command()
@@ -136,6 +182,18 @@ def merge(folders: Annotated[list[Path], typer.Argument(exists=True, file_okay=F
 def docs() -> None:
     """Write the tables and the chart of docs/performance.md from the repository's results."""
     publish(Results.read(RESULTS), PAGE)
+
+
+def _read_params(assignments: list[str] | None) -> dict[str, Any]:
+    return {name: read_value(value) for name, _, value in (each.partition("=") for each in assignments or [])}
+
+
+def _add(measured: Results, out: Path, table: str) -> None:
+    print(tables(measured)[table])
+    out.mkdir(parents=True, exist_ok=True)
+    results = Results.resume(out / "results.json")
+    results.merge(measured)
+    results.write(out / "results.json")
 
 
 def _print_means(results: Results, label: str) -> None:

@@ -32,8 +32,7 @@ class Sample:
         return [self.tensors[name] for name in self.spec.graph.inputs]
 
     def array(self, name: str) -> Array:
-        data = self.tensors[name].cpu().view(torch.uint8).numpy()
-        return data.view(self.spec.graph.tensors[name].dtype.numpy)
+        return as_array(self.tensors[name])
 
     @property
     def function(self) -> Function:
@@ -81,6 +80,10 @@ def as_tensor(array: Array) -> torch.Tensor:
     """By way of its bytes, since PyTorch does not know NumPy's bf16."""
     data = torch.from_numpy(array.reshape(-1).view(np.uint8))
     return data.view(getattr(torch, array.dtype.name)).reshape(array.shape)
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    return tensor.cpu().view(torch.uint8).numpy().view(DType(str(tensor.dtype).removeprefix("torch.")).numpy)
 
 
 def error_shares(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:

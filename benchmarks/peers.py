@@ -70,7 +70,7 @@ def time_torch(row: Row, params: Mapping[str, Any], place: str, device: str, gpu
     for name in models if place == "cuda" else ():
         graphed = f"{name} + graphs"
         try:
-            runs[graphed] = _captured(runs[name])
+            runs[graphed] = captured(runs[name])
         except RuntimeError:  # A model that waits for the GPU cannot be captured.
             failed.append(graphed)
             continue
@@ -95,7 +95,7 @@ def _model_and_inputs(
     return sample.model(), sample.inputs
 
 
-def _captured(run: Callable[[], object]) -> Callable[[], object]:
+def captured(run: Callable[[], object]) -> Callable[[], object]:
     """Captured by hand, a graph reads its inputs in place; torch.compile's own graphs would copy them."""
     stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
     with torch.cuda.stream(stream):

@@ -4,17 +4,19 @@ The page marks where each goes: `<!-- begin NAME -->` and `<!-- end NAME -->`, w
 """
 
 import itertools
+import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import jinja2
 
-from benchmarks.results import Results, Run
+from benchmarks.results import Perplexity, Results, Run, TokenRates
 from benchmarks.rows import ROWS, Row, select
 from dynfuse.errors import Location, SpecError
 
 _CHART = "performance.svg"
+_NOT_MEASURED = "Not measured."
 _LABELS = ("tuned", "default")
 
 
@@ -43,9 +45,14 @@ def tables(results: Results) -> dict[str, str]:
         "main": _ratios(results, select(["main"]), _LABELS),
         "variants": _ratios(results, select(["variants"]), ["default"]),
         "imported": _ratios(results, select(["imported"]), ["default"]),
+        "backend_gpu": _backend(results, "gpu", "reduce-overhead"),
+        "backend_cpu": _backend(results, "cpu", "compile"),
         "everyday": _ratios(results, select(["everyday"]), ["default"]),
+        "generation": _ratios(results, select(["generation"]), ["default"]),
         "portable": _ratios(results, select(["main"]), forced),
         "cpu": _ratios(results, select(["cpu"]), _LABELS, with_mean=False),
+        "token_rates": _token_rates(results.token_rates),
+        "perplexity": _perplexity(results.perplexity),
         "startup": _startup(results),
         "memory": _memory(results),
         "machines": _machines(results),
@@ -105,6 +112,23 @@ def _time_and_ratio(run: Run | None) -> tuple[str, str]:
     return f"{run.time_us:,.0f}", f"{run.ratio:.2f}" if run.ratio else ""
 
 
+def _backend(results: Results, device_type: str, peer: str) -> str:
+    """The same network through ONNX is timed on a GPU alone."""
+    lines = []
+    for row in select(["imported"]):
+        runs = results.rows.get(row.name, {})
+        run = runs.get(f"backend {device_type}")
+        if run and run.time_us and run.peers:
+            others = [run.peers.times["eager"], run.peers.times[peer]]
+            others += [runs["default"].time_us or math.nan] if device_type == "gpu" else []
+            cells = [cell for us in others for cell in (f"{us:,.0f}", f"{us / run.time_us:.2f}")]
+            lines.append([row.name, f"{run.time_us:,.0f}", *cells])
+    titles = ["eager", peer, *(["dynfuse through ONNX"] if device_type == "gpu" else [])]
+    return _table(
+        ["row", "dynfuse, µs", *(cell for title in titles for cell in (f"{title}, µs", "ratio"))], lines
+    )
+
+
 def _startup(results: Results) -> str:
     times = {}
     if startup := results.startup:
@@ -115,6 +139,45 @@ def _startup(results: Results) -> str:
         }
     lines = [[name, f"{seconds:.1f}"] for name, seconds in times.items() if seconds]
     return _table(["ResNet-50's first result", "seconds"], lines)
+
+
+def _perplexity(measured: Perplexity | None) -> str:
+    if measured is None:
+        return _NOT_MEASURED
+    unrounded = next(iter(measured.values.values()))
+    lines = [
+        [name, f"{value:.3f}", f"{value / unrounded - 1:+.2%}"] for name, value in measured.values.items()
+    ]
+    table = _table(["weights", "perplexity", "against f16"], lines)
+    return f"{table}\n\nOver {measured.tokens:,} tokens, on {measured.device}."
+
+
+def _token_rates(measured: TokenRates | None) -> str:
+    if measured is None:
+        return _NOT_MEASURED
+    lines = [
+        [
+            str(rate.bits),
+            rate.llama_cpp_format,
+            f"{rate.llama_cpp:.1f}",
+            f"{rate.dynfuse:.1f}",
+            f"{rate.dynfuse / rate.llama_cpp:.2f}",
+            f"{rate.dynfuse / measured.rates[0].dynfuse:.2f}",
+        ]
+        for rate in measured.rates
+    ]
+    head = [
+        "bits",
+        "llama.cpp's format",
+        "llama.cpp, tokens/s",
+        "dynfuse, tokens/s",
+        "ratio",
+        "against 16 bits",
+    ]
+    setting = (
+        f"On {measured.threads} threads of {measured.device}, with llama.cpp at {measured.llama_cpp_commit}."
+    )
+    return f"{_table(head, lines, text_columns=2)}\n\n{setting}"
 
 
 def _memory(results: Results) -> str:
@@ -142,6 +205,6 @@ def _machines(results: Results) -> str:
 
 def _table(head: Sequence[str], lines: Iterable[Sequence[str]], text_columns: int = 1) -> str:
     if not (lines := list(lines)):
-        return "Not measured."
+        return _NOT_MEASURED
     rule = ["---" if column < text_columns else "--:" for column in range(len(head))]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, rule, *lines))

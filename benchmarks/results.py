@@ -68,6 +68,35 @@ class Startup(BaseModel):
     torch_compile_s: float | None = None
 
 
+class Perplexity(BaseModel):
+    """SmolLM2's, on one text."""
+
+    device: str
+    #: How many were predicted.
+    tokens: int
+    #: By the weights' format, the unrounded first.
+    values: dict[str, float]
+
+
+class TokenRate(BaseModel):
+    """Tokens a second."""
+
+    bits: int
+    dynfuse: float
+    llama_cpp: float
+    llama_cpp_format: str
+
+
+class TokenRates(BaseModel):
+    """SmolLM2's, on a CPU."""
+
+    device: str
+    threads: int
+    llama_cpp_commit: str
+    #: The unrounded first.
+    rates: list[TokenRate]
+
+
 class _Stored(BaseModel):
     format: Literal[1] = 1
 
@@ -90,6 +119,8 @@ class Results(_Stored):
     #: By row, then by label: `default` or `tuned`, after any forced target and before any changed params.
     rows: dict[str, dict[str, Run]] = {}
     startup: Startup | None = None
+    perplexity: Perplexity | None = None
+    token_rates: TokenRates | None = None
 
     def write(self, path: Path) -> None:
         self.rows = {name: self.rows[name] for name in ROWS if name in self.rows}
@@ -102,6 +133,8 @@ class Results(_Stored):
         self.machines |= newer.machines
         for name, runs in newer.rows.items():
             self.rows.setdefault(name, {}).update(runs)
+        self.perplexity = newer.perplexity or self.perplexity
+        self.token_rates = newer.token_rates or self.token_rates
         if newer.startup:
             recorded = self.startup and self.startup.torch_compile_s
             self.startup = newer.startup

@@ -1,4 +1,4 @@
-"""The scoreboard's rows. Each is the spec of its name under specs/scoreboard/, or an imported network."""
+"""The scoreboard's rows. Each is a spec under specs/scoreboard/, an imported network or a size of Llama."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +10,9 @@ from dynfuse.spec import Definition, Spec, read_document
 
 ROOT = Path(__file__).parent.parent
 SPECS = ROOT / "specs" / "scoreboard"
+LLAMA = ROOT / "specs" / "examples" / "llama.yaml"
 #: With the geometric mean to reach, if there is one.
-GROUPS = {"main": 1.35, "variants": None, "imported": 1.45, "everyday": 1.1, "cpu": None}
+GROUPS = {"main": 1.35, "variants": None, "imported": 1.45, "everyday": 1.1, "generation": 1.25, "cpu": None}
 _MISTRAL = {
     "num_hidden_layers": 4,
     "hidden_size": 4096,
@@ -19,6 +20,10 @@ _MISTRAL = {
     "num_key_value_heads": 8,
     "intermediate_size": 14336,
 }
+_STEP = {"bits": 16, "keys": 512, "context": 1024}
+_135M = dict(_STEP, layers=30, width=576, heads=9, key_heads=3, hidden_width=1536, vocabulary=49152)
+_1B = dict(_STEP, layers=16, width=2048, heads=32, key_heads=8, hidden_width=8192, vocabulary=128256)
+_8B = dict(_STEP, layers=32, width=4096, heads=32, key_heads=8, hidden_width=14336, vocabulary=128256)
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Row:
     autotune: bool = False
     #: Rows that are parts of one kind of work count once, by their geometric mean.
     part_of: str | None = None
-    #: An imported network's: those of its input, and any of its configuration.
+    #: Of an imported network's input and configuration, or of a generation row's model and step.
     sizes: Mapping[str, int] = field(default_factory=dict, compare=False)
 
     @property
@@ -42,6 +47,8 @@ class Row:
 
     def path(self, exports: Path | None = None) -> Path:
         """An imported network's spec is in the folder that it was exported to."""
+        if self.group == "generation":
+            return LLAMA
         folder = {"main": SPECS, "imported": exports}.get(self.group, SPECS / self.group)
         assert folder
         return folder / f"{self.name}.yaml"
@@ -112,6 +119,11 @@ ROWS = {
         Row("attention_256", "everyday", "attention", 0.9, part_of="attention_wide"),
         Row("attention_f32", "everyday", "attention", 0.9, part_of="attention_wide"),
         Row("stencil", "everyday", "stencil", 0.9),
+        Row("135m", "generation", "llama", 1.2, sizes=_135M),
+        Row("1b", "generation", "llama", 1.15, sizes=_1B),
+        Row("1b_8bit", "generation", "llama", 1.25, sizes=_1B | {"bits": 8}),
+        Row("1b_4bit", "generation", "llama", 1.4, sizes=_1B | {"bits": 4}),
+        Row("8b_4bit", "generation", "llama", 1.35, sizes=_8B | {"bits": 4}),
         Row("chain_cpu", "cpu", "chain", 3),
         Row("softmax_cpu", "cpu", "softmax", 3),
         Row("add_layernorm_cpu", "cpu", "add_layernorm", 3),

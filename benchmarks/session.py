@@ -14,10 +14,14 @@ from typing import Any, TextIO, TypeVar
 
 import torch
 
+from benchmarks.generation.checkpoint import Checkpoint, folder_for
+from benchmarks.generation.peer import time_peer
+from benchmarks.generation.sizes import Model, Sizes
+from benchmarks.generation.steps import Trial, time_steps
 from benchmarks.measure import Entry, Measurement, torch_place
 from benchmarks.peers import configure_torch, time_torch
 from benchmarks.results import Machine, Peers, RecordedPeers, Results, Run
-from benchmarks.rows import Row
+from benchmarks.rows import ROWS, Row
 from benchmarks.startup import measure_startup
 from benchmarks.workers import Job, WorkerError, side_by_side
 from dynfuse.errors import DeviceError
@@ -56,6 +60,7 @@ class Session:
         self._settings = settings
         self._log = log
         self._results_path = settings.out / "results.json"
+        self._details_path = (settings.out / "details.txt").absolute()
         self._tuning_path = settings.out / "tuning.json"
         self.results = Results.resume(self._results_path)
         self._peers = {} if settings.params else dict(settings.recorded.rows)
@@ -72,14 +77,18 @@ class Session:
             device = self._device(row)
             arguments = (row, settings.params, torch_place(device))
             if settings.measures_peers and row.group != "cpu" and not self._known_peers(row):
-                jobs[f"{row.name}'s peers"] = partial(time_torch, *arguments, device.name)
+                jobs[f"{row.name}'s peers"] = (
+                    partial(time_peer, *arguments, device.name, self._details_path)
+                    if row.group == "generation"
+                    else partial(time_torch, *arguments, device.name)
+                )
             if exports and row.group == "imported":
                 from benchmarks.networks import export  # Only these rows need the onnx extra.
 
                 jobs[f"{row.name}'s export"] = partial(export, *arguments, settings.exports)
         for subject, result in side_by_side(jobs):
             if isinstance(result, WorkerError):
-                self._report(subject, str(result), " ".join(str(result).split())[-300:])
+                self._report(subject, str(result), result.cause)
                 continue
             line = f"{subject}, after {time.perf_counter() - start:.0f} s"
             if isinstance(result, Peers):
@@ -89,8 +98,9 @@ class Session:
 
     def run(self, rows: Sequence[Row]) -> list[Row]:
         """Returns the rows that are left if a kernel's fault makes the device unusable in this process."""
-        entries = self._plan_and_build(rows)
+        entries = self._plan_and_build([row for row in rows if row.group != "generation"])
         print(f"{'row':<20}{'configuration':<18}{'us':>9}{'peer us':>9}{'ratio':>7}{'goal':>6}  peer, error")
+        self._generate([row for row in rows if row.group == "generation"])
         for position, entry in enumerate(entries):
             self._measure(entry)
             self.results.write(self._results_path)
@@ -113,6 +123,22 @@ class Session:
             self.results.write(self._results_path)
             peer = f"; torch.compile {startup.torch_compile_s} s" if with_peer else ""
             print(f"ResNet-50's first result: {startup.cold_s} s cold, {startup.warm_s} s warm{peer}")
+
+    def run_backend(self, rows: Sequence[Row]) -> None:
+        """On a GPU they compile side by side. On a CPU, that would disturb the one that is being timed."""
+        from benchmarks.backend import time_backend  # Only these rows need the onnx extra.
+
+        device = self._device(rows[0])
+        place, machine = torch_place(device), self._machine(device)
+        arguments = (self._settings.params, place, machine, device.name)
+        jobs: dict[str, Job] = {row.name: partial(time_backend, row, *arguments) for row in rows}
+        for together in [jobs] if place == "cuda" else [{name: job} for name, job in jobs.items()]:
+            for name, run in side_by_side(together):
+                if isinstance(run, WorkerError):
+                    self._report(name, str(run), run.cause)
+                    run = Run(machine=machine, error=run.cause)
+                self._record(ROWS[name], f"backend {device.type}", run)
+                self.results.write(self._results_path)
 
     def _plan_and_build(self, rows: Sequence[Row]) -> list[Entry]:
         settings, start = self._settings, time.perf_counter()
@@ -139,6 +165,45 @@ class Session:
                 sep="\n",
             )
         return entries
+
+    def _generate(self, rows: Sequence[Row]) -> None:
+        """Side by side, since loading a model takes far longer than timing it. Only defaults are timed."""
+        sizes = {row: Sizes.of(row, self._settings.params) for row in rows}
+        with folder_for({each.model for each in sizes.values()}) as scratch:
+            folders: dict[Model, Path] = {}
+            jobs: dict[str, Job] = {}
+
+            def add_job(row: Row) -> None:
+                if (model := sizes[row].model) not in folders:
+                    Checkpoint.draw(model).write(scratch / row.name)
+                    folders[model] = scratch / row.name
+                jobs[row.name] = partial(time_steps, self._trial(row, sizes[row], folders[model]))
+
+            for row in rows:
+                if error := self._attempt(row.name, partial(add_job, row)):
+                    self._record(row, "default", Run(machine="", error=error))
+            for name, run in side_by_side(jobs):
+                row = ROWS[name]
+                if isinstance(run, WorkerError):
+                    self._report(name, str(run), run.cause)
+                    run = Run(machine=self._machine(self._device(row)), error=run.cause)
+                else:
+                    run.peers = self._known_peers(row)
+                self._record(row, "default", run)
+                self.results.write(self._results_path)
+
+    def _trial(self, row: Row, sizes: Sizes, folder: Path) -> Trial:
+        device = self._device(row)
+        return Trial(
+            name=row.name,
+            sizes=sizes,
+            folder=folder,
+            device=self._settings.device or "gpu",
+            target=self._settings.target,
+            place=torch_place(device),
+            machine=self._machine(device),
+            details=self._details_path,
+        )
 
     def _measure(self, entry: Entry) -> None:
         row, settings, machine = entry.row, self._settings, self._machine(entry.device)
@@ -205,7 +270,9 @@ class Session:
             line += f"{run.peers.best_us:9.1f}{run.ratio:7.2f}{row.goal:6.2f}"
             line += f"  {run.peers.best},"
         if run.time_us:
-            line += f" {run.error_share:.0%} of tolerance, {run.launches} launches"
+            line += f" {run.error_share:.0%} of tolerance"
+        if run.launches:
+            line += f", {run.launches} launches"
         print(line, flush=True)
 
     def _machine(self, device: Device) -> str:

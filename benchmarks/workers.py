@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -22,15 +22,23 @@ class GpuLock:
     def __init__(self, file: TextIO) -> None:
         self._file = file
 
-    @contextmanager
-    def shared(self) -> Iterator[None]:
-        fcntl.flock(self._file, fcntl.LOCK_SH)
-        yield
-        fcntl.flock(self._file, fcntl.LOCK_UN)
+    def shared(self) -> AbstractContextManager[None]:
+        return self._held(fcntl.LOCK_SH)
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        return self._held(fcntl.LOCK_EX)
 
     def seize(self) -> None:
         """Wait for the GPU, and keep it until the job ends."""
         fcntl.flock(self._file, fcntl.LOCK_EX)
+
+    @contextmanager
+    def _held(self, mode: int) -> Iterator[None]:
+        fcntl.flock(self._file, mode)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
 
 
 Job = Callable[[GpuLock], Any]
@@ -38,6 +46,16 @@ Job = Callable[[GpuLock], Any]
 
 class WorkerError(Exception):
     """Its message is all that the worker printed."""
+
+    @property
+    def cause(self) -> str:
+        return " ".join(str(self).split())[-300:]
+
+
+def add_details(path: Path, *lines: str) -> None:
+    """In one write, since all workers add to the same file."""
+    with path.open("ab", buffering=0) as file:
+        file.write("\n".join(["", *lines, ""]).encode())
 
 
 def side_by_side(jobs: Mapping[str, Job]) -> Iterator[tuple[str, Any]]:

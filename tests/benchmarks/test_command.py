@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from benchmarks import __main__ as command
 from benchmarks.results import Peers, RecordedPeers, Results
-from benchmarks.workers import WorkerError, side_by_side
+from benchmarks.workers import GpuLock, WorkerError, side_by_side
 from dynfuse.tuning import read_tuning
 
 pytest.importorskip("torch")
@@ -62,3 +62,20 @@ def test_a_worker_that_fails_costs_only_its_own_job():
     results = dict(side_by_side({"bad": attrgetter("missing"), "good": methodcaller("seize")}))
     assert results["good"] is None
     assert "AttributeError" in str(results["bad"])
+
+
+def test_a_network_is_checked_and_timed_through_the_backend(monkeypatch, tmp_path):
+    def workers(jobs):
+        with (tmp_path / "lock").open("a") as file:
+            yield from ((name, job(GpuLock(file))) for name, job in jobs.items())
+
+    monkeypatch.setattr("benchmarks.session.side_by_side", workers)
+    monkeypatch.setattr("benchmarks.backend.PEER_BACKEND", "eager")
+    sizes = {"length": 5, "num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 32}
+    settings = [f"--set={name}={size}" for name, size in sizes.items()]
+    assert (
+        invoke("backend", "mistral_4_layers", "--device", "cpu", *settings, "--out", tmp_path).exit_code == 0
+    )
+    (run,) = Results.read(tmp_path / "results.json").rows["mistral_4_layers"].values()
+    assert run.time_us and run.error_share < 0.01
+    assert list(run.peers.times) == ["eager", "compile"]

@@ -7,7 +7,7 @@ from dynfuse.reference import evaluate
 
 SMALL = {"batch": 1, "size": 32, "rows": 5, "m": 8, "n": 24, "k": 40, "length": 9, "layers": 2, "heads": 2}
 SMALL_EVERYDAY = SMALL | {"size": 6, "channels": 64, "columns": 300, "key_heads": 1}
-WRITTEN = [row for row in ROWS.values() if row.group != "imported"]
+WRITTEN = [row for row in ROWS.values() if row.group not in ("imported", "generation")]
 
 
 def sample_and_reference(row):
@@ -22,7 +22,7 @@ def test_every_spec_is_a_row_that_loads():
     assert {row.path() for row in WRITTEN} == set(SPECS.rglob("*.yaml"))
     assert all(row.load().graph.outputs for row in WRITTEN)
     kinds = {group: len({row.kind for row in select([group])}) for group in GROUPS}
-    assert kinds == {"main": 16, "variants": 10, "imported": 8, "everyday": 12, "cpu": 6}
+    assert kinds == {"main": 16, "variants": 10, "imported": 8, "everyday": 12, "generation": 5, "cpu": 6}
     with pytest.raises(SpecError, match="did you mean 'softmax'"):
         select(["softmx"])
 

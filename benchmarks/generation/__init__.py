@@ -1,0 +1,1 @@
+"""Measurements of text generation with specs/examples/llama.yaml."""

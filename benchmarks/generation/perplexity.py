@@ -1,0 +1,51 @@
+"""SmolLM2's perplexity under `quantized`, beside that under the gguf package's Q4_0."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer
+
+import dynfuse
+from benchmarks.generation import smollm
+from benchmarks.results import Perplexity
+from dynfuse.ir.dtypes import Array
+from dynfuse.runtime import open_device
+
+#: Articles I to IV of the Constitution of the United States, which is in the public domain, from GNU
+#: miscfiles, with each paragraph on one line.
+_TEXT = Path(__file__).with_name("us_constitution.txt")
+_SPEC = Path(__file__).with_name("perplexity.yaml")
+_WINDOW = 1024
+
+
+def measure_perplexity(device: str | None) -> Perplexity:
+    folder = smollm.fetch()
+    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(_TEXT.read_text(encoding="utf-8")).ids
+    windows = np.array(ids[: len(ids) // _WINDOW * _WINDOW]).reshape(-1, _WINDOW)
+    values = {
+        name: perplexity(windows, {"model": str(folder), "bits": bits}, device)
+        for name, bits in {"f16": 16, "8 bits": 8, "4 bits": 4}.items()
+    }
+    with tempfile.TemporaryDirectory() as rounded:
+        weights = {name: as_q4_0(weight) for name, weight in smollm.read_weights(folder).items()}
+        save_file(weights, Path(rounded, "model.safetensors"))
+        values["gguf's Q4_0"] = perplexity(windows, {"model": rounded}, device)
+    return Perplexity(device=open_device(device).name, tokens=windows[:, 1:].size, values=values)
+
+
+def perplexity(windows: Array, params: Mapping[str, Any], device: str | None) -> float:
+    """Each row of `windows` is read from an empty cache."""
+    pipeline = dynfuse.compile(_SPEC, {**params, "length": windows.shape[1]}, device)
+    losses = [pipeline.run({"tokens": window[None]})["losses"] for window in windows]
+    return round(float(np.exp(np.mean(losses, dtype=np.float64))), 4)
+
+
+def as_q4_0(weight: Array) -> Array:
+    """Norms' scales stay as they are, as in llama.yaml."""
+    q4_0 = gguf.GGMLQuantizationType.Q4_0
+    return gguf.dequantize(gguf.quantize(weight, q4_0), q4_0) if weight.ndim == 2 else weight
