@@ -9,7 +9,6 @@ from dynfuse.fusion.lowered import LoweredGraph
 from dynfuse.ir.expr import (
     Apply,
     Constant,
-    Dequantized,
     Expr,
     IndexValue,
     Load,
@@ -22,6 +21,7 @@ from dynfuse.ir.expr import (
 from dynfuse.ir.index import flatten
 from dynfuse.ir.nodes import Contraction, Map, Node, axes
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.quantized import Dequantized
 
 #: Stacked views may never simplify. One with more index arithmetic than this is stored instead.
 _MOST_STATEMENTS = 40

@@ -22,6 +22,10 @@ class Expr(Term):
 
     dtype: DType
 
+    def with_rounding(self, dtype: DType) -> "Expr | None":
+        """This value rounded to f16 or bf16, if it can do that itself."""
+        return None
+
     def __add__(self, other: "Operand") -> "Expr":
         return apply(Primitive.ADD, self, other)
 
@@ -251,63 +255,6 @@ class Put(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Nibble(Expr):
-    """The signed 4-bit integer in one `slot` of a u32. Slot 0 is the lowest bits."""
-
-    word: Expr
-    slot: Expr
-    dtype = DType.I8
-
-    @property
-    def children(self) -> Sequence[Term]:
-        return self.word, self.slot
-
-    def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Nibble(*children)
-
-
-NIBBLES = 8
-
-
-def nibble_at(words: Tensor, offset: Index) -> Expr:
-    return Nibble(words.at([offset // NIBBLES]), index_value(offset % NIBBLES, DType.U32))
-
-
-@dataclass(frozen=True, eq=False)
-class Dequantized(Expr):
-    """(code - zero) * scale, rounded as a tensor of `stored` would be. To fusion it is a kind of load."""
-
-    code: Expr
-    zero: Expr
-    scale: Expr
-    stored: DType
-
-    @property
-    def dtype(self) -> DType:  # type: ignore[override]
-        return self.stored.computed
-
-    @property
-    def children(self) -> Sequence[Term]:
-        return self.code, self.zero, self.scale
-
-    def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Dequantized(children[0], children[1], children[2], self.stored)
-
-    @property
-    def has_zero(self) -> bool:
-        return self.zero is not constant(0, self.dtype)
-
-    @property
-    def arithmetic(self) -> Expr:
-        code = cast(self.code, self.dtype)
-        return cast((code - self.zero if self.has_zero else code) * self.scale, self.stored)
-
-
-def is_quantized(*roots: Term) -> bool:
-    return any(isinstance(term, Dequantized) for term in walk(roots))
-
-
-@dataclass(frozen=True, eq=False)
 class Lookup(Atom):
     """An index that comes from data, clamped so that it is always safe to read."""
 
@@ -479,8 +426,8 @@ def _folded(primitive: Primitive, dtype: DType, operands: tuple[Expr, ...]) -> E
     first, last = operands[0], operands[-1]
     if primitive is Primitive.SELECT and isinstance(first, Constant):
         return operands[1] if first is TRUE else last
-    if primitive in _ROUNDINGS and isinstance(first, Dequantized) and first.stored is DType.F32:
-        return Dequantized(first.code, first.zero, first.scale, _ROUNDINGS[primitive])
+    if primitive in _ROUNDINGS and (rounded := first.with_rounding(_ROUNDINGS[primitive])):
+        return rounded
     if primitive is Primitive.NOT and first in (TRUE, FALSE):
         return FALSE if first is TRUE else TRUE
     if dtype is DType.BOOL and primitive in (Primitive.AND, Primitive.OR):

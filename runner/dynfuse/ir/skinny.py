@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import NIBBLES, TRUE, Dequantized, Expr, IndexValue, Load, Nibble, Symbol, Tensor
+from dynfuse.ir.expr import TRUE, Expr, IndexValue, Load, Symbol, Tensor
 from dynfuse.ir.index import Index, Quotient, Variable, as_index, substitute
 from dynfuse.ir.nodes import Node
+from dynfuse.ir.quantized import NIBBLES, Dequantized, Nibble
 
 #: The variables along K, and over a section's results.
 K, UNIT = "column", "unit"

@@ -6,9 +6,10 @@ from typing import Self
 
 from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Dequantized, Expr, Tensor, loads, masked, plain_load, select, within
+from dynfuse.ir.expr import Expr, Tensor, loads, masked, plain_load, select, within
 from dynfuse.ir.index import Index, flatten, substitute, unflatten, variable
 from dynfuse.ir.nodes import Contraction, NamedAxes
+from dynfuse.ir.quantized import Dequantized
 from dynfuse.ir.terms import Term, rewrite
 from dynfuse.kernels.emit.block import Block, labels_of
 from dynfuse.kernels.emit.types import LANE, value_type

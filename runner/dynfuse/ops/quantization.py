@@ -14,22 +14,11 @@ import numpy as np
 
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.ir.expr import (
-    NIBBLES,
-    Dequantized,
-    Expr,
-    Tensor,
-    apply,
-    cast,
-    constant,
-    from_bits,
-    nibble_at,
-    select,
-    to_bits,
-)
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, from_bits, select, to_bits
 from dynfuse.ir.index import Indices, flatten, least, unflatten
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.quantized import NIBBLES, Dequantized, nibble_at
 from dynfuse.ops.attributes import AnyCase, Integer, Positive
 from dynfuse.ops.base import FLOATS, INTEGERS, NUMBERS, DTypeClass, Operator, Result
 from dynfuse.ops.rules import replaced, require, require_shape, resolve_axis

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from dynfuse.ir.expr import is_quantized, loads
+from dynfuse.ir.expr import loads
 from dynfuse.ir.index import Index, least, substitute, variable
+from dynfuse.ir.quantized import is_quantized
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.emit.block import Block

@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import instruction_count, is_quantized, loads
+from dynfuse.ir.expr import instruction_count, loads
+from dynfuse.ir.quantized import is_quantized
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.contraction.repack import LINE_BYTES, is_awkward, is_channels_first, write_repack

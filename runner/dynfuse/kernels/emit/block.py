@@ -10,12 +10,10 @@ from dynfuse.ir.expr import (
     Apply,
     Checked,
     Constant,
-    Dequantized,
     Expr,
     IndexValue,
     Load,
     Lookup,
-    Nibble,
     NonNegative,
     Put,
     Symbol,
@@ -36,6 +34,7 @@ from dynfuse.ir.index import (
     weighted_sum,
 )
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.quantized import Dequantized, Nibble
 from dynfuse.ir.terms import Term, walk
 from dynfuse.kernels.emit import storage
 from dynfuse.kernels.emit.arithmetic import spell

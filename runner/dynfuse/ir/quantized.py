@@ -1,0 +1,70 @@
+"""Expressions for weights that stay packed in memory, and are widened where they are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import Expr, Tensor, cast, constant, index_value
+from dynfuse.ir.index import Index
+from dynfuse.ir.terms import Term, walk
+
+
+@dataclass(frozen=True, eq=False)
+class Nibble(Expr):
+    """The signed 4-bit integer in one `slot` of a u32. Slot 0 is the lowest bits."""
+
+    word: Expr
+    slot: Expr
+    dtype = DType.I8
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return self.word, self.slot
+
+    def rebuilt(self, children: Sequence[Any]) -> Expr:
+        return Nibble(*children)
+
+
+NIBBLES = 8
+
+
+def nibble_at(words: Tensor, offset: Index) -> Expr:
+    return Nibble(words.at([offset // NIBBLES]), index_value(offset % NIBBLES, DType.U32))
+
+
+@dataclass(frozen=True, eq=False)
+class Dequantized(Expr):
+    """(code - zero) * scale, rounded as a tensor of `stored` would be. To fusion it is a kind of load."""
+
+    code: Expr
+    zero: Expr
+    scale: Expr
+    stored: DType
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.stored.computed
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return self.code, self.zero, self.scale
+
+    def rebuilt(self, children: Sequence[Any]) -> Expr:
+        return Dequantized(children[0], children[1], children[2], self.stored)
+
+    def with_rounding(self, dtype: DType) -> Expr | None:
+        return Dequantized(self.code, self.zero, self.scale, dtype) if self.stored is DType.F32 else None
+
+    @property
+    def has_zero(self) -> bool:
+        return self.zero is not constant(0, self.dtype)
+
+    @property
+    def arithmetic(self) -> Expr:
+        code = cast(self.code, self.dtype)
+        return cast((code - self.zero if self.has_zero else code) * self.scale, self.stored)
+
+
+def is_quantized(*roots: Term) -> bool:
+    return any(isinstance(term, Dequantized) for term in walk(roots))
