@@ -69,7 +69,7 @@ class ModelFile:
         #: Kept only if each new shape needs it.
         self._proto: onnx.ModelProto | None = None
         imported = self._imported({}, {})
-        if imported.is_outline:
+        if imported.is_outline and self._proto is None:
             with reading(path):
                 self._proto = load_proto(path)
         self.general = self._variant(imported, {})
@@ -113,7 +113,7 @@ class ModelFile:
             except SizesNeededError as error:
                 if sizes or constants:
                     raise
-                imported = error.outline
+                imported, self._proto = error.outline, proto
         if not constants:
             self._imports.write(sizes, imported)
         return imported
