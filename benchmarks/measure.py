@@ -75,17 +75,9 @@ class Measurement:
         error_share = self._sample.check(binding.outputs())
         time_us = statistics.median(binding.time_runs(peers.SAMPLES, peers.BATCH))
         self._log_profile(label, plan, binding.profile(), time_us)
-        kernels = plan.stage_kernels(Stage.RUN)
-        return Run(
-            machine=machine,
-            target=plan.target.name,
-            time_us=round(time_us, 1),
-            launches=sum(len(kernel.launches) for kernel in kernels),
-            tuned_kernels=sum(kernel.choice.origin is not Origin.DEFAULT for kernel in kernels),
-            error_share=round(error_share, 3),
-            temporary_bytes=sum(plan.slots[Stage.RUN]),
-            live_bytes=largest_live_set(plan),
-        )
+        run = Run.of(plan, machine, time_us, error_share)
+        run.temporary_bytes, run.live_bytes = sum(plan.slots[Stage.RUN]), largest_live_set(plan)
+        return run
 
     def time_cpu_peer(self) -> Peers:
         device = self._entry.device

@@ -8,6 +8,8 @@ from typing import Literal, Self
 from pydantic import BaseModel, computed_field
 
 from benchmarks.rows import ROWS, Row
+from dynfuse.graph import Stage
+from dynfuse.plan.model import Origin, Plan
 
 
 class Machine(BaseModel):
@@ -52,6 +54,18 @@ class Run(BaseModel):
     temporary_bytes: int | None = None
     #: The largest set of temporaries that is live at once.
     live_bytes: int | None = None
+
+    @classmethod
+    def of(cls, plan: Plan, machine: str, time_us: float, error_share: float) -> Self:
+        kernels = plan.stage_kernels(Stage.RUN)
+        return cls(
+            machine=machine,
+            target=plan.target.name,
+            time_us=round(time_us, 1),
+            launches=sum(len(kernel.launches) for kernel in kernels),
+            tuned_kernels=sum(kernel.choice.origin is not Origin.DEFAULT for kernel in kernels),
+            error_share=round(error_share, 3),
+        )
 
     @computed_field  # type: ignore[prop-decorator]
     @property

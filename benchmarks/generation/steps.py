@@ -19,7 +19,7 @@ from benchmarks.rows import LLAMA
 from benchmarks.workers import GpuLock, add_details
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
-from dynfuse.plan.model import Kernel, Origin, Plan
+from dynfuse.plan.model import Kernel, Plan
 
 #: No token has this number, so `until` is tested in every step and never holds.
 NO_END = -1
@@ -90,14 +90,7 @@ def time_steps(trial: Trial, gpu: GpuLock) -> Run:
     checkpoint = Checkpoint.draw(trial.sizes.model).rounded(trial.sizes.bits)
     with gpu.shared():
         error_share = check_generated(checkpoint.to(trial.place), prompts[:, 0], np.stack(tokens))
-    return Run(
-        machine=trial.machine,
-        target=plan.target.name,
-        time_us=round(time_us, 1),
-        launches=sum(len(kernel.launches) for kernel in kernels),
-        tuned_kernels=sum(kernel.choice.origin is not Origin.DEFAULT for kernel in kernels),
-        error_share=round(error_share, 3),
-    )
+    return Run.of(plan, trial.machine, time_us, error_share)
 
 
 def time_run(loop: dynfuse.Loop, steps: int) -> tuple[float, Array]:

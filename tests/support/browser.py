@@ -1,6 +1,5 @@
 """Headless Chromium and Firefox, which can reach no network, driven alike through WebDriver BiDi."""
 
-import base64
 import itertools
 import json
 import os
@@ -166,7 +165,3 @@ class Browser:
             context=self._tab,
             actions=[{"type": source, "id": source, "actions": actions}],
         )
-
-    def screenshot(self, path, origin="viewport"):
-        picture = self._send("browsingContext.captureScreenshot", context=self._tab, origin=origin)
-        Path(path).write_bytes(base64.b64decode(picture["data"]))

@@ -131,6 +131,11 @@ class Explanation(Record):
     def run_kernels(self) -> list[KernelRecord]:
         return [kernel for kernel in self.kernels if kernel.stage is Stage.RUN]
 
+    @property
+    def first_running(self) -> int:
+        """The position of the run stage's first kernel. Those before it prepare."""
+        return len(self.kernels) - len(self.run_kernels)
+
 
 class Ceilings(Record):
     """Measured on the device."""

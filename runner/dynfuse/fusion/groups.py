@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dynfuse.fusion.reasons import Reason
-from dynfuse.graph.model import Operation, Stage
+from dynfuse.graph.model import Graph, Operation, Stage
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import TRUE, Expr, Load, Put, Symbol, Tensor, loads, with_tensors
 from dynfuse.ir.footprint import elements_reached
@@ -105,3 +105,9 @@ class Group:
         """The same computation, reading and writing other tensors."""
         stores = tuple(replace(each, tensor=rename(each.tensor)) for each in self.stores)
         return replace(self, stores=stores).transformed(lambda body: with_tensors(body, rename))
+
+
+def constant_tensors(graph: Graph, groups: list[Group]) -> set[Tensor]:
+    """The graph's constants, and what the prepare stage stores."""
+    prepared = (store.tensor for group in groups if group.stage is Stage.PREPARE for store in group.stores)
+    return {*prepared, *(graph.tensors[name] for name in graph.constants)}

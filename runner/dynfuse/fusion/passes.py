@@ -3,7 +3,7 @@
 from dynfuse.fusion.assembly import assemble
 from dynfuse.fusion.attribution import with_operations
 from dynfuse.fusion.concatenation import Concatenations
-from dynfuse.fusion.groups import Group
+from dynfuse.fusion.groups import Group, constant_tensors
 from dynfuse.fusion.growth import Partition, partition
 from dynfuse.fusion.guard import guarded
 from dynfuse.fusion.hidden_keys import with_key_limits
@@ -63,10 +63,8 @@ def _groups(lowered: LoweredGraph, graph: Graph, target: Target, fuse: bool) -> 
     if edited is not lowered:
         recomputing = grouped(edited, partition(edited, fuse, max_tensors))
         groups = recomputing if _is_better(recomputing, groups) else groups
-    prepared = (store.tensor for group in groups if group.stage is Stage.PREPARE for store in group.stores)
-    constants = {*prepared, *(graph.tensors[name] for name in graph.constants)}
     return with_skinny_products(
-        concatenations.in_place(groups), lowered.stored, target, constants, max_tensors
+        concatenations.in_place(groups), lowered.stored, target, constant_tensors(graph, groups), max_tensors
     )
 
 

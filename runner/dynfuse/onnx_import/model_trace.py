@@ -94,6 +94,3 @@ class ModelTrace(Trace):
         if axis == 0:
             self._stacks[stacked] = parts
         return stacked
-
-    def join(self, parts: Sequence[Value], axis: int) -> Value:
-        return self.call("concat", *parts, axis=axis) if parts[1:] else parts[0]

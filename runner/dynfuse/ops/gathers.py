@@ -52,6 +52,17 @@ def in_range(indices: Array, extent: int) -> Array:
     return indices.astype(np.intp)
 
 
+def indexed_axis(given: int, x: Tensor, indices: Tensor) -> int:
+    """Counted from the front. Along the other axes, each index keeps its own position in `x`."""
+    axis = resolve_axis(given, x.shape)
+    others = zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=False)
+    require(
+        len(indices.shape) == len(x.shape) and all(may(own <= limit) for own, limit in others),
+        f"indices, shaped {list(indices.shape)}, must fit in {list(x.shape)} but for axis {given}",
+    )
+    return axis
+
+
 class Picking(SingleMap):
     operands = ("x", "indices")
     independent: ClassVar[Mapping[str, DTypeClass]] = {"indices": INTEGERS}
@@ -88,12 +99,7 @@ class GatherElements(Picking):
     axis: Integer = 0
 
     def infer(self, x: Tensor, indices: Tensor) -> Result:
-        axis = resolve_axis(self.axis, x.shape)
-        others = zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=False)
-        require(
-            len(indices.shape) == len(x.shape) and all(may(own <= limit) for own, limit in others),
-            f"indices, shaped {list(indices.shape)}, must fit in {list(x.shape)} but for axis {self.axis}",
-        )
+        indexed_axis(self.axis, x, indices)
         return Result(indices.shape, x.dtype)
 
     def reference(self, x: Array, indices: Array) -> Array:

@@ -84,3 +84,8 @@ def held(number: float, dtype: DType, role: str = "the number") -> float:
 def replaced(items: Sequence[T], position: int, *values: T) -> tuple[T, ...]:
     """A shape or indices with `values` in place of the item at `position`."""
     return (*items[:position], *values, *items[position + 1 :])
+
+
+def inverse_order(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes a transpose."""
+    return [order.index(axis) for axis in range(len(order))]

@@ -22,10 +22,9 @@ from dynfuse.ir.index import Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ops.attributes import AnyCase, Integer
 from dynfuse.ops.base import INTEGERS, DTypeClass, Operator, Result
-from dynfuse.ops.gathers import in_range, out_of_range, position_of
+from dynfuse.ops.gathers import in_range, indexed_axis, out_of_range, position_of
 from dynfuse.ops.rules import replaced, require, require_broadcast, resolve_axis
 from dynfuse.ops.segments import Updates, scattered
-from dynfuse.ops.sizes import may
 
 _COMBINERS = {"add": Combiner.SUM, "mul": Combiner.PROD, "max": Combiner.MAX, "min": Combiner.MIN}
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -76,12 +75,7 @@ class ScatterElements(Scatter):
     axis: Integer = 0
 
     def infer(self, x: Tensor, indices: Tensor, values: Tensor) -> Result:
-        axis = resolve_axis(self.axis, x.shape)
-        others = zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=False)
-        require(
-            len(indices.shape) == len(x.shape) and all(may(own <= limit) for own, limit in others),
-            f"indices, shaped {list(indices.shape)}, must fit in {list(x.shape)} but for axis {self.axis}",
-        )
+        axis = indexed_axis(self.axis, x, indices)
         require_broadcast(values, "values", indices.shape)
         _require_sortable(indices.shape[axis], x.shape[axis])
         return Result(x.shape, x.dtype)

@@ -12,15 +12,12 @@ from dynfuse.spec import Spec
 
 
 def evaluate_spec(
-    spec: Spec,
-    arrays: Arrays | None = None,
-    count: int | None = None,
-    on_step: Callable[[], None] | None = None,
+    spec: Spec, arrays: Arrays | None = None, on_step: Callable[[], None] | None = None
 ) -> dict[str, Array]:
-    """What a run should return, found without padding. `count` overrides that of the spec's steps."""
+    """What a run should return, found without padding."""
     records: dict[str, list[Array]] = {name: [] for name in spec.recorded}
     results: dict[str, Array] = {}
-    for results in _steps(spec.unpadded, arrays, count or spec.steps.count):
+    for results in _steps(spec.unpadded, arrays, spec.steps.count):
         for name, values in records.items():
             values.append(results[name])
         if on_step:

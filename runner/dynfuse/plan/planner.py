@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from dynfuse.fusion.groups import Group
+from dynfuse.fusion.groups import Group, constant_tensors
 from dynfuse.fusion.passes import fuse_graph
 from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Graph, Stage
@@ -157,8 +157,7 @@ class Planner:
 
 
 def _constants(graph: Graph, groups: list[Group]) -> frozenset[str]:
-    prepared = (store for group in groups if group.stage is Stage.PREPARE for store in group.stores)
-    return frozenset([*graph.constants, *(store.tensor.name for store in prepared)])
+    return frozenset(tensor.name for tensor in constant_tensors(graph, groups))
 
 
 def _in_place(graph: Graph, buffers: Mapping[str, Buffer]) -> dict[str, str]:

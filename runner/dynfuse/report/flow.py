@@ -75,8 +75,7 @@ class Flow:
 
     def layers(self) -> list[list[list[int]]]:
         """For each stretch of repeated layers, each layer's kernels, with those that prepare for them."""
-        running = self._plan.run_kernels
-        start = len(self._plan.kernels) - len(running)
+        start, running = self._plan.first_running, self._plan.run_kernels
         served = defaultdict(list)
         for position, home in enumerate(self.homes):
             served[home - start].append(position)

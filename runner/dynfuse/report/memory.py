@@ -22,7 +22,7 @@ _UNPLACED = "temporaries, before pooling"
 def lasting_buffers(plan: Explanation) -> dict[str, list[BufferRecord]]:
     """By kind, the largest first. With the pool, they make up the plan's core and auxiliary memory."""
     states = {name for each in plan.buffers if each.next_of for name in (each.name, each.next_of)}
-    first_running = len(plan.kernels) - len(plan.run_kernels)
+    first_running = plan.first_running
     kinds = defaultdict(list)
     for buffer in sorted(plan.buffers, key=lambda buffer: -buffer.bytes):
         is_running = buffer.span and buffer.span[1] >= first_running
@@ -46,8 +46,7 @@ class Booking:
 
 class Pool:
     def __init__(self, plan: Explanation) -> None:
-        count = len(plan.run_kernels)
-        start = len(plan.kernels) - count
+        start, count = plan.first_running, len(plan.run_kernels)
         self.bookings = [
             Booking(each, each.slot, each.span[0] - start, each.span[1] - start)
             for each in plan.buffers

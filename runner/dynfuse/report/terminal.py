@@ -142,7 +142,7 @@ def _show_heading(console: Console, plan: Explanation) -> None:
 
 def _show_totals(console: Console, plan: Explanation) -> None:
     running = plan.run_kernels
-    prepared = len(plan.kernels) - len(running)
+    prepared = plan.first_running
     kernels = f"{counted(len(plan.operators), 'operator')} -> {counted(len(running), 'kernel')}"
     if plan.first_step:
         kernels += f" ({sum(each.stage is Stage.RUN for each in plan.first_step.kernels)} in the first step)"

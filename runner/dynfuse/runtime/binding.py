@@ -254,9 +254,7 @@ class Binding:
             self.launcher.copy(self._output_buffers[name], self._preparation.buffers[name], nbytes)
 
     def _output(self, name: str) -> Array:
-        tensor = self._plan.buffers[name].tensor
-        array = np.empty(tensor.shape, tensor.dtype.numpy)
-        return self.launcher.read(self._output_buffers[name], array) if array.size else array
+        return self.launcher.download(self._output_buffers.get(name), self._plan.buffers[name].tensor)
 
     def _buffer(self, name: str) -> Buffer:
         name = self._plan.in_place.get(name, name)

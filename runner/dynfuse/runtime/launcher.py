@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
+
 from dynfuse.errors import DeviceError, SpecError
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Tensor
@@ -129,6 +131,11 @@ class Launcher(ABC):
         buffer = self.allocate(array.nbytes)
         self.write(buffer, array)
         return buffer
+
+    def download(self, buffer: Buffer, tensor: Tensor, offset: int = 0) -> Array:
+        """A new array. An empty tensor needs no buffer."""
+        array = np.empty(tensor.shape, tensor.dtype.numpy)
+        return self.read(buffer, array, offset) if array.size else array
 
     def to_device(self, array: Array) -> DeviceArray:
         """A copy that any number of bindings can use in place."""

@@ -11,7 +11,7 @@ from dynfuse.runtime.arrays import DeviceArray, check_array
 from dynfuse.runtime.launcher import Buffer, Launcher
 from dynfuse.runtime.limits import check_records
 from dynfuse.runtime.steps import BoundSteps
-from dynfuse.runtime.variables import Variable, read_tensor
+from dynfuse.runtime.variables import Variable
 from dynfuse.runtime.workload import Workload
 
 #: A loop keeps the launches and temporaries of this many plans.
@@ -104,7 +104,7 @@ class DeviceLoop:
         steps, guard, overrun = self._steps, self._steps.graph.guard, 0
         if guard:
             buffer = steps.written_by(self.pending - 1, steps.graph.states[guard])
-            overrun = int(read_tensor(self.launcher, buffer, steps.graph.tensors[guard]))
+            overrun = int(self.launcher.download(buffer, steps.graph.tensors[guard]))
         else:
             self.launcher.wait()
         if fault := steps.collect_faults():
@@ -121,7 +121,7 @@ class DeviceLoop:
     def read(self, name: str, start: int = 0) -> Array:
         """An input or a state as it is now, an output of the last step, or a record from the step `start`."""
         buffer, tensor = self._place(name, start)
-        return read_tensor(self.launcher, buffer, tensor, start * self._steps.graph.tensors[name].nbytes)
+        return self.launcher.download(buffer, tensor, start * self._steps.graph.tensors[name].nbytes)
 
     def copy_out(self, name: str) -> DeviceArray:
         """As `read`, but to a new array on the device."""

@@ -3,8 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
 from dynfuse.plan.model import Kernel, Lifetime, Plan
@@ -76,9 +74,7 @@ class BoundStage:
             self._launcher.fill(buffer, POISON, self._slot_sizes[slot])
 
     def read(self, name: str) -> Array:
-        tensor = self._plan.buffers[name].tensor
-        array = np.empty(tensor.shape, tensor.dtype.numpy)
-        return self._launcher.read(self.buffers[name], array) if array.size else array
+        return self._launcher.download(self.buffers.get(name), self._plan.buffers[name].tensor)
 
     def collect_faults(self) -> list[str]:
         """The faults that kernels have flagged since the last call."""

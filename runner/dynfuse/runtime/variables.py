@@ -1,7 +1,5 @@
 """Device memory for a loop's inputs and states, which outlasts any one plan."""
 
-import numpy as np
-
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
 from dynfuse.runtime.launcher import Buffer, Launcher, Loan
@@ -47,8 +45,3 @@ class Variable:
             self._launcher.wait()  # The caller may drop the array.
         else:
             self._launcher.write(self.buffer, value)
-
-
-def read_tensor(launcher: Launcher, buffer: Buffer, tensor: Tensor, offset: int = 0) -> Array:
-    array = np.empty(tensor.shape, tensor.dtype.numpy)
-    return launcher.read(buffer, array, offset) if array.size else array

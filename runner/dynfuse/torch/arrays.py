@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ops.rules import inverse_order
 from dynfuse.runtime.cuda.launcher import CudaLauncher
 from dynfuse.runtime.dlpack import DeviceType, DLPackArray
 from dynfuse.torch.tensors import TORCH_DTYPES, memory_order, read_dtype
@@ -30,7 +31,7 @@ class Layout:
         self.shape, self.dtype, self.device, self.order = shape, dtype, device, order
         self.stored_shape = tuple(shape[axis] for axis in order)
         #: Where each of PyTorch's axes is among the stored ones.
-        self.places = [order.index(axis) for axis in range(len(shape))]
+        self.places = inverse_order(order)
         sizes = [max(size, 1) for size in self.stored_shape]
         self.strides = tuple(math.prod(sizes[place + 1 :]) for place in self.places)
 

@@ -92,6 +92,9 @@ class Trace:
     def broadcast(self, x: Value, shape: Sequence[Size]) -> Value:
         return x if tuple(shape) == x.shape else self.call("broadcast", x, shape=list(shape))
 
+    def join(self, parts: Sequence[Value], axis: int) -> Value:
+        return self.call("concat", *parts, axis=axis) if parts[1:] else parts[0]
+
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         order = [axis % x.rank for axis in order]
         if x.call and x.operands("transpose"):

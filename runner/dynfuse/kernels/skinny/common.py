@@ -42,6 +42,7 @@ class SkinnyFamily(Family[TilingT]):
         bundle = Bundle.of(group, target, constants)
         super().__init__((bundle and bundle.group()) or group, target, constants)
         self.vectors, self.k = self.group.rows, self.group.columns
+        self.padded_k = round_up(self.k, K_MULTIPLE)
 
     @property
     def node(self) -> SkinnyProducts:
@@ -88,7 +89,7 @@ class SkinnyFamily(Family[TilingT]):
         """Packed in the prepare stage, if they don't lie in rows already."""
         if (row := WeightRow.of(weights, self.k)) and row.format == self.format:
             return row
-        shape = units, round_up(self.k, K_MULTIPLE)
+        shape = units, self.padded_k
         packed = writer.pack(
             shape, self.node.operand_dtype, lambda at: self._along_k(weights, {UNIT: at[0]}, at[1], 0)
         )
@@ -132,7 +133,7 @@ class SkinnyFamily(Family[TilingT]):
 
     def _write_prologue(self, writer: Writer, width: int) -> list[str]:
         """`load_vector`, and for each reduction `load_terms` and `combine`. Returns their identities."""
-        k = lanes_of("piece", round_up(self.k, K_MULTIPLE) // width, width)
+        k = lanes_of("piece", self.padded_k // width, width)
         totals: dict[Expr, Expr] = {}
 
         def write_load(name: str, body: Expr, fill: Expr | float) -> None:
@@ -153,7 +154,7 @@ class SkinnyFamily(Family[TilingT]):
         return list(map(Block(writer).value, identities))
 
     def defines(self, width: int) -> dict[str, int]:
-        return {"VECTORS": self.vectors, "WIDTH": width, "PIECES": round_up(self.k, K_MULTIPLE) // width}
+        return {"VECTORS": self.vectors, "WIDTH": width, "PIECES": self.padded_k // width}
 
 
 def by_section(sections: Sequence[Pairs], bodies: Sequence[str], group_pairs: int) -> str:

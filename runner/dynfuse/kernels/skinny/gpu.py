@@ -7,17 +7,12 @@ from dataclasses import dataclass
 from dynfuse.fusion.groups import COLUMN, ROW
 from dynfuse.ir.expr import TRUE, Expr, Tensor, loads
 from dynfuse.ir.index import least, substitute, variable
-from dynfuse.ir.skinny import K_MULTIPLE, UNIT
+from dynfuse.ir.skinny import UNIT
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.storage import half_helper
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import (
-    ceil_div,
-    power_of_two_above,
-    power_of_two_below,
-    round_up,
-)
+from dynfuse.kernels.lanes import ceil_div, power_of_two_above, power_of_two_below
 from dynfuse.kernels.skinny.common import Pairs, SkinnyFamily, by_section
 from dynfuse.kernels.tiles import CHUNK_BYTES
 
@@ -40,7 +35,7 @@ class GpuSkinny(SkinnyFamily[StreamTiling]):
 
     @property
     def _chunks(self) -> int:
-        return round_up(self.k, K_MULTIPLE) // self.format.chunk
+        return self.padded_k // self.format.chunk
 
     @property
     def _warp_tiles(self) -> int:
@@ -105,7 +100,7 @@ class GpuSkinny(SkinnyFamily[StreamTiling]):
 
     def _write_touches(self, writer: Writer, sections: Sequence[Pairs], group_pairs: int, width: int) -> None:
         """Hooks that start loads early, so that the data is in the cache when the others want it."""
-        k = least(variable("piece", round_up(self.k, K_MULTIPLE) // width) * width, self.k - 1)
+        k = least(variable("piece", self.padded_k // width) * width, self.k - 1)
         prologue = [self.node.vector, *(each.body for each in self.group.reductions)]
         placed_prologue = [substitute(each, {COLUMN: k}) for each in prologue]
         writer.hook("touch_constants", [ROW, "piece"], _touches(writer, placed_prologue, self.constants))

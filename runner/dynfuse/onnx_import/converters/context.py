@@ -104,3 +104,9 @@ class NodeContext:
         axis = self["axis"] if axis is None else axis
         require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
         return axis % rank
+
+
+def plus(node: NodeContext, total: Value, *terms: Value | None) -> Value:
+    for term in filter(None, terms):
+        total = node.call("add", total, term)
+    return total

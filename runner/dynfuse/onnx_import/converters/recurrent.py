@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx_import.converters.context import Converters, NodeContext
+from dynfuse.onnx_import.converters.context import Converters, NodeContext, plus
 from dynfuse.ops.rules import require
 from dynfuse.ops.sizes import Size, agree
 from dynfuse.tracing.values import Value
@@ -64,11 +64,8 @@ class _Direction:
     peepholes: Value | None
     activations: Sequence[Activation]
 
-    def _gate(self, number: int, *terms: Value | None) -> Value:
-        total, *others = filter(None, terms)
-        for term in others:
-            total = self.node.call("add", total, term)
-        clip = self.node["clip"]
+    def _gate(self, number: int, first: Value, *terms: Value | None) -> Value:
+        total, clip = plus(self.node, first, *terms), self.node["clip"]
         return self.activations[number](
             self.node.call("clamp", total, min=-clip, max=clip) if clip else total
         )

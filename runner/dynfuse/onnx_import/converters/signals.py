@@ -8,7 +8,7 @@ from dynfuse.ir.dtypes import Array
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.onnx_import.element_types import read_dtype
 from dynfuse.onnx_import.model_trace import ModelTrace
-from dynfuse.ops.rules import require
+from dynfuse.ops.rules import inverse_order, require
 from dynfuse.tracing.values import Value
 
 #: A longer transform is made of shorter ones.
@@ -109,7 +109,7 @@ def _dft(node: NodeContext, x: Value, given: Value | None = None, along: Value |
     y = _transform(trace, y, length, -1 if node["inverse"] else 1, bins)
     y = trace.cut(y, -1, 0, 1) if is_real else y
     y = node.call("div", y, length) if node["inverse"] else y
-    return trace.cast(trace.transpose(y, np.argsort(order).tolist()), x.dtype)
+    return trace.cast(trace.transpose(y, inverse_order(order)), x.dtype)
 
 
 def _stft(

@@ -4,11 +4,11 @@ from typing import Any
 
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.attention import joined_heads, rotated, split_heads
-from dynfuse.onnx_import.converters.context import NodeContext
+from dynfuse.onnx_import.converters.context import NodeContext, plus
 from dynfuse.onnx_import.converters.layers import product
 from dynfuse.onnx_import.converters.quantization import widened
 from dynfuse.onnx_import.microsoft.declarations import Required, declare
-from dynfuse.onnx_import.microsoft.layers import Results, plus
+from dynfuse.onnx_import.microsoft.layers import Results
 from dynfuse.ops.rules import require
 from dynfuse.ops.sizes import Size
 from dynfuse.tracing.values import Value

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx_import.converters.context import NodeContext
+from dynfuse.onnx_import.converters.context import NodeContext, plus
 from dynfuse.onnx_import.converters.images import convolution
 from dynfuse.onnx_import.converters.layers import gemm, layer_normalization, product
 from dynfuse.onnx_import.converters.recurrent import activated
@@ -12,12 +12,6 @@ from dynfuse.ops.rules import require
 from dynfuse.tracing.values import Value
 
 Results = tuple[Value | None, ...]
-
-
-def plus(node: NodeContext, total: Value, *terms: Value | None) -> Value:
-    for term in filter(None, terms):
-        total = node.call("add", total, term)
-    return total
 
 
 def _gelu(node: NodeContext, x: Value, bias: Value | None = None) -> Value:

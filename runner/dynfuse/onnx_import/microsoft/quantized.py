@@ -4,15 +4,15 @@ from collections.abc import Callable
 from functools import partial
 
 from dynfuse.onnx_import.converters import quantization
-from dynfuse.onnx_import.converters.context import Converter, NodeContext
+from dynfuse.onnx_import.converters.context import Converter, NodeContext, plus
 from dynfuse.onnx_import.converters.images import average_pool
 from dynfuse.onnx_import.converters.layers import gemm, product
 from dynfuse.onnx_import.converters.quantization import dynamically_quantized, quantized, scaled_bias, widened
 from dynfuse.onnx_import.converters.recurrent import recurrent_layer
 from dynfuse.onnx_import.converters.shaping import flattened
 from dynfuse.onnx_import.microsoft.declarations import Required, declare
-from dynfuse.onnx_import.microsoft.layers import WINDOW, Results, embed_layer_norm, plus
-from dynfuse.ops.rules import require
+from dynfuse.onnx_import.microsoft.layers import WINDOW, Results, embed_layer_norm
+from dynfuse.ops.rules import inverse_order, require
 from dynfuse.tracing.values import Value
 
 
@@ -27,7 +27,7 @@ def _unary(function: Callable[[NodeContext, Value], Value]) -> Converter:
     ) -> Value:
         order = [0, x.rank - 1, *range(1, x.rank - 1)] if node["channels_last"] else list(range(x.rank))
         y = function(node, node.trace.transpose(widened(node, x, x_scale, x_zero), order))
-        y = node.trace.transpose(y, [order.index(axis) for axis in range(x.rank)])
+        y = node.trace.transpose(y, inverse_order(order))
         return quantized(node, y, scale, zero, node.trace.element_type(x))
 
     return convert

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ops.rules import broadcast_shape, replaced, require
+from dynfuse.ops.rules import broadcast_shape, inverse_order, replaced, require
 from dynfuse.torch.converters.context import Converters, NodeContext, Operand
 from dynfuse.torch.tensors import is_dense, is_view, memory_order
 from dynfuse.tracing.values import Value
@@ -91,10 +91,6 @@ class _AdvancedIndex:
         self.placing = [*axes[len(shape) :][:before], *axes[: len(shape)], *axes[len(shape) + before :]]
 
 
-def _inverse(order: Sequence[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
-
-
 def _index(node: NodeContext, x: Value, indices: Sequence[Value | None]) -> Value:
     match [(axis, each) for axis, each in enumerate(indices) if each]:
         case [(axis, only)] if only.dtype in (DType.I32, DType.I64):
@@ -115,11 +111,11 @@ def _index_put(
     index = _AdvancedIndex(node, x, indices)
     shape = [index.gathered_shape[axis] for axis in index.placing]
     values = node.reshape(values, values.shape[max(values.rank - len(shape), 0) :])
-    values = node.transpose(node.trace.broadcast(values, shape), _inverse(index.placing))
+    values = node.transpose(node.trace.broadcast(values, shape), inverse_order(index.placing))
     scattered = node.call(
         "scatter_nd", index.indexed, index.rows, values, reduce="add" if accumulate else None
     )
-    return node.transpose(scattered, _inverse(index.order))
+    return node.transpose(scattered, inverse_order(index.order))
 
 
 def _positions(node: NodeContext, shape: Sequence[Any], strides: Sequence[Any], offset: int) -> Value:
@@ -162,7 +158,7 @@ def _as_strided_scatter(
     positions = node.reshape(_positions(node, shape, strides, offset or 0), count)
     flat = _scatter(node, _in_memory(node, x, example), 0, positions, node.reshape(values, count))
     order = memory_order(example)
-    return node.transpose(node.reshape(flat, [x.shape[axis] for axis in order]), _inverse(order))
+    return node.transpose(node.reshape(flat, [x.shape[axis] for axis in order]), inverse_order(order))
 
 
 def _unfold(node: NodeContext, x: Value, dim: int, size: int, step: int) -> Value:

@@ -90,7 +90,7 @@ def _split(node: NodeContext, x: Value, sizes: Sequence[int], dim: int = 0) -> l
 def _concatenate(node: NodeContext, parts: Sequence[Value], dim: int = 0) -> Value:
     """A part shaped [0] goes with any others."""
     parts = [node.cast(x, node.dtype) for x in [x for x in parts if x.shape != (0,)] or parts[:1]]
-    return node.call("concat", *parts, axis=dim) if parts[1:] else parts[0]
+    return node.trace.join(parts, dim)
 
 
 def _slice_scatter(
