@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from dynfuse.torch import instance
+from dynfuse.torch.arrays import Layout
 from tests.support.torch_models import assert_matches, compiled
 
 
@@ -42,6 +44,25 @@ def optimise(model):
     torch.optim.Adam(model.parameters(), 0.1, fused=True).step()
 
 
+def negate_behind_the_mark(weight):
+    """As CUDA's kernels for lists of tensors do, with no request for a pointer to write through."""
+    array = Layout.of(weight).array(weight)
+    if weight.is_cuda:
+        array.set(-array.get())
+    else:
+        array *= -1
+
+
+def negate_as_cuda_does_a_list(model):
+    negate_behind_the_mark(model[0].weight)
+    torch.autograd.graph.increment_version(model[0].weight)
+
+
+class Negating(torch.optim.Optimizer):
+    def step(self):
+        negate_behind_the_mark(self.param_groups[0]["params"][0])
+
+
 def swap(model):
     first, second = model[0].bias, model[1].weight
     first.data, second.data = second.data, first.data
@@ -58,6 +79,9 @@ CHANGES = {
         network(model[0].bias.device)[0].state_dict(), assign=True
     ),
     "optimised": optimise,
+    "as a list": lambda model: torch._foreach_neg_(list(model.state_dict().values())[:2]),
+    "as a list, by hand": negate_as_cuda_does_a_list,
+    "optimised by hand": lambda model: Negating(model.parameters(), {}).step(),
     "swapped": swap,
 }
 
@@ -70,6 +94,14 @@ def test_a_change_shows(change, device):
         fast(x)
         CHANGES[change](model)
         assert_matches(fast(x), model(x))
+
+
+def test_optimisers_work_as_they_do_without_dynfuse():
+    sparse, dense = nn.Parameter(torch.eye(2).to_sparse()), nn.Parameter(torch.ones(2))
+    sparse.grad, dense.grad = sparse.detach().clone(), dense.detach().clone()
+    torch.optim.SGD([sparse], 1).step()
+    torch.compile(partial(torch.optim.SGD.step, torch.optim.SGD([dense], 1)), backend="eager")()
+    assert (sparse.to_dense().abs().sum(), dense.abs().sum()) == (0, 0)
 
 
 def test_a_weight_that_moves_within_its_memory(device):

@@ -4,14 +4,19 @@ A tensor's version counter misses writes through `.data`. Copy-on-write memory d
 state when anything asks for a pointer to write through. So each weight is marked copy-on-write, with no other
 owner and hence never a copy, and the mark serves as a dirty bit. Memory that PyTorch shares with others, such
 as NumPy or a mapped file, can't be marked, and is compared with a snapshot.
+
+CUDA's kernels for lists of tensors write through a pointer for reading, and so leave the mark. The version
+counter sees `_foreach` operators, and a hook sees fused optimisers, which don't advance it.
 """
 
 import itertools
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dynfuse.torch.arrays import Layout, address
@@ -22,6 +27,18 @@ _numbers = itertools.count(1)
 #: By storage, the number of its latest marking, since one watcher may renew a mark that another set.
 _markings: Any = WeakIdKeyDictionary()
 _latest_marking = 0
+_version = attrgetter("_version")
+
+
+def _unmark_parameters(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling():  # A compiled step advances the version counters.
+        return
+    for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+        if _internal._has_storage(parameter) and _internal._is_cow_tensor(parameter):
+            parameter.data_ptr()
+
+
+register_optimizer_step_post_hook(_unmark_parameters)
 
 
 def _marking(tensor: torch.Tensor) -> int | None:
@@ -39,6 +56,12 @@ def _marking(tensor: torch.Tensor) -> int | None:
     return int(_markings[storage])
 
 
+def _state(tensor: torch.Tensor) -> object:
+    """It stays the same for as long as the values do. None if there is no telling."""
+    marking = _marking(tensor)
+    return marking and (marking, None if tensor.is_inference() else tensor._version)
+
+
 def _bytes(tensor: torch.Tensor) -> memoryview:
     layout = Layout.of(tensor)
     return np.asarray(layout.array(layout.readable(tensor))).reshape(-1).view(np.uint8).data
@@ -49,26 +72,31 @@ class Watcher:
 
     def __init__(self, weights: Sequence[torch.Tensor], suspected: Sequence[bool]) -> None:
         """A weight that is `suspected` of false alarms gets a snapshot too."""
-        self._markings = list(map(_marking, weights))
+        self._states = list(map(_state, weights))
         self._addresses = list(map(address, weights))
         self._snapshots = [
-            bytearray(_bytes(weight)) if is_suspected or marking is None else None
-            for weight, marking, is_suspected in zip(weights, self._markings, suspected, strict=True)
+            bytearray(_bytes(weight)) if is_suspected or state is None else None
+            for weight, state, is_suspected in zip(weights, self._states, suspected, strict=True)
         ]
         #: Those that could be given another part of the same memory.
         self._movable = [
             at for at, x in enumerate(weights) if x.untyped_storage().nbytes() > x.nbytes or not is_dense(x)
         ]
+        self._has_version = [not weight.is_inference() for weight in weights]
         self._checked = self._summary(weights)
+
+    def are_untouched(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Whether these lie in the watched memory, and surely nothing has written it since the last look."""
+        return self._summary(weights) == self._checked and all(map(_internal._is_cow_tensor, weights))
 
     def changed(self, weights: Sequence[torch.Tensor]) -> list[int]:
         """The positions of those that may differ from what they were at first."""
-        if self._summary(weights) == self._checked and all(map(_internal._is_cow_tensor, weights)):
+        if self.are_untouched(weights):
             return []
         changed = []
         for position, (weight, snapshot) in enumerate(zip(weights, self._snapshots, strict=True)):
-            before, self._markings[position] = self._markings[position], _marking(weight)
-            is_clean = before is not None and before == self._markings[position]
+            before, self._states[position] = self._states[position], _state(weight)
+            is_clean = before is not None and before == self._states[position]
             has_moved = address(weight) != self._addresses[position]
             if has_moved or not (is_clean or (snapshot is not None and snapshot == _bytes(weight))):
                 changed.append(position)
@@ -78,4 +106,5 @@ class Watcher:
     def _summary(self, weights: Sequence[torch.Tensor]) -> object:
         """Quick enough for each call: for most weights, no Python code runs."""
         offsets = [weights[position].storage_offset() for position in self._movable]
-        return _latest_marking, offsets, list(map(_internal._data_address, weights))
+        versions = list(map(_version, itertools.compress(weights, self._has_version)))
+        return _latest_marking, offsets, versions, list(map(_internal._data_address, weights))
