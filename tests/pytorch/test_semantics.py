@@ -43,12 +43,15 @@ def test_special_values(device):
 
 
 def test_powers_of_the_base_have_whole_logarithms(device):
-    twos, tens = (
-        2.0 ** torch.arange(-60, 60, device=device),
-        torch.tensor([1, 10, 1e3, 1e6, 1e9], device=device),
-    )
+    twos = torch.tensor([2.0**power for power in range(-60, 60)], device=device)
+    tens = torch.tensor([1, 10, 1e3, 1e6, 1e9], device=device)
     got = compiled(lambda: (twos.log2(), tens.log10()))()
     assert (got[0].tolist(), got[1].tolist()) == ([*range(-60, 60)], [0, 1, 3, 6, 9])
+
+
+def test_logarithms_next_to_1_are_not_0(device):
+    x = torch.tensor([1 - 2**-24, 1 + 2**-23], device=device)
+    check(lambda x: (x.log2(), x.log10()), x)
 
 
 @pytest.mark.parametrize(

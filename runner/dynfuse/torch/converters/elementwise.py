@@ -4,6 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from dynfuse.ir.dtypes import DType
@@ -66,11 +67,14 @@ def _power(node: NodeContext, x: Operand, y: Operand) -> Value:
 
 
 def _logarithm(base: float, node: NodeContext, x: Value) -> Value:
-    """The estimate's nearest whole number is taken out first, so that a power of the base is exact."""
+    """A power of the base gives a whole number, even where `pow` misses it by an ulp, as NVIDIA's does."""
     x = node.cast(x, node.dtype.computed)
     estimate = node.call("div", node.call("log", x), math.log(base))
     whole = node.call("round", estimate)
-    is_power = node.call("eq", node.call("pow", base, whole), x)
+    miss = node.call("abs", node.call("sub", node.call("div", node.call("pow", base, whole), x), 1))
+    # Next to 1, an ulp of x is the whole logarithm.
+    allowed = node.call("mul", node.call("abs", node.call("sign", whole)), float(np.finfo(x.dtype.numpy).eps))
+    is_power = node.call("le", miss, allowed)
     return node.call("where", is_power, whole, estimate)
 
 
