@@ -31,4 +31,7 @@ def test_multi_head_attention(settings, device):
     layer = nn.MultiheadAttention(16, 2, batch_first=True, device=device).eval()
     x, settings = torch.randn(2, 5, 16, device=device), settings | {"key_padding_mask": PADDING.to(device)}
     with torch.no_grad():
-        assert_matches(compiled(layer)(x, x, x, **settings), layer(x, x, x, **settings))
+        got, eager = compiled(layer)(x, x, x, **settings), layer(x, x, x, **settings)
+        # PyTorch 2.11 traces another path than the one it runs, whose result is transposed in memory.
+        traced = torch.compile(layer, backend="aot_eager")(x, x, x, **settings)
+    assert_matches(got, (torch.empty_like(traced[0]).copy_(eager[0]), eager[1]))
