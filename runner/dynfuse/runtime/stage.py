@@ -1,6 +1,7 @@
 """One stage's kernels, with memory of their own."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from dynfuse.graph.model import Stage
@@ -35,8 +36,11 @@ class BoundStage:
         self._plan = plan
         self._slot_sizes = plan.slots[stage]
         self._slots: dict[int, Buffer] = {}
+        #: By buffer, the kernels that take it.
+        self._takers: defaultdict[str, list[Kernel]] = defaultdict(list)
         for kernel in kernels:
             for name in kernel.arguments:
+                self._takers[name].append(kernel)
                 if name not in self.buffers:
                     self.buffers[name] = self._allocate(name)
             written = [
@@ -61,11 +65,10 @@ class BoundStage:
         return [self.buffers[name] for name in kernel.arguments]
 
     def replace(self, buffers: Mapping[str, Buffer]) -> None:
-        changed = {name for name, buffer in buffers.items() if buffer is not self.buffers[name]}
+        changed = [name for name, buffer in buffers.items() if buffer is not self.buffers[name]]
         self.buffers.update(buffers)
-        for kernel in self.kernels if changed else ():
-            if not changed.isdisjoint(kernel.arguments):
-                self.launches.set_arguments(kernel.name, self._arguments(kernel))
+        for kernel in {each.name: each for name in changed for each in self._takers[name]}.values():
+            self.launches.set_arguments(kernel.name, self._arguments(kernel))
 
     def poison(self, names: Iterable[str], slots: bool = True) -> None:
         for name in names:

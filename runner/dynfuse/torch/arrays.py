@@ -8,6 +8,7 @@ import torch
 
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ops.rules import inverse_order
+from dynfuse.runtime.cuda.driver import STREAM
 from dynfuse.runtime.cuda.launcher import CudaLauncher
 from dynfuse.runtime.dlpack import DeviceType, DLPackArray
 from dynfuse.torch.tensors import TORCH_DTYPES, memory_order, read_dtype
@@ -71,8 +72,11 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 @contextmanager
 def in_order_with_current_stream(devices: Sequence[torch.device]) -> Iterator[None]:
     """The runtime works on the default stream, which PyTorch's other streams don't wait for."""
-    streams = ((torch.cuda.current_stream(each), torch.cuda.default_stream(each)) for each in devices)
-    apart = [(current, default) for current, default in streams if current != default]
+    apart = [
+        (torch.cuda.current_stream(each), torch.cuda.default_stream(each))
+        for each in devices
+        if torch._C._cuda_getCurrentRawStream(each.index) != STREAM  # It makes no object, and so is quick.
+    ]
     for current, default in apart:
         default.wait_stream(current)
     try:

@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from dynfuse.torch.decompositions import decompositions
@@ -51,11 +51,13 @@ class _Compiler:
         return self._compiled(module, set())
 
     def _compiled(self, module: fx.GraphModule, weights: set[fx.Node]) -> Any:
-        def segment(part: fx.GraphModule, count: int) -> Callable[..., Any]:
+        def segment(part: fx.GraphModule, count: int) -> Callable[[Sequence[Any]], Any]:
             return Segment(part, count, self._options, self._refuse).run
 
         with unset_fake_temporarily():  # The graph's own constants are read.
-            return make_boxed_func(partition(module, weights, segment, self._refuse).forward)
+            forward: Any = partial(partition(module, weights, segment, self._refuse).forward)
+        forward._boxed_call = True  # AOTAutograd then passes the inputs as one list.
+        return forward
 
     def _refuse(self, error: UnsupportedError) -> None:
         if self._options.strict:

@@ -2,7 +2,8 @@
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -108,10 +109,10 @@ class _Shape:
         ]
         self._outputs = specialised.outputs
         self._binding: Binding | None = None
-        self._fault_flags: torch.Tensor | None = None
+        self._assertion: Callable[[], object] | None = None
 
     def release(self) -> None:
-        self._binding = self._fault_flags = None
+        self._binding = self._assertion = None
 
     def run(self, given: Sequence[Any]) -> list[torch.Tensor]:
         inputs = {name: layout.array(layout.readable(given[at])) for at, name, layout in self._inputs}
@@ -139,8 +140,12 @@ class _Shape:
             raise _FaultError(error.cause) from None
 
     def _assert_on_device(self, binding: Binding) -> None:
-        """As PyTorch's own kernels do, so that the host need not wait."""
-        if self._fault_flags is None and (flags := binding.fault_flags) is not None:
-            self._fault_flags = torch.from_dlpack(flags)  # type: ignore[attr-defined]
-        if self._fault_flags is not None:
-            torch._assert_async(self._fault_flags.max() == 0, "dynfuse: an index is out of range")
+        """As PyTorch's own kernels do, so that the host need not wait.
+
+        It takes one launch, in which a flag that is set is itself an index out of range.
+        """
+        if self._assertion is None and (flags := binding.fault_flags) is not None:
+            indices = torch.from_dlpack(flags)  # type: ignore[attr-defined]
+            self._assertion = partial(torch.index_select, indices[:1], 0, indices)
+        if self._assertion:
+            self._assertion()

@@ -5,7 +5,7 @@ and the inputs as they do in eager mode. Views and sizes cost nothing, and are r
 """
 
 import operator
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from enum import Enum, auto
 from typing import Any
 
@@ -27,7 +27,7 @@ _PLUMBING = (
 _CHECKS = ("aten._assert", "aten.sym_constrain_range", "aten._linalg_check_errors")
 
 #: Takes a segment's graph, and how many of its inputs, the first ones, are weights.
-MakeSegment = Callable[[fx.GraphModule, int], Callable[..., Any]]
+MakeSegment = Callable[[fx.GraphModule, int], Callable[[Sequence[Any]], Any]]
 Refuse = Callable[[UnsupportedError], None]
 
 
@@ -40,17 +40,25 @@ class _Place(Enum):
 def partition(
     module: fx.GraphModule, weights: Set[fx.Node], make: MakeSegment, refuse: Refuse
 ) -> fx.GraphModule:
+    """The result takes its inputs as one list."""
     places = _places(module.graph, refuse)
     outer = _OuterGraph(module, places, weights, make)
     run: dict[fx.Node, None] = {}
     for node in module.graph.nodes:
         if places[node] is _Place.SEGMENT and node.target is not operator.getitem:
             run |= dict.fromkeys([node, *(user for user in node.users if user.target is operator.getitem)])
-        elif places[node] is _Place.PYTORCH:
+        elif places[node] is _Place.PYTORCH and node.op != "placeholder":
             outer.add_segment(list(run))
             outer.copied(node)
             run.clear()
     return fx.GraphModule(module, outer.graph)
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Picks hundreds of weights out of a call's inputs with no loop in Python."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda inputs: [inputs[position] for position in positions]
 
 
 def _places(graph: fx.Graph, refuse: Refuse) -> dict[fx.Node, _Place]:
@@ -91,11 +99,17 @@ class _OuterGraph:
     ) -> None:
         self.graph = fx.Graph()
         self._module, self._places, self._weights, self._make = module, places, weights, make
+        self._inputs = self.graph.placeholder("inputs")
+        self._positions = {node: at for at, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._copies: dict[fx.Node, fx.Node] = {}
 
     def copied(self, node: fx.Node) -> fx.Node:
         if node not in self._copies:
-            self._copies[node] = self.graph.node_copy(node, self.copied)
+            self._copies[node] = (
+                self.graph.call_function(operator.getitem, (self._inputs, self._positions[node]))
+                if node in self._positions
+                else self.graph.node_copy(node, self.copied)
+            )
         return self._copies[node]
 
     def add_segment(self, computed: list[fx.Node]) -> None:
@@ -116,8 +130,13 @@ class _OuterGraph:
             copies[node].meta = node.meta
         inner.output(tuple(copies[node] for node in results))
 
-        segment = self._make(fx.GraphModule(self._module, inner), len(weights))
-        call = self.graph.call_function(segment, tuple(map(self.copied, inputs)))
+        run = self._make(fx.GraphModule(self._module, inner), len(weights))
+        take_weights = picker([self._positions[node] for node in weights])
+
+        def segment(given: Sequence[Any], *others: Any) -> Any:
+            return run((*take_weights(given), *others))
+
+        call = self.graph.call_function(segment, (self._inputs, *map(self.copied, inputs[len(weights) :])))
         for place, node in enumerate(results):
             self._copies[node] = self.graph.call_function(operator.getitem, (call, place))
 

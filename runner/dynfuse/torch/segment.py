@@ -13,7 +13,7 @@ from torch import fx
 from dynfuse.torch.instance import Instance
 from dynfuse.torch.lowering import UnsupportedError
 from dynfuse.torch.options import Options
-from dynfuse.torch.partition import Refuse
+from dynfuse.torch.partition import Refuse, picker
 from dynfuse.torch.weights import Watcher
 
 #: A weight that changes again within this many calls is no constant, and is an input from then on.
@@ -36,6 +36,7 @@ class Segment:
         self._module, self._options, self._refuse = module, options, refuse
         #: The positions of the inputs that are taken for constants.
         self._constants = list(range(weights))
+        self._take_constants = picker(self._constants)
         #: By the identities of the weights.
         self._prepared: dict[tuple[int, ...], _Prepared] = {}
         self._calls = 0
@@ -45,27 +46,33 @@ class Segment:
         self._dropped: list[int] = []
         self._lock = threading.RLock()
 
-    def run(self, *inputs: Any) -> Sequence[torch.Tensor]:
+    def run(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
         try:
             with self._lock:
                 self._calls += 1
-                return self._instance(inputs).run(inputs)
+                instance = self._unchanged_instance(self._take_constants(inputs))
+                return (instance or self._new_instance(inputs)).run(inputs)
         except UnsupportedError as error:  # For these sizes, though not for those that were traced.
             self._refuse(error)
         return self._module(*inputs)  # type: ignore[no-any-return]
 
-    def _instance(self, inputs: Sequence[Any]) -> Instance:
-        weights = [inputs[position] for position in self._constants]
+    def _unchanged_instance(self, weights: Sequence[torch.Tensor]) -> Instance | None:
+        # At batch 1 the host sets the pace, and with one module there is no need to look up which it is.
+        match list(self._prepared.values()):
+            case [only] if only.watcher.are_untouched(weights):
+                return only.instance
         key = tuple(map(id, weights))
         if prepared := self._prepared.get(key):
             changed = prepared.watcher.changed(weights)
             if not changed:
                 return prepared.instance
-            del self._prepared[key], prepared
+            del self._prepared[key]
             self._dropped += (self._constants[index] for index in changed)
-        self._note_changes()
+        return None
 
-        weights = [inputs[position] for position in self._constants]
+    def _new_instance(self, inputs: Sequence[Any]) -> Instance:
+        self._note_changes()
+        weights = self._take_constants(inputs)
         key = tuple(map(id, weights))
         watcher = Watcher(weights, [position in self._changed_in for position in self._constants])
         instance = Instance(self._module.graph, inputs, self._constants, self._options)
@@ -83,6 +90,7 @@ class Segment:
         self._changed_in |= dict.fromkeys(changed, self._calls)
         if restless := changed & recent:
             self._constants = [position for position in self._constants if position not in restless]
+            self._take_constants = picker(self._constants)
             self._prepared.clear()
 
 
