@@ -38,13 +38,13 @@ def median_us(run: Callable[[], object], wait: Callable[[], object] = lambda: No
     return statistics.median(sample(batch) for _ in range(SAMPLES))
 
 
-def configure_torch() -> None:
+def configure_torch(freezes: bool = True) -> None:
     import torch._inductor.config
 
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.matmul.allow_tf32 = False
-    torch._inductor.config.freezing = True
+    torch._inductor.config.freezing = freezes
 
 
 def time_torch(row: Row, params: Mapping[str, Any], place: str, device: str, gpu: GpuLock) -> Peers:

@@ -113,17 +113,22 @@ def _time_and_ratio(run: Run | None) -> tuple[str, str]:
 
 
 def _backend(results: Results, device_type: str, peer: str) -> str:
-    """The same network through ONNX is timed on a GPU alone."""
+    """On a GPU, the imported networks' own runs give two more columns."""
     lines = []
     for row in select(["imported"]):
         runs = results.rows.get(row.name, {})
         run = runs.get(f"backend {device_type}")
         if run and run.time_us and run.peers:
             others = [run.peers.times["eager"], run.peers.times[peer]]
-            others += [runs["default"].time_us or math.nan] if device_type == "gpu" else []
+            if device_type == "gpu":
+                imported = runs["default"]
+                others += [
+                    imported.peers.best_us if imported.peers else math.nan,
+                    imported.time_us or math.nan,
+                ]
             cells = [cell for us in others for cell in (f"{us:,.0f}", f"{us / run.time_us:.2f}")]
             lines.append([row.name, f"{run.time_us:,.0f}", *cells])
-    titles = ["eager", peer, *(["dynfuse through ONNX"] if device_type == "gpu" else [])]
+    titles = ["eager", peer, *(["best frozen peer", "dynfuse through ONNX"] if device_type == "gpu" else [])]
     return _table(
         ["row", "dynfuse, µs", *(cell for title in titles for cell in (f"{title}, µs", "ratio"))], lines
     )
