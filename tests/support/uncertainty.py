@@ -175,7 +175,9 @@ def _error(operator, inputs, array, dtype):
 
 
 def _uncertain(array, dtype, shadows, error, random):
-    shadows = tuple(_shaken(shadow, error, random) for shadow in shadows)
+    # The shadow with real roundings keeps its ties, which can fall the same way in every step of a loop.
+    errors = [0 if dtype.is_half else error, *[error] * (_SHADOWS - 1)]
+    shadows = tuple(_shaken(shadow, size, random) for shadow, size in zip(shadows, errors, strict=True))
     special = np.where(np.isfinite(array), 0, array)
     for shadow in shadows:
         if not _same(np.where(np.isfinite(shadow), 0, shadow), special):
