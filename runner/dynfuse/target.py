@@ -30,8 +30,8 @@ class Workaround(Flag):
     HIDE_NEGATION = auto()
     #: Mesa folds `x * 0`, `0 / x` and `x + 0` as if there were no NaN and no -0, so it must not see a zero.
     HIDE_ZERO = auto()
-    #: It also gets a comparison wrong if that is between a constant and an int that was widened to 64 bits.
-    HIDE_LONG_CONSTANTS = auto()
+    #: It also miscompares a constant with an int that it knows to be widened to 64 bits, in built-ins too.
+    HIDE_WIDENING = auto()
     #: Its llvmpipe can crash on a choice between a constant and an int that it knows to be a widened byte.
     HIDE_BYTES = auto()
 

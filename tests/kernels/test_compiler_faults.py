@@ -171,10 +171,26 @@ def test_64_bit_lanes_are_selected_whole(compiler):
     np.testing.assert_array_equal(got["y"], np.where(x < z, abs(x), z))
 
 
-def test_a_widened_integer_compares_with_a_constant(compiler):
-    x = np.int32([3, 20, -5])
-    got = results(compiler, "t = cast(x, to=i64)", "y = t < 13", "z = t >= 13", outputs="y z", x=x)
-    assert (got["y"].tolist(), got["z"].tolist()) == ([True, False, True], [False, True, False])
+@pytest.mark.parametrize("target", [None, "portable"])
+def test_a_widened_integer_compares_with_a_constant(target, compiler):
+    """The constant may be written, be folded by the compiler, or lie inside a function."""
+    wanted = {
+        "t < 13": [1, 0, 1, 1],
+        "t >= 13": [0, 1, 0, 0],
+        "t > t - t": [1, 1, 0, 0],
+        "t // 3": [1, 66, -2, 0],
+        "cast(t, to=i8)": [3, 127, -5, 0],
+    }
+    names = [f"y{place}" for place in range(len(wanted))]
+    formulas = ["t = cast(x, to=i64)", *map("{} = {}".format, names, wanted)]
+    got = results(compiler, *formulas, outputs=" ".join(names), target=target, x=np.int32([3, 200, -5, 0]))
+    assert [got[name].tolist() for name in names] == list(wanted.values())
+
+
+def test_an_update_may_fill_its_whole_axis(compiler):
+    x, values = np.zeros(4, "f4"), np.ones(4, "f4")
+    got = results(compiler, "y = update(x, values, start, axis=0)", x=x, values=values, start=np.int32(0))
+    assert got["y"].tolist() == [1, 1, 1, 1]
 
 
 def test_64_bit_indices_reach_every_result(compiler):

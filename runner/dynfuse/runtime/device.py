@@ -143,7 +143,7 @@ class Device:
         if self.info.is_intel_cpu:
             return Workaround.NO_VECTORIZER if name is TargetName.CPU else self._intel_barrier_workarounds
         if self.platform in ("rusticl", "Clover"):
-            return Workaround.HIDE_ZERO | Workaround.HIDE_LONG_CONSTANTS | Workaround.HIDE_BYTES
+            return Workaround.HIDE_ZERO | Workaround.HIDE_WIDENING | Workaround.HIDE_BYTES
         return Workaround.NONE
 
     @cached_property

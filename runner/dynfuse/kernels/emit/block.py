@@ -265,8 +265,6 @@ class Block:
                 return f"({hidden_zero(value_type(term.dtype))} - 1)"
             case Constant(text="0.0" | "-0.0") if Workaround.HIDE_ZERO in workarounds:
                 return f"({term.text.removesuffix('0.0')}{hidden_zero(value_type(term.dtype))})"
-            case Constant(dtype=DType.I64 | DType.U64) if Workaround.HIDE_LONG_CONSTANTS in workarounds:
-                return f"({literal(term)} + {hidden_zero(value_type(term.dtype))})"
             case Constant():
                 return literal(term)
             case Symbol():
@@ -278,7 +276,7 @@ class Block:
                     less, more = self._sum(index.constant - index), str(index.constant)
                 if self.writer.index_type == "int":
                     return f"({less} <= {more})"
-                more += f" + {hidden_zero('long')}" if Workaround.HIDE_LONG_CONSTANTS in workarounds else ""
+                more += f" + {hidden_zero('long')}" if Workaround.HIDE_WIDENING in workarounds else ""
                 return f"convert_{vector_of('int', width)}({less} <= {more})"
             case Checked():
                 fault = self.names[term.fault]
@@ -290,7 +288,10 @@ class Block:
             case Put():
                 return self.vector(term.value, width)
         assert isinstance(term, Expr)
-        return self._declare(value_type(term.dtype, width), self._label(term), self._expression(term, width))
+        text = self._expression(term, width)
+        if Workaround.HIDE_WIDENING in workarounds and _makes_a_long(term):
+            text += f" ^ {hidden_zero(value_type(term.dtype))}"
+        return self._declare(value_type(term.dtype, width), self._label(term), text)
 
     def _expression(self, term: Expr, width: int) -> str:
         match term:
@@ -334,3 +335,8 @@ class Block:
         assert isinstance(atom, Lookup)
         value = f"convert_{kind}_sat({self.names[atom.value]})"
         return f"clamp({value}, ({kind})0, ({kind})({atom.extent - 1}))"
+
+
+def _makes_a_long(term: Expr) -> bool:
+    converts = isinstance(term, Apply) and term.primitive in (Primitive.CONVERT, Primitive.WRAP)
+    return term.dtype in (DType.I64, DType.U64) and (converts or isinstance(term, IndexValue))
