@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import dynfuse
 from dynfuse import reference
 from dynfuse.plan import Planner
 from dynfuse.runtime import ConstantStore, Workload, open_device
@@ -78,3 +79,11 @@ def test_hard_columns(name, placement):
 def test_which_sums_have_a_summary(formula, is_online):
     (kernel,) = run_kernels(spec_of("x: f32[50000000]", f"y = {formula}"))
     assert ("online" in kernel.schedule.details) == is_online
+
+
+@pytest.mark.parametrize("shape", [(12_000, 3), (300_001, 2), (4_000, 700)])
+def test_a_long_sum_stays_accurate(shape, placement):
+    """Equal terms round the same way each time, so a run of 3,000 of them would be off by 3e-5."""
+    spec = {"tensors": {"x": {}, "y": {}}, "operators": ["y = mean(x, axis=0)"]}
+    got = dynfuse.compile(spec, **placement).run({"x": np.full(shape, 0.1, np.float32)})
+    np.testing.assert_allclose(got["y"], 0.1, rtol=6e-6)

@@ -8,6 +8,7 @@ from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, Store
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import TRUE, Constant, Expr, Symbol, Tensor, non_negative, select
 from dynfuse.ir.index import Index, as_index, least, substitute, variable
+from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.terms import Term, walk
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block, write_function
@@ -22,6 +23,9 @@ _CHUNK = 16
 _CHUNK_OF_VECTORS = 4
 #: A split row's summaries pass through memory, which pays only if each stands for many elements.
 _FEWEST_SUMMARIZED = 32
+#: Rounding errors grow with a running sum's length, so a longer one adds up blocks of steps first.
+_LONGEST_PLAIN_SUM = 512
+_SUM_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -309,10 +313,17 @@ class _Passes:
         body: Callable[[Block], list[Expr]],
     ) -> _Loop:
         """Accumulate `body`'s values."""
-        before, inner = outer.take(), outer.nested()
+        inner = outer.nested()
         for (total, each), value in zip(running.items(), body(inner), strict=True):
-            inner.add(f"{total.name} = {inner.vector(each.combiner.combine(total, value), width)};")
-        return _Loop(before, steps, inner.take())
+            if steps <= _LONGEST_PLAIN_SUM or each.combiner is not Combiner.SUM or not total.dtype.is_float:
+                inner.add(f"{total.name} = {inner.vector(each.combiner.combine(total, value), width)};")
+                continue
+            recent = symbol(f"recent_{total.name.removeprefix('running_')}", total, width > 1)
+            outer.add(f"{value_type(total.dtype, width)} {recent.name} = 0;")
+            inner.add(f"{recent.name} = {inner.vector(recent + value, width)};")
+            ends_block = f"step % {_SUM_BLOCK} == {_SUM_BLOCK - 1} || step == {steps - 1}"
+            inner.add(f"if ({ends_block}) {{ {total.name} += {recent.name}; {recent.name} = 0; }}")
+        return _Loop(outer.take(), steps, inner.take())
 
     def _totals(self, running: dict[Symbol, Reduction], width: int) -> list[_Total]:
         totals = []
