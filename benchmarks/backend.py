@@ -35,9 +35,8 @@ def time_backend(
     with gpu.exclusive():
         time_us = median_us(partial(ours, x), wait)
 
-    configure_torch(
-        freezes=not is_gpu
-    )  # On a GPU, the frozen peer's time is in the imported networks' table.
+    # On a GPU, the frozen peer's time is in the imported networks' table.
+    configure_torch(freezes=not is_gpu)
     network.as_peer()
     mode = "reduce-overhead" if is_gpu else None
     peers = {"eager": network, mode or "compile": compiler(backend=PEER_BACKEND, mode=mode)}

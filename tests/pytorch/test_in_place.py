@@ -86,7 +86,7 @@ def test_an_index_out_of_range_fails_an_assertion_on_the_device():
     fast = compiled(nn.Embedding(5, 8))
     for _ in range(2):
         fast(torch.tensor([1, 4]))
-    with pytest.raises((IndexError, RuntimeError), match="out of"):
+    with pytest.raises(IndexError, match=r"^index out of range in self$"):
         fast(torch.tensor([1, 5]))
 
 
