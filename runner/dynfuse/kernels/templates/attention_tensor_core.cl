@@ -4,6 +4,7 @@
 
 {% block instructions %}
 {{ ptx.shuffle() }}
+{{ ptx.any_in_warp() }}
 {{ ptx.work_item() }}
 {{ ptx.copies(false) }}
 {% if is_hopper %}
@@ -57,20 +58,21 @@
     float highest[MMAS_M][2], rescale[MMAS_M][2];
     bool is_rescaled = false;
     EACH_ROW {
-      float own = row_max[i][lower];
-      EACH_IN_ROW(e, SCORES) own = fmax(own, scores[i][e]);
-      own = fmax(own, shuffle_xor(own, 1));
-      highest[i][lower] = fmax(own, shuffle_xor(own, 2));
-      is_rescaled |= (highest[i][lower] - row_max[i][lower]) * TO_EXPONENT > HEADROOM;
-      is_rescaled |= fabs(row_max[i][lower] * TO_EXPONENT) > LARGEST_SHIFT;
+      highest[i][lower] = row_max[i][lower];
+      EACH_IN_ROW(e, SCORES) highest[i][lower] = fmax(highest[i][lower], scores[i][e]);
+      const bool is_much_higher = (highest[i][lower] - row_max[i][lower]) * TO_EXPONENT > HEADROOM;
+      is_rescaled |= IS_REAL_ROW & (is_much_higher | IS_FAR(row_max[i][lower]));
     }
+    // That is rare, so a row's four lanes compare their scores only then.
+    is_rescaled = any_in_warp(is_rescaled);
     if (is_rescaled) EACH_ROW {
-      const float origin = highest[i][lower] == -INFINITY ? 0 : highest[i][lower];
+      float new_max = fmax(highest[i][lower], shuffle_xor(highest[i][lower], 1));
+      new_max = fmax(new_max, shuffle_xor(new_max, 2));
+      const float origin = new_max == -INFINITY ? 0 : new_max;
       rescale[i][lower] = power_of_two((row_max[i][lower] - origin) * TO_EXPONENT);
-      row_max[i][lower] = highest[i][lower], row_sum[i][lower] *= rescale[i][lower];
-      const bool is_far = fabs(origin * TO_EXPONENT) > LARGEST_SHIFT;
-      shift[i][lower] = is_far ? 0 : origin * -TO_EXPONENT;
-      EACH_IN_ROW(e, SCORES) scores[i][e] -= is_far ? origin : 0;
+      row_max[i][lower] = new_max, row_sum[i][lower] *= rescale[i][lower];
+      shift[i][lower] = IS_FAR(origin) ? 0 : origin * -TO_EXPONENT;
+      EACH_IN_ROW(e, SCORES) scores[i][e] -= IS_FAR(origin) ? origin : 0;
     }
     EACH_ROW {
       float added[2] = {0, 0};
@@ -129,9 +131,11 @@
 // Weights may reach 2 ** HEADROOM before anything is rescaled, as in FlashAttention-4.
 #define HEADROOM 6
 // A larger shift would be rounded too coarsely to join the multiply-add, so the scores have it subtracted first.
-#define LARGEST_SHIFT 64
+#define IS_FAR(score) (fabs((score) * TO_EXPONENT) > 64)
 
 #define QUERY (top + i * WARPS * 16 + lower * 8)
+// Nothing is copied to the other rows of a short tile, and what was there before must not decide how any sum rounds.
+#define IS_REAL_ROW (QUERIES >= TILE_QUERIES || QUERY < QUERIES)
 #define KEY(e) (kv_tile * TILE_KEYS + (int)(lane % 4 * 2) + (e) / 4 * 8 + (e) % 2)
 #define KEY_BUFFER(kv_tile) (QUERY_BYTES + (uint)(kv_tile) % 2 * BUFFER_BYTES)
 #define VALUE_BUFFER(kv_tile) (KEY_BUFFER(kv_tile) + KEY_BYTES)

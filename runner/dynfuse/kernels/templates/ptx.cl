@@ -48,6 +48,27 @@ INLINE uint ballot(uint condition) {
 }
 {% endmacro %}
 
+{% macro any_in_warp() %}
+{% if target.emulated %}
+// The whole work-group votes, so that all of it reaches the barriers of what depends on the result.
+#define any_in_warp(condition) emulated_any(exchange, condition)
+bool emulated_any(local uint *exchange, bool condition) {
+  barrier(CLK_LOCAL_MEM_FENCE);
+  exchange[get_local_id(0)] = condition;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  uint found = 0;
+  for (int each = 0; each < THREADS; each++) found |= exchange[each];
+  return found;
+}
+{% else %}
+INLINE bool any_in_warp(uint condition) {
+  uint found;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.any.pred p, p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(found) : "r"(condition));
+  return found;
+}
+{% endif %}
+{% endmacro %}
+
 {% macro mbarriers() %}
 // A barrier in local memory that counts arrivals, and flips its phase each time that they are all in.
 INLINE void init_barrier(local ulong *at, uint count) {
