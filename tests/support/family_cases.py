@@ -141,6 +141,8 @@ LARGE_CASES = {
         "y = matmul(a, b, transpose_a=true)",
     ),
     "matmul-large-k": ("a: f16[49, 4608]; const w: f16[512, 4608]", "y = gelu(linear(a, w))"),
+    "matmul-long-k-tiles": ("a: bf16[24, 1416]; b: bf16[1416, 4160]", "y = a @ b"),
+    "matmul-long-k-tiles-tf32": ("a: f32[24, 708]; const w: f32[200, 708]", "y = linear(a, w)"),
     "matmul-large-odd": ("a: f16[1500, 333]; b: f16[333, 1201]", "y = relu(a) @ b"),
     "matmul-large-tf32": ("a: f32[1100, 300]; b: f32[300, 1202]", "y = a @ b"),
     "stem": ("x: f16[4, 224, 224, 3]; const w: f16[64, 7, 7, 3]", "y = conv2d(x, w, stride=2, padding=3)"),

@@ -103,6 +103,8 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             writer.counters(work_tiles // split_k)
         resident = tiling.resident_groups * self.target.compute_units
         groups = min(work_tiles, resident) if tiling.is_persistent else work_tiles
+        if tiling.consumers == 1:  # Equal shares take as many turns, and keep a band's work-groups in step.
+            groups = ceil_div(work_tiles, ceil_div(work_tiles, groups))
         buffers = tiling.pipeline_depth
         defines = self.defines(tile_m, tile_n) | {
             "BATCHES": self.batches,

@@ -114,11 +114,13 @@ def ranked_tilings(problem: Problem, target: Target) -> list[Tiling]:
     ]
     if problem.is_im2col:
         variations.append(replace(best[0], copies_through_l1=not best[0].copies_through_l1))
-    return [*best, *variations, *pipelined[4:]][:_CANDIDATES]
+    chosen = [*best, *variations, *pipelined[4:]][:_CANDIDATES]
+    return [_with_long_k_tiles(problem, tiling, target) for tiling in chosen]
 
 
 def every_tiling(problem: Problem, target: Target) -> Iterator[Tiling]:
-    for tiling in (*_pipelined(problem, target), *_warp_specialized(problem, target)):
+    short = [*_pipelined(problem, target), *_warp_specialized(problem, target)]
+    for tiling in dict.fromkeys([*short, *(_with_long_k_tiles(problem, each, target) for each in short)]):
         pipeline_depths = {tiling.pipeline_depth, min(tiling.pipeline_depth, _DEEPEST // 2)}
         for is_persistent, through_l1, buffers in itertools.product(
             {tiling.is_persistent, tiling.split_k == 1}, (False, True), pipeline_depths
@@ -177,6 +179,19 @@ def _pipelined(problem: Problem, target: Target) -> Iterator[Tiling]:
                 break
 
 
+def _with_long_k_tiles(problem: Problem, tiling: Tiling, target: Target) -> Tiling:
+    """A small tile with a compute unit to itself spends its time at barriers. This halves their number."""
+    k_tiles = ceil_div(problem.k_bytes, tiling.tile_k_bytes * tiling.split_k)
+    is_small_and_lone = tiling.tile_m * tiling.tile_n <= 64 * 64 and tiling.resident_groups == 1
+    is_deep = k_tiles >= 4 and tiling.pipeline_depth >= min(8, k_tiles) and tiling.tile_k_bytes == 128
+    pads_little = k_tiles % 2 == 0 or k_tiles > 8
+    is_copied = target.name is TargetName.WGMMA and problem.is_asynchronous
+    if not (is_small_and_lone and is_deep and pads_little and is_copied):
+        return tiling
+    pipeline_depth = tiling.pipeline_depth // 2
+    return replace(tiling, tile_k_bytes=256, pipeline_depth=pipeline_depth, overlaps_mma=pipeline_depth >= 4)
+
+
 def _warp_specialized(problem: Problem, target: Target) -> Iterator[Tiling]:
     if target.name is not TargetName.WGMMA or not problem.is_asynchronous:
         return
@@ -206,6 +221,8 @@ def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
     copied_rows = min(tiling.tile_m, problem.m) * (2.2 if problem.is_im2col else 1) + tiling.tile_n
     k_tile = (1e-7 * results + 4.4e-6 * copied_rows) * tiling.tile_k_bytes
     epilogue = results * (2.3e-5 + 7e-7 * problem.epilogue_instructions + 3.1e-5 * problem.has_residual)
+    if tiling.consumers == 2 and results > 160 * WARPGROUP:
+        epilogue *= 1.7  # The accumulators leave it too few registers to have many loads in flight.
     if tiling.consumers:
         main_loop = k_tiles * k_tile
         turns = ceil_div(waves, tiling.consumers)

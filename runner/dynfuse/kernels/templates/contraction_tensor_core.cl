@@ -36,7 +36,7 @@
 {{ tiles.define(b) }}
 #define BUFFER_BYTES (A_BYTES + B_BYTES)
 #define ACCUMULATORS (MMAS_N * 4)
-#define GROUP_M {{ 8 if TILES_N > 8 else 1 }}
+#define GROUP_M {{ 1 if TILES_N <= 8 else 16 if TILE_N >= 2 * TILE_M else 8 }}
 
 typedef struct { index_t batch, m_tile, n_tile, first_k_tile; } WorkTile;
 
