@@ -115,6 +115,26 @@ def test_attention_norms_and_convolutions_stay_whole(specs, device):
         assert spec.count(f"{operator}(") == 1
 
 
+MASKS = {
+    "all true": (lambda at, _: (at[:, None] >= 0).expand(2, 1, 70, 70), False),
+    "all zero": (lambda at, _: torch.zeros(70, 70, device=at.device), False),
+    "padded zeros": (lambda at, _: functional.pad(at[None, 1:] * 0.0, (0, 1)), False),
+    "padded with a bias": (lambda at, _: functional.pad(at[None, 1:] * 0.0, (0, 1), value=3), True),
+    "all but one": (lambda at, _: (at[:, None] + at).expand(2, 1, 70, 70) < 138, True),
+    "all false": (lambda at, _: (at[:, None] < 0).expand(70, 70), True),
+    "true for this input": (lambda _, x: (x @ x.mT).isfinite(), True),
+}
+
+
+@pytest.mark.parametrize(("mask", "stays"), MASKS.values(), ids=MASKS)
+def test_a_mask_that_can_hide_nothing_is_left_out(mask, stays, specs, device):
+    def function(x):
+        return functional.scaled_dot_product_attention(x, x, x, mask(torch.arange(70, device=device), x))
+
+    assert_matches(compiled(function)(x := torch.randn(2, 3, 70, 8, device=device)), function(x))
+    assert ("attention(input_0, input_0, input_0)" not in specs[0]) == stays
+
+
 @pytest.mark.parametrize(
     ("call", "has_bias"),
     [

@@ -50,12 +50,7 @@ def fold(operator: Operator, inputs: Sequence[Value], results: Sequence[Result])
     if max([*(x.size for x in arrays), *(math.prod(result.shape) for result in results)]) > LARGEST_FOLDED:
         return None
     if all(value.is_numeric for value in inputs):
-        widened = [array if array.dtype.kind in "iub" else array.astype(np.float64) for array in arrays]
-        with np.errstate(all="ignore"):
-            folded = as_tuple(operator.reference(*widened))
-            return [
-                np.asarray(x).astype(result.dtype.numpy) for x, result in zip(folded, results, strict=True)
-            ]
+        return computed(operator, arrays, [result.dtype for result in results])
     if operator.name in _REARRANGING and (operator.name != "gather" or inputs[1].is_numeric):
         folded = as_tuple(operator.reference(*arrays))
         return [as_content(x, result.dtype) for x, result in zip(folded, results, strict=True)]
@@ -72,6 +67,13 @@ def fold(operator: Operator, inputs: Sequence[Value], results: Sequence[Result])
     elif operator.name == "cast":
         exact = np.frompyfunc(lambda number: where(equal(number, 0), False, True), 1, 1)(exact)
     return [as_content(exact, dtype)]
+
+
+def computed(operator: Operator, arrays: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
+    widened = [array if array.dtype.kind in "iub" else array.astype(np.float64) for array in arrays]
+    with np.errstate(all="ignore"):
+        results = as_tuple(operator.reference(*widened))
+        return [np.asarray(x).astype(dtype.numpy) for x, dtype in zip(results, dtypes, strict=True)]
 
 
 def as_content(numbers: Any, dtype: DType) -> Array:

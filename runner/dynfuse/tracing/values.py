@@ -65,15 +65,19 @@ class Value:
         """Those of the call that computes it, if that is one of `operator`; otherwise none."""
         return self.call.inputs if self.call and self.call.operator == operator else ()
 
-    def inputs_behind(self) -> set[str]:
-        """The model's inputs that it is computed from."""
+    def needed(self) -> set["Value"]:
+        """Itself, and all that it is computed from."""
         seen, pending = {self}, [self]
         while pending:
             call = pending.pop().call
             fresh = set(call.inputs if call else ()) - seen
             seen |= fresh
             pending += fresh
-        return {value.name for value in seen if value.call is None and value.content is None}
+        return seen
+
+    def inputs_behind(self) -> set[str]:
+        """The model's inputs that it is computed from."""
+        return {value.name for value in self.needed() if value.call is None and value.content is None}
 
 
 @dataclass(eq=False)

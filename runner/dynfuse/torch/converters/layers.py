@@ -8,6 +8,7 @@ import ml_dtypes
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops.rules import require
 from dynfuse.torch.converters.context import Converters, NodeContext
+from dynfuse.torch.converters.masks import hides_nothing
 from dynfuse.torch.converters.reductions import moments
 from dynfuse.tracing.values import Value
 
@@ -124,6 +125,7 @@ def _attention(
     scale: float | None,
 ) -> Results:
     require(not dropout, "dropout draws from PyTorch's generator")
+    mask = None if mask is None or hides_nothing(mask) else mask
     return [node.call("attention", q, k, v, mask, scale=scale, causal=causal)]
 
 
