@@ -50,6 +50,7 @@ CASES = {
     "matmul-f32": ("a: f32[2, 70, 600]; b: f32[600, 36]", "y = a @ b"),
     "matmul-packed-f32": ("a: f32[103, 1300]; const w: f32[300, 1300]", "y = linear(a, w)"),
     "stem-f32": ("x: f32[1, 19, 21, 3]; const w: f32[20, 7, 7, 3]", "y = conv2d(x, w, stride=2, padding=3)"),
+    "convolution-f32": ("x: f32[2, 7, 9, 32]; const w: f32[48, 3, 3, 32]", "y = conv2d(x, w, padding=1)"),
     "matmul-tf32": ("a: f32[70, 100]; b: f32[100, 66]", "y = a @ b"),
     "matmul-integers": ("a: i8[20, 600]; b: i8[600, 9]", "y = a @ b"),
     "matrix-vector": ("a: f32[2, 300]; const w: f32[300, 50]", "y = relu(a @ w)"),

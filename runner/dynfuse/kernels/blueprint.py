@@ -23,6 +23,7 @@ from dynfuse.kernels.contraction.cpu import CpuContraction
 from dynfuse.kernels.contraction.matrix_vector import MatrixVectorContraction
 from dynfuse.kernels.contraction.tensor_core import TensorCoreContraction
 from dynfuse.kernels.contraction.tiled import TiledContraction
+from dynfuse.kernels.contraction.winograd import WinogradConvolution
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family
 from dynfuse.kernels.map import MapFamily, TransposeFamily
@@ -101,7 +102,7 @@ def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[t
         case Contraction():
             yield CpuSkinny if target.is_cpu else GpuSkinny
             yield TensorCoreContraction if on_tensor_cores else MatrixVectorContraction
-            yield CpuContraction if target.is_cpu else TiledContraction
+            yield from (WinogradConvolution, CpuContraction) if target.is_cpu else (TiledContraction,)
         case Attention():
             if on_tensor_cores:
                 yield TensorCoreAttention

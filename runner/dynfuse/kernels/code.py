@@ -75,3 +75,5 @@ class KernelCode:
     faults: tuple[str, ...]
     #: Maps that lay constants out as this kernel wants them, to be run in the prepare stage.
     packs: tuple[Group, ...]
+    #: Of the arithmetic that the group describes, what its algorithm does without.
+    saved_flops: int = 0

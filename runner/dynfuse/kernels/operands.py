@@ -29,7 +29,7 @@ class Operand:
     mn: int
     k: int
     dtype: DType
-    #: What the two indices are made of, such as a convolution's pixels and taps. They only name variables.
+    #: What the two indices are made of, such as a convolution's pixels and taps. They add no meaning.
     mn_axes: NamedAxes = ()
     k_axes: NamedAxes = ()
 

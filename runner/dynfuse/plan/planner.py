@@ -140,7 +140,7 @@ class Planner:
                 fault_buffer=zeroed.get(Role.FAULT_FLAGS),
                 faults=tuple(f"{message} (in '{name}')" for message in code.faults),
                 bytes_moved=group.bytes_moved,
-                flops=flops(group),
+                flops=flops(group) - code.saved_flops,
                 key=blueprint.key,
                 choice=choice,
                 candidates=blueprint.candidates,

@@ -15,10 +15,11 @@ from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.lanes import Strips, ceil_div, first_step, power_of_two_below, round_up
 from dynfuse.kernels.operands import lanes_of, write_epilogue
+from dynfuse.target import Target
 
-_WIDTH = 16
+WIDTH = 16
 #: The microkernel's rows. With 16 vector registers, 6 by 2 of them accumulate; with 32, 6 by 4.
-_MICRO_M = 6
+MICRO_M = 6
 _LONGEST_RUN = 96
 #: Of a block of A along K. The block and a panel of B then stay in the second-level cache.
 _ROW_BYTES = 2304
@@ -33,9 +34,13 @@ class CacheBlocking:
     micro_vectors: int
 
 
-def _even_size(extent: int, most: int, multiple: int) -> int:
+def even_size(extent: int, most: int, multiple: int) -> int:
     """The size of equal pieces, about `most` at most, that cover `extent`."""
     return round_up(ceil_div(extent, ceil_div(extent, most)), multiple)
+
+
+def micro_vectors(n: int, target: Target) -> int:
+    return min(4 if target.native_floats >= 16 else 1, ceil_div(n, WIDTH))
 
 
 def _along_runs(run: Strips, k: int) -> Index:
@@ -47,14 +52,14 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
     def _run(self) -> Strips:
         """How A's K is cut so that it loads as vectors. With few channels, a run is a row of a window."""
         divisors = [length for length in range(_LONGEST_RUN, 3, -1) if self.k % length == 0]
-        runs = (Strips(length, min(_WIDTH, power_of_two_below(length))) for length in (_WIDTH, *divisors))
-        return next(filter(self._loads_as_vectors, runs), Strips(_WIDTH, _WIDTH))
+        runs = (Strips(length, min(WIDTH, power_of_two_below(length))) for length in (WIDTH, *divisors))
+        return next(filter(self._loads_as_vectors, runs), Strips(WIDTH, WIDTH))
 
     def _longest_run(self, extent: int) -> Strips:
         """Of those that divide `extent`. A run's vectors share their index arithmetic."""
-        runs = (Strips(length, _WIDTH) for length in (4 * _WIDTH, 2 * _WIDTH) if extent % length == 0)
+        runs = (Strips(length, WIDTH) for length in (4 * WIDTH, 2 * WIDTH) if extent % length == 0)
         return (
-            next(filter(self._loads_as_vectors, runs), self._run) if self._run.extent == _WIDTH else self._run
+            next(filter(self._loads_as_vectors, runs), self._run) if self._run.extent == WIDTH else self._run
         )
 
     def _loads_as_vectors(self, run: Strips) -> bool:
@@ -69,14 +74,14 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
 
     def candidates(self) -> Iterator[CacheBlocking]:
         most_k = _ROW_BYTES // max(self.node.output.dtype.itemsize, 4)
-        yield self._blocking(96, 256, _even_size(self.k, most_k, self._longest_run(self.k).extent), 2)
+        yield self._blocking(96, 256, even_size(self.k, most_k, self._longest_run(self.k).extent), 2)
         for most_m, most_n, most_k in ((96, 256, 192), (48, 256, 256), (96, 128, 384), (192, 128, 128)):
-            yield self._blocking(most_m, most_n, _even_size(self.k, most_k, self._run.extent), 4)
+            yield self._blocking(most_m, most_n, even_size(self.k, most_k, self._run.extent), 4)
 
     def _blocking(self, most_m: int, most_n: int, tile_k: int, tiles_per_unit: int) -> CacheBlocking:
-        vectors = min(4 if self.target.native_floats >= 16 else 1, ceil_div(self.n, _WIDTH))
-        panel = vectors * _WIDTH
-        tile_m, tile_n = _even_size(self.m, most_m, _MICRO_M), _even_size(self.n, most_n, panel)
+        vectors = micro_vectors(self.n, self.target)
+        panel = vectors * WIDTH
+        tile_m, tile_n = even_size(self.m, most_m, MICRO_M), even_size(self.n, most_n, panel)
         while self.tiles(tile_m, tile_n) < tiles_per_unit * self.target.compute_units and tile_n > 64:
             tile_n = round_up(tile_n // 2, panel)
         return CacheBlocking(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, micro_vectors=vectors)
@@ -86,11 +91,11 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         padded_k, run = round_up(self.k, tile_k), self._longest_run(tile_k)
         at = self.batch, variable("m", self.m), _along_runs(run, padded_k)
         self.a.write_load(writer, "a", ["batch", "m", "run", "piece"], at, run.size)
-        if is_transposed := self._has_quantized_rows and tile_k % _WIDTH == 0:
+        if is_transposed := self._has_quantized_rows and tile_k % WIDTH == 0:
             self._write_rows_of_b(writer, tiling)
         is_packed = not is_transposed and self._write_b(writer, tiling)
-        self.write_multiply_add(writer, _WIDTH)
-        width = math.gcd(self.n, _WIDTH)
+        self.write_multiply_add(writer, WIDTH)
+        width = math.gcd(self.n, WIDTH)
         write_epilogue(writer, self.group, width, 1, width)
 
         defines = self.defines(tile_m, tile_n) | {
@@ -99,7 +104,7 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
             "M": self.m,
             "N": self.n,
             "RUN": run.extent,
-            "MICRO_M": _MICRO_M,
+            "MICRO_M": MICRO_M,
             "MICRO_VECTORS": tiling.micro_vectors,
             "THREADS": 1,
         }
@@ -114,19 +119,19 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
 
     def _write_rows_of_b(self, writer: Writer, tiling: CacheBlocking) -> None:
         """The hook for vectors along K, which the template transposes."""
-        n = variable("n", round_up(self.n, tiling.micro_vectors * _WIDTH))
-        k = lanes_of("k_vector", round_up(self.k, tiling.tile_k) // _WIDTH, _WIDTH)
-        self.b.write_load(writer, "b", ["batch", "n", "k_vector"], (self.batch, n, k), _WIDTH)
+        n = variable("n", round_up(self.n, tiling.micro_vectors * WIDTH))
+        k = lanes_of("k_vector", round_up(self.k, tiling.tile_k) // WIDTH, WIDTH)
+        self.b.write_load(writer, "b", ["batch", "n", "k_vector"], (self.batch, n, k), WIDTH)
 
     def _write_b(self, writer: Writer, tiling: CacheBlocking) -> bool:
         """Its hooks. Returns whether the microkernel can read it in place, with nothing to convert."""
-        width, tile_k, b = tiling.micro_vectors * _WIDTH, tiling.tile_k, self.b
+        width, tile_k, b = tiling.micro_vectors * WIDTH, tiling.tile_k, self.b
         panel, k_tiles = variable("panel", ceil_div(self.n, width)), ceil_div(self.k, tile_k)
         if is_packed := b.can_be_packed(self.constants):
             b = b.packed_in_panels(writer, width)
-        n = panel * width + lanes_of("vector", tiling.micro_vectors, _WIDTH)
+        n = panel * width + lanes_of("vector", tiling.micro_vectors, WIDTH)
         at = self.batch, n, variable("k", k_tiles * tile_k)
-        b.write_load(writer, "b", ["batch", "panel", "k", "vector"], at, _WIDTH)
+        b.write_load(writer, "b", ["batch", "panel", "k", "vector"], at, WIDTH)
         if not is_packed or b.dtype.itemsize < 4 or self.k < tile_k:
             return False
         k = least(variable("k_tile", k_tiles + 1) * tile_k, self.k - tile_k)

@@ -1,27 +1,5 @@
 {% extends "base.cl" %}
-{% import "cpu.cl" as cpu %}
-
-{# Rows `m` to `m + count` of a panel of results, whose accumulators stay in registers. #}
-{% macro microkernel(count) %}
-{{ type }}16 acc[{{ count }}][MICRO_VECTORS];
-UNROLL for (int i = 0; i < {{ count }}; i++)
-  UNROLL for (int j = 0; j < MICRO_VECTORS; j++) acc[i][j] = k_tile ? vload16(j, totals[m + i] + n) : ({{ type }}16)0;
-const {{ type }} *own_rows = a + m * TILE_K;
-{% if packed %}
-global const {{ type }} *ahead = next_panel + min(m / MICRO_M, MICRO_VECTORS - 1) * TILE_K * 16;
-{% endif %}
-_Pragma("unroll 1") for (int k = 0; k < TILE_K; k++) {
-{% if packed %}
-  PREFETCH(ahead + k * 16);
-{% endif %}
-  {{ type }}16 b[MICRO_VECTORS];
-  UNROLL for (int j = 0; j < MICRO_VECTORS; j++) b[j] = {{ "B(k, j)" if packed else "panel[k][j]" }};
-  UNROLL for (int i = 0; i < {{ count }}; i++)
-    UNROLL for (int j = 0; j < MICRO_VECTORS; j++) acc[i][j] = multiply_add(({{ type }}16)own_rows[i * TILE_K + k], b[j], acc[i][j]);
-}
-UNROLL for (int i = 0; i < {{ count }}; i++)
-  UNROLL for (int j = 0; j < MICRO_VECTORS; j++) vstore16(acc[i][j], j, totals[m + i] + n);
-{%- endmacro %}
+{% import "cpu.cl" as cpu with context %}
 
 {% block kernels %}
 #define PANEL (MICRO_VECTORS * 16)
@@ -79,15 +57,7 @@ KERNEL(run) {
       global const {{ type }} *next_panel =
         find_panel(ARGUMENTS, batch, (first_n + (is_last ? 0 : n + PANEL)) / PANEL, k_tile + is_last);
 {% endif %}
-      int m = 0;
-      for (; m + MICRO_M <= rows; m += MICRO_M) {
-        {{ microkernel("MICRO_M") | indent(8) }}
-      }
-{% if M % MICRO_M %}
-      if (m < rows) {
-        {{ microkernel(M % MICRO_M) | indent(8) }}
-      }
-{% endif %}
+      {{ cpu.microkernels(type, "totals[m + i] + n", packed) | indent(6) }}
     }
   }
 

@@ -16,3 +16,39 @@ INLINE float sum_of(float16 lanes) {
   return quarter.s0 + quarter.s2 + (quarter.s1 + quarter.s3);
 }
 {%- endmacro %}
+
+{# Rows `m` to `m + count` of a panel of results, whose accumulators stay in registers. #}
+{% macro microkernel(count, type, totals, packed) %}
+{{ type }}16 acc[{{ count }}][MICRO_VECTORS];
+UNROLL for (int i = 0; i < {{ count }}; i++)
+  UNROLL for (int j = 0; j < MICRO_VECTORS; j++) acc[i][j] = k_tile ? vload16(j, {{ totals }}) : ({{ type }}16)0;
+const {{ type }} *own_rows = a + m * TILE_K;
+{% if packed %}
+global const {{ type }} *ahead = next_panel + min(m / MICRO_M, MICRO_VECTORS - 1) * TILE_K * 16;
+{% endif %}
+_Pragma("unroll 1") for (int k = 0; k < TILE_K; k++) {
+{% if packed %}
+  PREFETCH(ahead + k * 16);
+{% endif %}
+  {{ type }}16 b[MICRO_VECTORS];
+  UNROLL for (int j = 0; j < MICRO_VECTORS; j++) b[j] = {{ "B(k, j)" if packed else "panel[k][j]" }};
+  UNROLL for (int i = 0; i < {{ count }}; i++)
+    UNROLL for (int j = 0; j < MICRO_VECTORS; j++) acc[i][j] = multiply_add(({{ type }}16)own_rows[i * TILE_K + k], b[j], acc[i][j]);
+}
+UNROLL for (int i = 0; i < {{ count }}; i++)
+  UNROLL for (int j = 0; j < MICRO_VECTORS; j++) vstore16(acc[i][j], j, {{ totals }});
+{%- endmacro %}
+
+{# Adds the product of `rows` rows of `a` and a panel of B to `totals`, which is where row `m + i` begins. #}
+{% macro microkernels(type, totals, packed) %}
+int m = 0;
+for (; m + MICRO_M <= rows; m += MICRO_M) {
+  {{ microkernel("MICRO_M", type, totals, packed) | indent(2) }}
+}
+{%- if M % MICRO_M %}
+
+if (m < rows) {
+  {{ microkernel(M % MICRO_M, type, totals, packed) | indent(2) }}
+}
+{%- endif %}
+{%- endmacro %}
