@@ -135,6 +135,17 @@ def test_a_mask_that_can_hide_nothing_is_left_out(mask, stays, specs, device):
     assert ("attention(input_0, input_0, input_0)" not in specs[0]) == stays
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_attention_stays_whole_with_a_mask_that_is_broadcast_along_the_keys(is_transposed, specs, device):
+    def function(x, bias):
+        heads = x.transpose(1, 2) if is_transposed else x
+        return functional.scaled_dot_product_attention(heads, heads, heads, attn_mask=bias.expand(8, 8))
+
+    inputs = torch.randn(2, 8, 8, 16, device=device), torch.randn(8, 1, device=device)
+    assert_matches(compiled(function)(*inputs), function(*inputs))
+    assert "attention(" in specs[0]
+
+
 @pytest.mark.parametrize(
     ("call", "has_bias"),
     [

@@ -10,6 +10,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from dynfuse.torch.broadcast_masks import expand_masks
 from dynfuse.torch.decompositions import decompositions
 from dynfuse.torch.lowering import UnsupportedError
 from dynfuse.torch.options import Options, read_options
@@ -25,6 +26,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """AOTAutograd removes mutation and aliasing, and derives the backward graph if there must be one."""
     compiler = _Compiler(read_options(options or {}, mode))
+    expand_masks(graph)
     return aot_autograd(
         inference_compiler=compiler.for_inference,
         fw_compiler=compiler.for_training,

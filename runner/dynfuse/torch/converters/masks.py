@@ -1,4 +1,4 @@
-"""Finds the attention masks that hide nothing. Under torch.compile, transformers gives every encoder one."""
+"""Finds the attention masks that hide nothing, which transformers gives an encoder while it is traced."""
 
 import math
 
