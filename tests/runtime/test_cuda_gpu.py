@@ -132,7 +132,7 @@ def test_a_loop_takes_and_returns_torch_tensors():
     last, log = (
         torch.full(shape, value, dtype=torch.int32, device="cuda") for shape, value in [((), 3), ((64,), 0)]
     )
-    loop = dynfuse.compile(COUNTER, device="gpu").loop({"last": last, "log": log})
+    loop = dynfuse.compile(COUNTER, device="gpu", launcher="cuda").loop({"last": last, "log": log})
     first = loop.run(on_device=True)
     last.fill_(40)
     assert as_lists(loop.run()) == counted(3, 40)
