@@ -28,6 +28,8 @@ class Workaround(Flag):
     NO_VECTORIZER = auto()
     #: It also mixes up work-items' negated floats at a barrier, so it must not see a negation.
     HIDE_NEGATION = auto()
+    #: And it can loop for ever on `convert_half_rte` of a float2's elements. Its cast rounds the same way.
+    CAST_TO_HALF = auto()
     #: Mesa folds `x * 0`, `0 / x` and `x + 0` as if there were no NaN and no -0, so it must not see a zero.
     HIDE_ZERO = auto()
     #: It also miscompares a constant with an int that it knows to be widened to 64 bits, in built-ins too.

@@ -138,6 +138,16 @@ def test_intels_compiler_uses_no_freed_memory_with_the_options_that_users_get(co
     assert "reduce-cross-barrier-values" in crashed.stderr
 
 
+def test_a_pair_of_products_is_rounded_and_stored_twice_under_a_guard(compiler):
+    """Without CAST_TO_HALF, Intel's compiler never finishes this kernel."""
+    tensors = {"x": {}, "w": {}, "y": {}, "copy": {}, "n": {"shape": [], "dtype": "i32", "next": "after"}}
+    formulas = ["y = linear(x, w)", "copy = reshape(y, shape=[2, 64])", "after = n + 1", "done = after > 1"]
+    spec = {"steps": {"count": 4, "until": "done"}, "tensors": tensors, "operators": formulas}
+    inputs = {"x": np.ones((1, 32), "f2"), "w": np.ones((128, 32), "f2")}
+    got = dynfuse.compile(spec, device=compiler, target="portable").run(inputs)
+    assert got["y"].tolist() == got["copy"].reshape(1, 128).tolist() == [[32] * 128]
+
+
 @pytest.mark.parametrize(("m", "k", "n"), list(itertools.product([7, 36], [1, 2], [1, 3])))
 def test_small_products_with_an_addend(m, k, n, compiler):
     a, b, c = np.full((m, k), 2, "f4"), np.full((k, n), 3, "f4"), np.ones((m, n), "f4")
@@ -197,6 +207,13 @@ def test_64_bit_indices_reach_every_result(compiler):
     a, b = np.ones((31, 48), "f4"), np.ones((48, 31), "f4")
     with wide_indices():
         assert (results(compiler, "y = a @ b", target="portable", a=a, b=b)["y"] == 48).all()
+
+
+def test_ties_round_to_even_one_at_a_time(compiler):
+    """Each is the result of a row, so no vector holds it."""
+    z = np.float32([1 + 2**-11, 1 + 3 * 2**-11, 3 * 2**-25, 2**-25, 65519, 65520, -65520, np.nan])
+    got = results(compiler, "y = cast(min(z, axis=1), to=f16)", z=np.repeat(z[:, None], 40, axis=1))
+    np.testing.assert_array_equal(got["y"], [1, 1 + 2**-9, 2**-23, 0, 65504, np.inf, -np.inf, np.nan])
 
 
 @pytest.mark.parametrize("target", [None, "portable"])

@@ -141,7 +141,8 @@ class Device:
 
     def _workarounds(self, name: TargetName) -> Workaround:
         if self.info.is_intel_cpu:
-            return Workaround.NO_VECTORIZER if name is TargetName.CPU else self._intel_barrier_workarounds
+            always = Workaround.NO_VECTORIZER | Workaround.CAST_TO_HALF
+            return always if name is TargetName.CPU else always | self._intel_barrier_workarounds
         if self.platform in ("rusticl", "Clover"):
             return Workaround.HIDE_ZERO | Workaround.HIDE_WIDENING | Workaround.HIDE_BYTES
         return Workaround.NONE
@@ -151,7 +152,7 @@ class Device:
         """Warns, once, of the fault that has none."""
         if not self_checks.stores_through_a_local_pointer(self.prober):
             self._warn_of_intel("some kernels with barriers", NO_GLOBAL_ANALYSES)
-        return Workaround.NO_VECTORIZER | Workaround.HIDE_NEGATION
+        return Workaround.HIDE_NEGATION
 
     @property
     def _offered(self) -> tuple[TargetName, ...]:

@@ -55,6 +55,9 @@ def half_helper(writer: Writer, direction: str, dtype: DType, width: int) -> str
         variant = "pairs_ptx"
     else:
         variant = f"f16_{writer.target.half_conversion}" if dtype is DType.F16 else "bf16"
+    is_scalar_rounding = (direction, variant, width) == ("narrow", "f16_fp16_extension", 1)
+    if is_scalar_rounding and Workaround.CAST_TO_HALF in writer.target.workarounds:
+        variant = "f16_cast"
     name = f"{direction}_{dtype}x{width}"
     return writer.helper(
         f"{direction}_{variant}", name, dtype=dtype, bits=bits_type(dtype, width), width=width

@@ -118,8 +118,8 @@ class Writer:
             arguments=[tensor.name for tensor in self._is_written],
             functions=self._functions.values(),
         )
-        for word, extension in (("double", "cl_khr_fp64"), ("_half", "cl_khr_fp16")):
-            if word in source:
+        for extension, words in (("cl_khr_fp64", ["double"]), ("cl_khr_fp16", ["_half", "(half)"])):
+            if any(word in source for word in words):
                 source = f"#pragma OPENCL EXTENSION {extension} : enable\n{source}"
         return KernelCode(
             schedule,

@@ -48,6 +48,10 @@ INLINE {{ bits }} {{ name }}({{ vector_of("float", width) }} value) {
 }
 {% endmacro %}
 
+{% macro narrow_f16_cast(name, dtype, bits, width) %}
+INLINE ushort {{ name }}(float value) { return as_ushort((half)value); }
+{% endmacro %}
+
 {% macro widen_f16_bit_arithmetic(name, dtype, bits, width) %}
 {% set floats, words = vector_of("float", width), vector_of("uint", width) %}
 // The exponent's bias goes from 15 to 127, and that of an infinity or NaN to all ones.
