@@ -1,6 +1,7 @@
 """Compares a random graph's or loop's results with an oracle, fused and not. Run it as a module for many."""
 
 import argparse
+import faulthandler
 import contextlib
 import itertools
 import multiprocessing
@@ -180,10 +181,13 @@ def compare(name, got, wanted, tolerance):
 
 def _failure(device, kinds, targets, oracle, seed):
     check = CHECKS[kinds[seed // len(targets) % len(kinds)]]
+    faulthandler.dump_traceback_later(600, exit=True)  # A driver's compiler may never return.
     try:
         check(seed, open_device(device), targets[seed % len(targets)], oracle)
     except Exception:
         return traceback.format_exc(limit=-3)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
     return None
 
 
