@@ -1,8 +1,8 @@
 """Compares a random graph's or loop's results with an oracle, fused and not. Run it as a module for many."""
 
 import argparse
-import faulthandler
 import contextlib
+import faulthandler
 import itertools
 import multiprocessing
 import os
