@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from dynfuse.runtime import Binding
 from dynfuse.torch import instance
 from dynfuse.torch.arrays import Layout
 from tests.support.torch_models import assert_matches, compiled
@@ -94,6 +95,46 @@ def test_a_change_shows(change, device):
         fast(x)
         CHANGES[change](model)
         assert_matches(fast(x), model(x))
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.skipped = nn.Buffer(torch.randn(8)), nn.Buffer(torch.tensor([1, 3]))
+
+    def forward(self, at):
+        return self.table[at + self.skipped.sum()]
+
+
+def test_an_index_that_only_the_old_weights_put_out_of_range_is_no_fault(device):
+    model = Lookup().to(device)
+    fast = compiled(model)
+    for _ in range(2):
+        fast(torch.tensor([3], device=device))
+    model.skipped.zero_()
+    assert_matches(fast(torch.tensor([7], device=device)), model.table[7:])
+
+
+def test_weights_that_cannot_be_marked_cost_no_second_launch(device, monkeypatch):
+    model, x = network(device)
+    model[0].weight.data = torch.from_dlpack(model[0].weight.detach())
+    fast, launches, run_on = compiled(model), [], Binding.run_on
+    monkeypatch.setattr(Binding, "run_on", lambda *given: launches.append(given) or run_on(*given))
+    for _ in range(3):
+        assert_matches(fast(x), model(x))
+    assert len(launches) == 3
+
+
+def test_old_packed_weights_are_freed_before_new_ones_are_made(preparations, device, monkeypatch):
+    model, x = network(device)
+    fast, build, alive = compiled(model), instance.Instance.__init__, []
+    fast(x)
+    monkeypatch.setattr(
+        instance.Instance, "__init__", lambda *given: alive.append(preparations[0]()) or build(*given)
+    )
+    model[0].weight.neg_()
+    fast(x)
+    assert alive == [None]
 
 
 def test_optimisers_work_as_they_do_without_dynfuse():

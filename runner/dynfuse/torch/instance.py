@@ -2,7 +2,7 @@
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -64,10 +64,7 @@ class Instance:
         self._warm: OrderedDict[_Shape, None] = OrderedDict()
 
     def run(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        variables = (inputs[position] for position in self._variables)
-        signature = tuple(
-            (x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in variables
-        )
+        signature = self._signature(inputs)
         if signature not in self._shapes:
             specialised = specialise(self._graph, inputs)
             self._shapes[signature] = _Shape(
@@ -78,7 +75,19 @@ class Instance:
         self._warm.move_to_end(shape)
         if len(self._warm) > _WARM_SHAPES:
             self._warm.popitem(last=False)[0].release()
-        return shape.run(inputs)
+        return shape.finish(shape.launch(inputs))
+
+    def start(self, inputs: Sequence[Any]) -> Callable[[], list[torch.Tensor]]:
+        """Launch if that needs no compiling and no wait. What it returns does the rest, faults included."""
+        shape = self._shapes.get(self._signature(inputs))
+        if shape is None or not shape.is_asynchronous:
+            return partial(self.run, inputs)
+        self._warm.move_to_end(shape)
+        return partial(shape.finish, shape.launch(inputs))
+
+    def _signature(self, inputs: Sequence[Any]) -> object:
+        variables = (inputs[position] for position in self._variables)
+        return tuple((x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in variables)
 
     def _resolved(self, specialised: Specialised) -> Spec:
         traced = specialised.traced
@@ -110,11 +119,14 @@ class _Shape:
         self._outputs = specialised.outputs
         self._binding: Binding | None = None
         self._assertion: Callable[[], object] | None = None
+        #: Whether it is bound, and a launch leaves the work to a CUDA stream.
+        self.is_asynchronous = False
 
     def release(self) -> None:
         self._binding = self._assertion = None
+        self.is_asynchronous = False
 
-    def run(self, given: Sequence[Any]) -> list[torch.Tensor]:
+    def launch(self, given: Sequence[Any]) -> dict[str, torch.Tensor]:
         inputs = {name: layout.array(layout.readable(given[at])) for at, name, layout in self._inputs}
         results = {name: layout.empty() for name, layout in self._outputs.items()}
         outputs = {name: layout.array(results[name]) for name, layout in self._outputs.items()}
@@ -128,7 +140,11 @@ class _Shape:
             is_running = self._binding.run_on(inputs, outputs)
             if is_first or not is_running:
                 self._check(self._binding)
-        if is_running and self._gpus:
+        self.is_asynchronous = is_running and bool(self._gpus)
+        return results
+
+    def finish(self, results: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        if self._binding and self.is_asynchronous:
             self._assert_on_device(self._binding)
         return [results[name].to(layout.device) for name, layout in self._outputs.items()]
 

@@ -50,17 +50,27 @@ class Segment:
         try:
             with self._lock:
                 self._calls += 1
-                instance = self._unchanged_instance(self._take_constants(inputs))
-                return (instance or self._new_instance(inputs)).run(inputs)
+                weights = self._take_constants(inputs)
+                if (results := self._run_only_instance(inputs, weights)) is not None:
+                    return results
+                return (self._unchanged_instance(weights) or self._new_instance(inputs)).run(inputs)
         except UnsupportedError as error:  # For these sizes, though not for those that were traced.
             self._refuse(error)
         return self._module(*inputs)  # type: ignore[no-any-return]
 
-    def _unchanged_instance(self, weights: Sequence[torch.Tensor]) -> Instance | None:
-        # At batch 1 the host sets the pace, and with one module there is no need to look up which it is.
+    def _run_only_instance(
+        self, inputs: Sequence[Any], weights: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor] | None:
+        """At batch 1 the host sets the pace, and with one module there is no need to look up which it is."""
         match list(self._prepared.values()):
-            case [only] if only.watcher.are_untouched(weights):
-                return only.instance
+            case [only] if only.watcher.are_in_place(weights):
+                # The GPU works while the host looks for writes. If there were any, that work is dropped.
+                finish = only.instance.start(inputs)
+                if only.watcher.are_unwritten(weights) or self._unchanged_instance(weights) is only.instance:
+                    return finish()
+        return None
+
+    def _unchanged_instance(self, weights: Sequence[torch.Tensor]) -> Instance | None:
         key = tuple(map(id, weights))
         if prepared := self._prepared.get(key):
             changed = prepared.watcher.changed(weights)

@@ -83,15 +83,19 @@ class Watcher:
             at for at, x in enumerate(weights) if x.untyped_storage().nbytes() > x.nbytes or not is_dense(x)
         ]
         self._has_version = [not weight.is_inference() for weight in weights]
-        self._checked = self._summary(weights)
+        self._last_places, self._last_writes = self._places(weights), self._writes(weights)
 
-    def are_untouched(self, weights: Sequence[torch.Tensor]) -> bool:
-        """Whether these lie in the watched memory, and surely nothing has written it since the last look."""
-        return self._summary(weights) == self._checked and all(map(_internal._is_cow_tensor, weights))
+    def are_in_place(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Whether these lie in the watched memory."""
+        return self._places(weights) == self._last_places
+
+    def are_unwritten(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Whether surely nothing has written them since the last look."""
+        return self._writes(weights) == self._last_writes and all(map(_internal._is_cow_tensor, weights))
 
     def changed(self, weights: Sequence[torch.Tensor]) -> list[int]:
         """The positions of those that may differ from what they were at first."""
-        if self.are_untouched(weights):
+        if self.are_in_place(weights) and self.are_unwritten(weights):
             return []
         changed = []
         for position, (weight, snapshot) in enumerate(zip(weights, self._snapshots, strict=True)):
@@ -100,11 +104,14 @@ class Watcher:
             has_moved = address(weight) != self._addresses[position]
             if has_moved or not (is_clean or (snapshot is not None and snapshot == _bytes(weight))):
                 changed.append(position)
-        self._checked = self._summary(weights)
+        self._last_places, self._last_writes = self._places(weights), self._writes(weights)
         return changed
 
-    def _summary(self, weights: Sequence[torch.Tensor]) -> object:
-        """Quick enough for each call: for most weights, no Python code runs."""
+    # These two are quick enough for each call: for most weights, no Python code runs.
+
+    def _places(self, weights: Sequence[torch.Tensor]) -> object:
         offsets = [weights[position].storage_offset() for position in self._movable]
-        versions = list(map(_version, itertools.compress(weights, self._has_version)))
-        return _latest_marking, offsets, versions, list(map(_internal._data_address, weights))
+        return offsets, list(map(_internal._data_address, weights))
+
+    def _writes(self, weights: Sequence[torch.Tensor]) -> object:
+        return _latest_marking, list(map(_version, itertools.compress(weights, self._has_version)))
