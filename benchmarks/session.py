@@ -86,7 +86,7 @@ class Session:
                 from benchmarks.networks import export  # Only these rows need the onnx extra.
 
                 jobs[f"{row.name}'s export"] = partial(export, *arguments, settings.exports)
-        for subject, result in side_by_side(jobs):
+        for subject, result in side_by_side(jobs, self._are_on_cuda(rows)):
             if isinstance(result, WorkerError):
                 self._report(subject, str(result), result.cause)
                 continue
@@ -133,7 +133,7 @@ class Session:
         arguments = (self._settings.params, place, machine, device.name)
         jobs: dict[str, Job] = {row.name: partial(time_backend, row, *arguments) for row in rows}
         for together in [jobs] if place == "cuda" else [{name: job} for name, job in jobs.items()]:
-            for name, run in side_by_side(together):
+            for name, run in side_by_side(together, place == "cuda"):
                 if isinstance(run, WorkerError):
                     self._report(name, str(run), run.cause)
                     run = Run(machine=machine, error=run.cause)
@@ -182,7 +182,7 @@ class Session:
             for row in rows:
                 if error := self._attempt(row.name, partial(add_job, row)):
                     self._record(row, "default", Run(machine="", error=error))
-            for name, run in side_by_side(jobs):
+            for name, run in side_by_side(jobs, self._are_on_cuda(rows)):
                 row = ROWS[name]
                 if isinstance(run, WorkerError):
                     self._report(name, str(run), run.cause)
@@ -233,6 +233,9 @@ class Session:
 
     def _device(self, row: Row) -> Device:
         return open_device(self._settings.device or ("cpu" if row.group == "cpu" else "gpu"))
+
+    def _are_on_cuda(self, rows: Sequence[Row]) -> bool:
+        return any(torch_place(self._device(row)) == "cuda" for row in rows)
 
     def _known_peers(self, row: Row) -> Peers | None:
         peers = self._peers.get(row.name)

@@ -1,3 +1,5 @@
+import os
+import sys
 from operator import attrgetter, methodcaller
 
 import pytest
@@ -6,6 +8,7 @@ from typer.testing import CliRunner
 from benchmarks import __main__ as command
 from benchmarks.results import Peers, RecordedPeers, Results
 from benchmarks.workers import GpuLock, WorkerError, side_by_side
+from dynfuse.runtime.workers import usable_cores
 from dynfuse.tuning import read_tuning
 
 pytest.importorskip("torch")
@@ -41,7 +44,7 @@ def test_rows_are_checked_timed_and_merged_though_one_fails(monkeypatch, tmp_pat
 def test_only_missing_peers_are_measured_and_each_is_kept(monkeypatch, tmp_path):
     asked = []
 
-    def workers(jobs):
+    def workers(jobs, on_gpu):
         for subject, job in jobs.items():
             asked.append(subject)
             peers = Peers(device=job.args[-1], times={"eager": 5})
@@ -59,13 +62,31 @@ def test_only_missing_peers_are_measured_and_each_is_kept(monkeypatch, tmp_path)
 
 
 def test_a_worker_that_fails_costs_only_its_own_job():
-    results = dict(side_by_side({"bad": attrgetter("missing"), "good": methodcaller("seize")}))
+    results = dict(side_by_side({"bad": attrgetter("missing"), "good": methodcaller("seize")}, False))
     assert results["good"] is None
     assert "AttributeError" in str(results["bad"])
 
 
+def cores_in_each_state(gpu):
+    with gpu.exclusive():
+        timing = os.sched_getaffinity(0)
+    with gpu.shared():
+        computing = os.sched_getaffinity(0)
+    gpu.seize()
+    return timing, computing, os.sched_getaffinity(0)
+
+
+@pytest.mark.skipif(usable_cores() < 2 or sys.platform != "linux", reason="it needs Linux and two cores")
+def test_one_who_times_a_gpu_has_cores_that_no_other_worker_uses():
+    job, every = {"job": cores_in_each_state}, os.sched_getaffinity(0)
+    timing, computing, seized = dict(side_by_side(job, on_gpu=True))["job"]
+    assert timing == seized == every - computing
+    assert dict(side_by_side(job, on_gpu=False))["job"] == (every, every, every)
+    assert os.sched_getaffinity(0) == every
+
+
 def test_a_network_is_checked_and_timed_through_the_backend(monkeypatch, tmp_path):
-    def workers(jobs):
+    def workers(jobs, on_gpu):
         with (tmp_path / "lock").open("a") as file:
             yield from ((name, job(GpuLock(file))) for name, job in jobs.items())
 
