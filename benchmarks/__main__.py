@@ -171,9 +171,10 @@ def merge(folders: Annotated[list[Path], typer.Argument(exists=True, file_okay=F
             )
     for name, peers in recorded.rows.items():
         for label, each in results.rows.get(name, {}).items():
-            # A row may have been timed before its peers were.
-            if each.time_us and "=" not in label and results.machines[each.machine].device == peers.device:
-                each.peers = each.peers or peers
+            # A row may be older than its peers. Other sizes, and the backend, have peers of their own.
+            has_own = "=" in label or label.startswith("backend")
+            if each.time_us and not has_own and results.machines[each.machine].device == peers.device:
+                each.peers = peers
     results.write(RESULTS)
     recorded.write(PEERS)
 

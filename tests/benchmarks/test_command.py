@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks import __main__ as command
-from benchmarks.results import Peers, RecordedPeers, Results
+from benchmarks.results import Machine, Peers, RecordedPeers, Results, Run
 from benchmarks.workers import GpuLock, WorkerError, side_by_side
 from dynfuse.runtime.workers import usable_cores
 from dynfuse.tuning import read_tuning
@@ -59,6 +59,23 @@ def test_only_missing_peers_are_measured_and_each_is_kept(monkeypatch, tmp_path)
     assert asked == ["top_k_vocabulary's peers", "top_k_experts's peers", "top_k_vocabulary's peers"]
     assert invoke("merge", out).exit_code == 0
     assert RecordedPeers.read(command.PEERS).rows["top_k_vocabulary"].times == {"eager": 5}
+
+
+def test_peers_that_are_measured_again_replace_a_rows_old_ones(tmp_path):
+    old, new = (Peers(device="card", times={"eager": us}) for us in (20, 15))
+    machine = Machine(device="card", platform="", driver="", cores=1, versions={})
+    labels = "default", "portable default", "default batch=2", "backend gpu"
+    runs = {label: Run(machine="host", time_us=10, peers=old) for label in labels}
+    Results(machines={"host": machine}, rows={"deit_small": runs}).write(command.RESULTS)
+    (folder := tmp_path / "run").mkdir()
+    RecordedPeers(rows={"deit_small": new}).write(folder / "peers.json")
+    assert invoke("merge", folder).exit_code == 0
+    assert [run.ratio for run in Results.read(command.RESULTS).rows["deit_small"].values()] == [
+        1.5,
+        1.5,
+        2,
+        2,
+    ]
 
 
 def test_a_worker_that_fails_costs_only_its_own_job():
