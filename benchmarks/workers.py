@@ -20,8 +20,8 @@ from dynfuse.runtime.workers import usable_cores
 class GpuLock:
     """Shared by those who only compute on the GPU, and exclusive for one who times something.
 
-    That one also moves to `timing_cores`. A thread that shares its core with a compiler learns that the GPU
-    is done only in its next time slice, which has made 273 µs read as 395.
+    That one also moves to `timing_cores`, since a thread that shares its core with a compiler learns that
+    the GPU is done only in its next time slice.
     """
 
     def __init__(self, file: TextIO, timing_cores: Collection[int] = ()) -> None:

@@ -70,12 +70,8 @@ def test_peers_that_are_measured_again_replace_a_rows_old_ones(tmp_path):
     (folder := tmp_path / "run").mkdir()
     RecordedPeers(rows={"deit_small": new}).write(folder / "peers.json")
     assert invoke("merge", folder).exit_code == 0
-    assert [run.ratio for run in Results.read(command.RESULTS).rows["deit_small"].values()] == [
-        1.5,
-        1.5,
-        2,
-        2,
-    ]
+    merged = Results.read(command.RESULTS).rows["deit_small"]
+    assert [run.ratio for run in merged.values()] == [1.5, 1.5, 2, 2]
 
 
 def test_a_worker_that_fails_costs_only_its_own_job():

@@ -61,7 +61,8 @@ class Segment:
     def _run_only_instance(
         self, inputs: Sequence[Any], weights: Sequence[torch.Tensor]
     ) -> list[torch.Tensor] | None:
-        """At batch 1 the host sets the pace, and with one module there is no need to look up which it is."""
+        """None unless there is one instance, and it was made from these weights as they are now."""
+        # At batch 1 the host sets the pace, and with one module there is no need to look up which it is.
         match list(self._prepared.values()):
             case [only] if only.watcher.are_in_place(weights):
                 # The GPU works while the host looks for writes. If there were any, that work is dropped.
