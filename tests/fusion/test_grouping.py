@@ -134,6 +134,18 @@ def test_an_nchw_network_needs_no_transposing_kernel():
     assert all(plan.buffers[name].tensor.shape[-1] == 16 for kernel in kernels for name in kernel.results)
 
 
+@pytest.mark.parametrize(
+    ("operands", "kernels"),
+    [("const a: f32[64, 8]; const b: f32[8, 512]", 1), ("const a: f32[64, 1]; b: f32[1, 512]", 2)],
+    ids=["constant product", "outer product"],
+)
+def test_a_transposed_table_is_stored_in_the_order_that_it_is_read(operands, kernels):
+    spec = spec_of(f"q: f32[32, 512, 64]; {operands}", "table = cos(transpose(a @ b))", "y = q * table")
+    plan = plan_of(spec, "wgmma")
+    assert plan.buffers["table"].tensor.shape == (512, 64)
+    assert len(plan.stage_kernels(Stage.RUN)) == kernels
+
+
 NAMES = [f"x{number}" for number in range(200)]
 MANY_ARGUMENTS = {
     "map": ["y = " + " + ".join(NAMES)],

@@ -310,6 +310,7 @@ def _products(dtype):
     x = sample(2, 9, 37, dtype=dtype)
     yield case("matmul", x, sample(3, 1, 37, 11, dtype=dtype), floor=5)
     yield case("linear", x, sample(19, 37, dtype=dtype), sample(19, dtype=dtype), floor=5)
+    yield case("linear", x[..., :1], sample(19, 1, dtype=dtype), sample(19, dtype=dtype), floor=5)
     yield case("einsum", x, sample(2, 37, 3, 5, dtype=dtype), equation="bij,bjkl->lbik", floor=5)
     if DType(dtype).is_float:
         operands = (sample(*shape, dtype=dtype) for shape in [(37, 9), (37, 5), (9, 1)])
@@ -327,8 +328,13 @@ def _product_corners():
         ((3, 5, 7), (7,)),
         ((5, 7), (1, 1, 7, 2)),
         ((5, 1), (1, 3)),
+        ((2, 1, 5, 1), (3, 1, 4)),
+        ((1,), (3, 1, 4)),
+        ((3, 5, 1), (1,)),
+        ((1,), (1,)),
     ]:
         yield case("matmul", sample(*a), sample(*b, seed=1), floor=3)
+    yield case("matmul", sample(2, 1, 5), sample(3, 1, seed=1), transpose_a=True, transpose_b=True)
     yield case("matmul", sample(2, 0), sample(0, 3))
     yield case("matmul", sample(0, 2, 3), sample(3, 4))
     yield case("matmul", array([[inf, 1], [nan, 1], [2, 3]]), array([[1, 0, -1], [1, 1, 1]]))

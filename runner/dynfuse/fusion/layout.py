@@ -1,12 +1,14 @@
 """Choose the memory order of auxiliary tensors.
 
 A contraction writes its columns innermost. Whatever is computed from its result keeps that order, whatever
-the order of its axes in the spec. That is how NCHW networks run channels-last inside.
+the order of its axes in the spec. That is how NCHW networks run channels-last inside. Constants keep the
+spec's order, since they are written once and read in every run.
 """
 
 from dataclasses import replace
 
 from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import Load
 from dynfuse.ir.index import as_index, substitute
@@ -33,7 +35,7 @@ class MemoryOrders:
     def reorder(self, node: Node) -> tuple[Node, Map] | None:
         """The node with its axes in a better order, and a view of that as the original tensor."""
         output = node.output
-        if isinstance(node, Contraction):
+        if isinstance(node, Contraction) and self._lowered.origins[output.name].stage is Stage.RUN:
             self._ordered_by_contraction.add(output.name)
         leads = [load for load in node.loads if load.tensor.name in self._ordered_by_contraction]
         if not isinstance(node, Map | Reduce) or not leads or output.name in self._lowered.stored:

@@ -10,8 +10,9 @@ import numpy as np
 
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, Shape
-from dynfuse.ir.expr import Expr, Tensor
-from dynfuse.ir.index import Index, Indices, flatten, unflatten
+from dynfuse.ir.expr import Expr, Tensor, apply
+from dynfuse.ir.index import Index, Indices, as_index, flatten, unflatten
+from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.attributes import Finite
 from dynfuse.ops.base import FLOATS, NUMBERS, Operator, Result
 from dynfuse.ops.rules import broadcast_shape, require, require_broadcast, require_rank, require_shape
@@ -73,6 +74,14 @@ class Matmul(Operator):
         left, right = self._stacks(a, b)
         shape = self.infer(a, b).shape
         end = len(shape) - len(right.free)
+
+        def outer_product(at: Indices) -> Expr:
+            right_at, k = (*at[: end - len(left.free)], *at[end:]), as_index(0)
+            return finish(apply(Primitive.FMA, left.at(at[:end], k), right.at(right_at, k), 0), at)
+
+        if left.k == 1:  # As a map it fuses with its readers, in whatever order they take it.
+            return build.map(shape, a.dtype, outer_product)
+
         # Against one matrix, a batch is just more rows, which fill the tiles better.
         start = 0 if math.prod(right.batch) == 1 else end - len(left.free)
         batch, rows, columns = shape[:start], shape[start:end], shape[end:]
