@@ -43,6 +43,10 @@ CASES = {
     "matmul-transposed": ("a: bf16[2, 72, 64]; b: bf16[2, 72, 128]", "y = matmul(a, b, transpose_a=true)"),
     "matmul-odd": ("a: f16[37, 45]; b: f16[45, 51]", "y = relu(a) @ b"),
     "matmul-long-k": ("a: f16[8, 1100]; const w: f16[40, 1100]; r: f16[8, 40]", "y = linear(a, w) + r"),
+    "matmul-columns": (
+        "a: f16[2, 20, 32]; b: f16[2, 32, 45]; scale: f32[2, 1, 45]; table: i8[3]; at: i32[45]",
+        "y = cast(a @ b, to=f32) * scale + cast(gather(table, at), to=f32)",
+    ),
     "matmul-deep": ("a: f16[2, 30001, 8]; b: f16[2, 30001, 12]", "y = relu(matmul(a, b, transpose_a=true))"),
     "matmul-deep-f32": ("a: f32[9, 9000]; b: f32[9000, 7]", "y = a @ b + 1"),
     "matmul-short-k": ("a: f16[2100, 16]; const w: f16[96, 16]", "y = linear(a, w)"),

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from dynfuse.fusion.groups import Group, anchor_result
+from dynfuse.fusion.groups import Group, Store, anchor_result
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, Tensor, loads, masked, plain_load, select, within
-from dynfuse.ir.index import Index, flatten, substitute, unflatten, variable
+from dynfuse.ir.expr import TRUE, Expr, Lookup, Tensor, loads, masked, plain_load, select, within
+from dynfuse.ir.index import Index, as_index, flatten, substitute, unflatten, variable
 from dynfuse.ir.nodes import Contraction, NamedAxes
 from dynfuse.ir.quantized import Dequantized
-from dynfuse.ir.terms import Term, rewrite
+from dynfuse.ir.terms import Term, rewrite, walk
 from dynfuse.kernels.emit.block import Block, labels_of
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
@@ -126,17 +126,39 @@ def write_epilogue(
     writer: Writer, group: Group, width: int, tile_m: int, tile_n: int, name: str = "epilogue"
 ) -> None:
     """The hook `epilogue(batch, m, n_vector, result)`. It ignores what lies beyond the edges."""
+    block = Block(writer, width)
+    stores, exists = _epilogue_stores(group, width, tile_m, tile_n)
+    for store in stores:
+        block.store(store, exists)
+    assert group.anchor
+    extra = f"{value_type(group.anchor.output.dtype, width)} result"
+    writer.hook(name, ["batch", "m", "n_vector"], block.take(), extra=extra)
+
+
+def write_column_prefetch(writer: Writer, group: Group, width: int, tile_n: int) -> bool:
+    """The hook `prefetch_columns(batch, n_vector, sink)`, if the epilogue reads a bias or the like."""
+    block = Block(writer, width)
+    stores, _ = _epilogue_stores(group, width, 1, tile_n)
+    for load in loads(*(store.value for store in stores)):
+        is_looked_up = any(isinstance(term, Lookup) for term in walk([load.offset]))
+        if load.mask is TRUE and "m" not in load.variables and not is_looked_up:
+            first = block.value(substitute(load.offset, {LANE: as_index(0)}))
+            block.add(f"prefetch_async(sink, {writer.argument(load.tensor)} + ({first}));")
+    if body := block.take():
+        writer.hook("prefetch_columns", ["batch", "n_vector"], body, extra="local uint *sink")
+    return bool(body)
+
+
+def _epilogue_stores(group: Group, width: int, tile_m: int, tile_n: int) -> tuple[list[Store], Expr]:
+    """Over the hook's variables, and whether those are within the edges."""
     assert group.anchor
     shape = batches, m, n = group.anchor.output.shape
     rows, vectors = Strips(m, 1), Strips(n, width)
     row, vector = variable("m", round_up(m, tile_m)), variable("n_vector", round_up(n, tile_n) // width)
     offset = flatten([variable("batch", batches), rows.start(row), vectors.lanes(vector)], shape)
     result = anchor_result(group.anchor.output.dtype)
-    block = Block(writer, width)
-    for store in stores_at(group, offset, {result: symbol("result", result, width > 1)}):
-        block.store(store, rows.exists(row) & vectors.exists(vector))
-    extra = f"{value_type(result.dtype, width)} result"
-    writer.hook(name, ["batch", "m", "n_vector"], block.take(), extra=extra)
+    stores = stores_at(group, offset, {result: symbol("result", result, width > 1)})
+    return stores, rows.exists(row) & vectors.exists(vector)
 
 
 def lanes_of(name: str, count: int, width: int) -> Index:

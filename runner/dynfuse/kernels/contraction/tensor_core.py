@@ -14,13 +14,15 @@ from dynfuse.kernels.contraction.repack import LINE_BYTES, is_awkward, is_channe
 from dynfuse.kernels.contraction.tilings import WARPGROUP, Problem, Tiling, every_tiling, ranked_tilings
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.lanes import ceil_div
-from dynfuse.kernels.operands import Operand
+from dynfuse.kernels.operands import Operand, write_column_prefetch
 from dynfuse.kernels.partials import write_results
 from dynfuse.kernels.tiles import CHUNK_BYTES, Tile, copying_threads, ptx_type
 from dynfuse.target import Target
 
 #: An operand is repacked if the other's M or N is at least this.
 _REPACK_REUSE = 1024
+#: One wave of tiles up to this size prefetches its epilogue's columns. Larger tiles gained nothing by it.
+_PREFETCHING_RESULTS = 64 * 64
 
 
 class TensorCoreContraction(ContractionFamily[Tiling]):
@@ -105,6 +107,8 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         groups = min(work_tiles, resident) if tiling.is_persistent else work_tiles
         if tiling.consumers == 1:  # Equal shares take as many turns, and keep a band's work-groups in step.
             groups = ceil_div(work_tiles, ceil_div(work_tiles, groups))
+        is_brief = tile_m * tile_n <= _PREFETCHING_RESULTS and work_tiles <= resident and not merge
+        prefetches = is_brief and write_column_prefetch(writer, self.group, self._store_width, tile_n)
         buffers = tiling.pipeline_depth
         defines = self.defines(tile_m, tile_n) | {
             "BATCHES": self.batches,
@@ -131,6 +135,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             b=b,
             partials=partials,
             merge=merge,
+            prefetches=prefetches,
             is_asynchronous=all(asynchronous),
             type=ptx_type(self.node.operand_dtype),
             width=self._store_width,

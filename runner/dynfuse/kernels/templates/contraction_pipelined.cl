@@ -17,6 +17,9 @@ KERNEL(run) {
 {% if partials %}
   local int arrivals;
 {% endif %}
+{% if prefetches %}
+  local uint sink[TILE_N / 8];
+{% endif %}
 {% if target.emulated %}
   DECLARE_EXCHANGE;
 {% endif %}
@@ -30,6 +33,10 @@ KERNEL(run) {
 {% endif %}
     const WorkTile work = work_tile(number);
     const uint thread = work_item();
+{% if prefetches %}
+    // Or the epilogue would wait for memory, which shows in so brief a kernel.
+    if (thread < TILE_N / 8) prefetch_columns(ARGUMENTS, work.batch, (work.n_tile * TILE_N + thread * 8) / {{ width }}, sink + thread);
+{% endif %}
     float acc[MMAS_M][ACCUMULATORS];
     clear(acc);
     _Pragma("unroll 1") for (uint k_tile = 0; k_tile < K_TILES; k_tile++) {
@@ -62,6 +69,9 @@ KERNEL(run) {
     }
 {% if is_hopper %}
     finish_wgmmas(acc);
+{% endif %}
+{% if prefetches %}
+    AWAIT_PREFETCHES;
 {% endif %}
 {% if GROUPS < WORK_TILES %}
 

@@ -20,6 +20,9 @@
 {{ ptx.work_item() }}
 {{ ptx.mbarriers() if CONSUMERS }}
 {{- ptx.copies(tiling.copies_through_l1) }}
+{% if prefetches %}
+{{ ptx.prefetches() }}
+{% endif %}
 {% if is_hopper %}
 {{ ptx.wgmma_ordering() }}
 {{ ptx.wgmma("wgmma", type, a, b) }}

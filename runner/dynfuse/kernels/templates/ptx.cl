@@ -109,6 +109,20 @@ INLINE bool is_last_to_arrive(volatile global int *counter, int count, local int
 }
 {% endmacro %}
 
+{% macro prefetches() %}
+{% if target.emulated %}
+INLINE void prefetch_async(local uint *sink, global const void *from) { *sink = *(global const uchar *)from; }
+#define AWAIT_PREFETCHES
+{% else %}
+// Fills the L1 cache by copying a word to `sink`, which nobody reads.
+// Once a pointer has been given to `asm`, the compiler no longer reads through it with ld.global.nc.
+INLINE void prefetch_async(local uint *sink, global const void *from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"((uint)(size_t)sink), "l"((size_t)from & ~3ul));
+}
+#define AWAIT_PREFETCHES asm volatile("cp.async.wait_all;")
+{% endif %}
+{% endmacro %}
+
 {% macro copies(through_l1) %}
 {% if target.emulated %}
 INLINE void copy_async(local uint4 *shared, uint to, global const void *from, int size) {
