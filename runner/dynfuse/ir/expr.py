@@ -367,6 +367,11 @@ def statement_count(*roots: Term) -> int:
     )
 
 
+def looks_up(*roots: Term) -> bool:
+    """Whether an index depends on data."""
+    return any(isinstance(term, Lookup) for term in walk(roots))
+
+
 def may_fault(*roots: Term) -> bool:
     return any(isinstance(term, Checked) for term in walk(roots))
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from dynfuse.fusion.groups import ROW, Group
 from dynfuse.ir.digits import Digit, digit_of
-from dynfuse.ir.expr import TRUE, Expr, Load, Lookup, Tensor
+from dynfuse.ir.expr import TRUE, Expr, Load, Tensor, looks_up
 from dynfuse.ir.index import Index, variable
-from dynfuse.ir.terms import walk
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.types import value_type
@@ -128,7 +127,7 @@ class TransposeFamily(Family[TransposeTiling]):
 
 def _crossing_digit(load: Load, rows: int) -> Digit | None:
     """The digit of the domain along which a large load is contiguous, if that is not the lowest."""
-    if 4 * load.tensor.size < rows or any(isinstance(term, Lookup) for term in walk([load])):
+    if 4 * load.tensor.size < rows or looks_up(load):
         return None
     for atom, weight in load.offset.summands:
         digit = digit_of(atom, weight) if weight == 1 else None

@@ -6,11 +6,11 @@ from typing import Self
 
 from dynfuse.fusion.groups import Group, Store, anchor_result
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import TRUE, Expr, Lookup, Tensor, loads, masked, plain_load, select, within
+from dynfuse.ir.expr import TRUE, Expr, Tensor, loads, looks_up, masked, plain_load, select, within
 from dynfuse.ir.index import Index, as_index, flatten, substitute, unflatten, variable
 from dynfuse.ir.nodes import Contraction, NamedAxes
 from dynfuse.ir.quantized import Dequantized
-from dynfuse.ir.terms import Term, rewrite, walk
+from dynfuse.ir.terms import Term, rewrite
 from dynfuse.kernels.emit.block import Block, labels_of
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
@@ -140,8 +140,7 @@ def write_column_prefetch(writer: Writer, group: Group, width: int, tile_n: int)
     block = Block(writer, width)
     stores, _ = _epilogue_stores(group, width, 1, tile_n)
     for load in loads(*(store.value for store in stores)):
-        is_looked_up = any(isinstance(term, Lookup) for term in walk([load.offset]))
-        if load.mask is TRUE and "m" not in load.variables and not is_looked_up:
+        if load.mask is TRUE and "m" not in load.variables and not looks_up(load.offset):
             first = block.value(substitute(load.offset, {LANE: as_index(0)}))
             block.add(f"prefetch_async(sink, {writer.argument(load.tensor)} + ({first}));")
     if body := block.take():
