@@ -160,7 +160,7 @@ def merge(folders: Annotated[list[Path], typer.Argument(exists=True, file_okay=F
     recorded = RecordedPeers.resume(PEERS)
     for folder in folders:
         results.merge(Results.resume(folder / "results.json"))
-        recorded.rows |= RecordedPeers.resume(folder / "peers.json").rows
+        recorded.merge(RecordedPeers.resume(folder / "peers.json"))
         if (folder / "tuning.json").exists():
             choices = {
                 **(read_tuning(TUNING) if TUNING.exists() else {}),

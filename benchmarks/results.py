@@ -37,6 +37,14 @@ class Peers(BaseModel):
     def best_us(self) -> float:
         return self.times[self.best]
 
+    def merged(self, newer: "Peers") -> "Peers":
+        """Each peer's lesser time, since a busy host only adds to one. Another device's replace them."""
+        if newer.device != self.device:
+            return newer
+        times = self.times | {name: min(us, self.times.get(name, us)) for name, us in newer.times.items()}
+        failed = sorted({*(self.failed or ()), *(newer.failed or ())} - set(times))
+        return Peers(device=self.device, times=times, failed=failed or None)
+
 
 class Run(BaseModel):
     """One row under one set of configurations. A run with an error has no time."""
@@ -169,3 +177,7 @@ class RecordedPeers(_Stored):
     """Peers' times from an earlier run, which spare a run the minutes that torch.compile takes."""
 
     rows: dict[str, Peers] = {}
+
+    def merge(self, newer: "RecordedPeers") -> None:
+        for name, peers in newer.rows.items():
+            self.rows[name] = self.rows.get(name, peers).merged(peers)

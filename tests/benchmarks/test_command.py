@@ -74,6 +74,20 @@ def test_peers_that_are_measured_again_replace_a_rows_old_ones(tmp_path):
     assert [run.ratio for run in merged.values()] == [1.5, 1.5, 2, 2]
 
 
+def test_each_peer_keeps_its_least_time_on_one_device(tmp_path):
+    runs = [
+        Peers(device="other card", times={"eager": 1}),
+        Peers(device="card", times={"eager": 20, "compile": 9}, failed=["graphs", "autotune"]),
+        Peers(device="card", times={"eager": 15, "compile": 12, "graphs": 30}),
+    ]
+    (folder := tmp_path / "run").mkdir()
+    for peers in runs:
+        RecordedPeers(rows={"chain": peers}).write(folder / "peers.json")
+        assert invoke("merge", folder).exit_code == 0
+    least = Peers(device="card", times={"eager": 15, "compile": 9, "graphs": 30}, failed=["autotune"])
+    assert RecordedPeers.read(command.PEERS).rows["chain"] == least
+
+
 def test_a_worker_that_fails_costs_only_its_own_job():
     results = dict(side_by_side({"bad": attrgetter("missing"), "good": methodcaller("seize")}, False))
     assert results["good"] is None
