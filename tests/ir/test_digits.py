@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-from dynfuse.ir.digits import invert, is_onto
+from dynfuse.ir.digits import ignored_digits, invert, is_onto
 from dynfuse.ir.index import flatten, unflatten, variable
 from tests.support.indices import evaluated, grid
 
@@ -44,6 +44,17 @@ def test_an_inverse_finds_every_position_once():
             positions = evaluated(inverse, points)
             assert sorted(positions) == list(range(extent)), index
             np.testing.assert_array_equal(values[positions], points["value"], str(index))
+
+
+def test_an_index_repeats_along_the_digits_that_it_ignores():
+    draw = random.Random(2)
+    for _ in range(2000):
+        index, extent, is_plain = random_view(draw)
+        values = evaluated(index, grid({"i": extent}))
+        ignored = ignored_digits(index, "i", extent)
+        for unit, base in ignored:
+            assert not np.ptp(values.reshape(-1, base, unit), axis=1).any(), index
+        assert math.prod(base for _, base in ignored) * len(set(values)) == extent or not is_plain, index
 
 
 def test_an_index_that_is_onto_skips_no_value():

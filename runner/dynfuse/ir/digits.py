@@ -61,6 +61,14 @@ def invert(index: Index, extent: int, value: Index, spare: Index | None = None) 
     return weighted_sum(parts)
 
 
+def ignored_digits(index: Index, name: str, extent: int) -> list[tuple[int, int]]:
+    """The (unit, base) digits of a variable that `index` is shown to broadcast along, the lowest first."""
+    digits = [digit_of(atom, weight) for atom, weight in index.summands if name in atom.variables]
+    if not all(digits):
+        return []
+    return _gaps(sorted((digit.unit, digit.base) for digit in digits if digit), extent) or []
+
+
 def _gaps(places: list[tuple[int, int]], extent: int) -> list[tuple[int, int]] | None:
     """The (unit, base) digits that `places` lack to count up to `extent`; None if they don't fit."""
     gaps, reached = [], 1

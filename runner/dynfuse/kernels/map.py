@@ -7,6 +7,7 @@ from dynfuse.fusion.groups import ROW, Group
 from dynfuse.ir.digits import Digit, digit_of
 from dynfuse.ir.expr import TRUE, Expr, Load, Tensor, looks_up
 from dynfuse.ir.index import Index, variable
+from dynfuse.kernels.bands import bands_of
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.types import value_type
@@ -64,9 +65,9 @@ class MapFamily(Family[MapTiling]):
             )
         defines = {"THREADS": threads, "VECTORS": strips.count, "TAIL": tail}
         defines["VECTORS_PER_ITEM"] = _CPU_VECTORS_PER_ITEM if self.target.is_cpu else vectors
-        return writer.finish(
-            "map.cl", Schedule(FamilyName.MAP, f"x{width}"), [Launch("run", groups, threads)], defines
-        )
+        bands = bands_of(self.group, self.target, threads * defines["VECTORS_PER_ITEM"] * width)
+        launch = Launch("run", groups, threads)
+        return writer.finish("map.cl", Schedule(FamilyName.MAP, f"x{width}"), [launch], defines, bands=bands)
 
     def _hook(
         self, writer: Writer, name: str, index: str, width: int, rows: list[tuple[Index, Expr]]

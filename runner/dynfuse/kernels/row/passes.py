@@ -10,6 +10,7 @@ from dynfuse.ir.expr import TRUE, Constant, Expr, Symbol, Tensor, non_negative, 
 from dynfuse.ir.index import Index, as_index, least, substitute, variable
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.terms import Term, walk
+from dynfuse.kernels.bands import bands_of
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block, write_function
 from dynfuse.kernels.emit.types import LANE, component, value_type
@@ -97,6 +98,7 @@ def write_passes(writer: Writer, group: Group, layout: RowLayout) -> KernelCode:
             "BLOCKS": layout.blocks,
         },
         layout=layout,
+        bands=bands_of(group, writer.target, layout.rows_per_group * layout.rows.size),
         entries=[(launch.entry, loops) for launch, (_, loops) in zip(launches, entries, strict=True)],
     )
 

@@ -1,5 +1,6 @@
 {% extends "base.cl" %}
 {% import "ptx.cl" as ptx with context %}
+{% import "bands.cl" as order %}
 
 {% block instructions %}
 {% if target.has_tensor_cores %}
@@ -8,7 +9,7 @@
 {{ ptx.arrival() }}
 {% endif %}
 {% endif %}
-{% endblock %}
+{{ order.define(bands) }}{% endblock %}
 
 {# Leaves every work-item of a row with the same bits: shuffles within a warp, then rounds in local memory. #}
 {% macro finish(total) %}
@@ -55,7 +56,7 @@ KERNEL({{ entry }}) {
   DECLARE_EXCHANGE;
 {% endif %}
   const uint thread = get_local_id(0);
-  const index_t group = get_group_id(0), block = group % BLOCKS, split = group / BLOCKS;
+  const index_t group = get_group_id(0), block = {{ order.ordered(bands, "group % BLOCKS") }}, split = group / BLOCKS;
 {% if layout.across_rows %}
   const index_t row_strip = block * ROWS_PER_GROUP + thread % ROWS_PER_GROUP, row_thread = thread / ROWS_PER_GROUP;
 {% else %}
