@@ -14,11 +14,13 @@ from dynfuse.ir.footprint import elements_reached
 from dynfuse.kernels.lanes import ceil_div
 from dynfuse.target import Target
 
-#: What a band reads and writes in one repeat. On an H100, smaller bands cost up to 6%.
+#: What a band reads and writes in one repeat. On an H100, smaller bands cost up to 7%.
 _BAND_BYTES = 4 << 20
 _BAND_BYTES_ON_CPU = 512 << 10
 #: With less than this between two reads of an element, the cache keeps it in any order.
+#: They were measured on an H100, and on a CPU with 32 MB of L3.
 _CACHED_BYTES = 10 << 20
+_CACHED_BYTES_ON_CPU = 30 << 20
 #: Of a kernel's traffic. An operand that costs less when it is read again isn't worth the shorter runs.
 _LEAST_SHARE = 1 / 32
 
@@ -35,10 +37,11 @@ class Bands:
 def bands_of(group: Group, target: Target, rows_per_work_group: int) -> Bands | None:
     """For the operand that would cost the most to read again; None where the plain order does as well."""
     band_bytes = _BAND_BYTES_ON_CPU if target.is_cpu else _BAND_BYTES
+    cached_bytes = _CACHED_BYTES_ON_CPU if target.is_cpu else _CACHED_BYTES
     for reread_bytes, rows in sorted(_rereads(group), reverse=True):
         repeats, period = group.rows // rows, rows // rows_per_work_group
         period_bytes = (group.bytes_moved + reread_bytes) // repeats
-        if period > 1 and period_bytes > _CACHED_BYTES and reread_bytes > _LEAST_SHARE * group.bytes_moved:
+        if period > 1 and period_bytes > cached_bytes and reread_bytes > _LEAST_SHARE * group.bytes_moved:
             return Bands(period=period, repeats=repeats, size=ceil_div(period * band_bytes, period_bytes))
     return None
 
