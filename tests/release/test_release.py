@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored still opens and runs, and so does a program that was written for it."""
+"""What earlier releases stored still opens and runs, and so do the programs that were written for them."""
 
 import json
 import re
@@ -11,27 +11,37 @@ from dynfuse.experiments.jobs import Overrides, jobs_of
 from dynfuse.pipeline import plan_without_device
 from dynfuse.target import TargetName, typical_target
 from dynfuse.tuning import read_tuning
-from tests.support.commands import python, snapshot
+from tests.support.commands import python, report_in, snapshot
 
-RELEASE = Path(__file__).parent / "0.1.0"
+HERE = Path(__file__).parent
+RELEASES = sorted(program.parent.name for program in HERE.glob("*/program.py"))
+LOCKS = sorted(lock.relative_to(HERE).parts[:2] for lock in HERE.glob("*/*/spec.lock.yaml"))
+#: Every release has stored these two.
 RUN = "run model.yaml --device cpu --target portable --tuning tuning.json --out run"
 SWEEP = "run model.yaml --device cpu --sweep rows=1,2 --repeat 2 --out sweep"
+
+each_release = pytest.mark.parametrize("release", RELEASES)
 
 
 def sizes_in(schedule):
     return re.findall(r"\d+", schedule)
 
 
+def texts_in(folder):
+    return {text.name: text.read_text() for text in Path(folder).glob("*.txt")}
+
+
 @pytest.fixture
-def stored(tmp_path):
-    shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True)
+def stored(tmp_path, release):
+    shutil.copytree(HERE / release, tmp_path, dirs_exist_ok=True)
 
 
+@each_release
 @pytest.mark.parametrize("origin", ["file", "lock"])
 @pytest.mark.parametrize("target", TargetName)
-def test_pinned_configurations_select_the_same_kernels(target, origin):
-    pinned = RELEASE / "pinned"
-    path = pinned / f"{target}.lock.yaml" if origin == "lock" else RELEASE / "families.yaml"
+def test_pinned_configurations_select_the_same_kernels(release, target, origin):
+    pinned = HERE / release / "pinned"
+    path = pinned / f"{target}.lock.yaml" if origin == "lock" else HERE / release / "families.yaml"
     tuning = read_tuning(pinned / f"{target}.json") if origin == "file" else None
     spec = jobs_of(path, Overrides())[0].resolve()
     plan = plan_without_device(spec, typical_target(target), tuning=tuning)
@@ -47,24 +57,28 @@ def test_pinned_configurations_select_the_same_kernels(target, origin):
 
 
 @pytest.mark.parametrize(
-    ("command", "origin"),
-    [("run/spec.lock.yaml", "lock"), ("model.yaml --tuning tuning.json", "file")],
-    ids=["lock", "tuning"],
+    ("release", "folder", "command", "origin"),
+    [(release, folder, f"{folder}/spec.lock.yaml", "lock") for release, folder in LOCKS]
+    + [(release, "run", "model.yaml --tuning tuning.json", "file") for release in RELEASES],
 )
-def test_a_stored_run_is_repeated(cli, stored, command, origin):
-    report = cli(f"run {command} --target portable --out again --json").json
+def test_a_stored_run_is_repeated(cli, stored, folder, command, origin):
+    report, before = cli(f"run {command} --target portable --out again --json").json, report_in(folder)
     assert report["status"] == "passed"
-    assert [kernel["origin"] for kernel in report["kernels"]] == [origin, origin]
+    assert [kernel["origin"] for kernel in report["kernels"]] == [origin] * len(before["kernels"])
     elsewhere = ("the device differs", "the driver differs", "the release differs")
     assert [warning for warning in report["warnings"] if not warning.startswith(elsewhere)] == []
+    assert texts_in("again") == texts_in(folder)
+    assert len([*Path("again").glob("*.png")]) == len([*Path(folder).glob("*.png")])
 
-    compared = cli("compare run again --json").json
+    compared = cli(f"compare {folder} again --json").json
     assert compared["status"] == "passed"
     (run,) = compared["runs"]
-    assert [check["name"] for check in run["checks"]] == ["output y"]
+    assert "output y" in [check["name"] for check in run["checks"]]
+    assert len(run["checks"]) == len(before["outputs"])
     assert [change for change in run["changes"] if change["section"] in ("params", "inputs")] == []
 
 
+@each_release
 def test_a_stored_sweep_compares_with_a_new_one(cli, stored):
     assert cli(SWEEP.replace("--out sweep", "--out again")).status == 0
     compared = cli("compare sweep again --json").json
@@ -74,6 +88,7 @@ def test_a_stored_sweep_compares_with_a_new_one(cli, stored):
     )
 
 
+@each_release
 @pytest.mark.parametrize(("command", "runs"), [(RUN, "run"), (SWEEP, "sweep/model")], ids=["run", "sweep"])
 def test_stored_runs_are_resumed_or_else_replaced(cli, stored, command, runs):
     before = snapshot(runs)
@@ -84,7 +99,8 @@ def test_stored_runs_are_resumed_or_else_replaced(cli, stored, command, runs):
     assert all(page.stat().st_size for page in Path(runs).rglob("report.html"))
 
 
-def test_a_program_written_for_the_release_runs(tmp_path, monkeypatch):
+@each_release
+def test_a_program_written_for_the_release_runs(tmp_path, monkeypatch, release):
     monkeypatch.chdir(tmp_path)
-    finished = python(RELEASE / "program.py")
+    finished = python(HERE / release / "program.py")
     assert finished.status == 0, finished.out + finished.err
