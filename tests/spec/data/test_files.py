@@ -30,6 +30,8 @@ def test_array_files():
 @pytest.mark.parametrize("dtype", ["bf16", "f16", "f64"])
 def test_a_long_entry_is_converted_as_numpy_would(dtype):
     every = np.arange(3 * 50_000).astype(np.uint16).view(ml_dtypes.bfloat16).reshape(3, -1)
+    with np.errstate(all="ignore"):
+        every[np.isinf(every.astype(DType(dtype).numpy))] = np.inf
     save_file({"scalar": np.array(1.5), "empty": GRID[:0], "w": every}, "w.safetensors")
     weights = {"file": "w.safetensors", "dtype": dtype}
     spec = load(with_operators("y = w + scalar", "z = empty", weights=weights, tensors={"y": {}, "z": {}}))

@@ -2,9 +2,10 @@
 
 import math
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from dynfuse.errors import SpecError
@@ -31,7 +32,11 @@ def convert(array: Array, dtype: DType) -> Array:
     source = dtype_of(array.dtype)
     with np.errstate(all="ignore"):
         converted = np.asarray(array, dtype=dtype.numpy, order="C")
-        if source is dtype or (source.is_float and dtype.is_float):
+        if source is dtype:
+            return converted
+        if source.is_float and dtype.is_float:
+            if _largest(dtype) < _largest(source) and not is_all_finite(converted):
+                _refuse_overflow(array, converted, dtype)
             return converted
         kept = (
             (converted.astype(array.dtype) == array) & _in_range(array, dtype) & _in_range(converted, source)
@@ -40,6 +45,30 @@ def convert(array: Array, dtype: DType) -> Array:
         value = array[np.unravel_index(np.argmin(kept), array.shape)]
         raise SpecError(f"its {source} data cannot be converted to {dtype}: the value {value} would change")
     return converted
+
+
+def is_all_finite(floats: Array) -> bool:
+    """By their bits, as integers: `np.isfinite` needs a temporary, and is slow on halves."""
+    signed, unsigned = (f"{kind}{floats.itemsize}" for kind in "iu")
+    infinities = np.array([np.inf, -np.inf], floats.dtype).view(unsigned)
+    return bool(
+        floats.view(signed).max(initial=0) < infinities[0]
+        and floats.view(unsigned).max(initial=0) < infinities[1]
+    )
+
+
+@cache
+def _largest(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+
+
+def _refuse_overflow(array: Array, converted: Array, dtype: DType) -> None:
+    if (overflows := np.isinf(converted) & np.isfinite(array)).any():
+        value = float(array[np.unravel_index(np.argmax(overflows), array.shape)])
+        raise SpecError(
+            f"the value {value:.7g} would become infinite in {dtype}, whose largest is {_largest(dtype):.7g};"
+            " use a wider dtype, or inf if that is meant"
+        )
 
 
 def _in_range(array: Array, dtype: DType) -> Array | bool:

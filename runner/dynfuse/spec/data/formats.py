@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.spec.data.conversion import dtype_of
+from dynfuse.spec.data.conversion import convert, dtype_of
 
 _CHUNK_ELEMENTS = 1 << 16
 
@@ -102,8 +102,7 @@ class Safetensors(Format):
             for start in range(0, array.size, _CHUNK_ELEMENTS):
                 part = array.reshape(-1)[start : start + _CHUNK_ELEMENTS]
                 chunk = np.frombuffer(file.read(part.size * stored.itemsize), stored.numpy, part.size)
-                with np.errstate(all="ignore"):
-                    part[:] = chunk
+                part[:] = convert(chunk, wanted)
         return array
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Tensor
+from dynfuse.spec.data.conversion import convert, is_all_finite
 
 #: Elements drawn at a time: even, since a draw may serve two, and few enough to stay in the cache.
 _CHUNK = 2**17
@@ -31,7 +32,12 @@ def normal(tensor: Tensor, seed: int, mean: float, std: float) -> Array:
     def draw(stream: np.random.PCG64, count: int) -> Array:
         return _rounded(_standard_normal(_words(stream, count), *table) * std + mean, tensor.dtype)
 
-    return _fill(tensor, seed, "normal", draw)
+    values = _fill(tensor, seed, "normal", draw)
+    if tensor.dtype.is_float and not is_all_finite(values):
+        raise SpecError(
+            f"with mean {mean:g} and std {std:g}, a value would become infinite in {tensor.dtype}"
+        )
+    return values
 
 
 def uniform(tensor: Tensor, seed: int, low: float, high: float) -> Array:
@@ -54,7 +60,9 @@ def uniform(tensor: Tensor, seed: int, low: float, high: float) -> Array:
 def check_uniform(low: float, high: float, dtype: DType) -> None:
     if not low < high:
         raise SpecError(f"'low' ({low}) must be less than 'high' ({high}), which is excluded")
-    if not dtype.is_float and (low % 1 or high % 1 or low < dtype.lowest or high > dtype.highest + 1):
+    if dtype.is_float:
+        convert(np.array([low, high], np.float64), dtype)
+    elif low % 1 or high % 1 or low < dtype.lowest or high > dtype.highest + 1:
         raise SpecError(f"{dtype} cannot hold the whole numbers from 'low' ({low}) up to 'high' ({high})")
 
 
