@@ -40,16 +40,14 @@ def refusal(source, params=None, keep=(), bound=None):
     return caught.value
 
 
-def reading(file, dtype=None, **fields):
+def reading(file, dtype=None, shape=None, **fields):
     """A spec whose output is a file's array."""
-    return with_operators("y = x", tensors={"x": {"dtype": dtype, "data": {"file": str(file), **fields}}})
+    declared = {"dtype": dtype, "shape": shape, "data": {"file": str(file), **fields}}
+    return with_operators("y = x", tensors={"x": declared})
 
 
-def read(file, dtype=None):
-    """A file's array, which must come without a warning."""
-    spec = load(reading(file, dtype))
-    assert spec.warnings == []
-    return spec.load("x")
+def read(file, dtype=None, shape=None, **fields):
+    return load(reading(file, dtype, shape, **fields)).load("x")
 
 
 def with_operators(*operators, x=(1, 2, 3), **keys):

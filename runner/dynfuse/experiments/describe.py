@@ -117,7 +117,7 @@ def explain_plan(spec: Spec, plan: Plan, file_prefix: str = "") -> records.Expla
         memory=records.Memory(
             core_bytes=plan.core_bytes - internal_bytes, auxiliary_bytes=plan.auxiliary_bytes + internal_bytes
         ),
-        warnings=[*spec.warnings, *plan.warnings],
+        warnings=list(plan.warnings),
         operators=operators,
         buffers=buffers,
         buckets={name: int(size) for name, size in spec.buckets.in_use.items()},

@@ -1,6 +1,5 @@
 """The public Python interface."""
 
-import warnings
 from collections.abc import Mapping
 from numbers import Integral
 from os import PathLike
@@ -71,8 +70,6 @@ def run_reference(
     """Evaluate a spec as written, in NumPy. It needs no device."""
     arrays = on_host(named_arrays("inputs", inputs))
     resolved = _resolver(spec, params, constants).resolve(arrays)
-    for warning in resolved.warnings:
-        warnings.warn(warning, stacklevel=2)
     return resolved.aliased(evaluate_spec(resolved, arrays))
 
 

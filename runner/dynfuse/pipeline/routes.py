@@ -52,7 +52,7 @@ class _Workloads:
     def __call__(self, spec: Spec, arrays: Arrays) -> Workload:
         if id(spec) not in self._by_spec:
             self._by_spec[id(spec)] = workload = self._engine.workload(spec, arrays)
-            for warning in (*spec.warnings, *workload.plan.warnings):
+            for warning in workload.plan.warnings:
                 warnings.warn(warning, stacklevel=1)
         return self._by_spec[id(spec)]
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from dynfuse.graph.model import Graph
 from dynfuse.ir.dtypes import Shape
 from dynfuse.spec.buckets import Buckets
+from dynfuse.spec.data.sources import Stored
 from dynfuse.spec.results import Shown, State
 from dynfuse.spec.tensors import Declared, Input, Inputs
+from dynfuse.spec.weights import WeightsFile
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,18 @@ class Assembled:
         for name, (measured, axis) in self.size_inputs.items():
             inputs[name] = inputs[measured].size_along(axis)
         return replace(self, inputs=inputs)
+
+    def check_strict(self, weights: WeightsFile) -> None:
+        """An entry counts as used if the caller, or an earlier file, replaces it."""
+        read = {name for operation in self.graph.operations for name in operation.inputs}
+        inputs = {name: entry for name, entry in self.declared_inputs.items() if name in read}
+        stored = [source for name in inputs if isinstance(source := self.inputs[name].source, Stored)]
+        # An include's file that gives no tensor may never have been opened.
+        if weights.is_included and not any(source.location == weights.node.location for source in stored):
+            return
+        file = weights.open()
+        by_key = {each.key for each in stored if each.key in file.keys and file.holder(each.key) is each.file}
+        weights.refuse_unused(by_key | {name for name, entry in inputs.items() if entry.fields.data is None})
 
     def declared_shapes(self, buckets: Buckets) -> dict[str, Shape]:
         """Of the outputs, without padding. After a state has changed its shape, some no longer hold."""

@@ -178,6 +178,9 @@ class Definition:
         until = Need(steps.until, root.nearest("steps", "until").location) if steps.until else None
         jobs = Expander(assembly, self._blocks, params).top_level(self._statements)
         assembled = assembly.build(jobs, kept, until, root.nearest("tensors").location)
+        for weights in inputs.weights:
+            if weights.fields.strict:
+                assembled.check_strict(weights)
         if inputs.buckets.in_use:
             self._assembled.setdefault(key, []).append(assembled)
         return assembled

@@ -5,7 +5,6 @@ from contextlib import suppress
 from string import Template
 
 from dynfuse.errors import SpecError
-from dynfuse.ir.dtypes import Shape
 from dynfuse.spec.constants import Params, constant, show
 from dynfuse.spec.data.files import Files
 from dynfuse.spec.data.sources import Source, open_source
@@ -32,7 +31,9 @@ def infer_dimensions(
         dimensions = [(axis, param) for axis, param in dimensions_of(node) if param in parts.params]
         if not dimensions or name in skipped:
             continue
-        shape = bound[name].shape if name in bound else _shape_in_file(name, node, params, files)
+        data = _read_data(node, params)
+        source = bound.get(name) or (data and _file_or_text(name, data, node.nearest("data"), files))
+        shape = source.as_declared(data, _last_extent(node, params)).shape if source else None
         if shape is None:
             continue
         written = node.nearest("shape")
@@ -70,20 +71,28 @@ def dimensions_of(declaration: YamlNode) -> Iterator[tuple[int, str]]:
             yield axis, param
 
 
-def _shape_in_file(name: str, declaration: YamlNode, params: Params, files: Files) -> Shape | None:
+def _read_data(declaration: YamlNode, params: Params) -> Data | None:
+    """Only that of a file or a text. A fault is met again, and reported, when the tensor itself is read."""
     node = declaration.child("data")
-    if node is None or not (node.child("file") or node.child("text")):
-        return None
-    data = None
+    if node and (node.child("file") or node.child("text")):
+        with suppress(SpecError):
+            return validate(Data, substitute(node, params), node, "")
+    return None
+
+
+def _file_or_text(name: str, data: Data, node: YamlNode, files: Files) -> Source | None:
     try:
-        data = validate(Data, substitute(node, params), node, "")
-        return open_source(data, node, name, 0, files).shape
+        return open_source(data, node, name, 0, files)
     except SpecError as error:
-        # A dimension that lacks its value would hide this fault. The caller may yet bind the ids.
-        if data and data.text is not None:
-            raise UnboundError(f"tensor '{name}': {error.cause}", node.location) from None
-        # Any other fault is met again, and reported, when the tensor itself is read.
-        return None
+        # A dimension that lacks its value would hide this fault. The caller may yet bind a text's ids.
+        refusal = SpecError if data.text is None else UnboundError
+        raise refusal(f"tensor '{name}': {error.cause}", node.location) from None
+
+
+def _last_extent(declaration: YamlNode, params: Params) -> object:
+    with suppress(SpecError):
+        return constant(substitute(declaration.nearest("shape").value[-1], params))
+    return None
 
 
 def _equal(value: object, extent: int) -> bool:

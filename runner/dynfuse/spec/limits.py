@@ -19,6 +19,8 @@ EXPANSION_STEPS = 4_000_000
 PARAM_SIZE = 100_000
 #: The widest integer that a float still holds.
 INTEGER_BITS = 1023
+#: That a sound is resampled to, in frames a second.
+SAMPLE_RATE = 1_000_000
 
 
 def check_expansion(operations: int, steps: int = 0) -> None:

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_
 
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import DType
+from dynfuse.spec import limits
 from dynfuse.spec.validation import FieldError, Model
 
 FORMAT_VERSION = 1
@@ -46,6 +47,7 @@ class Data(Model):
     high: int | Finite | None = None
     file: Name | None = None
     key: str | None = None
+    rate: Annotated[int, Field(gt=0, le=limits.SAMPLE_RATE)] | None = None
     text: str | Annotated[list[str], Field(min_length=1)] | None = None
     tokenizer: Name | None = None
 
@@ -53,7 +55,8 @@ class Data(Model):
     def _check(self) -> Self:
         random = ("mean", "std", "low", "high")
         _one_source(
-            self, {"values": (), "fill": (), "random": random, "file": ("key",), "text": ("tokenizer",)}
+            self,
+            {"values": (), "fill": (), "random": random, "file": ("key", "rate"), "text": ("tokenizer",)},
         )
         if self.text is not None and self.tokenizer is None:
             raise FieldError("text", "'text' needs a 'tokenizer': a tokenizer.json file", in_key=True)
@@ -107,10 +110,16 @@ class Signature(Model):
 
 
 class Weights(Model):
-    """A .safetensors, shard index or .npz file whose entries are constants; dtype converts floats."""
+    """A .safetensors, shard index or .npz file whose entries are constants; dtype converts floats.
+
+    With strict, each entry must be used, or match one of the patterns under ignore.
+    """
 
     file: Name
     dtype: DType | None = None
+    # These two are not written to a lock, which gives data of its own to a weight that `--input` replaced.
+    strict: bool = Field(default=False, exclude=True)
+    ignore: Names = Field(default_factory=list, exclude=True)
 
     @field_validator("dtype")
     @classmethod

@@ -11,6 +11,7 @@ from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Tensor
 from dynfuse.spec.buckets import Buckets, Padded
 from dynfuse.spec.constants import Params
+from dynfuse.spec.data.formats import Wanted
 from dynfuse.spec.data.sources import Source, inline, stored
 from dynfuse.spec.models import Expect, Options, Steps
 from dynfuse.spec.params import placed
@@ -98,16 +99,6 @@ class Spec:
     def aliased(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
         return {self.output_aliases.get(name, name): array for name, array in outputs.items()}
 
-    @property
-    def warnings(self) -> list[str]:
-        """Of whatever the inputs' files hold that their tensors do not get."""
-        return [
-            f"tensor '{name}': {warning}"
-            for name, entry in self.inputs.items()
-            if entry.source
-            for warning in entry.source.warnings(entry.tensor)
-        ]
-
     def load(self, name: str) -> Array:
         """An input's, a state's or a constant's data, with its padding."""
         return self.source(name).load(self.inputs[name].tensor)
@@ -123,10 +114,10 @@ class Spec:
         """What `expect.tensors` wants: a file's array as stored, or the values in the tensor's dtype."""
         wanted = self.expect.tensors[name]
         node = self.definition.document.root.nearest("expect", "tensors", name)
-        dtype = self.graph.tensors[name].dtype
+        tensor = self.graph.tensors[name]
         with placed(node):
             if wanted.file is not None:
                 entry = stored(self.definition.files.open(wanted.file, node.origin.folder), wanted.key, name)
-                return entry.file.read(entry.key, dtype)
+                return entry.file.read(entry.key, Wanted(tensor.dtype, alpha=tensor.shape[-1:] == (4,)))
             source = inline(wanted.values, node.location)
-            return source.load(Tensor(name, source.shape, dtype))
+            return source.load(Tensor(name, source.shape, tensor.dtype))

@@ -178,6 +178,8 @@ class Inputs:
         try:
             own, own_dtype = self._own_data(declared, weights)
             source = source or own or (Zeros() if fields.next else None)
+            if source:
+                source = source.as_declared(fields.data, fields.shape and fields.shape[-1])
             shape = tuple(fields.shape) if fields.shape is not None else source.shape if source else None
             assumed = DType.F32 if fields.constant else self.assumed_dtype
             dtype = fields.dtype or own_dtype or (source.dtype if source else assumed)

@@ -1,7 +1,8 @@
 """The files that `weights` names. An include's is opened only if a tensor may need it."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from dynfuse.errors import SpecError
 from dynfuse.spec.constants import Params
@@ -10,6 +11,8 @@ from dynfuse.spec.models import Weights
 from dynfuse.spec.params import placed, substitute
 from dynfuse.spec.validation import validate
 from dynfuse.spec.yaml_nodes import YamlNode
+
+_NAMED_ENTRIES = 5
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,21 @@ class WeightsFile:
             if "" in file.keys:
                 raise SpecError(f"the weights must be a .safetensors or .npz file, not '{self.fields.file}'")
         return file
+
+    def refuse_unused(self, used: Container[str]) -> None:
+        unused = [
+            key
+            for key in self.open().keys
+            if key not in used and not any(fnmatchcase(key, pattern) for pattern in self.fields.ignore)
+        ]
+        if unused:
+            others = f" and {len(unused) - _NAMED_ENTRIES:,} more" if unused[_NAMED_ENTRIES:] else ""
+            names = ", ".join(f"'{key}'" for key in sorted(unused)[:_NAMED_ENTRIES])
+            raise SpecError(
+                f"the weights are strict, but the spec does not use {names}{others} of '{self.fields.file}';"
+                " make the spec fit the file, or list under 'ignore' what is not needed",
+                self.node.nearest("strict").location,
+            )
 
 
 def read_weights(

@@ -41,6 +41,8 @@ def fetched(tmp_path, monkeypatch):
     ("start", "kind", "revision"),
     [
         ("o/r", "model", None),
+        ("models/o/r", "model", None),
+        ("models/o/r@v1", "model", "v1"),
         ("o/r@v1", "model", "v1"),
         ("o/r@refs/pr/12", "model", "refs/pr/12"),
         ("o/r@refs%2Fpr%2F12", "model", "refs/pr/12"),
@@ -66,7 +68,7 @@ def test_only_the_shards_in_use_are_fetched_and_from_the_commit_of_their_index(f
 
 
 def test_the_files_of_a_branch_come_from_one_commit(fetched):
-    files = {"a": "o/r/a", "b": "o/r/b", "c": "o/r@v1/c"}
+    files = {"a": "o/r/a", "b": "models/o/r/b", "c": "o/r@v1/c"}
     tensors = {name: {"data": {"file": f"hf://{file}.safetensors"}} for name, file in files.items()}
     assert values(with_operators("y = a + b + c", tensors=tensors)) == {"y": [6]}
     assert [request[2] for request in fetched] == [None, "c0ffee", "v1"]

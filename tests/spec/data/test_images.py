@@ -1,3 +1,5 @@
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -5,9 +7,7 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image
 
-import dynfuse
-from dynfuse.spec.yaml_writer import write_yaml
-from tests.support.commands import report_in
+from tests.support.commands import write
 from tests.support.specs import load, read, reading, refusal
 
 GREY = np.uint8([[0, 100, 200], [50, 150, 255]])
@@ -30,15 +30,23 @@ def rgb(samples):
     return samples[..., [0, 1, 2] if samples.shape[-1] > 2 else [0, 0, 0]]
 
 
-def save_tiff(samples, orientation=1, planar=False, **options):
+def on_white(samples, white=65535):
+    if samples.shape[-1] % 2:
+        return rgb(samples)
+    return np.rint(white - (white - rgb(samples).astype(float)) * samples[..., -1:] / white).astype(
+        samples.dtype
+    )
+
+
+def save_tiff(samples, orientation=1, planar=False, grey="minisblack", alpha="unassalpha", **options):
     channels = samples.shape[-1]
     if channels > 1:
         options["planarconfig"] = "separate" if planar else "contig"
     tifffile.imwrite(
         "a.tif",
         np.moveaxis(samples, -1, 0) if planar else samples,
-        photometric="rgb" if channels > 2 else "minisblack",
-        extrasamples=["unassalpha"] if channels % 2 == 0 else None,
+        photometric="rgb" if channels > 2 else grey,
+        extrasamples=[alpha] if channels % 2 == 0 else None,
         extratags=[(ExifTags.Base.Orientation, "H", 1, orientation)],
         **options,
     )
@@ -71,27 +79,109 @@ def test_deep_images_are_upright(orientation):
     turn = TURNS[orientation]
     Image.fromarray(DEEP[..., 0]).save("a.png", exif=exif(orientation))
     np.testing.assert_array_equal(read("a.png", "u16"), rgb(turn(DEEP[..., 0])))
-    np.testing.assert_array_equal(read(save_tiff(DEEP, orientation), "u16"), rgb(turn(DEEP)))
-    np.testing.assert_array_equal(load(reading("a.tif")).load("x"), rgb(turn(DEEP)) >> 8)
+    np.testing.assert_array_equal(read(save_tiff(DEEP, orientation)), on_white(turn(DEEP)))
 
 
 @pytest.mark.parametrize("save", [save_png, save_tiff])
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
-def test_16_bits_are_kept_by_an_integer_dtype_and_otherwise_cut_with_a_warning(save, channels):
-    file, wanted = save(DEEP[..., :channels]), rgb(DEEP[..., :channels])
-    for dtype in ("u16", "i32"):
+def test_16_bits_keep_their_values_or_are_refused(save, channels):
+    file, wanted = save(DEEP[..., :channels]), on_white(DEEP[..., :channels])
+    np.testing.assert_array_equal(read(file), wanted, strict=True)
+    for dtype in ("i32", "f32"):
         np.testing.assert_array_equal(read(file, dtype), wanted)
-    for dtype in (None, "u8", "i16", "f32"):
-        spec = load(reading(file, dtype))
-        np.testing.assert_array_equal(spec.load("x"), wanted >> 8)
-        assert "declare 'dtype: u16'" in spec.warnings[0]
+    for dtype in ("u8", "i16", "f16"):
+        assert f"u16 data cannot be converted to {dtype}" in refusal(reading(file, dtype)).cause
+    alpha = np.full((2, 3), 65535) if channels % 2 else DEEP[..., channels - 1]
+    np.testing.assert_array_equal(read(file, shape=[2, 3, 4]), np.dstack([rgb(DEEP[..., :channels]), alpha]))
+
+
+@pytest.mark.parametrize("file", ["a.png", "a.tif", "a.webp"])
+def test_transparency_is_laid_on_white_unless_the_shape_has_four_channels(file):
+    pixels = np.uint8([[[0, 0, 0, 0], [0, 100, 250, 51], [1, 2, 3, 255]]])
+    Image.fromarray(pixels).save(file, lossless=True, exact=True)
+    assert read(file).tolist() == [[[255, 255, 255], [204, 224, 254], [1, 2, 3]]]
+    np.testing.assert_array_equal(read(file, shape=[1, 3, 4]), pixels, strict=True)
+    assert load(reading(file) | {"expect": {"tensors": {"y": {"file": file}}}}).expected("y").shape == (
+        1,
+        3,
+        3,
+    )
+    spec = load(reading(file, shape=[1, 3, 4]) | {"expect": {"tensors": {"y": {"file": file}}}})
+    np.testing.assert_array_equal(spec.expected("y"), pixels)
+
+
+@pytest.mark.parametrize(("file", "mode"), [("a.gif", "P"), ("a.png", "P"), ("a.png", "L")])
+def test_a_transparent_colour(file, mode):
+    Image.fromarray(GREY).convert(mode).save(file, transparency=100)
+    np.testing.assert_array_equal(read(file), rgb(np.where(GREY == 100, 255, GREY)))
+
+
+@pytest.mark.parametrize(
+    ("bits", "row", "wanted"),
+    [(2, "18", [0, 255, 170]), (4, "0120", [0, 255, 34]), (16, "000000010002", [0, 65535, 2])],
+)
+def test_a_transparent_level_of_grey_at_other_depths(bits, row, wanted):
+    chunks = [
+        b"IHDR" + struct.pack(">IIB4x", 3, 1, bits),
+        b"tRNS\0\1",
+        b"IDAT" + zlib.compress(bytes.fromhex("00" + row)),
+        b"IEND",
+    ]
+    framed = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
+    )
+    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    assert read("a.png")[0, :, 0].tolist() == wanted
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("u1", 255), ("u2", 65535), ("f4", 1)])
+def test_premultiplied_colours(dtype, white):
+    file = save_tiff(
+        np.array(np.array([[[0, 0, 0, 0], [0, 1, 1, 1]]]) * white / 5, dtype), alpha="assocalpha"
+    )
+    np.testing.assert_allclose(read(file) / white, [[[1, 1, 1], [0.8, 1, 1]]], rtol=1e-6)
+    np.testing.assert_allclose(read(file, shape=[1, 2, 4])[0, 1] / white, [0, 1, 1, 0.2], rtol=1e-6)
+
+
+def test_a_file_on_the_command_line_follows_the_channels_of_the_shape(cli):
+    save_png(DEEP)
+    write(
+        "s.yaml",
+        "params: {h: null, w: null, c: 4}",
+        "tensors: {x: {shape: [$h, $w, $c]}, y: {}}",
+        "operators: [y = x]",
+    )
+    for spec in ("s.yaml --input x=a.png", "o/spec.lock.yaml"):
+        assert cli(f"run {spec} --repeat 1 --out o").status == 0
+        np.testing.assert_array_equal(np.load("o/outputs.npz")["y"], DEEP, strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("u1", 8), ("u2", 12), ("u2", 16), ("u4", 32)])
+def test_a_tiff_whose_zero_is_white(dtype, bits):
+    white = 2**bits - 1
+    if bits == 12:
+        # Two samples in three bytes, which tifffile can read but not always write.
+        save_tiff(np.uint16([[[0xF0FF], [0]]]), grey="miniswhite", byteorder=">")
+        with tifffile.TiffFile("a.tif", mode="r+") as file:
+            file.pages.first.tags["BitsPerSample"].overwrite(12)
+            file.filehandle.seek(file.pages.first.dataoffsets[0])
+            file.filehandle.write(bytes.fromhex("001fff"))
+    else:
+        save_tiff(np.array([[[1], [white]]], dtype), grey="miniswhite")
+    assert read("a.tif")[0, :, 0].tolist() == [white - 1, 0]
+
+
+def test_deep_samples_that_have_no_plain_colour_are_refused():
+    assert "its zero is white" in refusal(reading(save_tiff(np.float32([[[1]]]), grey="miniswhite"))).cause
+    tifffile.imwrite("a.tif", DEEP, photometric="separated")
+    assert "16-bit SEPARATED samples; save it as RGB" in refusal(reading("a.tif")).cause
 
 
 @pytest.mark.parametrize("options", [{"planar": True}, {"byteorder": ">"}, {"compression": "lzw"}])
 def test_layouts_of_a_tiff(options):
     if "compression" in options:
         pytest.importorskip("imagecodecs")
-    np.testing.assert_array_equal(read(save_tiff(DEEP, **options), "u16"), rgb(DEEP))
+    np.testing.assert_array_equal(read(save_tiff(DEEP, **options)), on_white(DEEP))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "uint32", "float16", "float32", "float64"])
@@ -99,10 +189,11 @@ def test_layouts_of_a_tiff(options):
 def test_signed_wide_and_float_tiffs_keep_their_values(dtype, channels):
     limits = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
     samples = np.array([[[limits.min] * channels, [3] * channels, [limits.max] * channels]], dtype)
-    got = read(save_tiff(samples), dtype if dtype == "int16" else None)
+    got = read(
+        save_tiff(samples),
+    )
     np.testing.assert_array_equal(got, rgb(samples), strict=True)
-    if dtype != "int16":
-        assert "would change" in refusal(reading("a.tif", "u8")).cause
+    assert "would change" in refusal(reading("a.tif", "u8")).cause
 
 
 def test_netpbm_samples_are_not_stretched():
@@ -110,9 +201,8 @@ def test_netpbm_samples_are_not_stretched():
     Path("a.ppm").write_bytes(b"P6 3 2 65535\n" + rgb(DEEP).astype(">u2").tobytes())
     Path("b.ppm").write_bytes(b"P6 3 2 255\n" + rgb(GREY).tobytes())
     assert read("a.pgm", "u16")[0, :, 0].tolist() == [7, 4095]
-    np.testing.assert_array_equal(read("a.ppm", "u16"), rgb(DEEP))
+    np.testing.assert_array_equal(read("a.ppm"), rgb(DEEP))
     np.testing.assert_array_equal(read("b.ppm"), rgb(GREY))
-    assert "16 bits" in load(reading("a.ppm")).warnings[0]
 
 
 def test_pages_and_channels_are_not_dropped_but_thumbnails_are():
@@ -121,6 +211,13 @@ def test_pages_and_channels_are_not_dropped_but_thumbnails_are():
     assert "3 pages" in refusal(reading("stack.tif")).cause
     tifffile.imwrite("bands.tif", DEEP, photometric="minisblack", planarconfig="contig", extrasamples=[0] * 3)
     assert "4 channels" in refusal(reading("bands.tif")).cause
+    assert "4 channels" in refusal(reading(save_tiff(DEEP.astype(np.uint8), alpha="unspecified"))).cause
+    tifffile.imwrite("imagej.tif", np.stack([GREY.T] * 5), imagej=True, truncate=True)
+    assert "5 pages" in refusal(reading("imagej.tif")).cause
+    with tifffile.TiffWriter("masked.tif") as file:
+        file.write(GREY)
+        file.write(GREY > 0, photometric="mask", subfiletype=4)
+    assert "transparency is a page of its own" in refusal(reading("masked.tif")).cause
     with tifffile.TiffWriter("scan.tif") as file:
         file.write(GREY)
         file.write(GREY[:1, :1], subfiletype=1)
@@ -128,26 +225,12 @@ def test_pages_and_channels_are_not_dropped_but_thumbnails_are():
 
 
 @pytest.mark.parametrize("file", ["a.gif", "a.png", "a.webp"])
-def test_an_animation_gives_its_first_frame_with_a_warning(file):
+def test_an_animation_is_refused(file):
     Image.fromarray(GREY).save(file, save_all=True, append_images=[Image.fromarray(~GREY)], lossless=True)
-    spec = load(reading(file))
-    np.testing.assert_array_equal(spec.load("x"), rgb(GREY))
-    assert "first of its 2 frames" in spec.warnings[0]
+    assert "it has 2 frames" in refusal(reading(file)).cause
 
 
 def test_a_phone_photo_with_a_preview():
     photo, preview = Image.new("RGB", (3, 2), "white"), Image.new("RGB", (1, 1))
     photo.save("a.jpg", "MPO", save_all=True, append_images=[preview], exif=exif(6))
     np.testing.assert_array_equal(read("a.jpg"), np.full((3, 2, 3), 255))
-
-
-def test_a_warning_reaches_python_and_the_command_line(cli):
-    spec = reading(save_tiff(DEEP))
-    for call in (dynfuse.run_reference, lambda spec: dynfuse.compile(spec, device="cpu").run()):
-        with pytest.warns(UserWarning, match="cut to 8"):
-            call(spec)
-    Path("s.yaml").write_text(write_yaml(spec))
-    for command in ("explain s.yaml", "run s.yaml --repeat 1 --out run"):
-        done = cli(command)
-        assert "cut to 8" in done.out + done.err
-    assert "cut to 8" in report_in("run")["warnings"][0]

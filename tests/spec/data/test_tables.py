@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.specs import load, read, reading, refusal
+from tests.support.specs import read, reading, refusal
 
 
 def saved(text, name="a.csv", encoding="utf-8"):
@@ -42,6 +42,12 @@ def test_spellings_of_one_table(text):
         ("1.125,2.375", [[1.125, 2.375]]),
         ("0.125;2.375", [[0.125, 2.375]]),
         ('"12,34,567"', [[1234567]]),
+        ("0,1,2\n3,4,5", [[0, 1, 2], [3, 4, 5]]),
+        ("a,b,c\n0,1,2\n5,6,7", [[0, 1, 2], [5, 6, 7]]),
+        ("0,1\n1,0", [[0, 1], [1, 0]]),
+        ("Levels\n\nlevel\r\r\n1\r\r\n2\r\r\n", [[1], [2]]),
+        ("# Levels\n# level\n1", [[1]]),
+        ("a,b\n# rate,1000\nc,d\n1,2", [[1, 2]]),
         ("nan,-Inf,TRUE,false", [[np.nan, -np.inf, 1, 0]]),
     ],
 )
@@ -58,7 +64,8 @@ def test_integers_keep_every_digit():
     file = saved('9007199254740993,"18,446,744,073,709,551,615",1.5E+3,7.0')
     assert read(file, "u64").tolist() == [[2**53 + 1, 2**64 - 1, 1500, 7]]
     assert "line 1, column 2" in refusal(reading(file, "i64")).cause
-    assert "'9007199254740993' is rounded in f32" in load(reading(file)).warnings[0]
+    assert "'9007199254740993' does not fit f32" in refusal(reading(file)).cause
+    assert read(saved("16777216,-0,0.1")).tolist() == [[2**24, 0, np.float32(0.1)]]
     for number in ("2.5", "nan", "1e9999"):
         assert f"'{number}' does not fit i32" in refusal(reading(saved(number), "i32")).cause
 
@@ -81,16 +88,21 @@ def test_integers_keep_every_digit():
         ("1,2\nTotal,2", "line 2, column 1: 'Total' is not a number"),
         ("1;1,23,4", "'1,23,4' is not a number"),
         (",a,b\n0,5,6\n1,7,8", "line 1: column 1 has no name"),
+        ("a,b\nx1,1\nx2,2\nc,d\n3,4", "line 2 has a number beside 'x1'"),
+        ("a,b\nx1,1\n\nc,d\n3,4", "line 2 has a number beside 'x1'"),
+        ("x1,1\nc,d\n3,4", "line 1 has a number beside 'x1'"),
+        ("x1,1,2\n\nc,d\n3,4", "line 1 has a number beside 'x1'"),
+        ("level\nmissing\n6", "line 2, column 1: 'missing' is not a number"),
+        ('level\n""\n1\n', "line 2 is empty"),
+        ("sep=;\n1\n\n2\n", "line 3 is empty"),
+        ('level\n1\n""\n', "line 3 is empty"),
+        ("0,1,2\n5,6,7", "line 1 may be data, or only number the columns"),
+        ("0\n0.5\n1.0", "line 1 may be data, or only number the columns"),
+        ("1,3.5e38", "column 2: '3.5e38' does not fit f32"),
+        ("1,-1e999", "column 2: '-1e999' does not fit f32"),
         ("a,b\n", "no row of numbers"),
         ("", "no row of numbers"),
     ],
 )
 def test_what_is_ambiguous_or_no_number_is_refused_with_its_place(text, cause):
     assert cause in refusal(reading(saved(text))).cause
-
-
-@pytest.mark.parametrize(
-    ("text", "warning"), [('level\n""\n1\n', "line 2 is empty"), ("0,1,2\n5,6,7", "line 1 is read as data")]
-)
-def test_a_doubtful_row_is_warned_of(text, warning):
-    assert warning in load(reading(saved(text))).warnings[0]

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, decoders, models, normalizers
 
 import dynfuse
+from dynfuse.spec.data import texts
 from tests.support.byte_tokenizer import END, save_byte_tokenizer
 from tests.support.commands import write
 from tests.support.specs import load, refusal, values, with_operators
@@ -82,6 +83,22 @@ def test_without_the_extra_only_ids_will_do(monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     assert "pip install 'dynfuse[text]'" in refusal(ECHO).cause
     assert dynfuse.run_reference(write("s.yaml", ECHO), {"x": np.int32([[4, 5]])})["y"].tolist() == [[4, 5]]
+
+
+@pytest.mark.parametrize("has_fallback", [False, True])
+@pytest.mark.parametrize("batch", [1, 4, 99])
+@pytest.mark.parametrize("content", ["日本語".encode()[:-1], "é".encode() + b"\xff" + "日a".encode()])
+def test_a_broken_character_spares_its_neighbours(tokenizer, has_fallback, batch, content):
+    if has_fallback:
+        spelling = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, []))
+        spelling.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+        spelling.add_special_tokens(["<end>"])
+        spelling.save(str(tokenizer))
+    ids, wanted = [content[0], END, *content[1:], END], content.decode(errors="replace")
+    assert texts.Tokenizer(tokenizer).decode(ids) == wanted
+    stream = texts.TextStream(texts.Tokenizer(tokenizer))
+    pieces = [stream.add(ids[start : start + batch]) for start in range(0, len(ids), batch)]
+    assert "".join(pieces) + stream.rest() == wanted
 
 
 def test_a_tokenizer_from_the_hub_has_its_commit_noted(monkeypatch):

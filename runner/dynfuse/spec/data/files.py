@@ -11,28 +11,29 @@ from urllib.parse import unquote
 
 from dynfuse.errors import SpecError, suggestion
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.spec.data.formats import Format, Npy, Npz, Safetensors
+from dynfuse.spec.data.formats import AS_STORED, Format, Npy, Npz, Safetensors, Wanted
 from dynfuse.spec.data.images import open_picture
-from dynfuse.spec.data.sounds import Wav
+from dynfuse.spec.data.sounds import Sound
 from dynfuse.spec.data.tables import Table
 from dynfuse.spec.data.texts import Tokenizer
 from dynfuse.spec.validation import unknown
 
 HUB_SCHEME = "hf://"
 _HUB_ADDRESS = re.compile(
-    r"""hf://(?P<dataset>datasets/)?(?P<repository>[^/@]+/[^/@]+)
+    r"""hf://(?:models/|(?P<dataset>datasets/))?+(?P<repository>[^/@]+/[^/@]+)
         (?:@(?P<revision>refs/pr/[0-9]+|refs/convert/[^/]+|[^/]+))?/(?P<file>.+)""",
     re.VERBOSE,
 )
 _INDEX_SUFFIX = ".safetensors.index.json"
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+_SOUNDS = (".wav", ".flac", ".ogg", ".opus", ".mp3")
 _FORMATS: dict[str, Callable[[Path], Format]] = {
     ".npy": Npy,
     ".npz": Npz,
     ".safetensors": Safetensors,
     ".csv": Table,
     ".tsv": Table,
-    ".wav": Wav,
+    **dict.fromkeys(_SOUNDS, Sound),
     **dict.fromkeys(_PICTURES, open_picture),
 }
 
@@ -69,17 +70,17 @@ class DataFile:
         advice = " holds several arrays, so give a 'key'" if key is None else ""
         raise SpecError(f"'{self.name}'{advice}: {unknown('key', wanted, self.keys)}")
 
-    def describe(self, key: str) -> tuple[Shape, DType]:
-        with self._reading():
-            return self._format.describe(key)
+    @property
+    def is_sound(self) -> bool:
+        return _FORMATS.get(self.path.suffix.lower()) is Sound
 
-    def read(self, key: str, dtype: DType | None = None) -> Array:
+    def describe(self, key: str, wanted: Wanted = AS_STORED) -> tuple[Shape, DType]:
         with self._reading():
-            return self._format.read(key, dtype)
+            return self._format.describe(key, wanted)
 
-    def warnings(self, key: str, dtype: DType) -> list[str]:
+    def read(self, key: str, wanted: Wanted = AS_STORED) -> Array:
         with self._reading():
-            return [f"'{self.name}': {warning}" for warning in self._format.warnings(key, dtype)]
+            return self._format.read(key, wanted)
 
     def stamp(self) -> tuple[int, int]:
         """Changes when the file is written."""
@@ -152,7 +153,7 @@ class Files:
         #: The commit behind each hf:// address that has been opened.
         self.revisions: dict[str, str] = {}
         #: The hub is asked once where a branch is, which also keeps a model's files to one commit.
-        self._heads: dict[str, str] = {}
+        self._heads: dict[object, str] = {}
 
     def open(self, name: str, folder: Path, commit: str | None = None) -> DataFile:
         """A shard is read from the `commit` of its index."""
@@ -181,7 +182,7 @@ class Files:
         if not name.startswith(HUB_SCHEME):
             return folder / name, None
         address, pinned = _HUB_ADDRESS.fullmatch(name), self._pinned.get(name, commit)
-        branch = name.removesuffix(address["file"]) if address else name
+        branch = address.group("dataset", "repository", "revision") if address else name
         path, self.revisions[name] = download(name, pinned or self._heads.get(branch))
         if not pinned:
             self._heads[branch] = self.revisions[name]
@@ -198,7 +199,7 @@ def download(name: str, pinned: str | None = None) -> tuple[Path, str]:
     """Where the file at an hf:// address now is, and the commit that it is from."""
     address = _HUB_ADDRESS.fullmatch(name)
     if address is None:
-        raise SpecError(f"'{name}' should have the form hf://[datasets/]OWNER/REPO[@REVISION]/FILE")
+        raise SpecError(f"'{name}' should have the form hf://[models/|datasets/]OWNER/REPO[@REVISION]/FILE")
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:

@@ -4,7 +4,8 @@ import json
 import os
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +21,20 @@ from dynfuse.spec.data.conversion import convert, dtype_of
 _CHUNK_ELEMENTS = 1 << 16
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """What a tensor asks of a file that can be read in several ways."""
+
+    dtype: DType | None = None
+    #: Of a sound, in frames a second.
+    rate: int | None = None
+    #: Whether an image is to keep its transparency, as a fourth channel.
+    alpha: bool = False
+
+
+AS_STORED = Wanted()
+
+
 class Format(ABC):
     """A file of arrays by key. One that holds a single, nameless array has the key ''."""
 
@@ -31,23 +46,19 @@ class Format(ABC):
         return ("",)
 
     @abstractmethod
-    def describe(self, key: str) -> tuple[Shape, DType]: ...
+    def describe(self, key: str, wanted: Wanted) -> tuple[Shape, DType]: ...
 
     @abstractmethod
-    def read(self, key: str, dtype: DType | None = None) -> Array:
-        """`dtype` is what the array will be converted to, for a format that can be read in several ways."""
-
-    def warnings(self, key: str, dtype: DType) -> Iterable[str]:
-        """What is lost by reading it for that dtype."""
-        return ()
+    def read(self, key: str, wanted: Wanted) -> Array:
+        """The caller converts the array, if it does not come in the wanted dtype."""
 
 
 class Npy(Format):
-    def describe(self, key: str) -> tuple[Shape, DType]:
+    def describe(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
         with self.path.open("rb") as file:
             return _npy_header(file, self.path.stat().st_size)
 
-    def read(self, key: str, dtype: DType | None = None) -> Array:
+    def read(self, key: str, wanted: Wanted) -> Array:
         with self.path.open("rb") as file:
             return npy.read_array(file, allow_pickle=False)
 
@@ -59,11 +70,11 @@ class Npz(Format):
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         return {member.filename.removesuffix(".npy"): member for member in members}
 
-    def describe(self, key: str) -> tuple[Shape, DType]:
+    def describe(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
         with zipfile.ZipFile(self.path) as archive, archive.open(f"{key}.npy") as file:
             return _npy_header(file, self.keys[key].file_size)
 
-    def read(self, key: str, dtype: DType | None = None) -> Array:
+    def read(self, key: str, wanted: Wanted) -> Array:
         with zipfile.ZipFile(self.path) as archive, archive.open(f"{key}.npy") as file:
             return npy.read_array(file, allow_pickle=False)
 
@@ -85,24 +96,24 @@ class Safetensors(Format):
             entries = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
             return {key: (tuple(entry.get_shape()), entry.get_dtype()) for key, entry in entries.items()}
 
-    def describe(self, key: str) -> tuple[Shape, DType]:
+    def describe(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
         shape, dtype = self.keys[key]
         if dtype.lower() not in list(DType):
             raise SpecError(f"'{key}' has the dtype {dtype}, which is not supported")
         return shape, DType(dtype.lower())
 
-    def read(self, key: str, dtype: DType | None = None) -> Array:
+    def read(self, key: str, wanted: Wanted) -> Array:
         """Floats are converted a chunk at a time, which the library can't do, so no weight is held twice."""
         with self.path.open("rb") as file:
             entry = _parsed_header(file.read(int.from_bytes(file.read(8), "little")))[key]
             stored = DType(entry["dtype"].lower())
-            wanted = dtype if dtype and dtype.is_float and stored.is_float else stored
-            array = np.empty(entry["shape"], wanted.numpy)
+            dtype = wanted.dtype if wanted.dtype and wanted.dtype.is_float and stored.is_float else stored
+            array = np.empty(entry["shape"], dtype.numpy)
             file.seek(entry["data_offsets"][0], os.SEEK_CUR)
             for start in range(0, array.size, _CHUNK_ELEMENTS):
                 part = array.reshape(-1)[start : start + _CHUNK_ELEMENTS]
                 chunk = np.frombuffer(file.read(part.size * stored.itemsize), stored.numpy, part.size)
-                part[:] = convert(chunk, wanted)
+                part[:] = convert(chunk, dtype)
         return array
 
 

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from dynfuse.spec.constants import show
 from dynfuse.spec.data import random
 from dynfuse.spec.data.conversion import convert, dtype_of, read_numbers, round_numbers
 from dynfuse.spec.data.files import DataFile, Files, TokenizerFile
+from dynfuse.spec.data.formats import AS_STORED, Wanted
 from dynfuse.spec.models import Data
 from dynfuse.spec.yaml_nodes import YamlNode
 
@@ -33,9 +34,9 @@ class Source(ABC):
         if self.shape != tensor.shape:
             raise SpecError(f"its shape is {list(tensor.shape)}, but its data's is {list(self.shape or ())}")
 
-    def warnings(self, tensor: Tensor) -> list[str]:
-        """What of the data the tensor does not get."""
-        return []
+    def as_declared(self, data: Data | None, last_extent: object) -> "Source":
+        """A sound follows the `rate` of its tensor's own data, and an image the channels of its shape."""
+        return self
 
     def stamp(self) -> Hashable:
         """Changes if the elements may have."""
@@ -147,6 +148,7 @@ class Stored(Source):
     dtype: DType = field()
     file: DataFile
     key: str
+    wanted: Wanted = AS_STORED
 
     def check(self, tensor: Tensor) -> None:
         if self.shape != tensor.shape:
@@ -154,14 +156,17 @@ class Stored(Source):
                 f"its shape is {list(tensor.shape)}, but '{self.file.name}' holds {list(self.shape)}"
             )
 
-    def warnings(self, tensor: Tensor) -> list[str]:
-        return self.file.warnings(self.key, tensor.dtype)
+    def as_declared(self, data: Data | None, last_extent: object) -> "Stored":
+        wanted = Wanted(rate=data.rate if data and self.file.is_sound else None, alpha=last_extent == 4)
+        if wanted == self.wanted:
+            return self
+        return replace(self, shape=self.file.describe(self.key, wanted)[0], wanted=wanted)
 
     def stamp(self) -> Hashable:
         return self.file.stamp()
 
     def _load(self, tensor: Tensor) -> Array:
-        array = self.file.read(self.key, tensor.dtype)
+        array = self.file.read(self.key, replace(self.wanted, dtype=tensor.dtype))
         if array.shape != self.shape:
             raise SpecError(f"'{self.file.name}' has changed since the spec was compiled")
         return convert(array, tensor.dtype)
@@ -229,7 +234,10 @@ def open_source(data: Data, node: YamlNode, tensor: str, seed: int, files: Files
             data.text, files.open_tokenizer(data.tokenizer, node.origin.folder), pad, node.location
         )
     if data.file is not None:
-        return stored(files.open(data.file, node.origin.folder), data.key, tensor, node.location)
+        file = files.open(data.file, node.origin.folder)
+        if data.rate and not file.is_sound:
+            raise SpecError(f"'rate' is for sound files, and '{file.name}' is not one")
+        return stored(file, data.key, tensor, node.location)
     if data.random is not None:
         return Random(data, seed, location=node.location)
     if data.fill is not None:

@@ -2,8 +2,9 @@
 
 import csv
 import io
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +14,12 @@ import numpy as np
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.constants import show
-from dynfuse.spec.data.conversion import convert
-from dynfuse.spec.data.formats import Format
+from dynfuse.spec.data.formats import Format, Wanted
 from dynfuse.spec.data.numerals import DECIMAL_COMMA, DECIMAL_POINT, is_number
 
 _DECLARED_SEPARATOR = re.compile(r'\A"?sep=([^\n])"?[,;\t]*$', re.IGNORECASE | re.MULTILINE)
+#: Python's csv module, on Windows, doubles the carriage return unless it is told not to.
+_LINE_END = re.compile(r"\r\r?\n|\r")
 _QUOTED = re.compile(r'"[^"]*"')
 #: A name has a letter before any digit, and is not what a program writes for a missing value.
 _NAME = re.compile(r"(?!(?:#?n/?a|null|none|#\S+[!?])$)\D*[^\W\d]", re.IGNORECASE)
@@ -30,65 +32,57 @@ class _Row(NamedTuple):
     line: int
     cells: list[str]
 
+    @property
+    def filled(self) -> list[str]:
+        return [cell for cell in self.cells if cell]
+
+    @property
+    def has_number(self) -> bool:
+        return any(map(is_number, self.filled))
+
+    @property
+    def is_comment(self) -> bool:
+        return " ".join(self.filled).startswith("# ")
+
 
 class Table(Format):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         # Only names can hold other characters, and those are skipped.
-        text = path.read_text("utf-8-sig", errors="replace")
+        text = _LINE_END.sub("\n", path.read_bytes().decode("utf-8-sig", errors="replace"))
         if "\0" in text:
             raise SpecError("it is not text in UTF-8; save it as 'CSV UTF-8'")
         declared = _DECLARED_SEPARATOR.match(text)
         separator = declared[1] if declared else _find_separator(text, path.suffix.lower())
-        self._all_rows = _split(text[declared.end() :] if declared else text, separator)
-        self._header, self._rows = _part_header([row for row in self._all_rows if any(row.cells)])
+        all_rows = _split(text[declared.end() :] if declared else text, separator)
+        header, self._rows = _part_header(all_rows)
         if separator == "," and not declared:
-            _refuse_decimal_commas(self._header, self._rows)
-        self._columns = _find_columns(self._header, self._rows)
+            _refuse_decimal_commas(header, self._rows)
+        if not header:
+            _refuse_column_numbers(self._rows)
+        self._columns = _find_columns(header, self._rows)
+        if len(self._columns) == 1:
+            _refuse_gaps(all_rows, header, self._rows, text.split("\n"))
         self._cells = [
             cell for row in self._rows for cell in row.cells[self._columns.start : self._columns.stop]
         ]
         #: Each distinct cell, as Python writes its number.
         self._numbers = self._read_numbers(separator)
 
-    def describe(self, key: str) -> tuple[Shape, DType]:
+    def describe(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
         return (len(self._rows), len(self._columns)), DType.F32
 
-    def read(self, key: str, dtype: DType | None = None) -> Array:
-        dtype = dtype or DType.F32
-        read = float if dtype.is_float else lambda number: _whole(number, dtype)
-        values = {cell: read(number) for cell, number in self._numbers.items()}
+    def read(self, key: str, wanted: Wanted) -> Array:
+        shape, dtype = self.describe(key, wanted)
+        dtype = wanted.dtype or dtype
+        numbers = [*self._numbers.values()]
+        held = _floats(numbers, dtype) if dtype.is_float else [_whole(number, dtype) for number in numbers]
+        values = dict(zip(self._numbers, held, strict=True))
         if misfit := self._first(lambda cell: values[cell] is None):
-            raise SpecError(f"{misfit} does not fit {dtype}; declare a dtype that holds it")
-        elements = np.array(
-            [values[cell] for cell in self._cells], np.float64 if dtype.is_float else dtype.numpy
-        )
-        return convert(elements, dtype).reshape(self.describe(key)[0])
-
-    def warnings(self, key: str, dtype: DType) -> Iterator[str]:
-        if dtype.is_float:
-            integers = {
-                cell: int(text)
-                for cell, text in self._numbers.items()
-                if re.fullmatch(r"[-+]?\d{3,99}", text)
-            }
-            held = convert(np.array([*integers.values()], np.float64), dtype).astype(np.float64).tolist()
-            rounded = {
-                cell for (cell, exact), kept in zip(integers.items(), held, strict=True) if exact != kept
-            }
-            if first := self._first(rounded.__contains__):
-                yield f"{first} is rounded in {dtype}; to keep it, declare an integer dtype"
-        top, bottom = self._rows[0], self._rows[-1]
-        if len(self._columns) > 2 and top is self._all_rows[0] and top.cells == [*map(str, self._columns)]:
-            yield f"line {top.line} is read as data; if it numbers the columns, as pandas does, remove it"
-        for row in self._all_rows:
-            if (
-                (self._header or top).line < row.line < bottom.line
-                and not any(row.cells)
-                and len(self._columns) == 1
-            ):
-                yield f"line {row.line} is empty, and is skipped; if a value is missing, write nan"
-                break
+            raise SpecError(
+                f"{misfit} does not fit {dtype}; declare a dtype that holds it, such as f64 or i64"
+            )
+        return np.array([values[cell] for cell in self._cells], dtype.numpy).reshape(shape)
 
     def _read_numbers(self, separator: str) -> dict[str, str]:
         """In the one notation that fits every cell."""
@@ -141,21 +135,58 @@ def _split(text: str, separator: str) -> list[_Row]:
     return [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
 
 
-def _part_header(rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
+def _part_header(all_rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
     """The header is the last row of names above the numbers. The rows before it are titles."""
+    rows = [row for row in all_rows if row.filled]
     header, start = None, 0
-    width = sum(map(bool, rows[-1].cells)) if rows else 0
+    is_one_column = bool(rows) and len(rows[-1].filled) == 1
     for position, row in enumerate(rows):
-        filled = [cell for cell in row.cells if cell]
-        if is_number(filled[0]):
+        # Right below the name of a single column, 'about 5' is a faulty value, not another name.
+        is_value = is_one_column and header and not header.is_comment and row.line == header.line + 1
+        if is_value or is_number(row.filled[0]):
             break
-        # Below the name of a single column, 'about 5' is a faulty value, not another name.
-        words = filled[0].split() if header and width == 1 else filled
-        if not any(map(is_number, words)) and any(map(_NAME.match, filled)):
+        if not row.has_number and any(map(_NAME.match, row.filled)):
             header, start = row, position + 1
     if start == len(rows):
         raise SpecError("it has no row of numbers, separated by commas, semicolons or tabs")
+    if header:
+        _refuse_data_in_titles([row for row in all_rows if row.line < header.line], header)
     return header, rows[start:]
+
+
+def _refuse_data_in_titles(titles: list[_Row], header: _Row) -> None:
+    """Only a note such as 'Rate,1000' may have a number: under no header, and set off by an empty row."""
+    last_gap = max((row.line for row in titles if not row.filled), default=0)
+    is_under_header = False
+    for row in (row for row in titles if not row.is_comment):
+        if not row.has_number:
+            is_under_header |= len(row.filled) > 1
+        elif is_under_header or len(row.filled) > 2 or row.line > last_gap:
+            raise SpecError(
+                f"line {row.line} has a number beside {show(row.filled[0])}, and line {header.line} has only"
+                " names; keep one table of numbers, and start any note above it with '# '"
+            )
+
+
+def _refuse_column_numbers(rows: list[_Row]) -> None:
+    """pandas writes 0, 1, 2 as the header of columns that have no names."""
+    (line, cells), below = rows[0], [cell for row in rows[1:] for cell in row.cells]
+    counting = [*map(str, range(2 * len(cells)))]
+    if not below or cells != counting[: len(cells)] or cells + rows[1].cells == counting:
+        return
+    if len(cells) > 2 or not any(cell.lstrip("-").isdigit() for cell in below):
+        raise SpecError(
+            f"line {line} may be data, or only number the columns; if it is data, put a line of names"
+            " above it, and otherwise remove it (in pandas, with header=False)"
+        )
+
+
+def _refuse_gaps(all_rows: list[_Row], header: _Row | None, rows: list[_Row], lines: list[str]) -> None:
+    """In a single column, a missing value leaves an empty row. pandas writes it as a pair of quotes."""
+    first, last = header.line if header else rows[0].line, rows[-1].line
+    for line, cells in all_rows:
+        if not any(cells) and (first < line < last or lines[line - 1] == '""'):
+            raise SpecError(f"line {line} is empty; write nan if a value is missing, or else remove the line")
 
 
 def _refuse_decimal_commas(header: _Row | None, rows: list[_Row]) -> None:
@@ -198,6 +229,19 @@ def _find_columns(header: _Row | None, rows: list[_Row]) -> range:
             column = cells.index("", columns.start) + 1
             raise SpecError(f"line {line}, column {column} is empty; write a number there, or nan")
     return columns
+
+
+def _floats(numbers: list[str], dtype: DType) -> list[float | None]:
+    """None for a number that would become infinite, and for an integer that would be rounded."""
+    with np.errstate(over="ignore"):
+        rounded = np.array([*map(float, numbers)]).astype(dtype.numpy).astype(np.float64).tolist()
+    return [
+        None
+        if (math.isinf(value) and "inf" not in number)
+        or (number.lstrip("+-").isdigit() and Decimal(number) != value)
+        else value
+        for number, value in zip(numbers, rounded, strict=True)
+    ]
 
 
 def _whole(number: str, dtype: DType) -> int | None:

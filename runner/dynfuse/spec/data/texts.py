@@ -1,9 +1,14 @@
 """Text to token ids and back, by a tokenizer.json."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from dynfuse.errors import SpecError
+
+#: How a vocabulary with byte fallback, such as Llama 2's, spells a byte of a character that it lacks.
+_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 
 
 class Tokenizer:
@@ -21,6 +26,9 @@ class Tokenizer:
         # A file may ask for a fixed length, which would drop the end of a long text without a word.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        added, decoder = self._tokenizer.get_added_tokens_decoder(), self._tokenizer.decoder
+        self._special = {token for token, entry in added.items() if entry.special}
+        self._has_byte_tokens = decoder is not None and decoder.decode(["<0x41>"]) == "A"
 
     def encode(self, text: str) -> list[int]:
         """With the special tokens that the tokenizer puts around a text."""
@@ -35,8 +43,23 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens and unknown ids are left out."""
-        text: str = self._tokenizer.decode([token for token in ids if self.knows(token)])
-        return text
+        known = [token for token in ids if self.knows(token) and token not in self._special]
+        if not self._has_byte_tokens:
+            return str(self._tokenizer.decode(known))
+        tokens = [str(self._tokenizer.id_to_token(token)) for token in known]
+        return str(self._tokenizer.decoder.decode(_with_valid_bytes(tokens)))
+
+
+def _with_valid_bytes(tokens: Iterable[str]) -> list[str]:
+    """Replaces the bytes that make no character. The library would replace all the bytes around them too."""
+    valid: list[str] = []
+    for are_bytes, run in groupby(tokens, lambda token: bool(_BYTE_TOKEN.fullmatch(token))):
+        if are_bytes:
+            text = bytes(int(token[1:-1], 16) for token in run).decode(errors="replace")
+            valid += [f"<0x{byte:02X}>" for byte in text.encode()]
+        else:
+            valid += run
+    return valid
 
 
 class TextStream:
