@@ -16,6 +16,7 @@ SENTENCES = ["A cat sleeps on the sofa.", "The kitten is taking a nap.", "Intere
 
 def embed(sentences: list[str]) -> dict[str, np.ndarray]:
     tokenizer = Tokenizer.from_pretrained("Xenova/all-MiniLM-L6-v2")
+    tokenizer.no_truncation()
     tokenizer.enable_padding()
     ids = np.array([encoding.ids for encoding in tokenizer.encode_batch(sentences)])
     return dynfuse.compile(Path(__file__).with_suffix(".yaml")).run({"input_ids": ids})

@@ -1,38 +1,31 @@
 description: >
-  Speech to text with Whisper-tiny (OpenAI, Apache 2.0), from the samples on. For the first 30 seconds of your own
-  recording, add --input audio=FILE.wav --set rate=44100, or whatever its rate is. It needs the hub and text extras.
+  Speech to text with Whisper-tiny (OpenAI, Apache 2.0), from the samples on. For a recording of your own, of up
+  to 30 seconds, add --input audio=FILE.wav. It needs the hub and text extras.
 params:
-  rate: 16000
   language: 50259  # The token <|en|>; 50261 is German, 50262 Spanish and 50265 French.
-  new_tokens: 224
+  new_tokens: 445  # As many as the decoder has room for.
   model: hf://openai/whisper-tiny
   layers: 4
   heads: 6
-weights: $model/model.safetensors
+weights: {file: $model/model.safetensors, strict: true}
 steps: {count: $new_tokens, until: finished}
 
 tensors:
   # It is constant, so the front end and the encoder run once, in the prepare stage.
   # speech.wav was synthesised by Piper 1.8 with the voice en_US-ljspeech-medium (rhasspy/piper-voices), which
   # is trained on the LJ Speech dataset (Keith Ito and Linda Johnson, public domain).
-  audio: {constant: true, data: {file: speech.wav}}
+  audio: {constant: true, data: {file: speech.wav, rate: 16000}}
   # Start, the language, transcribe, no timestamps.
   tokens: {dtype: i64, data: {values: [[50258, $language, 50359, 50363]]}, next: token}
   position: {shape: [], dtype: i64, memory: auxiliary, next: next_position}
   token: {record: true, show: {text: $model/tokenizer.json}}
 
 blocks:
-  to_16_khz:
-    description: The first 30 seconds, by a windowed sinc that also removes what is too high for the new rate.
+  recording_of_at_most_30_seconds:
+    description: Whisper hears 30 seconds at once. Silence fills up a shorter recording.
     inputs: [samples]
     operators:
-      - ticks = arange(stop=480000)[:, None] * $rate
-      - taps = arange(start=-15, stop=17)
-      - distance = cast(taps * 16000 - ticks % 16000, to=f32) / 16000
-      - phase = 3.141592654 * minimum(16000 / $rate, 1) * distance
-      - weights = where(phase == 0, 1, sin(phase) / phase) * (1 + cos(distance * (3.141592654 / 16)))
-      - near = gather(pad(samples, pads=[[15, 30 * $rate + 17]]), ticks // 16000 + taps + 15)
-      - y = sum(near * weights, axis=1) / sum(weights, axis=1)
+      - y = pad(samples, pads=[[0, 30 * 16000 - samples.shape[0]]])  # Split a longer recording.
     output: y
   log_mel:
     description: The power in 80 bands of pitch, for windows of 25 ms that are 10 ms apart.
@@ -111,7 +104,7 @@ blocks:
     output: y
 
 operators:
-  - spectrogram = log_mel(to_16_khz(mean(audio, axis=1)))
+  - spectrogram = log_mel(recording_of_at_most_30_seconds(mean(audio, axis=1)))
   - fine = gelu(conv1d(spectrogram, "model.encoder.conv1.weight", "model.encoder.conv1.bias", padding=1, weight_layout=oiw))
   - coarse = gelu(conv1d(fine, "model.encoder.conv2.weight", "model.encoder.conv2.bias", padding=1, stride=2, weight_layout=oiw))
   - encoded = encoder_layer(coarse + "model.encoder.embed_positions.weight", repeat=$layers)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import dynfuse
 from dynfuse.experiments.jobs import Overrides, jobs_of
@@ -97,6 +98,18 @@ def test_logits_match_over_a_prompt_and_a_hundred_steps(checkpoint, placement, p
     assert (agreement := against(reference_logits_after(params, tokens))).passed, agreement.detail
     agreement = against(logits_after(checkpoint, tokens))
     assert agreement.passed == (bits == 16), agreement.detail
+
+
+@pytest.mark.parametrize("spec", [LLAMA, SAMPLING], ids=["llama", "sampling"])
+@pytest.mark.parametrize(
+    "entry",
+    ["model.layers.2.input_layernorm.weight", "model.layers.0.self_attn.q_proj.bias", "lm_head.weight"],
+)
+def test_a_checkpoint_of_another_architecture_is_refused(checkpoint, tmp_path, spec, entry):
+    weights = load_file(Path(checkpoint[1]["model"], "model.safetensors"))
+    save_file(weights | {entry: np.ones(1, np.float32)}, tmp_path / "model.safetensors")
+    with pytest.raises(dynfuse.SpecError, match=f"does not use '{entry}'"):
+        dynfuse.run_reference(spec, {"tokens": PROMPT}, checkpoint[1] | {"model": str(tmp_path)})
 
 
 def drawn(checkpoint, **params):

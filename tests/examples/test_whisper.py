@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from dynfuse import SpecError
 from dynfuse.experiments.jobs import Overrides, jobs_of
-from tests.support.hub import passing_outcome
+from tests.support.hub import passing_outcome, unreachable
 from tests.support.specs import SPECS
 
 soundfile = pytest.importorskip("soundfile")
@@ -34,5 +35,16 @@ def test_it_takes_a_stereo_file_at_another_rate(tmp_path):
     samples, _ = soundfile.read(SPEECH)
     faster = np.fft.irfft(np.fft.rfft(samples), samples.size * 441 // 160) * 441 / 160
     soundfile.write(tmp_path / "a.wav", np.stack([faster, faster / 2], axis=1), 44100)
-    (job,) = jobs_of(WHISPER, Overrides(params={"rate": "44100"}, inputs={"audio": str(tmp_path / "a.wav")}))
+    (job,) = jobs_of(WHISPER, Overrides(inputs={"audio": str(tmp_path / "a.wav")}))
     assert passing_outcome(job, {"device": "cpu", "target": "cpu"}).run.rendered.texts == {"token": SAID}
+
+
+def test_it_refuses_a_recording_that_it_would_cut(tmp_path):
+    (job,) = jobs_of(WHISPER, Overrides(inputs={"audio": str(tmp_path / "a.wav")}))
+    soundfile.write(tmp_path / "a.wav", np.zeros(30 * 8000), 8000)
+    if cause := unreachable(job):
+        pytest.skip(cause)
+    assert job.resolve().inputs["audio"].shape == (480_000, 1)
+    soundfile.write(tmp_path / "a.wav", np.zeros(30 * 8000 + 1), 8000)
+    with pytest.raises(SpecError, match="at_most_30_seconds"):
+        job.resolve()
