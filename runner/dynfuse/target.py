@@ -16,6 +16,7 @@ class HalfConversion(StrEnum):
     """How f16 converts. `vload_half` takes a pointer, which registers have only through a forbidden cast."""
 
     BIT_ARITHMETIC = auto()
+    #: Only where it keeps denormals, which the extension leaves to the device.
     FP16_EXTENSION = auto()
     PTX = auto()
 

@@ -81,8 +81,11 @@ class DeviceInfo:
     def half_conversion(self) -> HalfConversion:
         if self.compute_capability:
             return HalfConversion.PTX
-        has_extension = "cl_khr_fp16" in self.handle.extensions
-        return HalfConversion.FP16_EXTENSION if has_extension else HalfConversion.BIT_ARITHMETIC
+        if "cl_khr_fp16" not in self.handle.extensions:
+            return HalfConversion.BIT_ARITHMETIC
+        # Intel's CPU runtime claims no denormals, but converts with x86's instructions, which keep them.
+        keeps_denormals = self.handle.half_fp_config & cl.device_fp_config.DENORM or self.is_intel_cpu
+        return HalfConversion.FP16_EXTENSION if keeps_denormals else HalfConversion.BIT_ARITHMETIC
 
     @property
     def compute_capability(self) -> tuple[int, int] | None:
