@@ -1,13 +1,14 @@
 """Reductions
 
 Without `axis`, every axis is reduced. With `keepdims`, the reduced axes stay, with size 1. NaN passes
-through. Sums of f16 and bf16 are taken in f32.
+through. Sums of f16 and bf16 are taken in f32. A sum or a product of bool, or of integers under 32 bits, is
+i64; one of wider integers keeps their dtype, and wraps.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -62,6 +63,11 @@ class Rows:
         return build.reduce(combiner, self.reduced_shape(keepdims), self.extents, dtype, body)
 
 
+def dtype_of_totals(operand: DType) -> DType:
+    """That of sums and products, which would soon wrap in a narrow integer."""
+    return operand if operand.is_float or operand.itemsize >= 4 else DType.I64
+
+
 class Reduction(Operator):
     combiner: ClassVar[Combiner]
     ufunc: ClassVar[np.ufunc]
@@ -73,8 +79,7 @@ class Reduction(Operator):
         return Rows(x.shape, tuple(sorted(resolve_axes(self.axis, x.shape))))
 
     def _dtype(self, operand: DType) -> DType:
-        is_count = operand is DType.BOOL and self.combiner in (Combiner.SUM, Combiner.PROD)
-        return DType.I64 if is_count else operand
+        return dtype_of_totals(operand) if self.combiner in (Combiner.SUM, Combiner.PROD) else operand
 
     def infer(self, x: Tensor) -> Result:
         rows = self._rows(x)
@@ -84,13 +89,18 @@ class Reduction(Operator):
 
     def reference(self, x: Array) -> Array:
         dtype = self._dtype(DType(x.dtype.name)).numpy
-        return np.asarray(self.ufunc.reduce(x, self.axis, dtype, keepdims=self.keepdims))
+        terms = self._term(x.astype(dtype, copy=False))
+        return np.asarray(self.ufunc.reduce(terms, self.axis, dtype, keepdims=self.keepdims))
 
     def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
         dtype = self._dtype(x.dtype)
         return self._rows(x).reduce(
-            build, self.combiner, dtype, lambda at: cast(x.at(at), dtype.computed), self.keepdims
+            build, self.combiner, dtype, lambda at: self._term(cast(x.at(at), dtype.computed)), self.keepdims
         )
+
+    def _term(self, x: Any) -> Any:
+        """What is combined, given an array or an expression that has the result's dtype."""
+        return x
 
 
 def _require_elements(rows: Rows) -> None:
@@ -98,7 +108,7 @@ def _require_elements(rows: Rows) -> None:
 
 
 class Sum(Reduction):
-    """The sum. Integers wrap at their own width; on bool, the count of true elements, as i64."""
+    """The sum. On bool, it is the count of true elements."""
 
     name = "sum"
     combiner = Combiner.SUM
@@ -127,11 +137,8 @@ class L1Norm(Sum):
     name = "l1_norm"
     accepts = NUMBERS
 
-    def reference(self, x: Array) -> Array:
-        return super().reference(np.asarray(abs(x)))
-
-    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        return self._rows(x).reduce(build, Combiner.SUM, x.dtype, lambda at: abs(x.at(at)), self.keepdims)
+    def _term(self, x: Any) -> Any:
+        return abs(x)
 
 
 class SumSquare(Sum):
@@ -140,14 +147,8 @@ class SumSquare(Sum):
     name = "sum_square"
     accepts = NUMBERS
 
-    def reference(self, x: Array) -> Array:
-        return super().reference(np.asarray(x * x))
-
-    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        return self._squares(build, x, x.dtype)
-
-    def _squares(self, build: NodeBuilder, x: Tensor, dtype: DType) -> Tensor:
-        return self._rows(x).reduce(build, Combiner.SUM, dtype, lambda at: x.at(at) * x.at(at), self.keepdims)
+    def _term(self, x: Any) -> Any:
+        return x * x
 
 
 class L2Norm(SumSquare):
@@ -160,7 +161,9 @@ class L2Norm(SumSquare):
         return np.asarray(np.sqrt(super().reference(x)))
 
     def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        squares = self._squares(build, x, x.dtype.computed)
+        squares = self._rows(x).reduce(
+            build, Combiner.SUM, x.dtype.computed, lambda at: self._term(x.at(at)), self.keepdims
+        )
         return build.map(squares.shape, x.dtype, lambda at: apply(Primitive.SQRT, squares.at(at)))
 
 
@@ -193,7 +196,7 @@ class LogSumExp(Sum):
 
 
 class Prod(Reduction):
-    """The product. Integers wrap at their own width; bool gives i64."""
+    """The product."""
 
     name = "prod"
     combiner = Combiner.PROD

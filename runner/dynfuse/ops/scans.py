@@ -1,7 +1,7 @@
 """Running totals
 
 Each element is combined with all before it along `axis`, or with `reverse`, all after it. With `exclusive`,
-the element itself is left out. The work is linear in the length of the axis.
+the element itself is left out. The work is linear in the length of the axis. Integers under 32 bits give i64.
 """
 
 from typing import ClassVar
@@ -9,11 +9,12 @@ from typing import ClassVar
 import numpy as np
 
 from dynfuse.ir.builder import NodeBuilder
-from dynfuse.ir.dtypes import Array
-from dynfuse.ir.expr import Tensor
+from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.expr import Tensor, cast
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ops.attributes import Integer
 from dynfuse.ops.base import NUMBERS, Operator, Result
+from dynfuse.ops.reductions import dtype_of_totals
 from dynfuse.ops.rules import resolve_axis
 
 
@@ -29,18 +30,22 @@ class RunningTotal(Operator):
 
     def infer(self, x: Tensor) -> Result:
         resolve_axis(self.axis, x.shape)
-        return Result(x.shape, x.dtype)
+        return Result(x.shape, dtype_of_totals(x.dtype))
 
     def reference(self, x: Array) -> Array:
         step = -1 if self.reverse else 1
         rows = np.moveaxis(x, self.axis, 0)[::step]
         if self.exclusive:
             rows = np.concatenate([np.full_like(rows[:1], self.ufunc.identity), rows[:-1]])
-        return np.moveaxis(self.ufunc.accumulate(rows, dtype=x.dtype)[::step], 0, self.axis)
+        return np.moveaxis(self._accumulated(rows)[::step], 0, self.axis)
+
+    def _accumulated(self, rows: Array) -> Array:
+        return self.ufunc.accumulate(rows, dtype=dtype_of_totals(DType(rows.dtype.name)).numpy)
 
     def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        axis = resolve_axis(self.axis, x.shape)
-        return build.scan(self.combiner, x, axis, self.exclusive, self.reverse)
+        axis, dtype = resolve_axis(self.axis, x.shape), dtype_of_totals(x.dtype)
+        terms = x if dtype is x.dtype else build.map(x.shape, dtype, lambda at: cast(x.at(at), dtype))
+        return build.scan(self.combiner, terms, axis, self.exclusive, self.reverse)
 
 
 class CumSum(RunningTotal):

@@ -28,6 +28,7 @@ _OPTIONAL = {
     "instance_norm": ["scale", "bias"],
     "attention": ["mask", "offset"],
 }
+_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16)
 
 
 class _Value(NamedTuple):
@@ -94,6 +95,8 @@ def _apply(name, operands, attributes):
         case "arange":
             return [_computed(result, DTYPES[attributes.get("dtype", "i64")])]
         case "argmax" | "argmin" | "size":
+            return [_Value(result, torch.int64)]
+        case "sum" | "prod" | "l1_norm" | "sum_square" | "cumsum" | "cumprod" if dtype in _NARROW_INTEGERS:
             return [_Value(result, torch.int64)]
         case "sort" | "top_k":
             return [_computed(result[0], dtype), _Value(result[1], torch.int64)]
