@@ -37,7 +37,7 @@ def project(cli):
         sweep: {power: [-3]}
         tensors:
           x: {shape: [$rows, 4], dtype: f32}
-          noise: {shape: [4], data: {random: normal}}
+          noise: {shape: [4], constant: true, data: {random: normal}}
           y: {}
           nine: {}
         operators:

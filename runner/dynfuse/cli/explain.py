@@ -37,7 +37,7 @@ def explain(
 
     forced, choices = read_target(target), read_tuning(tuning) if tuning else {}
     with as_dynfuse_errors():
-        resolved = jobs_of(spec, flags.read_overrides(params, inputs, keep, no_fuse))[0].resolve()
+        resolved = jobs_of(spec, flags.read_overrides(params, inputs, keep, no_fuse))[0].resolve_to_explain()
         steps = resolved.distinct_steps
         if forced and device is None:
             plans = [plan_without_device(step, typical_target(forced), tuning=choices) for step in steps]

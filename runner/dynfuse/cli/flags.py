@@ -1,5 +1,6 @@
 """The flags that commands share, and the reading of their values."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -49,19 +50,32 @@ def read_overrides(
     swept: dict[str, list[str]] = {}
     for name, text in _pairs("--sweep", "NAME=V1,V2", sweep):
         swept[name] = [*swept.get(name, []), text.removesuffix(",")]
+    settings = once_each("--set", map(_setting, params or ()))
+    if both := [name for name in swept if name in settings]:
+        raise SpecError(f"'{both[0]}' is given to both --set and --sweep; leave out one of them")
     return Overrides(
-        params=dict(map(_setting, params or ())),
+        params=settings,
         sweep=swept,
         # A shell leaves the ~ of NAME=~/FILE as it is.
         inputs={
             name: str(Path.home() / file[2:]) if file.startswith("~/") else file
-            for name, file in _pairs("--input", "NAME=FILE", inputs)
+            for name, file in once_each("--input", _pairs("--input", "NAME=FILE", inputs)).items()
         },
         keep=tuple(keep or ()),
         check=check,
         no_fuse=no_fuse,
         steps=steps,
     )
+
+
+def once_each(flag: str, pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """A second value for a name would replace the first unnoticed."""
+    values: dict[str, str] = {}
+    for name, value in pairs:
+        if name in values:
+            raise SpecError(f"{flag} gives '{name}' twice: as '{values[name]}', and as '{value}'")
+        values[name] = value
+    return values
 
 
 def _setting(entry: str) -> tuple[str, str]:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from dynfuse.cli.flags import once_each
 from dynfuse.errors import Location, SpecError
 
 
@@ -60,10 +61,10 @@ def import_model(
 
 
 def _read_sizes(assignments: list[str]) -> dict[str, int]:
-    sizes = {}
+    sizes = []
     for assignment in assignments:
         name, _, size = assignment.partition("=")
         if not size.strip().isdecimal():
             raise SpecError(f"--set takes NAME=SIZE, with a whole number, not '{assignment}'")
-        sizes[name.strip()] = int(size)
-    return sizes
+        sizes.append((name.strip(), size))
+    return {name: int(size) for name, size in once_each("--set", sizes).items()}

@@ -14,11 +14,13 @@ from dynfuse.experiments.assignments import read_assignments
 from dynfuse.experiments.folders import is_run_folder, visible_below
 from dynfuse.pipeline import Resolver
 from dynfuse.pipeline.models import ModelDefinition, read_spec_or_model
+from dynfuse.pipeline.resolver import refuse_random_leftovers
 from dynfuse.plan.model import Choice
 from dynfuse.runtime import LauncherName
 from dynfuse.spec import Document, Header, Spec
 from dynfuse.spec.constants import Computed, Params
 from dynfuse.spec.data.files import HUB_SCHEME
+from dynfuse.spec.data.sources import Stored
 from dynfuse.spec.includes import locate_spec
 from dynfuse.spec.yaml_nodes import Origin, YamlNode
 from dynfuse.target import TargetName
@@ -85,6 +87,13 @@ class Job:
 
     def resolve(self) -> Spec:
         """The spec with the overrides applied, and no data loaded."""
+        spec = self.resolve_to_explain()
+        given = (name for name in spec.graph.inputs if name in self.overrides.inputs)
+        refuse_random_leftovers(spec, [name for name in given if not _only_moved(spec, name)])
+        return spec
+
+    def resolve_to_explain(self) -> Spec:
+        """A plan reads no data, so inputs may be left out."""
         overrides = self.overrides
         definition = ModelDefinition(self.document, self.params, overrides.keep, stores_weights=True)
         spec = Resolver(definition, files=overrides.inputs).resolve()
@@ -98,6 +107,12 @@ class Job:
                 spec, options=options, following=spec.following and replace(spec.later, options=options)
             )
         return spec
+
+
+def _only_moved(spec: Spec, name: str) -> bool:
+    """A file that a lock knows by its hash binds nothing new."""
+    source, locked = spec.inputs[name].source, spec.definition.lock.inputs
+    return name in locked and isinstance(source, Stored) and source.file.sha256 == locked[name]
 
 
 def evaluated(value: Any) -> Any:

@@ -89,7 +89,7 @@ class Resolver:
                     f"'{name}' is not a constant: declare it 'constant: true', or bind it as an input"
                 )
         if step is None:
-            _refuse_random_leftovers(spec, promised)
+            refuse_random_leftovers(spec, promised)
         return spec
 
 
@@ -97,7 +97,7 @@ def _promised(arrays: Arrays) -> dict[str, Promised]:
     return {name: Promised(array.shape, dtype_of(array.dtype)) for name, array in arrays.items()}
 
 
-def _refuse_random_leftovers(spec: Spec, bound: Collection[str]) -> None:
+def refuse_random_leftovers(spec: Spec, bound: Collection[str]) -> None:
     """Beside real inputs, random data is a forgotten input rather than a wish."""
     for name in spec.graph.inputs if bound else ():
         if isinstance(spec.inputs[name].source, Random) and name not in spec.states:
