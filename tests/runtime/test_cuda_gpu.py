@@ -87,6 +87,29 @@ def test_other_libraries(pipeline, library, monkeypatch):
     assert_array_equal(pipeline.run({"x": module.asarray(X)[::2]})["y"], wanted(X[::2]))
 
 
+def test_an_array_of_jax_is_never_written(pipeline, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    y = pytest.importorskip("jax.numpy").zeros(X.size)
+    with pytest.raises(dynfuse.SpecError, match="output 'y' is read-only"):
+        pipeline.bind({"x": X}, {"y": y})
+
+
+def test_managed_memory(pipeline):
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
+        assert_array_equal(pipeline.run({"x": cupy.asarray(X)})["y"], wanted(X))
+
+
+def test_a_capture_survives_the_release_of_a_result(pipeline):
+    count, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    results = pipeline.run({"x": X}, on_device=True)
+    with torch.cuda.graph(graph):
+        results.clear()
+        count += 1
+    graph.replay()
+    assert count.item() == 1
+
+
 def test_threads_beside_pytorch(pipeline):
     def check(shift):
         x = torch.from_numpy(X[: 1000 + shift % 3]).cuda() + shift

@@ -3,9 +3,11 @@
 import gc
 import json
 import re
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyopencl.array
@@ -16,7 +18,7 @@ import dynfuse
 from dynfuse.kernels.code import OVERLAP_MARK
 from dynfuse.pipeline import progression
 from dynfuse.runtime import compiler, selection
-from dynfuse.runtime.dlpack import from_dlpack
+from dynfuse.runtime.dlpack import DeviceType, from_dlpack
 from tests.support.cuda_stand_in import ForeignArray, StandIn
 from tests.support.loops import COUNTER, as_lists, counted
 
@@ -103,6 +105,12 @@ def test_each_entry_point_waits_once_where_it_asks_to(body, order):
     assert re.findall(r"(\w+);", re.sub("//.*", "", ptx)) == [*order, "wait"]
 
 
+def test_only_kernels_that_start_after_their_predecessors_read_through_the_read_only_cache():
+    ptx = b".entry a() { ld.global.nc.v4.u32 {%r1, %r2, %r3, %r4}, [%rd1]; }"
+    assert b"ld.global.v4.u32" in compiler.for_cuda(ptx, True)
+    assert compiler.for_cuda(ptx, False) == ptx
+
+
 def test_a_failed_self_check_falls_back_with_a_warning(cuda, monkeypatch):
     monkeypatch.setattr(StandIn, "GraphAddDependencies", StandIn._nothing)
     with pytest.warns(UserWarning, match="the launcher cuda is not used.*values wrong"):
@@ -159,6 +167,23 @@ def test_dropping_a_pipeline_releases_all_that_it_made_without_a_collection(cuda
         gc.enable()
 
 
+def test_memory_that_another_library_holds_idle_is_asked_for(cuda, monkeypatch):
+    pipeline, cuda.free_bytes = dynfuse.compile(SPEC), 0
+    allocator = SimpleNamespace(empty_cache=lambda: setattr(cuda, "free_bytes", 1 << 20))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=allocator))
+    assert_array_equal(pipeline.run({"x": X})["y"], wanted(X))
+
+
+def test_a_result_that_is_dropped_during_a_capture_is_freed_after_it(cuda):
+    pipeline = dynfuse.compile(SPEC)
+    results = [pipeline.run({"x": X}, on_device=True) for _ in range(2)]
+    before, cuda.is_capturing = cuda.free_bytes, True
+    results.pop()
+    during, cuda.is_capturing = cuda.free_bytes, False
+    results.pop()
+    assert (during, cuda.free_bytes) == (before, before + 2 * X.nbytes)
+
+
 def test_threads_get_their_own_results(cuda):
     pipeline = dynfuse.compile(SPEC)
     with ThreadPoolExecutor(4) as pool:
@@ -207,6 +232,44 @@ def test_gpu_arrays_that_kernels_cannot_reach_pass_through_the_host(cuda, launch
     assert_array_equal(whole.host[:, ::2], wanted(X))
     assert (whole.host[:, 1::2] == 7).all()
     assert_allclose(pipeline.run({"x": cuda.array(X.astype(np.float16))})["y"], wanted(X))
+
+
+class FromBeforeVersion1(ForeignArray):
+    def __dlpack__(self, stream=None):
+        return super().__dlpack__(stream)
+
+
+def test_an_array_that_may_be_read_only_serves_only_as_an_input(cuda):
+    pipeline, flagged = dynfuse.compile(SPEC), cuda.array(X)
+    flagged.host.flags.writeable = False
+    with pytest.raises(dynfuse.SpecError, match="output 'y' is read-only"):
+        pipeline.bind({"x": X}, {"y": flagged})
+    silent = FromBeforeVersion1(cuda.array(X).host)
+    with pytest.raises(dynfuse.SpecError, match=r"output 'y'.*DLPack 1"):
+        pipeline.bind({"x": X}, {"y": silent})
+    assert_array_equal(pipeline.run({"x": silent})["y"], wanted(X))
+
+
+def test_managed_memory_is_used_in_place(cuda):
+    x = cuda.array(X)
+    x.__dlpack_device__ = lambda: (13, 1)
+    assert from_dlpack(x).device == (DeviceType.CUDA, 1)
+    assert_array_equal(dynfuse.compile(SPEC).run({"x": x})["y"], wanted(X))
+
+
+def test_a_result_comes_to_the_host_only_as_a_copy(cuda):
+    y = dynfuse.compile(SPEC).run({"x": X}, on_device=True)["y"]
+    assert_array_equal(np.from_dlpack(y, device="cpu"), wanted(X))
+    with pytest.raises(BufferError, match="as a copy on the host"):
+        np.from_dlpack(y, device="cpu", copy=False)
+
+
+def test_an_array_is_exported_with_its_own_gpu_current(cuda):
+    x, contexts = cuda.array(X), []
+    export = x.__dlpack__
+    x.__dlpack__ = lambda **given: contexts.append(cuda.pushed) or export(**given)
+    from_dlpack(x)
+    assert contexts == [1]
 
 
 def test_an_input_may_not_overlap_an_output(cuda):

@@ -133,7 +133,7 @@ def test_plans_that_do_not_fit_are_refused(monkeypatch):
     device = open_device()
 
     def check(size, dtype=DType.U8):
-        device.check_fits(plan([], [buffer("x", Lifetime.INPUT, (size,), dtype)], []))
+        device.check_fits(plan([], [buffer("x", Lifetime.INPUT, (size,), dtype)], []), device.opencl)
 
     with pytest.raises(SpecError, match=r"needs 2\.0 PB of device memory, and .* available"):
         check(2 * 10**15)

@@ -45,3 +45,29 @@ def test_what_cannot_be_bound_is_refused_by_name():
         pipeline.run({"x": torch.ones(2, requires_grad=True)})
     with pytest.raises(dynfuse.SpecError, match="output 'y' can only be bound to"):
         pipeline.bind({"x": np.ones(2)}, {"y": [0.0, 0.0]})
+
+
+class InSeveralPlaces(OnlyDLPack):
+    """As a sharded JAX array is. It can only give a copy of itself."""
+
+    def __init__(self, array):
+        super().__init__(array)
+        self.__dlpack__, self.__array__ = self._refuse, lambda *_, **__: array.copy()
+
+    def _refuse(self, **_):
+        raise BufferError("it is sharded")
+
+
+@pytest.mark.parametrize("lend", [OnlyDLPack, InSeveralPlaces])
+def test_an_array_that_results_would_not_reach_is_only_an_input(lend):
+    pipeline, values = dynfuse.compile(COPY), np.arange(3.0)
+    values.flags.writeable = lend is InSeveralPlaces
+    assert pipeline.run({"x": lend(values)})["y"].tolist() == [0, 1, 2]
+    with pytest.raises(dynfuse.SpecError, match="output 'y' is read-only"):
+        pipeline.bind({"x": np.ones(3)}, {"y": lend(values)})
+
+
+def test_a_copy_of_a_result_is_apart_from_it():
+    y = dynfuse.compile(COPY, device="cpu").run({"x": np.arange(3.0)}, on_device=True)["y"]
+    np.from_dlpack(y, copy=True)[:] = 7
+    assert np.from_dlpack(y).tolist() == [0, 1, 2]

@@ -21,7 +21,7 @@ from dynfuse.runtime.programs import Programs
 
 PTX = b".target sm_90\n.entry run() {\n}\n"
 _NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuCtx", "cuGetError")
-_OUT_OF_MEMORY, _INVALID_CONTEXT = 2, 201
+_OUT_OF_MEMORY, _INVALID_CONTEXT, _WOULD_BREAK_A_CAPTURE = 2, 201, 906
 
 
 def _plain(argument):
@@ -37,6 +37,8 @@ class StandIn:
         #: Whatever has been created and not destroyed, by handle.
         self.alive = {}
         self.free_bytes = 1 << 30
+        #: Whether the user is capturing a graph, on a stream that waits for the default one.
+        self.is_capturing = False
         self._queue = cl.CommandQueue(context)
         self._uuid = uuid
         self._handles = itertools.count(1)
@@ -108,8 +110,14 @@ class StandIn:
                 return start + memory.size - address
         return ForeignArray.sizes[address]
 
-    Init = StreamSynchronize = _nothing
+    Init = ThreadExchangeStreamCaptureMode = _nothing
     ModuleUnload = GraphDestroy = GraphExecDestroy = EventDestroy = _destroy
+
+    def StreamSynchronize(self, _stream):
+        assert not self.is_capturing, "a wait has ended the user's capture"
+
+    def StreamIsCapturing(self, _stream, _status):
+        return _WOULD_BREAK_A_CAPTURE * self.is_capturing
 
     def GetErrorName(self, status, name):
         name.value = b"CUDA_ERROR_%d" % status
@@ -170,7 +178,7 @@ class StandIn:
         milliseconds.value = 0.002
 
     def GraphCreate(self, graph, _flags):
-        self._new(graph, SimpleNamespace(launches={}, edges=[]))
+        self._new(graph, SimpleNamespace(launches={}, edges=[], overlapping=[]))
 
     def GraphAddKernelNode(self, node, graph, _none, _zero, params):
         self._new(node, self._launch_of(params), self.alive[graph].launches)
@@ -178,8 +186,10 @@ class StandIn:
     def GraphAddEventRecordNode(self, node, graph, *_):
         self._new(node, None, self.alive[graph].launches)
 
-    def GraphAddDependencies(self, graph, earlier, later, *_):
+    def GraphAddDependencies(self, graph, earlier, later, kind, _count=None):
         self.alive[graph].edges.append((earlier.value, later.value))
+        if isinstance(kind, bytes):
+            self.alive[graph].overlapping.append((earlier.value, later.value))
 
     def GraphInstantiateWithFlags(self, executable, graph, _flags):
         self.last_graph = self.alive[graph]
@@ -210,12 +220,14 @@ class ForeignArray:
     def __dlpack_device__(self):
         return DeviceType.CUDA, 1
 
-    def __dlpack__(self, stream=None):
+    def __dlpack__(self, stream=None, max_version=None):
         self.streams.append(stream)
         host = self.host
-        return DLPackArray(
-            host.ctypes.data, host.shape, host.dtype, (DeviceType.CUDA, 1), host, host.strides
-        ).__dlpack__()
+        place, is_read_only = (DeviceType.CUDA, 1), not host.flags.writeable
+        array = DLPackArray(
+            host.ctypes.data, host.shape, host.dtype, place, host, host.strides, None, is_read_only
+        )
+        return array.__dlpack__(max_version=max_version)
 
 
 @pytest.fixture

@@ -41,7 +41,9 @@ def _as_array(value: object) -> Array | DeviceArray:
         # Such as a sharded JAX array, or one on another maker's GPU, which can still copy itself.
         if not hasattr(value, "__array__"):
             raise
-        return np.asarray(value)
+        copied = np.asarray(value).view()
+        copied.flags.writeable = False  # Results that were written there would never reach the caller.
+        return copied
     return array.view() if array.device[0] is dlpack.DeviceType.CPU else array
 
 

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from dynfuse import runtime
 from dynfuse.errors import SpecError, suggestion
 from dynfuse.ir.dtypes import Array
@@ -13,7 +11,7 @@ from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline.arguments import check_flags, named_arrays
 from dynfuse.pipeline.arrays import Arrays, fit_inputs, load_inputs, on_host, snapshot
 from dynfuse.pipeline.routes import Routes
-from dynfuse.runtime.arrays import check_array
+from dynfuse.runtime.arrays import check_array, check_writable
 from dynfuse.spec import Spec
 
 
@@ -137,5 +135,4 @@ def _check_output(spec: Spec, name: str, array: Array | runtime.DeviceArray) -> 
     shape = spec.later.inputs[name].shape if name in spec.states else last.output_shapes[name]
     stack = (spec.steps.count,) if name in spec.recorded else ()
     check_array(Tensor(name, (*stack, *shape), spec.graph.tensors[name].dtype), array)
-    if isinstance(array, np.ndarray) and not array.flags.writeable:
-        raise SpecError(f"the array for output '{name}' is read-only")
+    check_writable(name, array)

@@ -102,6 +102,8 @@ class Kernel:
     arithmetic: Arithmetic = Arithmetic.VECTOR
     #: Data decides how many keys its attention visits, and `bytes_moved` and `flops` count them all.
     work_varies: bool = False
+    #: It packs or folds live weights, which later kernels may start to read before their other arguments.
+    makes_weights: bool = False
 
 
 @dataclass(frozen=True)

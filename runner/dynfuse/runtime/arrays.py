@@ -24,6 +24,16 @@ def check_array(tensor: Tensor, array: Array | DeviceArray) -> None:
         raise SpecError(f"'{tensor.name}' is {tensor.dtype}, but its array is {array.dtype}")
 
 
+def check_writable(name: str, array: Array | DeviceArray) -> None:
+    if isinstance(array, OpenClArray):
+        return
+    if array.size and not (array if isinstance(array, np.ndarray) else array.view()).flags.writeable:
+        raise SpecError(
+            f"the array for output '{name}' is read-only, or its library does not say through DLPack 1"
+            " that it may be written"
+        )
+
+
 def overlap(first: DeviceArray, second: Array | DeviceArray) -> bool:
     if isinstance(second, np.ndarray) or not (first.size and second.size):
         return False

@@ -12,7 +12,7 @@ from dynfuse.errors import SpecError, suggestion
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
 from dynfuse.plan.model import Kernel, Lifetime, Plan
-from dynfuse.runtime.arrays import DeviceArray, check_array, overlap
+from dynfuse.runtime.arrays import DeviceArray, check_array, check_writable, overlap
 from dynfuse.runtime.constants import Resident
 from dynfuse.runtime.launcher import Buffer, Launcher, LoadedProgram, Loan
 from dynfuse.runtime.stage import BoundStage
@@ -284,8 +284,8 @@ class Binding:
                 raise SpecError(f"'{name}' is not an {role}{suggestion(name, known)}")
             tensor, is_output = self._plan.buffers[name].tensor, name in self._plan.outputs
             check_array(tensor, array)
-            if is_output and isinstance(array, np.ndarray) and not array.flags.writeable:
-                raise SpecError(f"the array for output '{name}' is read-only")
+            if is_output:
+                check_writable(name, array)
             if array.size and self.launcher.can_borrow(array) and name not in self._overwritten:
                 loans[name] = self.launcher.borrow(array, tensor, is_output, self._plan.target)
         for name, loan in loans.items():

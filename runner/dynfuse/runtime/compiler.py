@@ -108,8 +108,11 @@ def for_cuda(ptx: bytes, awaits_predecessors: bool) -> bytes:
         raise BuildError("a kernel asks for the size of its launch, which only OpenCL supplies")
     # Only this target lets a kernel declare more than 48 KB of local memory.
     ptx = re.sub(rb"\.target\s+sm_90\b", b".target sm_90a", ptx)
-    head, *entries = ptx.split(b".entry")
-    return b".entry".join([head, *map(_awaiting, entries)]) if awaits_predecessors else ptx
+    if not awaits_predecessors:
+        return ptx
+    # Such a load is for memory that nothing writes while the kernel runs, and may move ahead of the wait.
+    head, *entries = ptx.replace(b"ld.global.nc", b"ld.global").split(b".entry")
+    return b".entry".join([head, *map(_awaiting, entries)])
 
 
 def _awaiting(entry: bytes) -> bytes:

@@ -98,9 +98,9 @@ class Device:
     def build_all(self, sources: Iterable[str], progress: Progress | None = None) -> dict[str, DeviceError]:
         return self.launcher().build_all(sources, progress)
 
-    def check_fits(self, plan: Plan) -> None:
+    def check_fits(self, plan: Plan, launcher: Launcher) -> None:
         """Refuse a plan that this device can't hold, before anything is allocated for it."""
-        limits.check_memory(plan, self.info, self.memory)
+        limits.check_memory(plan, self.info, self.memory, launcher.largest_allocation)
         limits.check_types(plan, self.info)
 
     def target(self, name: TargetName | None = None) -> Target:

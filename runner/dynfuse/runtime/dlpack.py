@@ -18,6 +18,10 @@ DEFAULT_STREAM = 1
 #: Its type codes: signed, unsigned, float, bfloat and bool.
 _CODES = {dtype: 4 if dtype is DType.BF16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype[0]] for dtype in DType}
 _DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
+_VERSION = (1, 0)
+#: The flags of an array that is read-only, and of one that is only a copy of the producer's.
+_NOT_TO_BE_WRITTEN = 0b11
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -26,6 +30,11 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 class DeviceType(IntEnum):
     CPU = 1
     CUDA = 2
+
+
+HOST = (DeviceType.CPU, 0)
+#: CUDA's pinned memory is the host's, and kernels take its managed memory as they take any of the GPU's.
+_DEVICE_TYPES = {1: DeviceType.CPU, 2: DeviceType.CUDA, 3: DeviceType.CPU, 13: DeviceType.CUDA}
 
 
 class _DLTensor(ctypes.Structure):
@@ -43,6 +52,15 @@ class _DLTensor(ctypes.Structure):
     )
 
 
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_size_t * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class DLPackArray:
     """An array on a CUDA GPU or on the host. Pass it to `torch.from_dlpack` or its like."""
@@ -57,6 +75,7 @@ class DLPackArray:
     strides: Shape | None = field(default=None, repr=False)
     #: The caller's array that this one stands for.
     producer: Any = field(default=None, repr=False)
+    is_read_only: bool = field(default=False, repr=False)
 
     @property
     def size(self) -> int:
@@ -71,13 +90,13 @@ class DLPackArray:
         if not self.size:
             return np.empty(self.shape, self.dtype)
         described = {"shape": self.shape, "strides": self.strides, "typestr": f"=u{self.dtype.itemsize}"}
-        interface = {"version": 3, "data": (self.address, False), **described}
+        interface = {"version": 3, "data": (self.address, self.is_read_only), **described}
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner)).view(self.dtype)
 
     def await_producer(self) -> None:
         """Make the default stream wait for whatever the caller has enqueued on a stream of their own."""
         if self.producer is not None and self.device[0] is DeviceType.CUDA:
-            self.producer.__dlpack__(stream=DEFAULT_STREAM)
+            _capsule_of(self.producer, self.device)
 
     def get(self) -> Array:
         """A copy on the host."""
@@ -113,31 +132,40 @@ class DLPackArray:
         self,
         *,
         stream: int | None = None,
-        max_version: object = None,
-        dl_device: object = None,
-        copy: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
     ) -> object:
         """NumPy makes the capsule, and so also its deleter, which a consumer may call from any thread."""
-        if copy or dl_device not in (None, self.device):
-            raise BufferError("this array can only be taken where it is, with no copy")
+        device = self.device if dl_device is None else tuple(dl_device)
+        if copy or device != self.device:
+            if copy is False or device != HOST:
+                raise BufferError("this array can be taken where it is, or as a copy on the host")
+            return on_host(self.get()).__dlpack__(max_version=max_version)
         if self._is_on_gpu and stream not in (None, -1, DEFAULT_STREAM):
             open_driver(self.device[1]).wait()
-        capsule = self.view().view(f"u{self.dtype.itemsize}").__dlpack__()
-        tensor = _tensor_in(capsule)
+        capsule = self.view().view(f"u{self.dtype.itemsize}").__dlpack__(max_version=max_version)
+        tensor, _ = _contents(capsule)
         tensor.device_type, tensor.device_id = self.device
         tensor.code, tensor.data = _CODES[DType(self.dtype.name)], self.address
         return capsule
 
 
 def on_host(array: Array) -> DLPackArray:
-    return DLPackArray(array.ctypes.data, array.shape, array.dtype, (DeviceType.CPU, 0), array, array.strides)
+    return DLPackArray(array.ctypes.data, array.shape, array.dtype, HOST, array, array.strides)
 
 
 def from_dlpack(producer: Any) -> DLPackArray:
     """Work that a GPU array's producer has enqueued comes before whatever is done with the result."""
-    is_on_gpu = producer.__dlpack_device__()[0] == DeviceType.CUDA
-    capsule = producer.__dlpack__(stream=DEFAULT_STREAM) if is_on_gpu else producer.__dlpack__()
-    tensor = _tensor_in(capsule)
+    kind, ordinal = producer.__dlpack_device__()
+    if kind not in _DEVICE_TYPES:
+        raise BufferError(
+            f"it lies on a device of DLPack type {int(kind)}, which is neither CUDA nor the host"
+        )
+    device = HOST if _DEVICE_TYPES[kind] is DeviceType.CPU else (DeviceType.CUDA, ordinal)
+    # A capsule that is never marked as used releases its array when it is dropped.
+    capsule = _capsule_of(producer, device)
+    tensor, is_read_only = _contents(capsule)
     if (dtype := _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))) is None:
         raise SpecError(
             f"its elements, of DLPack type {tensor.code} and {tensor.bits} bits, have no dtype here"
@@ -145,11 +173,28 @@ def from_dlpack(producer: Any) -> DLPackArray:
     strides = (
         tuple(each * dtype.itemsize for each in tensor.strides[: tensor.rank]) if tensor.strides else None
     )
-    device = DeviceType(tensor.device_type), tensor.device_id
-    # A capsule that is never marked as used releases its array when it is dropped.
     address, shape = tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.rank])
-    return DLPackArray(address, shape, dtype.numpy, device, capsule, strides, producer)
+    return DLPackArray(address, shape, dtype.numpy, device, capsule, strides, producer, is_read_only)
 
 
-def _tensor_in(capsule: object) -> _DLTensor:
-    return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+def _capsule_of(producer: Any, device: tuple[DeviceType, int]) -> object:
+    def negotiated(**arguments: object) -> object:
+        try:
+            return producer.__dlpack__(max_version=_VERSION, **arguments)
+        except TypeError:  # This is how the protocol tells a producer from before version 1.
+            return producer.__dlpack__(**arguments)
+
+    if device == HOST:
+        return negotiated()
+    # A stream's number means that of the current GPU, and PyTorch exports from no other.
+    with open_driver(device[1]):
+        return negotiated(stream=DEFAULT_STREAM)
+
+
+def _contents(capsule: object) -> tuple[_DLTensor, bool]:
+    """Its tensor, and whether that is read-only. Before version 1 a producer couldn't say, so it may be."""
+    name = _capsule_name(capsule)
+    if name == b"dltensor":
+        return _DLTensor.from_address(_capsule_pointer(capsule, name)), True
+    versioned = _VersionedTensor.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+    return versioned.tensor, bool(versioned.flags & _NOT_TO_BE_WRITTEN)

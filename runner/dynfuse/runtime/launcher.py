@@ -57,8 +57,12 @@ class LaunchList(ABC):
         launches: Sequence[Launch],
         arguments: Sequence[Buffer],
         written: Collection[int],
+        ends_first: bool = False,
     ) -> None:
-        """Kernels may overlap, unless one has `written` an argument that the other takes."""
+        """Kernels may overlap, unless one has `written` an argument that the other takes.
+
+        Even then the later one may start, and read its weights, unless the earlier one `ends_first`.
+        """
 
     @abstractmethod
     def set_arguments(self, name: str, arguments: Sequence[Buffer]) -> None:
@@ -79,6 +83,8 @@ class Launcher(ABC):
     name: ClassVar[LauncherName]
     #: In bytes, for the start of a `part`.
     alignment: int
+    #: In bytes, for one buffer.
+    largest_allocation: int
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...

@@ -22,19 +22,18 @@ class WorkGroupError(DeviceError):
         self.limit = limit
 
 
-def check_memory(plan: Plan, info: DeviceInfo, available: int) -> None:
+def check_memory(plan: Plan, info: DeviceInfo, available: int, largest: int) -> None:
     needed = plan.core_bytes + plan.auxiliary_bytes + sum(plan.slots[Stage.PREPARE])
     if needed > available:
         raise SpecError(
             f"the plan needs {decimal(needed)} of device memory, "
             f"and {info.name} has {decimal(available)} available"
         )
-    limit = info.handle.max_mem_alloc_size
     for name, buffer in plan.buffers.items():
-        if buffer.tensor.nbytes > limit:
+        if buffer.tensor.nbytes > largest:
             raise SpecError(
                 f"tensor '{name}' needs {decimal(buffer.tensor.nbytes)} of device memory, "
-                f"and {info.name} has at most {decimal(limit)} available in one allocation"
+                f"and {info.name} has at most {decimal(largest)} available in one allocation"
             )
 
 
@@ -46,11 +45,13 @@ class RecordError(SpecError):
         self.tensor = tensor
 
 
-def check_records(sizes: Mapping[str, int], steps: int, plan: Plan, info: DeviceInfo, available: int) -> None:
+def check_records(
+    sizes: Mapping[str, int], steps: int, plan: Plan, info: DeviceInfo, available: int, largest: int
+) -> None:
     """`sizes` are each record's bytes, for so many steps."""
     name = max(sizes, key=sizes.__getitem__)
     taken = plan.core_bytes + plan.auxiliary_bytes + sum(sizes.values()) - sizes[name]
-    if sizes[name] > (room := min(max(available - taken, 0), info.handle.max_mem_alloc_size)):
+    if sizes[name] > (room := min(max(available - taken, 0), largest)):
         raise RecordError(
             f"tensor '{name}': its record of {steps:,} steps needs {decimal(sizes[name])} of device memory, "
             f"and {info.name} has {decimal(room)} available for it; take fewer steps, or record less",

@@ -90,7 +90,8 @@ class DeviceLoop:
         workload, tensors = self._steps.workload, self._steps.graph.tensors
         sizes = {name: count * tensors[name].nbytes for name in names if tensors[name].size}
         if wanted := {name: size for name, size in sizes.items() if size > self._stacks.get(name, (0, 0))[1]}:
-            check_records(sizes, count, workload.plan, workload.device.info, workload.device.memory)
+            device, largest = workload.device, workload.launcher.largest_allocation
+            check_records(sizes, count, workload.plan, device.info, device.memory, largest)
             self._stacks |= {name: (self.launcher.allocate(size), size) for name, size in wanted.items()}
         self._records = {name: self._stacks[name][0] for name in sizes}
         self._stacked, self._recorded = names, 0

@@ -4,7 +4,7 @@ import os
 import threading
 
 from dynfuse.errors import DeviceError
-from dynfuse.runtime.cuda.driver import device_uuid
+from dynfuse.runtime.cuda.driver import device_uuid, reclaim_idle_memory
 from dynfuse.runtime.device import Device
 from dynfuse.runtime.discovery import DeviceInfo, list_devices
 
@@ -35,13 +35,19 @@ def open_device(selector: str | int | None = None) -> Device:
         problems: list[str] = []
         for info in matches:
             try:
-                device = _opened.get(info.address) or _opened.setdefault(info.address, Device(info))
+                device = _opened.get(info.address) or _opened.setdefault(info.address, _new_device(info))
             except DeviceError as error:
                 problems.append(f"{info.name} ({info.platform}) does not work: {error.cause}")
                 continue
             device.notes.extend(problem for problem in problems if problem not in device.notes)
             return device
         raise DeviceError("\n".join([*problems, _WHAT_TO_INSTALL]))
+
+
+def _new_device(info: DeviceInfo) -> Device:
+    if info.compute_capability:
+        reclaim_idle_memory()  # A context, and each build worker's, takes about half a gigabyte.
+    return Device(info)
 
 
 def open_cuda_device(ordinal: int) -> Device:

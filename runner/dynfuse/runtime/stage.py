@@ -46,9 +46,8 @@ class BoundStage:
             written = [
                 at for at, name in enumerate(kernel.arguments) if name in kernel.results + kernel.scratch
             ]
-            self.launches.add(
-                kernel.name, programs[kernel.source], kernel.launches, self._arguments(kernel), written
-            )
+            program, arguments = programs[kernel.source], self._arguments(kernel)
+            self.launches.add(kernel.name, program, kernel.launches, arguments, written, kernel.makes_weights)
 
     def _allocate(self, name: str) -> Buffer:
         planned = self._plan.buffers[name]

@@ -18,7 +18,7 @@ class Workload:
     def __init__(
         self, device: Device, plan: Plan, constants: ConstantStore, progress: Progress | None = None
     ) -> None:
-        device.check_fits(plan)
+        device.check_fits(plan, constants.launcher)
         self.device = device
         self.launcher = constants.launcher
         self.plan = plan

@@ -34,7 +34,7 @@ def choose_plan(
     if not (tune and unknown):
         return planner.plan(choices) if choices else default_plan
 
-    device.check_fits(default_plan)
+    device.check_fits(default_plan, constants.launcher)
     skipped = []
     for key, tuning in search(planner, device, constants, load_inputs(), choices, progress).items():
         choices[key] = Choice(tuning.best.configuration, Origin.TUNED)

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import sys
 import weakref
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +13,7 @@ from dynfuse.ir.dtypes import Array
 from dynfuse.runtime.compiler import CUDA_LIBRARY
 
 _OUT_OF_MEMORY = 2
+_RELAXED_CAPTURE_MODE = 2
 #: CUDA's default stream, which is PyTorch's and CuPy's too, so their work and ours stay in order.
 STREAM = 0
 
@@ -23,13 +26,25 @@ def cuda_library() -> Any:
         raise DeviceError(f"NVIDIA's driver library did not load: {error}") from None
 
 
+def reclaim_idle_memory() -> None:
+    """PyTorch and CuPy keep the memory that they have freed, until they are asked for it."""
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+    if cupy := sys.modules.get("cupy"):
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
 def _call(function: str, *arguments: object, action: str | None = None) -> None:
     """Integers pass as 64 bits, so handles, addresses and sizes can all be plain numbers."""
     library = cuda_library()
     if not hasattr(library, function):
         raise DeviceError(f"NVIDIA's driver is too old: it lacks {function}")
-    words = (ctypes.c_size_t(each) if isinstance(each, int) else each for each in arguments)
-    if status := getattr(library, function)(*words):
+    words = [ctypes.c_size_t(each) if isinstance(each, int) else each for each in arguments]
+    status = getattr(library, function)(*words)
+    if status == _OUT_OF_MEMORY:
+        reclaim_idle_memory()
+        status = getattr(library, function)(*words)
+    if status:
         if status == _OUT_OF_MEMORY:
             raise SpecError(f"the device has too little free memory to {action or f'call {function}'}")
         name = ctypes.c_char_p()
@@ -69,14 +84,19 @@ class Driver:
         self.ordinal = ordinal
         self.version = _result("cuDriverGetVersion")
         self._context = _result("cuDevicePrimaryCtxRetain", _result("cuDeviceGet", ordinal))
+        #: Destructors that are still to be called, with their handles.
+        self._dropped: deque[tuple[str, int]] = deque()
 
-    def call(self, function: str, *arguments: object, action: str | None = None) -> None:
+    def __enter__(self) -> None:
         """The thread's own context comes back afterwards, since other libraries take it for their device."""
         _call("cuCtxPushCurrent_v2", self._context)
-        try:
+
+    def __exit__(self, *_: object) -> None:
+        cuda_library().cuCtxPopCurrent_v2(None)
+
+    def call(self, function: str, *arguments: object, action: str | None = None) -> None:
+        with self:
             _call(function, *arguments, action=action)
-        finally:
-            cuda_library().cuCtxPopCurrent_v2(None)
 
     def create(self, function: str, *arguments: object, action: str | None = None) -> int:
         """Call a function whose first argument receives a handle."""
@@ -89,9 +109,21 @@ class Driver:
         weakref.finalize(owner, self._release, function, handle).atexit = False
 
     def _release(self, function: str, handle: int) -> None:
-        with suppress(DynfuseError):  # A kernel's fault fails every later call, and has been reported.
-            self.wait()
-            self.call(function, handle)
+        """It may run at any moment, even while the user captures a graph, which it must not disturb."""
+        self._dropped.append((function, handle))
+        mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
+        # A kernel's fault fails every later call, and has been reported. Another thread may empty the queue.
+        with suppress(DynfuseError, IndexError), self:
+            # This fails if waiting would break a capture, and the next release then does the work.
+            _call("cuStreamIsCapturing", STREAM, ctypes.byref(ctypes.c_int()))
+            _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+            try:
+                while self._dropped:
+                    destructor = self._dropped.popleft()
+                    self.wait()
+                    _call(*destructor)
+            finally:
+                _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
 
     def wait(self) -> None:
         self.call("cuStreamSynchronize", STREAM, action="finish its work")

@@ -35,6 +35,8 @@ class _Entry:
     #: What `params.arguments` points to.
     addresses: "ctypes.Array[ctypes.c_size_t]"
     predecessors: list["_Entry"]
+    #: The kind of its edges to its successors.
+    edge: bytes | None
 
 
 class _Graph:
@@ -45,12 +47,12 @@ class _Graph:
         self._executable = 0
         self.nodes: dict[object, int] = {}
 
-    def add_kernel(self, entry: _Entry, after: Sequence[object], edge: bytes | None = None) -> None:
+    def add_kernel(self, entry: _Entry, after: Sequence[object]) -> None:
         arguments = self._handle, None, 0, ctypes.byref(entry.params)
         self.nodes[entry] = self._driver.create(
             "cuGraphAddKernelNode_v2", *arguments, action=_launching(entry)
         )
-        self._order(after, entry, edge)
+        self._order(after, entry)
 
     def add_event(self, after: Sequence[object]) -> int:
         event = self._driver.create("cuEventCreate", 0)
@@ -59,11 +61,11 @@ class _Graph:
         self._order(after, event)
         return event
 
-    def _order(self, earlier: Sequence[object], later: object, edge: bytes | None = None) -> None:
+    def _order(self, earlier: Sequence[object], later: object) -> None:
         for each in earlier:
             ends = (ctypes.byref(ctypes.c_size_t(self.nodes[end])) for end in (each, later))
-            if edge:
-                self._driver.call("cuGraphAddDependencies_v2", self._handle, *ends, edge, 1)
+            if isinstance(each, _Entry) and isinstance(later, _Entry) and each.edge:
+                self._driver.call("cuGraphAddDependencies_v2", self._handle, *ends, each.edge, 1)
             else:
                 self._driver.call("cuGraphAddDependencies", self._handle, *ends, 1)
 
@@ -101,6 +103,7 @@ class CudaLaunchList(LaunchList):
         launches: Sequence[Launch],
         arguments: Sequence[Buffer],
         written: Collection[int],
+        ends_first: bool = False,
     ) -> None:
         taken = [buffer.address for buffer in arguments]
         changed = {taken[position] for position in written}
@@ -113,7 +116,7 @@ class CudaLaunchList(LaunchList):
             params = KernelNodeParams(program.function(launch.entry), grid, block, 0, pointers)
             hazards = [self._writers[address] for address in taken if address in self._writers]
             hazards += (reader for address in changed for reader in self._readers.pop(address, ()))
-            entry = _Entry(name, program, params, addresses, [])
+            entry = _Entry(name, program, params, addresses, [], None if ends_first else self._edge)
             self._follow(entry, hazards)
             for address in set(taken) - changed:
                 self._readers[address].append(entry)
@@ -159,7 +162,7 @@ class CudaLaunchList(LaunchList):
     def _recorded(self) -> _Graph:
         graph = _Graph(self._driver)
         for entry in self._entries:
-            graph.add_kernel(entry, entry.predecessors, self._edge)
+            graph.add_kernel(entry, entry.predecessors)
         graph.instantiate()
         return graph
 

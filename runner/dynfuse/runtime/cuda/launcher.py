@@ -38,6 +38,7 @@ class CudaLauncher(Launcher):
         if not info.compute_capability:
             raise DeviceError(f"{info.name} is not a GPU under NVIDIA's own driver")
         self._driver = open_driver(find_ordinal(info.uuid))
+        self.largest_allocation = info.memory
         self._device = DeviceType.CUDA, self._driver.ordinal
         self._overlaps = info.compute_capability >= (9, 0) and self._driver.version >= _OVERLAPPING_DRIVER
         self._modules = Modules(self._driver, programs, self._overlaps)

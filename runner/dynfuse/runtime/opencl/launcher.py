@@ -38,6 +38,7 @@ class OpenClLauncher(Launcher):
             context, properties=cl.command_queue_properties.PROFILING_ENABLE
         )
         self.alignment = self.queue.device.mem_base_addr_align // 8
+        self.largest_allocation = self.queue.device.max_mem_alloc_size
         self._chunk_bytes = chunk_bytes
         self._pinned_lock = threading.Lock()
 

@@ -28,6 +28,8 @@ class OpenClLaunchList(LaunchList):
         self._profiling_queue = profiling_queue
         # pyopencl's own wrapper always pays for an event.
         self._enqueue = opencl_library().clEnqueueNDRangeKernel
+        self._flush = opencl_library().clFlush
+        self._queue_handle = ctypes.c_void_p(queue.int_ptr)
         self._entries: list[_Entry] = []
         self._by_name: defaultdict[str, list[_Entry]] = defaultdict(list)
 
@@ -38,6 +40,7 @@ class OpenClLaunchList(LaunchList):
         launches: Sequence[Launch],
         arguments: Sequence[cl.Buffer],
         written: Collection[int],
+        ends_first: bool = False,
     ) -> None:
         for launch in launches:
             if not launch.groups:
@@ -46,8 +49,8 @@ class OpenClLaunchList(LaunchList):
             total, group = (
                 ctypes.c_size_t(size) for size in (launch.groups * launch.group_size, launch.group_size)
             )
-            queue = ctypes.c_void_p(self._queue.int_ptr)
-            call = (queue, kernel.handle, 1, None, ctypes.byref(total), ctypes.byref(group), 0, None, None)
+            sizes = ctypes.byref(total), ctypes.byref(group)
+            call = (self._queue_handle, kernel.handle, 1, None, *sizes, 0, None, None)
             self._entries.append(_Entry(name, kernel, call))
             self._by_name[name].append(self._entries[-1])
         self.set_arguments(name, arguments)
@@ -61,6 +64,9 @@ class OpenClLaunchList(LaunchList):
         for entry in self._entries if name is None else self._by_name[name]:
             if status := enqueue(*entry.call):
                 raise status_error(status, f"launch kernel '{entry.name}'")
+        # A driver may hold launches back until it is told to start them.
+        if status := self._flush(self._queue_handle):
+            raise status_error(status, "start its kernels")
 
     def profile(self, passes: int) -> dict[str, list[float]]:
         queue, events = self._profiling_queue, []
