@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.graph.model import Graph, Number, Operation, Stage
 from dynfuse.graph.operands import typed_operands
-from dynfuse.ir.dtypes import Shape
+from dynfuse.graph.untyped import Input, UntypedResults, takes_any_dtype
+from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import Operator, as_tuple
 from dynfuse.ops.rules import require
@@ -31,6 +32,9 @@ class GraphBuilder:
         self._constants: list[str] = []
         #: For each tensor that the prepare stage cannot read, the first cause of that.
         self._varies_with: dict[str, str] = {}
+        self._untyped = UntypedResults()
+        #: The untyped results that a reader has taken in another dtype.
+        self._retyped: set[str] = set()
 
     def add_input(self, tensor: Tensor) -> None:
         self._define([tensor])
@@ -53,26 +57,78 @@ class GraphBuilder:
         self,
         name: str,
         operator: Operator,
-        inputs: Sequence[str | int | float | bool | None],
+        inputs: Sequence[Input],
         outputs: Sequence[str],
         stage: Stage | None = None,
         location: Location | None = None,
+        declared: DType | None = None,
     ) -> None:
-        """Without a `stage`, an operation is prepared if it can be."""
+        """Without a `stage`, an operation is prepared if it can be.
+
+        A result that would be untyped takes the dtype that is `declared` for it.
+        """
+        declared = declared if takes_any_dtype(operator) and declared in operator.accepts.members else None
         try:
             given = [self.tensor(operand) if isinstance(operand, str) else operand for operand in inputs]
-            operands = typed_operands(operator, given)
-            variation = self._variation(inputs)
-            require(not (variation and stage is Stage.PREPARE), f"stage is prepare, but it needs {variation}")
-            require(not (variation and operator.needs_constants), f"takes a constant, but needs {variation}")
-            self._define(_results(operator, operands, outputs))
+            if any(operand in self._untyped for operand in inputs):
+                is_run = stage is Stage.RUN or bool(self._variation(inputs))
+                dtypes = self._untyped.wanted_dtypes(operator, inputs, self.tensors, declared)
+                given = [
+                    self.read_as(each.name, dtype, is_run) if isinstance(each, Tensor) else each
+                    for each, dtype in zip(given, dtypes, strict=True)
+                ]
+            self._append(name, operator, given, outputs, stage, location, declared)
         except SpecError as error:
             raise SpecError(f"{operator.name}: {error.cause}", location) from None
+        if not declared and self.tensors[outputs[0]].dtype is DType.F32:
+            self._untyped.note(self._operations[-1], inputs, stage)
+
+    def read_as(self, name: str, dtype: DType, is_run: bool) -> Tensor:
+        """The tensor for a reader of this dtype. It differs only if it is untyped, and can take the dtype."""
+        if name not in self._untyped or dtype is DType.F32 or dtype not in self._untyped[name].dtypes:
+            return self.tensors[name]
+        names: dict[str, str] = {}
+        for each in self._untyped[name].with_sources():
+            operation = each.operation
+            # Stored by the prepare stage, a number would lose f32's range and precision.
+            is_late = is_run and dtype.is_half and operation.stage is Stage.PREPARE and not each.stage
+            suffix = f"#{dtype}#run" if is_late else f"#{dtype}"
+            names |= {output: output + suffix for output in operation.outputs}
+            if (outputs := [names[output] for output in operation.outputs])[0] not in self.tensors:
+                given = [self.tensors[names.get(x, x)] if isinstance(x, str) else x for x in each.inputs]
+                stage = Stage.RUN if is_late else each.stage
+                self._append(
+                    operation.name + suffix,
+                    operation.operator,
+                    given,
+                    outputs,
+                    stage,
+                    operation.location,
+                    dtype,
+                )
+        self._retyped.update(names)
+        return self.tensors[names[name]]
+
+    def _append(
+        self,
+        name: str,
+        operator: Operator,
+        given: Sequence[Tensor | float | None],
+        outputs: Sequence[str],
+        stage: Stage | None,
+        location: Location | None,
+        of_numbers: DType | None,
+    ) -> None:
+        operands = typed_operands(operator, given, of_numbers)
+        named = tuple(operand.name if isinstance(operand, Tensor) else operand for operand in operands)
+        variation = self._variation(named)
+        require(not (variation and stage is Stage.PREPARE), f"stage is prepare, but it needs {variation}")
+        require(not (variation and operator.needs_constants), f"takes a constant, but needs {variation}")
+        self._define(_results(operator, operands, outputs))
         stage = stage or (Stage.RUN if variation else Stage.PREPARE)
         if stage is Stage.RUN:
             for output in outputs:
                 self._varies_with[output] = variation or f"'{output}', which is computed in the run stage"
-        named = tuple(operand.name if isinstance(operand, Tensor) else operand for operand in operands)
         self._operations.append(Operation(name, operator, named, tuple(outputs), stage, location))
 
     def finish(
@@ -88,18 +144,29 @@ class GraphBuilder:
         returned = tuple(dict.fromkeys([*outputs, *states.values()]))
         for name in returned:
             require(self.tensor(name).name in written, f"no operator writes '{name}', so it is not an output")
+        stored = frozenset(self.tensor(name).name for name in materialized) & written
+        unread = self._read_only_in_other_dtypes({*returned, *stored})
         return Graph(
-            tensors=dict(self.tensors),
-            operations=tuple(self._operations),
+            tensors={name: tensor for name, tensor in self.tensors.items() if name not in unread},
+            operations=tuple(each for each in self._operations if each.outputs[0] not in unread),
             inputs=tuple(self._inputs),
             constants=tuple(self._constants),
             outputs=returned,
-            materialized=frozenset(self.tensor(name).name for name in materialized) & written,
+            materialized=stored,
             states=states,
             guard=guard,
         )
 
-    def _variation(self, inputs: Sequence[str | float | None]) -> str | None:
+    def _read_only_in_other_dtypes(self, needed: set[str]) -> set[str]:
+        unread: set[str] = set()
+        for operation in reversed(self._operations):
+            if operation.outputs[0] in self._retyped and needed.isdisjoint(operation.outputs):
+                unread.update(operation.outputs)
+            else:
+                needed.update(operation.reads)
+        return unread
+
+    def _variation(self, inputs: Sequence[object]) -> str | None:
         causes = (self._varies_with.get(operand) for operand in inputs if isinstance(operand, str))
         return next(filter(None, causes), None)
 

@@ -26,9 +26,9 @@ def in_order(operator: Operator, positional: Sequence[T], named: Mapping[str, T]
 
 
 def typed_operands(
-    operator: Operator, given: Sequence[Tensor | float | None]
+    operator: Operator, given: Sequence[Tensor | float | None], of_numbers: DType | None = None
 ) -> list[Tensor | Number | None]:
-    """Check the operands, and give each number its dtype."""
+    """Check the operands, and give each number its dtype: `of_numbers`, if any, where no tensor decides."""
     roles = operator.operand_names(len(given))
     if roles is None:
         attributes = ", ".join(f"{name}=" for name in type(operator).model_fields)
@@ -39,7 +39,7 @@ def typed_operands(
     for role, operand in pairs:
         require(operand is not None or role not in operator.operands, f"the input '{role}' is required")
     sharing = [operand for role, operand in pairs if operand is not None and role not in operator.independent]
-    shared = _shared_dtype(operator, sharing)
+    shared = _shared_dtype(operator, sharing, of_numbers)
     typed: list[Tensor | Number | None] = []
     for role, operand in pairs:
         own = operator.independent.get(role)
@@ -57,10 +57,11 @@ def typed_operands(
     return typed
 
 
-def _shared_dtype(operator: Operator, operands: Sequence[Tensor | float]) -> DType:
+def _shared_dtype(operator: Operator, operands: Sequence[Tensor | float], of_numbers: DType | None) -> DType:
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     if not tensors:
-        return operator.dtype_of_numbers([number for number in operands if not isinstance(number, Tensor)])
+        numbers = [number for number in operands if not isinstance(number, Tensor)]
+        return of_numbers or operator.dtype_of_numbers(numbers)
     first = tensors[0]
     for other in tensors:
         if other.dtype is not first.dtype:

@@ -53,6 +53,8 @@ class Operator(BaseModel):
     independent: ClassVar[Mapping[str, DTypeClass]] = {}
     #: Whether its operands must be known in the prepare stage.
     needs_constants: ClassVar[bool] = False
+    #: Whether it only chooses or rearranges its operands' elements, and so does the same in every dtype.
+    only_moves: ClassVar[bool] = False
     #: What to do about a dtype that is not accepted.
     dtype_hint: ClassVar[str] = "convert it with cast"
 

@@ -183,6 +183,7 @@ class Where(Elementwise):
     operands = ("condition", "a", "b")
     accepts = ANY_DTYPE
     independent: ClassVar[Mapping[str, DTypeClass]] = {"condition": BOOL}
+    only_moves = True
 
     def element(self, condition: Expr, a: Expr, b: Expr) -> Expr:
         return select(condition, a, b)

@@ -18,7 +18,8 @@ An attribute shows its default, or its choices with the default first; `?` may b
 may not. Operator names and choices ignore letter case.
 
 Inputs share a dtype, conditions, indices and masks aside. A number takes that dtype, but keeps f32's
-precision beside f16 and bf16; with no tensor beside it, it is f32."""
+precision beside f16 and bf16. A result of numbers alone, such as `where(c, 0.1, 0.2)`, takes the dtype of
+[whatever reads it](spec.md#numerics), and is otherwise f32."""
 
 
 def manual() -> str:

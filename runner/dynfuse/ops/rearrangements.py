@@ -22,6 +22,7 @@ class Tile(SingleMap):
     """Repeats the whole of `x`, `repeats[i]` times along axis `i`."""
 
     name = "tile"
+    only_moves = True
 
     repeats: Counts
 
@@ -43,6 +44,7 @@ class Trilu(SingleMap):
     """
 
     name = "trilu"
+    only_moves = True
 
     k: Integer = 0
     upper: bool = True

@@ -67,6 +67,11 @@ def resolve_axes(axes: Iterable[int] | None, shape: Shape) -> tuple[int, ...]:
     return tuple(resolved)
 
 
+def holds(dtype: DType, number: float) -> bool:
+    """A float holds any number, if only rounded."""
+    return dtype.is_float or (dtype.lowest <= number <= dtype.highest and number == int(number))
+
+
 def held(number: float, dtype: DType, role: str = "the number") -> float:
     """A number as a tensor of `dtype` would hold it, were floats not rounded."""
     if isinstance(number, Symbolic):
@@ -76,7 +81,7 @@ def held(number: float, dtype: DType, role: str = "the number") -> float:
             return float(number)
         except OverflowError:
             raise SpecError(f"{role} is too large for {dtype}") from None
-    if not (dtype.lowest <= number <= dtype.highest and number == int(number)):
+    if not holds(dtype, number):
         raise SpecError(f"{dtype} cannot hold {role} {number}; cast the tensor to a dtype that can")
     return bool(number) if dtype is DType.BOOL else int(number)
 

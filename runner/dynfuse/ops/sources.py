@@ -23,6 +23,7 @@ class Identity(Elementwise):
 
     name = "identity"
     accepts = ANY_DTYPE
+    only_moves = True
 
     def reference(self, x: Array) -> Array:
         return x

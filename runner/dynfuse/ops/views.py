@@ -31,6 +31,7 @@ class Reshape(SingleMap):
     """The same elements, in row-major order, in another `shape`. One of its sizes may be -1, for the rest."""
 
     name = "reshape"
+    only_moves = True
 
     shape: Integers
 
@@ -55,6 +56,7 @@ class Transpose(SingleMap):
     """Axis `i` of the result is axis `perm[i]` of `x`. Without `perm`, the axes are reversed."""
 
     name = "transpose"
+    only_moves = True
 
     perm: Integers | None = None
 
@@ -79,6 +81,7 @@ class Broadcast(SingleMap):
     """Repeats `x` to fill `shape`, by NumPy's rules."""
 
     name = "broadcast"
+    only_moves = True
 
     shape: Counts
 
@@ -98,6 +101,7 @@ class Concat(Operator):
 
     name = "concat"
     operands = ("x", "...")
+    only_moves = True
 
     axis: Integer
 
@@ -135,6 +139,7 @@ class Split(Operator):
     """Cuts `x` along `axis` into `parts` equal pieces, or into pieces of the given `sizes`."""
 
     name = "split"
+    only_moves = True
 
     parts: Annotated[Positive, Field(le=65536)] | None = None
     sizes: Counts | None = None
@@ -170,6 +175,7 @@ class Slice(SingleMap):
     """
 
     name = "slice"
+    only_moves = True
 
     starts: Bounds
     ends: Bounds

@@ -33,6 +33,8 @@ class Assembly:
         self._top_level = declared
         #: Declarations of tensors that operators write, with the names that those have in the graph.
         self._computed: list[tuple[str, Declared]] = []
+        #: The same, by those names.
+        self._local: dict[str, Declared] = {}
         self._declared_inputs: dict[str, Declared] = {}
         self._size_inputs: dict[str, tuple[str, int]] = {}
         self._states: dict[str, State] = {}
@@ -66,7 +68,9 @@ class Assembly:
         if isinstance(operator, Size) and (size := self._size_input(operator, inputs)):
             operator, inputs = OPERATORS["identity"](), [size]
         operator = operator.seeded(self._settler.seed, name)
-        self._builder.add_operation(self._unique(name), operator, inputs, outputs, stage, location)
+        declared = self._top_level.get(outputs[0]) or self._local.get(outputs[0])
+        dtype = declared.fields.dtype if declared else None
+        self._builder.add_operation(self._unique(name), operator, inputs, outputs, stage, location, dtype)
         for output in outputs:
             self.scheduler.defined(output)
 
@@ -101,6 +105,7 @@ class Assembly:
     def declare_computed(self, name: str, declared: Declared) -> None:
         declared.check_writable()
         self._computed.append((name, declared))
+        self._local[name] = self._top_level.get(declared.name, declared)
 
     def declare_input(self, declared: Declared, names: Mapping[str, Operand]) -> None:
         """`names` are the block's. A declaration at the top level replaces a block's."""
@@ -200,6 +205,11 @@ class Assembly:
         entries = (key for weights in self._settler.weights for key in weights.open().keys)
         return suggestion(name, {*self._tensors, *self.scheduler.writers, *self._top_level, *entries})
 
+    def _typed_state(self, name: str) -> State:
+        """A state is the reader of its next value."""
+        state = self._states[name]
+        return replace(state, next=self._builder.read_as(state.next, self._tensors[name].dtype, True).name)
+
     def _finish(self, kept: Sequence[Need], until: Need | None, location: Location) -> Assembled:
         top_level = [
             (name, declared) for name, declared in self._top_level.items() if name not in self.inputs
@@ -225,7 +235,7 @@ class Assembly:
             cause = "the spec has no output: declare a result under 'tensors', as in 'y: {memory: core}'"
             raise SpecError(cause, location)
 
-        next_values = add_next_values(self._builder, states)
+        next_values = add_next_values(self._builder, {name: self._typed_state(name) for name in states})
         if until:
             self._add_hidden(Input(OVERRUN, False, Zeros(), until.location or location, is_hidden=True))
             next_values[OVERRUN.name] = add_overrun(self._builder, *until)
