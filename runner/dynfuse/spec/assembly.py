@@ -223,7 +223,7 @@ class Assembly:
             # A declared shape is that of the first step.
             declared.check_computed(self._tensors[name], checks_shape=not self._settler.carried)
         declared_outputs = {name: declared for name, declared in computed if declared.fields.is_core}
-        outputs, states = list(declared_outputs), self._states
+        outputs, states = list(declared_outputs), {name: self._typed_state(name) for name in self._states}
         for need in kept:
             if need.name in states:
                 states[need.name] = replace(states[need.name], is_core=True)
@@ -235,7 +235,7 @@ class Assembly:
             cause = "the spec has no output: declare a result under 'tensors', as in 'y: {memory: core}'"
             raise SpecError(cause, location)
 
-        next_values = add_next_values(self._builder, {name: self._typed_state(name) for name in states})
+        next_values = add_next_values(self._builder, states)
         if until:
             self._add_hidden(Input(OVERRUN, False, Zeros(), until.location or location, is_hidden=True))
             next_values[OVERRUN.name] = add_overrun(self._builder, *until)
