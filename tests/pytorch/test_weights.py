@@ -1,17 +1,17 @@
-"""Weights are packed once, yet every change to them shows in the next result."""
+"""Every call reads the module's weights as they are then, unless the caller has frozen them."""
 
 import gc
 import weakref
-from functools import partial
 
+import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
-from dynfuse.runtime import Binding
-from dynfuse.torch import instance
-from dynfuse.torch.arrays import Layout
+from dynfuse.graph.model import Stage
+from dynfuse.runtime import Binding, Workload
+from dynfuse.runtime.opencl.launcher import OpenClLauncher
 from tests.support.torch_models import assert_matches, compiled
 
 
@@ -22,21 +22,22 @@ def no_gradients():
 
 
 @pytest.fixture
-def preparations(monkeypatch):
-    """A weak reference to each instance that is made."""
-    made, build = [], instance.Instance.__init__
+def workloads(monkeypatch):
+    """A weak reference to each that is made."""
+    made, build = [], Workload.__init__
 
     def recording(self, *arguments):
         made.append(weakref.ref(self))
         build(self, *arguments)
 
-    monkeypatch.setattr(instance.Instance, "__init__", recording)
+    monkeypatch.setattr(Workload, "__init__", recording)
     return made
 
 
-def network(device="cpu"):
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval().to(device)
-    return model, torch.randn(1, 3, 6, 6, device=device)
+def network(device="cpu", layers=1):
+    blocks = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(layers)]
+    model = nn.Sequential(*(layer for block in blocks for layer in block)).eval().to(device)
+    return model, torch.randn(1, 8, 6, 6, device=device)
 
 
 def optimise(model):
@@ -45,190 +46,139 @@ def optimise(model):
     torch.optim.Adam(model.parameters(), 0.1, fused=True).step()
 
 
-def negate_behind_the_mark(weight):
-    """As CUDA's kernels for lists of tensors do, with no request for a pointer to write through."""
-    array = Layout.of(weight).array(weight)
-    if weight.is_cuda:
-        array.set(-array.get())
-    else:
-        array *= -1
-
-
-def negate_as_cuda_does_a_list(model):
-    negate_behind_the_mark(model[0].weight)
-    torch.autograd.graph.increment_version(model[0].weight)
-
-
-class Negating(torch.optim.Optimizer):
-    def step(self):
-        negate_behind_the_mark(self.param_groups[0]["params"][0])
-
-
 def swap(model):
     first, second = model[0].bias, model[1].weight
     first.data, second.data = second.data, first.data
 
 
+def free_and_restore(model):
+    """As offloading and sharding libraries do."""
+    weight = model[0].weight
+    weight.untyped_storage().resize_(0).resize_(weight.nbytes)
+    weight.normal_()
+
+
+def misalign(model):
+    bias = model[0].bias
+    bias.data = torch.randn(9, device=bias.device)[1:]
+
+
 CHANGES = {
-    "in place": lambda model: model[0].weight.neg_(),
     "through data": lambda model: model[0].weight.data[2].add_(1),
     "new data": lambda model: setattr(model[0].weight, "data", torch.randn_like(model[0].weight)),
     "new parameter": lambda model: setattr(model[0], "weight", nn.Parameter(model[0].weight * 2)),
     "a buffer": lambda model: model[1].running_var.data.mul_(9),
-    "loaded": lambda model: model.load_state_dict(network()[0].state_dict()),
     "assigned": lambda model: model.load_state_dict(
         network(model[0].bias.device)[0].state_dict(), assign=True
     ),
     "optimised": optimise,
-    "as a list": lambda model: torch._foreach_neg_(list(model.state_dict().values())[:2]),
-    "as a list, by hand": negate_as_cuda_does_a_list,
-    "optimised by hand": lambda model: Negating(model.parameters(), {}).step(),
-    "swapped": swap,
+    "as a list": lambda model: torch._foreach_neg_([each.data for each in model.parameters()]),
+    "data swapped": swap,
+    "tensors swapped": lambda model: torch.utils.swap_tensors(model[0].bias, model[1].weight),
+    "freed and restored": free_and_restore,
+    "misaligned": misalign,
+    "changed while misaligned": lambda model: model[0].bias.add_(1),
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_shows(change, device):
+def test_every_change_shows_and_compiles_nothing(device, workloads):
     model, x = network(device)
     fast = compiled(model)
-    for _ in range(4):
+    for name, change in CHANGES.items():
         fast(x)
-        CHANGES[change](model)
-        assert_matches(fast(x), model(x))
+        change(model)
+        try:
+            assert_matches(fast(x), model(x))
+        except AssertionError as error:
+            error.add_note(name)
+            raise
+    assert len(workloads) == 1
 
 
-class Lookup(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table, self.skipped = nn.Buffer(torch.randn(8)), nn.Buffer(torch.tensor([1, 3]))
-
-    def forward(self, at):
-        return self.table[at + self.skipped.sum()]
-
-
-def test_an_index_that_only_the_old_weights_put_out_of_range_is_no_fault(device):
-    model = Lookup().to(device)
-    fast = compiled(model)
+def test_a_write_through_an_earlier_view_shows():
+    model, x = network()
+    fast, view = compiled(model), np.from_dlpack(model[0].weight.detach())
     for _ in range(2):
-        fast(torch.tensor([3], device=device))
-    model.skipped.zero_()
-    assert_matches(fast(torch.tensor([7], device=device)), model.table[7:])
-
-
-def test_weights_that_cannot_be_marked_cost_no_second_launch(device, monkeypatch):
-    model, x = network(device)
-    model[0].weight.data = torch.from_dlpack(model[0].weight.detach())
-    fast, launches, run_on = compiled(model), [], Binding.run_on
-    monkeypatch.setattr(Binding, "run_on", lambda *given: launches.append(given) or run_on(*given))
-    for _ in range(3):
+        fast(x)
+        view[0] += 1
         assert_matches(fast(x), model(x))
-    assert len(launches) == 3
 
 
-def test_old_packed_weights_are_freed_before_new_ones_are_made(preparations, device, monkeypatch):
-    model, x = network(device)
-    fast, build, alive = compiled(model), instance.Instance.__init__, []
-    fast(x)
-    monkeypatch.setattr(
-        instance.Instance, "__init__", lambda *given: alive.append(preparations[0]()) or build(*given)
-    )
-    model[0].weight.neg_()
-    fast(x)
-    assert alive == [None]
-
-
-def test_optimisers_work_as_they_do_without_dynfuse():
-    sparse, dense = nn.Parameter(torch.eye(2).to_sparse()), nn.Parameter(torch.ones(2))
-    sparse.grad, dense.grad = sparse.detach().clone(), dense.detach().clone()
-    torch.optim.SGD([sparse], 1).step()
-    torch.compile(partial(torch.optim.SGD.step, torch.optim.SGD([dense], 1)), backend="eager")()
-    assert (sparse.to_dense().abs().sum(), dense.abs().sum()) == (0, 0)
-
-
-def test_a_weight_that_moves_within_its_memory(device):
-    layer, both = nn.Linear(4, 4, device=device), torch.randn(2, 4, 4, device=device)
-    fast, x = compiled(layer), torch.randn(4, device=device)
-    for part in both:
-        layer.weight.data = part
+def test_a_weight_with_gaps_is_read_anew(device):
+    layer, x = nn.Linear(4, 4, device=device), torch.randn(4, device=device)
+    layer.weight.data = torch.randn(4, 8, device=device)[:, ::2]
+    fast = compiled(layer)
+    for _ in range(3):
+        layer.weight.add_(1)
         assert_matches(fast(x), layer(x))
 
 
-def test_a_change_shows_in_every_graph(device):
+@pytest.mark.parametrize("freeze", [False, True])
+def test_the_module_and_optimisers_are_left_alone(device, freeze):
     model, x = network(device)
-    functions = compiled(model), compiled(lambda x: model(x).clone())
-    for _ in range(2):
-        for function in functions:
-            assert_matches(function(x), model(x))
-        model[0].weight.data.mul_(-2)
+    compiled(model, freeze=freeze)(x)
+    assert not any(map(torch._C._is_cow_tensor, model.state_dict().values()))
+    assert all(each.untyped_storage().resizable() for each in model.state_dict().values())
+    assert not [hook for hook in _global_optimizer_post_hooks.values() if "dynfuse" in hook.__module__]
 
 
-@pytest.mark.parametrize("is_early", [True, False])
-def test_a_change_through_numpy_shows(is_early):
+def test_on_a_cpu_nothing_is_copied_and_only_what_moved_is_given_again(monkeypatch):
     model, x = network()
-    fast = compiled(model)
-    if not is_early:
-        fast(x)
-    array = model[0].weight.detach().numpy()
-    for _ in range(2):
-        fast(x)
-        array[0] += 1
-        assert_matches(fast(x), model(x))
+    fast, given, run_on = compiled(model, device="cpu"), [], Binding.run_on
+    fast(x)
+    monkeypatch.setattr(Binding, "run_on", lambda *call: given.append(len(call[1])) or run_on(*call))
+    monkeypatch.setattr(OpenClLauncher, "write", None)
+    fast(x)
+    CHANGES["new data"](model)
+    assert_matches(fast(x), model(x))
+    assert given == [1, 2]
 
 
-def test_weights_that_were_made_in_inference_mode(device):
-    with torch.inference_mode():
-        model, x = network(device)
-        fast = compiled(model)
-        fast(x)
-        model[0].weight.mul_(2)
-        assert_matches(fast(x), model(x))
+def test_folding_and_packing_take_few_launches(workloads):
+    model, x = network(layers=6)
+    fast = compiled(model, device="cpu")
+    assert_matches(fast(x), model(x))
+    kernels = workloads[0]().plan.kernels
+    assert sum(each.makes_weights for each in kernels) == 1 and kernels[0].makes_weights
 
 
-@pytest.mark.parametrize("source", ["memory", "file", "shared"])
-def test_unchanged_weights_are_prepared_once_for_all_calls(source, preparations, tmp_path):
-    model, x = network()
-    save_file(model.state_dict(), tmp_path / "weights.safetensors")
-    if source == "file":
-        model.load_state_dict(load_file(tmp_path / "weights.safetensors"), assign=True)
-    fast = compiled(model.share_memory() if source == "shared" else model)
-    for _ in range(3):
-        assert_matches(fast(x), model(x))
-    assert len(preparations) == 1
-
-
-def test_false_alarms_cost_one_preparation(preparations, device):
-    model, x = network(device)
-    fast = compiled(model)
-    for _ in range(5):
-        fast(x)
-        model[0].weight.data_ptr()
-    assert len(preparations) == 2
-
-
-def test_a_weight_that_keeps_changing_becomes_an_input(preparations, device):
-    model, x = network(device)
-    fast = compiled(model)
-    for _ in range(8):
-        assert_matches(fast(x), model(x))
-        model[1].running_mean = model[1].running_mean - 0.1
-    assert len(preparations) == 3
-
-
-def test_modules_that_share_a_graph_keep_their_own_weights(preparations, device):
+@pytest.mark.parametrize("freeze", [False, True])
+def test_modules_that_share_a_graph_keep_their_own_weights(workloads, device, freeze):
     (first, x), (second, _) = network(device), network(device)
-    fast = compiled(lambda model, x: model(x))
+    fast = compiled(lambda model, x: model(x), freeze=freeze)
     for model in (first, second, first, second):
         assert_matches(fast(model, x), model(x))
-    assert len(preparations) == 2
     del model, second
     gc.collect()
-    assert [made() is None for made in preparations] == [False, True]
+    assert [made() is not None for made in workloads] == ([True, False] if freeze else [True])
 
 
-def test_converting_a_module_frees_its_old_weights(preparations, device):
+@pytest.mark.parametrize("freeze", [False, True])
+def test_converting_a_module_frees_its_old_weights(device, freeze):
     model, x = network(device)
-    compiled(model)(x)
+    fast = compiled(model, freeze=freeze)
+    fast(x)
     old = weakref.ref(model[0].weight.untyped_storage())
-    model.half()
+    model.double()
     gc.collect()
-    assert (old(), preparations[0]()) == (None, None)
+    assert old() is None
+    assert_matches(fast(x.double()), model(x.double()))
+
+
+def test_frozen_weights_are_packed_and_folded_once(workloads, device):
+    model, x = network(device)
+    fast = compiled(model, freeze=True)
+    for _ in range(2):
+        assert_matches(fast(x), model(x))
+    [plan] = (each().plan for each in workloads)
+    assert plan.stage_kernels(Stage.PREPARE) and not any(each.makes_weights for each in plan.kernels)
+
+
+def test_inductors_setting_and_gradients_freeze_nothing():
+    model, x = network()
+    for options, gradients in (({}, False), ({"freeze": True}, True)):
+        with torch._inductor.config.patch(freezing=True), torch.set_grad_enabled(gradients):
+            fast = compiled(model, **options)
+            fast(x)
+            model[0].weight.data.neg_()
+            assert_matches(fast(x), model(x))

@@ -43,8 +43,13 @@ def fuse_graph(graph: Graph, target: Target, fuse: bool) -> list[Group]:
         chains = {state: chain for state, chain in tried.items() if chain}
 
 
+def most_tensors(target: Target) -> int:
+    """That one group may read and write."""
+    return target.max_arguments - _RESERVED_ARGUMENTS
+
+
 def _groups(lowered: LoweredGraph, graph: Graph, target: Target, fuse: bool) -> list[Group]:
-    max_tensors = target.max_arguments - _RESERVED_ARGUMENTS
+    max_tensors = most_tensors(target)
 
     def grouped(nodes: LoweredGraph, parts: Partition) -> list[Group]:
         groups = inline_prologues(nodes, assemble(nodes, parts), max_tensors, target.launch_bytes)

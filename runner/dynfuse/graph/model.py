@@ -61,6 +61,10 @@ class Graph:
     #: A state that is an integer scalar. Unless it is 0, a run flags no fault and stores no other output
     #: than its next value, so steps may be enqueued before it is known whether they are wanted.
     guard: str | None = None
+    #: Inputs that are a model's weights. Like constants they may be packed and folded, but in every run.
+    live_weights: frozenset[str] = frozenset()
+    #: Whether an operation may use TF32, for those that don't follow the spec's option.
+    tf32: Mapping[str, bool] = field(default_factory=dict)
 
     def operations_for(self, names: Iterable[str]) -> list[Operation]:
         """The operations that these tensors depend on, in order."""

@@ -29,6 +29,7 @@ from dynfuse.kernels.family import Family
 from dynfuse.kernels.map import MapFamily, TransposeFamily
 from dynfuse.kernels.row.family import RowFamily
 from dynfuse.kernels.scan import ScanFamily
+from dynfuse.kernels.sections import SectionedMapFamily
 from dynfuse.kernels.skinny.cpu import CpuSkinny
 from dynfuse.kernels.skinny.gpu import GpuSkinny
 from dynfuse.kernels.sort.radix import RadixSort
@@ -116,7 +117,7 @@ def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[t
         case None if group.reductions:
             yield RowFamily
         case None:
-            yield from (TransposeFamily, StencilFamily, MapFamily)
+            yield from (SectionedMapFamily, TransposeFamily, StencilFamily, MapFamily)
 
 
 def _configuration(tiling: Any) -> Configuration:

@@ -56,30 +56,30 @@ class MapFamily(Family[MapTiling]):
             groups = ceil_div(strips.count, threads * vectors)
             first = variable("vector", (groups - 1) * threads * vectors + threads)
             positions = [first + each * threads for each in range(vectors)]
-        self._hook(
-            writer, "compute", "vector", width, [(strips.lanes(at), strips.exists(at)) for at in positions]
-        )
+        rows = [(strips.lanes(at), strips.exists(at)) for at in positions]
+        write_map_hook(writer, self.group, "compute", "vector", width, rows)
         if tail:
-            self._hook(
-                writer, "compute_tail", "element", 1, [(variable("element", tail) + strips.extent, TRUE)]
-            )
+            element = variable("element", tail) + strips.extent
+            write_map_hook(writer, self.group, "compute_tail", "element", 1, [(element, TRUE)])
         defines = {"THREADS": threads, "VECTORS": strips.count, "TAIL": tail}
         defines["VECTORS_PER_ITEM"] = _CPU_VECTORS_PER_ITEM if self.target.is_cpu else vectors
         bands = bands_of(self.group, self.target, threads * defines["VECTORS_PER_ITEM"] * width)
         launch = Launch("run", groups, threads)
         return writer.finish("map.cl", Schedule(FamilyName.MAP, f"x{width}"), [launch], defines, bands=bands)
 
-    def _hook(
-        self, writer: Writer, name: str, index: str, width: int, rows: list[tuple[Index, Expr]]
-    ) -> None:
-        block = Block(writer, width)
-        stores = [(store, live) for row, live in rows for store in stores_at(self.group, row)]
-        # Every load is issued before the first store, so that they are all in flight together.
-        for store, _ in stores:
-            block.value(store.value)
-        for store, live in stores:
-            block.store(store, live)
-        writer.hook(name, [index], block.take())
+
+def write_map_hook(
+    writer: Writer, group: Group, name: str, index: str, width: int, rows: list[tuple[Index, Expr]]
+) -> None:
+    """A hook that stores the group's results at each of the `rows` whose condition holds."""
+    block = Block(writer, width)
+    stores = [(store, live) for row, live in rows for store in stores_at(group, row)]
+    # Every load is issued before the first store, so that they are all in flight together.
+    for store, _ in stores:
+        block.value(store.value)
+    for store, live in stores:
+        block.store(store, live)
+    writer.hook(name, [index], block.take())
 
 
 class TransposeFamily(Family[TransposeTiling]):

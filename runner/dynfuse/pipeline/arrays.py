@@ -6,7 +6,7 @@ import numpy as np
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array
-from dynfuse.runtime import DeviceArray, dlpack
+from dynfuse.runtime import DeviceArray, OpenClArray, dlpack
 from dynfuse.runtime.launcher import Launcher, LauncherName
 from dynfuse.spec import Spec
 from dynfuse.spec.buckets import pad_array
@@ -33,10 +33,12 @@ def read_arrays(given: Mapping[str, object]) -> dict[str, Array | DeviceArray]:
 
 
 def _as_array(value: object) -> Array | DeviceArray:
-    if isinstance(value, np.ndarray | DeviceArray) or not hasattr(value, "__dlpack__"):
-        return value if isinstance(value, DeviceArray) else np.asarray(value)
+    if isinstance(value, OpenClArray):
+        return value
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        return np.asarray(value)
     try:
-        array = dlpack.from_dlpack(value)
+        array = value if isinstance(value, dlpack.DLPackArray) else dlpack.from_dlpack(value)
     except (BufferError, TypeError, ValueError):
         # Such as a sharded JAX array, or one on another maker's GPU, which can still copy itself.
         if not hasattr(value, "__array__"):

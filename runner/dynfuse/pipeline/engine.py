@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
 
+from cachetools import LRUCache
+
 from dynfuse.errors import SpecError
 from dynfuse.graph import Graph
 from dynfuse.ir.expr import Tensor
@@ -22,6 +24,9 @@ from dynfuse.spec import Definition, Spec
 from dynfuse.spec.validation import unknown
 from dynfuse.target import Target, TargetName
 from dynfuse.tuning import choose_plan
+
+#: The programs of so many shapes stay loaded. Those of an earlier one come from the cache on disk again.
+LOADED_SHAPES = 32
 
 
 def read_target(name: str | None) -> TargetName | None:
@@ -79,9 +84,9 @@ class Engine:
         self._tune = tune
         self._tuning = tuning or {}
         self._progress = progress
-        self._stores: dict[ConstantLoader, ConstantStore] = {}
-        self._workloads: dict[tuple[str, str, ConstantStore], Workload] = {}
-        self._fingerprints: dict[int, tuple[Graph, str]] = {}
+        self._stores = LRUCache[ConstantLoader, ConstantStore](LOADED_SHAPES)
+        self._workloads = LRUCache[tuple[str, str, ConstantStore], Workload](LOADED_SHAPES)
+        self._fingerprints = LRUCache[int, tuple[Graph, str]](LOADED_SHAPES)
         self._lock = threading.RLock()
 
     @property
@@ -145,7 +150,7 @@ class Engine:
 
     def _later_inputs(self, spec: Spec, arrays: Arrays) -> Arrays:
         untuned = copy(self)
-        untuned._tune, untuned._workloads = False, {}
+        untuned._tune, untuned._workloads = False, LRUCache(LOADED_SHAPES)
         return midway_inputs(untuned.stepper(), spec, arrays)
 
     def _store(self, spec: Spec) -> ConstantStore:

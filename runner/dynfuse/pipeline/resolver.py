@@ -1,7 +1,9 @@
 """Resolves a spec once for each set of arrays that it is run on."""
 
 import threading
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
+
+from cachetools import LRUCache
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType
@@ -10,6 +12,9 @@ from dynfuse.spec import Definition, Spec, UnboundError
 from dynfuse.spec.data.conversion import dtype_of
 from dynfuse.spec.data.sources import Held, Promised, Random, Source
 from dynfuse.spec.states import Step
+
+#: The specs of so many shapes are kept.
+RESOLVED_SHAPES = 256
 
 
 class Resolver:
@@ -27,8 +32,9 @@ class Resolver:
             **{name: definition.file_source(name, file) for name, file in (files or {}).items()},
             **{name: Held(array) for name, array in self._constants.items()},
         }
-        self._specs: dict[Hashable, Spec] = {}
-        self._lock = threading.Lock()
+        self._specs = LRUCache[Hashable, Spec](RESOLVED_SHAPES)
+        # Two, so that a thread whose shapes are known never waits for one that resolves.
+        self._lock, self._resolving = threading.Lock(), threading.Lock()
 
     def resolve(self, arrays: Arrays | None = None, step: Step | None = None) -> Spec:
         """The same object for arrays of the same names, shapes and dtypes."""
@@ -36,24 +42,26 @@ class Resolver:
         if step:
             return self.resolve_promised(_promised(arrays), step)
         signature = frozenset((name, array.shape, array.dtype) for name, array in arrays.items())
-        if signature not in self._specs:
-            with self._lock:
-                if signature not in self._specs:
-                    self._specs[signature] = self._resolve(_promised(arrays), DType.F32)
-        return self._specs[signature]
+        return self._kept(signature, lambda: self._resolve(_promised(arrays), DType.F32))
 
     def resolve_promised(self, promised: Mapping[str, Promised], step: Step) -> Spec:
         """For a loop whose arrays are replaced. The same object for equal arguments."""
         signature = repr((sorted(promised.items()), step))
+        return self._kept(signature, lambda: self._resolve(promised, DType.F32, step=step))
+
+    def _kept(self, signature: Hashable, resolve: Callable[[], Spec]) -> Spec:
         with self._lock:
-            if signature not in self._specs:
-                self._specs[signature] = self._resolve(promised, DType.F32, step=step)
-            return self._specs[signature]
+            if signature in self._specs:
+                return self._specs[signature]
+        with self._resolving:
+            spec = resolve()
+        with self._lock:
+            return self._specs.setdefault(signature, spec)
 
     def resolve_early(self) -> Spec | None:
         """None if the graph depends on arrays that are still to come. It is checked as far as it can be."""
         try:
-            return self._specs.setdefault(frozenset(), self._resolve({}, None, early=True))
+            return self._kept(frozenset(), lambda: self._resolve({}, None, early=True))
         except UnboundError:
             pass
         # If only dtypes are open, a fault that every kind of dtype meets alike is a fault of the spec.

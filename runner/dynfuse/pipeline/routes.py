@@ -2,12 +2,13 @@
 
 import threading
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
+from cachetools import LRUCache
+
 from dynfuse.pipeline.arrays import Arrays, exported, fit_inputs, load_inputs
-from dynfuse.pipeline.engine import Engine
+from dynfuse.pipeline.engine import LOADED_SHAPES, Engine
 from dynfuse.pipeline.stepping import Stepper
 from dynfuse.runtime import Binding, Device, LauncherName, OpenClArray, Workload
 from dynfuse.runtime.dlpack import DLPackArray
@@ -22,12 +23,13 @@ class _Idle(Generic[_Runner]):
     """What earlier runs have left, for the latest keys. Thread-safe."""
 
     def __init__(self) -> None:
-        self._by_key: OrderedDict[int, list[_Runner]] = OrderedDict()
+        #: By identity. Each key is held, so that no other object takes its place.
+        self._by_key: LRUCache[int, tuple[object, list[_Runner]]] = LRUCache(_WARM_SHAPES)
         self._lock = threading.Lock()
 
     def take(self, key: object) -> _Runner | None:
         with self._lock:
-            idle = self._by_key.get(id(key))
+            _, idle = self._by_key.get(id(key), (key, []))
             return idle.pop() if idle else None
 
     def leave(self, key: object, runner: _Runner, arrays: Arrays) -> None:
@@ -36,25 +38,27 @@ class _Idle(Generic[_Runner]):
             return
         runner.release()
         with self._lock:
-            self._by_key.setdefault(id(key), []).append(runner)
-            self._by_key.move_to_end(id(key))
-            if len(self._by_key) > _WARM_SHAPES:
-                self._by_key.popitem(last=False)
+            self._by_key.setdefault(id(key), (key, []))[1].append(runner)
 
 
 class _Workloads:
-    """By the identity of a spec that the resolver keeps."""
+    """By the identity of a spec, which spares the engine's hashing. Thread-safe."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._by_spec: dict[int, Workload] = {}
+        self._by_spec = LRUCache[int, tuple[Spec, Workload]](LOADED_SHAPES)
+        self._lock = threading.Lock()
 
     def __call__(self, spec: Spec, arrays: Arrays) -> Workload:
-        if id(spec) not in self._by_spec:
-            self._by_spec[id(spec)] = workload = self._engine.workload(spec, arrays)
-            for warning in workload.plan.warnings:
-                warnings.warn(warning, stacklevel=1)
-        return self._by_spec[id(spec)]
+        with self._lock:
+            if id(spec) in self._by_spec:
+                return self._by_spec[id(spec)][1]
+        workload = self._engine.workload(spec, arrays)
+        for warning in workload.plan.warnings:
+            warnings.warn(warning, stacklevel=1)
+        with self._lock:
+            self._by_spec[id(spec)] = spec, workload
+        return workload
 
 
 class Route:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class Stepper:
         self._has_stepped = False
         #: Why the states are no longer those of any step.
         self._failure: str | None = None
-        self._step_seconds: dict[Workload, float] = {}
+        self._step_seconds = WeakKeyDictionary[Workload, float]()
         self._began = 0.0
 
     def start(self, spec: Spec, arrays: Arrays, kept: Collection[str] = ()) -> None:

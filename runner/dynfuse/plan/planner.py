@@ -12,6 +12,7 @@ from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.blueprint import Blueprint
 from dynfuse.kernels.code import Configuration, KernelCode, Role
 from dynfuse.plan.describe import arithmetic, flops, operator_names, readable_source, work_varies
+from dynfuse.plan.live_weights import EarlyWork, made_of_weights, worth_packing
 from dynfuse.plan.memory import assign_memory
 from dynfuse.plan.migration import as_released, in_current_words
 from dynfuse.plan.model import Buffer, Choice, Kernel, Lifetime, Origin, Plan
@@ -25,6 +26,9 @@ class _Draft:
     """A plan's kernels so far, and what is known of their arguments."""
 
     tensors: dict[str, Tensor]
+    early_work: EarlyWork
+    #: The packed copies of live weights, by what they hold. A layer that is called again finds its own here.
+    live_packs: dict[Hashable, Tensor] = field(default_factory=dict)
     kernels: list[Kernel] = field(default_factory=list)
     state: set[str] = field(default_factory=set)
     content_keys: dict[str, str] = field(default_factory=dict)
@@ -49,6 +53,7 @@ class Planner:
         self._groups = offsets.preparation + [offsets.shared.get(group, group) for group in fused]
         self._unshared = {shared: group for group, shared in offsets.shared.items()}
         self._constants = _constants(graph, self._groups)
+        self._live = made_of_weights(self._groups, graph.live_weights, self._constants)
         self._order = {each.name: position for position, each in enumerate(graph.operations)}
         self._labels = {each.name: f"{each.name} ({each.operator.name})" for each in graph.operations}
         self._shared: dict[str, Blueprint] = {}
@@ -59,11 +64,16 @@ class Planner:
         """`choices` are by `Kernel.key`; other kernels get their default."""
         graph = self._graph
         core = {name: graph.tensors[name] for name in (*graph.inputs, *graph.constants, *graph.outputs)}
-        draft = _Draft(core | {tensor.name: tensor for group in self._groups for tensor in group.tensors})
+        tensors = core | {tensor.name: tensor for group in self._groups for tensor in group.tensors}
+        draft = _Draft(tensors, EarlyWork(graph.live_weights, self._constants, self._target))
         for stage in Stage:
             for group in self._groups:
-                if group.stage is stage:
+                if group.stage is stage and not draft.early_work.take(group):
                     self._add(draft, group, self._blueprints[group], choices or {})
+        others, draft.kernels = draft.kernels, []
+        for group in draft.early_work.launches(others):
+            self._add(draft, group, self._blueprint(group), choices or {})
+        draft.kernels += others
         kernels = tuple(_numbered(in_order(draft.kernels)))
         buffers, slots = assign_memory(graph, kernels, draft.tensors, draft.state, draft.content_keys)
         warnings = tuple(dict.fromkeys(draft.warnings))
@@ -83,8 +93,10 @@ class Planner:
 
     def _blueprint(self, group: Group) -> Blueprint:
         """Identical layers get the same one, and so are written once."""
-        constants = self._constants if group.stage is Stage.RUN else frozenset()
-        blueprint = Blueprint(group, self._target, constants, self._tf32)
+        read = {load.tensor.name for load in group.loads if group.stage is Stage.RUN}
+        packable = frozenset(read & self._constants | worth_packing(group, self._live, self._target))
+        own_tf32 = (self._graph.tf32[each.name] for each in group.operations if each.name in self._graph.tf32)
+        blueprint = Blueprint(group, self._target, packable, next(own_tf32, self._tf32))
         return self._shared.setdefault(blueprint.key, blueprint)
 
     def _add(self, draft: _Draft, group: Group, blueprint: Blueprint, choices: Mapping[str, Choice]) -> None:
@@ -105,11 +117,7 @@ class Planner:
         zeroed = {role: actual[tensor.name].name for tensor, role in own.items() if role is not Role.SCRATCH}
         draft.state.update(zeroed.values())
         for pack in code.packs:
-            packed, source = pack.stores[0].tensor, actual[pack.loads[0].tensor.name]
-            actual[packed.name] = draft.declare(packed, f"{source.name}#packed")
-            reasons = {source.name: Reason.PACKING} if source.name in draft.content_keys else {}
-            packing = replace(pack.renamed(lambda tensor: actual[tensor.name]), boundaries=reasons)
-            self._add(draft, packing, self._blueprint(packing), choices)
+            actual[pack.stores[0].tensor.name] = self._add_packing(draft, pack, actual, choices)
 
         arguments = tuple(actual[tensor.name].name for tensor in code.arguments)
         results = tuple(dict.fromkeys(store.tensor.name for store in group.stores))
@@ -146,8 +154,31 @@ class Planner:
                 candidates=blueprint.candidates,
                 arithmetic=arithmetic(group, code.schedule, self._target),
                 work_varies=work_varies(group),
+                makes_weights=any(self._is_weight(draft, each) for each in results),
             )
         )
+
+    def _is_weight(self, draft: _Draft, name: str) -> bool:
+        return name in self._live or any(pack.name == name for pack in draft.live_packs.values())
+
+    def _add_packing(
+        self, draft: _Draft, pack: Group, actual: Mapping[str, Tensor], choices: Mapping[str, Choice]
+    ) -> Tensor:
+        """Returns the packed tensor. `actual` has the plan's tensors by their names in `pack`."""
+        packed, source = pack.stores[0].tensor, actual[pack.loads[0].tensor.name]
+        packing = pack.renamed(lambda tensor: actual.get(tensor.name, tensor))
+        contents = packing.stores[0].value, packed.shape, packed.dtype
+        if contents in draft.live_packs:
+            return draft.live_packs[contents]
+        packed = draft.declare(packed, f"{source.name}#packed")
+        packing = replace(packing, stores=(replace(packing.stores[0], tensor=packed),))
+        if any(load.tensor.name in self._live for load in packing.loads):
+            packing, draft.live_packs[contents] = replace(packing, stage=Stage.RUN), packed
+        elif source.name in draft.content_keys:
+            packing = replace(packing, boundaries={source.name: Reason.PACKING})
+        if not draft.early_work.take(packing):
+            self._add(draft, packing, self._blueprint(packing), choices)
+        return packed
 
     def _written(self, blueprint: Blueprint, configuration: Configuration) -> KernelCode | None:
         entry = blueprint.key, frozenset(configuration.items())

@@ -100,8 +100,9 @@ class Binding:
             self.wait()
 
     def run_on(self, inputs: Arrays, outputs: Arrays) -> bool:
-        """Launch once, on all the inputs and outputs, at the least cost: none is checked or kept.
+        """Launch once, on all the outputs, at the least cost: no array is checked or kept.
 
+        An input that is left out is read where it was last given, and must have been within reach.
         Those within reach must be aligned, and their memory must not be reused out of the launcher's order.
         True if all outputs are within reach, in which case it has not waited.
         """

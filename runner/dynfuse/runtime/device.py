@@ -50,6 +50,8 @@ class Device:
         self._cuda: CudaLauncher | DeviceError | None = None
         self._lock = threading.Lock()
         self.check_health()
+        if self._has_cpu_target:
+            self.opencl.shares_host_memory = self_checks.works_in_host_memory(self.opencl)
         if info.is_intel_cpu and not self_checks.inverts_a_maximum(self.prober):
             self._warn_of_intel("some integer arithmetic", NO_SCALAR_TO_VECTOR)
 
@@ -106,7 +108,7 @@ class Device:
     def target(self, name: TargetName | None = None) -> Target:
         """This device's abilities under the named schedule, or under the best one that works on it."""
         if name is None:
-            if self.type == "cpu" and not self.info.is_llvmpipe:
+            if self._has_cpu_target:
                 return self.target(TargetName.CPU)
             working = (offered for offered in self._offered if self._problem(offered) is None)
             return self.target(next(working, TargetName.PORTABLE))
@@ -153,6 +155,10 @@ class Device:
         if not self_checks.stores_through_a_local_pointer(self.prober):
             self._warn_of_intel("some kernels with barriers", NO_GLOBAL_ANALYSES)
         return Workaround.HIDE_NEGATION
+
+    @property
+    def _has_cpu_target(self) -> bool:
+        return self.type == "cpu" and not self.info.is_llvmpipe
 
     @property
     def _offered(self) -> tuple[TargetName, ...]:

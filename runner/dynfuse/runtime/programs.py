@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -17,12 +17,12 @@ from dynfuse.runtime.cache import DiskCache
 from dynfuse.runtime.compiler import BuildError, CudaOptions, Program
 from dynfuse.runtime.discovery import INTEL_OPTIONS, DeviceInfo
 from dynfuse.runtime.failures import reporting
+from dynfuse.runtime.loaded import LoadedPrograms
 from dynfuse.runtime.workers import Workers, take, usable_cores
 
 #: Told what is being done, how many steps are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
 
-PROGRAMS_IN_MEMORY = 1024
 _MOST_WORKERS = 16
 #: A worker's context takes about half a gigabyte of a GPU, and workers should leave most of it free.
 _DEVICE_BYTES_PER_WORKER = 2 << 30
@@ -38,7 +38,7 @@ class Programs:
         self._options = "-w" if info.compute_capability else "-w -cl-std=CL1.2"
         if info.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
-        self._recent: OrderedDict[str, Program] = OrderedDict()
+        self._loaded = LoadedPrograms[Program]()
         #: What a built program depends on, beside its source.
         self.scope = info.identity, self._options, os.environ.get(INTEL_OPTIONS, "")
         self._disk = DiskCache("programs", *self.scope)
@@ -49,14 +49,14 @@ class Programs:
         with _BUILD_LOCK:
             if failures := self.build_all([source]):
                 raise failures[source]
-            return self._recent[source]
+            return self._loaded[source]
 
     def build_all(
         self, sources: Iterable[str], progress: Progress | None = None, workers: int | None = None
     ) -> dict[str, DeviceError]:
         """Build what no cache holds, in parallel if there is much of it. Returns the failures by source."""
         with _BUILD_LOCK, reporting("build a program"):
-            missing = [source for source in dict.fromkeys(sources) if not self._recall(source)]
+            missing = [source for source in self._loaded.missing(sources) if not self._recall(source)]
             return self._in_parallel(missing, self._finish, progress, workers)
 
     def compile_all(
@@ -118,15 +118,12 @@ class Programs:
         return min(missing // start_cost, usable_cores() - 1, by_memory, _MOST_WORKERS)
 
     def _recall(self, source: str) -> bool:
-        if source in self._recent:
-            self._recent.move_to_end(source)
-            return True
         binary = self._disk.read(source) if self._uses_binaries else None
         return binary is not None and self._load(source, binary)
 
     def _load(self, source: str, binary: bytes) -> bool:
         try:
-            self._keep(source, compiler.from_binary(self._context, binary, self._options))
+            self._loaded[source] = compiler.from_binary(self._context, binary, self._options)
         except BuildError:  # The driver may refuse a binary for reasons that its version does not show.
             return False
         return True
@@ -138,14 +135,9 @@ class Programs:
             return
         with _without_compiler_noise():
             program, binary = compiler.from_source(self._context, source, self._options, HOPPER_MARK)
-        self._keep(source, program)
+        self._loaded[source] = program
         if self._uses_binaries:
             self._disk.write(source, binary or compiler.binary_of(program))
-
-    def _keep(self, source: str, program: Program) -> None:
-        self._recent[source] = program
-        if len(self._recent) > PROGRAMS_IN_MEMORY:
-            self._recent.popitem(last=False)
 
 
 @contextmanager

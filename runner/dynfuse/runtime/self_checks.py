@@ -5,6 +5,7 @@ import numpy as np
 from dynfuse.errors import DeviceError
 from dynfuse.ir.dtypes import Array
 from dynfuse.kernels.code import HOPPER_MARK, Launch
+from dynfuse.runtime.opencl.launcher import OpenClLauncher
 from dynfuse.runtime.probe import Prober, probe_source
 from dynfuse.target import TargetName
 
@@ -19,6 +20,18 @@ def check_arithmetic(prober: Prober) -> None:
         probe_source("square"), Launch("square", values.size, 1), [values], np.zeros_like(values)
     )
     _expect(got, values * values + 1)
+
+
+def works_in_host_memory(launcher: OpenClLauncher) -> bool:
+    """OpenCL lets a runtime keep a copy instead, and some do so for memory that is not aligned."""
+    x, y = (np.zeros(9, np.int32)[1:] for _ in range(2))
+    buffers = [launcher.over(x), launcher.over(y)]
+    launches = Prober(launcher).launch_list(probe_source("square"), Launch("square", x.size, 1), buffers)
+    for value in (2, 3):
+        x[:] = value
+        launches.enqueue()
+        launcher.wait()
+    return bool((y == 10).all())
 
 
 def inverts_a_maximum(prober: Prober) -> bool:

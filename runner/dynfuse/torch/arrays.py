@@ -6,11 +6,12 @@ from contextlib import contextmanager
 
 import torch
 
+from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ops.rules import inverse_order
 from dynfuse.runtime.cuda.driver import STREAM
 from dynfuse.runtime.cuda.launcher import CudaLauncher
-from dynfuse.runtime.dlpack import DeviceType, DLPackArray
+from dynfuse.runtime.dlpack import HOST, DeviceType, DLPackArray
 from dynfuse.torch.tensors import TORCH_DTYPES, memory_order, read_dtype
 
 
@@ -19,9 +20,9 @@ def is_on_cuda(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None
 
 
-def address(tensor: torch.Tensor) -> int:
-    """`data_ptr`, `numpy` and DLPack would all count as writing to it: see `weights`."""
-    return int(torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize)  # type: ignore[attr-defined]
+def addresses(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """Quick enough for hundreds of weights in each call, since no Python code runs for them."""
+    return tuple(map(torch.Tensor.data_ptr, tensors))
 
 
 class Layout:
@@ -48,25 +49,24 @@ class Layout:
     def readable(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor itself, if the runtime can read it where it is."""
         is_aligned = tensor.is_cpu or (
-            is_on_cuda(tensor.device) and address(tensor) % CudaLauncher.alignment == 0
+            is_on_cuda(tensor.device) and tensor.data_ptr() % CudaLauncher.alignment == 0
         )
         is_dense = tensor.stride() == self.strides or tensor.permute(list(self.order)).is_contiguous()
         return (
             tensor if is_aligned and is_dense and not tensor.is_neg() else self.empty().copy_(tensor.detach())
         )
 
-    def array(self, tensor: torch.Tensor, keeps_alive: bool = True) -> Array | DLPackArray:
+    def array(self, tensor: torch.Tensor, keeps_alive: bool = True) -> DLPackArray:
         """The memory of a tensor from `empty` or `readable`."""
-        place = (DeviceType.CPU, 0) if tensor.is_cpu else (DeviceType.CUDA, tensor.device.index)
+        place = HOST if tensor.is_cpu else (DeviceType.CUDA, tensor.device.index)
         owner = tensor.untyped_storage() if keeps_alive else None
-        array = DLPackArray(address(tensor), self.stored_shape, self.dtype.numpy, place, owner)
-        return array.view() if tensor.is_cpu else array
+        return DLPackArray(tensor.data_ptr(), self.stored_shape, self.dtype.numpy, place, owner)
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     """A copy."""
     layout = Layout(tuple(tensor.shape), read_dtype(tensor.dtype), torch.device("cpu"), range(tensor.dim()))
-    return layout.array(layout.empty().copy_(tensor.detach()))  # type: ignore[return-value]
+    return layout.array(layout.empty().copy_(tensor.detach())).view()
 
 
 @contextmanager
@@ -77,6 +77,8 @@ def in_order_with_current_stream(devices: Sequence[torch.device]) -> Iterator[No
         for each in devices
         if torch._C._cuda_getCurrentRawStream(each.index) != STREAM  # It makes no object, and so is quick.
     ]
+    if apart and torch.cuda.is_current_stream_capturing():
+        raise SpecError("torch.cuda.graph cannot capture a call to dynfuse, which is one CUDA graph already")
     for current, default in apart:
         default.wait_stream(current)
     try:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from dynfuse.torch.broadcast_masks import expand_masks
 from dynfuse.torch.decompositions import decompositions
 from dynfuse.torch.lowering import UnsupportedError
 from dynfuse.torch.options import Options, read_options
-from dynfuse.torch.partition import partition
+from dynfuse.torch.partition import RunSegment, partition
 from dynfuse.torch.segment import Segment
 
 
@@ -29,8 +30,8 @@ def compile_graph(
     expand_masks(graph)
     return aot_autograd(
         inference_compiler=compiler.for_inference,
-        fw_compiler=compiler.for_training,
-        bw_compiler=compiler.for_training,
+        fw_compiler=compiler.for_forward,
+        bw_compiler=compiler.for_backward,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(graph, examples)
@@ -42,19 +43,17 @@ class _Compiler:
         self._warned_of: set[str] = set()
 
     def for_inference(self, module: fx.GraphModule, _: Sequence[Any]) -> Any:
-        """Parameters and buffers are taken for constants, but for those that the graph itself changes."""
-        inputs = module.graph.find_nodes(op="placeholder")
-        metadata: Any = torch._guards.TracingContext.get().fw_metadata
-        copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-        weights = {inputs[index] for index in metadata.static_input_indices}
-        return self._compiled(module, weights - {copy.args[0] for copy in copies})
+        return self._compiled(module, _weights(module), self._options.freeze)
 
-    def for_training(self, module: fx.GraphModule, _: Sequence[Any]) -> Any:
+    def for_forward(self, module: fx.GraphModule, _: Sequence[Any]) -> Any:
+        return self._compiled(module, _weights(module))
+
+    def for_backward(self, module: fx.GraphModule, _: Sequence[Any]) -> Any:
         return self._compiled(module, set())
 
-    def _compiled(self, module: fx.GraphModule, weights: set[fx.Node]) -> Any:
-        def segment(part: fx.GraphModule, count: int) -> Callable[[Sequence[Any]], Any]:
-            return Segment(part, count, self._options, self._refuse).run
+    def _compiled(self, module: fx.GraphModule, weights: set[fx.Node], freeze: bool = False) -> Any:
+        def segment(part: fx.GraphModule) -> RunSegment:
+            return Segment(part, replace(self._options, freeze=freeze), self._refuse).run
 
         with unset_fake_temporarily():  # The graph's own constants are read.
             forward: Any = partial(partition(module, weights, segment, self._refuse).forward)
@@ -67,3 +66,11 @@ class _Compiler:
         if error.operator not in self._warned_of:
             self._warned_of.add(error.operator)
             warnings.warn(f"{error}; it runs in PyTorch", stacklevel=1)
+
+
+def _weights(module: fx.GraphModule) -> set[fx.Node]:
+    """The inputs that are parameters and buffers, but for those that the graph itself changes."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    metadata: Any = torch._guards.TracingContext.get().fw_metadata
+    copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return {inputs[index] for index in metadata.static_input_indices} - {copy.args[0] for copy in copies}

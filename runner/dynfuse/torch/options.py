@@ -16,6 +16,7 @@ _MODES = {"reduce-overhead": False, "max-autotune": True, "max-autotune-no-cudag
 @dataclass(frozen=True)
 class Options:
     strict: bool = False
+    freeze: bool = False
     tune: bool = False
     device: str | int | None = None
 
@@ -27,6 +28,6 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
     for name in given.keys() - known:
         raise SpecError(unknown("option", str(name), known))
     options = replace(Options(tune=_MODES.get(mode or "", False)), **given)
-    check_flags(strict=options.strict, tune=options.tune)
+    check_flags(strict=options.strict, freeze=options.freeze, tune=options.tune)
     check_argument("device", options.device, str | Integral | None, "text or an index")
     return options

@@ -26,8 +26,9 @@ _PLUMBING = (
 )
 _CHECKS = ("aten._assert", "aten.sym_constrain_range", "aten._linalg_check_errors")
 
-#: Takes a segment's graph, and how many of its inputs, the first ones, are weights.
-MakeSegment = Callable[[fx.GraphModule, int], Callable[[Sequence[Any]], Any]]
+#: Takes a segment's inputs in two parts: the weights, which come first in its graph, and the others.
+RunSegment = Callable[[Sequence[torch.Tensor], Sequence[Any]], Any]
+MakeSegment = Callable[[fx.GraphModule], RunSegment]
 Refuse = Callable[[UnsupportedError], None]
 
 
@@ -54,7 +55,7 @@ def partition(
     return fx.GraphModule(module, outer.graph)
 
 
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Picks hundreds of weights out of a call's inputs with no loop in Python."""
     if len(positions) > 1:
         return operator.itemgetter(*positions)
@@ -130,11 +131,11 @@ class _OuterGraph:
             copies[node].meta = node.meta
         inner.output(tuple(copies[node] for node in results))
 
-        run = self._make(fx.GraphModule(self._module, inner), len(weights))
-        take_weights = picker([self._positions[node] for node in weights])
+        run = self._make(fx.GraphModule(self._module, inner))
+        take_weights = _picker([self._positions[node] for node in weights])
 
         def segment(given: Sequence[Any], *others: Any) -> Any:
-            return run((*take_weights(given), *others))
+            return run(take_weights(given), others)
 
         call = self.graph.call_function(segment, (self._inputs, *map(self.copied, inputs[len(weights) :])))
         for place, node in enumerate(results):

@@ -1,4 +1,4 @@
-"""Turns a batch norm into one multiply-add, whose factors the prepare stage computes.
+"""Turns a batch norm into one multiply-add, whose factors are computed ahead of it.
 
 After a convolution or a linear layer it takes in that layer's bias. The weights stay as they are: scaling
 them instead would round them again, and could overflow f16.
@@ -47,15 +47,15 @@ class FoldStatistics(Operator):
         var: Tensor,
         bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        def factor(at: Indices) -> Expr:
+            return scale.at(at) / apply(Primitive.SQRT, var.at(at) + self.eps)
+
         def offset(at: Indices) -> Expr:
             centred = -mean.at(at) if bias is None else bias.at(at) - mean.at(at)
-            return apply(Primitive.FMA, centred, factor.at(at), shift.at(at))
+            return apply(Primitive.FMA, centred, factor(at), shift.at(at))
 
         shape, dtype = scale.shape, scale.dtype.computed
-        factor = build.map(
-            shape, dtype, lambda at: scale.at(at) / apply(Primitive.SQRT, var.at(at) + self.eps)
-        )
-        return factor, build.map(shape, dtype, offset)
+        return build.map(shape, dtype, factor), build.map(shape, dtype, offset)
 
 
 class ChannelAffine(Operator):
@@ -87,7 +87,7 @@ class ChannelAffine(Operator):
 def with_batch_norms_folded(graph: Graph) -> Graph:
     editor = Editor(graph)
     for norm in editor.run_stage:
-        if isinstance(norm.operator, BatchNorm) and all(map(editor.is_constant, norm.inputs[1:])):
+        if isinstance(norm.operator, BatchNorm) and all(map(editor.is_weight, norm.inputs[1:])):
             _fold(editor, norm, norm.operator)
     return editor.finish()
 
@@ -100,7 +100,7 @@ def _fold(editor: Editor, norm: Operation, attributes: BatchNorm) -> None:
     if (
         layer
         and axis == getattr(layer.operator, "channel_axis", len(tensor.shape) - 1)
-        and all(map(editor.is_constant, layer.inputs[1:]))
+        and all(map(editor.is_weight, layer.inputs[1:]))
     ):
         bias = list(layer.inputs[2:])
         editor.substitute(layer, [replace(layer, inputs=layer.inputs[:2])])

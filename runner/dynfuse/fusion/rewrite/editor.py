@@ -44,6 +44,10 @@ class Editor:
     def is_constant(self, operand: Operand) -> bool:
         return operand not in self._varying
 
+    def is_weight(self, operand: Operand) -> bool:
+        """Whether it is a constant or a live weight."""
+        return self.is_constant(operand) or operand in self._graph.live_weights
+
     def is_stored(self, name: str) -> bool:
         return name in self._stored
 
@@ -72,8 +76,9 @@ class Editor:
     def prepare(
         self, origin: Operation, roles: Roles, operator: Operator, *inputs: Operand
     ) -> tuple[str, ...]:
-        """Add work on constants to the prepare stage, and name its results."""
-        self._prepared.append(replace(self.derive(origin, roles, operator, *inputs), stage=Stage.PREPARE))
+        """Add work on weights, and name its results. That on live weights is done in every run."""
+        stage = Stage.PREPARE if all(map(self.is_constant, inputs)) else Stage.RUN
+        self._prepared.append(replace(self.derive(origin, roles, operator, *inputs), stage=stage))
         return self._prepared[-1].outputs
 
     def substitute(self, old: Operation, new: Sequence[Operation]) -> None:
@@ -82,5 +87,8 @@ class Editor:
     def finish(self) -> Graph:
         """The edited graph, less the operations that the edits left unused."""
         run_stage = [new for old in self.run_stage for new in self._replacements.get(old.outputs, [old])]
-        edited = replace(self._graph, tensors=self._tensors, operations=(*self._prepared, *run_stage))
+        # Fused into their readers, these would be computed again for every element of the result.
+        live = (name for each in self._prepared if each.stage is Stage.RUN for name in each.outputs)
+        operations, materialized = (*self._prepared, *run_stage), self._graph.materialized.union(live)
+        edited = replace(self._graph, tensors=self._tensors, operations=operations, materialized=materialized)
         return without_dead_code(edited)

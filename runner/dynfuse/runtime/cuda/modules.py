@@ -4,14 +4,14 @@ The driver's linker would hand that code out, but makes it relocatable, and ResN
 """
 
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable
 
 from dynfuse.errors import DeviceError
 from dynfuse.runtime.cache import DiskCache
 from dynfuse.runtime.compiler import CudaOptions
 from dynfuse.runtime.cuda.driver import Driver
-from dynfuse.runtime.programs import PROGRAMS_IN_MEMORY, Programs, Progress
+from dynfuse.runtime.loaded import LoadedPrograms
+from dynfuse.runtime.programs import Programs, Progress
 
 _PREFERRED_CARVEOUT, _CARVEOUT_PERCENT = 9, 50
 
@@ -37,7 +37,7 @@ class Modules:
         self._driver = driver
         self._programs = programs
         self._options = CudaOptions(driver.ordinal, awaits_predecessors)
-        self._recent: OrderedDict[str, Module] = OrderedDict()
+        self._loaded = LoadedPrograms[Module]()
         self._disk = DiskCache("ptx", *programs.scope, str(awaits_predecessors))
         self._lock = threading.RLock()
 
@@ -45,25 +45,18 @@ class Modules:
         with self._lock:
             if failures := self.build_all([source]):
                 raise failures[source]
-            return self._recent[source]
+            return self._loaded[source]
 
     def build_all(self, sources: Iterable[str], progress: Progress | None = None) -> dict[str, DeviceError]:
         def receive(source: str, ptx: bytes) -> None:
-            self._keep(source, ptx)
+            self._loaded[source] = Module(self._driver, ptx)
             self._disk.write(source, ptx)
 
         with self._lock:
-            missing = [source for source in dict.fromkeys(sources) if not self._recall(source)]
+            missing = [source for source in self._loaded.missing(sources) if not self._recall(source)]
             return self._programs.compile_all(missing, self._options, receive, progress) if missing else {}
 
     def _recall(self, source: str) -> bool:
-        if source in self._recent:
-            self._recent.move_to_end(source)
-        elif ptx := self._disk.read(source):
-            self._keep(source, ptx)
-        return source in self._recent
-
-    def _keep(self, source: str, ptx: bytes) -> None:
-        self._recent[source] = Module(self._driver, ptx)
-        if len(self._recent) > PROGRAMS_IN_MEMORY:
-            self._recent.popitem(last=False)
+        if ptx := self._disk.read(source):
+            self._loaded[source] = Module(self._driver, ptx)
+        return bool(ptx)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +12,9 @@ import pyopencl as cl
 from dynfuse.errors import DeviceError
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
-from dynfuse.runtime.arrays import OpenClArray
+from dynfuse.runtime.arrays import DeviceArray, OpenClArray
 from dynfuse.runtime.compiler import Program
+from dynfuse.runtime.dlpack import HOST, DLPackArray
 from dynfuse.runtime.failures import reporting
 from dynfuse.runtime.launcher import Launcher, LauncherName, Loan
 from dynfuse.runtime.opencl.arrays import buffer_in_place
@@ -39,6 +41,8 @@ class OpenClLauncher(Launcher):
         )
         self.alignment = self.queue.device.mem_base_addr_align // 8
         self.largest_allocation = self.queue.device.max_mem_alloc_size
+        #: Whether kernels work in the host's memory itself, at any alignment. The device finds that out.
+        self.shares_host_memory = False
         self._chunk_bytes = chunk_bytes
         self._pinned_lock = threading.Lock()
 
@@ -59,10 +63,21 @@ class OpenClLauncher(Launcher):
         return OpenClArray(self.queue, tensor.shape, tensor.dtype.numpy, data=buffer)
 
     def can_borrow(self, array: object) -> bool:
+        if isinstance(array, DLPackArray):
+            return self.shares_host_memory and array.device == HOST and array.is_contiguous
         return isinstance(array, OpenClArray)
 
-    def borrow(self, array: OpenClArray, tensor: Tensor, is_written: bool, target: Target) -> Loan:
+    def borrow(self, array: DeviceArray, tensor: Tensor, is_written: bool, target: Target) -> Loan:
+        if isinstance(array, DLPackArray):
+            # Only the loan keeps the memory alive. The buffer lasts until a kernel gets another argument.
+            return Loan(array, self.over(replace(array, owner=None, producer=None).view()))
         return Loan(array, buffer_in_place(tensor, array, self.queue, is_written, target))
+
+    def over(self, array: Array) -> cl.Buffer:
+        """A buffer that the runtime is asked to keep in a C-contiguous array's own memory."""
+        with reporting("use the host's memory"):
+            data = array.reshape(-1).view(np.uint8)
+            return cl.Buffer(self._context, cl.mem_flags.USE_HOST_PTR, hostbuf=data)
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         with reporting(f"allocate {nbytes:,} bytes"):
