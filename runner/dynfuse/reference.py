@@ -41,7 +41,7 @@ def evaluate(
         }
         values |= prepared or {}
         for operation in operations:
-            for name, result in zip(operation.outputs, _results(operation, values), strict=True):
+            for name, result in zip(operation.outputs, results_of(operation, values), strict=True):
                 tensor = graph.tensors[name]
                 assert result.shape == tensor.shape, f"{operation} gave shape {result.shape}"
                 held = result.astype(tensor.dtype.computed.numpy, copy=False)
@@ -74,7 +74,7 @@ def _widened(operand: str | Number, values: Mapping[str, Array]) -> Array:
     return array if array.dtype.kind in "iub" else array.astype(np.float64, copy=False)
 
 
-def _results(operation: Operation, values: Mapping[str, Array]) -> list[Array]:
+def results_of(operation: Operation, values: Mapping[str, Array]) -> list[Array]:
     widened = [None if operand is None else _widened(operand, values) for operand in operation.inputs]
     try:
         return [np.asarray(result) for result in as_tuple(operation.operator.reference(*widened))]

@@ -45,11 +45,22 @@ def test_outputs(compare, second, flags, status, said):
     assert (done.status, said in done.out) == (status, True)
 
 
-def test_slowdown(cli, compare):
-    compare("", "")
-    for folder, samples in (("a", [90, 100, 110]), ("b", [115, 120, 130])):
+def set_samples(**samples_by_folder):
+    for folder, samples in samples_by_folder.items():
         report = report_in(folder) | {"timing": {"median_us": samples[1], "samples_us": samples}}
         Path(folder, "report.json").write_text(json.dumps(report))
+
+
+def test_a_slowdown_within_the_spread_passes(cli, compare):
+    compare("", "")
+    set_samples(a=[90, 100, 140], b=[135, 150, 160])
+    done = cli("compare a b --max-slowdown 10%")
+    assert (done.status, "of at most 1.1, but within the spread" in done.out) == (0, True)
+
+
+def test_slowdown(cli, compare):
+    compare("", "")
+    set_samples(a=[90, 100, 110], b=[115, 120, 130])
     limits = ("1.25", "25%", "1.1", "10%", "fast")
     assert [cli("compare a b --max-slowdown", limit).status for limit in limits] == [0, 0, 1, 1, 2]
     out = cli("compare a b").out

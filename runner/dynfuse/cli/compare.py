@@ -25,7 +25,8 @@ def compare(
 ) -> int:
     """Show what differs between two runs or sweeps.
 
-    Exit status 1 if outputs differ beyond tolerance, or the second is slower than --max-slowdown allows.
+    Exit status 1 if outputs differ beyond tolerance, or the second is slower than --max-slowdown allows
+    and beyond the spread of the samples.
     """
     from dynfuse.cli.output import as_data, print_json
     from dynfuse.experiments import comparison

@@ -2,12 +2,20 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from dynfuse.errors import SpecError
 from dynfuse.experiments.first_mismatch import find_first_mismatch
 from dynfuse.experiments.first_operator import with_first_operator
+from dynfuse.experiments.overflow import find_overflow
 from dynfuse.experiments.records import Check, FirstMismatch
 from dynfuse.experiments.step_mismatch import find_step_mismatch
-from dynfuse.experiments.tolerances import compare_arrays, default_rtols
+from dynfuse.experiments.tolerances import (
+    compare_arrays,
+    compare_with_baseline,
+    default_rtols,
+    has_nothing_finite,
+)
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline import Engine, evaluate_spec
@@ -53,7 +61,7 @@ class Expectations:
         comparisons: list[tuple[str, str, Array, Tolerance]] = [
             ("tensor", name, array, expect.tensors[name]) for name, array in self._wanted.items()
         ]
-        checks, wrong = [], []
+        checks, wrong, spoilt = [], [], []
         if expect.reference:
             evaluated, steps = _run_reference(spec, progress)
             comparisons += [("reference", name, evaluated[name], self._tolerance) for name in results]
@@ -61,9 +69,12 @@ class Expectations:
                 detail = f"{taken:,} taken, and {steps:,} by the reference"
                 checks.append(Check(name="steps", passed=taken == steps, detail=detail))
         for kind, name, wanted, allowed in comparisons:
-            agreement = compare_arrays(results[name], wanted, allowed, self.rtols[name])
+            is_written = name in expect.tensors and not expect.tensors[name].file
+            compare = compare_arrays if is_written else compare_with_baseline
+            agreement = compare(results[name], wanted, allowed, self.rtols[name])
             checks.append(Check(name=f"{kind} {name}", passed=agreement.passed, detail=agreement.detail))
             wrong += [] if agreement.passed else [name]
+            spoilt += [name] if not agreement.passed and _is_spoilt(results[name], wanted) else []
         has_failed = not all(check.passed for check in checks)
         if expect.max_kernels is not None and spec.options.fuse:
             count = len(engine.workload(spec.later if taken > 1 else spec).plan.stage_kernels(Stage.RUN))
@@ -71,29 +82,47 @@ class Expectations:
             checks.append(Check(name="max_kernels", passed=count <= expect.max_kernels, detail=detail))
         if expect.error is not None:
             checks.append(error_check(expect.error, None))
-        return checks, self._find_cause(engine, wrong, taken, progress) if has_failed else None
+        return checks, self._find_cause(engine, wrong, spoilt, taken, progress) if has_failed else None
 
-    def _find_cause(self, engine: Engine, wrong: list[str], taken: int, progress: Progress) -> FirstMismatch:
+    def _find_cause(
+        self, engine: Engine, wrong: list[str], spoilt: list[str], taken: int, progress: Progress
+    ) -> FirstMismatch:
+        """`spoilt` are those of the `wrong` results that an overflow could explain."""
         spec = self._spec
         if spec.has_steps:
-            found = find_step_mismatch(spec, engine, taken, self._tolerance, progress)
+            found = find_step_mismatch(spec, engine, taken, self._tolerance, bool(spoilt), progress)
         else:
             workload, data = engine.workload(spec), {name: spec.load(name) for name in spec.inputs}
             binding = workload.bind({name: data[name] for name in spec.graph.inputs})
             found = find_first_mismatch(
                 spec.graph, data, workload.plan, binding, wrong, self._tolerance, self.rtols
             )
+            if not found.kernel:
+                found = (
+                    find_overflow(
+                        spec.graph, data, workload.plan, [name for name in spoilt if name in spec.outputs]
+                    )
+                    or found
+                )
             found = with_first_operator(found, spec, data, engine, self._tolerance)
-        if found.kernel or spec.is_plain:
+        if found.tensor:
             return found
         suspects = {
+            "the spec computes infinities or NaNs from this data": spoilt,
             "the expected values are not what the spec computes": self._wanted.keys() & wrong,
             "the buckets' padding is not harmless": spec.buckets.in_use,
             "rounding errors have grown over the steps": taken > 1,
         }
         causes = ", or ".join(cause for cause, is_possible in suspects.items() if is_possible)
-        agreed = found.detail if spec.has_steps else "every kernel agrees with the reference on padded data"
+        agreed = found.detail + " on padded data" * bool(spec.buckets.in_use and not spec.has_steps)
         return FirstMismatch(kernel=None, detail=f"{agreed}, so {causes}" if causes else agreed)
+
+
+def _is_spoilt(got: Array, wanted: Array) -> bool:
+    """Whether it is not finite where it should be, or anywhere at all."""
+    return got.shape == wanted.shape and (
+        has_nothing_finite(got) or bool((np.isfinite(wanted) & ~np.isfinite(got)).any())
+    )
 
 
 def _run_reference(spec: Spec, progress: Progress) -> tuple[dict[str, Array], int]:

@@ -14,7 +14,8 @@ from unittest import mock
 from dynfuse.errors import DeviceError, DynfuseError, SpecError
 from dynfuse.experiments.execution import Run, execute
 from dynfuse.experiments.jobs import Job, RunOptions
-from dynfuse.experiments.outcomes import Outcome, as_dynfuse_errors, outcome_of_error, outcome_of_run
+from dynfuse.experiments.keeping import specs_to_run
+from dynfuse.experiments.outcomes import Outcome, as_dynfuse_errors, outcome_of_error, outcome_of_runs
 from dynfuse.experiments.standalone import standalone
 from dynfuse.spec import Definition, Spec, read_document
 from dynfuse.spec.data.files import DataFile
@@ -53,18 +54,19 @@ def run_on_cluster(jobs: Iterable[Job], options: RunOptions, address: str) -> Ge
             source = {**standalone(spec, upload), "lock": spec.definition.lock.model_dump()}
             return task.remote(source, options, **used)
 
-        waiting, running = deque(jobs), dict[Any, tuple[Job, Spec]]()
+        waiting, running = deque(jobs), dict[Any, tuple[Job, list[Spec], list[Any]]]()
         while waiting or running:
             try:
                 if waiting and len(running) < most_running:
                     job = waiting.popleft()
                     with as_dynfuse_errors():
-                        spec = job.resolve()
-                        running[submit(spec)] = job, spec
+                        specs = specs_to_run(job)
+                        tasks = [submit(spec) for spec in specs]
+                        running[tasks[-1]] = job, specs, tasks
                     continue
                 (finished,), _ = ray.wait(list(running))
-                job, spec = running.pop(finished)
-                outcome = outcome_of_run(job, spec, _collect(ray, finished))
+                job, specs, tasks = running.pop(finished)
+                outcome = outcome_of_runs(job, specs, [_collect(ray, each) for each in tasks])
             except DynfuseError as error:
                 outcome = outcome_of_error(job, error)
             yield outcome

@@ -11,7 +11,7 @@ from dynfuse.experiments.folders import LOCK, OUTPUTS, REPORT, visible_below
 from dynfuse.experiments.jobs import point_label, value_text
 from dynfuse.experiments.outdated import NOTE, is_marked
 from dynfuse.experiments.records import Check, OutputRecord, Record, Report, Timing, read_report
-from dynfuse.experiments.tolerances import compare_arrays
+from dynfuse.experiments.tolerances import compare_arrays, compare_with_baseline
 from dynfuse.ir.dtypes import Array
 from dynfuse.plan.migration import in_current_words
 from dynfuse.spec import read_document
@@ -123,8 +123,10 @@ def _compare_runs(
     old, new = (timing.median_us for timing in timings)
     slowdown = new / old if old and new else None
     if slowdown is not None and max_slowdown is not None:
+        is_noise = slowdown > max_slowdown and timings[0].overlaps(timings[1])
         detail = f"{slowdown:.3f} times as long, of at most {max_slowdown:g}"
-        checks.append(Check(name="slowdown", passed=slowdown <= max_slowdown, detail=detail))
+        detail += ", but within the spread of the samples" * is_noise
+        checks.append(Check(name="slowdown", passed=slowdown <= max_slowdown or is_noise, detail=detail))
     times = {kernel.name: kernel.time_us for kernel in second.report.run_kernels}
     kernel_times = {
         kernel.name: (kernel.time_us, other)
@@ -184,7 +186,11 @@ def _compare_output(output: OutputRecord, first: _SavedRun, second: _SavedRun, t
         )
         return Check(name=name, passed=same, detail=detail)
     got, wanted = second.output(output.name), first.output(output.name)
-    agreement = compare_arrays(got, wanted, tolerance, max(output.rtol, other.rtol))
+    # A spec that expects a tensor and passes has stated its values, finite or not.
+    is_stated = any(check.passed and check.name == f"tensor {output.name}" for check in first.report.checks)
+    agreement = (compare_arrays if is_stated else compare_with_baseline)(
+        got, wanted, tolerance, max(output.rtol, other.rtol)
+    )
     return Check(name=name, passed=agreement.passed, detail=agreement.detail)
 
 

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 
 from dynfuse import reference
+from dynfuse.experiments.overflow import find_overflow
 from dynfuse.experiments.records import FirstMismatch
-from dynfuse.experiments.tolerances import Agreement, compare_arrays
+from dynfuse.experiments.tolerances import Agreement, compare_arrays, is_finite
 from dynfuse.fusion.lowering import lower
 from dynfuse.graph.model import Graph
 from dynfuse.ir.dtypes import Array, Shape
@@ -59,6 +60,21 @@ def find_first_mismatch(
             if name not in originals or name not in results or last_writers[name] != kernel.name:
                 unchecked[name] = [*suspects, kernel.name]
             elif not (agreement := judge(name, results[name])).passed:
+                # The reference stores nothing in half precision, so an overflow first shows in its reader.
+                infinite = [
+                    originals[each]
+                    for each in kernel.arguments
+                    if each in originals
+                    and each not in kernel.results
+                    and not is_finite(wanted[originals[each]])
+                ]
+                if not is_finite(results[name]):
+                    operations = graph.operations_for([originals[name]])
+                    infinite += [
+                        read for each in operations if each.name in kernel.operators for read in each.reads
+                    ]
+                if overflow := find_overflow(graph, data, plan, infinite):
+                    return overflow
                 detail = (
                     f"the first mismatch with the reference is kernel '{kernel.name}' ({kernel.schedule}), "
                     f"in '{originals[name]}': {agreement.detail}"
@@ -68,8 +84,7 @@ def find_first_mismatch(
                 return FirstMismatch(kernel=kernel.name, detail=detail, tensor=originals[name])
             else:
                 unchecked.pop(name, None)
-    detail = "every kernel agrees with the reference, so the expected values are not what the spec computes"
-    return FirstMismatch(kernel=None, detail=detail)
+    return FirstMismatch(kernel=None, detail="every kernel agrees with the reference")
 
 
 def _originals(graph: Graph, plan: Plan) -> dict[str, str]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dynfuse import reference
 from dynfuse.errors import DynfuseError
+from dynfuse.experiments.overflow import overflows
 from dynfuse.experiments.records import FirstMismatch
 from dynfuse.experiments.tolerances import compare_arrays, default_rtols
 from dynfuse.graph.model import Graph, Operation, Stage
@@ -19,7 +20,7 @@ def with_first_operator(
     found: FirstMismatch, spec: Spec, data: Mapping[str, Array], engine: Engine, tolerance: Tolerance
 ) -> FirstMismatch:
     """A fused operator's result never reaches memory, so the kernel's operators are run again, unfused."""
-    if found.tensor is None:
+    if found.operator or not (found.kernel and found.tensor):
         return found
     kernel = next(each for each in engine.workload(spec).plan.kernels if each.name == found.kernel)
     *earlier, last = spec.graph.operations_for([found.tensor])
@@ -49,7 +50,13 @@ def _first_to_differ(
     binding.launch()
     got, rtols = binding.outputs(), default_rtols(spec.graph, spec.options.tf32)
 
+    #: Unfused, they are stored in a dtype too narrow for them, which the fused kernel is spared.
+    overflowed: set[str] = set()
     for operation in operations:
+        if overflowed.intersection(operation.reads):
+            overflowed.update(operation.outputs)
+            continue
+        overflowed.update(name for name in operation.outputs if overflows(operation, name, wanted))
         for name in operation.outputs:
             if not (agreement := compare_arrays(got[name], wanted[name], tolerance, rtols[name])).passed:
                 return (

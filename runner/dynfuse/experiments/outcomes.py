@@ -1,7 +1,7 @@
 """Runs a job to its outcome. No error gets past it, so one job never stops the next."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,6 +11,7 @@ from dynfuse.experiments.checks import error_check
 from dynfuse.experiments.describe import environment
 from dynfuse.experiments.execution import Run, execute
 from dynfuse.experiments.jobs import Job, RunOptions, evaluated
+from dynfuse.experiments.keeping import deciding_run, specs_to_run
 from dynfuse.experiments.records import Refusal, Report
 from dynfuse.experiments.shows import OnText
 from dynfuse.runtime import Progress
@@ -35,13 +36,16 @@ def run_job(
         progress("Reading", 0, 0)
     try:
         with as_dynfuse_errors():
-            spec = job.resolve()
-            return outcome_of_run(job, spec, execute(spec, options, progress, on_text))
+            spec, *others = specs = specs_to_run(job)
+            runs = [execute(spec, options, progress, on_text)]
+            runs += [execute(other, options, progress) for other in others]
+            return outcome_of_runs(job, specs, runs)
     except DynfuseError as error:
         return outcome_of_error(job, error)
 
 
-def outcome_of_run(job: Job, spec: Spec, run: Run) -> Outcome:
+def outcome_of_runs(job: Job, specs: Sequence[Spec], runs: Sequence[Run]) -> Outcome:
+    spec, run = deciding_run(specs, runs)
     report = run.report.model_copy(update={"point": evaluated(dict(job.point)), "date": _now()})
     return Outcome(job, report, spec, run)
 

@@ -15,7 +15,7 @@ from dynfuse.experiments.describe import bf16_widened
 from dynfuse.experiments.folders import replace_file, write_npz
 from dynfuse.experiments.jobs import point_label
 from dynfuse.experiments.outcomes import Outcome
-from dynfuse.experiments.tolerances import compare_arrays
+from dynfuse.experiments.tolerances import compare_arrays, has_nothing_finite
 from dynfuse.ir.dtypes import Array
 from dynfuse.spec import Spec
 from dynfuse.spec.data.files import HUB_SCHEME, DataFile
@@ -50,6 +50,8 @@ class Recorder:
             array = bf16_widened(run.outputs[output.name])
             with placed(root.nearest("expect", "tensors", output.name)):
                 path = _writable(expected.file, root.origin.folder, expected.key)
+                if has_nothing_finite(array):
+                    raise SpecError(f"nothing was recorded: no element of {owner} is finite")
                 key = "" if path.suffix.lower() == ".npy" else expected.key or output.name
                 first, first_owner = self._files[path].setdefault(key, (array, owner))
                 if not compare_arrays(array, first, expected, output.rtol).passed:

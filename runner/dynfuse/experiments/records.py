@@ -168,6 +168,11 @@ class Timing(Record):
     step_batches: list[tuple[int, float]] = []
     """Of the run of steps with the median time: each batch's steps, and the microseconds for one of them."""
 
+    def overlaps(self, other: "Timing") -> bool:
+        """Whether the two are within each other's spread."""
+        first, second = self.samples_us, other.samples_us
+        return max(min(first), min(second)) <= min(max(first), max(second))
+
 
 class StepTimes(Record):
     taken: int

@@ -3,8 +3,9 @@
 from dynfuse import reference
 from dynfuse.experiments.first_mismatch import find_first_mismatch
 from dynfuse.experiments.first_operator import with_first_operator
+from dynfuse.experiments.overflow import find_overflow
 from dynfuse.experiments.records import FirstMismatch
-from dynfuse.experiments.tolerances import compare_arrays, default_rtols
+from dynfuse.experiments.tolerances import compare_arrays, default_rtols, is_finite
 from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline import Engine
 from dynfuse.runtime import Progress
@@ -16,9 +17,12 @@ _MOST_STEPS = 200
 
 
 def find_step_mismatch(
-    spec: Spec, engine: Engine, taken: int, tolerance: Tolerance, progress: Progress
+    spec: Spec, engine: Engine, taken: int, tolerance: Tolerance, is_spoilt: bool, progress: Progress
 ) -> FirstMismatch:
-    """Each step of the reference starts from the device's states, so rounding errors do not add up."""
+    """Each step of the reference starts from the device's states, so rounding errors do not add up.
+
+    If the run `is_spoilt` by infinities or NaNs, an overflow counts even though the reference shares it.
+    """
     count = min(taken, _MOST_STEPS)
     states: dict[str, Array] = {}
     phases = [(spec, range(1)), (spec.later, range(1, count))]
@@ -34,6 +38,7 @@ def find_step_mismatch(
             binding = workload.bind(inputs)
             binding.launch()
             got, wanted = binding.outputs(), reference.evaluate(graph, data, prepared=prepared)
+            found = None
             if wrong := [
                 name
                 for name in got
@@ -41,10 +46,13 @@ def find_step_mismatch(
             ]:
                 fresh = workload.bind(inputs)  # The step may have overwritten the other's states.
                 found = find_first_mismatch(graph, data, workload.plan, fresh, wrong, tolerance, rtols)
-                if found.kernel:
-                    found = with_first_operator(found, step, data, engine, tolerance)
-                    detail = f"in step {number + 1:,}, {found.detail}"
-                    return found.model_copy(update={"detail": detail, "step": number + 1})
+            elif is_spoilt:
+                infinite = [name for name in got if not is_finite(got[name])]
+                found = find_overflow(graph, data, workload.plan, infinite)
+            if found and found.tensor:
+                found = with_first_operator(found, step, data, engine, tolerance)
+                detail = f"in step {number + 1:,}, {found.detail}"
+                return found.model_copy(update={"detail": detail, "step": number + 1})
             states = {name: got[holder] for name, holder in graph.states.items()}
     scope = "each step" if count == taken else f"each of the first {count} steps"
     return FirstMismatch(kernel=None, detail=f"{scope} agrees with the reference, given the same states")

@@ -88,6 +88,22 @@ def compare_arrays(got: Array, wanted: Array, tolerance: Tolerance, default_rtol
     )
 
 
+def compare_with_baseline(got: Array, wanted: Array, tolerance: Tolerance, default_rtol: float) -> Agreement:
+    """For wanted values that a program made. If none is finite, a wrong result would match them too."""
+    agreement = compare_arrays(got, wanted, tolerance, default_rtol)
+    if agreement.passed and has_nothing_finite(wanted):
+        return Agreement(False, "none of the wanted elements is finite, so matching them proves nothing")
+    return agreement
+
+
+def is_finite(array: Array) -> bool:
+    return bool(np.isfinite(array).all())
+
+
+def has_nothing_finite(array: Array) -> bool:
+    return array.size > 0 and not np.isfinite(array).any()
+
+
 def _is_whole(array: Array) -> bool:
     return array.dtype.kind in "iub"
 

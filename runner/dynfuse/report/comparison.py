@@ -51,8 +51,7 @@ def _show_times(console: Console, run: RunComparison) -> None:
         return
     for label, timing in zip(("first", "second"), run.timings, strict=True):
         say(console, label, f"{duration(timing.median_us)} ({text.spread(timing.samples_us)})")
-    before, after = (timing.samples_us for timing in run.timings)
-    overlap = max(min(before), min(after)) <= min(max(before), max(after))
+    overlap = run.timings[0].overlaps(run.timings[1])
     say(
         console, "time", f"the second takes {run.slowdown:.2f} times as long{', within the spread' * overlap}"
     )
