@@ -2,6 +2,9 @@
 
 Vectors lie along the rows if those are contiguous, and across them otherwise. Too few rows to fill the device
 are split into parts, and a first launch finds each part's total.
+
+A product of floats has totals of twice the lanes. The upper half multiplies the classes of the lower half's
+factors, as `ir/float_classes.py` explains.
 """
 
 from collections.abc import Iterator
@@ -9,9 +12,10 @@ from dataclasses import dataclass
 
 from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Tensor
+from dynfuse.ir.expr import Expr, Tensor
+from dynfuse.ir.float_classes import float_class, settled_product
 from dynfuse.ir.index import variable
-from dynfuse.ir.nodes import Scan
+from dynfuse.ir.nodes import Combiner, Scan
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block, write_function
 from dynfuse.kernels.emit.types import component, value_type
@@ -54,7 +58,9 @@ class ScanFamily(Family[ScanTiling]):
         limit = natural_width(group.tensors, target)
         # Vectors along a row must divide it, since an overlap would be counted twice.
         self.along = Strips(rows.length, 1 if self.across_rows else min(limit, rows.length & -rows.length))
-        self.across = Strips(rows.inner, width_along(rows.inner, limit, target))
+        self.has_classes = self.node.combiner is Combiner.PROD and self.node.body.dtype.is_float
+        self.across = Strips(rows.inner, width_along(rows.inner, min(limit, 16 >> self.has_classes), target))
+        self.total_lanes = self.across.size << self.has_classes
         self.width = self.along.size * self.across.size
         self.row_count = rows.outer * self.across.count
 
@@ -64,7 +70,7 @@ class ScanFamily(Family[ScanTiling]):
             yield self._tiling(1, rows, ceil_div(4, self.along.size), 1)
             return
         # Each work-item passes a total through local memory, and emulation needs 24 bytes more.
-        thread_bytes = self.across.size * max(4, self.node.body.dtype.itemsize) + 24 * self.target.emulated
+        thread_bytes = self.total_lanes * max(4, self.node.body.dtype.itemsize) + 24 * self.target.emulated
         most = min(self.target.max_work_group, power_of_two_below(self.target.local_memory // thread_bytes))
         # Work-items, adjacent rows among them, vectors in a run, and runs in a step.
         if self.across_rows:
@@ -103,7 +109,7 @@ class ScanFamily(Family[ScanTiling]):
         )
 
     def write(self, writer: Writer, tiling: ScanTiling) -> KernelCode:
-        node, splits, lanes = self.node, tiling.splits, self.across.size
+        node, splits, lanes = self.node, tiling.splits, self.total_lanes
         threads = tiling.threads_per_row * tiling.rows_per_group
         blocks = ceil_div(self.row_count, tiling.rows_per_group)
         strips_per_step = tiling.threads_per_row * tiling.vectors_per_run * tiling.runs_per_step
@@ -140,6 +146,7 @@ class ScanFamily(Family[ScanTiling]):
             },
             kind=value_type(dtype, lanes),
             lanes=lanes,
+            words=lanes * max(1, dtype.itemsize // 4),
             across_rows=self.across_rows,
             is_exclusive=node.is_exclusive,
             part_totals=part_totals,
@@ -152,17 +159,28 @@ class ScanFamily(Family[ScanTiling]):
         position = along.lanes(along.count - 1 - strip if node.is_reversed else strip)
         place = row // self.across.count, position, self.across.lanes(row % self.across.count)
         values = [f"values[{each}]" for each in range(along.size)][:: -1 if node.is_reversed else 1]
-        vector, kind = value_type(node.body.dtype, width), value_type(node.body.dtype, self.across.size)
+        vector, kind = value_type(node.body.dtype, width), value_type(node.body.dtype, self.total_lanes)
 
-        block = Block(writer, width)
-        block.add(f"const {vector} loaded = {block.vector(self.rows.element(node.body, *place))};")
+        block, element = Block(writer, width), self.rows.element(node.body, *place)
+        loaded = {"loaded": element} | ({"classes": float_class(element)} if self.has_classes else {})
+        for name, each in loaded.items():
+            block.add(f"const {vector} {name} = {block.vector(each)};")
         for lane, value in enumerate(values):
-            block.add(f"{value} = {component('loaded', lane, along.size)};")
+            block.add(
+                f"{value} = ({kind})({', '.join(component(name, lane, along.size) for name in loaded)});"
+            )
         writer.hook("load", ["row", "strip"], block.take(), extra=f"{kind} *values")
 
         block, result = Block(writer, width), anchor_result(node.output.dtype)
-        block.add(f"const {vector} result = ({vector})({', '.join(values)});")
-        replacements = {result: symbol("result", result, width > 1)}
-        for store in stores_at(self.group, self.rows.offset(*place), replacements):  # type: ignore[arg-type]
+
+        def gathered(name: str, half: str = "") -> Expr:
+            block.add(f"const {vector} {name} = ({vector})({', '.join(value + half for value in values)});")
+            return symbol(name, result, width > 1)
+
+        if self.has_classes:
+            total = settled_product(gathered("result", ".lo"), gathered("classes", ".hi"))
+        else:
+            total = gathered("result")
+        for store in stores_at(self.group, self.rows.offset(*place), {result: total}):
             block.store(store)
         writer.hook("store", ["row", "strip"], block.take(), extra=f"const {kind} *values")

@@ -8,13 +8,15 @@ i64; one of wider integers keeps their dtype, and wraps.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value, select
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, index_value, select
+from dynfuse.ir.float_classes import float_class, reference_product, settled_product
 from dynfuse.ir.index import Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
@@ -152,19 +154,41 @@ class SumSquare(Sum):
 
 
 class L2Norm(SumSquare):
-    """The square root of the sum of the squares, which must itself be finite in f32 (or f64)."""
+    """The square root of the sum of the squares. It is right even where the squares overflow or vanish."""
 
     name = "l2_norm"
     accepts = FLOATS
 
     def reference(self, x: Array) -> Array:
-        return np.asarray(np.sqrt(super().reference(x)))
+        _, exponent = np.frexp(np.max(abs(x), self.axis, keepdims=True, initial=0))
+        norm = np.sqrt(super().reference(np.asarray(np.ldexp(x, -exponent))))
+        return np.asarray(np.ldexp(norm, exponent.reshape(norm.shape)))
 
     def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
-        squares = self._rows(x).reduce(
-            build, Combiner.SUM, x.dtype.computed, lambda at: self._term(x.at(at)), self.keepdims
-        )
-        return build.map(squares.shape, x.dtype, lambda at: apply(Primitive.SQRT, squares.at(at)))
+        """As in Blue's algorithm, the same pass also sums the squares scaled down, and scaled up."""
+        rows, dtype = self._rows(x), x.dtype.computed
+
+        def squares_of(term: Callable[[Expr], Expr]) -> Tensor:
+            return rows.reduce(
+                build, Combiner.SUM, dtype, lambda at: self._term(term(x.at(at))), self.keepdims
+            )
+
+        plain = squares_of(lambda value: value)
+        if x.dtype is DType.F16:
+            return build.map(plain.shape, x.dtype, lambda at: apply(Primitive.SQRT, plain.at(at)))
+        # The bounds cut off what cannot matter to a sum, before it makes slow denormals or overflows.
+        unit = np.finfo(dtype.numpy).maxexp // 16
+        scale, least, most = 2.0 ** (11 * unit), 2.0 ** (4 * unit), 2.0 ** (-5 * unit)
+        large = squares_of(lambda value: select(abs(value) > least, value, 0) * (1 / scale))
+        small = squares_of(lambda value: select(abs(value) < most, value, 0) * scale)
+
+        def norm(at: Indices) -> Expr:
+            is_large, is_small = apply(Primitive.EQ, plain.at(at), math.inf), plain.at(at) < most * most
+            squares = select(is_large, large.at(at), select(is_small, small.at(at), plain.at(at)))
+            factor = select(is_large, scale, select(is_small, 1 / scale, constant(1, dtype)))
+            return apply(Primitive.SQRT, squares) * factor
+
+        return build.map(plain.shape, x.dtype, norm)
 
 
 class LogSumExp(Sum):
@@ -196,11 +220,23 @@ class LogSumExp(Sum):
 
 
 class Prod(Reduction):
-    """The product."""
+    """The product. Finite factors with a zero among them give zero, even if the others overflow."""
 
     name = "prod"
     combiner = Combiner.PROD
     ufunc = np.multiply
+
+    def reference(self, x: Array) -> Array:
+        return reference_product(super().reference, x)
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        if not x.dtype.is_float:
+            return super().lower(build, x)
+        multiply = partial(
+            self._rows(x).reduce, build, Combiner.PROD, x.dtype.computed, keepdims=self.keepdims
+        )
+        values, classes = multiply(x.at), multiply(lambda at: float_class(x.at(at)))
+        return build.map(values.shape, x.dtype, lambda at: settled_product(values.at(at), classes.at(at)))
 
 
 class Max(Reduction):

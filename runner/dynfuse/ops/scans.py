@@ -11,6 +11,7 @@ import numpy as np
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Tensor, cast
+from dynfuse.ir.float_classes import reference_product
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ops.attributes import Integer
 from dynfuse.ops.base import NUMBERS, Operator, Result
@@ -37,10 +38,8 @@ class RunningTotal(Operator):
         rows = np.moveaxis(x, self.axis, 0)[::step]
         if self.exclusive:
             rows = np.concatenate([np.full_like(rows[:1], self.ufunc.identity), rows[:-1]])
-        return np.moveaxis(self._accumulated(rows)[::step], 0, self.axis)
-
-    def _accumulated(self, rows: Array) -> Array:
-        return self.ufunc.accumulate(rows, dtype=dtype_of_totals(DType(rows.dtype.name)).numpy)
+        totals = self.ufunc.accumulate(rows, dtype=dtype_of_totals(DType(x.dtype.name)).numpy)
+        return np.moveaxis(totals[::step], 0, self.axis)
 
     def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
         axis, dtype = resolve_axis(self.axis, x.shape), dtype_of_totals(x.dtype)
@@ -57,8 +56,11 @@ class CumSum(RunningTotal):
 
 
 class CumProd(RunningTotal):
-    """The running product."""
+    """The running product. After a zero it stays zero while the factors are finite, however large."""
 
     name = "cumprod"
     combiner = Combiner.PROD
     ufunc = np.multiply
+
+    def reference(self, x: Array) -> Array:
+        return reference_product(super().reference, x)

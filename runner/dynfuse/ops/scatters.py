@@ -18,6 +18,7 @@ import numpy as np
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, cast, checked, constant, select, within
+from dynfuse.ir.float_classes import reference_product
 from dynfuse.ir.index import Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ops.attributes import AnyCase, Integer
@@ -38,13 +39,17 @@ class Scatter(Operator):
 
     def _with_rows(self, x: Array, targets: Array, rows: Array) -> Array:
         """A copy of `x` with each of `rows` at its target, along the first axis."""
-        result = x.copy()
-        if self.reduce == "none":
-            distinct, from_the_end = np.unique(targets[::-1], return_index=True)
-            result[distinct] = rows[::-1][from_the_end]
-        else:
-            _UFUNCS[self.reduce].at(result, targets, rows)
-        return result
+
+        def updated(old: Array, new: Array) -> Array:
+            result = old.copy()
+            if self.reduce == "none":
+                distinct, from_the_end = np.unique(targets[::-1], return_index=True)
+                result[distinct] = new[::-1][from_the_end]
+            else:
+                _UFUNCS[self.reduce].at(result, targets, new)
+            return result
+
+        return reference_product(updated, x, rows) if self.reduce == "mul" else updated(x, rows)
 
 
 def _require_sortable(updates: int, places: int) -> None:

@@ -15,11 +15,12 @@ With blocks of 4, the segment of target 5 has the total `g + h + i + j`, which i
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, index_value, lookup, non_negative, select
+from dynfuse.ir.float_classes import float_class, settled_product
 from dynfuse.ir.index import Index, Indices, as_index
 from dynfuse.ir.nodes import Combiner, axes
 from dynfuse.ir.primitives import Primitive
@@ -57,13 +58,24 @@ def scattered(
     build: NodeBuilder, places: int, dtype: DType, old: Element, updates: Updates, combiner: Combiner | None
 ) -> Tensor:
     """`old` with the updates, shaped (outer, places, inner, width). No size may be 0."""
-    if updates.count <= _MOST_UNSORTED:
-        applied = _one_by_one(places, updates, combiner)
-    elif combiner:
-        applied = _totals(build, _Sorted(build, places, updates), dtype, combiner)
-    else:
-        applied = _last_updates(_Sorted(build, places, updates))
-    return build.map(updates.shape(places), dtype, lambda at: applied(at, old(at)))
+    order = _Sorted(build, places, updates) if updates.count > _MOST_UNSORTED else None
+
+    def result(term: Callable[[Expr], Expr]) -> Element:
+        if order is None:
+            applied = _one_by_one(
+                places, replace(updates, value=lambda at: term(updates.value(at))), combiner
+            )
+        elif combiner:
+            applied = _totals(build, order, lambda at: term(order.value(at)), dtype, combiner)
+        else:
+            applied = _last_updates(order)
+        return lambda at: applied(at, term(old(at)))
+
+    shape, values = updates.shape(places), result(lambda value: value)
+    if combiner is Combiner.PROD and dtype.is_float:
+        classes = result(float_class)
+        return build.map(shape, dtype, lambda at: settled_product(values(at), classes(at)))
+    return build.map(shape, dtype, values)
 
 
 #: Gives an element of the result, from its indices and its old value.
@@ -173,9 +185,9 @@ class _Level:
         return build.map(replaced(items.shape, 1, whole_blocks), items.dtype.computed, running_total)
 
 
-def _totals(build: NodeBuilder, order: _Sorted, dtype: DType, combiner: Combiner) -> _Applied:
+def _totals(build: NodeBuilder, order: _Sorted, value: Element, dtype: DType, combiner: Combiner) -> _Applied:
     level = _Level(order, span=1, count=order.updates.count)
-    items = build.map(order.updates.shape(level.count), dtype.computed, order.value)
+    items = build.map(order.updates.shape(level.count), dtype.computed, value)
     build.materialized.add(items)
     scans = {level: level.scan(build, items, combiner)}
     while level.count > _BLOCK:

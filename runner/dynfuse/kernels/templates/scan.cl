@@ -9,10 +9,10 @@ typedef {{ kind }} total_t;
 #define FIRST_STRIP(step, run) ((((split * STEPS + (step)) * RUNS + (run)) * THREADS_PER_ROW + row_thread) * STRIPS_PER_RUN)
 {% if shuffled > 1 %}
 {{ ptx.shuffle() }}
-{% if kind in ("double", "long", "ulong") %}
+{% if words > 1 %}
 #define SHUFFLE_WORD(word, distance) as_uint(shuffle_xor(as_float(word), distance))
 #define SHUFFLE(total, distance) \
-  as_{{ kind }}((uint2)(SHUFFLE_WORD(as_uint2(total).x, distance), SHUFFLE_WORD(as_uint2(total).y, distance)))
+  as_{{ kind }}((uint{{ words }})({% for word in range(words) %}{{ ", " if word }}SHUFFLE_WORD(as_uint{{ words }}(total).s{{ word }}, distance){% endfor %}))
 {% else %}
 #define SHUFFLE(total, distance) as_{{ kind }}(shuffle_xor(as_float(total), distance))
 {% endif %}
