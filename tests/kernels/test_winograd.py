@@ -31,8 +31,8 @@ def results(spec, arrays, native_floats=8, candidate=0):
 
 
 def quarters(spec):
-    """Their sums and products are exact."""
-    return {name: np.round(spec.load(name) * 4) / 4 for name in spec.inputs}
+    """Their sums and products are exact. None is zero, which as a weight would call for plain products."""
+    return {name: np.copysign(np.ceil(abs(spec.load(name)) * 4), spec.load(name)) / 4 for name in spec.inputs}
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -53,7 +53,50 @@ def test_any_image_and_padding_gives_the_exact_sum(seed):
         f"y = relu(conv2d({draw.choice(['x', 'x + 1'])}, w, b, padding={padding}, groups={groups}, "
         f"layout={layout}, weight_layout=ohwi))",
     )
-    np.testing.assert_array_equal(*results(spec, quarters(spec), draw.choice([8, 16]), draw.randrange(3)))
+    arrays = quarters(spec)
+    # With a few zeros, a result adds up blocks of both kinds.
+    arrays["w"].flat[draw.sample(range(arrays["w"].size), seed % 2 * seed)] = 0
+    np.testing.assert_array_equal(*results(spec, arrays, draw.choice([8, 16]), draw.randrange(3)))
+
+
+@pytest.mark.parametrize("small", [0, 1e-30])
+def test_a_causal_convolution_is_blind_to_later_pixels(small):
+    spec = spec_of(LAYER, "y = conv2d(x, w, padding=1)")
+    arrays = {name: spec.load(name).copy() for name in "xw"}
+    arrays["w"][:, 1, 1:] = arrays["w"][:, 2] = small
+    before, wanted = results(spec, arrays)
+    np.testing.assert_allclose(before, wanted, atol=1e-4)
+    arrays["x"].reshape(14 * 14, 32)[7 * 14 + 5 :] = 1e7
+    after, _ = results(spec, arrays)
+    np.testing.assert_array_equal(*(each.reshape(14 * 14, 32)[: 7 * 14 + 6] for each in (before, after)))
+
+
+def test_live_weights_are_searched_for_zeros_in_every_run():
+    spec = spec_of("x: f32[6, 14, 14, 32]; w: f32[32, 3, 3, 32]", "y = conv2d(x, w, padding=1)")
+    spec = replace(spec, graph=replace(spec.graph, live_weights=frozenset("w")))
+    device, arrays = open_device("cpu"), {name: spec.load(name).copy() for name in "xw"}
+    plan = Planner(spec.graph, device.target(TargetName.CPU)).plan()
+    assert "winograd" in plan.kernels[-1].schedule.details
+    workload = Workload(device, plan, ConstantStore(device, spec.load))
+    for is_masked in (False, True):
+        if is_masked:
+            arrays["w"][:, 2], arrays["x"][:, 7:] = 0, 1e7
+        binding = workload.bind(arrays)
+        binding.launch()
+        wanted = reference.evaluate(spec.graph, arrays)["y"]
+        np.testing.assert_allclose(binding.outputs()["y"][:, :7], wanted[:, :7], atol=2e-4)
+
+
+def test_one_zero_weight_hides_its_pixel_and_leaves_other_blocks_alone():
+    spec = spec_of("x: f32[1, 8, 8, 256]; const w: f32[272, 3, 3, 256]", "y = conv2d(x, w, padding=1)")
+    arrays = {name: spec.load(name).copy() for name in "xw"}
+    dense, _ = results(spec, arrays)
+    arrays["w"][270, 2, 1, 200] = 0
+    before, _ = results(spec, arrays)
+    np.testing.assert_array_equal(before[..., :128], dense[..., :128])
+    assert (before[..., 271] != dense[..., 271]).any()
+    arrays["x"][0, 5, 4, 200] = 1e9
+    assert results(spec, arrays)[0][0, 4, 4, 270] == before[0, 4, 4, 270]
 
 
 @pytest.mark.parametrize(

@@ -166,9 +166,8 @@ class ScanFamily(Family[ScanTiling]):
         for name, each in loaded.items():
             block.add(f"const {vector} {name} = {block.vector(each)};")
         for lane, value in enumerate(values):
-            block.add(
-                f"{value} = ({kind})({', '.join(component(name, lane, along.size) for name in loaded)});"
-            )
+            parts = (component(name, lane, along.size) for name in loaded)
+            block.add(f"{value} = ({kind})({', '.join(parts)});")
         writer.hook("load", ["row", "strip"], block.take(), extra=f"{kind} *values")
 
         block, result = Block(writer, width), anchor_result(node.output.dtype)

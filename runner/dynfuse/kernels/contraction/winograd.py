@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, masked, non_negative, select
+from dynfuse.ir.expr import Expr, apply, masked, non_negative, select
 from dynfuse.ir.index import Index, Indices, as_index, flatten, substitute, unflatten, variable
+from dynfuse.ir.primitives import Primitive
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.contraction.cpu import MICRO_M, WIDTH, even_size, micro_vectors
@@ -18,6 +19,8 @@ from dynfuse.kernels.operands import lanes_of, write_epilogue
 #: With fewer channels the transforms cost what they save, and with fewer patches the larger weights do.
 _LEAST_CHANNELS = 32
 _LEAST_PATCHES = 12
+#: A tap this much smaller than another is lost in their sum, and so counts as zero.
+_LOST_RATIO = 2.0**24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +100,7 @@ class WinogradConvolution(ContractionFamily[WinogradBlocking]):
     def write(self, writer: Writer, tiling: WinogradBlocking) -> KernelCode:
         self._write_window(writer)
         self._write_weights(writer, tiling)
+        self._write_zero_taps(writer, tiling)
         self.write_multiply_add(writer, WIDTH)
         write_epilogue(writer, self.group, WIDTH, 1, WIDTH)
         patches, tile_n, tile_k = tiling.patches, tiling.tile_n, tiling.tile_k
@@ -142,7 +146,7 @@ class WinogradConvolution(ContractionFamily[WinogradBlocking]):
         def transformed(at: Indices) -> Expr:
             batch, n_tile, k_tile, row, column, n_panel, k, lane = at
             n, channel = n_tile * tiling.tile_n + n_panel * panel + lane, k_tile * tiling.tile_k + k
-            taps = [self.b.at(batch, n, channel + tap * self._channels) for tap in range(9)]
+            taps = self._taps(batch, n, channel)
             return _spread([_spread(taps[first : first + 3], column) for first in (0, 3, 6)], row)
 
         shape = self.batches, tiles_n, k_tiles, 4, 4, panels, tiling.tile_k, panel
@@ -152,6 +156,25 @@ class WinogradConvolution(ContractionFamily[WinogradBlocking]):
         writer.hook("find_weights", ["batch", "n_tile"], body, returns="global const float *")
         at = self.batch, lanes_of("n_vector", self.n // WIDTH, WIDTH), variable("k", self.k)
         self.b.write_load(writer, "b", ["batch", "n_vector", "k"], at, WIDTH)
+
+    def _write_zero_taps(self, writer: Writer, tiling: WinogradBlocking) -> None:
+        """`find_zero_taps` gives a flag for each filter of a block: whether some taps, not all, are zero."""
+        tile_n, tile_k = tiling.tile_n, tiling.tile_k
+        tiles_n, k_tiles = ceil_div(self.n, tile_n), self._channels // tile_k
+
+        def flag(at: Indices) -> Expr:
+            batch, n_tile, k_tile, n, k = at
+            sizes = [abs(tap) for tap in self._taps(batch, n_tile * tile_n + n, k_tile * tile_k + k)]
+            least, most = (reduce(partial(apply, each), sizes) for each in (Primitive.MIN, Primitive.MAX))
+            return least * _LOST_RATIO < most
+
+        flags = writer.pack((self.batches, tiles_n, k_tiles, tile_n, tile_k), DType.BOOL, flag)
+        start = f"((batch * {tiles_n} + n_tile) * {k_tiles} + k_tile) * {tile_n * tile_k}"
+        body = f"return {writer.argument(flags)} + {start};"
+        writer.hook("find_zero_taps", ["batch", "n_tile", "k_tile"], body, returns="global const uchar *")
+
+    def _taps(self, batch: Index, n: Index, channel: Index) -> list[Expr]:
+        return [self.b.at(batch, n, channel + tap * self._channels) for tap in range(9)]
 
 
 def _spread(taps: Sequence[Expr], place: Index) -> Expr:

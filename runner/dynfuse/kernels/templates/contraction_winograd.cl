@@ -1,10 +1,14 @@
 {# Lavin and Gray's "Fast Algorithms for Convolutional Neural Networks". Along one axis, two results of three taps g
    on four pixels d take four products:
 
-     m0 = (d0 - d2) g0    m1 = (d1 + d2) (g0 + g1 + g2) / 2    m2 = (d2 - d1) (g0 - g1 + g2) / 2    m3 = (d1 - d3) g2
-     y0 = m0 + m1 + m2    y1 = m1 - m2 - m3
+     m0 = (d0 - d2) g0    m1 = (d1 + d2) (g0 + g1 + g2) / 2    m2 = (d2 - d1) (g0 - g1 + g2) / 2    m3 = (d3 - d1) g2
+     y0 = m0 + m1 + m2    y1 = m1 - m2 + m3
 
-   Along both there are 16 places, and each is a matrix product of M patches by N outputs, summed over the channels. #}
+   Along both there are 16 places, and each is a matrix product of M patches by N outputs, summed over the channels.
+
+   Where a tap is zero, its pixel only cancels out, and leaves its rounding error in a result that must not depend on it.
+   So a block of weights with such a tap is multiplied plainly. Those products go to the four corner places, since m0
+   and m3 each reach one result unchanged. #}
 {% extends "base.cl" %}
 {% import "cpu.cl" as cpu with context %}
 
@@ -15,11 +19,11 @@
 
 INLINE void mix_pixels(float16 *d, int step) {
   const float16 d0 = d[0], d1 = d[step], d2 = d[2 * step], d3 = d[3 * step];
-  d[0] = d0 - d2, d[step] = d1 + d2, d[2 * step] = d2 - d1, d[3 * step] = d1 - d3;
+  d[0] = d0 - d2, d[step] = d1 + d2, d[2 * step] = d2 - d1, d[3 * step] = d3 - d1;
 }
 
 INLINE void mix_products(float16 *m, int step) {
-  m[0] = m[0] + m[step] + m[2 * step], m[step] = m[step] - m[2 * step] - m[3 * step];
+  m[0] = m[0] + m[step] + m[2 * step], m[step] = m[step] - m[2 * step] + m[3 * step];
 }
 
 // The differences would turn an infinity into NaN, and may overflow where the plain sum doesn't.
@@ -41,6 +45,13 @@ INLINE void convolve_plainly(TENSORS, index_t batch, index_t patch, index_t n_ve
   }
 }
 
+INLINE bool has_zero_taps(TENSORS, index_t batch, index_t n_tile, int k_tile) {
+  global const uint *flags = (global const uint *)find_zero_taps(ARGUMENTS, batch, n_tile, k_tile);
+  uint16 found = 0;
+  for (int vector = 0; vector < TILE_N * TILE_K / 64; vector++) found |= vload16(vector, flags);
+  return any(found != 0);
+}
+
 KERNEL(run) {
   const index_t tile = get_group_id(0), batch = tile / (TILES_M * TILES_N), n_tile = tile / TILES_M % TILES_N;
   const index_t first_m = tile % TILES_M * TILE_M, first_n = n_tile * TILE_N;
@@ -51,15 +62,35 @@ KERNEL(run) {
   global const float *weights = find_weights(ARGUMENTS, batch, n_tile);
 
   for (int k_tile = 0; k_tile < CHANNELS / TILE_K; k_tile++) {
+    const bool is_plain = has_zero_taps(ARGUMENTS, batch, n_tile, k_tile);
     for (int m = 0; m < rows; m++)
       _Pragma("unroll 1") for (int vector = 0; vector < TILE_K / 16; vector++) {
         float16 window[16];
         load_window(ARGUMENTS, batch, first_m + m, k_tile * (TILE_K / 16) + vector, window);
-        UNROLL for (int i = 0; i < 4; i++) mix_pixels(window + i, 4);
-        UNROLL for (int i = 0; i < 4; i++) mix_pixels(window + 4 * i, 1);
+        if (!is_plain) {
+          UNROLL for (int i = 0; i < 4; i++) mix_pixels(window + i, 4);
+          UNROLL for (int i = 0; i < 4; i++) mix_pixels(window + 4 * i, 1);
+        }
         UNROLL for (int place = 0; place < 16; place++) vstore16(window[place], vector, mixed[place] + m * TILE_K);
       }
 
+    if (is_plain) {
+      _Pragma("unroll 1") for (int place = 0; place < 16 && k_tile == 0; place++)
+        for (int vector = 0; vector < rows * TILE_N / 16; vector++) vstore16((float16)0, vector, products[place]);
+      _Pragma("unroll 1") for (int n = 0; n < columns; n += PANEL)
+        _Pragma("unroll 1") for (int tap = 0; tap < 9; tap++) {
+          float16 panel[TILE_K][MICRO_VECTORS];
+          _Pragma("unroll 1") for (int j = 0; j < MICRO_VECTORS; j++)
+            _Pragma("unroll 1") for (int k = 0; k < TILE_K; k++)
+              panel[k][j] = load_b(ARGUMENTS, batch, min((first_n + n) / 16 + j, (index_t)(N / 16 - 1)), tap * CHANNELS + k_tile * TILE_K + k);
+          _Pragma("unroll 1") for (int result = 0; result < 4; result++) {
+            const int own = result / 2 * 4 + result % 2;
+            const float *a = mixed[own + tap / 3 * 4 + tap % 3];
+            {{ cpu.microkernels("float", "products[3 * own] + (m + i) * TILE_N + n", false, "true") | indent(12) }}
+          }
+        }
+      continue;
+    }
     _Pragma("unroll 1") for (int place = 0; place < 16; place++)
       _Pragma("unroll 1") for (int n = 0; n < columns; n += PANEL) {
         global const float *panel = weights + ((k_tile * 16 + place) * TILE_N + n) * TILE_K;

@@ -18,10 +18,10 @@ INLINE float sum_of(float16 lanes) {
 {%- endmacro %}
 
 {# Rows `m` to `m + count` of a panel of results, whose accumulators stay in registers. #}
-{% macro microkernel(count, type, totals, packed) %}
+{% macro microkernel(count, type, totals, packed, has_totals) %}
 {{ type }}16 acc[{{ count }}][MICRO_VECTORS];
 UNROLL for (int i = 0; i < {{ count }}; i++)
-  UNROLL for (int j = 0; j < MICRO_VECTORS; j++) acc[i][j] = k_tile ? vload16(j, {{ totals }}) : ({{ type }}16)0;
+  UNROLL for (int j = 0; j < MICRO_VECTORS; j++) acc[i][j] = {{ has_totals }} ? vload16(j, {{ totals }}) : ({{ type }}16)0;
 const {{ type }} *own_rows = a + m * TILE_K;
 {% if packed %}
 global const {{ type }} *ahead = next_panel + min(m / MICRO_M, MICRO_VECTORS - 1) * TILE_K * 16;
@@ -39,16 +39,17 @@ UNROLL for (int i = 0; i < {{ count }}; i++)
   UNROLL for (int j = 0; j < MICRO_VECTORS; j++) vstore16(acc[i][j], j, {{ totals }});
 {%- endmacro %}
 
-{# Adds the product of `rows` rows of `a` and a panel of B to `totals`, which is where row `m + i` begins. #}
-{% macro microkernels(type, totals, packed) %}
+{# Adds the product of `rows` rows of `a` and a panel of B to `totals`, which is where row `m + i` begins.
+   Unless `has_totals` holds, they start from zero. #}
+{% macro microkernels(type, totals, packed, has_totals="k_tile") %}
 int m = 0;
 for (; m + MICRO_M <= rows; m += MICRO_M) {
-  {{ microkernel("MICRO_M", type, totals, packed) | indent(2) }}
+  {{ microkernel("MICRO_M", type, totals, packed, has_totals) | indent(2) }}
 }
 {%- if M % MICRO_M %}
 
 if (m < rows) {
-  {{ microkernel(M % MICRO_M, type, totals, packed) | indent(2) }}
+  {{ microkernel(M % MICRO_M, type, totals, packed, has_totals) | indent(2) }}
 }
 {%- endif %}
 {%- endmacro %}
