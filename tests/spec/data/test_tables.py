@@ -46,6 +46,7 @@ def test_spellings_of_one_table(text):
         ("a,b,c\n0,1,2\n5,6,7", [[0, 1, 2], [5, 6, 7]]),
         ("0,1\n1,0", [[0, 1], [1, 0]]),
         ("Levels\n\nlevel\r\r\n1\r\r\n2\r\r\n", [[1], [2]]),
+        ('Levels\n""\nlevel\n1\n', [[1]]),
         ("# Levels\n# level\n1", [[1]]),
         ("a,b\n# rate,1000\nc,d\n1,2", [[1, 2]]),
         ("nan,-Inf,TRUE,false", [[np.nan, -np.inf, 1, 0]]),

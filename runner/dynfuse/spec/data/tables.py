@@ -184,7 +184,7 @@ def _refuse_column_numbers(rows: list[_Row]) -> None:
 def _refuse_gaps(all_rows: list[_Row], header: _Row | None, rows: list[_Row], lines: list[str]) -> None:
     """In a single column, a missing value leaves an empty row. pandas writes it as a pair of quotes."""
     first, last = header.line if header else rows[0].line, rows[-1].line
-    for line, cells in all_rows:
+    for line, cells in all_rows[all_rows.index(header) if header else 0 :]:
         if not any(cells) and (first < line < last or lines[line - 1] == '""'):
             raise SpecError(f"line {line} is empty; write nan if a value is missing, or else remove the line")
 
