@@ -71,7 +71,8 @@ def _tensors(spec: Spec, weights: DataFile | None, place: Place) -> dict[str, An
     for name, entry in spec.inputs.items():
         source, node = entry.source, declared.get(name)
         if isinstance(source, Stored) and (node or (source.file, source.key) != (weights, name)):
-            data = _escaped({"file": place(source.file)} | ({"key": source.key} if source.key else {}))
+            fields = {"file": place(source.file), "key": source.key, "rate": source.wanted.rate}
+            data = _escaped({key: value for key, value in fields.items() if value})
         elif isinstance(source, Tokens):
             text = _written(node, "data", "text") or _escaped(source.texts)
             data = {"text": text, "tokenizer": _escaped(place(source.file))}

@@ -153,7 +153,19 @@ def test_a_file_on_the_command_line_gets_the_rate_of_its_tensor(cli):
     write("s.yaml", RESAMPLING)
     for option, frames in {"": 16000, "--input x=other.flac": 8000, "--input x=array.npy": 7}.items():
         assert cli(f"run s.yaml --repeat 1 --out o {option}").status == 0
-        assert np.load("o/outputs.npz")["y"].shape == (frames, 1)
+        samples = np.load("o/outputs.npz")["y"]
+        assert samples.shape == (frames, 1)
+        assert cli("run o/spec.lock.yaml --repeat 1 --out again").status == 0
+        np.testing.assert_array_equal(np.load("again/outputs.npz")["y"], samples)
+
+
+def test_mp3_inside_a_wav_is_refused_since_its_length_is_only_estimated():
+    soundfile.write("a.mp3", tone(8000), 8000)
+    data = Path("a.mp3").read_bytes()
+    form = struct.pack("<HHIIHHHHIHHH", 0x55, 1, 8000, 1000, 1, 0, 12, 1, 2, 72, 1, 0)
+    body = b"WAVEfmt " + struct.pack("<I", len(form)) + form + b"data" + struct.pack("<I", len(data)) + data
+    Path("a.wav").write_bytes(b"RIFF" + struct.pack("<I", len(body)) + body)
+    assert "it holds MP3 inside a WAV" in refusal(reading("a.wav")).cause
 
 
 def test_refusals():

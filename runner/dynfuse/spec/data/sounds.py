@@ -26,6 +26,8 @@ class Sound(Format):
         super().__init__(path)
         self._header = header = soundfile.info(path)
         if header.format in _WAVS:
+            if header.subtype.startswith("MPEG"):
+                raise SpecError(f"it holds MP3 inside a WAV; {sound_damage.CONVERT_IT}")
             sound_damage.check_wav(path, header.frames)
         elif header.format not in _COMPRESSED:
             raise SpecError(f"its format is {header.format_info}; save it as WAV, FLAC, Ogg or MP3")
