@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 import dynfuse
 from dynfuse.onnx import Backend
 from dynfuse.onnx_import.importer import import_model
-from tests.support.onnx_models import assert_agrees, expected, imported_agrees, parse
+from tests.support.onnx_models import assert_agrees, expected, imported_agrees, node_agrees, one_node, parse
 from tests.support.onnx_mutations import fault, mutant
 from tests.support.operator_cases import array, sample
 
@@ -122,3 +122,32 @@ def test_batch_norm_of_a_vector():
 
 def test_a_damaged_model_is_refused_by_the_importer_or_is_sound():
     assert {seed: cause for seed in range(500) if (cause := fault(mutant(seed)))} == {}
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+def test_ceil_mode_holds_for_a_valid_pool(operator):
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "auto_pad": "VALID"}
+    node_agrees(operator, {"x": sample(1, 2, 6, 7)}, **window)
+
+
+def test_the_mean_of_large_integers():
+    node_agrees("ReduceMean", {"x": np.int32([2**30, 2**30, 2**30, 2**29])})
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32"])
+@pytest.mark.parametrize(
+    ("operator", "wanted"),
+    [
+        ("ReduceSum", [9]),
+        ("ReduceProd", [24]),
+        ("ReduceMean", [3]),
+        ("ReduceL1", [9]),
+        ("ReduceSumSquare", [29]),
+        ("CumSum", [2, 5, 9]),
+        ("CumProd", [2, 6, 24]),
+    ],
+)
+def test_totals_of_integers_keep_their_type(operator, wanted, dtype):
+    inputs = {"x": np.array([2, 3, 4], dtype), "axis": np.array(0 if "Cum" in operator else [0])}
+    model, feed = one_node(operator, inputs, version=26, constants=["axis"])
+    assert_agrees(dynfuse.run_reference(import_model(model).spec(), feed), {"y": np.array(wanted, dtype)})

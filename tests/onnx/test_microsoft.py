@@ -245,3 +245,73 @@ def test_a_faulty_node_is_refused_by_name(operator, inputs, attributes, cause):
     model, _ = one_node(f"com.microsoft.{operator}", inputs, constants="ws", **attributes)
     with pytest.raises(dynfuse.SpecError, match=f"{operator}: .*{cause}.*node 'the_node'"):
         import_model(model)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(("queries", "keys", "past"), [(3, 5, 0), (5, 3, 0), (3, 4, 2), (1, 4, 2), (3, 3, 2)])
+def test_unidirectional_attention_to_another_number_of_keys(queries, keys, past, has_bias):
+    k, v = normal(2, 2, keys, 16)
+    inputs = {"q": normal(2, queries, 16), "k": k, "v": v, "b": None, "mask": None}
+    inputs["bias"] = normal(1, 2, queries, past + keys) if has_bias else None
+    inputs |= dict(zip(("past_k", "past_v"), normal(2, 2, 2, past, 8), strict=True)) if past else {}
+    outputs = "y k2 v2" if past else "y"
+    for symbolic in (None, {"q": "bq", "k": "bk", "v": "bk"}):
+        agrees("MultiHeadAttention", inputs, outputs, symbolic=symbolic, num_heads=2, unidirectional=1)
+
+
+PADDED_PROMPTS = grouped(2, 5, 0) | {"last": np.int32([4, 1])}
+
+
+@pytest.mark.parametrize("symbolic", [None, dict.fromkeys("qkv", "bt")])
+@pytest.mark.parametrize(
+    ("inputs", "attributes"),
+    [
+        (grouped(2, 3, 0) | ANGLES | {"at": np.int64([[4, 0, 9], [1, 7, 7]])}, {"do_rotary": 1}),
+        (grouped(1, 2, 3) | ANGLES | {"at": np.int64([[4, 0, 9]])}, {"do_rotary": 1}),
+        (PADDED_PROMPTS, {}),
+        (PADDED_PROMPTS | {"cos": None, "sin": None, "at": None, "bias": normal(2, 1, 5, 5)}, {}),
+        (PADDED_PROMPTS, {"local_window_size": 2}),
+        (PADDED_PROMPTS, {"softcap": 1.5}),
+        (grouped(1, 3, 0), {"local_window_size": 0, "softcap": 1.5}),
+    ],
+)
+def test_what_group_query_attention_does_only_in_a_first_prompt(inputs, attributes, symbolic):
+    attributes = {"num_heads": 4, "kv_num_heads": 2, **attributes}
+    agrees("GroupQueryAttention", inputs, "y k2 v2", constants=["total"], symbolic=symbolic, **attributes)
+
+
+def test_group_query_attention_cannot_go_on_from_a_past_that_it_lacks():
+    inputs = grouped(1, 2, 3) | {"past_k": None, "past_v": None}
+    with pytest.raises(dynfuse.SpecError, match="its total length needs a past"):
+        agrees("GroupQueryAttention", inputs, constants=["total"], num_heads=4, kv_num_heads=2)
+
+
+@pytest.mark.parametrize(
+    ("b_batch", "a_scales", "b_scales", "b_zeros"),
+    [
+        ((), (5,), (), ()),
+        ((), (5, 1), (5,), (5,)),
+        ((), (2, 5, 1), (), ()),
+        ((2,), (), (2, 1, 5), (2, 1, 5)),
+        ((2,), (), (2, 1, 1), ()),
+    ],
+)
+def test_scales_broadcast_against_a_product_of_bytes(b_batch, a_scales, b_scales, b_zeros):
+    """The matrices are square, so a scale would fit their rows as well as their columns."""
+    a_scale, b_scale = (scale(abs(normal(*shape)) / 50) for shape in (a_scales, b_scales))
+    b, b_zero = codes("uint8", *b_batch, 5, 5), np.asarray(codes("uint8", *b_zeros))
+    inputs = {"a": codes("uint8", 2, 5, 5), "b": b, "as": a_scale, "s": b_scale, "az": None, "z": b_zero}
+    agrees("MatMulIntegerToFloat", inputs, constants="bsz", tolerance=1e-4)
+    inputs = {"a": normal(2, 5, 5), "b": b, "s": b_scale, "z": b_zero}
+    agrees("DynamicQuantizeMatMul", inputs, tolerance=1e-4)
+
+
+def test_one_scale_serves_a_zero_point_for_each_column():
+    inputs = {"a": X, "b": codes("uint8", 16, 6), "s": scale(), "z": codes("uint8", 6)}
+    agrees("DynamicQuantizeMatMul", inputs, constants="bsz", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("padding", [{"pads": [1, 1, 1, 1]}, {"auto_pad": "VALID"}])
+def test_a_pool_of_bytes_counts_what_its_last_window_overhangs(padding):
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1, **padding}
+    agrees("QLinearAveragePool", triple("a", 1, 2, 6, 6) | RESULT, **window)

@@ -116,3 +116,13 @@ def test_convolutions_of_integers():
     inputs = {"x": x, "xs": scale, "xz": zero, "w": w, "ws": abs(normal(6)) / 99, "wz": zero.repeat(6)}
     inputs |= {"ys": scale * np.float32([5]), "yz": zero, "b": np.int32(999 * normal(6))}
     node_agrees("QLinearConv", inputs, constants=list(inputs)[1:], group=2, strides=[2, 1], pads=[1, 1, 1, 1])
+
+
+def test_each_matrix_of_a_batch_has_its_own_scales():
+    a, b, zeros = codes("uint8", 2, 3, 4), codes("uint8", 2, 4, 5), codes("uint8", 2, 1, 5)
+    scales, zero = abs(normal(2, 1, 5)) / 50, np.array(120, np.uint8)
+    inputs = {"a": a, "as": np.array(0.02, np.float32), "az": zero, "b": b, "bs": scales, "bz": zeros}
+    inputs |= {"s": np.array(0.1, np.float32), "z": zero}
+    node_agrees("QLinearMatMul", inputs)
+    with pytest.raises(dynfuse.SpecError, match="cannot vary along the axis that is summed"):
+        node_agrees("QLinearMatMul", inputs | {"bs": abs(normal(2, 4, 1)), "bz": codes("uint8", 2, 4, 1)})

@@ -183,3 +183,10 @@ def test_a_list_that_a_loop_fills():
 def test_a_sequence_is_no_tensor(body, cause):
     with pytest.raises(dynfuse.SpecError, match=cause):
         import_model(parse(f"(float[3] x) => (y) {{ s = SequenceConstruct(x, x) {body} }}"))
+
+
+@pytest.mark.parametrize("cell", GATES)
+def test_an_entry_of_no_steps_ends_with_zeros(cell):
+    inputs = layer(cell, 2, lengths=np.int32([0, 5, 2]))
+    outputs = "y last_h last_c" if cell == "LSTM" else "y last_h"
+    node_agrees(cell, inputs, outputs, hidden_size=4, direction="bidirectional")

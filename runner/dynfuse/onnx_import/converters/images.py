@@ -76,8 +76,9 @@ def _conv_transpose(node: NodeContext, x: Value, w: Value, bias: Value | None = 
 
 
 def _pool(node: NodeContext, operator: str, x: Value, **attributes: Any) -> Value:
-    kernel, rounds_up = node["kernel_shape"], bool(node["ceil_mode"]) and node["auto_pad"] == "NOTSET"
+    kernel = node["kernel_shape"]
     window = _window(node, x, kernel)
+    rounds_up = bool(node["ceil_mode"]) and not node["auto_pad"].startswith("SAME")
     return node.call(
         f"{operator}{x.rank - 2}d", x, kernel=kernel, ceil_mode=rounds_up, **window, **attributes
     )
@@ -90,6 +91,20 @@ def average_pool(node: NodeContext, x: Value) -> Value:
         "runtimes disagree on what count_include_pad counts beside both ceil_mode and dilations",
     )
     return _pool(node, "avg_pool", x, count_padding=counts_padding)
+
+
+def whole_window_average(node: NodeContext, x: Value) -> Value:
+    """A window that `ceil_mode` lets overhang the padding is still divided by its full size."""
+    kernel, counts = node["kernel_shape"], average_pool(node, x).shape[2:]
+    window, starts = _sliding(node, x), _given_padding(node, x.rank - 2)[::2]
+    pads = [
+        [start, maximum((count - 1) * stride + span - start - size, 0)]
+        for size, count, stride, span, start in zip(
+            x.shape[2:], counts, window["stride"], kernel, starts, strict=True
+        )
+    ]
+    padded = node.call("pad", x, pads=[[0, 0], [0, 0], *pads])
+    return node.call(f"avg_pool{x.rank - 2}d", padded, kernel=kernel, **window)
 
 
 def _lp_pool(node: NodeContext, x: Value) -> Value:

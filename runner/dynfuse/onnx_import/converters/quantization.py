@@ -12,16 +12,20 @@ from dynfuse.onnx_import.converters.images import convolution
 from dynfuse.onnx_import.converters.layers import product
 from dynfuse.onnx_import.element_types import NARROW, read_dtype, type_name
 from dynfuse.ops.rules import replaced, require
-from dynfuse.ops.sizes import is_symbolic
+from dynfuse.ops.sizes import agree, is_symbolic
 from dynfuse.tracing.values import Value
 
 _FLOAT_FORMATS = {"float8e4m3fn": "e4m3", "float8e5m2": "e5m2"}
 
 
+def is_single(parameter: Value) -> bool:
+    return all(size == 1 for size in parameter.shape)
+
+
 def _spread(node: NodeContext, parameter: Value, x: Value, axis: int, group: int | None) -> Value:
     """A scale or a zero point, shaped to broadcast against `x`."""
     trace = node.trace
-    if all(size == 1 for size in parameter.shape):
+    if is_single(parameter):
         return trace.reshape(parameter, ())
     axis = node.axis(x.rank, axis)
     if not group:
@@ -94,8 +98,29 @@ def _signed(node: NodeContext, codes: Value, middle: int) -> Value:
 
 
 def widened(node: NodeContext, q: Value, scale: Value, zero: Value | None = None, axis: int = -1) -> Value:
-    """`dequantized`, in f32."""
-    return dequantized(node, q, node.trace.cast(scale, DType.F32), zero, axis)
+    """`dequantized`, in f32. One scale may serve many zero points."""
+    scale = node.trace.cast(scale, DType.F32)
+    if zero and is_single(scale) and not is_single(zero):
+        scale = node.trace.broadcast(node.trace.reshape(scale, ()), zero.shape)
+    return dequantized(node, q, scale, zero, axis)
+
+
+def widened_matrices(node: NodeContext, q: Value, scale: Value, zero: Value | None, axis: int) -> Value:
+    """An operand of a product, with parameters for its rows or columns, perhaps other ones in each matrix."""
+    given = [each for each in (zero, scale) if each and not is_single(each)]
+    if q.rank < 3 or all(each.rank < 2 for each in given):
+        return widened(node, q, scale, zero, axis)
+    summed = -1 if axis == -2 else -2
+    require(
+        all(each.rank < 2 or agree(each.shape[summed], 1) for each in given),
+        "its scales and zero points cannot vary along the axis that is summed",
+    )
+    y = node.trace.cast(q, DType.F32)
+    for operator, parameter in (("sub", zero), ("mul", scale)):
+        if parameter:
+            spread = parameter if parameter.rank > 1 else _spread(node, parameter, q, axis, None)
+            y = node.call(operator, y, node.trace.cast(spread, DType.F32))
+    return y
 
 
 def dynamically_quantized(node: NodeContext, x: Value) -> tuple[Value, Value, Value]:
@@ -166,7 +191,8 @@ def _conv_integer(
 
 def _qlinear_matmul(node: NodeContext, *inputs: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    left, right = widened(node, a, a_scale, a_zero, -min(a.rank, 2)), widened(node, b, b_scale, b_zero)
+    left = widened_matrices(node, a, a_scale, a_zero, -min(a.rank, 2))
+    right = widened_matrices(node, b, b_scale, b_zero, -1)
     return quantized(node, product(node, left, right), scale, zero, axis=-2)
 
 

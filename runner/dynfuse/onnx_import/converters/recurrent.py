@@ -226,7 +226,10 @@ def _unrolled(
     is_live: Value | None,
     is_reversed: bool,
 ) -> tuple[Value, Sequence[Value]]:
-    """Every hidden state, and the last states. Past an entry's end, its states stay and it gives zeros."""
+    """Every hidden state, and the last states. Past an entry's end, its states stay and it gives zeros.
+
+    An entry of no steps ends with zeros, as in ONNX Runtime, and not with the states that it was given.
+    """
     trace, order, rows = node.trace, -1 if is_reversed else 1, []
     for time in range(node.fixed(inputs.shape[0], "its number of time steps"))[::order]:
         following = step(trace.item(inputs, 0, time), *states)
@@ -236,7 +239,10 @@ def _unrolled(
         states = list(map(trace.between_steps, following))
         rows.append(states[0])
     hidden = trace.stack(rows[::order], 0)
-    return node.call("where", is_live, hidden, 0) if is_live else hidden, states
+    if not is_live:
+        return hidden, states
+    has_steps = trace.item(is_live, 0, 0)
+    return node.call("where", is_live, hidden, 0), [node.call("where", has_steps, each, 0) for each in states]
 
 
 CONVERTERS: Converters = dict.fromkeys(_CELLS, recurrent_layer)

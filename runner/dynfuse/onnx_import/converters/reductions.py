@@ -23,7 +23,9 @@ def _reduce(node: NodeContext, x: Value, given: Value | None = None) -> Value:
         nothing = trace.numbers(x.dtype.lowest if operator == "max" else x.dtype.highest, x.dtype)
         return trace.broadcast(nothing, node.call("sum", x, axis=axes, keepdims=keepdims).shape)
     if operator == "mean" and x.dtype.is_integer:
-        return node.call("trunc_div", node.call("sum", x, axis=axes, keepdims=keepdims), count)
+        wide = x if x.dtype.itemsize == 8 else trace.cast(x, DType.I64)
+        total = node.call("sum", wide, axis=axes, keepdims=keepdims)
+        return trace.cast(node.call("trunc_div", total, count), x.dtype)
     has_logarithm = node.operator == "ReduceLogSum"
     needs_floats = x.dtype.is_integer and (
         has_logarithm or x.dtype not in OPERATORS[operator].accepts.members
@@ -34,7 +36,8 @@ def _reduce(node: NodeContext, x: Value, given: Value | None = None) -> Value:
 
 def _scan(node: NodeContext, x: Value, axis: Value) -> Value:
     flags = {name: bool(node[name]) for name in ("exclusive", "reverse")}
-    return node.call(node.operator.lower(), x, axis=node.number(axis, "its axis"), **flags)
+    totals = node.call(node.operator.lower(), x, axis=node.number(axis, "its axis"), **flags)
+    return node.trace.cast(totals, x.dtype)
 
 
 def _over_rows(node: NodeContext, x: Value) -> Value:

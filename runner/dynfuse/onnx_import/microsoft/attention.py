@@ -1,5 +1,6 @@
 """Attention, MultiHeadAttention and their position embedding."""
 
+import math
 from typing import Any
 
 from dynfuse.ir.dtypes import DType
@@ -32,11 +33,26 @@ def _visible(node: NodeContext, mask: Value, batch: Size, keys: Size) -> Value:
     )
 
 
-def _attend(node: NodeContext, q: Value, k: Value, v: Value, mask: Value | None, bias: Value | None) -> Value:
+def _unidirectional(node: NodeContext, queries: Size, keys: Size, past: Size) -> Value:
+    """A query sees the past and the new keys up to its own place. The last query sees every key."""
+    call = node.call
+    rows = node.trace.reshape(call("arange", stop=queries), (queries, 1))
+    is_earlier = call("le", call("arange", stop=keys), call("add", rows, past))
+    return call("logical_or", is_earlier, call("eq", rows, queries - 1))
+
+
+def _attend(
+    node: NodeContext, q: Value, k: Value, v: Value, mask: Value | None, bias: Value | None, past: Size
+) -> Value:
+    """The first `past` keys are from earlier runs."""
+    queries, keys = q.shape[2], k.shape[2]
     if mask:
         penalty = node.trace.numbers(node["mask_filter_value"], q.dtype)
-        bias = plus(node, node.call("where", _visible(node, mask, q.shape[0], k.shape[2]), 0, penalty), bias)
+        bias = plus(node, node.call("where", _visible(node, mask, q.shape[0], keys), 0, penalty), bias)
     causal = "end" if node["unidirectional"] else None
+    if causal and queries not in (1, keys - past):
+        visible, causal = _unidirectional(node, queries, keys, past), None
+        bias = node.call("where", visible, bias, -math.inf) if bias else visible
     return joined_heads(
         node, node.call("attention", q, k, v, bias, scale=node["scale"] or None, causal=causal)
     )
@@ -63,7 +79,7 @@ def _attention(
     if past:
         k, v = (trace.join([trace.item(past, 0, at), new], 2) for at, new in enumerate((k, v)))
     present = trace.stack([k, v], 0) if any(node.is_used[1:]) else None
-    return _attend(node, q, k, v, mask, attention_bias), present
+    return _attend(node, q, k, v, mask, attention_bias, k.shape[2] - q.shape[2]), present
 
 
 def _quantized_attention(
@@ -111,9 +127,10 @@ def _multi_head_attention(
         )
         given = [plus(node, x, own if x.rank == 3 else None) for x, own in zip(given, biases, strict=True)]
     q, k, v = (split_heads(node, each, heads) for each in given)
+    require(bool(past_key) == bool(past_value), "it needs both past keys and past values, or neither")
     if past_key and past_value:
         k, v = trace.join([past_key, k], 2), trace.join([past_value, v], 2)
-    return _attend(node, q, k, v, mask, attention_bias), k, v
+    return _attend(node, q, k, v, mask, attention_bias, past_key.shape[2] if past_key else 0), k, v
 
 
 def position_ids(node: NodeContext, starts: Value, length: Size) -> Value:

@@ -9,7 +9,7 @@ from dynfuse.onnx_import.microsoft.attention import position_ids
 from dynfuse.onnx_import.microsoft.declarations import Required, declare
 from dynfuse.onnx_import.microsoft.layers import Results
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import maximum
+from dynfuse.ops.sizes import Size, agree, maximum
 from dynfuse.tracing.values import Value
 
 
@@ -44,18 +44,20 @@ def _group_query_attention(
         q, k, v = trace.results(
             "split", split_heads(node, query, heads + 2 * shared), sizes=[heads, shared, shared], axis=1
         )
-    length = q.shape[2]
-    # A first prompt may be padded at its end.
-    offsets = call("relu", call("sub", trace.reshape(last_keys, q.shape[:1]), length - 1))
+    length, total = q.shape[2], node.size(total_length, "its total_sequence_length")
+    require(agree(k.shape[2], length), "it needs as many new keys as queries")
+    require((past_key and past_value) or agree(total, length), "its total length needs a past")
+    # A first prompt has no past, and may be padded at its end.
+    is_prompt, last = call("eq", trace.numbers(total), length), trace.reshape(last_keys, q.shape[:1])
+    offsets = call("where", is_prompt, 0, call("relu", call("sub", last, length - 1)))
     own = position_ids(node, offsets, length)
     if node["do_rotary"]:
         require(cos and sin, "do_rotary needs the tables of cos and sin")
         assert cos and sin
+        places = _given_positions(node, positions, length, is_prompt) if positions else own
         q, k = (
-            rotated(node, x, cos, sin, positions or own, 2 * cos.shape[-1], node["rotary_interleaved"])
-            for x in (q, k)
+            rotated(node, x, cos, sin, places, 2 * cos.shape[-1], node["rotary_interleaved"]) for x in (q, k)
         )
-    total = node.size(total_length, "its total_sequence_length")
 
     def cached(past: Value | None, new: Value) -> Value:
         if past is None:
@@ -67,16 +69,27 @@ def _group_query_attention(
     k, v = cached(past_key, k), cached(past_value, v)
     if bias:
         bias = call("pad", bias, pads=[[0, 0], [0, 0], [0, 0], [0, k.shape[2] - bias.shape[3]]])
-    behind = call("sub", trace.reshape(own, (q.shape[0], 1, length, 1)), call("arange", stop=k.shape[2]))
-    if node["local_window_size"] > 0:
-        zero = trace.numbers(0, q.dtype)
-        bias = call("where", call("lt", behind, node["local_window_size"]), bias or zero, -math.inf)
+    keys = call("arange", stop=k.shape[2])
+    behind = call("sub", trace.reshape(own, (q.shape[0], 1, length, 1)), keys)
+    visible = trace.numbers(True, DType.BOOL)
+    if length != 1 and is_prompt.uniform is not False:
+        visible = call("le", keys, trace.reshape(trace.cast(last, DType.I64), (q.shape[0], 1, 1, 1)))
+    if node["local_window_size"] >= 0:
+        visible = call("logical_and", visible, call("lt", behind, node["local_window_size"]))
     if node["softcap"] or sinks or node["smooth_softmax"] == 1:
-        y = _written_out(node, q, k, v, bias, call("ge", behind, 0), sinks)
+        y = _written_out(node, q, k, v, bias, call("logical_and", visible, call("ge", behind, 0)), sinks)
     else:
-        mask = bias or trace.numbers(True, DType.BOOL)
+        mask = call("where", visible, bias, -math.inf) if bias else visible
         y = call("attention", q, k, v, mask, offsets, scale=node["scale"] or None, causal=True)
     return joined_heads(node, y), k, v
+
+
+def _given_positions(node: NodeContext, positions: Value, length: Size, is_prompt: Value) -> Value:
+    """In a first prompt, every entry counts up from the first position of all."""
+    trace = node.trace
+    require(positions.rank == 2, "its position_ids must be shaped [batch, length]")
+    counted = position_ids(node, trace.cut(trace.reshape(positions, (-1,)), 0, 0, 1), length)
+    return node.call("where", is_prompt, counted, trace.cast(trace.cut(positions, 1, 0, length), DType.I64))
 
 
 def _written_out(
@@ -95,7 +108,9 @@ def _written_out(
     if sinks or node["smooth_softmax"] == 1:
         sink = trace.reshape(sinks, (heads, 1, 1)) if sinks else trace.numbers(0, q.dtype)
         scores = trace.join([scores, trace.broadcast(sink, (batch, heads, length, 1))], 3)
-    weights = trace.reshape(trace.cut(call("softmax", scores), 3, 0, keys), (*grouped, keys))
+    # A query that sees no key has a softmax of NaN.
+    weights = call("where", visible, trace.cut(call("softmax", scores), 3, 0, keys), 0)
+    weights = trace.reshape(weights, (*grouped, keys))
     return trace.reshape(call("matmul", weights, v), (batch, heads, length, v.shape[3]))
 
 

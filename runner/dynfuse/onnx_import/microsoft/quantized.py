@@ -3,11 +3,19 @@
 from collections.abc import Callable
 from functools import partial
 
+from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters import quantization
 from dynfuse.onnx_import.converters.context import Converter, NodeContext, plus
-from dynfuse.onnx_import.converters.images import average_pool
+from dynfuse.onnx_import.converters.images import average_pool, whole_window_average
 from dynfuse.onnx_import.converters.layers import gemm, product
-from dynfuse.onnx_import.converters.quantization import dynamically_quantized, quantized, scaled_bias, widened
+from dynfuse.onnx_import.converters.quantization import (
+    dynamically_quantized,
+    is_single,
+    quantized,
+    scaled_bias,
+    widened,
+    widened_matrices,
+)
 from dynfuse.onnx_import.converters.recurrent import recurrent_layer
 from dynfuse.onnx_import.converters.shaping import flattened
 from dynfuse.onnx_import.microsoft.declarations import Required, declare
@@ -70,6 +78,11 @@ def _softmax(node: NodeContext, x: Value) -> Value:
     return node.trace.reshape(node.call("softmax", flattened(node, x, node.axis(x.rank))), x.shape)
 
 
+def _average_pool(node: NodeContext, x: Value) -> Value:
+    overhangs = node["ceil_mode"] and not node["auto_pad"].startswith("SAME")
+    return (whole_window_average if overhangs and node["count_include_pad"] else average_pool)(node, x)
+
+
 def _global_pool(node: NodeContext, x: Value) -> Value:
     return node.call("mean", x, axis=list(range(2, x.rank)), keepdims=True)
 
@@ -106,8 +119,20 @@ def _matmul_to_float(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    y = product(node, widened(node, a, a_scale, a_zero, -2), widened(node, b, b_scale, b_zero))
-    return plus(node, node.trace.cast(y, a_scale.dtype), bias)
+    """It stands for a product of integers times the scales, so those broadcast against the result."""
+    trace, one = node.trace, node.trace.numbers(1, DType.F32)
+    # A scale that its operand can take costs nothing there.
+    a_own = a_scale if is_single(a_scale) else one
+    b_own = b_scale if is_single(b_scale) or _is_per_column(b_scale, b) else one
+    left = widened_matrices(node, a, a_own, a_zero, -min(a.rank, 2))
+    y = product(node, left, widened_matrices(node, b, b_own, b_zero, -1))
+    for scale, own in ((a_scale, a_own), (b_scale, b_own)):
+        y = y if own is scale else node.call("mul", y, trace.broadcast(trace.cast(scale, DType.F32), y.shape))
+    return plus(node, trace.cast(y, a_scale.dtype), bias)
+
+
+def _is_per_column(scale: Value, b: Value) -> bool:
+    return b.rank > 1 and scale.shape in (b.shape[-1:], (*[1] * (b.rank - 1), b.shape[-1]))
 
 
 def _rounded(node: NodeContext, x: Value) -> Value:
@@ -122,7 +147,8 @@ def _dynamic_matmul(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    return plus(node, product(node, _rounded(node, a), widened(node, b, b_scale, b_zero)), bias)
+    codes, a_scale, a_zero = dynamically_quantized(node, a)
+    return _matmul_to_float(node, codes, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
 def _dynamic_lstm(
@@ -218,7 +244,7 @@ OPERATORS = [
     declare("QLinearAdd", _binary),
     declare(
         "QLinearAveragePool",
-        _unary(average_pool),
+        _unary(_average_pool),
         ceil_mode=0,
         channels_last=0,
         count_include_pad=0,
