@@ -100,6 +100,12 @@ def test_a_reference_with_nothing_finite_fails(cli, formula, cause):
     assert cause in done.json["departure"]["detail"]
 
 
+def test_a_reference_that_is_partly_finite_says_how_much_is_not(cli):
+    write("s.yaml", "tensors: {x: {data: {values: [1.0, 0.0, 1.0]}}, y: {}}", "operators: [y = log(x)]")
+    done = cli("run s.yaml --check")
+    assert (done.status, "1 of 3 wanted elements are not finite" in done.out) == (0, True)
+
+
 def test_a_state_that_overflows_is_blamed_with_its_step(cli):
     write(
         "s.yaml",

@@ -52,6 +52,13 @@ def test_bytes_moved_counts_each_element_once(formula, read, written):
     assert kernel.bytes_moved == 4 * (read + written)
 
 
+def test_winograd_moves_sixteen_weights_for_each_nine():
+    spec = spec_of("x: f32[1, 10, 10, 64]; const w: f32[64, 3, 3, 64]", "y = conv2d(x, w)")
+    (kernel,) = run_kernels(spec, "cpu")
+    assert "winograd" in kernel.schedule.details
+    assert kernel.bytes_moved == 4 * 64 * (10 * 10 + 16 * 64 + 8 * 8)
+
+
 def test_flops_skip_what_a_causal_mask_hides():
     (kernel,) = run_kernels(spec_of("q: f16[1, 1, 4, 8]", "y = attention(q, q, q, causal=true)"))
     assert kernel.flops == 2 * (1 + 2 + 3 + 4) * (8 + 8)

@@ -2,13 +2,17 @@
 
 import csv
 import shlex
+import textwrap
 from datetime import datetime
 from pathlib import Path
 
 import pytest
 
+from dynfuse.experiments.jobs import Overrides, jobs_of
 from dynfuse.experiments.records import read_report
 from dynfuse.report.pages import report_page
+from dynfuse.report.rows import Row
+from dynfuse.report.summary import summary_page
 from dynfuse.report.text import duration
 from tests.support.commands import DOUBLE, report_in, write
 from tests.support.kernels import spec_of
@@ -77,6 +81,41 @@ def test_a_gpu_page_ranks_gaps_by_each_kernels_own_limit_and_allows_for_overlap(
     assert "304 µs" in browser.texts("#overlap")[0] and "CUDA graph" in browser.texts("#overlap")[0]
 
 
+@pytest.mark.parametrize(
+    ("tensor", "formula", "time_us", "limit"),
+    [
+        ("a: f32[1024, 1024]", "y = a @ a", 30, "f32 arithmetic"),
+        ("a: f32[1024, 1024]", "y = a @ a", 40, None),
+        ("a: f32[32768, 32768]", "y = -a", 2000, "memory bandwidth"),
+        ("a: f32[1024, 1024]", "y = -a", 2, None),  # A cache can explain this one.
+    ],
+)
+def test_a_limit_that_a_kernel_exceeds_was_measured_too_low(
+    browser, tmp_path, tensor, formula, time_us, limit
+):
+    page = report_page(*gpu_report(spec_of(tensor, formula), lambda kernel: time_us, time_us))
+    (tmp_path / "report.html").write_text(page, encoding="utf-8")
+    browser.visit(tmp_path / "report.html")
+    notices = browser.texts("#too-low")
+    assert [f"limit for {limit} was measured too low" in each for each in notices] == [True] * bool(limit)
+
+
+def test_a_setting_is_compared_with_the_winner_even_where_that_lost(browser, tmp_path):
+    (tmp_path / "s.yaml").write_text(textwrap.dedent(DOUBLE) + "sweep: {n: [1, 2], factor: [3, 4]}")
+    times = {(1, 3): 10, (1, 4): 90, (2, 3): 40, (2, 4): 10}
+    rows = [
+        Row(job, gpu_report(job.resolve(), lambda kernel: 1, times[tuple(job.point.values())])[0], None)
+        for job in jobs_of(tmp_path / "s.yaml", Overrides())
+    ]
+    (tmp_path / "summary.html").write_text(summary_page(rows, tmp_path), encoding="utf-8")
+    browser.visit(tmp_path / "summary.html")
+    # Nine times as long in one comparison, and a quarter in the other.
+    assert (
+        browser.texts(".setting dd")[1]
+        == "3 wins 1 of 2 comparisons; 4 takes 1.50\N{MULTIPLICATION SIGN} as long"
+    )
+
+
 def test_each_temporary_is_a_bar_over_its_kernels_and_the_peak_lists_what_is_alive(browser, visit):
     report = visit("network")
     assert sum(browser.each(".kind", "Number(element.dataset.bytes)")) == sum(report["memory"].values())
@@ -101,6 +140,9 @@ def test_each_temporary_is_a_bar_over_its_kernels_and_the_peak_lists_what_is_ali
     peak = max(running, key=lambda position: sum(temporaries[name]["bytes"] for name in alive(position)))
     assert browser.each("#peak a", "element.title") == [report["kernels"][peak]["name"]]
     assert set(browser.each("#peak td[title]", "element.title")) == alive(peak)
+    slots = [f"slot {temporaries[name]['slot']}" for name in browser.each("#peak td[title]", "element.title")]
+    assert browser.texts("#peak .slot-name") == slots
+    assert set(slots) <= {label.split(":")[0] for label in browser.texts(".slots .y-axis span")}
 
 
 def test_a_loop_shows_its_pace_its_text_its_picture_and_its_states(browser, visit):

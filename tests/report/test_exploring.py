@@ -1,7 +1,11 @@
 """Finding, choosing and following kernels in a browser, on a network of over 300."""
 
+from pathlib import Path
+
 import pytest
 from selenium.webdriver import Keys
+
+from tests.support.commands import write
 
 LAYER = "hidden_state_of_the_encoder"
 IN_ADDRESS = "new URLSearchParams(location.hash.slice(1)).get('kernel')"
@@ -130,9 +134,43 @@ def test_a_search_for_a_tensor_operator_or_weight_opens_the_layer_of_its_first_m
     assert browser.texts("#search output") == ["no match"]
 
 
+def test_an_exact_match_leads_the_search(cli, browser):
+    write(
+        "s.yaml",
+        """
+        tensors:
+          x: {shape: [8, 8], data: {random: normal}}
+          w: {shape: [8, 8], constant: true, data: {random: normal}}
+          y: {}
+        operators:
+          [gain = exp(w), table = softmax(gain), gained = x @ table, q = gained @ x, Q = q @ x, y = Q @ x]
+        """,
+    )
+    kernels = cli("run s.yaml --out o --json").json["kernels"]
+    browser.visit(Path("o/report.html"))
+    search(browser, "gain", next(each["name"] for each in kernels if "gain" in each["operators"]))
+    assert browser.texts("#search output") == ["1 of 3"]
+    for name in "Qq":
+        search(browser, name, name)
+
+
+@pytest.mark.parametrize("width", [400, 1440])
+def test_enter_reaches_the_panel_and_escape_returns(browser, visit, width):
+    visit("small", width=width)
+    for view in [*VIEWS, "#pool"]:
+        browser.evaluate("document.querySelector(view).focus()", view=view)
+        browser.press(Keys.ENTER)
+        assert browser.evaluate("document.activeElement.matches('#inspector[open] dl')")
+        browser.press(Keys.ESCAPE)
+        assert browser.evaluate("document.activeElement.matches(view)", view=view)
+
+
 def test_the_table_sorts_and_the_arrow_keys_follow_its_order(browser, visit):
     by_time = sorted(running(visit("network")), key=lambda kernel: -kernel["time_us"])
+    browser.scroll_to("#table")
+    browser.evaluate("(document.querySelector('#table').scrollTop = 3000)")
     browser.click("#table th:nth-child(4) button")
+    assert browser.each("#table", "element.scrollTop") == [0]
     browser.press(Keys.HOME, Keys.DOWN)
     assert chosen(browser) == by_time[1]["name"]
 

@@ -14,7 +14,7 @@ from dynfuse.report.layers import repeated_layers
 from dynfuse.report.limits import Budget
 from dynfuse.report.memory import Pool, lasting_buffers
 from dynfuse.report.pages import report_page
-from tests.release.test_release import RELEASE
+from tests.release.test_release import HERE as RELEASES
 from tests.support.kernels import spec_of
 from tests.support.reports import gpu_report
 from tests.support.specs import SPECS
@@ -107,8 +107,9 @@ def test_kernels_without_a_time_have_a_page(time_us):
 
 
 def test_a_report_of_the_first_release_has_a_page():
-    report = read_report(RELEASE / "run" / "report.json")
-    sources = {each.source_file: (RELEASE / "run" / each.source_file).read_text() for each in report.kernels}
+    folder = RELEASES / "0.1.0" / "run"
+    report = read_report(folder / "report.json")
+    sources = {each.source_file: (folder / each.source_file).read_text() for each in report.kernels}
     page = report_page(report, sources)
     assert "Furthest from the device" in page and "Not fused, because it is marked `materialize`" in page
     listed = [buffer.name for buffers in lasting_buffers(report).values() for buffer in buffers]

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 
-import ml_dtypes
 import numpy as np
 
 from dynfuse import reference
@@ -32,7 +31,7 @@ def find_overflow(
         return None
     operation, name = first
     array, dtype = values[name], graph.tensors[name].dtype
-    largest, count = float(ml_dtypes.finfo(dtype.numpy).max), np.count_nonzero(np.isinf(array))
+    largest, count = float(np.nextafter(*np.array([np.inf, 0], dtype.numpy))), np.isinf(array).sum()
     detail = (
         f"'{operation.name}' ({operation.operator.name}) overflows {dtype}, which ends at {largest:g}: "
         f"{count:,} of {array.size:,} elements become infinite. Scale its inputs down, or use a wider dtype"

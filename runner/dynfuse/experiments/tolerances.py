@@ -1,7 +1,7 @@
 """When two arrays count as equal."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -91,9 +91,14 @@ def compare_arrays(got: Array, wanted: Array, tolerance: Tolerance, default_rtol
 def compare_with_baseline(got: Array, wanted: Array, tolerance: Tolerance, default_rtol: float) -> Agreement:
     """For wanted values that a program made. If none is finite, a wrong result would match them too."""
     agreement = compare_arrays(got, wanted, tolerance, default_rtol)
-    if agreement.passed and has_nothing_finite(wanted):
+    if not agreement.passed or is_finite(wanted):
+        return agreement
+    if has_nothing_finite(wanted):
         return Agreement(False, "none of the wanted elements is finite, so matching them proves nothing")
-    return agreement
+    count = np.count_nonzero(~np.isfinite(wanted))
+    return replace(
+        agreement, detail=f"{agreement.detail}; {count:,} of {wanted.size:,} wanted elements are not finite"
+    )
 
 
 def is_finite(array: Array) -> bool:

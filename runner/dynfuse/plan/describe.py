@@ -22,6 +22,12 @@ def operator_names(group: Group, order: Mapping[str, int]) -> tuple[str, ...]:
     return tuple(sorted(names, key=order.__getitem__))
 
 
+def bytes_moved(group: Group, code: KernelCode) -> int:
+    """A packed constant counts in place of its source, since it may be larger: 16/9 for Winograd's method."""
+    sources = sum(pack.bytes_moved - pack.bytes_stored for pack in code.packs)
+    return group.bytes_moved - sources + sum(pack.bytes_stored for pack in code.packs)
+
+
 def flops(group: Group) -> int:
     """A multiply-add is two, and a sort counts its comparisons. Beside those, the epilogue is not counted."""
     node = group.anchor

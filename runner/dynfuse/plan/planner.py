@@ -11,7 +11,7 @@ from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.blueprint import Blueprint
 from dynfuse.kernels.code import Configuration, KernelCode, Role
-from dynfuse.plan.describe import arithmetic, flops, operator_names, readable_source, work_varies
+from dynfuse.plan.describe import arithmetic, bytes_moved, flops, operator_names, readable_source, work_varies
 from dynfuse.plan.live_weights import EarlyWork, made_of_weights, worth_packing
 from dynfuse.plan.memory import assign_memory
 from dynfuse.plan.migration import as_released, in_current_words
@@ -147,7 +147,7 @@ class Planner:
                 scratch=tuple(actual[tensor.name].name for tensor in own),
                 fault_buffer=zeroed.get(Role.FAULT_FLAGS),
                 faults=tuple(f"{message} (in '{name}')" for message in code.faults),
-                bytes_moved=group.bytes_moved,
+                bytes_moved=bytes_moved(group, code),
                 flops=flops(group) - code.saved_flops,
                 key=blueprint.key,
                 choice=choice,

@@ -13,6 +13,8 @@ _LAUNCH_MICROSECONDS = 1
 #: A share of the compute units.
 _FEW_GROUPS = 0.75
 _WIDEST_GAPS = 5
+_LARGEST_CACHE_BYTES = 1 << 29
+_BANDWIDTH = "memory bandwidth"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Limit:
     least_us: float
     #: Why it takes as long as it does, as far as its figures tell.
     causes: list[str]
+    #: What it exceeds, of the rates that no cache can raise.
+    exceeded: list[str]
 
     @property
     def share(self) -> float:
@@ -55,18 +59,21 @@ def _limit(kernel: KernelRecord, time_us: float, device: DeviceRecord, ceilings:
     least_us, bound, amount, peak, unit = max(
         (1e6 * amount / peak, bound, amount, peak, unit)
         for bound, amount, peak, unit in [
-            ("memory bandwidth", kernel.bytes_moved, ceilings.bytes_per_second, "B"),
+            (_BANDWIDTH, kernel.bytes_moved, ceilings.bytes_per_second, "B"),
             (roof.name, kernel.flops, roof.flops, "FLOP"),
         ]
     )
     reached = f"{'at most ' * kernel.work_varies}{rate(1e6 * amount / time_us, unit)}"
     causes = [f"Its limit is {bound}: it reaches {reached} of {rate(peak, unit)}."]
+    exceeded = [] if kernel.work_varies else _exceeded(kernel, time_us, ceilings)
     if kernel.work_varies:
         causes.append(
             "That counts every key, but data decides how many it visits, so its true gap is unknown."
         )
-    elif least_us > time_us and unit == "B":
-        causes.append("Data that stays in a cache can exceed that.")
+    elif exceeded:
+        causes.append(f"The limit of {' and '.join(exceeded)} was measured too low.")
+    elif least_us > time_us:
+        causes.append("Either its data stays in a cache, or that limit was measured too low.")
     if least_us < _LAUNCH_MICROSECONDS < time_us / 2:
         causes.append("It has less work than a launch costs, so its time is mostly overhead.")
     groups = max(kernel.work_groups, default=device.compute_units)
@@ -74,7 +81,16 @@ def _limit(kernel: KernelRecord, time_us: float, device: DeviceRecord, ceilings:
         causes.append(f"It has {counted(groups, 'work-group')} for {device.compute_units} compute units.")
     if kernel.launches > 1:
         causes.append(f"It takes {kernel.launches} launches.")
-    return Limit(kernel, time_us, least_us, causes)
+    return Limit(kernel, time_us, least_us, causes, exceeded)
+
+
+def _exceeded(kernel: KernelRecord, time_us: float, ceilings: Ceilings) -> list[str]:
+    roof, seconds = roof_of(kernel, ceilings), time_us / 1e6
+    is_exceeded = {
+        roof.name: kernel.flops > roof.flops * seconds,
+        _BANDWIDTH: kernel.bytes_moved - _LARGEST_CACHE_BYTES > ceilings.bytes_per_second * seconds,
+    }
+    return [name for name in is_exceeded if is_exceeded[name]]
 
 
 @dataclass(frozen=True)
@@ -121,6 +137,11 @@ class Budget:
         self.least_us = min(self.kernels_us - gaps_us, self.whole_us)
         #: Kernels are timed one at a time. In a run they overlap, and part of their gaps is hidden already.
         self.exposed = min((self.whole_us - self.least_us) / gaps_us, 1) if gaps_us else 1
+
+    @property
+    def too_low(self) -> list[str]:
+        """The device's limits that a kernel of this run shows to be wrong."""
+        return list(dict.fromkeys(name for limit in self.limits.values() for name in limit.exceeded))
 
     @property
     def between_us(self) -> float:

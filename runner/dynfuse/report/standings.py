@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dynfuse.report.rows import Row
@@ -15,8 +15,8 @@ class Setting:
     value: str
     wins: int
     comparisons: int
-    #: The geometric mean of its time over that of each comparison's winner.
-    ratio: float
+    #: The geometric mean of its time over the best value's, where both passed. None if they never did.
+    ratio: float | None
 
 
 def _microseconds(row: Row) -> float:
@@ -43,18 +43,23 @@ class Standings:
 
     def settings(self, param: str) -> list[Setting]:
         """The best first."""
-        comparisons = defaultdict(list)
+        times: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
         for row in self._passed:
             others = row.settings
             value = others.pop(param)
-            comparisons[tuple(others.values())].append((value, _microseconds(row)))
-        ratios = defaultdict(list)
-        for rivals in comparisons.values():
-            least = min(time for _, time in rivals)
-            for value, time in rivals if rivals[1:] else ():
-                ratios[value].append(time / least)
-        found = (
-            Setting(value, each.count(1), len(each), statistics.geometric_mean(each))
-            for value, each in ratios.items()
-        )
-        return sorted(found, key=lambda setting: setting.ratio)
+            times[tuple(others.values())][value] = _microseconds(row)
+        comparisons = [rivals for rivals in times.values() if len(rivals) > 1]
+        behind = defaultdict(list)
+        for rivals in comparisons:
+            for value, time in rivals.items():
+                behind[value].append(time / min(rivals.values()))
+        ranked = sorted(behind, key=lambda value: statistics.geometric_mean(behind[value]))
+        return [
+            Setting(value, behind[value].count(1), len(behind[value]), _ratio(comparisons, value, ranked[0]))
+            for value in ranked
+        ]
+
+
+def _ratio(comparisons: Sequence[Mapping[str, float]], value: str, best: str) -> float | None:
+    ratios = [times[value] / times[best] for times in comparisons if value in times and best in times]
+    return statistics.geometric_mean(ratios) if ratios else None

@@ -33,6 +33,24 @@ function showChosen(kernel, origin) {
   drawOperators();
 }
 
+let viewLeft;
+
+/** Enter takes the keyboard from a view to the panel, and Escape takes it back. */
+function enterPanelFrom(view) {
+  view.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.target !== view) return;
+    viewLeft = view;
+    inspector.open = true;
+    one("dl", inspector).focus({ preventScroll: true });
+  });
+}
+
+inspector.addEventListener("keydown", ({ key }) => {
+  if (key !== "Escape" || !viewLeft) return;
+  inspector.open = hasRoom.matches;
+  viewLeft.focus();
+});
+
 onChoice(showChosen);
 inspector.addEventListener("toggle", () => showChosen(chosen));
 

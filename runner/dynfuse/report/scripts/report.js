@@ -10,6 +10,7 @@ for (const plot of all(".by-order")) chooseWithArrows(plot, () => fromPosition(d
 for (const plot of all("#roofline")) {
   chooseWithArrows(plot, () => kernelsIn(all(".point", plot).sort((a, b) => a.offsetLeft - b.offsetLeft)));
 }
+all("#graph, #table, #roofline, .by-order").forEach(enterPanelFrom);
 
 // Only the table scrolls, where `scrollIntoView` would move the page too.
 onChoice((kernel) => {

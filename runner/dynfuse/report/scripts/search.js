@@ -9,14 +9,20 @@ const PAUSE_MILLISECONDS = 200;
 let pendingSearch = null;
 let matches = [];
 
-/** Lower is better: a whole name before a part, what a kernel computes before what it reads, and runs first. */
-function rankOf(kernel, query) {
-  const [own, others] = searchTerms[kernel];
-  if (own[0] === query) return 0;
-  const hasPart = (terms) => terms.some((term) => term.includes(query));
-  const ways = [own.includes(query), others.includes(query), hasPart(own), hasPart(others)];
-  if (!ways.includes(true)) return Infinity;
-  return 1 + ways.indexOf(true) + (kernel < data.firstRunning ? ways.length : 0);
+/** Lower is better: a name as typed, in another case, and then in part. Within each: the kernel's own name if it is whole,
+ * the run stage, and what a kernel computes before what it reads. */
+function rankOf(kernel, typed) {
+  const query = typed.toLowerCase();
+  const ways = [
+    [data.terms[kernel], (term) => term === typed],
+    [searchTerms[kernel], (term) => term === query],
+    [searchTerms[kernel], (term) => term.includes(query)],
+  ];
+  const way = ways.findIndex(([groups, fits]) => groups.flat().some(fits));
+  if (way < 0) return Infinity;
+  const [[own], fits] = ways[way];
+  const isNamed = own[0].toLowerCase() === query && fits(own[0]);
+  return 5 * way + (isNamed ? 0 : (own.some(fits) ? 1 : 2) + (kernel < data.firstRunning ? 2 : 0));
 }
 
 function showMatch(position) {
@@ -29,7 +35,7 @@ function showMatch(position) {
 
 function search() {
   pendingSearch = null;
-  const query = searchBox.value.trim().toLowerCase();
+  const query = searchBox.value.trim();
   const ranks = data.names.map((_, kernel) => (query ? rankOf(kernel, query) : Infinity));
   matches = [...ranks.keys()].filter((kernel) => ranks[kernel] < Infinity).sort((a, b) => ranks[a] - ranks[b]);
   for (const element of all("#kernels [data-kernel]")) {

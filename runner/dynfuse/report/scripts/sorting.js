@@ -22,6 +22,7 @@ function sortBy(heading) {
   // Empty cells come last in either order.
   entries.sort((a, b) => !a.value - !b.value || sign * compareValues(a.value, b.value));
   items[0].parentNode.append(...entries.map((entry) => entry.item));
+  table.closest(".scrolling")?.scrollTo({ top: 0 });
 }
 
 for (const heading of all("[data-sorts] th")) heading.addEventListener("click", () => sortBy(heading));
