@@ -56,7 +56,8 @@ def test_winograd_moves_sixteen_weights_for_each_nine():
     spec = spec_of("x: f32[1, 10, 10, 64]; const w: f32[64, 3, 3, 64]", "y = conv2d(x, w)")
     (kernel,) = run_kernels(spec, "cpu")
     assert "winograd" in kernel.schedule.details
-    assert kernel.bytes_moved == 4 * 64 * (10 * 10 + 16 * 64 + 8 * 8)
+    zero_tap_flags = 64 * 64
+    assert kernel.bytes_moved == 4 * 64 * (10 * 10 + 16 * 64 + 8 * 8) + zero_tap_flags
 
 
 def test_flops_skip_what_a_causal_mask_hides():

@@ -24,8 +24,8 @@ def operator_names(group: Group, order: Mapping[str, int]) -> tuple[str, ...]:
 
 def bytes_moved(group: Group, code: KernelCode) -> int:
     """A packed constant counts in place of its source, since it may be larger: 16/9 for Winograd's method."""
-    sources = sum(pack.bytes_moved - pack.bytes_stored for pack in code.packs)
-    return group.bytes_moved - sources + sum(pack.bytes_stored for pack in code.packs)
+    sources = {pack.loads[0].tensor: pack.bytes_moved - pack.bytes_stored for pack in code.packs}
+    return group.bytes_moved - sum(sources.values()) + sum(pack.bytes_stored for pack in code.packs)
 
 
 def flops(group: Group) -> int:
