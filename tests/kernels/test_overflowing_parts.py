@@ -6,7 +6,7 @@ from numpy import inf, nan
 
 import dynfuse
 from dynfuse.ir.dtypes import DType
-from tests.support.kernels import run_kernels, spec_of
+from tests.support.kernels import assert_close, run_kernels, spec_of
 
 
 def assert_gives(wanted, formula, placement, rtol=0, **arrays):
@@ -81,3 +81,26 @@ def test_the_input_is_still_read_once(call, target):
     spec = spec_of("x: f32[4096, 1024]", f"y = {call}")
     [kernel] = run_kernels(spec, target)
     assert kernel.bytes_moved == sum(spec.graph.tensors[name].nbytes for name in "xy")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "rows"), [("f32", 8, 1), ("f32", 4, 3), ("bf16", 8, 2), ("bf16", 4, 1), ("bf16", 8, 7)]
+)
+def test_quantized_weights_take_the_largest_inputs(dtype, bits, rows, placement):
+    """The products with the weights are in range, but not those with their codes."""
+    random, stored = np.random.default_rng(0), DType(dtype).numpy
+    x, w = random.uniform(-1, 1, (rows, 320)), random.normal(0, 1e-3, (37, 320))
+    x[0] *= 3e38
+    tensors = {
+        "x": {},
+        "w": {"constant": True, "dtype": dtype, "data": {"values": w.astype(stored)}},
+        "y": {},
+    }
+    spec = {"tensors": tensors, "operators": [f"y = linear(x, quantized(w, bits={bits}))"]}
+    arrays = {"x": x.astype(stored)}
+    got, wanted = (
+        dynfuse.compile(spec, **placement).run(arrays)["y"],
+        dynfuse.run_reference(spec, arrays)["y"],
+    )
+    assert np.isfinite(wanted.astype(np.float32)).all()
+    assert_close(dict(enumerate(got)), dict(enumerate(wanted)), 1e-5 if dtype == "f32" else 2e-2)

@@ -26,6 +26,19 @@ INLINE void prefetch_bytes(global const void *weights, index_t start, int count)
 
 {{ cpu.sum_of() }}
 
+{% if format.group %}
+// A sum of codes times large inputs may overflow before it is scaled. Such a result is redone with the scaled weights.
+INLINE float checked(TENSORS, float product, index_t pair, int member, const float16 *vector) {
+  if (fabs(product) < INFINITY) return product;
+  float16 sums = 0;
+  _Pragma("unroll 1") for (index_t piece = 0; piece < PIECES; piece++) {
+    const float scale = {{ widen_scale }}(find_scales(ARGUMENTS, pair, member)[(uint)piece / {{ format.group // 16 }}]);
+    sums = fma(load_weights(find_weights(ARGUMENTS, pair, member), piece) * scale, vector[piece], sums);
+  }
+  return sum_of(sums);
+}
+
+{% endif %}
 KERNEL(run) {
   const index_t first = get_group_id(0) * GROUP_PAIRS;
   for (int member = 0; member < 2; member++) prefetch_bytes(find_weights(ARGUMENTS, first, member), 0, AHEAD);
@@ -60,6 +73,15 @@ KERNEL(run) {
       }
       EACH_SUM products[pair - start][row][member] = sum_of(sums[row][member]);
     }
+{% if format.group %}
+    float total = 0;
+    UNROLL for (int at = 0; at < STEP; at++) EACH_SUM total += products[at][row][member];
+    if (!(fabs(total) < INFINITY))
+      _Pragma("unroll 1") for (int each = 0; each < STEP * VECTORS * 2; each++) {
+        const int at = each / (VECTORS * 2), row = each / 2 % VECTORS, member = each % 2;
+        products[at][row][member] = checked(ARGUMENTS, products[at][row][member], start + at, member, vectors[row]);
+      }
+{% endif %}
     // An epilogue is one long chain of instructions, so a few in a row take little longer than one.
     for (int at = 0; at < STEP; at++)
       for (int row = 0; row < VECTORS; row++) epilogue(ARGUMENTS, row, start + at, products[at][row][0], products[at][row][1]);

@@ -205,6 +205,22 @@ KERNEL(run) {
   EACH_RESULT {
     float2 total = sums[result];
     UNROLL for (int other = 1; other < SUMS_PER_RESULT; other++) total += sums[other * VECTORS * GROUP_PAIRS + result];
+{% if format.group and dtype != "f16" %}
+    // A sum of codes times large inputs may overflow before it is scaled. Such a result is redone with the scaled weights.
+    if (!(fabs(total.x + total.y) < INFINITY)) {
+      float redone[2] = {0, 0};
+      _Pragma("unroll 1") for (uint chunk = 0; chunk < CHUNKS; chunk++) {
+        Chunks chunks;
+        fetch(ARGUMENTS, first_pair + result % GROUP_PAIRS, chunk, &chunks);
+        _Pragma("unroll 1") for (int piece = 0; piece < CHUNK_PIECES; piece++) EACH_MEMBER {
+          const float{{ width }} weights = {{ widen_vector if on_tensor_cores }}(widened(chunks.bits[member], piece)) * {{ widen_scale }}(chunks.scales[member]);
+          const float{{ width }} terms = weights * {{ widen_vector }}(vectors[PLACE(result / GROUP_PAIRS, chunk, piece)]);
+          redone[member] += {% for each in range(width) %}{{ " + " if each }}terms.s{{ each }}{% endfor %};
+        }
+      }
+      total = (float2)(redone[0], redone[1]);
+    }
+{% endif %}
     epilogue(ARGUMENTS, result / GROUP_PAIRS, first_pair + result % GROUP_PAIRS, total.x, total.y);
   }
 }
