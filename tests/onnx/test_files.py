@@ -1,5 +1,8 @@
 """Models as files: `dynfuse import`, `dynfuse-run model.onnx` and `include`."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -303,3 +306,18 @@ def test_bad_external_data_is_refused(external, key, value, cause):
     path.write_bytes(model.SerializeToString())
     with pytest.raises(dynfuse.SpecError, match=f"'w'.*{cause}"):
         dynfuse.compile(path)
+
+
+def test_without_a_cache_the_run_folder_takes_the_weights(model, tmp_path):
+    Path("file").touch()
+    np.save("x.npy", X)
+    caches = dict.fromkeys(("DYNFUSE_CACHE_DIR", "XDG_CACHE_HOME"), str(tmp_path / "file/cache"))
+    Path("temporary").mkdir()
+    command = [Path(sys.executable).with_name("dynfuse-run"), "net.onnx", "--input=x=x.npy", "--device=cpu"]
+    environment = os.environ | caches | {"TMPDIR": str(tmp_path / "temporary")}
+    subprocess.run([*command, "--out=first"], env=environment, check=True)
+    assert not list(Path("temporary").glob("dynfuse*"))
+    Path("first").rename("moved")
+    for _ in range(2):
+        assert run_main(["moved/spec.lock.yaml", "--device=cpu", "--out=moved"]) == 0
+        assert_agrees(dict(np.load("moved/outputs.npz")), expected(model, {"x": X}))

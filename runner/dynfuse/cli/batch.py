@@ -12,7 +12,7 @@ from dynfuse.experiments import folders, outdated
 from dynfuse.experiments.describe import bf16_widened
 from dynfuse.experiments.destinations import choose_destinations, finished_earlier
 from dynfuse.experiments.jobs import Job, RunOptions, evaluated
-from dynfuse.experiments.locks import fingerprint, lock_text, repeating_command
+from dynfuse.experiments.locks import fingerprint, lock_files, repeating_command
 from dynfuse.experiments.outcomes import Outcome, as_dynfuse_errors, run_job
 from dynfuse.experiments.recording import Recorder, without_expected_files
 from dynfuse.experiments.records import Refusal, Report
@@ -111,7 +111,7 @@ class Batch:
             report = report.model_copy(
                 update={"fingerprint": fingerprint(spec, self._options), "command": command}
             )
-            files |= {**run.sources, folders.LOCK: lock_text(spec, run.lock, outcome.job.revisions)}
+            files |= {**run.sources, **lock_files(spec, run.lock, outcome.job.revisions, folder)}
             files |= run.rendered.contents
             if self._options.saves_outputs:
                 arrays = {name: bf16_widened(array) for name, array in run.outputs.items()}

@@ -89,7 +89,8 @@ class Job:
         """The spec with the overrides applied, and no data loaded."""
         spec = self.resolve_to_explain()
         given = (name for name in spec.graph.inputs if name in self.overrides.inputs)
-        refuse_random_leftovers(spec, [name for name in given if not _only_moved(spec, name)])
+        static = spec.static_inputs.keys() & self.overrides.inputs
+        refuse_random_leftovers(spec, [*static, *(name for name in given if not _only_moved(spec, name))])
         return spec
 
     def resolve_to_explain(self) -> Spec:

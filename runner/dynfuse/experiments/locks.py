@@ -2,17 +2,23 @@
 
 import hashlib
 import shlex
+import shutil
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 from dynfuse.experiments.describe import digest, version
+from dynfuse.experiments.folders import LOCK, Content, own_files
 from dynfuse.experiments.jobs import RunOptions
-from dynfuse.experiments.standalone import standalone
+from dynfuse.experiments.standalone import lasting_address, standalone
 from dynfuse.graph.model import Stage
 from dynfuse.plan.model import Kernel, Origin, Plan
 from dynfuse.runtime import Device
+from dynfuse.runtime.cache import is_temporary
 from dynfuse.spec import Spec
+from dynfuse.spec.data.files import DataFile
 from dynfuse.spec.data.sources import Stored
 from dynfuse.spec.models import Lock
 from dynfuse.spec.states import Zeros
@@ -39,8 +45,23 @@ def make_lock(spec: Spec, plan: Plan, device: Device, later: Plan | None = None)
     )
 
 
-def lock_text(spec: Spec, lock: Lock, model_revisions: Mapping[str, str]) -> str:
-    sections, definition = standalone(spec), spec.definition
+def lock_files(
+    spec: Spec, lock: Lock, model_revisions: Mapping[str, str], folder: Path
+) -> dict[str, Content]:
+    """The lock for a run's folder, and a copy of a model's weights if the cache could not take them."""
+    copies: dict[str, Content] = {}
+    # Those that an earlier run left in the folder would be removed with its other files.
+    earlier = {
+        (folder / name).resolve() for name in own_files(folder, "run") if name.endswith(".safetensors")
+    }
+
+    def place(file: DataFile) -> str:
+        if not (is_temporary(file.path) or file.path.resolve() in earlier):
+            return lasting_address(file)
+        copies[file.path.name] = partial(_copy, file.path)
+        return file.path.name
+
+    sections, definition = standalone(spec, place), spec.definition
     # A lock holds a model's graph in place of the model, so it passes on where that came from.
     inherited = {
         name: each for name, each in definition.lock.revisions.items() if name.lower().endswith(".onnx")
@@ -48,7 +69,12 @@ def lock_text(spec: Spec, lock: Lock, model_revisions: Mapping[str, str]) -> str
     # Only now is every file open, the expected ones too.
     revisions = {**inherited, **model_revisions, **definition.parts.revisions, **definition.files.revisions}
     complete = lock.model_copy(update={"revisions": revisions})
-    return _HEADING + write_yaml({**sections, "lock": complete.model_dump()})
+    return {**copies, LOCK: _HEADING + write_yaml({**sections, "lock": complete.model_dump()})}
+
+
+def _copy(path: Path, destination: IO[bytes]) -> None:
+    with path.open("rb") as source:
+        shutil.copyfileobj(source, destination)
 
 
 def lock_differences(spec: Spec, plan: Plan, now: Lock, later: Plan | None = None) -> list[str]:

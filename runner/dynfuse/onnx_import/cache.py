@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import Message
 
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.onnx_import.importer import Imported
+from dynfuse.onnx_import.importer import Assumptions, Imported
 from dynfuse.onnx_import.tensors import data_file
 from dynfuse.runtime import DiskCache, checkout
 from dynfuse.spec.data.conversion import dtype_of
@@ -46,8 +46,8 @@ class ImportCache:
             self._imports.write(self._model, json.dumps(locations).encode())
             self._locations, self._whole = locations, self._digest(locations)
 
-    def read(self, sizes: Mapping[str, int]) -> Imported | None:
-        if not (self._whole and (entry := self._imports.read(self._key(sizes)))):
+    def read(self, assumed: Assumptions) -> Imported | None:
+        if not (self._whole and (entry := self._imports.read(self._key(assumed)))):
             return None
         fields = json.loads(entry)
         weights = {}
@@ -60,17 +60,18 @@ class ImportCache:
             **fields | {"weights": weights, "constants": set(fields["constants"]), "replaced": set()}
         )
 
-    def write(self, sizes: Mapping[str, int], imported: Imported) -> None:
+    def write(self, assumed: Assumptions, imported: Imported) -> None:
         """Only what was imported from the very files, and by the very code, that the key names."""
         if not self._whole or self._whole != self._digest(self._locations) or checkout.COMPILER.has_changed():
             return
         weights = {name: self._written(array) for name, array in imported.weights.items()}
         fields = vars(imported) | {"weights": weights, "constants": list(imported.constants), "replaced": []}
         with suppress(TypeError):  # Protobuf gives bytes for a name that is not UTF-8.
-            self._imports.write(self._key(sizes), json.dumps(fields).encode())
+            self._imports.write(self._key(assumed), json.dumps(fields).encode())
 
-    def _key(self, sizes: Mapping[str, int]) -> str:
-        return json.dumps([self._whole, sizes], sort_keys=True)
+    def _key(self, assumed: Assumptions) -> str:
+        values = {name: value.tobytes().hex() for name, value in assumed.values.items()}
+        return json.dumps([self._whole, assumed.sizes, values], sort_keys=True)
 
     def _weight(self, digest: str) -> bytes | None:
         if digest not in self._shared and (data := self._weights.read(digest)):

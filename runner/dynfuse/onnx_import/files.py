@@ -12,6 +12,7 @@ from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.onnx_import.importer import Assumptions, Imported, import_model
 from dynfuse.onnx_import.subgraphs import cut_at
+from dynfuse.runtime.cache import temporary_folder
 from dynfuse.spec import Definition, read_document
 from dynfuse.spec.data.files import DataFile
 from dynfuse.spec.yaml_writer import write_yaml
@@ -72,14 +73,21 @@ def write_spec(model: Imported, path: Path, description: str) -> list[Path]:
 
 
 def cached_weights(model: Imported, folder: Path) -> Path:
-    """A file of the weights, named after its contents."""
+    """A file of the weights, named after its contents. It is temporary if `folder` can't be written."""
     digest = hashlib.sha256()
     for name, array in model.weights.items():
         digest.update(repr((name, array.shape, array.dtype.name)).encode())
         digest.update(array.tobytes())
-    path = folder / f"{digest.hexdigest()[:32]}.safetensors"
-    if model.weights and not _holds(path, model.weights):
-        write_arrays(model.weights, path)
+    name = f"{digest.hexdigest()[:32]}.safetensors"
+    try:
+        return _written(model.weights, folder / name)
+    except SpecError:
+        return _written(model.weights, temporary_folder() / name)
+
+
+def _written(weights: dict[str, Array], path: Path) -> Path:
+    if weights and not _holds(path, weights):
+        write_arrays(weights, path)
     return path
 
 

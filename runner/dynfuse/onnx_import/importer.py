@@ -1,5 +1,6 @@
 """From a model to a spec and its weights."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -16,8 +17,11 @@ from dynfuse.onnx_import.refusals import Finding, UnsupportedError, require_text
 from dynfuse.onnx_import.subgraphs import last_computed, tensor_names
 from dynfuse.onnx_import.walk import Scope, Walker, read_opsets
 from dynfuse.ops.rules import require
+from dynfuse.ops.sizes import is_symbolic
+from dynfuse.spec.data.conversion import dtype_of
 from dynfuse.spec.data.sources import Source
 from dynfuse.spec.validation import unknown
+from dynfuse.tracing.folding import LARGEST_FOLDED
 from dynfuse.tracing.formulas import unused
 from dynfuse.tracing.specs import Traced, finish
 from dynfuse.tracing.values import Value
@@ -32,8 +36,10 @@ class Imported(Traced):
     replaced: Set[str]
     #: Those that the model declares in numbers and params. Nothing has checked them.
     output_shapes: Mapping[str, Sequence[int | str]]
-    #: For a model that needs its sizes, only the declarations hold: an output that needs them is 0.
+    #: For a model that needs sizes or values, only the declarations hold: an output that needs them is 0.
     is_outline: bool = False
+    #: The inputs whose values an outline needs.
+    needed_inputs: Sequence[str] = ()
     #: The input that chooses its random numbers, if it draws any. The model has no such input.
     random_counter: str | None = None
     #: What the steps of unrolled loops pass on.
@@ -62,8 +68,8 @@ class Assumptions:
     constants: Mapping[str, Source] = field(default_factory=dict)
 
 
-class SizesNeededError(UnsupportedError):
-    """The model can be imported once its symbolic dimensions are fixed."""
+class AssumptionsNeededError(UnsupportedError):
+    """The import can go on once the symbolic dimensions are fixed, and some small inputs' values."""
 
     outline: Imported
 
@@ -101,9 +107,11 @@ def import_model(
         require(
             param in dimensions.params.values(), unknown("dimension", param, [*dimensions.params.values()])
         )
-    has_params = trace.params and not walker.findings
+    has_inputs, small = not walker.findings, {each.name for each in trace.inputs if _is_small(each)}
     results = walker.graph(model.graph, Scope(values, read_opsets(model.opset_import)))
-    if walker.findings and not (has_params and all(each.wanted == frozenset() for each in walker.findings)):
+    needed = sorted({name for each in walker.findings for name in each.wanted or ()})
+    can_go_on = has_inputs and (trace.params or needed) and small.issuperset(needed)
+    if walker.findings and not (can_go_on and all(each.wanted is not None for each in walker.findings)):
         raise UnsupportedError(walker.findings, last_computed(model.graph, values))
 
     outputs: dict[str, Value] = {}
@@ -112,7 +120,14 @@ def import_model(
         if isinstance(result, TensorSequence):
             raise UnsupportedError([Finding(f"the output '{declared.name}'", _ONLY_TENSORS)])
         outputs[declared.name] = result or trace.numbers(0)
-    traced = finish(trace, outputs, precision)
+    # Formulas around the model may read these. As objects, they are written as numbers and not as weights.
+    static = {
+        name: trace.constant(value.astype(object) if value.size else value, dtype_of(value.dtype))
+        for name, value in assumed.values.items()
+        if name not in outputs
+    }
+    traced = finish(trace, outputs | static, precision)
+    traced = replace(traced, outputs=[name for name in traced.outputs if name not in static])
     shapes = {each.name: shape for each in model.graph.output if (shape := dimensions.known_shape(each))}
     passed_on = {value.name for value in trace.materialized}.difference(traced.outputs)
     imported = Imported(
@@ -124,10 +139,17 @@ def import_model(
         output_shapes=shapes,
     )
     if walker.findings:
-        refusal = SizesNeededError(walker.findings)
-        refusal.outline = replace(imported, is_outline=True)
+        refusal = AssumptionsNeededError(walker.findings, last_computed(model.graph, values))
+        refusal.outline = replace(imported, is_outline=True, needed_inputs=needed)
         raise refusal
     return imported
+
+
+def _is_small(x: Value) -> bool:
+    """A vector of integers with no fixed length is taken for a shape, or the like."""
+    if is_symbolic(x.shape):
+        return x.rank == 1 and x.dtype.is_integer
+    return math.prod(x.shape) <= LARGEST_FOLDED
 
 
 class _RanklessError(SpecError):

@@ -12,7 +12,7 @@ from dynfuse import runtime
 from dynfuse.errors import SpecError, check_argument
 from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline.arguments import check_flags, named_arrays
-from dynfuse.pipeline.arrays import on_host
+from dynfuse.pipeline.arrays import on_host, without_static
 from dynfuse.pipeline.bindings import Binding, SteppedBinding
 from dynfuse.pipeline.engine import Engine, locked_target, read_target
 from dynfuse.pipeline.evaluation import evaluate_spec
@@ -100,7 +100,9 @@ class Pipeline:
         """The outputs, as new NumPy arrays or else DLPack ones. An input that is not given takes its data."""
         check_flags(on_device=on_device)
         arrays = named_arrays("inputs", inputs)
-        spec, route = self._resolver.resolve(arrays), self._routes.for_arrays(arrays.values())
+        spec = self._resolver.resolve(arrays)
+        arrays = without_static(spec, arrays)
+        route = self._routes.for_arrays(arrays.values())
         return spec.aliased((route.run_once if spec.is_plain else route.run_steps)(spec, arrays, on_device))
 
     def loop(self, inputs: Mapping[str, Any] | None = None) -> Loop:

@@ -6,6 +6,7 @@ import numpy as np
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array
+from dynfuse.pipeline.static_inputs import is_compiled_for
 from dynfuse.runtime import DeviceArray, OpenClArray, dlpack
 from dynfuse.runtime.launcher import Launcher, LauncherName
 from dynfuse.spec import Spec
@@ -67,8 +68,12 @@ def exported(results: Callable[[bool], Arrays], launcher: Launcher, on_device: b
 
 def fit_inputs(spec: Spec, arrays: Arrays) -> dict[str, Array | DeviceArray]:
     """Host arrays in their tensors' dtypes, row-major and padded. Device arrays that fit stay as they are."""
-    fitted = dict(arrays)
-    for name, array in arrays.items():
+    for name in spec.static_inputs.keys() & arrays.keys():
+        if not is_compiled_for(spec, name, arrays[name]):
+            value = spec.static_inputs[name].tolist()
+            raise SpecError(f"this binding is compiled for {name} = {value}; bind again for another value")
+    fitted = without_static(spec, arrays)
+    for name, array in list(fitted.items()):
         entry = bindable_input(spec, name)
         tensor = entry.tensor
         if entry.sizes and array.shape != entry.shape:
@@ -81,6 +86,10 @@ def fit_inputs(spec: Spec, arrays: Arrays) -> dict[str, Array | DeviceArray]:
             converted = Held(array).load(tensor)
             fitted[name] = pad_array(converted, tensor, entry.pad) if is_short else converted
     return fitted
+
+
+def without_static(spec: Spec, arrays: Arrays) -> dict[str, Array | DeviceArray]:
+    return {name: array for name, array in arrays.items() if name not in spec.static_inputs}
 
 
 def bindable_input(spec: Spec, name: str) -> Input:

@@ -12,6 +12,7 @@ from dynfuse.pipeline.arguments import check_flags, named_arrays
 from dynfuse.pipeline.arrays import Arrays, bindable_input, exported, snapshot
 from dynfuse.pipeline.resolver import Resolver
 from dynfuse.pipeline.routes import Routes
+from dynfuse.pipeline.static_inputs import Known, is_compiled_for
 from dynfuse.pipeline.stepping import Stepper
 from dynfuse.spec import Spec, UnboundError
 from dynfuse.spec.data.sources import Promised
@@ -67,7 +68,9 @@ class Loop:
         if self._stepper is None or self._bound is None:
             return self._start(arrays)
         if arrays:
-            self._stepper.replace(self._continuation(self._stepper.upcoming, arrays, self._bound), arrays)
+            spec = self._stepper.upcoming
+            arrays = {**spec.static_inputs, **arrays}
+            self._stepper.replace(self._continuation(spec, arrays, self._bound), arrays)
             self._bound |= arrays.keys() - self._stepper.spec.states.keys()
         return self._stepper
 
@@ -85,20 +88,24 @@ class Loop:
 
     def _continuation(self, spec: Spec, arrays: Arrays, bound: set[str]) -> Spec:
         """The spec of a step that has these arrays, and otherwise the inputs and states of `spec`."""
-        entries = {name: bindable_input(spec, name) for name in (*bound, *arrays)}
-        if all(array.shape == entries[name].shape for name, array in arrays.items()):
+        static = {name: arrays[name] for name in spec.static_inputs}
+        entries = {name: bindable_input(spec, name) for name in (*bound, *arrays) if name not in static}
+        if all(
+            is_compiled_for(spec, name, array) if name in static else array.shape == entries[name].shape
+            for name, array in arrays.items()
+        ):
             return spec
         promised = {
             name: Promised(arrays.get(name, entry).shape, entry.tensor.dtype)
             for name, entry in entries.items()
-        }
+        } | {name: Known.of(array) for name, array in static.items()}
         carried = {
             name: Carried(spec.inputs[name].tensor, spec.inputs[name].sizes)
             for name in spec.states
             if name not in arrays or arrays[name].shape == spec.inputs[name].shape
         }
         step = Step(self._reshaped(arrays) | carried, spec.given_params)
-        return self._resolver.resolve_promised(promised, step)
+        return self._resolver.resolve_promised(promised, step, arrays)
 
     def _reshaped(self, arrays: Arrays) -> dict[str, Carried]:
         """A state that changes its shape may be given any, even one that its declaration does not allow."""

@@ -2,23 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cachetools import LRUCache
+
 from dynfuse.errors import SpecError
-from dynfuse.ir.dtypes import DType
+from dynfuse.ir.dtypes import Array, DType
 from dynfuse.onnx_import import require_onnx
+from dynfuse.pipeline.static_inputs import ValueNeededError
 from dynfuse.runtime.cache import cache_folder
 from dynfuse.spec import Definition, Document, Spec, SpecSource, read_document
 from dynfuse.spec.constants import Params
-from dynfuse.spec.data.sources import Promised, Source
+from dynfuse.spec.data.sources import Promised, Random, Source
+from dynfuse.spec.params import named_entries
 from dynfuse.spec.states import Step
+from dynfuse.spec.tensors import Inputs, read_declaration
 from dynfuse.spec.yaml_nodes import Origin, YamlNode, from_python
 from dynfuse.tracing.formulas import escaped
 
 if TYPE_CHECKING:
     from dynfuse.onnx_import.variants import ModelFile, Variant
+
+
+_KEPT_DEFINITIONS = 32
 
 
 def _open_model(path: Path, stores_weights: bool, is_included: bool) -> "ModelFile":
@@ -46,7 +55,7 @@ def read_spec_or_model(source: SpecSource, stores_weights: bool = False) -> Docu
 
 
 class ModelDefinition(Definition):
-    """One that may be a model, or include some. Bound constants and sizes may call for another import."""
+    """One that may be a model, or include some. What is bound to it may call for another import."""
 
     def __init__(
         self,
@@ -57,8 +66,7 @@ class ModelDefinition(Definition):
     ) -> None:
         self._own = document.model if isinstance(document, _ModelDocument) else None
         self._models = {self._own.path: self._own} if self._own else {}
-        #: By the identities of imports, which their models keep.
-        self._definitions: dict[tuple[int, ...], Definition] = {}
+        self._definitions = LRUCache[tuple["Variant", ...], Definition](_KEPT_DEFINITIONS)
 
         def load(path: Path) -> Mapping[str, Any]:
             self._models[path] = _open_model(path, stores_weights, is_included=True)
@@ -72,7 +80,8 @@ class ModelDefinition(Definition):
         constants = {name: source for name, source in bound.items() if not isinstance(source, Promised)}
         needs_sizes = any(each.needs_sizes for each in self._models.values())
         params = self._params(bound, step)[1].padded if needs_sizes else {}
-        variants = {path: model.variant(params, constants) for path, model in self._models.items()}
+        value_of = partial(self._static_value, bound, step)
+        variants = {path: model.variant(params, constants, value_of) for path, model in self._models.items()}
         if all(variants[path] is model.general for path, model in self._models.items()):
             spec = super()._resolve_step(bound, assumed_dtype, early, step)
         else:
@@ -82,9 +91,22 @@ class ModelDefinition(Definition):
             spec = definition._resolve_step(bound, assumed_dtype, early, step)
             for variant in variants.values():
                 variant.check_inputs(spec)
+                spec = replace(spec, static_inputs={**spec.static_inputs, **variant.values})
         for variant in variants.values() if spec.buckets.in_use else ():
             spec = replace(spec, output_shapes={**variant.cropped_shapes(spec), **spec.output_shapes})
         return replace(spec, output_aliases=variants[self._own.path].imported.aliases) if self._own else spec
+
+    def _static_value(self, bound: Mapping[str, Source], step: Step, name: str) -> Array:
+        """What is bound to the input, or else the data that the spec gives it."""
+        buckets = self._params(bound, step.without_padding())[1]
+        nodes = named_entries(self.document.root, self.parts.tensors, buckets.exact)
+        declared = read_declaration(name, nodes[name], buckets.exact)
+        if declared.fields.next or not declared.fields.is_core:
+            raise declared.refusal("the model's graph depends on its value, so the spec cannot compute it")
+        entry = Inputs(self.files, [], buckets, 0, bound, {}, None, is_early=False).settle(declared)
+        if entry.source is None or type(entry.source) in (Promised, Random):
+            raise ValueNeededError(name, entry.location)
+        return entry.source.load(entry.tensor)
 
     def _definition_of(self, variants: Mapping[Path, "Variant"]) -> Definition:
         def load(path: Path) -> Mapping[str, Any]:
@@ -95,10 +117,13 @@ class ModelDefinition(Definition):
             inputs = {escaped(name): each for name, each in general.imported.inputs.items()}
             return {**spec, "tensors": spec["tensors"] | inputs}
 
-        key = tuple(map(id, variants.values()))
+        key = tuple(variants.values())
         if key not in self._definitions:
             document = self.document
             if self._own:
                 document = Document(from_python(variants[self._own.path].spec, document.origin))
-            self._definitions[key] = Definition(document, self._given, self._keep, load)
+            self._definitions[key] = definition = Definition(document, self._given, self._keep, load)
+            # A formula now writes each static input, so that not even a lock can bind it to another value.
+            for name in (name for variant in key for name in variant.values):
+                definition.parts.tensors.pop(escaped(name), None)
         return self._definitions[key]

@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import partial
 
 from cachetools import LRUCache
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.pipeline.arrays import Arrays
+from dynfuse.pipeline.static_inputs import Known, ValueNeededError
 from dynfuse.spec import Definition, Spec, UnboundError
 from dynfuse.spec.data.conversion import dtype_of
 from dynfuse.spec.data.sources import Held, Promised, Random, Source
@@ -32,22 +34,40 @@ class Resolver:
             **{name: definition.file_source(name, file) for name, file in (files or {}).items()},
             **{name: Held(array) for name, array in self._constants.items()},
         }
+        self._static = frozenset[str]()
         self._specs = LRUCache[Hashable, Spec](RESOLVED_SHAPES)
         # Two, so that a thread whose shapes are known never waits for one that resolves.
         self._lock, self._resolving = threading.Lock(), threading.Lock()
 
     def resolve(self, arrays: Arrays | None = None, step: Step | None = None) -> Spec:
-        """The same object for arrays of the same names, shapes and dtypes."""
+        """The same object for arrays of the same names, shapes and dtypes, and the same static values."""
         arrays = arrays or {}
         if step:
-            return self.resolve_promised(_promised(arrays), step)
+            return self.resolve_promised(_promised(arrays), step, arrays)
         signature = frozenset((name, array.shape, array.dtype) for name, array in arrays.items())
-        return self._kept(signature, lambda: self._resolve(_promised(arrays), DType.F32))
+        return self._for_values(
+            signature, arrays, lambda known: self._resolve({**_promised(arrays), **known}, DType.F32)
+        )
 
-    def resolve_promised(self, promised: Mapping[str, Promised], step: Step) -> Spec:
+    def resolve_promised(self, promised: Mapping[str, Promised], step: Step, arrays: Arrays) -> Spec:
         """For a loop whose arrays are replaced. The same object for equal arguments."""
         signature = repr((sorted(promised.items()), step))
-        return self._kept(signature, lambda: self._resolve(promised, DType.F32, step=step))
+        return self._for_values(
+            signature, arrays, lambda known: self._resolve({**promised, **known}, DType.F32, step=step)
+        )
+
+    def _for_values(
+        self, signature: Hashable, arrays: Arrays, resolve: Callable[[Mapping[str, Known]], Spec]
+    ) -> Spec:
+        """Which of the arrays are static is learnt as the definition asks for them."""
+        while True:
+            known = {name: Known.of(arrays[name]) for name in self._static if name in arrays}
+            try:
+                return self._kept((signature, *known.items()), partial(resolve, known))
+            except ValueNeededError as error:
+                if error.name in known or error.name not in arrays:
+                    raise
+                self._static |= {error.name}
 
     def _kept(self, signature: Hashable, resolve: Callable[[], Spec]) -> Spec:
         with self._lock:
@@ -61,7 +81,7 @@ class Resolver:
     def resolve_early(self) -> Spec | None:
         """None if the graph depends on arrays that are still to come. It is checked as far as it can be."""
         try:
-            return self._kept(frozenset(), lambda: self._resolve({}, None, early=True))
+            return self._kept((frozenset(),), lambda: self._resolve({}, None, early=True))
         except UnboundError:
             pass
         # If only dtypes are open, a fault that every kind of dtype meets alike is a fault of the spec.

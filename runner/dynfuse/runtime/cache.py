@@ -1,15 +1,20 @@
 """What dynfuse remembers between processes."""
 
+import atexit
 import hashlib
 import json
 import os
+import shutil
+import tempfile
 import uuid
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import platformdirs
 
 _FORMAT = "v1"
+_TEMPORARY_PREFIX = "dynfuse-uncached-"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 #: In a cache of bounded size, which lists them all at each write.
 _MOST_ENTRIES = 2048
@@ -18,6 +23,18 @@ _MOST_ENTRIES = 2048
 def cache_folder(section: str) -> Path:
     root = os.environ.get("DYNFUSE_CACHE_DIR") or platformdirs.user_cache_dir("dynfuse", appauthor=False)
     return Path(root, _FORMAT, section).absolute()
+
+
+@cache
+def temporary_folder() -> Path:
+    """For files that must exist where the cache can't be written. It lasts as long as the process."""
+    folder = tempfile.mkdtemp(prefix=_TEMPORARY_PREFIX)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def is_temporary(path: Path) -> bool:
+    return path.parent.name.startswith(_TEMPORARY_PREFIX)
 
 
 class DiskCache:

@@ -62,6 +62,8 @@ class Spec:
     resolve_unpadded: "Callable[[], Spec] | None" = None
     #: What a model calls the outputs that are also its inputs, and so have other names in the graph.
     output_aliases: Mapping[str, str] = field(default_factory=dict)
+    #: The values that a model was imported for. The caller binds these inputs, but the graph lacks them.
+    static_inputs: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def later(self) -> "Spec":
