@@ -321,3 +321,14 @@ def test_without_a_cache_the_run_folder_takes_the_weights(model, tmp_path):
     for _ in range(2):
         assert run_main(["moved/spec.lock.yaml", "--device=cpu", "--out=moved"]) == 0
         assert_agrees(dict(np.load("moved/outputs.npz")), expected(model, {"x": X}))
+
+
+def test_a_large_divisor_is_not_taken_for_a_mask(model, capsys):
+    text = "(float[2] x) => (y) { large = Mul(x, w) y = Div(large, d) }"
+    saved(text, w=np.float32(5e4), d=np.float32(1e9))
+    assert main(["import", "net.onnx", "--precision", "f16"]) == 0
+    y = dynfuse.compile("net.yaml", device="cpu").run({"x": np.float32([1, -1])})["y"]
+    np.testing.assert_array_equal(y, np.float16([5e-5, -5e-5]))
+    saved(text, w=np.float32(1), d=np.float32([1e9, 1]))
+    assert main(["import", "net.onnx", "--precision", "f16", "-o", "other.yaml"]) == 2
+    assert "'d' holds numbers too large" in capsys.readouterr().err

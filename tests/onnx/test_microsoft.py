@@ -315,3 +315,33 @@ def test_one_scale_serves_a_zero_point_for_each_column():
 def test_a_pool_of_bytes_counts_what_its_last_window_overhangs(padding):
     window = {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1, **padding}
     agrees("QLinearAveragePool", triple("a", 1, 2, 6, 6) | RESULT, **window)
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs", "attributes"),
+    [
+        ("RotaryEmbedding", {"x": X, "at": np.int64([-1]), **ANGLES}, {}),
+        (
+            "GroupQueryAttention",
+            grouped(1, 1, 3) | ANGLES | {"at": np.int64([[-1]])},
+            {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1},
+        ),
+        (
+            "EmbedLayerNormalization",
+            {
+                "ids": -KEYS,
+                "kinds": None,
+                "words": X[0],
+                "places": X[1],
+                "by_kind": None,
+                "g": VECTOR,
+                "b": OTHER,
+            },
+            {},
+        ),
+    ],
+)
+def test_a_negative_position_or_token_does_not_count_from_the_end(operator, inputs, attributes):
+    model, feed = one_node(f"com.microsoft.{operator}", inputs, constants=["total"], **attributes)
+    with pytest.raises(dynfuse.SpecError, match="out of range"):
+        dynfuse.run_reference(import_model(model).spec(), feed)

@@ -171,10 +171,11 @@ def test_a_home_that_cannot_be_written_is_no_obstacle(tmp_path):
     blocked = tmp_path / "file"
     blocked.touch()
     environment = os.environ | dict.fromkeys(("XDG_CACHE_HOME", "DYNFUSE_CACHE_DIR"), str(blocked))
-    environment |= dict.fromkeys(("POCL_CACHE_DIR", "MESA_SHADER_CACHE_DIR"), str(tmp_path))
-    script = "from dynfuse.runtime import open_device; print(open_device().name)"
+    environment["MESA_SHADER_CACHE_DIR"] = str(tmp_path)
+    environment.pop("POCL_CACHE_DIR", None)
+    script = "from dynfuse.runtime import *; print(open_device().name, len(list_devices()))"
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert (done.stdout.strip(), done.stderr) == (open_device().name, "")
+    assert (done.stdout.strip(), done.stderr) == (f"{open_device().name} {len(list_devices())}", "")
 
 
 @pytest.mark.gpu

@@ -41,6 +41,8 @@ class Writer:
         self._precision = precision
         self.formulas: list[str] = []
         self.weights: dict[str, Array] = {}
+        #: However large, these are no masks.
+        self._divisors: set[Value] = set()
 
     def dtype(self, own: DType) -> DType:
         return self._precision if self._precision and own.is_float else own
@@ -87,6 +89,7 @@ class Writer:
         return expressions, uses
 
     def _call(self, call: Call) -> str:
+        self._divisors.update(call.inputs[1:] if call.operator == "div" else ())
         inline = _numbers_among(call)
         operands = [self._number(value) if value in inline else value.reference for value in call.inputs]
         if _is_infix(call):
@@ -130,7 +133,7 @@ class Writer:
         if dtype is not value.dtype:
             greatest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
             content = content.astype(np.float64)
-            is_mask = (abs(content) >= _MASK_MAGNITUDE) & np.isfinite(content)
+            is_mask = (abs(content) >= _MASK_MAGNITUDE) & np.isfinite(content) & (value not in self._divisors)
             content = np.where(is_mask, content.clip(-greatest, greatest), content)
             with np.errstate(over="ignore"):
                 overflows = np.isinf(content.astype(stored.numpy)) & np.isfinite(content)

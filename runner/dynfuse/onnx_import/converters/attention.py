@@ -4,7 +4,7 @@ import math
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx_import.converters.context import Converters, NodeContext
+from dynfuse.onnx_import.converters.context import Converters, NodeContext, from_the_start
 from dynfuse.ops.sizes import Size
 from dynfuse.tracing.values import Value
 
@@ -79,6 +79,7 @@ def _rotary_embedding(
     node: NodeContext, x: Value, cos: Value, sin: Value, positions: Value | None = None
 ) -> Value:
     heads = split_heads(node, x, node["num_heads"])
+    positions = positions and from_the_start(node, positions, cos.shape[0])
     y = rotated(node, heads, cos, sin, positions, node["rotary_embedding_dim"], node["interleaved"])
     return joined_heads(node, y) if x.rank == 3 else y
 

@@ -12,7 +12,7 @@ from dynfuse.errors import SpecError
 from dynfuse.onnx_import.model_trace import ModelTrace
 from dynfuse.onnx_import.tensors import read_tensor
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import UndecidedError, is_symbolic
+from dynfuse.ops.sizes import Size, UndecidedError, is_symbolic
 from dynfuse.spec import limits
 from dynfuse.tracing.values import Value
 
@@ -104,6 +104,11 @@ class NodeContext:
         axis = self["axis"] if axis is None else axis
         require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
         return axis % rank
+
+
+def from_the_start(node: NodeContext, indices: Value, count: Size) -> Value:
+    """For a gather that must not count from the end: a negative index is sent out of range, as an error."""
+    return node.call("where", node.call("lt", indices, 0), count, indices)
 
 
 def plus(node: NodeContext, total: Value, *terms: Value | None) -> Value:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx_import.converters.context import Converters, NodeContext, plus
+from dynfuse.onnx_import.converters.context import Converters, NodeContext, from_the_start, plus
 from dynfuse.ops.rules import require
 from dynfuse.ops.sizes import Size, agree
 from dynfuse.tracing.values import Value
@@ -214,8 +214,12 @@ def _live_steps(node: NodeContext, lengths: Value, steps: int) -> Value | None:
     if lengths.uniform == steps:
         return None
     trace = node.trace
+    # Each length is looked up among the possible ones, so that any other is an error.
+    places = from_the_start(node, trace.cast(lengths, DType.I64), steps + 1)
+    checked = trace.between_steps(node.call("gather", node.call("arange", stop=steps + 1), places))
+    checked.name += "_sequence_lens"
     times = trace.reshape(node.call("arange", stop=steps), (steps, 1, 1))
-    return node.call("lt", times, trace.reshape(trace.cast(lengths, DType.I64), (*lengths.shape, 1)))
+    return node.call("lt", times, trace.reshape(checked, (*lengths.shape, 1)))
 
 
 def _unrolled(

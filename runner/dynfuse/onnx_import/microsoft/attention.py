@@ -5,7 +5,7 @@ from typing import Any
 
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.attention import joined_heads, rotated, split_heads
-from dynfuse.onnx_import.converters.context import NodeContext, plus
+from dynfuse.onnx_import.converters.context import NodeContext, from_the_start, plus
 from dynfuse.onnx_import.converters.layers import product
 from dynfuse.onnx_import.converters.quantization import widened
 from dynfuse.onnx_import.microsoft.declarations import Required, declare
@@ -145,6 +145,7 @@ def _rotary_embedding(node: NodeContext, x: Value, positions: Value, cos: Value,
     heads = split_heads(node, x, node["num_heads"] or x.shape[-1] // (2 * cos.shape[-1]))
     if positions.rank < 2:
         positions = position_ids(node, node.trace.reshape(positions, ()), heads.shape[2])
+    positions = from_the_start(node, positions, cos.shape[0])
     y = rotated(node, heads, cos, sin, positions, node["rotary_embedding_dim"], node["interleaved"])
     return joined_heads(node, y) if x.rank == 3 else y
 

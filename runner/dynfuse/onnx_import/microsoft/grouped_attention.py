@@ -4,7 +4,7 @@ import math
 
 from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters.attention import joined_heads, rotated, split_heads
-from dynfuse.onnx_import.converters.context import NodeContext
+from dynfuse.onnx_import.converters.context import NodeContext, from_the_start
 from dynfuse.onnx_import.microsoft.attention import position_ids
 from dynfuse.onnx_import.microsoft.declarations import Required, declare
 from dynfuse.onnx_import.microsoft.layers import Results
@@ -54,7 +54,9 @@ def _group_query_attention(
     if node["do_rotary"]:
         require(cos and sin, "do_rotary needs the tables of cos and sin")
         assert cos and sin
-        places = _given_positions(node, positions, length, is_prompt) if positions else own
+        places = own
+        if positions:
+            places = from_the_start(node, _given_positions(node, positions, length, is_prompt), cos.shape[0])
         q, k = (
             rotated(node, x, cos, sin, places, 2 * cos.shape[-1], node["rotary_interleaved"]) for x in (q, k)
         )

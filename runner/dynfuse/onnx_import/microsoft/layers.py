@@ -3,7 +3,7 @@
 from typing import Any
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.onnx_import.converters.context import NodeContext, plus
+from dynfuse.onnx_import.converters.context import NodeContext, from_the_start, plus
 from dynfuse.onnx_import.converters.images import convolution
 from dynfuse.onnx_import.converters.layers import gemm, layer_normalization, product
 from dynfuse.onnx_import.converters.recurrent import activated
@@ -73,9 +73,12 @@ def embed_layer_norm(
     """The second result counts each entry's unmasked tokens."""
     trace, call, (batch, length) = node.trace, node.call, ids.shape
     require(position_ids or length <= positions.shape[0], "it has more tokens than positions")
-    places = call("gather", positions, position_ids) if position_ids else trace.cut(positions, 0, 0, length)
-    kinds = segments and segment_ids and call("gather", segments, segment_ids)
-    total = plus(node, call("gather", words, ids), places, kinds)
+
+    def rows(table: Value, indices: Value) -> Value:
+        return call("gather", table, from_the_start(node, indices, table.shape[0]))
+
+    places = rows(positions, position_ids) if position_ids else trace.cut(positions, 0, 0, length)
+    total = plus(node, rows(words, ids), places, segments and segment_ids and rows(segments, segment_ids))
     counts = (
         call("sum", call("eq", mask, 1), axis=[1]) if mask else trace.broadcast(trace.numbers(0), (batch,))
     )
