@@ -9,7 +9,7 @@ import torch
 from benchmarks.data import check, error_shares
 from benchmarks.networks import build
 from benchmarks.peers import configure_torch, median_us
-from benchmarks.results import Peers, Run
+from benchmarks.results import FROZEN_PEER, Peers, Run
 from benchmarks.rows import Row
 from benchmarks.workers import GpuLock
 
@@ -21,33 +21,38 @@ def time_backend(
 ) -> Run:
     """In f16 beside `reduce-overhead` on a GPU, and in f32 beside Inductor on a CPU. It is a worker's job."""
     is_gpu = place == "cuda"
-    torch.set_grad_enabled(False)
+    configure_torch(freezes=False)
     with gpu.shared():
         network, x = build(row, params, place)
         wide = x.float() if x.is_floating_point() else x
         wanted = network.float()(wide)
         network, x = (network.half(), x) if is_gpu else (network, wide)
-        own_share = float(error_shares(network(x), wanted).max())
+        most_share = max(1, 2 * float(error_shares(network(x), wanted).max()))
         compiler = partial(torch.compile, network, fullgraph=True, dynamic=False)
-        ours = compiler(backend="dynfuse", options={"strict": True, "device": None if is_gpu else "cpu"})
-        error_share = check(ours(x), wanted, most=max(1, 2 * own_share))
+        options = {"strict": True, "device": None if is_gpu else "cpu"}
+        ours = [compiler(backend="dynfuse", options=options | {"freeze": each}) for each in (False, True)]
+        error_share = max(check(each(x), wanted, most=most_share) for each in ours)
     wait = torch.cuda.synchronize if is_gpu else lambda: None
-    with gpu.exclusive():
-        time_us = median_us(partial(ours, x), wait)
 
-    # On a GPU, the frozen peer's time is in the imported networks' table.
-    configure_torch(freezes=not is_gpu)
+    def timed(model: Any) -> float:
+        with gpu.shared():
+            for _ in range(3):  # CUDA graphs are recorded in the second call.
+                model(x)
+        with gpu.exclusive():
+            return round(median_us(partial(model, x), wait), 1)
+
+    live_us, frozen_us = map(timed, ours)
     network.as_peer()
     mode = "reduce-overhead" if is_gpu else None
-    peers = {"eager": network, mode or "compile": compiler(backend=PEER_BACKEND, mode=mode)}
-    with gpu.shared():
-        for peer in [*peers.values()] * 3:  # CUDA graphs are recorded in the second call.
-            peer(x)
-    with gpu.exclusive():
-        times = {name: round(median_us(partial(peer, x), wait), 1) for name, peer in peers.items()}
+    times = {"eager": timed(network), mode or "compile": timed(compiler(backend=PEER_BACKEND, mode=mode))}
+    if not is_gpu:  # On a GPU, the frozen peer's time is in the imported networks' table.
+        torch.compiler.reset()
+        configure_torch(freezes=True)
+        times[FROZEN_PEER] = timed(compiler(backend=PEER_BACKEND))
     return Run(
         machine=machine,
-        time_us=round(time_us, 1),
+        time_us=live_us,
+        frozen_time_us=frozen_us,
         peers=Peers(device=device, times=times),
         error_share=round(error_share, 3),
     )

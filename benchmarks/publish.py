@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jinja2
 
-from benchmarks.results import Perplexity, Results, Run, TokenRates
+from benchmarks.results import FROZEN_PEER, Perplexity, Results, Run, TokenRates
 from benchmarks.rows import ROWS, Row, select
 from dynfuse.errors import Location, SpecError
 
@@ -113,25 +113,22 @@ def _time_and_ratio(run: Run | None) -> tuple[str, str]:
 
 
 def _backend(results: Results, device_type: str, peer: str) -> str:
-    """On a GPU, the imported networks' own runs give two more columns."""
+    """Live weights beside peers that read theirs live, and frozen ones beside a frozen peer."""
     lines = []
     for row in select(["imported"]):
         runs = results.rows.get(row.name, {})
         run = runs.get(f"backend {device_type}")
-        if run and run.time_us and run.peers:
-            others = [run.peers.times["eager"], run.peers.times[peer]]
-            if device_type == "gpu":
-                imported = runs["default"]
-                others += [
-                    imported.peers.best_us if imported.peers else math.nan,
-                    imported.time_us or math.nan,
-                ]
-            cells = [cell for us in others for cell in (f"{us:,.0f}", f"{us / run.time_us:.2f}")]
-            lines.append([row.name, f"{run.time_us:,.0f}", *cells])
-    titles = ["eager", peer, *(["best frozen peer", "dynfuse through ONNX"] if device_type == "gpu" else [])]
-    return _table(
-        ["row", "dynfuse, µs", *(cell for title in titles for cell in (f"{title}, µs", "ratio"))], lines
-    )
+        if run and run.time_us and run.frozen_time_us and run.peers:
+            imported = runs["default"].peers if device_type == "gpu" else None
+            frozen_peer_us = imported.best_us if imported else run.peers.times.get(FROZEN_PEER, math.nan)
+            live = _beside(run.time_us, run.peers.times["eager"], run.peers.times[peer])
+            lines.append([row.name, *live, *_beside(run.frozen_time_us, frozen_peer_us)])
+    live_titles = ["dynfuse, µs", "eager, µs", "ratio", f"{peer}, µs", "ratio"]
+    return _table(["row", *live_titles, "with `freeze`, µs", "frozen peer, µs", "ratio"], lines)
+
+
+def _beside(own_us: float, *peers_us: float) -> list[str]:
+    return [f"{own_us:,.0f}", *(cell for us in peers_us for cell in (f"{us:,.0f}", f"{us / own_us:.2f}"))]
 
 
 def _startup(results: Results) -> str:

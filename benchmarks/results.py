@@ -11,6 +11,8 @@ from benchmarks.rows import ROWS, Row
 from dynfuse.graph import Stage
 from dynfuse.plan.model import Origin, Plan
 
+FROZEN_PEER = "frozen compile"
+
 
 class Machine(BaseModel):
     device: str
@@ -53,6 +55,8 @@ class Run(BaseModel):
     error: str | None = None
     target: str | None = None
     time_us: float | None = None
+    #: Through the PyTorch backend, with `freeze`.
+    frozen_time_us: float | None = None
     peers: Peers | None = None
     launches: int | None = None
     #: How many run kernels took their configuration from a tuning.

@@ -125,5 +125,5 @@ def test_a_network_is_checked_and_timed_through_the_backend(monkeypatch, tmp_pat
         invoke("backend", "mistral_4_layers", "--device", "cpu", *settings, "--out", tmp_path).exit_code == 0
     )
     (run,) = Results.read(tmp_path / "results.json").rows["mistral_4_layers"].values()
-    assert run.time_us and run.error_share < 0.01
-    assert list(run.peers.times) == ["eager", "compile"]
+    assert run.time_us and run.frozen_time_us and run.error_share < 0.01
+    assert list(run.peers.times) == ["eager", "compile", "frozen compile"]

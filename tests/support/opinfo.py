@@ -5,6 +5,7 @@ python -m tests.support.opinfo --samples 1000 sort topk       # all the samples 
 """
 
 import argparse
+import logging
 import multiprocessing
 import random
 import re
@@ -39,7 +40,8 @@ Of the {total} entries in PyTorch {version}'s OpInfo database, **{passed} pass**
 An entry passes if it does in each of f32, f16, i64 and bool that PyTorch has for it, on {samples} samples for
 each, drawn with a fixed seed. Results are cloned, so that views are computed too. They must have eager mode's
 shapes and dtypes, and its integers exactly. A float must be within 2e-5 (f32) or 2e-3 (f16), times 1 plus its
-size, of what eager mode computes in that dtype or in f64.
+size, of what eager mode computes in that dtype or in f64. The inputs that OpInfo lists as errors must be
+refused too, but for the few whose error is already lost when PyTorch traces them.
 
 ## Entries that pass
 
@@ -149,9 +151,34 @@ def _sample_refusal(entry, sample):
     return None
 
 
+def _check_errors(entry):
+    """What eager mode refuses, the backend must refuse too, unless tracing alone has lost the error."""
+
+    def is_refused(sample, backend=None):
+        def function(x, args, kwargs):
+            return entry.get_op()(x, *args, **kwargs)
+
+        torch.compiler.reset()
+        run = torch.compile(function, backend=backend, fullgraph=True, dynamic=False) if backend else function
+        try:
+            run(*_copied((sample.input, sample.args, sample.kwargs)))
+        except Exception:
+            return True
+        return False
+
+    for error in entry.error_inputs("cpu") if entry.error_inputs_func else ():
+        if is_refused(sample := error.sample_input) and not is_refused(sample, "dynfuse"):
+            assert not is_refused(sample, "aot_eager"), (
+                f"{entry.full_name} lacks the error {error.error_regex}"
+            )
+
+
 def refusal(name, count=SAMPLES, dtypes=DTYPES):
     """None if the entry passes. A wrong result or a crash is raised, even after a refusal."""
     entry, reasons, has_run = entries()[name], [], False
+    logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  # It logs each error.
+    with warnings.catch_warnings(action="ignore"):
+        _check_errors(entry)
     for label in dtypes:
         is_supported = entry.supports_dtype(DTYPES[label], "cpu")
         for sample in _samples(entry, DTYPES[label], count) if is_supported else ():

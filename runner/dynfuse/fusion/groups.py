@@ -75,7 +75,7 @@ class Group:
         """Those that it reads, then those that it writes."""
         return list(dict.fromkeys(each.tensor for each in (*self.loads, *self.stores)))  # type: ignore[attr-defined]
 
-    @property
+    @cached_property
     def bytes_moved(self) -> int:
         """Each tensor once, but no more of it than the kernel's loads can reach."""
         reads: dict[Tensor, list[Load]] = {}

@@ -33,6 +33,8 @@ _SYNCHRONOUS_COPY = 16
 _TILE = 128
 #: How far inlining may grow a kernel's source.
 _MOST_INSTRUCTIONS = 1000
+#: A masked load is a branch, or one for each lane, and compilers take quadratic time over those.
+_MOST_LOADS = 96
 #: An address is simplified again at each inlining, so a long one would make planning quadratic.
 _LONGEST_ADDRESS = 120
 #: However small a tensor is, each reader waits while it is computed, as every layer would for a cosine.
@@ -116,10 +118,12 @@ def _objection(
     stored_cost = (
         launch_bytes + source_bytes + tensor.nbytes + instructions * tensor.size / INSTRUCTIONS_PER_BYTE
     )
-    inlined_cost = 0.0
+    inlined_cost, more_loads = 0.0, max(len(loads(store.value)) - 1, 0)
     for reader in readers:
         uses = list(_uses(reader, tensor))
         if _length(*reader.expressions) + _length(store.value) * len(uses) > _MOST_INSTRUCTIONS:
+            return Reason.TOO_LONG
+        if more_loads and len(reader.loads) + more_loads * len(uses) > _MOST_LOADS:
             return Reason.TOO_LONG
         if len(sources.union(reader.tensors)) > max_tensors:
             return Reason.TOO_MANY_ARGUMENTS

@@ -11,11 +11,12 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from dynfuse.torch.broadcast_masks import expand_masks
+from dynfuse.torch.captured import edit_captured_graph
 from dynfuse.torch.decompositions import decompositions
 from dynfuse.torch.lowering import UnsupportedError
 from dynfuse.torch.options import Options, read_options
 from dynfuse.torch.partition import RunSegment, partition
+from dynfuse.torch.rounding import mark_rounded_values, partition_joint_graph
 from dynfuse.torch.segment import Segment
 
 
@@ -27,11 +28,12 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """AOTAutograd removes mutation and aliasing, and derives the backward graph if there must be one."""
     compiler = _Compiler(read_options(options or {}, mode))
-    expand_masks(graph)
+    edit_captured_graph(graph)
     return aot_autograd(
         inference_compiler=compiler.for_inference,
         fw_compiler=compiler.for_forward,
         bw_compiler=compiler.for_backward,
+        partition_fn=partition_joint_graph,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(graph, examples)
@@ -55,6 +57,7 @@ class _Compiler:
         def segment(part: fx.GraphModule) -> RunSegment:
             return Segment(part, replace(self._options, freeze=freeze), self._refuse).run
 
+        mark_rounded_values(module.graph)
         with unset_fake_temporarily():  # The graph's own constants are read.
             forward: Any = partial(partition(module, weights, segment, self._refuse).forward)
         forward._boxed_call = True  # AOTAutograd then passes the inputs as one list.

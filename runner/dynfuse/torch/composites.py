@@ -149,7 +149,7 @@ def _masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Any:
 
 def _diagonal_scatter(x: Tensor, values: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     positions = torch.arange(x.numel(), device=x.device).reshape(x.shape).diagonal(offset, dim1, dim2)
-    return _put(x, positions, values.to(x.dtype))
+    return aten.copy(x, _put(x, positions, values.to(x.dtype)))  # type: ignore[no-any-return]
 
 
 COMPOSITES: dict[Any, Callable[..., Any]] = {

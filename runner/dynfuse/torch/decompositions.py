@@ -1,10 +1,12 @@
 """How the long tail of ATen's operators is written in those that have converters."""
 
-import functools
+import math
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from dynfuse.torch import composites, fused_layers
@@ -20,16 +22,22 @@ _BEYOND_CORE = """
 _NORMS = "native_layer_norm native_group_norm _native_batch_norm_legit_no_training"
 #: These draw from PyTorch's generator. Whole, they give the numbers that eager mode does.
 _RANDOM = ("aten.bernoulli",)
+_OUT_OF_RANGE = 1 << 62
 
 Table = dict[Any, Callable[..., Any]]
 
 
-@functools.cache
+@cache
 def decompositions() -> Table:
     table: Table = {**core_aten_decompositions(), **_named(_BEYOND_CORE), **composites.COMPOSITES}
     table |= fused_layers.FUSED_LAYERS
+    table |= {
+        each: partial(_along_an_axis, table[each]) for each in _named("index_add index_copy") if each in table
+    }
+    table |= {each: partial(_filled, table[each]) for each in _named("index_fill") if each in table}
+    table |= {each: partial(_unpooled, table[each]) for each in _named("max_unpool2d max_unpool3d")}
     kept_whole = [each for each in table if find_converter(each) or str(each).startswith(_RANDOM)]
-    norms = {norm: functools.partial(_if_eps_is_negative, each) for norm, each in _named(_NORMS).items()}
+    norms = {norm: partial(_if_eps_is_negative, each) for norm, each in _named(_NORMS).items()}
     return {operator: table[operator] for operator in table.keys() - kept_whole} | norms
 
 
@@ -40,3 +48,31 @@ def _named(names: str) -> Table:
 def _if_eps_is_negative(decomposition: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     """PyTorch allows that, and dynfuse's norms don't."""
     return decomposition(*arguments, **named) if arguments[-1] < 0 else NotImplemented
+
+
+def _along_an_axis(
+    decomposition: Callable[..., Any], x: Tensor, dim: int, indices: Tensor, values: Tensor, **named: Any
+) -> Any:
+    """PyTorch's decompositions would broadcast the values, and count a negative index from the end."""
+    others = [
+        [size for axis, size in enumerate(each.shape) if axis != dim % x.dim()]
+        for each in (x, values)
+        if x.dim()
+    ]
+    if others and others[0] != others[1]:
+        raise RuntimeError(f"values shaped {list(values.shape)} don't fit {list(x.shape)} along axis {dim}")
+    return decomposition(x, dim, torch.where(indices < 0, _OUT_OF_RANGE, indices.long()), values, **named)
+
+
+def _filled(
+    decomposition: Callable[..., Any], x: Tensor, dim: int, indices: Tensor, *rest: Any, **named: Any
+) -> Any:
+    """It does count from the end, but is decomposed into `index_copy`."""
+    size = x.shape[dim] if x.dim() else 1
+    return decomposition(x, dim, torch.where(indices < 0, indices + size, indices), *rest, **named)
+
+
+def _unpooled(decomposition: Callable[..., Any], x: Tensor, indices: Tensor, sizes: Any, *rest: Any) -> Any:
+    """PyTorch's decomposition would let an index reach into another channel."""
+    is_inside = (indices >= 0) & (indices < math.prod(sizes))
+    return decomposition(x, torch.where(is_inside, indices, _OUT_OF_RANGE), sizes, *rest)

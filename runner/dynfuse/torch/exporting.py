@@ -16,6 +16,7 @@ from dynfuse.spec.yaml_writer import write_yaml
 from dynfuse.torch.arrays import to_numpy
 from dynfuse.torch.decompositions import decompositions
 from dynfuse.torch.lowering import lower
+from dynfuse.torch.rounding import mark_rounded_values
 from dynfuse.torch.tensors import read_dtype
 from dynfuse.tracing.files import replacing, write_arrays
 from dynfuse.tracing.formulas import escaped, unused
@@ -90,6 +91,7 @@ def _traced(
         elif isinstance(x, torch.Tensor):
             given[node] = trace.constant(to_numpy(x), read_dtype(x.dtype))
             given[node].name = declared.target
+    mark_rounded_values(program.graph)
     values = lower(trace, (node for node in program.graph.nodes if not _is_assertion(node)), given)
 
     returned: Any = program.graph.output_node().args[0]

@@ -15,6 +15,7 @@ from dynfuse.ops.rules import require
 from dynfuse.torch.arrays import to_numpy
 from dynfuse.torch.converters import find_converter
 from dynfuse.torch.converters.context import NodeContext
+from dynfuse.torch.rounding import IS_ROUNDED
 from dynfuse.torch.tensors import hint, hinted_shape, operator_name, read_dtype
 from dynfuse.tracing.idioms import recognised
 from dynfuse.tracing.trace import Trace
@@ -33,7 +34,9 @@ def lower(trace: Trace, nodes: Iterable[fx.Node], given: Mapping[fx.Node, Any]) 
     for node in nodes:
         try:
             if node.op in ("call_function", "get_attr"):
-                values[node] = _converted(NodeContext(trace, node, values))
+                values[node] = value = _converted(NodeContext(trace, node, values))
+                if node.meta.get(IS_ROUNDED) and not value.operands("cast"):
+                    values[node] = trace.call("cast", value, to=value.dtype)
         except SpecError as error:
             raise UnsupportedError(node, error.cause) from None
         except ValidationError as error:

@@ -24,6 +24,7 @@ _PLUMBING = (
     "aten.sym_stride",
     "aten.sym_storage_offset",
 )
+_KEEPING_STRIDES = [f"aten.{name}" for name in ("empty_strided", "copy", "select_scatter", "slice_scatter")]
 _CHECKS = ("aten._assert", "aten.sym_constrain_range", "aten._linalg_check_errors")
 
 #: Takes a segment's inputs in two parts: the weights, which come first in its graph, and the others.
@@ -65,12 +66,15 @@ def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]
 def _places(graph: fx.Graph, refuse: Refuse) -> dict[fx.Node, _Place]:
     reads_memory = any("as_strided" in operator_name(node) for node in graph.nodes)
     places: dict[fx.Node, _Place] = {}
+    with_gaps = _returned_with_gaps(graph)
     for node in graph.nodes:
         if node.target is operator.getitem:
             places[node] = places[node.all_input_nodes[0]]
             continue
         places[node] = _Place.PYTORCH
         if node.op in ("placeholder", "output") or operator_name(node).startswith(_PLUMBING + _CHECKS):
+            continue
+        if node in with_gaps and not is_view(node):
             continue
         is_free = node.op == "get_attr" or is_view(node) or is_arithmetic(node)
         try:
@@ -82,6 +86,19 @@ def _places(graph: fx.Graph, refuse: Refuse) -> dict[fx.Node, _Place]:
             if not is_free:
                 refuse(error)
     return places
+
+
+def _returned_with_gaps(graph: fx.Graph) -> set[fx.Node]:
+    """The results that are not dense, and the tensors that give them their strides. PyTorch fills them."""
+    found = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        is_passed_on = any(
+            user in found and (user.op == "output" or user.args[0] is node) for user in node.users
+        )
+        makes_gaps = operator_name(node) in _KEEPING_STRIDES and not is_dense(node.meta["val"])
+        if is_passed_on and (is_view(node) or makes_gaps):
+            found.add(node)
+    return found
 
 
 def _tensors(node: fx.Node) -> list[torch.Tensor]:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from dynfuse.torch.converters import elementwise, images, indexing, layers, reductions, shaping
+from dynfuse.torch.converters import assignments, elementwise, images, indexing, layers, reductions, shaping
 
 _CONVERTERS = {
     name: converter
-    for family in (elementwise, images, indexing, layers, reductions, shaping)
+    for family in (assignments, elementwise, images, indexing, layers, reductions, shaping)
     for name, converter in family.CONVERTERS.items()
 }
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ops.rules import replaced, require
+from dynfuse.ops.rules import require
 from dynfuse.ops.sizes import Scalar
+from dynfuse.torch.converters.assignments import slice_of
 from dynfuse.torch.converters.context import Converters, NodeContext
 from dynfuse.tracing.values import Value
 
@@ -72,17 +73,6 @@ def _broadcast_in_dim(node: NodeContext, x: Value, shape: Sequence[int], axes: S
     return node.trace.broadcast(node.reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
-def _slice(
-    node: NodeContext, x: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> Value:
-    kept = range(x.shape[dim])[start:end:step]  # type: ignore[arg-type]
-    return x if len(kept) == x.shape[dim] else node.trace.cut(x, dim, kept.start, kept.stop, step)
-
-
-def _select(node: NodeContext, x: Value, dim: int, index: int) -> Value:
-    return _squeeze(node, _slice(node, x, dim, index, index + 1 or None), dim)
-
-
 def _split(node: NodeContext, x: Value, sizes: Sequence[int], dim: int = 0) -> list[Value]:
     return [x] if len(sizes) == 1 else node.trace.results("split", x, sizes=list(sizes), axis=dim)
 
@@ -91,27 +81,6 @@ def _concatenate(node: NodeContext, parts: Sequence[Value], dim: int = 0) -> Val
     """A part shaped [0] goes with any others."""
     parts = [node.cast(x, node.dtype) for x in [x for x in parts if x.shape != (0,)] or parts[:1]]
     return node.trace.join(parts, dim)
-
-
-def _slice_scatter(
-    node: NodeContext,
-    x: Value,
-    values: Value,
-    dim: int = 0,
-    start: int | None = None,
-    end: int | None = None,
-    step: int = 1,
-) -> Value:
-    places = range(x.shape[dim])[start:end:step]  # type: ignore[arg-type]
-    values = node.trace.broadcast(node.cast(values, x.dtype), replaced(x.shape, dim % x.rank, len(places)))
-    if not places:
-        return x
-    if step == 1:
-        parts = (_slice(node, x, dim, 0, places.start), values, _slice(node, x, dim, places.stop))
-        return _concatenate(node, [part for part in parts if part.shape[dim]], dim)
-    positions = node.call("arange", start=places.start, stop=places.stop, step=step)
-    along = node.reshape(positions, replaced([1] * x.rank, dim % x.rank, len(places)))
-    return node.call("scatter_elements", x, node.trace.broadcast(along, values.shape), values, axis=dim)
 
 
 def _flip(node: NodeContext, x: Value, dims: Sequence[int]) -> Value:
@@ -135,7 +104,7 @@ def _pad(mode: str, node: NodeContext, x: Value, widths: Sequence[int], value: S
         filling = node.element(value, x.dtype).scalar if mode == "constant" else None
         x = node.call("pad", x, pads=added, mode=mode, value=filling)
     for axis, (before, after) in enumerate(pairs):
-        x = _slice(node, x, axis, max(-before, 0), after if after < 0 else None)
+        x = slice_of(node, x, axis, max(-before, 0), after if after < 0 else None)
     return x
 
 
@@ -185,11 +154,8 @@ CONVERTERS: Converters = {
     "permute": lambda node, x, order: node.transpose(x, order),
     "expand": _expand,
     "prims.broadcast_in_dim": _broadcast_in_dim,
-    "slice.Tensor": _slice,
-    "select.int": _select,
     "split_with_sizes": _split,
     "cat": _concatenate,
-    "slice_scatter": _slice_scatter,
     "flip": _flip,
     "repeat": _repeat,
     "tril": lambda node, x, diagonal=0: node.call("trilu", x, k=diagonal, upper=False),
