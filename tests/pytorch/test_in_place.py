@@ -22,8 +22,8 @@ def streams(cuda, monkeypatch):
     on_host = Layout.array
 
     def on_gpu(layout, *arguments, **named):
-        array = dlpack.on_host(host := on_host(layout, *arguments, **named))
-        ForeignArray.sizes[array.address] = host.nbytes
+        array = on_host(layout, *arguments, **named)
+        ForeignArray.sizes[array.address] = array.view().nbytes
         return replace(array, device=(dlpack.DeviceType.CUDA, 1))
 
     def stream(name):
@@ -36,6 +36,7 @@ def streams(cuda, monkeypatch):
     monkeypatch.setattr(Layout, "array", on_gpu)
     monkeypatch.setattr(instance, "is_on_cuda", lambda _: True)
     monkeypatch.setattr(torch, "from_dlpack", lambda array: torch.from_numpy(array.view()))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: cuda.is_capturing)
     monkeypatch.setattr(torch.cuda, "default_stream", lambda _: made.default)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: made.current)
     monkeypatch.setattr(
@@ -80,6 +81,25 @@ def test_a_launch_is_in_order_with_the_current_stream(cuda, streams):
     assert_matches(fast(x), x.sin())
     order = [call for call in cuda.calls if "waits" in call or call == "cuGraphLaunch"]
     assert order == ["default waits for side", "cuGraphLaunch", "side waits for default"]
+
+
+def test_a_capture_is_refused_by_name(cuda, streams):
+    fast, x = compiled(torch.sin), torch.randn(8)
+    fast(x)
+    streams.current, cuda.is_capturing = streams.side, True
+    with pytest.raises(dynfuse.SpecError, match=r"torch\.cuda\.graph cannot capture"):
+        fast(x)
+    cuda.is_capturing = False
+
+
+def test_no_kernel_starts_before_its_weights_are_packed(cuda):
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3)).eval()
+    assert_matches(compiled(model)(x := torch.randn(1, 4, 8, 8)), model(x))
+    packing, first, second = cuda.last_graph.launches
+    assert (cuda.last_graph.edges, cuda.last_graph.overlapping) == (
+        [(packing, first), (first, second)],
+        [(first, second)],
+    )
 
 
 def test_an_index_out_of_range_fails_an_assertion_on_the_device():

@@ -1,7 +1,10 @@
 """Whole models, in strict mode and against eager mode."""
 
+import copy
+
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tests.support import torch_models
 from tests.support.torch_models import MODELS, assert_matches, compiled, prepared
@@ -16,9 +19,12 @@ def test_a_model(name, device):
 
 @pytest.mark.parametrize(("name", "dtype"), [("llama", torch.bfloat16), ("vit", torch.float16)])
 def test_a_model_in_16_bits(name, dtype, device):
+    """Beside the same weights in f32, since eager mode's own rounding can take the whole tolerance."""
     model, inputs = prepared(*MODELS[name](), device, dtype)
+    wide = {key: x.float() if x.is_floating_point() else x for key, x in inputs.items()}
     with torch.inference_mode():
-        assert_matches(compiled(model)(**inputs), model(**inputs))
+        wanted = copy.deepcopy(model).float()(**wide)
+        assert_matches(compiled(model)(**inputs), tree_map_only(torch.Tensor, lambda x: x.to(dtype), wanted))
 
 
 @pytest.mark.parametrize(("name", "cache", "count"), [("llama", "static", 12), ("gpt2", "dynamic", 3)])

@@ -67,10 +67,11 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         return all(load.offset.stride(LANE) in (0, 1) for load in loads(value))
 
     @cached_property
-    def _has_quantized_rows(self) -> bool:
-        """Whether B's codes lie along K. Skinny products read them so, and panels would be a second copy."""
+    def _reads_rows_of_b(self) -> bool:
+        """Whether B lies along K and stays so. Skinny products read codes so, and panels would be a copy."""
         steps = (first_step(load.offset, "k") for load in loads(self.b.body))
-        return is_quantized(self.b.body) and set(steps) <= {0, 1} and not self.b.is_mn_major
+        stays = is_quantized(self.b.body) or not self.b.can_be_packed(self.constants)
+        return stays and set(steps) <= {0, 1} and not self.b.is_mn_major
 
     def candidates(self) -> Iterator[CacheBlocking]:
         most_k = _ROW_BYTES // max(self.node.output.dtype.itemsize, 4)
@@ -91,7 +92,7 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         padded_k, run = round_up(self.k, tile_k), self._longest_run(tile_k)
         at = self.batch, variable("m", self.m), _along_runs(run, padded_k)
         self.a.write_load(writer, "a", ["batch", "m", "run", "piece"], at, run.size)
-        if is_transposed := self._has_quantized_rows and tile_k % WIDTH == 0:
+        if is_transposed := self._reads_rows_of_b and tile_k % WIDTH == 0:
             self._write_rows_of_b(writer, tiling)
         is_packed = not is_transposed and self._write_b(writer, tiling)
         self.write_multiply_add(writer, WIDTH)
