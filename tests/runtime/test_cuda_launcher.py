@@ -18,8 +18,10 @@ import dynfuse
 from dynfuse.kernels.code import OVERLAP_MARK
 from dynfuse.pipeline import progression
 from dynfuse.runtime import compiler, selection
+from dynfuse.runtime.cuda.launcher import CudaLauncher
 from dynfuse.runtime.dlpack import DeviceType, from_dlpack
 from tests.support.cuda_stand_in import ForeignArray, StandIn
+from tests.support.kernels import run_kernels, spec_of
 from tests.support.loops import COUNTER, as_lists, counted
 
 #: Three kernels, of which the first two are independent.
@@ -81,11 +83,11 @@ def test_ptx_is_cached(cuda, monkeypatch):
 
 
 def test_ptx_that_needs_opencl_is_adapted_or_refused():
-    assert compiler.for_cuda(b".target sm_80\n.entry a() { mov.b32 %r1, %envreg3; }\0", False).endswith(
+    assert compiler.for_cuda(b".target sm_80\n.entry a() { mov.b32 %r1, %envreg3; }\0", "", False).endswith(
         b"%r1, 0; }"
     )
     with pytest.raises(compiler.BuildError, match="size of its launch"):
-        compiler.for_cuda(b"mov.b32 %r1, %envreg6;", False)
+        compiler.for_cuda(b"mov.b32 %r1, %envreg6;", "", False)
 
 
 @pytest.mark.parametrize(
@@ -100,15 +102,30 @@ def test_each_entry_point_waits_once_where_it_asks_to(body, order):
     for macro, instruction in (("RELEASE", "launch_dependents"), ("AWAIT", "wait")):
         body = body.replace(macro, f"{OVERLAP_MARK}griddepcontrol.{instruction};\n")
     ptx = compiler.for_cuda(
-        f".func f() {{ }}\n.entry a() {{ {body} }}\n.entry b() {{ }}".encode(), True
+        f".func f() {{ }}\n.entry a() {{ {body} }}\n.entry b() {{ }}".encode(), "", True
     ).decode()
     assert re.findall(r"(\w+);", re.sub("//.*", "", ptx)) == [*order, "wait"]
 
 
-def test_only_kernels_that_start_after_their_predecessors_read_through_the_read_only_cache():
-    ptx = b".entry a() { ld.global.nc.v4.u32 {%r1, %r2, %r3, %r4}, [%rd1]; }"
-    assert b"ld.global.v4.u32" in compiler.for_cuda(ptx, True)
-    assert compiler.for_cuda(ptx, False) == ptx
+@pytest.mark.parametrize(("rows", "overlaps"), [(64, True), (1 << 16, False)])
+def test_a_kernel_either_starts_early_or_reads_through_the_read_only_cache(rows, overlaps):
+    [kernel] = run_kernels(spec_of(f"x: f32[{rows}, 64]", "y = softmax(x)"), "wgmma")
+    ptx = compiler.for_cuda(b".entry a() { ld.global.nc.u32 %r1, [%rd1]; }", kernel.source, True)
+    assert (b"griddepcontrol.wait" in ptx, b"ld.global.nc" not in ptx) == (overlaps, overlaps)
+
+
+def test_a_kernel_that_does_not_wait_itself_starts_after_its_predecessors_end(cuda, monkeypatch):
+    pipeline, load = dynfuse.compile(SPEC), CudaLauncher.load
+    pipeline.run({"x": X})
+    assert cuda.last_graph.overlapping == cuda.last_graph.edges
+
+    def without_wait(*arguments):
+        (module := load(*arguments)).awaits_predecessors = False
+        return module
+
+    monkeypatch.setattr(CudaLauncher, "load", without_wait)
+    dynfuse.compile(SPEC).run({"x": X})
+    assert len(cuda.last_graph.edges) == 2 and not cuda.last_graph.overlapping
 
 
 def test_a_failed_self_check_falls_back_with_a_warning(cuda, monkeypatch):

@@ -16,7 +16,7 @@ HOPPER_MARK = "//90a "
 #: A PTX comment, followed by how many work-groups should fit a compute unit. OpenCL C can't say so, and the
 #: runtime turns it into the directive that does.
 RESIDENT_MARK = "//resident "
-#: Marks PTX that only a launcher whose launches overlap uncomments.
+#: Marks PTX that only a launcher whose launches overlap uncomments. A source with it asks for that overlap.
 OVERLAP_MARK = "//overlap "
 
 

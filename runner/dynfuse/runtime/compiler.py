@@ -20,12 +20,14 @@ Program: TypeAlias = cl.Program
 #: Finds a device from any process: its platform's name and version, its name, and its place in the platform.
 Address: TypeAlias = tuple[str, str, str, int]
 
+_NON_COHERENT_LOAD = b"ld.global.nc"
+
 
 class CudaOptions(NamedTuple):
     """For PTX that CUDA's library will load: on which GPU, and whether its launches will overlap."""
 
     ordinal: int
-    awaits_predecessors: bool
+    may_overlap: bool
 
 
 class BuildError(Exception):
@@ -101,17 +103,18 @@ def for_hopper(ptx: bytes, mark: str) -> bytes:
     return retargeted.replace(mark.encode(), b"")
 
 
-def for_cuda(ptx: bytes, awaits_predecessors: bool) -> bytes:
+def for_cuda(ptx: bytes, source: str, may_overlap: bool) -> bytes:
     # OpenCL passes a launch's offsets in these registers, and ours are always zero.
     ptx = re.sub(rb"%envreg[0-5]\b", b"0", ptx.rstrip(b"\0"))
     if b"%envreg" in ptx:
         raise BuildError("a kernel asks for the size of its launch, which only OpenCL supplies")
     # Only this target lets a kernel declare more than 48 KB of local memory.
     ptx = re.sub(rb"\.target\s+sm_90\b", b".target sm_90a", ptx)
-    if not awaits_predecessors:
+    # Such a load may move ahead of a store, which speeds up long kernels, but also ahead of the wait for a
+    # predecessor. So a program has one or the other, and gives up those loads only if its source asks to.
+    if not may_overlap or (_NON_COHERENT_LOAD in ptx and "//overlap " not in source):
         return ptx
-    # Such a load is for memory that nothing writes while the kernel runs, and may move ahead of the wait.
-    head, *entries = ptx.replace(b"ld.global.nc", b"ld.global").split(b".entry")
+    head, *entries = ptx.replace(_NON_COHERENT_LOAD, b"ld.global").split(b".entry")
     return b".entry".join([head, *map(_awaiting, entries)])
 
 
@@ -172,9 +175,9 @@ def _serve() -> None:
     reply(None)
     while requests.peek(1):
         try:
-            request = context, pickle.load(requests), options, hopper_mark
+            request = context, (source := pickle.load(requests)), options, hopper_mark
             if cuda:
-                assemble(ptx := for_cuda(edited_ptx(*request), cuda.awaits_predecessors))
+                assemble(ptx := for_cuda(edited_ptx(*request), source, cuda.may_overlap))
                 reply(ptx)
             else:
                 program, binary = from_source(*request)

@@ -72,7 +72,7 @@ class Programs:
             if ptx is None:
                 with _without_compiler_noise():
                     built = compiler.edited_ptx(self._context, source, self._options, HOPPER_MARK)
-                ptx = compiler.for_cuda(built, cuda.awaits_predecessors)
+                ptx = compiler.for_cuda(built, source, cuda.may_overlap)
             receive(source, ptx)
 
         with _BUILD_LOCK, reporting("build a program"):

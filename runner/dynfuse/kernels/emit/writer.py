@@ -34,12 +34,15 @@ _TEMPLATES.globals.update(
 
 #: Half of what an int holds, which leaves room for tiles that overhang a tensor.
 _LARGEST_NARROW_INDEX = 1 << 30
+#: A kernel that moves fewer bytes gains more from an early start than from loads that may pass its stores.
+_BRIEF_BYTES = 6 << 20
 
 
 class Writer:
     def __init__(self, group: Group, target: Target, tiling: object) -> None:
         self.target = target
         self._tiling = tiling
+        self._is_brief = group.bytes_moved < _BRIEF_BYTES
         self.index_type = "int" if _largest_index(group) < _LARGEST_NARROW_INDEX else "long"
         self._is_written: dict[Tensor, bool] = {}
         self._functions: dict[str, str] = {}
@@ -109,6 +112,7 @@ class Writer:
             **values,
             target=self.target,
             is_hopper=self.target.name is TargetName.WGMMA,
+            is_brief=self._is_brief,
             schedule=schedule,
             tiling=self._tiling,
             defines=defines,

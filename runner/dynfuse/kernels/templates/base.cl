@@ -1,6 +1,9 @@
 {# Every program: constants, the tensors that all its functions take, hooks, and then the kernels. #}
 // {{ schedule }}
 // {{ tiling | string | wordwrap(108, wrapstring="\n//   ") }}
+{% if is_brief and not target.is_cpu %}
+{{ OVERLAP_MARK }}this brief kernel's launch with the end of the one before it
+{% endif %}
 #pragma OPENCL FP_CONTRACT OFF
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL{{ "" if target.emulated else ' _Pragma("unroll")' }}

@@ -35,8 +35,7 @@ class _Entry:
     #: What `params.arguments` points to.
     addresses: "ctypes.Array[ctypes.c_size_t]"
     predecessors: list["_Entry"]
-    #: The kind of its edges to its successors.
-    edge: bytes | None
+    ends_first: bool
 
 
 class _Graph:
@@ -64,8 +63,8 @@ class _Graph:
     def _order(self, earlier: Sequence[object], later: object) -> None:
         for each in earlier:
             ends = (ctypes.byref(ctypes.c_size_t(self.nodes[end])) for end in (each, later))
-            if isinstance(each, _Entry) and isinstance(later, _Entry) and each.edge:
-                self._driver.call("cuGraphAddDependencies_v2", self._handle, *ends, each.edge, 1)
+            if _may_overlap(each, later):
+                self._driver.call("cuGraphAddDependencies_v2", self._handle, *ends, _PROGRAMMATIC_EDGE, 1)
             else:
                 self._driver.call("cuGraphAddDependencies", self._handle, *ends, 1)
 
@@ -84,9 +83,8 @@ class _Graph:
 
 
 class CudaLaunchList(LaunchList):
-    def __init__(self, driver: Driver, overlaps: bool) -> None:
+    def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._edge = _PROGRAMMATIC_EDGE if overlaps else None
         self._entries: list[_Entry] = []
         self._by_name: defaultdict[str, list[_Entry]] = defaultdict(list)
         self._graph: _Graph | None = None
@@ -116,7 +114,7 @@ class CudaLaunchList(LaunchList):
             params = KernelNodeParams(program.function(launch.entry), grid, block, 0, pointers)
             hazards = [self._writers[address] for address in taken if address in self._writers]
             hazards += (reader for address in changed for reader in self._readers.pop(address, ()))
-            entry = _Entry(name, program, params, addresses, [], None if ends_first else self._edge)
+            entry = _Entry(name, program, params, addresses, [], ends_first)
             self._follow(entry, hazards)
             for address in set(taken) - changed:
                 self._readers[address].append(entry)
@@ -182,6 +180,12 @@ class CudaLaunchList(LaunchList):
                 self._driver.call("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
                 times[entry.name][turn] += 1000 * milliseconds.value
         return times
+
+
+def _may_overlap(earlier: object, later: object) -> bool:
+    if not (isinstance(earlier, _Entry) and isinstance(later, _Entry)):
+        return False
+    return later.module.awaits_predecessors and not earlier.ends_first
 
 
 def _launching(entry: _Entry) -> str:

@@ -40,8 +40,8 @@ class CudaLauncher(Launcher):
         self._driver = open_driver(find_ordinal(info.uuid))
         self.largest_allocation = info.memory
         self._device = DeviceType.CUDA, self._driver.ordinal
-        self._overlaps = info.compute_capability >= (9, 0) and self._driver.version >= _OVERLAPPING_DRIVER
-        self._modules = Modules(self._driver, programs, self._overlaps)
+        may_overlap = info.compute_capability >= (9, 0) and self._driver.version >= _OVERLAPPING_DRIVER
+        self._modules = Modules(self._driver, programs, may_overlap)
 
     def allocate(self, nbytes: int) -> CudaBuffer:
         buffer = CudaBuffer(self._driver.create("cuMemAlloc_v2", nbytes, action=f"allocate {nbytes:,} bytes"))
@@ -74,7 +74,7 @@ class CudaLauncher(Launcher):
         return self._modules.get(source)
 
     def launch_list(self) -> CudaLaunchList:
-        return CudaLaunchList(self._driver, self._overlaps)
+        return CudaLaunchList(self._driver)
 
     def as_array(self, buffer: CudaBuffer | None, tensor: Tensor) -> DLPackArray:
         return DLPackArray(

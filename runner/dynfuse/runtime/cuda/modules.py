@@ -21,6 +21,8 @@ class Module:
         self._driver = driver
         self._handle = driver.create("cuModuleLoadData", ptx, action="assemble a program")
         driver.release_with(self, "cuModuleUnload", self._handle)
+        #: Its kernels wait for their predecessors themselves, and so may be started early.
+        self.awaits_predecessors = b"griddepcontrol.wait" in ptx
         self._starts_successors = b"griddepcontrol.launch_dependents" in ptx
 
     def function(self, entry: str) -> int:
@@ -33,12 +35,12 @@ class Module:
 
 
 class Modules:
-    def __init__(self, driver: Driver, programs: Programs, awaits_predecessors: bool) -> None:
+    def __init__(self, driver: Driver, programs: Programs, may_overlap: bool) -> None:
         self._driver = driver
         self._programs = programs
-        self._options = CudaOptions(driver.ordinal, awaits_predecessors)
+        self._options = CudaOptions(driver.ordinal, may_overlap)
         self._loaded = LoadedPrograms[Module]()
-        self._disk = DiskCache("ptx", *programs.scope, str(awaits_predecessors))
+        self._disk = DiskCache("ptx", *programs.scope, str(may_overlap))
         self._lock = threading.RLock()
 
     def get(self, source: str) -> Module:
