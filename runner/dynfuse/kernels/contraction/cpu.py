@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from dynfuse.ir.expr import loads
+from dynfuse.ir.expr import Tensor, loads, plain_load
 from dynfuse.ir.index import Index, least, substitute, variable
 from dynfuse.ir.quantized import is_quantized
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.emit.block import Block
-from dynfuse.kernels.emit.types import LANE, value_type
+from dynfuse.kernels.emit.types import LANE, storage_type, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.lanes import Strips, ceil_div, first_step, power_of_two_below, round_up
 from dynfuse.kernels.operands import lanes_of, write_epilogue
@@ -94,6 +94,7 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         self.a.write_load(writer, "a", ["batch", "m", "run", "piece"], at, run.size)
         if is_transposed := self._reads_rows_of_b and tile_k % WIDTH == 0:
             self._write_rows_of_b(writer, tiling)
+        row_stride = self._write_find_rows(writer, tiling) if is_transposed else 0
         is_packed = not is_transposed and self._write_b(writer, tiling)
         self.write_multiply_add(writer, WIDTH)
         width = math.gcd(self.n, WIDTH)
@@ -114,6 +115,7 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
             Launch("run", self.tiles(tile_m, tile_n), 1),
         )
         values = {"type": value_type(self.node.output.dtype), "width": width, "run": run, "packed": is_packed}
+        values |= {"row_stride": row_stride, "b_type": storage_type(self.b.dtype)}
         return writer.finish(
             "contraction_cpu.cl", schedule, [launch], defines, transposed=is_transposed, **values
         )
@@ -123,6 +125,17 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         n = variable("n", round_up(self.n, tiling.micro_vectors * WIDTH))
         k = lanes_of("k_vector", round_up(self.k, tiling.tile_k) // WIDTH, WIDTH)
         self.b.write_load(writer, "b", ["batch", "n", "k_vector"], (self.batch, n, k), WIDTH)
+
+    def _write_find_rows(self, writer: Writer, tiling: CacheBlocking) -> int:
+        """The hook for what to prefetch. Returns the distance between B's rows, or 0 if it is no matrix."""
+        load = plain_load(self.b.body)
+        if load is None or load.tensor.dtype is not self.b.dtype or not (stride := load.offset.stride("mn")):
+            return 0
+        n = least(variable("n", self.n + tiling.tile_n), self.n - 1)
+        k = variable("k_tile", ceil_div(self.k, tiling.tile_k)) * tiling.tile_k
+        offset = substitute(load.offset, {"mn": n, "k": k})
+        _write_address(writer, "find_rows", ["batch", "n", "k_tile"], load.tensor, offset)
+        return stride
 
     def _write_b(self, writer: Writer, tiling: CacheBlocking) -> bool:
         """Its hooks. Returns whether the microkernel can read it in place, with nothing to convert."""
@@ -137,8 +150,11 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
             return False
         k = least(variable("k_tile", k_tiles + 1) * tile_k, self.k - tile_k)
         (first,) = loads(substitute(b.body, {"mn": panel * width, "k": k}))
-        block = Block(writer)
-        block.add(f"return {first.tensor.name} + ({block.value(first.offset)});")
-        pointer = f"global const {value_type(b.dtype)} *"
-        writer.hook("find_panel", ["batch", "panel", "k_tile"], block.take(), returns=pointer)
+        _write_address(writer, "find_panel", ["batch", "panel", "k_tile"], first.tensor, first.offset)
         return True
+
+
+def _write_address(writer: Writer, hook: str, indices: list[str], tensor: Tensor, offset: Index) -> None:
+    block = Block(writer)
+    block.add(f"return {tensor.name} + ({block.value(offset)});")
+    writer.hook(hook, indices, block.take(), returns=f"global const {storage_type(tensor.dtype)} *")

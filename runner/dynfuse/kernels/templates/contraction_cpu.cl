@@ -18,7 +18,7 @@ INLINE void transpose({{ type }}16 square[16]) {
 {% else %}
 #define B(k, j) load_b(ARGUMENTS, batch, (first_n + n) / PANEL, k_tile * TILE_K + (k), j)
 {% endif %}
-{% if packed %}
+{% if packed or row_stride %}
 {{ cpu.prefetch(2) }}
 {% endif %}
 
@@ -57,7 +57,13 @@ KERNEL(run) {
       global const {{ type }} *next_panel =
         find_panel(ARGUMENTS, batch, (first_n + (is_last ? 0 : n + PANEL)) / PANEL, k_tile + is_last);
 {% endif %}
-      {{ cpu.microkernels(type, "totals[m + i] + n", packed) | indent(6) }}
+{% if row_stride %}
+      // The first microkernels each fetch 16 rows of the next panel.
+      const bool is_last = n + PANEL >= columns;
+      global const {{ b_type }} *next_rows = find_rows(ARGUMENTS, batch, first_n + (is_last && k_tile + 1 < K_TILES ? 0 : n + PANEL), (k_tile + is_last) % K_TILES);
+{% set ahead = "next_rows + (min(m / MICRO_M, MICRO_VECTORS - 1) * 16 + k %% 16) * (index_t)%d + (k & ~15)" % row_stride %}
+{% endif %}
+      {{ cpu.microkernels(type, "totals[m + i] + n", packed, ahead=ahead | default(none)) | indent(6) }}
     }
   }
 

@@ -18,7 +18,7 @@ INLINE float sum_of(float16 lanes) {
 {%- endmacro %}
 
 {# Rows `m` to `m + count` of a panel of results, whose accumulators stay in registers. #}
-{% macro microkernel(count, type, totals, packed, has_totals) %}
+{% macro microkernel(count, type, totals, packed, has_totals, ahead) %}
 {{ type }}16 acc[{{ count }}][MICRO_VECTORS];
 UNROLL for (int i = 0; i < {{ count }}; i++)
   UNROLL for (int j = 0; j < MICRO_VECTORS; j++) acc[i][j] = {{ has_totals }} ? vload16(j, {{ totals }}) : ({{ type }}16)0;
@@ -29,6 +29,8 @@ global const {{ type }} *ahead = next_panel + min(m / MICRO_M, MICRO_VECTORS - 1
 _Pragma("unroll 1") for (int k = 0; k < TILE_K; k++) {
 {% if packed %}
   PREFETCH(ahead + k * 16);
+{% elif ahead %}
+  PREFETCH({{ ahead }});
 {% endif %}
   {{ type }}16 b[MICRO_VECTORS];
   UNROLL for (int j = 0; j < MICRO_VECTORS; j++) b[j] = {{ "B(k, j)" if packed else "panel[k][j]" }};
@@ -40,16 +42,16 @@ UNROLL for (int i = 0; i < {{ count }}; i++)
 {%- endmacro %}
 
 {# Adds the product of `rows` rows of `a` and a panel of B to `totals`, which is where row `m + i` begins.
-   Unless `has_totals` holds, they start from zero. #}
-{% macro microkernels(type, totals, packed, has_totals="k_tile") %}
+   Unless `has_totals` holds, they start from zero. Step `k` fetches the address `ahead`, if B is not packed. #}
+{% macro microkernels(type, totals, packed, has_totals="k_tile", ahead=none) %}
 int m = 0;
 for (; m + MICRO_M <= rows; m += MICRO_M) {
-  {{ microkernel("MICRO_M", type, totals, packed, has_totals) | indent(2) }}
+  {{ microkernel("MICRO_M", type, totals, packed, has_totals, ahead) | indent(2) }}
 }
 {%- if M % MICRO_M %}
 
 if (m < rows) {
-  {{ microkernel(M % MICRO_M, type, totals, packed, has_totals) | indent(2) }}
+  {{ microkernel(M % MICRO_M, type, totals, packed, has_totals, ahead) | indent(2) }}
 }
 {%- endif %}
 {%- endmacro %}
