@@ -45,10 +45,9 @@ def time_backend(
     network.as_peer()
     mode = "reduce-overhead" if is_gpu else None
     times = {"eager": timed(network), mode or "compile": timed(compiler(backend=PEER_BACKEND, mode=mode))}
-    if not is_gpu:  # On a GPU, the frozen peer's time is in the imported networks' table.
-        torch.compiler.reset()
-        configure_torch(freezes=True)
-        times[FROZEN_PEER] = timed(compiler(backend=PEER_BACKEND))
+    torch.compiler.reset()
+    configure_torch(freezes=True)
+    times[FROZEN_PEER] = timed(compiler(backend=PEER_BACKEND, mode=mode))
     return Run(
         machine=machine,
         time_us=live_us,

@@ -4,7 +4,6 @@ The page marks where each goes: `<!-- begin NAME -->` and `<!-- end NAME -->`, w
 """
 
 import itertools
-import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -116,13 +115,10 @@ def _backend(results: Results, device_type: str, peer: str) -> str:
     """Live weights beside peers that read theirs live, and frozen ones beside a frozen peer."""
     lines = []
     for row in select(["imported"]):
-        runs = results.rows.get(row.name, {})
-        run = runs.get(f"backend {device_type}")
+        run = results.rows.get(row.name, {}).get(f"backend {device_type}")
         if run and run.time_us and run.frozen_time_us and run.peers:
-            imported = runs["default"].peers if device_type == "gpu" else None
-            frozen_peer_us = imported.best_us if imported else run.peers.times.get(FROZEN_PEER, math.nan)
             live = _beside(run.time_us, run.peers.times["eager"], run.peers.times[peer])
-            lines.append([row.name, *live, *_beside(run.frozen_time_us, frozen_peer_us)])
+            lines.append([row.name, *live, *_beside(run.frozen_time_us, run.peers.times[FROZEN_PEER])])
     live_titles = ["dynfuse, µs", "eager, µs", "ratio", f"{peer}, µs", "ratio"]
     return _table(["row", *live_titles, "with `freeze`, µs", "frozen peer, µs", "ratio"], lines)
 

@@ -1,10 +1,13 @@
+import weakref
+
 import numpy as np
 import pytest
 
 import dynfuse
 from dynfuse.pipeline import Engine, Resolver, load_inputs, plan_without_device
+from dynfuse.pipeline.engine import LOADED_SHAPES
 from dynfuse.plan.model import Choice
-from dynfuse.runtime import open_device
+from dynfuse.runtime import Workload, open_device
 from dynfuse.spec import Definition
 from dynfuse.target import TargetName, typical_target
 from dynfuse.tuning import write_tuning
@@ -53,3 +56,17 @@ def test_a_saved_tuning_pins_configurations(tmp_path):
     choice = workload.plan.kernels[-1].choice
     assert (choice.origin, choice.configuration) == ("file", kernel.candidates[-1])
     assert np.all(pipeline.run()["y"] == 256)
+
+
+def test_the_kernels_of_old_shapes_are_unloaded_and_come_back(monkeypatch):
+    made, build = [], Workload.__init__
+    monkeypatch.setattr(
+        Workload, "__init__", lambda *given: made.append(weakref.ref(given[0])) or build(*given)
+    )
+    tensors = {"x": {}, "w": {"constant": True}, "y": {}}
+    pipeline = dynfuse.compile(
+        {"tensors": tensors, "operators": ["y = x * w"]}, constants={"w": np.float32(3)}
+    )
+    for size in (*range(1, LOADED_SHAPES + 4), 1):
+        assert pipeline.run({"x": np.ones(size, np.float32)})["y"].tolist() == [3] * size
+    assert (len(made), sum(each() is not None for each in made)) == (LOADED_SHAPES + 4, LOADED_SHAPES)

@@ -9,6 +9,7 @@ import pytest
 
 from dynfuse.kernels.code import HOPPER_MARK, RESIDENT_MARK, Launch
 from dynfuse.runtime import DiskCache, compiler, open_device
+from dynfuse.runtime.loaded import LoadedPrograms
 from dynfuse.runtime.opencl.launcher import OpenClLauncher
 from dynfuse.runtime.probe import Prober
 from dynfuse.runtime.programs import Programs
@@ -131,3 +132,11 @@ def test_a_register_limit_applies_only_to_the_entry_that_asks():
     ptx = entry(b"repack", b"") + entry(b"a", marks[0]) + entry(b"b", marks[1])
     limited = entry(b"a", marks[0], b"\n.minnctapersm 6") + entry(b"b", marks[1], b"\n.minnctapersm 2")
     assert compiler.with_residency(ptx) == entry(b"repack", b"") + limited
+
+
+def test_a_build_keeps_all_its_programs_but_few_earlier_ones():
+    loaded = LoadedPrograms()
+    for build in ([f"large {n}" for n in range(500)], ["large 7"], ["large 7", "small"]):
+        loaded.update(dict.fromkeys(loaded.missing(build)))
+        assert set(build) <= set(loaded)
+        assert len(loaded) == 500 if "small" not in build else len(loaded) < 100
