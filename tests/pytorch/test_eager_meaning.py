@@ -97,6 +97,14 @@ def test_a_result_keeps_its_gaps(name, device):
     assert_matches(compiled(function)(x), function(x))
 
 
+def test_a_result_whose_size_comes_from_data_has_its_strides():
+    def function(x, ends):
+        return [each.clone() for each in x.tensor_split(ends, 1)]
+
+    inputs = torch.randn(5, 7, 3), torch.tensor([2, 4])
+    assert_matches(compiled(function)(*inputs), function(*inputs))
+
+
 def test_code_grows_no_faster_than_the_number_of_assignments(monkeypatch):
     def recurrence(x):
         y = x.clone()

@@ -52,21 +52,17 @@ def _checked_one_hot(tensor: Any, num_classes: Any = -1) -> Any:
 def _keep_gaps(graph: fx.Graph) -> None:
     """Arithmetic in place is traced as arithmetic into a new tensor, which would be dense."""
     output = graph.output_node()
-    examples = {node: node.meta.get("example_value") for node in graph.nodes}
-    bases = [getattr(examples[node], "_base", None) for node in output.all_input_nodes]
-    for node, base in zip(output.all_input_nodes, bases, strict=True):
-        example = examples[node]
-        has_gaps = (
-            isinstance(example, torch.Tensor) and example.layout is torch.strided and not is_dense(example)
-        )
+    results = {node: node.meta.get("example_value") for node in output.all_input_nodes}
+    for made in [node for node in graph.nodes if node.target in (torch.empty_strided, "new_empty_strided")]:
+        example = made.meta["example_value"]
         # A copy would no longer share its memory with its views.
-        if has_gaps and base is None and not any(each is example for each in bases):
-            first = next(each for each in examples if examples[each] is example)
-            if first.op != "placeholder":
-                with graph.inserting_after(first):
-                    strides = graph.call_method("stride", (first,))
-                with graph.inserting_before(output):
-                    output.replace_input_with(node, graph.call_function(_with_strides, (node, strides)))
+        if is_dense(example) or any(getattr(each, "_base", None) is example for each in results.values()):
+            continue
+        with graph.inserting_after(made):
+            strides = graph.call_method("stride", (made,))
+        for node in (node for node, each in results.items() if each is example):
+            with graph.inserting_before(output):
+                output.replace_input_with(node, graph.call_function(_with_strides, (node, strides)))
 
 
 def _with_strides(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

@@ -25,7 +25,12 @@ def hint(number: Any) -> Any:
     """What a symbolic number was in the traced call."""
     if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
         return number
-    return number.node.pytype(_ARBITRARY) if number.node.hint is None else number.node.hint
+    node = number.node
+    if node.hint is not None or not isinstance(number, torch.SymInt):
+        return node.pytype(_ARBITRARY) if node.hint is None else node.hint
+    # By symbol, so that a stride still is the product of the sizes inside it.
+    known = node.shape_env.backed_var_to_val
+    return int(node.expr.subs({each: known.get(each, _ARBITRARY) for each in node.expr.free_symbols}))
 
 
 def hinted_shape(tensor: torch.Tensor) -> Shape:
