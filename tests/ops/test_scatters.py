@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import dynfuse
-from dynfuse.fusion.lowering import lower
+from dynfuse.fusion.lower.operations import lower
 from dynfuse.ir.expr import instruction_count
 from dynfuse.ir.nodes import Map, Sort
 from dynfuse.target import TargetName, typical_target

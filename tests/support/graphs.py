@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from dynfuse.fusion.rewrite import rewrite_graph
 from dynfuse.graph import GraphBuilder, Stage
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import OPERATORS, as_tuple
 from dynfuse.reference import evaluate
+from dynfuse.transforms import rewrite_graph
 
 
 class Sketch:

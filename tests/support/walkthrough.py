@@ -4,7 +4,7 @@ import ast
 import re
 from pathlib import Path
 
-from dynfuse.fusion.lowering import lower
+from dynfuse.fusion.lower.operations import lower
 from dynfuse.fusion.passes import fuse_graph
 from dynfuse.ir.expr import TRUE, Apply, Constant, Load, Symbol
 from dynfuse.ir.nodes import Contraction, Reduce

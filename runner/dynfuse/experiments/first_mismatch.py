@@ -9,7 +9,7 @@ from dynfuse import reference
 from dynfuse.experiments.overflow import find_overflow
 from dynfuse.experiments.records import FirstMismatch
 from dynfuse.experiments.tolerances import Agreement, compare_arrays, is_finite
-from dynfuse.fusion.lowering import lower
+from dynfuse.fusion.lower.operations import lower
 from dynfuse.graph.model import Graph
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Load

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dynfuse.fusion.lowering import lower
+from dynfuse.fusion.lower.operations import lower
 from dynfuse.graph.model import Graph
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.nodes import Attention, Contraction

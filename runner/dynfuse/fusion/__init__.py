@@ -1,11 +1,9 @@
-"""A graph becomes groups of nodes, each of which runs as one kernel.
+"""A graph becomes groups of nodes, each of which runs as one kernel. `passes` runs these steps in order.
 
-1. `rewrite` simplifies the graph, and `lowering` turns its operators into nodes.
-2. `views` inlines every view, and `layout` picks the memory order of what remains.
-3. `growth` gathers nodes around contractions, reductions and maps, where `placement` finds that legal.
-4. `assembly` composes each group's expressions, and `prologues` inlines cheap groups into their readers.
-5. `attribution` names the operations that ended up in each group.
+1. `lower` turns operators into a graph of nodes, and inlines every view.
+2. `grow` gathers nodes around anchors, reductions and maps, wherever that is legal.
+3. `recompute` writes cheap values into their readers. If that changes the nodes, the groups grow again.
+4. `state` updates a loop's states in place.
 
-Where `pairwise` and `recomputation` find large tensors that need not be stored, steps 3 to 5 run again.
-Last, `concatenation` has kernels write their results straight into the tensor that joins them.
+`attribution` names the operations that ended up in each group.
 """

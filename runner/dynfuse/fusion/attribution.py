@@ -5,16 +5,16 @@ from dataclasses import replace
 from itertools import filterfalse
 
 from dynfuse.fusion.groups import Group
-from dynfuse.fusion.growth import Partition
-from dynfuse.fusion.inlining import element_read
-from dynfuse.fusion.lowered import LoweredGraph
-from dynfuse.fusion.views import only_moves
+from dynfuse.fusion.grow.partition import Partition
+from dynfuse.fusion.lower.views import only_moves
+from dynfuse.fusion.node_graph import NodeGraph
+from dynfuse.fusion.recompute.inlining import element_read
 from dynfuse.graph.model import Operation
 from dynfuse.ir.expr import TRUE, Load, loads
 from dynfuse.ir.nodes import Map
 
 
-def with_operations(lowered: LoweredGraph, partition: Partition, groups: list[Group]) -> list[Group]:
+def with_operations(lowered: NodeGraph, partition: Partition, groups: list[Group]) -> list[Group]:
     stored = {store.tensor.name for group in groups for store in group.stores}
     homes = {name: position for position, domain in enumerate(partition.domains) for name in domain.members}
     # A product ends in a view, as does each of several merged ones. Reading through it is none of their work.
@@ -38,7 +38,7 @@ def with_operations(lowered: LoweredGraph, partition: Partition, groups: list[Gr
 
 
 def _computed(
-    lowered: LoweredGraph, group: Group, is_computed: Callable[[str, str], bool]
+    lowered: NodeGraph, group: Group, is_computed: Callable[[str, str], bool]
 ) -> Iterator[tuple[str, bool]]:
     """The nodes between a group's stores and its loads, and whether each was inlined before groups were made.
 
@@ -61,7 +61,7 @@ def _computed(
                 pending.append(entry)
 
 
-def _inlined(lowered: LoweredGraph, name: str, unreached: Container[str]) -> Iterator[str]:
+def _inlined(lowered: NodeGraph, name: str, unreached: Container[str]) -> Iterator[str]:
     """What was written into a node, less whatever needs a tensor that the group never reaches there."""
     pending, seen = [name], {name}
     while pending:

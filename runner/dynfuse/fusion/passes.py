@@ -1,23 +1,23 @@
 """The fusion passes, in order."""
 
-from dynfuse.fusion.assembly import assemble
 from dynfuse.fusion.attribution import with_operations
-from dynfuse.fusion.concatenation import Concatenations
 from dynfuse.fusion.groups import Group, constant_tensors
-from dynfuse.fusion.growth import Partition, partition
-from dynfuse.fusion.guard import guarded
-from dynfuse.fusion.hidden_keys import with_key_limits
-from dynfuse.fusion.lowered import LoweredGraph
-from dynfuse.fusion.lowering import lower
-from dynfuse.fusion.pairwise import unroll_pairwise
-from dynfuse.fusion.prologues import inline_prologues
-from dynfuse.fusion.recomputation import recompute_passed_on
-from dynfuse.fusion.rewrite import rewrite_graph, without_dead_code
-from dynfuse.fusion.skinny import with_skinny_products
-from dynfuse.fusion.updates import Hazards, chains_of_updates
-from dynfuse.fusion.views import inline_views
+from dynfuse.fusion.grow.composition import compose_groups
+from dynfuse.fusion.grow.concatenation import Concatenations
+from dynfuse.fusion.grow.partition import Partition, partition
+from dynfuse.fusion.grow.skinny_products import with_skinny_products
+from dynfuse.fusion.lower.hidden_keys import with_key_limits
+from dynfuse.fusion.lower.operations import lower
+from dynfuse.fusion.lower.views import inline_views
+from dynfuse.fusion.node_graph import NodeGraph
+from dynfuse.fusion.recompute.pairwise import unroll_pairwise
+from dynfuse.fusion.recompute.passed_on import recompute_passed_on
+from dynfuse.fusion.recompute.prologues import inline_prologues
+from dynfuse.fusion.state.guard import guarded
+from dynfuse.fusion.state.updates import Hazards, chains_of_updates
 from dynfuse.graph.model import Graph, Stage
 from dynfuse.target import Target
+from dynfuse.transforms import rewrite_graph, without_dead_code
 
 #: Arguments that a kernel family may add: partial sums, counters, fault flags, packed constants.
 _RESERVED_ARGUMENTS = 16
@@ -48,11 +48,11 @@ def most_tensors(target: Target) -> int:
     return target.max_arguments - _RESERVED_ARGUMENTS
 
 
-def _groups(lowered: LoweredGraph, graph: Graph, target: Target, fuse: bool) -> list[Group]:
+def _groups(lowered: NodeGraph, graph: Graph, target: Target, fuse: bool) -> list[Group]:
     max_tensors = most_tensors(target)
 
-    def grouped(nodes: LoweredGraph, parts: Partition) -> list[Group]:
-        groups = inline_prologues(nodes, assemble(nodes, parts), max_tensors, target.launch_bytes)
+    def grouped(nodes: NodeGraph, parts: Partition) -> list[Group]:
+        groups = inline_prologues(nodes, compose_groups(nodes, parts), max_tensors, target.launch_bytes)
         return with_operations(nodes, parts, groups)
 
     parts = partition(lowered, fuse, max_tensors)

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import replace
 
-from dynfuse.fusion.bundles import Bundle
 from dynfuse.fusion.groups import Group
+from dynfuse.fusion.grow.skinny_bundles import Bundle
 from dynfuse.fusion.passes import most_tensors
 from dynfuse.graph.model import Stage
 from dynfuse.ir.expr import Expr, loads, plain_load

@@ -10,8 +10,8 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dynfuse.fusion.bundles import Bundle
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
+from dynfuse.fusion.grow.skinny_bundles import Bundle
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Tensor, masked, select, within
 from dynfuse.ir.index import Index, least, substitute, variable

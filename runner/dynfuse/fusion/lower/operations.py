@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
-from dynfuse.fusion.updates import InPlace, lower_in_place
+from dynfuse.fusion.state.updates import InPlace, lower_in_place
 from dynfuse.graph.model import Graph, Number, Operation, Stage
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.expr import Tensor, with_tensors
@@ -15,7 +15,7 @@ from dynfuse.ops.updates import Update
 from dynfuse.target import Target
 
 
-def lower(graph: Graph, target: Target, fuse: bool, chains: Iterable[InPlace] = ()) -> LoweredGraph:
+def lower(graph: Graph, target: Target, fuse: bool, chains: Iterable[InPlace] = ()) -> NodeGraph:
     in_place = {update.outputs: chain for chain in chains for update in chain.updates}
     nodes: dict[str, Node] = {}
     origins: dict[str, Operation] = {}
@@ -30,7 +30,7 @@ def lower(graph: Graph, target: Target, fuse: bool, chains: Iterable[InPlace] = 
         elif not fuse:
             barriers.update(dict.fromkeys(operation.outputs, Reason.FUSION_OFF))
     stored = frozenset(graph.outputs) | frozenset(barriers)
-    return LoweredGraph(nodes, origins, {}, stored, barriers).without_dead_nodes()
+    return NodeGraph(nodes, origins, {}, stored, barriers).without_dead_nodes()
 
 
 def _lower_operation(

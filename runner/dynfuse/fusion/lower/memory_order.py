@@ -7,7 +7,7 @@ spec's order, since they are written once and read in every run.
 
 from dataclasses import replace
 
-from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import Load
@@ -18,7 +18,7 @@ from dynfuse.ir.nodes import Contraction, Map, Node, Reduce, axes, axis_names
 class MemoryOrders:
     """Sees each node in order."""
 
-    def __init__(self, lowered: LoweredGraph) -> None:
+    def __init__(self, lowered: NodeGraph) -> None:
         self._lowered = lowered
         self._ordered_by_contraction: set[str] = set()
 

@@ -15,9 +15,9 @@ from collections import defaultdict
 from collections.abc import Container, Hashable, Iterator
 from dataclasses import replace
 
-from dynfuse.fusion.acyclic import MergingGraph
-from dynfuse.fusion.bundles import Bundle
 from dynfuse.fusion.groups import Group
+from dynfuse.fusion.grow.acyclic import MergingGraph
+from dynfuse.fusion.grow.skinny_bundles import Bundle
 from dynfuse.graph.model import Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.target import Target

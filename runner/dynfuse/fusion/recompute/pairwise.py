@@ -8,9 +8,9 @@ import math
 from dataclasses import replace
 from functools import reduce
 
-from dynfuse.fusion.inlining import MOST_STATEMENTS, Inliner
-from dynfuse.fusion.lowered import LoweredGraph
-from dynfuse.fusion.placement import is_reduction
+from dynfuse.fusion.grow.placement import is_reduction
+from dynfuse.fusion.node_graph import NodeGraph
+from dynfuse.fusion.recompute.inlining import MOST_STATEMENTS, Inliner
 from dynfuse.ir.expr import Expr, apply, non_negative, select, statement_count
 from dynfuse.ir.index import as_index, substitute, unflatten
 from dynfuse.ir.nodes import Contraction, Map, Node, Reduce, axes, axis_names
@@ -25,7 +25,7 @@ _MOST_PRODUCTS = 8
 _MOST_COMPONENTS = 8
 
 
-def unroll_pairwise(lowered: LoweredGraph) -> LoweredGraph:
+def unroll_pairwise(lowered: NodeGraph) -> NodeGraph:
     inner = _inner_sums(lowered)
     if not inner:
         return lowered
@@ -50,7 +50,7 @@ def _terms(node: Node) -> int:
     return math.prod(node.extents) if isinstance(node, Reduce) else 1
 
 
-def _inner_sums(lowered: LoweredGraph) -> set[str]:
+def _inner_sums(lowered: NodeGraph) -> set[str]:
     """The short reductions and contractions whose results only matter to a further reduction."""
     reduced: set[str] = set()
     inner: set[str] = set()

@@ -7,16 +7,16 @@ the norm that follows. Costs are in bytes of memory traffic, as for prologues.
 
 from collections.abc import Iterable
 
-from dynfuse.fusion.growth import Partition, is_anchor
-from dynfuse.fusion.inlining import MOST_STATEMENTS, Inliner, with_maps
-from dynfuse.fusion.lowered import LoweredGraph
-from dynfuse.fusion.placement import Domain
-from dynfuse.fusion.prologues import INSTRUCTIONS_PER_BYTE, evaluations_of
+from dynfuse.fusion.grow.partition import Partition, is_anchor
+from dynfuse.fusion.grow.placement import Domain
+from dynfuse.fusion.node_graph import NodeGraph
+from dynfuse.fusion.recompute.inlining import MOST_STATEMENTS, Inliner, with_maps
+from dynfuse.fusion.recompute.prologues import INSTRUCTIONS_PER_BYTE, evaluations_of
 from dynfuse.ir.expr import Tensor, instruction_count, loads, statement_count
 from dynfuse.ir.nodes import Map, Node
 
 
-def recompute_passed_on(lowered: LoweredGraph, partition: Partition) -> LoweredGraph:
+def recompute_passed_on(lowered: NodeGraph, partition: Partition) -> NodeGraph:
     passed_on = [
         (name, domain)
         for domain in partition.domains

@@ -11,8 +11,6 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from dynfuse.fusion.rewrite.composed_attention import ComposedAttention, GuardedAttention, Step
-from dynfuse.fusion.rewrite.editor import Editor, Operand, absorbing
 from dynfuse.graph import Graph, Number, Operation
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.nodes import AttentionFactors
@@ -25,6 +23,8 @@ from dynfuse.ops.normalization import Softmax
 from dynfuse.ops.products import Matmul
 from dynfuse.ops.rules import broadcasts_to
 from dynfuse.ops.views import Transpose
+from dynfuse.transforms.composed_attention import ComposedAttention, GuardedAttention, Step
+from dynfuse.transforms.editor import Editor, Operand, absorbing
 
 _STEP_KINDS = (Add, Sub, Mul, Div, Where, Tanh)
 #: Each step may add arguments to a kernel that cannot be split.

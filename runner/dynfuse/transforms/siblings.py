@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from dynfuse.fusion.rewrite.editor import Editor, absorbing
 from dynfuse.graph import Graph, Operation
 from dynfuse.ops.attention import Attention
 from dynfuse.ops.convolution import Convolution
@@ -18,6 +17,7 @@ from dynfuse.ops.quantization import Dequantize, Quantized
 from dynfuse.ops.rotary import RotaryEmbedding
 from dynfuse.ops.sources import Identity
 from dynfuse.ops.views import Broadcast, Concat, Reshape, Slice, Split, Transpose
+from dynfuse.transforms.editor import Editor, absorbing
 
 _VIEWS = (Broadcast, Identity, Reshape, Slice, Split, Transpose)
 _KERNEL_ROOTS = (Attention, Convolution, Linear, Matmul, RotaryEmbedding)

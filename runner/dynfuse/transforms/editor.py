@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from dynfuse.fusion.rewrite.dead_code import without_dead_code
 from dynfuse.graph import Graph, Number, Operation, Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import Operator, as_tuple
+from dynfuse.transforms.dead_code import without_dead_code
 
 Operand = str | Number | None
 #: What a new operation's results are, for their names.

@@ -10,7 +10,7 @@ from dynfuse.ir.nodes import Node
 
 
 @dataclass(frozen=True)
-class LoweredGraph:
+class NodeGraph:
     #: By the name of their output, each after those that it reads.
     nodes: Mapping[str, Node]
     #: The operation that each node belongs to.
@@ -24,7 +24,7 @@ class LoweredGraph:
     #: The nodes, and the last form of those that have been inlined everywhere or have died.
     definitions: Mapping[str, Node] = field(default_factory=dict)
 
-    def without_dead_nodes(self) -> "LoweredGraph":
+    def without_dead_nodes(self) -> "NodeGraph":
         """One that checks its data stays, so that a bad index is an error whether or not it is fused."""
         stored, live = set(self.stored), set(self.stored)
         for name, node in reversed(list(self.nodes.items())):

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
-from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
-from dynfuse.fusion.single_values import compared_tensors, is_reproducible
+from dynfuse.fusion.recompute.single_values import compared_tensors, is_reproducible
 from dynfuse.ir.digits import invert
 from dynfuse.ir.expr import (
     Expr,
@@ -42,7 +42,7 @@ _MANY_READERS, _FEW_INSTRUCTIONS = 4, 24
 
 
 def inline_prologues(
-    lowered: LoweredGraph, groups: list[Group], max_tensors: int, launch_bytes: int
+    lowered: NodeGraph, groups: list[Group], max_tensors: int, launch_bytes: int
 ) -> list[Group]:
     groups, compared = list(groups), compared_tensors(lowered)
     readers: dict[Tensor, set[int]] = {}

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from dynfuse.fusion.inlining import element_read
-from dynfuse.fusion.layout import MemoryOrders
-from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.fusion.lower.memory_order import MemoryOrders
+from dynfuse.fusion.node_graph import NodeGraph
+from dynfuse.fusion.recompute.inlining import element_read
 from dynfuse.ir.expr import (
     Apply,
     Constant,
@@ -27,7 +27,7 @@ from dynfuse.ir.quantized import Dequantized
 _MOST_STATEMENTS = 40
 
 
-def inline_views(lowered: LoweredGraph) -> LoweredGraph:
+def inline_views(lowered: NodeGraph) -> NodeGraph:
     views: dict[Tensor, Map] = {}
     nodes: dict[str, Node] = {}
     absorbed: dict[str, tuple[str, ...]] = {}

@@ -3,7 +3,7 @@ import pytest
 from numpy import inf
 
 import dynfuse
-from dynfuse.fusion.rewrite import rewrite_graph
+from dynfuse.transforms import rewrite_graph
 from tests.support.graphs import Sketch, rewritten, run_stage
 from tests.support.operator_cases import array, sample
 from tests.support.specs import load

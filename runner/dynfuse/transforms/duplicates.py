@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from dynfuse.fusion.rewrite.dead_code import without_dead_code
-from dynfuse.fusion.rewrite.editor import absorbing
 from dynfuse.graph import Graph, Operation
+from dynfuse.transforms.dead_code import without_dead_code
+from dynfuse.transforms.editor import absorbing
 
 
 def without_duplicates(graph: Graph) -> Graph:

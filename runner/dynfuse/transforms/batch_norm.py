@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from dynfuse.fusion.rewrite.editor import Editor
 from dynfuse.graph import Graph, Operation
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array
@@ -19,6 +18,7 @@ from dynfuse.ops.base import Operator, Result
 from dynfuse.ops.convolution import Convolution
 from dynfuse.ops.normalization import BatchNorm
 from dynfuse.ops.products import Linear
+from dynfuse.transforms.editor import Editor
 
 
 class FoldStatistics(Operator):

@@ -5,7 +5,7 @@ scalars, and f16 is rounded only where it is stored. That is harmless until the 
 `max_pool2d(t) == t` and in `top_k`.
 """
 
-from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.ir.expr import Apply, Expr, Tensor
 from dynfuse.ir.nodes import Combiner, Map, Node, Reduce
 from dynfuse.ir.terms import walk
@@ -18,7 +18,7 @@ _NEVER_ROUNDED = {"select", "min", "max", "neg", "abs", "round_to_f16", "round_t
 _CORRECTLY_ROUNDED = _NEVER_ROUNDED | {"add", "sub", "mul", "convert", "floor", "ceil", "rint"}
 
 
-def compared_tensors(lowered: LoweredGraph) -> set[str]:
+def compared_tensors(lowered: NodeGraph) -> set[str]:
     """Those whose last bits reach a discontinuous operator, unless a sum on the way blurs them."""
     compared: set[str] = set()
     for name, node in reversed(list(lowered.nodes.items())):

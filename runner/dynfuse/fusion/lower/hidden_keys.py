@@ -7,7 +7,7 @@ number, so that counts as hiding it too, unless the query's other keys are maske
 import math
 from dataclasses import replace
 
-from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import DType
@@ -23,7 +23,7 @@ _LOWEST = {DType.F16: -65504.0}
 _LOWEST_OF_WIDER = -3.38e38
 
 
-def with_key_limits(lowered: LoweredGraph, graph: Graph) -> LoweredGraph:
+def with_key_limits(lowered: NodeGraph, graph: Graph) -> NodeGraph:
     prepared = (name for name, origin in lowered.origins.items() if origin.stage is Stage.PREPARE)
     constants = {*graph.constants, *prepared}
     nodes: dict[str, Node] = {}

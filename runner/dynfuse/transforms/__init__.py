@@ -1,11 +1,11 @@
 """Rewrites that turn a graph into a cheaper one with the same outputs. Each takes linear time."""
 
-from dynfuse.fusion.rewrite.attention import with_attention_recognised
-from dynfuse.fusion.rewrite.batch_norm import with_batch_norms_folded
-from dynfuse.fusion.rewrite.dead_code import without_dead_code
-from dynfuse.fusion.rewrite.duplicates import without_duplicates
-from dynfuse.fusion.rewrite.siblings import with_siblings_merged
 from dynfuse.graph import Graph
+from dynfuse.transforms.attention import with_attention_recognised
+from dynfuse.transforms.batch_norm import with_batch_norms_folded
+from dynfuse.transforms.dead_code import without_dead_code
+from dynfuse.transforms.duplicates import without_duplicates
+from dynfuse.transforms.siblings import with_siblings_merged
 
 __all__ = ["rewrite_graph", "without_dead_code"]
 

@@ -1,17 +1,17 @@
 """Compose the members of each domain into a group's expressions."""
 
 from dynfuse.fusion.groups import ROW, Group, Reduction, Store, anchor_result
-from dynfuse.fusion.growth import Partition, is_anchor
-from dynfuse.fusion.lowered import LoweredGraph
-from dynfuse.fusion.placement import Domain, indices_at, is_reduction
+from dynfuse.fusion.grow.partition import Partition, is_anchor
+from dynfuse.fusion.grow.placement import Domain, indices_at, is_reduction
+from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
-from dynfuse.fusion.single_values import is_selection
+from dynfuse.fusion.recompute.single_values import is_selection
 from dynfuse.ir.expr import Expr, Symbol, cast, replace_loads
 from dynfuse.ir.index import substitute
 from dynfuse.ir.nodes import Map, Node, Reduce
 
 
-def assemble(lowered: LoweredGraph, partition: Partition) -> list[Group]:
+def compose_groups(lowered: NodeGraph, partition: Partition) -> list[Group]:
     order = {name: position for position, name in enumerate(lowered.nodes)}
     return [
         _group(lowered, partition, domain, sorted(domain.members, key=order.__getitem__))
@@ -19,7 +19,7 @@ def assemble(lowered: LoweredGraph, partition: Partition) -> list[Group]:
     ]
 
 
-def _group(lowered: LoweredGraph, partition: Partition, domain: Domain, names: list[str]) -> Group:
+def _group(lowered: NodeGraph, partition: Partition, domain: Domain, names: list[str]) -> Group:
     anchor: Node | None = None
     values: dict[str, Expr] = {}
     reductions: list[Reduction] = []
@@ -58,7 +58,7 @@ def _group(lowered: LoweredGraph, partition: Partition, domain: Domain, names: l
     return Group(stage, (), domain.rows, domain.columns, *parts, boundaries)
 
 
-def _boundary(lowered: LoweredGraph, partition: Partition, producer: str, consumer: str) -> Reason:
+def _boundary(lowered: NodeGraph, partition: Partition, producer: str, consumer: str) -> Reason:
     if producer in lowered.barriers:
         return lowered.barriers[producer]
     if lowered.origins[producer].stage is not lowered.origins[consumer].stage:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from dynfuse.fusion.lowered import LoweredGraph
-from dynfuse.fusion.single_values import compared_tensors, is_reproducible
+from dynfuse.fusion.node_graph import NodeGraph
+from dynfuse.fusion.recompute.single_values import compared_tensors, is_reproducible
 from dynfuse.ir.expr import Expr, Load, masked, may_fault, replace_loads, statement_count
 from dynfuse.ir.index import substitute
 from dynfuse.ir.nodes import Map, Node, axis_names
@@ -24,7 +24,7 @@ def element_read(node: Map, load: Load) -> Expr:
 class Inliner:
     """Edits a graph. The maps that it inlines stay for their other readers, if they have any."""
 
-    def __init__(self, lowered: LoweredGraph) -> None:
+    def __init__(self, lowered: NodeGraph) -> None:
         self.nodes = dict(lowered.nodes)
         self._lowered, self._compared = lowered, compared_tensors(lowered)
         self._origins, self._absorbed = dict(lowered.origins), dict(lowered.absorbed)
@@ -64,7 +64,7 @@ class Inliner:
         if parts:
             self._absorbed[name] = ()
 
-    def finish(self) -> LoweredGraph:
+    def finish(self) -> NodeGraph:
         """The same object as before, if nothing changed."""
         if self.nodes == self._lowered.nodes:
             return self._lowered

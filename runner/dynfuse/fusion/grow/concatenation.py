@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from dynfuse.fusion.groups import Group, Store
-from dynfuse.fusion.growth import Partition
-from dynfuse.fusion.lowered import LoweredGraph
+from dynfuse.fusion.grow.partition import Partition
+from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Operation, Stage
 from dynfuse.ir.expr import TRUE, Expr, Load, Tensor, replace_loads
@@ -51,7 +51,7 @@ class Home:
 class Concatenations:
     """Those of a graph whose parts all come from kernels that would store them anyway."""
 
-    def __init__(self, lowered: LoweredGraph, partition: Partition) -> None:
+    def __init__(self, lowered: NodeGraph, partition: Partition) -> None:
         self._lowered = lowered
         #: For each concatenation, its axis and its parts, with nested ones flattened.
         joins: dict[Tensor, tuple[int, list[Tensor]]] = {}
@@ -99,7 +99,7 @@ class Concatenations:
             return
         self._parts[joined] = parts
 
-    def kept_apart(self) -> LoweredGraph:
+    def kept_apart(self) -> NodeGraph:
         """The graph, with nothing fused across these concatenations. The same object if there are none."""
         lowered = self._lowered
         if not self._parts:

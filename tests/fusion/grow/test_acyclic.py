@@ -2,7 +2,7 @@
 
 import random
 
-from dynfuse.fusion.acyclic import MergingGraph
+from dynfuse.fusion.grow.acyclic import MergingGraph
 
 
 def has_detour(edges, start, end):

@@ -9,9 +9,9 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dynfuse.fusion.acyclic import MergingGraph
-from dynfuse.fusion.lowered import LoweredGraph
-from dynfuse.fusion.placement import Domain, is_reduction
+from dynfuse.fusion.grow.acyclic import MergingGraph
+from dynfuse.fusion.grow.placement import Domain, is_reduction
+from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
 from dynfuse.ir.expr import statement_count
 from dynfuse.ir.nodes import Map, Node
@@ -40,7 +40,7 @@ def is_anchor(node: Node) -> bool:
     return not isinstance(node, Map) and not is_reduction(node)
 
 
-def partition(lowered: LoweredGraph, fuse: bool, max_tensors: int) -> Partition:
+def partition(lowered: NodeGraph, fuse: bool, max_tensors: int) -> Partition:
     grower = _Grower(lowered, fuse, max_tensors)
     nodes = list(lowered.nodes.values())
     # A map group iterates in the order of its seed, so the last map leads and the stores are contiguous.
@@ -53,7 +53,7 @@ def partition(lowered: LoweredGraph, fuse: bool, max_tensors: int) -> Partition:
 
 
 class _Grower:
-    def __init__(self, lowered: LoweredGraph, fuse: bool, max_tensors: int) -> None:
+    def __init__(self, lowered: NodeGraph, fuse: bool, max_tensors: int) -> None:
         self._lowered, self._fuse, self._max_tensors = lowered, fuse, max_tensors
         self._order = {name: position for position, name in enumerate(lowered.nodes)}
         self._inputs = {

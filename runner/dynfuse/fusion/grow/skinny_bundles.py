@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, Store, anchor_result
-from dynfuse.fusion.prologues import with_prologue
+from dynfuse.fusion.recompute.prologues import with_prologue
 from dynfuse.ir.digits import invert
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import TRUE, Expr, Load, Tensor, instruction_count, loads, may_fault, replace_loads

@@ -1,0 +1,1 @@
+"""Nodes are gathered into groups, and some groups into larger ones."""

@@ -1,0 +1,1 @@
+"""Operators become nodes, with their views inlined and their memory orders chosen."""

@@ -1,0 +1,1 @@
+"""Cheap values are computed again by their readers, so that they need not be stored."""
