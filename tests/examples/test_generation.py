@@ -12,7 +12,7 @@ from dynfuse.experiments.jobs import Overrides, jobs_of
 from dynfuse.experiments.tolerances import compare_arrays
 from dynfuse.ir.dtypes import DType
 from dynfuse.spec import read_document
-from dynfuse.spec.models import Tolerance
+from dynfuse.spec.language.sections import Tolerance
 from tests.support.hub import passing_outcome
 from tests.support.specs import SPECS
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from dynfuse.spec import read_value
-from dynfuse.spec.yaml_writer import write_yaml
+from dynfuse.spec.yaml.writer import write_yaml
 from tests.support.commands import DOUBLE, report_in, write
 
 

@@ -3,7 +3,7 @@ import pytest
 from numpy import inf, nan
 
 from dynfuse.experiments.tolerances import compare_arrays, default_rtols
-from dynfuse.spec.models import Tolerance
+from dynfuse.spec.language.sections import Tolerance
 from tests.support.specs import load
 
 

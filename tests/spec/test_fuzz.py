@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from dynfuse import SpecError
 from dynfuse.ops import OPERATORS
-from dynfuse.spec import Definition, models
+from dynfuse.spec import Definition
+from dynfuse.spec.language import sections
 from tests.support.specs import SPECS, document, with_operators
 
 fuzz = settings(
@@ -20,7 +21,12 @@ fuzz = settings(
 
 TEXTS = [path.read_text() for path in sorted((SPECS / "regression").glob("*.yaml"))]
 ATTRIBUTES = sorted({name for operator in OPERATORS.values() for name in operator.model_fields})
-KEYS = [*models.SPEC_KEYS, *models.BLOCK_KEYS, *models.Declaration.model_fields, *models.Data.model_fields]
+KEYS = [
+    *sections.SPEC_KEYS,
+    *sections.BLOCK_KEYS,
+    *sections.Declaration.model_fields,
+    *sections.Data.model_fields,
+]
 ATOMS = (
     """x y f $n $l $s $m $none 0 1 -1 2.5 1e999 2**900 inf nan true None ... 'x' "$s" "" f16 x.shape [] ()"""
 )

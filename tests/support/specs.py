@@ -7,8 +7,8 @@ import pytest
 
 from dynfuse import SpecError, reference
 from dynfuse.spec import Definition, Document, read_document
-from dynfuse.spec.yaml_nodes import Origin
-from dynfuse.spec.yaml_reader import read_yaml
+from dynfuse.spec.yaml.nodes import Origin
+from dynfuse.spec.yaml.reader import read_yaml
 
 SPECS = Path(__file__).parents[2] / "specs"
 

@@ -11,8 +11,8 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import OPERATORS, as_tuple
 from dynfuse.ops.sizes import UndecidedError, maximum
-from dynfuse.spec.constants import evaluate
-from dynfuse.spec.syntax import parse_expression
+from dynfuse.spec.language.constant_expressions import evaluate
+from dynfuse.spec.language.syntax import parse_expression
 from dynfuse.tracing.specs import finish
 from dynfuse.tracing.symbols import size_symbol
 from dynfuse.tracing.trace import Trace

@@ -32,7 +32,7 @@ def compare(
     from dynfuse.experiments import comparison
     from dynfuse.report.comparison import show_comparison
     from dynfuse.report.text import make_console
-    from dynfuse.spec.models import Tolerance
+    from dynfuse.spec.language.sections import Tolerance
 
     if not all(math.isfinite(margin or 0) for margin in (rtol, atol)):
         raise SpecError("--rtol and --atol must be finite")

@@ -9,11 +9,11 @@ import yaml
 
 from dynfuse.errors import SpecError
 from dynfuse.spec import Document, read_value
-from dynfuse.spec.constants import Params, constant
-from dynfuse.spec.includes import Parts, join
-from dynfuse.spec.params import resolve_params
-from dynfuse.spec.yaml_nodes import YamlNode
-from dynfuse.spec.yaml_reader import NUMBER
+from dynfuse.spec.language.constant_expressions import Params, constant
+from dynfuse.spec.language.params import resolve_params
+from dynfuse.spec.resolve.includes import Parts, join
+from dynfuse.spec.yaml.nodes import YamlNode
+from dynfuse.spec.yaml.reader import NUMBER
 
 #: The same parser as reads the values: the two disagree on a question mark in a list.
 _Spellings = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader

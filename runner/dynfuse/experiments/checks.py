@@ -21,7 +21,7 @@ from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline import Engine, evaluate_spec
 from dynfuse.runtime import Progress
 from dynfuse.spec import Spec
-from dynfuse.spec.models import Tolerance
+from dynfuse.spec.language.sections import Tolerance
 
 
 def error_check(wanted: str, cause: str | None) -> Check:

@@ -16,7 +16,7 @@ from dynfuse.ir.dtypes import Array
 from dynfuse.plan.migration import in_current_words
 from dynfuse.spec import read_document
 from dynfuse.spec.data.files import DataFile
-from dynfuse.spec.models import Tolerance
+from dynfuse.spec.language.sections import Tolerance
 
 
 class Change(Record):

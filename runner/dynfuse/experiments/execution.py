@@ -17,7 +17,7 @@ from dynfuse.pipeline import Engine, locked_target
 from dynfuse.runtime import Device, LauncherName, Progress, measure_ceilings, open_device
 from dynfuse.spec import Spec
 from dynfuse.spec.data.sources import Random
-from dynfuse.spec.models import Lock
+from dynfuse.spec.language.sections import Lock
 
 #: Beyond this, random data is drawn again, so that a large model's weights are never all on the host.
 _MOST_CACHED_BYTES = 512 << 20

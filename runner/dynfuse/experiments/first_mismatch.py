@@ -16,7 +16,7 @@ from dynfuse.ir.expr import Load
 from dynfuse.ir.nodes import Map
 from dynfuse.plan.model import Plan
 from dynfuse.runtime import Binding
-from dynfuse.spec.models import Tolerance
+from dynfuse.spec.language.sections import Tolerance
 
 _MOST_REORDERED_AXES = 5
 

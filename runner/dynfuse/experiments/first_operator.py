@@ -13,7 +13,7 @@ from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline import Engine, plan_without_device
 from dynfuse.runtime import ConstantStore, Workload
 from dynfuse.spec import Spec
-from dynfuse.spec.models import Tolerance
+from dynfuse.spec.language.sections import Tolerance
 
 
 def with_first_operator(

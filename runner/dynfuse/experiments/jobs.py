@@ -18,11 +18,11 @@ from dynfuse.pipeline.resolver import refuse_random_leftovers
 from dynfuse.plan.model import Choice
 from dynfuse.runtime import LauncherName
 from dynfuse.spec import Document, Header, Spec
-from dynfuse.spec.constants import Computed, Params
 from dynfuse.spec.data.files import HUB_SCHEME
 from dynfuse.spec.data.sources import Stored
-from dynfuse.spec.includes import locate_spec
-from dynfuse.spec.yaml_nodes import Origin, YamlNode
+from dynfuse.spec.language.constant_expressions import Computed, Params
+from dynfuse.spec.resolve.includes import locate_spec
+from dynfuse.spec.yaml.nodes import Origin, YamlNode
 from dynfuse.target import TargetName
 
 _MOST_POINTS = 10_000

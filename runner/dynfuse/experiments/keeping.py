@@ -7,7 +7,7 @@ from dynfuse.errors import SpecError
 from dynfuse.experiments.execution import Run
 from dynfuse.experiments.jobs import Job
 from dynfuse.spec import Spec
-from dynfuse.spec.models import Expect
+from dynfuse.spec.language.sections import Expect
 
 
 def specs_to_run(job: Job) -> list[Spec]:

@@ -20,9 +20,9 @@ from dynfuse.runtime.cache import is_temporary
 from dynfuse.spec import Spec
 from dynfuse.spec.data.files import DataFile
 from dynfuse.spec.data.sources import Stored
-from dynfuse.spec.models import Lock
-from dynfuse.spec.states import Zeros
-from dynfuse.spec.yaml_writer import write_yaml
+from dynfuse.spec.language.sections import Lock
+from dynfuse.spec.resolve.states import Zeros
+from dynfuse.spec.yaml.writer import write_yaml
 
 _HEADING = "# Run this file to repeat the run that wrote it.\n"
 

@@ -11,7 +11,7 @@ from dynfuse.pipeline import Engine, Progression, Stepper, load_inputs
 from dynfuse.pipeline.arrays import on_host
 from dynfuse.runtime import Progress
 from dynfuse.spec import Spec
-from dynfuse.spec.buckets import crop_array
+from dynfuse.spec.resolve.buckets import crop_array
 
 _MOST_PROFILE_PASSES = 5
 #: A longer run of steps has been timed well enough by taking them.

@@ -20,7 +20,7 @@ from dynfuse.ir.dtypes import Array
 from dynfuse.spec import Spec
 from dynfuse.spec.data.files import HUB_SCHEME, DataFile
 from dynfuse.spec.data.sources import Stored
-from dynfuse.spec.params import placed
+from dynfuse.spec.language.params import placed
 
 
 class Recorder:

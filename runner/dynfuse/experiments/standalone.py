@@ -7,10 +7,10 @@ from dynfuse.experiments.jobs import evaluated
 from dynfuse.spec import Spec
 from dynfuse.spec.data.files import HUB_SCHEME, DataFile, ShardIndex
 from dynfuse.spec.data.sources import Stored, Tokens
-from dynfuse.spec.models import FORMAT_VERSION
-from dynfuse.spec.params import named_entries, placed
-from dynfuse.spec.tensors import Input
-from dynfuse.spec.yaml_nodes import YamlNode
+from dynfuse.spec.language.params import named_entries, placed
+from dynfuse.spec.language.sections import FORMAT_VERSION
+from dynfuse.spec.resolve.inputs import Input
+from dynfuse.spec.yaml.nodes import YamlNode
 
 #: Gives the path by which the mapping is to name a file.
 Place = Callable[[DataFile], str]

@@ -10,7 +10,7 @@ from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline import Engine
 from dynfuse.runtime import Progress
 from dynfuse.spec import Spec
-from dynfuse.spec.models import Tolerance
+from dynfuse.spec.language.sections import Tolerance
 
 #: The reference is slow, and a kernel that is at fault seldom waits longer to show it.
 _MOST_STEPS = 200

@@ -9,7 +9,7 @@ from dynfuse.fusion.lower.operations import lower
 from dynfuse.graph.model import Graph
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.nodes import Attention, Contraction
-from dynfuse.spec.models import Tolerance
+from dynfuse.spec.language.sections import Tolerance
 from dynfuse.target import TargetName, typical_target
 
 #: Elements that are widened at a time.

@@ -19,7 +19,7 @@ from dynfuse.onnx_import.refusals import UnsupportedError
 from dynfuse.ops.rules import require
 from dynfuse.pipeline import api
 from dynfuse.spec.data.conversion import convert
-from dynfuse.spec.validation import unknown
+from dynfuse.spec.language.validation import unknown
 from dynfuse.tracing.folding import LARGEST_FOLDED
 
 

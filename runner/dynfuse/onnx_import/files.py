@@ -15,7 +15,7 @@ from dynfuse.onnx_import.subgraphs import cut_at
 from dynfuse.runtime.cache import temporary_folder
 from dynfuse.spec import Definition, read_document
 from dynfuse.spec.data.files import DataFile
-from dynfuse.spec.yaml_writer import write_yaml
+from dynfuse.spec.yaml.writer import write_yaml
 from dynfuse.tracing.files import replacing, write_arrays
 
 

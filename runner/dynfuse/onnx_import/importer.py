@@ -20,7 +20,7 @@ from dynfuse.ops.rules import require
 from dynfuse.ops.sizes import is_symbolic
 from dynfuse.spec.data.conversion import dtype_of
 from dynfuse.spec.data.sources import Source
-from dynfuse.spec.validation import unknown
+from dynfuse.spec.language.validation import unknown
 from dynfuse.tracing.folding import LARGEST_FOLDED
 from dynfuse.tracing.formulas import unused
 from dynfuse.tracing.specs import Traced, finish

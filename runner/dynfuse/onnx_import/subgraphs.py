@@ -6,7 +6,7 @@ import onnx
 
 from dynfuse.errors import SpecError
 from dynfuse.onnx_import.converters.random_numbers import CONVERTERS as RANDOM
-from dynfuse.spec.validation import unknown
+from dynfuse.spec.language.validation import unknown
 from dynfuse.tracing.values import Value
 
 

@@ -18,8 +18,8 @@ from dynfuse.onnx_import.files import are_same, cached_weights, default_size, lo
 from dynfuse.onnx_import.importer import Assumptions, AssumptionsNeededError, Imported, import_model
 from dynfuse.ops.rules import require
 from dynfuse.spec import Definition, Spec
-from dynfuse.spec.constants import Params, whole_number
 from dynfuse.spec.data.sources import Held, Source, stored
+from dynfuse.spec.language.constant_expressions import Params, whole_number
 from dynfuse.tracing.folding import LARGEST_FOLDED
 
 _KEPT_VARIANTS = 64

@@ -10,11 +10,11 @@ from dynfuse.pipeline.static_inputs import is_compiled_for
 from dynfuse.runtime import DeviceArray, OpenClArray, dlpack
 from dynfuse.runtime.launcher import Launcher, LauncherName
 from dynfuse.spec import Spec
-from dynfuse.spec.buckets import pad_array
 from dynfuse.spec.data.conversion import dtype_of
 from dynfuse.spec.data.sources import Held
-from dynfuse.spec.tensors import Input
-from dynfuse.spec.validation import unknown
+from dynfuse.spec.language.validation import unknown
+from dynfuse.spec.resolve.buckets import pad_array
+from dynfuse.spec.resolve.inputs import Input
 
 Arrays = Mapping[str, Array | DeviceArray]
 

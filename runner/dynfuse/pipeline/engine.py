@@ -21,7 +21,7 @@ from dynfuse.plan.model import Choice, Origin, Plan
 from dynfuse.runtime import ConstantStore, Device, LauncherName, Progress, WorkGroupError, Workload
 from dynfuse.runtime.launcher import Launcher, Loan
 from dynfuse.spec import Definition, Spec
-from dynfuse.spec.validation import unknown
+from dynfuse.spec.language.validation import unknown
 from dynfuse.target import Target, TargetName
 from dynfuse.tuning import choose_plan
 

@@ -16,7 +16,7 @@ from dynfuse.pipeline.static_inputs import Known, is_compiled_for
 from dynfuse.pipeline.stepping import Stepper
 from dynfuse.spec import Spec, UnboundError
 from dynfuse.spec.data.sources import Promised
-from dynfuse.spec.states import Carried, Step
+from dynfuse.spec.resolve.states import Carried, Step
 
 
 class Loop:

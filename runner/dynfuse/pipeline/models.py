@@ -15,12 +15,12 @@ from dynfuse.onnx_import import require_onnx
 from dynfuse.pipeline.static_inputs import ValueNeededError
 from dynfuse.runtime.cache import cache_folder
 from dynfuse.spec import Definition, Document, Spec, SpecSource, read_document
-from dynfuse.spec.constants import Params
 from dynfuse.spec.data.sources import Promised, Random, Source
-from dynfuse.spec.params import named_entries
-from dynfuse.spec.states import Step
-from dynfuse.spec.tensors import Inputs, read_declaration
-from dynfuse.spec.yaml_nodes import Origin, YamlNode, from_python
+from dynfuse.spec.language.constant_expressions import Params
+from dynfuse.spec.language.params import named_entries
+from dynfuse.spec.resolve.inputs import Inputs, read_declaration
+from dynfuse.spec.resolve.states import Step
+from dynfuse.spec.yaml.nodes import Origin, YamlNode, from_python
 from dynfuse.tracing.formulas import escaped
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from dynfuse.pipeline.static_inputs import Known, ValueNeededError
 from dynfuse.spec import Definition, Spec, UnboundError
 from dynfuse.spec.data.conversion import dtype_of
 from dynfuse.spec.data.sources import Held, Promised, Random, Source
-from dynfuse.spec.states import Step
+from dynfuse.spec.resolve.states import Step
 
 #: The specs of so many shapes are kept.
 RESOLVED_SHAPES = 256

@@ -14,9 +14,9 @@ from dynfuse.runtime import DeviceArray, DeviceLoop, Workload
 from dynfuse.runtime.launcher import Launcher
 from dynfuse.runtime.limits import RecordError
 from dynfuse.spec import Spec
-from dynfuse.spec.buckets import crop_array
-from dynfuse.spec.states import Zeros
-from dynfuse.spec.tensors import Input
+from dynfuse.spec.resolve.buckets import crop_array
+from dynfuse.spec.resolve.inputs import Input
+from dynfuse.spec.resolve.states import Zeros
 
 _INTERRUPTED = "it was interrupted"
 

@@ -17,7 +17,7 @@ from dynfuse.pipeline import read_target
 from dynfuse.report.terminal import show_error, show_findings
 from dynfuse.report.text import printable, say
 from dynfuse.spec import read_document
-from dynfuse.spec.models import SPEC_KEYS
+from dynfuse.spec.language.sections import SPEC_KEYS
 
 
 def is_spec(path: Path) -> bool:

@@ -1,9 +1,9 @@
 """Reads specs: YAML or a mapping becomes a document, then a definition, then a spec with a graph."""
 
-from dynfuse.spec.definition import Definition
-from dynfuse.spec.document import Document, Header, SpecSource, read_document, read_value
-from dynfuse.spec.resolved import Spec
-from dynfuse.spec.tensors import UnboundError
+from dynfuse.spec.language.document import Document, Header, SpecSource, read_document, read_value
+from dynfuse.spec.resolve.definition import Definition
+from dynfuse.spec.resolve.inputs import UnboundError
+from dynfuse.spec.resolve.spec import Spec
 
 __all__ = [
     "Definition",

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops import OPERATORS
-from dynfuse.spec import models
-from dynfuse.spec.validation import FLAGS
+from dynfuse.spec.language import sections
+from dynfuse.spec.language.validation import FLAGS
 
 Schema = dict[str, Any]
 
@@ -32,25 +32,25 @@ def spec_schema() -> Schema:
     def section(entries: Schema) -> Schema:
         return {"type": ["object", "null"], "additionalProperties": entries}
 
-    entry, signature, steps = written(models.Entry), written(models.Signature), written(models.Steps)
-    tensors = section({"anyOf": [written(models.Declaration), {"type": "null"}, _PARAM]})
+    entry, signature, steps = written(sections.Entry), written(sections.Signature), written(sections.Steps)
+    tensors = section({"anyOf": [written(sections.Declaration), {"type": "null"}, _PARAM]})
     call = {"type": "object", "properties": entry["properties"], "required": entry["required"]}
     operators = {"type": ["array", "null"], "items": {"anyOf": [{**_TEXT, "pattern": r"[=$]"}, call]}}
     block = {"description": _TEXT, "params": section({}), "tensors": tensors, "operators": operators}
     properties = {
-        "version": {"enum": [models.FORMAT_VERSION, str(models.FORMAT_VERSION)]},
-        **written(models.Labels)["properties"],
+        "version": {"enum": [sections.FORMAT_VERSION, str(sections.FORMAT_VERSION)]},
+        **written(sections.Labels)["properties"],
         "params": section({}),
-        "weights": {"anyOf": [written(models.Weights), _TEXT, {"type": "null"}]},
+        "weights": {"anyOf": [written(sections.Weights), _TEXT, {"type": "null"}]},
         "include": {"type": ["string", "array", "null"], "items": _TEXT},
         "tensors": tensors,
         "blocks": section({**signature, "properties": block | signature["properties"]}),
         "operators": operators,
-        **{key: _or_null(part) for key, part in written(models.Settings)["properties"].items()},
+        **{key: _or_null(part) for key, part in written(sections.Settings)["properties"].items()},
         "steps": {"anyOf": [steps, steps["properties"]["count"], {"type": "null"}]},
-        "buckets": section(written(models.Bucket)["properties"]["sizes"]),
+        "buckets": section(written(sections.Bucket)["properties"]["sizes"]),
         "sweep": section({}),
-        "lock": _or_null(written(models.Lock)),
+        "lock": _or_null(written(sections.Lock)),
     }
     attributes = [
         {

@@ -12,7 +12,7 @@ from torch.utils._pytree import KeyPath, keystr, tree_flatten_with_path, tree_le
 
 from dynfuse.errors import Location, SpecError, check_argument
 from dynfuse.ir.dtypes import Array
-from dynfuse.spec.yaml_writer import write_yaml
+from dynfuse.spec.yaml.writer import write_yaml
 from dynfuse.torch.arrays import to_numpy
 from dynfuse.torch.decompositions import decompositions
 from dynfuse.torch.lowering import lower

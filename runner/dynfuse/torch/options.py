@@ -7,7 +7,7 @@ from typing import Any
 
 from dynfuse.errors import SpecError, check_argument
 from dynfuse.pipeline.arguments import check_flags
-from dynfuse.spec.validation import unknown
+from dynfuse.spec.language.validation import unknown
 
 #: Whether each of PyTorch's modes tunes. Overhead is always reduced.
 _MODES = {"reduce-overhead": False, "max-autotune": True, "max-autotune-no-cudagraphs": True}

@@ -11,7 +11,7 @@ from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ops import Operator, as_tuple
 from dynfuse.ops.base import Result
 from dynfuse.ops.sizes import Scalar, compute, equal, is_symbolic, where
-from dynfuse.spec.constants import apply
+from dynfuse.spec.language.constant_expressions import apply
 from dynfuse.tracing.values import Value
 
 #: Elements. Work on larger constants stays in the spec, and runs in the prepare stage.

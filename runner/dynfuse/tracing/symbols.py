@@ -12,7 +12,7 @@ import sympy
 
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops.sizes import Scalar, Symbolic, UndecidedError
-from dynfuse.spec.constants import FUNCTIONS
+from dynfuse.spec.language.constant_expressions import FUNCTIONS
 
 _LONGEST_TEXT = 10_000
 _LONGEST_SIZE = 60

@@ -13,7 +13,7 @@ from dynfuse.onnx_import.model_trace import ModelTrace
 from dynfuse.onnx_import.tensors import read_tensor
 from dynfuse.ops.rules import require
 from dynfuse.ops.sizes import Size, UndecidedError, is_symbolic
-from dynfuse.spec import limits
+from dynfuse.spec import size_limits
 from dynfuse.tracing.values import Value
 
 Converter = Callable[..., Value | Sequence[Value | None] | None]
@@ -92,7 +92,9 @@ class NodeContext:
 
     def require_unrolled(self, steps: int) -> None:
         require(steps <= self.MOST_STEPS, f"it takes over {self.MOST_STEPS:,} steps, too many to unroll")
-        require(len(self.trace.values) <= 10 * limits.OPERATIONS, "unrolled, it makes the model too large")
+        require(
+            len(self.trace.values) <= 10 * size_limits.OPERATIONS, "unrolled, it makes the model too large"
+        )
 
     def axes(self, given: Value | None, rank: int) -> list[int] | None:
         """From the front. They were an attribute before they became an input."""

@@ -11,9 +11,9 @@ import numpy as np
 from dynfuse.errors import SpecError
 from dynfuse.graph.builder import MAX_RANK
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.spec import limits
-from dynfuse.spec.constants import constant, show
-from dynfuse.spec.validation import FLAGS
+from dynfuse.spec import size_limits
+from dynfuse.spec.language.constant_expressions import constant, show
+from dynfuse.spec.language.validation import FLAGS
 
 _BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DType}
 
@@ -91,8 +91,10 @@ def read_numbers(values: Any) -> Array:
         shape.append(len(level[0]))
         if not all(isinstance(row, list) and len(row) == shape[-1] for row in level):
             raise SpecError(f"the values are ragged: lists at depth {len(shape)} differ in length")
-        if len(shape) > MAX_RANK or math.prod(shape) > limits.VALUES:
-            raise SpecError(f"the values are over the limit of rank {MAX_RANK} or {limits.VALUES:,} numbers")
+        if len(shape) > MAX_RANK or math.prod(shape) > size_limits.VALUES:
+            raise SpecError(
+                f"the values are over the limit of rank {MAX_RANK} or {size_limits.VALUES:,} numbers"
+            )
         level = [item for row in level for item in row]
     return np.array(
         [item if type(item) in (int, float) else _number(item) for item in level], object

@@ -16,7 +16,7 @@ from dynfuse.spec.data.images import open_picture
 from dynfuse.spec.data.sounds import Sound
 from dynfuse.spec.data.tables import Table
 from dynfuse.spec.data.texts import Tokenizer
-from dynfuse.spec.validation import unknown
+from dynfuse.spec.language.validation import unknown
 
 HUB_SCHEME = "hf://"
 _HUB_ADDRESS = re.compile(

@@ -10,13 +10,13 @@ import numpy as np
 from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Tensor
-from dynfuse.spec.constants import show
 from dynfuse.spec.data import random
 from dynfuse.spec.data.conversion import convert, dtype_of, read_numbers, round_numbers
 from dynfuse.spec.data.files import DataFile, Files, TokenizerFile
 from dynfuse.spec.data.formats import AS_STORED, Wanted
-from dynfuse.spec.models import Data
-from dynfuse.spec.yaml_nodes import YamlNode
+from dynfuse.spec.language.constant_expressions import show
+from dynfuse.spec.language.sections import Data
+from dynfuse.spec.yaml.nodes import YamlNode
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ import numpy as np
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.spec.constants import show
 from dynfuse.spec.data.formats import Format, Wanted
 from dynfuse.spec.data.numerals import DECIMAL_COMMA, DECIMAL_POINT, is_number
+from dynfuse.spec.language.constant_expressions import show
 
 _DECLARED_SEPARATOR = re.compile(r'\A"?sep=([^\n])"?[,;\t]*$', re.IGNORECASE | re.MULTILINE)
 #: Python's csv module, on Windows, doubles the carriage return unless it is told not to.

@@ -1,0 +1,1 @@
+"""What may be written in a spec: its sections, params, formulas and blocks."""

@@ -1,0 +1,1 @@
+"""Settles a spec's includes, params, shapes and data, and builds its graph."""

@@ -1,0 +1,234 @@
+"""From a document to a spec with a graph. One definition gives a spec for each set of input shapes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dynfuse.errors import SpecError
+from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.spec.data.files import Files
+from dynfuse.spec.data.sources import Source, Stored, stored
+from dynfuse.spec.language.constant_expressions import Params, check_size
+from dynfuse.spec.language.document import Document
+from dynfuse.spec.language.params import named_entries, resolve_params, standing_alone, substitute
+from dynfuse.spec.language.sections import Lock, Settings, Steps
+from dynfuse.spec.language.statements import Blocks, read_statement
+from dynfuse.spec.language.validation import unknown, validate
+from dynfuse.spec.resolve.buckets import Buckets, choose_buckets
+from dynfuse.spec.resolve.dimensions import dimensions_of, infer_dimensions, refuse_missing_params
+from dynfuse.spec.resolve.exact_shapes import ExactShapes, check_later_steps
+from dynfuse.spec.resolve.expand.calls import Expander
+from dynfuse.spec.resolve.expand.draft_graph import DraftGraph
+from dynfuse.spec.resolve.expand.finished_graph import FinishedGraph
+from dynfuse.spec.resolve.expand.scheduler import Need
+from dynfuse.spec.resolve.includes import ModelLoader, join
+from dynfuse.spec.resolve.inputs import Inputs, read_declaration
+from dynfuse.spec.resolve.spec import Spec
+from dynfuse.spec.resolve.states import Step
+from dynfuse.spec.resolve.weights import read_weights
+from dynfuse.spec.size_limits import check_expansion
+from dynfuse.spec.yaml.nodes import Origin, YamlNode, from_python
+
+
+class Definition:
+    """A spec with its includes and the caller's params. Not for several threads at once."""
+
+    def __init__(
+        self,
+        document: Document,
+        params: Params | None = None,
+        keep: Sequence[str] = (),
+        load_model: ModelLoader | None = None,
+    ) -> None:
+        self.document = document
+        self._given = _read_given(params or {})
+        self._keep = keep
+        #: The params, tensors, blocks, operators and weights, with those of the includes.
+        self.parts = parts = join(document, self._given, load_model)
+        root = document.root
+        if not (parts.operators or root.child("include")):
+            raise SpecError(
+                "a spec needs 'operators', a list of one or more", root.nearest("operators").location
+            )
+        for name in self._given:
+            if name not in parts.params:
+                raise SpecError(unknown("param", name, parts.params), root.nearest("params").location)
+        for section in ("sweep", "buckets"):
+            for name in root.mapping(section):
+                if name not in parts.params:
+                    cause = f"{section}: {unknown('param', name, parts.params)}"
+                    raise SpecError(cause, root.nearest(section).key_location(name))
+        lock = root.child("lock")
+        self.lock = validate(Lock, lock.plain(), lock, "lock") if lock and not lock.is_null else Lock()
+        self.files = Files(self.lock.revisions)
+        self._known_params = resolve_params(parts.params, self._given, {})
+        self._blocks = Blocks(parts.blocks)
+        check_expansion(len(parts.operators))
+        self._statements = [read_statement(self._entry(node)) for node in parts.operators]
+        self._finished: dict[str, list[FinishedGraph]] = {}
+
+    def _entry(self, node: YamlNode) -> YamlNode:
+        if not standing_alone(node.value):
+            return node
+        entry = from_python(substitute(node, self._known_params), node.origin)
+        entry.line, entry.column = node.line, node.column
+        return entry
+
+    def file_source(self, tensor: str, file: str) -> Stored:
+        """A file to bind a tensor to, relative to the working directory."""
+        return stored(self.files.open(file, Path.cwd()), None, tensor)
+
+    def resolve(
+        self,
+        bound: Mapping[str, Source] | None = None,
+        assumed_dtype: DType | None = DType.F32,
+        *,
+        early: bool = False,
+        step: Step | None = None,
+    ) -> Spec:
+        """`bound` overrides tensors' data. Raises `UnboundError` if the graph needs another array.
+
+        `early` says that the caller may yet bind more arrays. `step` is for a loop that has already begun.
+        """
+        bound, step = bound or {}, step or Step()
+
+        def with_exact_shapes(step: Step) -> Spec:
+            spec = self._resolve_step(bound, assumed_dtype, early, step)
+            shapes = ExactShapes(
+                spec, lambda: self._resolve_step(bound, assumed_dtype, early, step.without_padding())
+            )
+            return replace(spec, output_shapes=shapes.of_outputs(), changed_states=shapes.of_changed_states())
+
+        spec = with_exact_shapes(step)
+        if changed := spec.changed_states:
+            try:
+                later = with_exact_shapes(Step({**step.carried, **changed}, spec.given_params, step.pads))
+            except SpecError as error:
+                shapes = ", ".join(f"'{name}' is {list(each.shape)}" for name, each in changed.items())
+                raise SpecError(
+                    f"{error.cause} (after the first step, when {shapes})", error.location
+                ) from None
+            check_later_steps(spec, later)
+            spec = replace(spec, following=later)
+        if not spec.buckets.in_use:
+            return spec
+        unpadded = partial(self.resolve, bound, assumed_dtype, early=early, step=step.without_padding())
+        return replace(spec, resolve_unpadded=unpadded)
+
+    def _resolve_step(
+        self, bound: Mapping[str, Source], assumed_dtype: DType | None, early: bool, step: Step
+    ) -> Spec:
+        """One step's spec, with only the declared ones among its `output_shapes`."""
+        root = self.document.root
+        given, buckets = self._params(bound, step)
+        params = buckets.exact
+        labels = self.document.labels(params)
+        self.document.sweep(params)
+        settings, steps = self._settings(params), self._steps(params)
+
+        weights = list(read_weights(self.parts.weights, root.child("weights"), params, self.files))
+        inputs = Inputs(
+            self.files, weights, buckets, settings.seed, bound, step.carried, assumed_dtype, early
+        )
+        finished = self._build_graph(inputs, settings, steps)
+        graph, settled = finished.graph, finished.inputs
+        for name in bound:
+            if name in graph.tensors and name not in settled:
+                raise SpecError(f"'{name}' cannot be bound, since an operator writes it")
+            if name not in finished.declared_inputs and not inputs.find_weights(name):
+                raise SpecError(unknown("input", name, finished.declared_inputs))
+        return Spec(
+            name=labels.name or self.document.stem,
+            description=labels.description,
+            tags=tuple(labels.tags),
+            seed=settings.seed,
+            params=params,
+            given_params=given,
+            options=settings.options,
+            expect=settings.expect,
+            graph=graph,
+            inputs=settled,
+            weights=weights,
+            definition=self,
+            steps=steps,
+            states=finished.states,
+            outputs=finished.outputs,
+            output_shapes=finished.declared_shapes(buckets),
+            recorded=finished.recorded,
+            shown=finished.shown,
+            buckets=buckets,
+        )
+
+    def _build_graph(self, inputs: Inputs, settings: Settings, steps: Steps) -> FinishedGraph:
+        """The lengths of one bucket differ only in their inputs' data, so its graph is built once."""
+        root, params = self.document.root, inputs.buckets.padded
+        key = repr((params, inputs.buckets.in_use, settings.seed, steps.until, bool(inputs.carried)))
+        for earlier in self._finished.get(key, ()):
+            if finished := earlier.with_inputs(inputs):
+                return finished
+        tensors = named_entries(root.nearest("tensors"), self.parts.tensors, params)
+        draft = DraftGraph(
+            inputs, {name: read_declaration(name, node, params) for name, node in tensors.items()}
+        )
+        expected = root.nearest("expect", "tensors")
+        kept = [Need(name, expected.key_location(name)) for name in settings.expect.tensors]
+        kept += [Need(name, None) for name in self._keep]
+        until = Need(steps.until, root.nearest("steps", "until").location) if steps.until else None
+        jobs = Expander(draft, self._blocks, params).top_level(self._statements)
+        finished = draft.build(jobs, kept, until, root.nearest("tensors").location)
+        for weights in inputs.weights:
+            if weights.fields.strict:
+                finished.check_strict(weights)
+        if inputs.buckets.in_use:
+            self._finished.setdefault(key, []).append(finished)
+        return finished
+
+    def _params(self, bound: Mapping[str, Source], step: Step) -> tuple[Params, Buckets]:
+        """Those that the caller set or that arrays decide, and all of them."""
+        inferred = infer_dimensions(
+            self.parts, self._given, self._known_params, bound, self.files, step.carried
+        )
+        given = {**step.params, **self._given, **inferred}
+        params = resolve_params(self.parts.params, given, {})
+        refuse_missing_params(self.parts, params)
+        return given, choose_buckets(self.document.root, self.parts.params, given, params, step.pads)
+
+    def fits_declaration(self, first: Spec, state: str, shape: Shape) -> bool:
+        """Whether a state of a resolved spec could have been bound to an array of this shape."""
+        declared = first.inputs[state].shape
+        node = named_entries(self.document.root, self.parts.tensors, first.params).get(state)
+        free = {axis for axis, param in (dimensions_of(node) if node else ()) if param not in self._given}
+        return len(shape) == len(declared) and all(
+            axis in free or shape[axis] == extent for axis, extent in enumerate(declared)
+        )
+
+    def _steps(self, params: Params) -> Steps:
+        node = self.document.root.child("steps")
+        if node is None or node.is_null:
+            return Steps()
+        written = substitute(node, params)
+        return validate(Steps, written if isinstance(written, dict) else {"count": written}, node, "steps")
+
+    def _settings(self, params: Params) -> Settings:
+        root = self.document.root
+        nodes = {key: node for key in Settings.model_fields if (node := root.child(key))}
+        written = {key: _settings_value(key, node, params) for key, node in nodes.items() if not node.is_null}
+        return validate(Settings, written, root, "")
+
+
+def _settings_value(key: str, node: YamlNode, params: Params) -> Any:
+    """The text of an expected error is prose, in which a `$` needs no escape."""
+    error = node.child("error") if key == "expect" else None
+    if error is None:
+        return substitute(node, params)
+    others = YamlNode({name: child for name, child in node.value.items() if name != "error"}, node.origin)
+    return {**substitute(others, params), "error": error.plain()}
+
+
+def _read_given(params: Params) -> dict[str, Any]:
+    if not isinstance(params, Mapping):
+        raise SpecError(f"params must be a mapping from names to values, not a {type(params).__name__}")
+    given: dict[str, Any] = from_python(params, Origin(None, Path())).plain()
+    return {name: check_size(value) for name, value in given.items()}

@@ -1,0 +1,1 @@
+"""Expands formulas and calls of blocks into the operations of a graph."""

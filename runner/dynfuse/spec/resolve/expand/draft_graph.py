@@ -1,0 +1,259 @@
+"""The graph under construction: its names, its declarations, and the jobs that are still to add to it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from dynfuse.errors import Location, SpecError, suggestion
+from dynfuse.graph import GraphBuilder
+from dynfuse.graph.model import Stage
+from dynfuse.ir.expr import Tensor
+from dynfuse.ops import OPERATORS, Operator
+from dynfuse.ops.extents import Size
+from dynfuse.spec.language.params import placed
+from dynfuse.spec.language.sections import Declaration, ShowText
+from dynfuse.spec.resolve.expand.finished_graph import FinishedGraph
+from dynfuse.spec.resolve.expand.scheduler import Job, Need, Scheduler, Steps, prefixes
+from dynfuse.spec.resolve.inputs import Declared, Input, Inputs, UnboundError
+from dynfuse.spec.resolve.results import Shown, State
+from dynfuse.spec.resolve.states import OVERRUN, Zeros, add_next_values, add_overrun
+from dynfuse.spec.size_limits import Expansion
+
+#: A tensor's name in the graph, or a number.
+Operand = str | int | float | bool
+
+
+class DraftGraph:
+    def __init__(self, inputs: Inputs, declared: dict[str, Declared]) -> None:
+        self.scheduler = Scheduler(self._add_weight)
+        self.inputs: dict[str, Input] = {}
+        self._settler = inputs
+        self._builder = GraphBuilder()
+        self._tensors = self._builder.tensors
+        self._top_level = declared
+        #: Declarations of tensors that operators write, with the names that those have in the graph.
+        self._computed: list[tuple[str, Declared]] = []
+        #: The same, by those names.
+        self._local: dict[str, Declared] = {}
+        self._declared_inputs: dict[str, Declared] = {}
+        self._size_inputs: dict[str, tuple[str, int]] = {}
+        self._states: dict[str, State] = {}
+        #: Not the errors themselves, whose tracebacks would keep the caller's pipeline until a collection.
+        self._unbound: dict[str, tuple[str, Location | None]] = {}
+        self._operation_names: Counter[str] = Counter()
+        self.expansion = Expansion()
+
+    def is_known(self, name: str) -> bool:
+        places = (self._tensors, self.scheduler.writers, self._top_level, self._unbound)
+        return any(name in place for place in places) or self._settler.find_weights(name) is not None
+
+    def tensor(self, name: str, location: Location | None) -> Steps[Tensor]:
+        if name not in self._tensors:
+            yield Need(name, location)
+        return self._tensors[name]
+
+    def add_operation(
+        self,
+        name: str,
+        operator: Operator,
+        inputs: Sequence[Operand | None],
+        outputs: Sequence[str],
+        stage: Stage | None,
+        location: Location | None,
+    ) -> Steps[None]:
+        for operand in inputs:
+            if isinstance(operand, str):
+                yield from self.tensor(operand, location)
+        self.expansion.add(operations=1)
+        if isinstance(operator, Size) and (size := self._size_input(operator, inputs)):
+            operator, inputs = OPERATORS["identity"](), [size]
+        operator = operator.seeded(self._settler.seed, name)
+        declared = self._top_level.get(outputs[0]) or self._local.get(outputs[0])
+        dtype = declared.fields.dtype if declared else None
+        self._builder.add_operation(self._unique(name), operator, inputs, outputs, stage, location, dtype)
+        for output in outputs:
+            self.scheduler.defined(output)
+
+    def _size_input(self, operator: Size, inputs: Sequence[Operand | None]) -> str | None:
+        """The hidden input that holds the size, if the axis is padded. Otherwise the size is a constant."""
+        if not (self._settler.buckets.are_listed and len(inputs) == 1 and isinstance(name := inputs[0], str)):
+            return None
+        if name not in self.inputs:
+            raise SpecError(
+                f"size: with buckets it takes an input or a state, but an operator writes '{name}'"
+            )
+        entry = self.inputs[name]
+        axis = operator.axis + len(entry.shape) if operator.axis < 0 else operator.axis
+        if axis not in entry.sizes:
+            return None
+        size = entry.size_along(axis)
+        if size.tensor.name not in self._size_inputs:
+            self._size_inputs[size.tensor.name] = name, axis
+            self._add_hidden(size)
+        return size.tensor.name
+
+    def _add_hidden(self, entry: Input) -> None:
+        self._builder.add_input(entry.tensor)
+        self.inputs[entry.tensor.name] = entry
+
+    def copy(self, source: Operand, target: str, location: Location | None) -> Steps[None]:
+        return self.add_operation(target, OPERATORS["identity"](), [source], [target], None, location)
+
+    def alias(self, name: str, source: str, location: Location) -> None:
+        self.scheduler.offer(name, Job(self.copy(source, name, location), (name,), location))
+
+    def declare_computed(self, name: str, declared: Declared) -> None:
+        declared.check_writable()
+        self._computed.append((name, declared))
+        self._local[name] = self._top_level.get(declared.name, declared)
+
+    def declare_input(self, declared: Declared, names: Mapping[str, Operand]) -> None:
+        """`names` are the block's. A declaration at the top level replaces a block's."""
+        if declared.name in self._top_level:
+            declared = self._top_level[declared.name]
+        elif following := declared.fields.next:
+            if not isinstance(resolved := names.get(following, following), str):
+                raise declared.refusal(f"its next, '{following}', is a number and not a tensor", "next")
+            declared = replace(declared, fields=declared.fields.model_copy(update={"next": resolved}))
+        if declared.name in self._tensors or declared.name in self.scheduler.writers:
+            raise declared.refusal("another tensor has the same name")
+        self._add_input(declared)
+
+    def _add_input(self, declared: Declared) -> None:
+        try:
+            settled = self._settler.settle(declared)
+        except UnboundError as error:
+            self._unbound[declared.name] = error.cause, error.location
+            return
+        with placed(declared.node):
+            (self._builder.add_constant if settled.is_constant else self._builder.add_input)(settled.tensor)
+        self.inputs[declared.name] = settled
+        self._declared_inputs[declared.name] = declared
+        if following := declared.fields.next:
+            place = declared.node.nearest("next").location
+            self._states[declared.name] = State(following, declared.fields.is_core, place)
+        self.scheduler.defined(declared.name)
+
+    def _add_weight(self, name: str) -> None:
+        is_declared = name in self._top_level or name in self._unbound
+        if not is_declared and (weights := self._settler.find_weights(name)):
+            self._add_input(Declared(name, Declaration(), weights.node))
+
+    def _unique(self, name: str) -> str:
+        unique = name
+        while unique in self._operation_names:
+            self._operation_names[name] += 1
+            unique = f"{name}#{self._operation_names[name]}"
+        self._operation_names[unique] = 1
+        return unique
+
+    def build(
+        self, statements: list[Job], kept: Sequence[Need], until: Need | None, location: Location
+    ) -> FinishedGraph:
+        """Run the top level's statements. `kept` are outputs beside the declared ones."""
+        self.scheduler.start(statements)
+        self._declare_top_level(wait_for_blocks=True)
+        self.scheduler.run()
+        asked = [*kept, *(Need(name, declared.node.location) for name, declared in self._undecided())]
+        self.scheduler.start([Job(self.tensor(*need)) for need in asked])
+        self.scheduler.run()
+        self._declare_top_level(wait_for_blocks=False)
+        self.scheduler.run()
+        asked = [
+            *(Need(state.next, state.location) for state in self._states.values()),
+            *filter(None, [until]),
+        ]
+        self.scheduler.start([Job(self.tensor(*need)) for need in asked])
+        self.scheduler.run()
+        self._refuse_unfinished()
+        return self._finish(kept, until, location)
+
+    def _undecided(self) -> list[tuple[str, Declared]]:
+        decided = (self.inputs, self._unbound, self.scheduler.writers)
+        return [pair for pair in self._top_level.items() if not any(pair[0] in names for names in decided)]
+
+    def _declare_top_level(self, *, wait_for_blocks: bool) -> None:
+        writers = self.scheduler.writers
+        for name, declared in self._undecided():
+            may_be_local = any(prefix in writers for prefix in prefixes(name))
+            if name not in self._tensors and not (wait_for_blocks and may_be_local):
+                self._add_input(declared)
+
+    def _refuse_unfinished(self) -> None:
+        for need in self.scheduler.unwritten():
+            if need.name not in self._unbound:
+                raise SpecError(f"unknown tensor '{need.name}'{self._hint(need.name)}", need.location)
+        if cycle := self.scheduler.cycle():
+            raise cycle
+        for name, (cause, location) in self._unbound.items():
+            strays = [key for key in self._settler.bound if not self.is_known(key)]
+            if misspelt := next((key for key in strays if suggestion(key, [name])), None):
+                raise SpecError(f"unknown input '{misspelt}'{suggestion(misspelt, [name])}")
+            # With neither a writer nor a reader, it is more likely a misspelt output than an input.
+            if (
+                not self.scheduler.waiting
+                and name in self._top_level
+                and not self._top_level[name].fields.shape
+            ):
+                raise SpecError(cause + suggestion(name, self.scheduler.writers), location)
+        if self._unbound:
+            raise UnboundError(*next(iter(self._unbound.values())))
+
+    def _hint(self, name: str) -> str:
+        if name in self._settler.buckets.exact:
+            return f"; the param is written ${name}"
+        entries = (key for weights in self._settler.weights for key in weights.open().keys)
+        return suggestion(name, {*self._tensors, *self.scheduler.writers, *self._top_level, *entries})
+
+    def _typed_state(self, name: str) -> State:
+        """A state is the reader of its next value."""
+        state = self._states[name]
+        return replace(state, next=self._builder.read_as(state.next, self._tensors[name].dtype, True).name)
+
+    def _finish(self, kept: Sequence[Need], until: Need | None, location: Location) -> FinishedGraph:
+        top_level = [
+            (name, declared) for name, declared in self._top_level.items() if name not in self.inputs
+        ]
+        local = [
+            (name, declared) for name, declared in self._computed if declared.name not in self._top_level
+        ]
+        computed = top_level + local
+        for name, declared in computed:
+            declared.check_writable()
+            # A declared shape is that of the first step.
+            declared.check_computed(self._tensors[name], checks_shape=not self._settler.carried)
+        declared_outputs = {name: declared for name, declared in computed if declared.fields.is_core}
+        outputs, states = list(declared_outputs), {name: self._typed_state(name) for name in self._states}
+        for need in kept:
+            if need.name in states:
+                states[need.name] = replace(states[need.name], is_core=True)
+            elif need.name in self.inputs:
+                raise SpecError(f"'{need.name}' is an input, not the result of an operator", need.location)
+            else:
+                outputs.append(need.name)
+        if not (outputs or any(state.is_core for state in states.values())):
+            cause = "the spec has no output: declare a result under 'tensors', as in 'y: {memory: core}'"
+            raise SpecError(cause, location)
+
+        next_values = add_next_values(self._builder, states)
+        if until:
+            self._add_hidden(Input(OVERRUN, False, Zeros(), until.location or location, is_hidden=True))
+            next_values[OVERRUN.name] = add_overrun(self._builder, *until)
+        materialized = [name for name, declared in computed if declared.fields.materialize]
+        declarations = declared_outputs | self._declared_inputs
+        return FinishedGraph(
+            graph=self._builder.finish(outputs, materialized, next_values, OVERRUN.name if until else None),
+            inputs=self.inputs,
+            declared_inputs=self._declared_inputs,
+            size_inputs=self._size_inputs,
+            states=states,
+            outputs=tuple(dict.fromkeys(outputs)),
+            declared_outputs=declared_outputs,
+            recorded=tuple(name for name, declared in declared_outputs.items() if declared.fields.record),
+            shown={name: _shown(declared) for name, declared in declarations.items() if declared.fields.show},
+        )
+
+
+def _shown(declared: Declared) -> Shown:
+    show, node = declared.fields.show, declared.node.nearest("show")
+    return Shown(show.text if isinstance(show, ShowText) else None, node.origin.folder, node.location)

@@ -1,0 +1,216 @@
+"""Settles an input's shape, dtype and data from its declaration, the weights and what the caller binds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from dynfuse.errors import Location, SpecError
+from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.expr import Tensor
+from dynfuse.spec.data.files import Files
+from dynfuse.spec.data.sources import Fill, Held, Source, Stored, open_source, stored
+from dynfuse.spec.language.constant_expressions import Params
+from dynfuse.spec.language.params import substitute, uses_params
+from dynfuse.spec.language.sections import Declaration
+from dynfuse.spec.language.validation import validate
+from dynfuse.spec.resolve.buckets import Bucketed, Buckets, Sizes, differing_sizes, unpadded_shape
+from dynfuse.spec.resolve.states import Carried, Zeros
+from dynfuse.spec.resolve.weights import WeightsFile
+from dynfuse.spec.yaml.nodes import YamlNode
+
+
+class UnboundError(SpecError):
+    """The graph cannot be built until the caller binds an array."""
+
+
+@dataclass(frozen=True)
+class Declared:
+    name: str
+    fields: Declaration
+    node: YamlNode
+    #: The params of the block that declares it.
+    local_params: Params = field(default_factory=dict)
+    #: Where a param that has buckets stands alone.
+    bucketed_axes: tuple[int, ...] = ()
+
+    def refusal(self, cause: str, key: str = "") -> SpecError:
+        return SpecError(f"tensor '{self.name}': {cause}", self.node.nearest(key).location)
+
+    def exact(self, buckets: Buckets) -> "Declared":
+        """As it reads without padding."""
+        if buckets.padded is buckets.exact or not (self.fields.model_fields_set and uses_params(self.node)):
+            return self
+        return read_declaration(self.name, self.node, buckets.exact_within(self.local_params))
+
+    def exact_shape(self, buckets: Buckets) -> Shape:
+        padded, exact = self.fields.shape or [], self.exact(buckets).fields.shape or []
+        if len(padded) != len(exact) or any(
+            size > extent for size, extent in zip(exact, padded, strict=True)
+        ):
+            raise self.refusal(
+                f"its shape is {exact}, which no padding makes {padded}, as buckets do", "shape"
+            )
+        return tuple(exact)
+
+    def check_writable(self) -> None:
+        for key in ("data", "constant", "next", "pad"):
+            if getattr(self.fields, key):
+                raise self.refusal(f"an operator writes it, so it cannot have '{key}'", key)
+        for key in ("record", "show"):
+            if getattr(self.fields, key) and not self.fields.is_core:
+                raise self.refusal(f"'{key}' is for outputs, and this is auxiliary; say 'memory: core'", key)
+
+    def check_unwritten(self) -> None:
+        fields = self.fields
+        if not (fields.is_core or fields.next):
+            raise self.refusal("it is auxiliary, but no operator writes it", "memory")
+        if fields.next and fields.constant:
+            raise self.refusal("it has a 'next', and a state is never constant", "constant")
+        if fields.record:
+            hint = f"; record '{fields.next}' instead" if fields.next else ""
+            raise self.refusal(f"'record' is for outputs, but no operator writes it{hint}", "record")
+        if fields.show and not (fields.next and fields.is_core):
+            raise self.refusal("'show' is for outputs and core states, and this is neither", "show")
+
+    def check_computed(self, tensor: Tensor, checks_shape: bool) -> None:
+        shape, dtype = self.fields.shape, self.fields.dtype
+        if checks_shape and shape is not None and tuple(shape) != tensor.shape:
+            raise self.refusal(f"its shape is declared as {shape}, but is {list(tensor.shape)}", "shape")
+        if dtype not in (None, tensor.dtype):
+            raise self.refusal(f"its dtype is declared as {dtype}, but is {tensor.dtype}; use cast", "dtype")
+
+
+def read_declaration(
+    name: str, node: YamlNode, params: Params, local_params: Params | None = None
+) -> Declared:
+    if not name:
+        raise SpecError("a tensor's name cannot be empty", node.location)
+    written = substitute(node, params)
+    fields = validate(Declaration, {} if written is None else written, node, f"tensor '{name}'")
+    extents = enumerate(written["shape"] if fields.shape else ())
+    bucketed = tuple(axis for axis, extent in extents if isinstance(extent, Bucketed))
+    return Declared(name, fields, node, local_params or {}, bucketed)
+
+
+@dataclass(frozen=True)
+class Input:
+    #: With its padding.
+    tensor: Tensor
+    is_constant: bool
+    #: Without padding. None if the caller has yet to bind it.
+    source: Source | None
+    location: Location
+    #: What fills it out to a bucket, or to its longest text.
+    pad: float = 0
+    sizes: Sizes = field(default_factory=dict)
+    #: Whether dynfuse added it, so that the caller knows nothing of it.
+    is_hidden: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        """Without padding."""
+        return unpadded_shape(self.tensor.shape, self.sizes)
+
+    def size_along(self, axis: int) -> "Input":
+        """What tells the device how much of a padded axis is real."""
+        tensor = Tensor(f"{self.tensor.name}#size{axis}", (), DType.I64)
+        return Input(tensor, False, Fill(self.sizes[axis]), self.location, is_hidden=True)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    files: Files
+    #: The first that has an entry gives it.
+    weights: list[WeightsFile]
+    buckets: Buckets
+    seed: int
+    bound: Mapping[str, Source]
+    carried: Mapping[str, Carried]
+    #: For an input with no dtype, no data and no array. None leaves it unbound.
+    assumed_dtype: DType | None
+    #: Whether the caller may yet bind more arrays.
+    is_early: bool
+
+    def find_weights(self, name: str) -> WeightsFile | None:
+        return next((weights for weights in self.weights if name in weights.open().keys), None)
+
+    def _weights_of(self, declared: Declared) -> WeightsFile | None:
+        """What the caller binds as an input is not worth a download, to see whether it is a weight too."""
+        name, fields = declared.name, declared.fields
+        source = self.bound.get(name)
+        for weights in self.weights if fields.data is None else ():
+            if weights.is_costly and fields.next:
+                continue
+            if weights.is_costly and fields.constant is None and not isinstance(source, Held):
+                if source:
+                    continue
+                if self.is_early:
+                    raise UnboundError(f"tensor '{name}' may be an input or a weight", declared.node.location)
+            if name in weights.open().keys:
+                return weights
+        return None
+
+    def settle(self, declared: Declared) -> Input:
+        declared.check_unwritten()
+        fields = declared.fields
+        if carried := self.carried.get(declared.name):
+            return Input(
+                carried.tensor, False, Zeros(), declared.node.location, fields.pad or 0, carried.sizes
+            )
+        exact = declared.exact(self.buckets)
+        settled = self._settle_exact(exact)
+        if fields.pad is not None:
+            try:
+                Fill(fields.pad).check(settled.tensor)
+            except SpecError as error:
+                raise declared.refusal(f"pad: {error.cause}", "pad") from None
+        if exact is declared or not fields.shape:
+            return settled
+        padded, shape = tuple(fields.shape), declared.exact_shape(self.buckets)
+        sizes = differing_sizes(padded, shape) | {axis: shape[axis] for axis in declared.bucketed_axes}
+        return replace(settled, tensor=replace(settled.tensor, shape=padded), sizes=sizes)
+
+    def _settle_exact(self, declared: Declared) -> Input:
+        name, fields = declared.name, declared.fields
+        if name in self.bound and not fields.is_core:
+            raise declared.refusal("it is an auxiliary state, so it cannot be bound", "memory")
+        weights = self._weights_of(declared)
+        source = self.bound.get(name)
+        try:
+            own, own_dtype = self._own_data(declared, weights)
+            source = source or own or (Zeros() if fields.next else None)
+            if source:
+                source = source.as_declared(fields.data, fields.shape and fields.shape[-1])
+            shape = tuple(fields.shape) if fields.shape is not None else source.shape if source else None
+            assumed = DType.F32 if fields.constant else self.assumed_dtype
+            dtype = fields.dtype or own_dtype or (source.dtype if source else assumed)
+            if shape is None or dtype is None:
+                missing = "shape" if shape is None else "dtype"
+                refusal = SpecError if fields.constant or not fields.is_core else UnboundError
+                raise refusal(
+                    f"no operator writes it, and it has no {missing}: declare one, or bind an array"
+                )
+            tensor = Tensor(name, shape, dtype)
+            if source:
+                source.check(tensor)
+        except SpecError as error:
+            refusal = UnboundError if isinstance(error, UnboundError) else SpecError
+            raise refusal(f"tensor '{name}': {error.cause}", declared.node.nearest("data").location) from None
+        is_constant = weights is not None and not fields.next if fields.constant is None else fields.constant
+        return Input(tensor, is_constant, source, declared.node.location, fields.pad or 0)
+
+    def _own_data(
+        self, declared: Declared, weights: WeightsFile | None
+    ) -> tuple[Source | None, DType | None]:
+        """The data that the spec gives the tensor, and the dtype that goes with it."""
+        name, data = declared.name, declared.fields.data
+        if weights:
+            entry = stored(weights.open(), name, name, weights.node.location)
+            return entry, (entry.dtype.is_float and weights.fields.dtype) or entry.dtype
+        # A file that another file replaces need not even exist.
+        if data is None or (data.file and isinstance(self.bound.get(name), Stored)):
+            return None, None
+        if data.text is not None and name in self.bound:
+            return None, DType.I64
+        node, pad = declared.node.nearest("data"), declared.fields.pad or 0
+        source = open_source(data, node, name, self.seed, self.files, pad)
+        return source, source.dtype

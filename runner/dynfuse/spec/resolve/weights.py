@@ -1,0 +1,64 @@
+"""The files that `weights` names. An include's is opened only if a tensor may need it."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from dynfuse.errors import SpecError
+from dynfuse.spec.data.files import HUB_SCHEME, DataFile, Files
+from dynfuse.spec.language.constant_expressions import Params
+from dynfuse.spec.language.params import placed, substitute
+from dynfuse.spec.language.sections import Weights
+from dynfuse.spec.language.validation import validate
+from dynfuse.spec.yaml.nodes import YamlNode
+
+_NAMED_ENTRIES = 5
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    fields: Weights
+    node: YamlNode
+    files: Files
+    is_included: bool
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether to look into it may mean a download that the spec's author has no use for."""
+        return self.is_included and self.fields.file.startswith(HUB_SCHEME)
+
+    def open(self) -> DataFile:
+        with placed(self.node.nearest("file")):
+            file = self.files.open(self.fields.file, self.node.origin.folder)
+            if "" in file.keys:
+                raise SpecError(f"the weights must be a .safetensors or .npz file, not '{self.fields.file}'")
+        return file
+
+    def refuse_unused(self, used: Container[str]) -> None:
+        unused = [
+            key
+            for key in self.open().keys
+            if key not in used and not any(fnmatchcase(key, pattern) for pattern in self.fields.ignore)
+        ]
+        if unused:
+            others = f" and {len(unused) - _NAMED_ENTRIES:,} more" if unused[_NAMED_ENTRIES:] else ""
+            names = ", ".join(f"'{key}'" for key in sorted(unused)[:_NAMED_ENTRIES])
+            raise SpecError(
+                f"the weights are strict, but the spec does not use {names}{others} of '{self.fields.file}';"
+                " make the spec fit the file, or list under 'ignore' what is not needed",
+                self.node.nearest("strict").location,
+            )
+
+
+def read_weights(
+    nodes: list[YamlNode], own: YamlNode | None, params: Params, files: Files
+) -> Iterator[WeightsFile]:
+    for node in nodes:
+        written = substitute(node, params)
+        fields = validate(
+            Weights, {"file": written} if isinstance(written, str) else written, node, "weights"
+        )
+        weights = WeightsFile(fields, node, files, node is not own)
+        if not weights.is_included:
+            weights.open()
+        yield weights
