@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 from dynfuse.experiments.jobs import Overrides, RunOptions, jobs_of
-from dynfuse.experiments.outcomes import run_job
+from dynfuse.experiments.run.outcomes import run_job
 from tests.support.byte_tokenizer import END, save_byte_tokenizer
 from tests.support.commands import report_in, write
 

@@ -78,7 +78,7 @@ def test_a_long_run_is_repeated_only_if_that_is_asked_for(cli, monkeypatch):
         original(steps, count, *arguments)
 
     monkeypatch.setattr(BoundSteps, "enqueue", enqueue)
-    monkeypatch.setattr("dynfuse.experiments.measurement._LONGEST_REPEATED_SECONDS", 0)
+    monkeypatch.setattr("dynfuse.experiments.run.measurement._LONGEST_REPEATED_SECONDS", 0)
     write("s.yaml", HALVING)
     assert len(cli("run s.yaml --steps 3 --json").json["timing"]["samples_us"]) == 1
     assert sum(enqueued) == 3

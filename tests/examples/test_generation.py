@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import dynfuse
+from dynfuse.experiments.diagnose.tolerances import compare_arrays
 from dynfuse.experiments.jobs import Overrides, jobs_of
-from dynfuse.experiments.tolerances import compare_arrays
 from dynfuse.ir.dtypes import DType
 from dynfuse.spec import read_document
 from dynfuse.spec.language.sections import Tolerance

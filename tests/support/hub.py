@@ -6,8 +6,8 @@ import pytest
 
 from dynfuse.errors import SpecError
 from dynfuse.experiments.jobs import RunOptions
-from dynfuse.experiments.outcomes import run_job
 from dynfuse.experiments.records import Refusal
+from dynfuse.experiments.run.outcomes import run_job
 from dynfuse.target import TargetName
 
 

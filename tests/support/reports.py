@@ -1,7 +1,7 @@
 """Reports of a GPU that isn't there: a real plan for it, with times that the test chooses."""
 
 from dynfuse.experiments import records
-from dynfuse.experiments.describe import explain_steps, kernel_sources
+from dynfuse.experiments.store.make_records import explain_steps, kernel_sources
 from dynfuse.pipeline import plan_without_device
 from dynfuse.target import TargetName, typical_target
 

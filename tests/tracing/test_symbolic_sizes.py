@@ -124,7 +124,7 @@ def test_a_trace_needs_no_model_and_refuses_what_no_size_would_fit():
 
 def test_plain_sizes_never_load_sympy():
     program = """
-import sys, dynfuse, dynfuse.cli.app, dynfuse.experiments.execution, dynfuse.onnx
+import sys, dynfuse, dynfuse.cli.app, dynfuse.experiments.run.execution, dynfuse.onnx
 spec = {"params": {"n": None}, "tensors": {"x": {"shape": ["$n"]}, "y": {}}, "operators": ["y = x[1:] + 1"]}
 assert dynfuse.compile(spec).run({"x": [1, 2]})["y"] == 3
 assert "sympy" not in sys.modules

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from dynfuse.cli.output import as_data, print_json, show_refusal
 from dynfuse.errors import DynfuseError
-from dynfuse.experiments import folders, outdated
-from dynfuse.experiments.describe import bf16_widened
-from dynfuse.experiments.destinations import choose_destinations, finished_earlier
 from dynfuse.experiments.jobs import Job, RunOptions, evaluated
-from dynfuse.experiments.locks import fingerprint, lock_files, repeating_command
-from dynfuse.experiments.outcomes import Outcome, as_dynfuse_errors, run_job
-from dynfuse.experiments.recording import Recorder, without_expected_files
 from dynfuse.experiments.records import Refusal, Report
+from dynfuse.experiments.run.outcomes import Outcome, as_dynfuse_errors, run_job
+from dynfuse.experiments.run.update_expected import Recorder, without_expected_files
+from dynfuse.experiments.store import folders, outdated
+from dynfuse.experiments.store.destinations import choose_destinations, finished_earlier
+from dynfuse.experiments.store.locks import fingerprint, lock_files, repeating_command
+from dynfuse.experiments.store.make_records import bf16_widened
 from dynfuse.plan.migration import in_current_words
 from dynfuse.plan.model import Choice, Origin
 from dynfuse.report import summary
@@ -57,7 +57,7 @@ class Batch:
                 self._notes.append(("resumed", f"{counted(len(self._rows), 'run')} had finished already"))
             writers = {job: ProseWriter(bars, self._label(job)) for job in missing if writes_texts}
             if cluster and missing:
-                from dynfuse.experiments.cluster import run_on_cluster
+                from dynfuse.experiments.run.cluster import run_on_cluster
 
                 outcomes = run_on_cluster(missing, self._options, cluster)
             else:

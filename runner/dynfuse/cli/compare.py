@@ -29,7 +29,7 @@ def compare(
     and beyond the spread of the samples.
     """
     from dynfuse.cli.output import as_data, print_json
-    from dynfuse.experiments import comparison
+    from dynfuse.experiments.diagnose import comparison
     from dynfuse.report.comparison import show_comparison
     from dynfuse.report.text import make_console
     from dynfuse.spec.language.sections import Tolerance

@@ -8,7 +8,7 @@ def devices(as_json: flags.Json = False) -> None:
     from rich.filesize import decimal
 
     from dynfuse.cli.output import as_data, print_json
-    from dynfuse.experiments.describe import describe_device
+    from dynfuse.experiments.store.make_records import describe_device
     from dynfuse.report.text import counted, make_console, say
     from dynfuse.runtime import list_devices, open_device
 

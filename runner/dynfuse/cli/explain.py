@@ -25,9 +25,9 @@ def explain(
     With --target and no --device, it needs no device. Of a sweep, it shows the first point.
     """
     from dynfuse.cli.output import as_data, print_json
-    from dynfuse.experiments.describe import explain_steps, kernel_sources
     from dynfuse.experiments.jobs import jobs_of
-    from dynfuse.experiments.outcomes import as_dynfuse_errors
+    from dynfuse.experiments.run.outcomes import as_dynfuse_errors
+    from dynfuse.experiments.store.make_records import explain_steps, kernel_sources
     from dynfuse.pipeline import Engine, locked_target, plan_without_device, read_target
     from dynfuse.report.terminal import show_explanation
     from dynfuse.report.text import make_console

@@ -15,7 +15,7 @@ def init(
     path: Annotated[Path, Argument(help="The file to write, or its folder.")] = Path("spec.yaml"),
 ) -> None:
     """Write a spec to start from."""
-    from dynfuse.experiments.folders import replace_file
+    from dynfuse.experiments.store.folders import replace_file
 
     if path.is_dir() or not path.suffix:
         path /= "spec.yaml"

@@ -55,8 +55,8 @@ def run(
     device; 3 no device, or a build or device failure.
     """
     from dynfuse.cli.batch import Batch
-    from dynfuse.experiments import outdated
     from dynfuse.experiments.jobs import RunOptions, find_specs, jobs_of
+    from dynfuse.experiments.store import outdated
     from dynfuse.pipeline import read_target
     from dynfuse.runtime import read_launcher
     from dynfuse.tuning import read_tuning

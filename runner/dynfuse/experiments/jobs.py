@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dynfuse.errors import Location, SpecError
-from dynfuse.experiments.assignments import read_assignments
-from dynfuse.experiments.folders import is_run_folder, visible_below
+from dynfuse.experiments.param_flags import read_assignments
+from dynfuse.experiments.store.folders import is_run_folder, visible_below
 from dynfuse.pipeline import Resolver
 from dynfuse.pipeline.models import ModelDefinition, read_spec_or_model
 from dynfuse.pipeline.resolver import refuse_random_leftovers

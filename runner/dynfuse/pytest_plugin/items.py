@@ -11,8 +11,8 @@ from rich.console import Console
 
 from dynfuse.errors import DynfuseError
 from dynfuse.experiments.jobs import Job, Overrides, RunOptions, jobs_of, point_label
-from dynfuse.experiments.outcomes import run_job
 from dynfuse.experiments.records import Refusal
+from dynfuse.experiments.run.outcomes import run_job
 from dynfuse.pipeline import read_target
 from dynfuse.report.terminal import show_error, show_findings
 from dynfuse.report.text import printable, say

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from dynfuse.experiments.comparison import Comparison, RunComparison
+from dynfuse.experiments.diagnose.comparison import Comparison, RunComparison
 from dynfuse.report import text
 from dynfuse.report.text import duration, plain, printable, say
 

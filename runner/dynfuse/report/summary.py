@@ -12,9 +12,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from dynfuse.experiments.folders import PAGE
 from dynfuse.experiments.jobs import evaluated, value_text
 from dynfuse.experiments.records import Refusal, Report
+from dynfuse.experiments.store.folders import PAGE
 from dynfuse.report import text
 from dynfuse.report.pages import render
 from dynfuse.report.rows import MEASURES, Row

@@ -7,9 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from dynfuse.experiments.locks import lock_text, make_lock
 
 from dynfuse.experiments.jobs import Overrides, jobs_of
-from dynfuse.experiments.locks import lock_text, make_lock
 from dynfuse.pipeline import plan_without_device
 from dynfuse.plan.model import Choice
 from dynfuse.target import TargetName, typical_target

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from dynfuse import reference
+from dynfuse.experiments.diagnose.tolerances import is_finite
 from dynfuse.experiments.records import FirstMismatch
-from dynfuse.experiments.tolerances import is_finite
 from dynfuse.graph.model import Graph, Operation
 from dynfuse.ir.dtypes import Array
 from dynfuse.plan.model import Plan

@@ -12,11 +12,11 @@ from typing import Any
 from unittest import mock
 
 from dynfuse.errors import DeviceError, DynfuseError, SpecError
-from dynfuse.experiments.execution import Run, execute
 from dynfuse.experiments.jobs import Job, RunOptions
-from dynfuse.experiments.keeping import specs_to_run
-from dynfuse.experiments.outcomes import Outcome, as_dynfuse_errors, outcome_of_error, outcome_of_runs
-from dynfuse.experiments.standalone import standalone
+from dynfuse.experiments.run.execution import Run, execute
+from dynfuse.experiments.run.kept_tensors import specs_to_run
+from dynfuse.experiments.run.outcomes import Outcome, as_dynfuse_errors, outcome_of_error, outcome_of_runs
+from dynfuse.experiments.store.flattened_spec import flatten_spec
 from dynfuse.spec import Definition, Spec, read_document
 from dynfuse.spec.data.files import DataFile
 
@@ -51,7 +51,7 @@ def run_on_cluster(jobs: Iterable[Job], options: RunOptions, address: str) -> Ge
                 used[name] = uploaded[name]
                 return name
 
-            source = {**standalone(spec, upload), "lock": spec.definition.lock.model_dump()}
+            source = {**flatten_spec(spec, upload), "lock": spec.definition.lock.model_dump()}
             return task.remote(source, options, **used)
 
         waiting, running = deque(jobs), dict[Any, tuple[Job, list[Spec], list[Any]]]()

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dynfuse.experiments.assignments import read_assignments
+from dynfuse.experiments.param_flags import read_assignments
 from dynfuse.spec import read_document
 from tests.support.commands import write
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy import inf, nan
 
-from dynfuse.experiments.tolerances import compare_arrays, default_rtols
+from dynfuse.experiments.diagnose.tolerances import compare_arrays, default_rtols
 from dynfuse.spec.language.sections import Tolerance
 from tests.support.specs import load
 

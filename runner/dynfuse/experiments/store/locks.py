@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from dynfuse.experiments.describe import digest, version
-from dynfuse.experiments.folders import LOCK, Content, own_files
 from dynfuse.experiments.jobs import RunOptions
-from dynfuse.experiments.standalone import lasting_address, standalone
+from dynfuse.experiments.store.flattened_spec import flatten_spec, lasting_address
+from dynfuse.experiments.store.folders import LOCK, Content, own_files
+from dynfuse.experiments.store.make_records import digest, version
 from dynfuse.graph.model import Stage
 from dynfuse.plan.model import Kernel, Origin, Plan
 from dynfuse.runtime import Device
@@ -61,7 +61,7 @@ def lock_files(
         copies[file.path.name] = partial(_copy, file.path)
         return file.path.name
 
-    sections, definition = standalone(spec, place), spec.definition
+    sections, definition = flatten_spec(spec, place), spec.definition
     # A lock holds a model's graph in place of the model, so it passes on where that came from.
     inherited = {
         name: each for name, each in definition.lock.revisions.items() if name.lower().endswith(".onnx")
@@ -118,7 +118,7 @@ def fingerprint(spec: Spec, options: RunOptions) -> str:
     """Changes with anything that the caller controls and that could change a run's results."""
     tuning = sorted((key, sorted(choice.configuration.items())) for key, choice in options.tuning.items())
     described = (
-        write_yaml(standalone(spec, lambda file: file.sha256)),
+        write_yaml(flatten_spec(spec, lambda file: file.sha256)),
         spec.definition.lock.model_dump_json(),
         (options.device, options.target, options.tune, tuning),
         *([] if options.repeat is None else [options.repeat]),

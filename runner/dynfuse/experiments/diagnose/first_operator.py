@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from dynfuse import reference
 from dynfuse.errors import DynfuseError
-from dynfuse.experiments.overflow import overflows
+from dynfuse.experiments.diagnose.overflow import overflows
+from dynfuse.experiments.diagnose.tolerances import compare_arrays, default_rtols
 from dynfuse.experiments.records import FirstMismatch
-from dynfuse.experiments.tolerances import compare_arrays, default_rtols
 from dynfuse.graph.model import Graph, Operation, Stage
 from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline import Engine, plan_without_device

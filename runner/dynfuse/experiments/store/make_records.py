@@ -13,7 +13,7 @@ import numpy as np
 
 from dynfuse.experiments import records
 from dynfuse.experiments.jobs import evaluated
-from dynfuse.experiments.names import path_part
+from dynfuse.experiments.store.path_names import path_part
 from dynfuse.fusion.reasons import Reason
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.plan.migration import in_released_words

@@ -1,7 +1,7 @@
 import pytest
 
 from dynfuse.experiments.jobs import Overrides, RunOptions, jobs_of
-from dynfuse.experiments.outcomes import run_job
+from dynfuse.experiments.run.outcomes import run_job
 from dynfuse.runtime import Binding
 from tests.support.specs import document
 

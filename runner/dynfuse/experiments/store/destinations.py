@@ -6,11 +6,11 @@ from datetime import datetime
 from pathlib import Path
 
 from dynfuse.errors import DynfuseError
-from dynfuse.experiments import folders
 from dynfuse.experiments.jobs import Job, RunOptions, point_label
-from dynfuse.experiments.locks import fingerprint
-from dynfuse.experiments.names import UniqueNames
 from dynfuse.experiments.records import Report, read_report
+from dynfuse.experiments.store import folders
+from dynfuse.experiments.store.locks import fingerprint
+from dynfuse.experiments.store.path_names import UniqueNames
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,17 @@ from collections.abc import Mapping
 import numpy as np
 
 from dynfuse.errors import SpecError
-from dynfuse.experiments.first_mismatch import find_first_mismatch
-from dynfuse.experiments.first_operator import with_first_operator
-from dynfuse.experiments.overflow import find_overflow
-from dynfuse.experiments.records import Check, FirstMismatch
-from dynfuse.experiments.step_mismatch import find_step_mismatch
-from dynfuse.experiments.tolerances import (
+from dynfuse.experiments.diagnose.first_mismatch import find_first_mismatch
+from dynfuse.experiments.diagnose.first_operator import with_first_operator
+from dynfuse.experiments.diagnose.overflow import find_overflow
+from dynfuse.experiments.diagnose.step_mismatch import find_step_mismatch
+from dynfuse.experiments.diagnose.tolerances import (
     compare_arrays,
     compare_with_baseline,
     default_rtols,
     has_nothing_finite,
 )
+from dynfuse.experiments.records import Check, FirstMismatch
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline import Engine, evaluate_spec

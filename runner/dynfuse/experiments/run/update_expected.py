@@ -11,11 +11,11 @@ import safetensors.numpy
 from numpy.lib import format as npy
 
 from dynfuse.errors import SpecError
-from dynfuse.experiments.describe import bf16_widened
-from dynfuse.experiments.folders import replace_file, write_npz
+from dynfuse.experiments.diagnose.tolerances import compare_arrays, has_nothing_finite
 from dynfuse.experiments.jobs import point_label
-from dynfuse.experiments.outcomes import Outcome
-from dynfuse.experiments.tolerances import compare_arrays, has_nothing_finite
+from dynfuse.experiments.run.outcomes import Outcome
+from dynfuse.experiments.store.folders import replace_file, write_npz
+from dynfuse.experiments.store.make_records import bf16_widened
 from dynfuse.ir.dtypes import Array
 from dynfuse.spec import Spec
 from dynfuse.spec.data.files import HUB_SCHEME, DataFile

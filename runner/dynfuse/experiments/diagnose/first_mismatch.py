@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 
 from dynfuse import reference
-from dynfuse.experiments.overflow import find_overflow
+from dynfuse.experiments.diagnose.overflow import find_overflow
+from dynfuse.experiments.diagnose.tolerances import Agreement, compare_arrays, is_finite
 from dynfuse.experiments.records import FirstMismatch
-from dynfuse.experiments.tolerances import Agreement, compare_arrays, is_finite
 from dynfuse.fusion.lower.operations import lower
 from dynfuse.graph.model import Graph
 from dynfuse.ir.dtypes import Array, Shape

@@ -1,11 +1,11 @@
 """Finds the first step, and in it the first kernel, whose result differs from the reference."""
 
 from dynfuse import reference
-from dynfuse.experiments.first_mismatch import find_first_mismatch
-from dynfuse.experiments.first_operator import with_first_operator
-from dynfuse.experiments.overflow import find_overflow
+from dynfuse.experiments.diagnose.first_mismatch import find_first_mismatch
+from dynfuse.experiments.diagnose.first_operator import with_first_operator
+from dynfuse.experiments.diagnose.overflow import find_overflow
+from dynfuse.experiments.diagnose.tolerances import compare_arrays, default_rtols, is_finite
 from dynfuse.experiments.records import FirstMismatch
-from dynfuse.experiments.tolerances import compare_arrays, default_rtols, is_finite
 from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline import Engine
 from dynfuse.runtime import Progress

@@ -1,6 +1,6 @@
 import pytest
 
-from dynfuse.experiments.names import UniqueNames, path_part
+from dynfuse.experiments.store.path_names import UniqueNames, path_part
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,13 @@ import time
 from dataclasses import asdict, dataclass, field, replace
 
 from dynfuse.errors import DynfuseError
-from dynfuse.experiments import describe, records
-from dynfuse.experiments.checks import Expectations
+from dynfuse.experiments import records
+from dynfuse.experiments.diagnose.checks import Expectations
 from dynfuse.experiments.jobs import RunOptions
-from dynfuse.experiments.locks import lock_differences, make_lock
-from dynfuse.experiments.measurement import measure_launch, measure_steps
-from dynfuse.experiments.shows import OnText, Rendered, Shows
+from dynfuse.experiments.run.measurement import measure_launch, measure_steps
+from dynfuse.experiments.run.rendering import OnText, Rendered, Renderer
+from dynfuse.experiments.store import make_records
+from dynfuse.experiments.store.locks import lock_differences, make_lock
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline import Engine, locked_target
@@ -42,7 +43,7 @@ def execute(
     spec = _with_random_data_cached(spec, {})
     for name in spec.inputs:
         spec.source(name)  # An unbound input is refused before anything is built.
-    expectations, shows = Expectations(spec, options.recording), Shows(spec, on_text)
+    expectations, renderer = Expectations(spec, options.recording), Renderer(spec, on_text)
     device = open_device(options.device)
 
     progress("Compiling", 0, 0)
@@ -55,7 +56,7 @@ def execute(
     compile_seconds = time.perf_counter() - start
 
     if spec.has_steps:
-        measured = measure_steps(spec, engine, options.repeat, progress, shows)
+        measured = measure_steps(spec, engine, options.repeat, progress, renderer)
     else:
         measured = measure_launch(spec, engine, options.repeat, progress)
     results, samples, taken = measured.results, measured.samples, measured.steps.taken
@@ -63,10 +64,10 @@ def execute(
 
     progress("Checking", 0, 0)
     checks, first_mismatch = expectations.check(engine, results, taken, progress)
-    rendered = shows.render(results)
+    rendered = renderer.render(results)
     lock = make_lock(spec, plans[0], device, *plans[1:])
     changes = lock_differences(spec, plans[0], lock, *plans[1:])
-    explanation = describe.explain_steps(spec, plans[:taken])
+    explanation = make_records.explain_steps(spec, plans[:taken])
     times = measured.kernel_times
     report = records.Report(
         **dict(
@@ -78,7 +79,7 @@ def execute(
         ),
         status="passed" if all(check.passed for check in checks) else "failed",
         device=device_record,
-        environment=describe.environment(),
+        environment=make_records.environment(),
         timing=records.Timing(
             compile_s=compile_seconds,
             median_us=statistics.median(samples) if samples else None,
@@ -89,13 +90,13 @@ def execute(
         checks=checks,
         departure=first_mismatch,
         outputs=[
-            describe.describe_output(name, array, expectations.rtols[name]).model_copy(
+            make_records.describe_output(name, array, expectations.rtols[name]).model_copy(
                 update={"file": rendered.files.get(name), "text": rendered.texts.get(name)}
             )
             for name, array in results.items()
         ],
     )
-    return Run(report, results, describe.kernel_sources(explanation, plans[:taken]), lock, rendered)
+    return Run(report, results, make_records.kernel_sources(explanation, plans[:taken]), lock, rendered)
 
 
 def _describe_device(device: Device, launcher: LauncherName, with_ceilings: bool) -> records.DeviceRecord:
@@ -106,7 +107,7 @@ def _describe_device(device: Device, launcher: LauncherName, with_ceilings: bool
             ceilings = records.Ceilings(**asdict(measure_ceilings(device)))
         except DynfuseError as error:
             notes.append(f"its bandwidth and arithmetic rate could not be measured: {error.cause}")
-    return describe.describe_device(device.info).model_copy(
+    return make_records.describe_device(device.info).model_copy(
         update={"notes": notes, "ceilings": ceilings, "launcher": launcher.value}
     )
 

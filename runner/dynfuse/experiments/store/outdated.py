@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dynfuse.errors import DynfuseError
-from dynfuse.experiments import folders
-from dynfuse.experiments.folders import Kind, reporting_failed_write
+from dynfuse.experiments.store import folders
+from dynfuse.experiments.store.folders import Kind, reporting_failed_write
 
 NOTE = "dynfuse-outdated.txt"
 _EXPLANATION = (

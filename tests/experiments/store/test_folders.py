@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dynfuse.experiments import folders
+from dynfuse.experiments.store import folders
 from tests.support.commands import DOUBLE, python, report_in, snapshot, write
 
 
@@ -76,7 +76,7 @@ def test_an_interruption_while_files_move_in_still_leaves_a_whole_run(cli, earli
 
 def test_a_kill_while_writing_leaves_nothing_that_looks_complete(cli, earlier):
     script = (
-        "import os; from dynfuse.cli.app import run_main; from dynfuse.experiments import folders;"
+        "import os; from dynfuse.cli.app import run_main; from dynfuse.experiments.store import folders;"
         "folders.write_npz = lambda arrays, file: os._exit(9); run_main(['s.yaml', '--out', 'o'])"
     )
     assert python("-c", script).status == 9

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dynfuse.experiments import cluster
+from dynfuse.experiments.run import cluster
 from tests.support.commands import report_in, write
 
 #: Only the first row of `big` is beyond f16.

@@ -8,9 +8,9 @@ from pathlib import PurePath
 import numpy as np
 
 from dynfuse.errors import SpecError
-from dynfuse.experiments.names import UniqueNames
-from dynfuse.experiments.outdated import NOTE
-from dynfuse.experiments.pictures import encode_png, picture_shape
+from dynfuse.experiments.run.png import encode_png, picture_shape
+from dynfuse.experiments.store.outdated import NOTE
+from dynfuse.experiments.store.path_names import UniqueNames
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.spec import Spec
 from dynfuse.spec.data.texts import TextStream, Tokenizer
@@ -42,7 +42,7 @@ def _file_names(spec: Spec) -> dict[str, str]:
     }
 
 
-class Shows:
+class Renderer:
     """A tensor that cannot be shown is refused at once, before any long work."""
 
     def __init__(self, spec: Spec, on_text: OnText | None = None) -> None:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from dynfuse.experiments.records import StepTimes
-from dynfuse.experiments.shows import Shows
+from dynfuse.experiments.run.rendering import Renderer
 from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline import Engine, Progression, Stepper, load_inputs
 from dynfuse.pipeline.arrays import on_host
@@ -48,11 +48,11 @@ def measure_launch(spec: Spec, engine: Engine, repeat: int | None, progress: Pro
 
 
 def measure_steps(
-    spec: Spec, engine: Engine, repeat: int | None, progress: Progress, shows: Shows
+    spec: Spec, engine: Engine, repeat: int | None, progress: Progress, renderer: Renderer
 ) -> Measurement:
     stepper = engine.stepper()
-    progression, run_us = _run(stepper, spec, "Steps", progress, shows)
-    shows.end_steps()
+    progression, run_us = _run(stepper, spec, "Steps", progress, renderer)
+    renderer.end_steps()
     results = on_host(stepper.results())
     taken, step_seconds = progression.taken, progression.median_us / 1e6
 
@@ -80,14 +80,14 @@ def measure_steps(
 
 
 def _run(
-    stepper: Stepper, spec: Spec, label: str, progress: Progress, shows: Shows | None = None
+    stepper: Stepper, spec: Spec, label: str, progress: Progress, renderer: Renderer | None = None
 ) -> tuple[Progression, float]:
     """All the steps from the start, and their microseconds."""
 
     def watch(progression: Progression, records: dict[str, Array]) -> None:
         progress(label, progression.taken, progression.count)
-        if shows:
-            shows.add_steps(records)
+        if renderer:
+            renderer.add_steps(records)
 
     progress(label, 0, spec.steps.count)
     stepper.start(spec, {})

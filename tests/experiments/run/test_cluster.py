@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from dynfuse.errors import DeviceError
-from dynfuse.experiments import cluster
 from dynfuse.experiments.jobs import RunOptions
+from dynfuse.experiments.run import cluster
 from tests.support.commands import DOUBLE, python, report_in, write
 
 ray = pytest.importorskip("ray")

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dynfuse.errors import SpecError
-from dynfuse.experiments.execution import Run
 from dynfuse.experiments.jobs import Job
+from dynfuse.experiments.run.execution import Run
 from dynfuse.spec import Spec
 from dynfuse.spec.language.sections import Expect
 

@@ -24,7 +24,7 @@ def lasting_address(file: DataFile) -> str:
     return str(target if target.suffix == file.path.suffix else file.path.parent.resolve() / file.path.name)
 
 
-def standalone(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
+def flatten_spec(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
     """Blocks and formulas stay as they were written. It has no `sweep` and no `lock`."""
     parts = spec.definition.parts
     weights_file, weights = _own_weights(spec, place)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dynfuse.errors import Location, SpecError
-from dynfuse.experiments.folders import LOCK, OUTPUTS, REPORT, visible_below
+from dynfuse.experiments.diagnose.tolerances import compare_arrays, compare_with_baseline
 from dynfuse.experiments.jobs import point_label, value_text
-from dynfuse.experiments.outdated import NOTE, is_marked
 from dynfuse.experiments.records import Check, OutputRecord, Record, Report, Timing, read_report
-from dynfuse.experiments.tolerances import compare_arrays, compare_with_baseline
+from dynfuse.experiments.store.folders import LOCK, OUTPUTS, REPORT, visible_below
+from dynfuse.experiments.store.outdated import NOTE, is_marked
 from dynfuse.ir.dtypes import Array
 from dynfuse.plan.migration import in_current_words
 from dynfuse.spec import read_document

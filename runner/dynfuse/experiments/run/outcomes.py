@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from dynfuse.errors import DeviceError, DynfuseError, Location, SpecError
-from dynfuse.experiments.checks import error_check
-from dynfuse.experiments.describe import environment
-from dynfuse.experiments.execution import Run, execute
+from dynfuse.experiments.diagnose.checks import error_check
 from dynfuse.experiments.jobs import Job, RunOptions, evaluated
-from dynfuse.experiments.keeping import deciding_run, specs_to_run
 from dynfuse.experiments.records import Refusal, Report
-from dynfuse.experiments.shows import OnText
+from dynfuse.experiments.run.execution import Run, execute
+from dynfuse.experiments.run.kept_tensors import deciding_run, specs_to_run
+from dynfuse.experiments.run.rendering import OnText
+from dynfuse.experiments.store.make_records import environment
 from dynfuse.runtime import Progress
 from dynfuse.spec import Spec
 

@@ -1,0 +1,1 @@
+"""Run folders: where each goes, and the report and the lock that it holds."""
