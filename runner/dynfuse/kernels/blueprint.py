@@ -26,16 +26,16 @@ from dynfuse.kernels.contraction.tiled import TiledContraction
 from dynfuse.kernels.contraction.winograd import WinogradConvolution
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family
-from dynfuse.kernels.map import MapFamily, TransposeFamily
+from dynfuse.kernels.map.family import MapFamily, TransposeFamily
+from dynfuse.kernels.map.sections import SectionedMapFamily
+from dynfuse.kernels.map.stencil import StencilFamily
 from dynfuse.kernels.row.family import RowFamily
-from dynfuse.kernels.scan import ScanFamily
-from dynfuse.kernels.sections import SectionedMapFamily
+from dynfuse.kernels.scan.family import ScanFamily
 from dynfuse.kernels.skinny.cpu import CpuSkinny
 from dynfuse.kernels.skinny.gpu import GpuSkinny
 from dynfuse.kernels.sort.radix import RadixSort
 from dynfuse.kernels.sort.tournament import HeapSort, MergeSort
-from dynfuse.kernels.stencil import StencilFamily
-from dynfuse.kernels.window import WindowFamily
+from dynfuse.kernels.window.family import WindowFamily
 from dynfuse.target import Target
 
 

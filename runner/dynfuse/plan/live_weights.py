@@ -14,7 +14,7 @@ from dynfuse.fusion.passes import most_tensors
 from dynfuse.graph.model import Stage
 from dynfuse.ir.expr import Expr, loads, plain_load
 from dynfuse.ir.nodes import Contraction
-from dynfuse.kernels.operands import contraction_operands
+from dynfuse.kernels.emit.operands import contraction_operands
 from dynfuse.plan.model import Kernel
 from dynfuse.target import Target
 

@@ -12,12 +12,12 @@ from dynfuse.ir.nodes import RAW_SCORE, Attention, axes
 from dynfuse.ir.primitives import Primitive
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block, write_function
+from dynfuse.kernels.emit.lanes import Strips, ceil_div, placed, round_up, symbol
+from dynfuse.kernels.emit.operands import Operand
+from dynfuse.kernels.emit.partials import write_results
 from dynfuse.kernels.emit.types import literal, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family, TilingT
-from dynfuse.kernels.lanes import Strips, ceil_div, placed, round_up, symbol
-from dynfuse.kernels.operands import Operand
-from dynfuse.kernels.partials import write_results
 from dynfuse.target import Target
 
 #: Heads that share their keys are packed into one tile, if each has no more queries than this.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from dynfuse.ir.index import variable
 from dynfuse.kernels.attention.common import AttentionFamily
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.emit.lanes import ceil_div, round_up
+from dynfuse.kernels.emit.operands import lanes_of, write_epilogue
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import ceil_div, round_up
-from dynfuse.kernels.operands import lanes_of, write_epilogue
 
 _WIDTH = 16
 
@@ -59,7 +59,7 @@ class CpuAttention(AttentionFamily[CpuAttentionTiling]):
         }
         launch = Launch("run", self.heads * query_tiles, 1)
         return writer.finish(
-            "attention_cpu.cl",
+            "attention/cpu.cl",
             Schedule(FamilyName.ATTENTION, f"cpu {vectors * _WIDTH}x{keys}"),
             [launch],
             defines,

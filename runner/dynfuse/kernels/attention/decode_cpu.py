@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from dynfuse.ir.index import variable
 from dynfuse.kernels.attention.common import AttentionFamily
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.emit.lanes import ceil_div, round_up
+from dynfuse.kernels.emit.operands import lanes_of, write_epilogue
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import ceil_div, round_up
-from dynfuse.kernels.operands import lanes_of, write_epilogue
 
 _WIDTH = 16
 _MOST_QUERIES = 8
@@ -60,7 +60,7 @@ class CpuDecodeAttention(AttentionFamily[CpuDecodeTiling]):
             "VALUE_VECTORS": value_vectors,
         }
         return writer.finish(
-            "attention_decode_cpu.cl",
+            "attention/decode_cpu.cl",
             Schedule(FamilyName.ATTENTION, f"decode cpu {tiling.queries}x{_WIDTH}"),
             [Launch("run", self.heads * query_tiles, 1)],
             defines,

@@ -8,11 +8,11 @@ from dynfuse.ir.index import variable
 from dynfuse.ir.nodes import RAW_SCORE
 from dynfuse.kernels.attention.common import AttentionFamily
 from dynfuse.kernels.code import KernelCode
+from dynfuse.kernels.emit.lanes import ceil_div, round_up
 from dynfuse.kernels.emit.storage import half_helper
+from dynfuse.kernels.emit.tiles import Tile, ptx_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import optional
-from dynfuse.kernels.lanes import ceil_div, round_up
-from dynfuse.kernels.tiles import Tile, ptx_type
 from dynfuse.target import TargetName
 
 #: (queries, keys, warps). Small work-groups let one's softmax overlap another's products.
@@ -102,7 +102,7 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
         }
         return self.finish(
             writer,
-            "attention_tensor_core.cl",
+            "attention/tensor_core.cl",
             self.target.name,
             tile=(query.mn, key.mn, value.mn),
             width=math.gcd(self.value_dim, 8),

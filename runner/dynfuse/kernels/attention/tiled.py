@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from dynfuse.ir.index import variable
 from dynfuse.kernels.attention.common import AttentionFamily
 from dynfuse.kernels.code import KernelCode
+from dynfuse.kernels.emit.lanes import ceil_div, round_up
+from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import optional
-from dynfuse.kernels.lanes import ceil_div, round_up
-from dynfuse.kernels.operands import lanes_of
 
 _THREADS_PER_QUERY = 8
 #: (queries, keys, queries per thread). Only NVIDIA is known to have the registers for the large ones.
@@ -81,7 +81,7 @@ class TiledAttention(AttentionFamily[AttentionTiling]):
         }
         return self.finish(
             writer,
-            "attention_tiled.cl",
+            "attention/tiled.cl",
             "tiled",
             tile=(queries, keys, 4 * value_vectors),
             width=math.gcd(self.value_dim, 4),

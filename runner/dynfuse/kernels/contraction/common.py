@@ -6,11 +6,11 @@ from dynfuse.ir.index import variable
 from dynfuse.ir.nodes import Contraction
 from dynfuse.ir.primitives import Primitive
 from dynfuse.kernels.emit.block import write_function
+from dynfuse.kernels.emit.lanes import ceil_div
+from dynfuse.kernels.emit.operands import contraction_operands
 from dynfuse.kernels.emit.types import LANE
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family, TilingT
-from dynfuse.kernels.lanes import ceil_div
-from dynfuse.kernels.operands import contraction_operands
 from dynfuse.target import Target
 
 

@@ -11,10 +11,10 @@ from dynfuse.ir.quantized import is_quantized
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.emit.block import Block
+from dynfuse.kernels.emit.lanes import Strips, ceil_div, first_step, power_of_two_below, round_up
+from dynfuse.kernels.emit.operands import lanes_of, write_epilogue
 from dynfuse.kernels.emit.types import LANE, storage_type, value_type
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import Strips, ceil_div, first_step, power_of_two_below, round_up
-from dynfuse.kernels.operands import lanes_of, write_epilogue
 from dynfuse.target import Target
 
 WIDTH = 16
@@ -117,7 +117,7 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         values = {"type": value_type(self.node.output.dtype), "width": width, "run": run, "packed": is_packed}
         values |= {"row_stride": row_stride, "b_type": storage_type(self.b.dtype)}
         return writer.finish(
-            "contraction_cpu.cl", schedule, [launch], defines, transposed=is_transposed, **values
+            "contraction/cpu.cl", schedule, [launch], defines, transposed=is_transposed, **values
         )
 
     def _write_rows_of_b(self, writer: Writer, tiling: CacheBlocking) -> None:

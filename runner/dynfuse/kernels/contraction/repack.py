@@ -14,10 +14,10 @@ from dynfuse.ir.expr import Tensor, loads, plain_load, replace_loads
 from dynfuse.ir.index import Index, as_index, substitute, unflatten, variable
 from dynfuse.ir.nodes import axes
 from dynfuse.kernels.emit.block import Block
+from dynfuse.kernels.emit.lanes import Rows, Strips, ceil_div, first_step, round_up
+from dynfuse.kernels.emit.operands import Operand
+from dynfuse.kernels.emit.tiles import CHUNK_BYTES, Tile
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import Rows, Strips, ceil_div, first_step, round_up
-from dynfuse.kernels.operands import Operand
-from dynfuse.kernels.tiles import CHUNK_BYTES, Tile
 
 LINE_BYTES = 128
 _SECTOR_BYTES = 32

@@ -12,11 +12,11 @@ from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.contraction.repack import LINE_BYTES, is_awkward, is_channels_first, write_repack
 from dynfuse.kernels.contraction.tilings import WARPGROUP, Problem, Tiling, every_tiling, ranked_tilings
+from dynfuse.kernels.emit.lanes import ceil_div
+from dynfuse.kernels.emit.operands import Operand, write_column_prefetch
+from dynfuse.kernels.emit.partials import write_results
+from dynfuse.kernels.emit.tiles import CHUNK_BYTES, Tile, copying_threads, ptx_type
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import ceil_div
-from dynfuse.kernels.operands import Operand, write_column_prefetch
-from dynfuse.kernels.partials import write_results
-from dynfuse.kernels.tiles import CHUNK_BYTES, Tile, copying_threads, ptx_type
 from dynfuse.target import Target
 
 #: An operand is repacked if the other's M or N is at least this.
@@ -127,7 +127,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             "MMAS_N": tile_n // tiling.warps_n // 8,
         }
         return writer.finish(
-            "contraction_warp_specialized.cl" if tiling.consumers else "contraction_pipelined.cl",
+            "contraction/warp_specialized.cl" if tiling.consumers else "contraction/pipelined.cl",
             Schedule(FamilyName.CONTRACTION, f"{self.target.name} {tile_m}x{tile_n}x{tile_k}", split_k),
             [*launches, Launch("run", groups, tiling.threads), *([merge.launch] if merge else [])],
             defines,

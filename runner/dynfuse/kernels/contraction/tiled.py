@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from dynfuse.ir.index import variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
+from dynfuse.kernels.emit.lanes import ceil_div, round_up
+from dynfuse.kernels.emit.operands import lanes_of
+from dynfuse.kernels.emit.partials import write_results
 from dynfuse.kernels.emit.types import value_type
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import ceil_div, round_up
-from dynfuse.kernels.operands import lanes_of
-from dynfuse.kernels.partials import write_results
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +103,7 @@ class TiledContraction(ContractionFamily[RegisterTiling]):
         }
         registers = 2 * tiling.thread_m * tiling.thread_n * max(dtype.itemsize // 4, 1)
         return writer.finish(
-            "contraction_tiled.cl",
+            "contraction/tiled.cl",
             Schedule(FamilyName.CONTRACTION, f"tiled {tile_m}x{tile_n}x{tile_k}", split_k),
             [Launch("run", tiles * split_k, threads), *([merge.launch] if merge else [])],
             defines,

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from dynfuse.kernels.lanes import ceil_div
-from dynfuse.kernels.tiles import CHUNK_BYTES
+from dynfuse.kernels.emit.lanes import ceil_div
+from dynfuse.kernels.emit.tiles import CHUNK_BYTES
 from dynfuse.target import Target, TargetName
 
 # Tiles, as (M, N).

@@ -12,9 +12,9 @@ from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.contraction.cpu import MICRO_M, WIDTH, even_size, micro_vectors
 from dynfuse.kernels.emit.block import Block
+from dynfuse.kernels.emit.lanes import ceil_div, round_up
+from dynfuse.kernels.emit.operands import lanes_of, write_epilogue
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import ceil_div, round_up
-from dynfuse.kernels.operands import lanes_of, write_epilogue
 
 #: With fewer channels the transforms cost what they save, and with fewer patches the larger weights do.
 _LEAST_CHANNELS = 32
@@ -121,7 +121,7 @@ class WinogradConvolution(ContractionFamily[WinogradBlocking]):
         }
         schedule = Schedule(FamilyName.CONTRACTION, f"cpu winograd {patches}x{tile_n}x{tile_k}")
         launch = Launch("run", self._tiles(patches, tile_n), 1)
-        code = writer.finish("contraction_winograd.cl", schedule, [launch], defines)
+        code = writer.finish("contraction/winograd.cl", schedule, [launch], defines)
         products = 9 * self.m - 16 * self._patch_count
         return replace(code, saved_flops=2 * self.batches * products * self._channels * self.n)
 

@@ -17,7 +17,7 @@ from dynfuse.kernels.emit import types
 from dynfuse.target import Target, TargetName, Workaround
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("dynfuse.kernels"),
+    loader=jinja2.PackageLoader("dynfuse", "kernels"),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
@@ -78,9 +78,9 @@ class Writer:
         return tensor
 
     def helper(self, macro: str, name: str, **values: Any) -> str:
-        """Define a function from `helpers.cl`, once, and give its name."""
+        """Define a function from `emit/helpers.cl`, once, and give its name."""
         if name not in self._functions:
-            module = _TEMPLATES.get_template("helpers.cl").module
+            module = _TEMPLATES.get_template("emit/helpers.cl").module
             self._functions[name] = getattr(module, macro)(name, **values).strip()
         return name
 

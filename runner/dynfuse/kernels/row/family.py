@@ -11,10 +11,17 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import substitute, variable
 from dynfuse.kernels.code import KernelCode
+from dynfuse.kernels.emit.lanes import (
+    Strips,
+    ceil_div,
+    first_step,
+    natural_width,
+    power_of_two_above,
+    width_along,
+)
 from dynfuse.kernels.emit.types import LANE
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family
-from dynfuse.kernels.lanes import Strips, ceil_div, first_step, natural_width, power_of_two_above, width_along
 from dynfuse.kernels.row.levels import summarized_sums
 from dynfuse.kernels.row.passes import RowLayout, write_passes
 from dynfuse.target import Target

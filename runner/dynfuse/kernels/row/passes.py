@@ -10,12 +10,12 @@ from dynfuse.ir.expr import TRUE, Constant, Expr, Symbol, Tensor, non_negative, 
 from dynfuse.ir.index import Index, as_index, least, substitute, variable
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.terms import Term, walk
-from dynfuse.kernels.bands import bands_of
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.emit.bands import bands_of
 from dynfuse.kernels.emit.block import Block, write_function
+from dynfuse.kernels.emit.lanes import Strips, ceil_div, placed, placed_store, symbol
 from dynfuse.kernels.emit.types import LANE, component, value_type
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import Strips, ceil_div, placed, placed_store, symbol
 from dynfuse.kernels.row.levels import level_of, levels_of, summarized_sums
 from dynfuse.kernels.row.summarizer import Summarizer
 
@@ -88,7 +88,7 @@ def write_passes(writer: Writer, group: Group, layout: RowLayout) -> KernelCode:
     details += ", online" if passes.summarizer.partial_sums else ""
     schedule = Schedule(FamilyName.COLUMN if layout.across_rows else FamilyName.ROW, details, layout.splits)
     return writer.finish(
-        "row.cl",
+        "row/row.cl",
         schedule,
         launches,
         {

@@ -19,7 +19,7 @@ from dynfuse.ir.expr import TRUE, Apply, Constant, Expr, Symbol, apply, constant
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.terms import Term, walk
-from dynfuse.kernels.lanes import placed
+from dynfuse.kernels.emit.lanes import placed
 
 #: Elements, each with whether it counts.
 Chunk = Sequence[tuple[Expr, Expr]]

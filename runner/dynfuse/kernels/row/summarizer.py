@@ -6,8 +6,8 @@ from dynfuse.fusion.groups import Store
 from dynfuse.ir.expr import Expr, Load, Symbol, constant
 from dynfuse.ir.index import Index, substitute, variable
 from dynfuse.kernels.emit.block import Block
+from dynfuse.kernels.emit.lanes import placed, symbol
 from dynfuse.kernels.emit.types import LANE, component, value_type
-from dynfuse.kernels.lanes import placed, symbol
 from dynfuse.kernels.row.summaries import PartialSum, Summary
 
 

@@ -17,12 +17,12 @@ from dynfuse.ir.expr import Expr, Tensor, masked, select, within
 from dynfuse.ir.index import Index, least, substitute, variable
 from dynfuse.ir.skinny import K_MULTIPLE, PRODUCTS, UNIT, SkinnyProducts, WeightFormat, WeightRow
 from dynfuse.kernels.emit.block import Block, write_function
+from dynfuse.kernels.emit.lanes import ceil_div, placed, placed_store, round_up, symbol
+from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.storage import half_helper
 from dynfuse.kernels.emit.types import storage_type, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family, TilingT
-from dynfuse.kernels.lanes import ceil_div, placed, placed_store, round_up, symbol
-from dynfuse.kernels.operands import lanes_of
 from dynfuse.target import Target
 
 

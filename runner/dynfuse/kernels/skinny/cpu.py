@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.emit.lanes import ceil_div, round_up
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import ceil_div, round_up
 from dynfuse.kernels.skinny.common import SkinnyFamily
 
 _WIDTH = 16
@@ -40,7 +40,7 @@ class CpuSkinny(SkinnyFamily[CpuStreamTiling]):
         block = math.gcd(defines["PIECES"], self.format.group // _WIDTH, 4)
         defines |= {"BLOCK": block, "PIECE_BYTES": _WIDTH * self.format.bits // 8, "AHEAD": _BYTES_AHEAD}
         return writer.finish(
-            "skinny_cpu.cl",
+            "skinny/cpu.cl",
             Schedule(FamilyName.CONTRACTION, f"skinny cpu {2 * tiling.pairs} rows"),
             [Launch("run", sum(each.groups for each in sections), 1)],
             defines | {"THREADS": 1, "GROUP_PAIRS": tiling.pairs, "STEP": _PAIR_STEP},

@@ -1,4 +1,4 @@
-"""Skinny products on a GPU, where warps share rows of weights. `skinny_gpu.cl` draws how."""
+"""Skinny products on a GPU, where warps share rows of weights. `skinny/gpu.cl` draws how."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,11 @@ from dynfuse.ir.index import least, substitute, variable
 from dynfuse.ir.skinny import UNIT
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block
+from dynfuse.kernels.emit.lanes import ceil_div, power_of_two_above, power_of_two_below
 from dynfuse.kernels.emit.storage import half_helper
+from dynfuse.kernels.emit.tiles import CHUNK_BYTES
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import ceil_div, power_of_two_above, power_of_two_below
 from dynfuse.kernels.skinny.common import Pairs, SkinnyFamily, by_section
-from dynfuse.kernels.tiles import CHUNK_BYTES
 
 #: A warp takes this many pairs. The lanes along each read a line of 128 bytes.
 _WARP_PAIRS, _LANES_K = 4, 8
@@ -87,7 +87,7 @@ class GpuSkinny(SkinnyFamily[StreamTiling]):
         how = "mma" if on_tensor_cores else "fma"
         details = f"skinny {how} {2 * group_pairs} rows, {tiling.warps_k} warps along K"
         return writer.finish(
-            "skinny_gpu.cl",
+            "skinny/gpu.cl",
             Schedule(FamilyName.CONTRACTION, details),
             [Launch("run", sum(each.groups for each in sections), threads)],
             defines,

@@ -9,10 +9,10 @@ from dynfuse.ir.index import variable
 from dynfuse.ir.nodes import Sort
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block
+from dynfuse.kernels.emit.lanes import Rows, stores_at, symbol
 from dynfuse.kernels.emit.types import value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family, TilingT
-from dynfuse.kernels.lanes import Rows, stores_at, symbol
 from dynfuse.target import Target
 
 

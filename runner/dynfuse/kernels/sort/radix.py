@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from dynfuse.ir.dtypes import DType
 from dynfuse.kernels.code import KernelCode, Launch
+from dynfuse.kernels.emit.lanes import ceil_div, power_of_two_above
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.lanes import ceil_div, power_of_two_above
 from dynfuse.kernels.sort.common import SortFamily
 
 _DIGIT_BITS = 8
@@ -78,7 +78,7 @@ class RadixSort(SortFamily[RadixTiling]):
         counts = writer.scratch("counts", (self.row_count, parts + 1, _DIGITS), DType.U32)
         return self.finish(
             writer,
-            "sort_radix_cpu.cl" if self.target.is_cpu else "sort_radix_tiled.cl",
+            "sort/radix_cpu.cl" if self.target.is_cpu else "sort/radix_tiled.cl",
             f"radix {threads}x{tiling.entries_per_thread}, {passes} pass{'es' * (passes > 1)}",
             launches,
             defines,

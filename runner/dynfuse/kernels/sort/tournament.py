@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dynfuse.kernels.code import KernelCode, Launch
+from dynfuse.kernels.emit.lanes import ceil_div, power_of_two_above
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import TilingT
-from dynfuse.kernels.lanes import ceil_div, power_of_two_above
 from dynfuse.kernels.sort.common import SortFamily
 
 #: Entries that a work-item holds in registers, and in a CPU's nearest cache.
@@ -105,7 +105,7 @@ class MergeSort(_Tournament[MergeTiling]):
         }
         return self.play(
             writer,
-            "sort_merge.cl",
+            "sort/merge.cl",
             f"merge {per_row}x{items}",
             per_row * items,
             tiling.rows_per_group,
@@ -126,7 +126,7 @@ class HeapSort(_Tournament[HeapTiling]):
             yield HeapTiling(tile=min(tile, self.length), rows_per_group=rows)
 
     def write(self, writer: Writer, tiling: HeapTiling) -> KernelCode:
-        return self.play(writer, "sort_heap.cl", "heap", tiling.tile, tiling.rows_per_group, {"THREADS": 1})
+        return self.play(writer, "sort/heap.cl", "heap", tiling.tile, tiling.rows_per_group, {"THREADS": 1})
 
 
 def _sorting_network(count: int) -> Iterator[list[tuple[int, int]]]:

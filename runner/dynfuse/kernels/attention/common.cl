@@ -1,0 +1,39 @@
+{# What attention on GPUs has in common: which queries and keys a work-group takes, and the merge of split keys. #}
+{% extends "emit/base.cl" %}
+{% import "emit/partials.cl" as merges with context %}
+{% import "emit/ptx.cl" as ptx with context %}
+
+{% block kernels %}
+{% if releases %}
+{{ ptx.overlap() }}
+{% endif %}
+typedef struct { index_t head, tile, split; int first_kv_tile, end_kv_tile; } Work;
+
+// In each band of heads late queries go first: under a causal mask they have the most keys.
+INLINE Work own_work(TENSORS) {
+{% if releases %}
+  RELEASE_SUCCESSORS;
+{% endif %}
+  const uint split = (uint)get_group_id(0) % SPLIT_KV, number = (uint)get_group_id(0) / SPLIT_KV;
+  const index_t head = number / (BAND * QUERY_TILES) * BAND + number % BAND, tile = QUERY_TILES - 1 - number / BAND % QUERY_TILES;
+  const uint kv_tiles = (max(key_limit(ARGUMENTS, head, tile * TILE_QUERIES + TILE_QUERIES - 1), (index_t)1) + TILE_KEYS - 1) / TILE_KEYS;
+  const Work work = {head, tile, split, (ulong)kv_tiles * split / SPLIT_KV, (ulong)kv_tiles * (split + 1) / SPLIT_KV};
+  return work;
+}
+
+// What a row's accumulators are to be multiplied by.{{ " Nothing yet: the merge does that, from the row's maximum and sum." if merge }}
+INLINE float finish_row(TENSORS, index_t batch, index_t query, bool is_first, float row_max, float row_sum) {
+{% if merge %}
+  if (is_first && query < QUERIES) vstore2((float2)(row_max, row_sum), batch * QUERIES + query, {{ statistics.name }});
+  return 1;
+{% else %}
+  return NORMALIZER(row_sum);
+{% endif %}
+}
+
+{% block run %}{% endblock %}
+{% if merge %}
+
+{{ merges.softmax(merge, statistics) }}
+{% endif %}
+{% endblock %}

@@ -1,0 +1,237 @@
+{% extends "attention/common.cl" %}
+{% import "emit/ptx.cl" as ptx with context %}
+{% import "emit/tiles.cl" as tiles with context %}
+
+{% block instructions %}
+{{ ptx.shuffle() }}
+{{ ptx.any_in_warp() }}
+{{ ptx.work_item() }}
+{{ ptx.copies(false) }}
+{% if is_hopper %}
+{{ ptx.wgmma_ordering() }}
+{{ ptx.wgmma("start_scores", type, query, key, overwrites=true) }}
+{{ ptx.wgmma("add_scores", type, query, key) }}
+{{ ptx.wgmma("add_values", type, none, value) }}
+{% else %}
+{{ ptx.load_matrices(false) }}
+{{ ptx.load_matrices(true) }}
+{{ ptx.mma(type) }}
+{% endif %}
+{% endblock %}
+
+{% block run %}
+{% macro start_scores() %}
+    WGMMA_FENCE;
+    UNROLL for (int i = 0; i < MMAS_M; i++) {
+      const uint first_query = i * WARPS * 16 + warp / 4 * 64;
+      start_scores(scores[i], query_descriptor(shared, 0, first_query, 0), key_descriptor(shared, KEY_BUFFER(kv_tile), 0, 0));
+      UNROLL for (int slice = 1; slice < {{ key.chunks // 2 }}; slice++)
+        add_scores(scores[i], query_descriptor(shared, 0, first_query, slice), key_descriptor(shared, KEY_BUFFER(kv_tile), 0, slice));
+    }
+    WGMMA_COMMIT;
+{% endmacro %}
+{% macro start_values(kv_tile) %}
+    WGMMA_FENCE;
+    UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++)
+      UNROLL for (int i = 0; i < MMAS_M; i++)
+        add_values(acc[i], weights[i][slice], value_descriptor(shared, VALUE_BUFFER({{ kv_tile }}), 0, slice));
+    WGMMA_COMMIT;
+{% endmacro %}
+{% macro finish_values() %}
+    WGMMA_WAIT(0);
+    UNROLL for (int i = 0; i < MMAS_M; i++) PIN(acc[i], ACCUMULATORS);
+{% endmacro %}
+{% macro softmax() %}
+{% if not is_plain and mask_width == 2 %}
+    EACH_ROW EACH_IN_ROW(e, SCORES) if (e % 2 == 0) {
+      const float2 pair = masked_score(ARGUMENTS, head, QUERY, KEY(e) >> 1, (float2)(scores[i][e], scores[i][e + 1]));
+      scores[i][e] = pair.x, scores[i][e + 1] = pair.y;
+    }
+{% elif not is_plain %}
+    EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = masked_score(ARGUMENTS, head, QUERY, KEY(e), scores[i][e]);
+{% endif %}
+{% if has_edges %}
+    if ((kv_tile + 1) * TILE_KEYS - 1 > LAST_KEY(tile * TILE_QUERIES))
+      EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = KEY(e) > LAST_KEY(QUERY) ? -INFINITY : scores[i][e];
+{% endif %}
+    // The online softmax: weights are relative to a high score, and one that is much higher rescales the accumulators.
+    float highest[MMAS_M][2], rescale[MMAS_M][2];
+    bool is_rescaled = false;
+    EACH_ROW {
+      highest[i][lower] = row_max[i][lower];
+      EACH_IN_ROW(e, SCORES) highest[i][lower] = fmax(highest[i][lower], scores[i][e]);
+      const bool is_much_higher = (highest[i][lower] - row_max[i][lower]) * TO_EXPONENT > HEADROOM;
+      is_rescaled |= IS_REAL_ROW & (is_much_higher | IS_FAR(row_max[i][lower]));
+    }
+    // That is rare, so a row's four lanes compare their scores only then.
+    is_rescaled = any_in_warp(is_rescaled);
+    if (is_rescaled) EACH_ROW {
+      float new_max = fmax(highest[i][lower], shuffle_xor(highest[i][lower], 1));
+      new_max = fmax(new_max, shuffle_xor(new_max, 2));
+      const float origin = new_max == -INFINITY ? 0 : new_max;
+      rescale[i][lower] = power_of_two((row_max[i][lower] - origin) * TO_EXPONENT);
+      row_max[i][lower] = new_max, row_sum[i][lower] *= rescale[i][lower];
+      shift[i][lower] = IS_FAR(origin) ? 0 : origin * -TO_EXPONENT;
+      EACH_IN_ROW(e, SCORES) scores[i][e] -= IS_FAR(origin) ? origin : 0;
+    }
+    EACH_ROW {
+      float added[2] = {0, 0};
+      EACH_IN_ROW(e, SCORES) {
+        scores[i][e] = power_of_two(fma(scores[i][e], TO_EXPONENT, shift[i][lower]));
+        added[e % 2] = e < 4 ? scores[i][e] : added[e % 2] + scores[i][e];
+        scores[i][e] = GUARDED(scores[i][e]);
+      }
+      row_sum[i][lower] += added[0] + added[1];
+    }
+{% endmacro %}
+{% macro to_weights() %}
+    if (is_rescaled) EACH_ROW EACH_IN_ROW(e, ACCUMULATORS) acc[i][e] *= GUARDED(rescale[i][lower]);
+    // Two blocks of scores are laid out exactly as one fragment of A is.
+    UNROLL for (int i = 0; i < MMAS_M; i++) {
+      UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++) {
+        const float *own = scores[i] + 8 * slice;
+        weights[i][slice] = {{ narrow }}((float8)(own[0], own[1], own[2], own[3], own[4], own[5], own[6], own[7]));
+{% if is_hopper %}
+        PIN_FRAGMENT(weights[i][slice]);
+{% endif %}
+      }
+{% if is_hopper %}
+      PIN(acc[i], ACCUMULATORS);
+{% endif %}
+    }
+{% endmacro %}
+{# FlashAttention-3's pipeline: the values trail by a tile, and are multiplied during the next one's softmax. #}
+{% macro overlapped_step(is_first) %}
+    float scores[MMAS_M][SCORES];
+    AWAIT_COPIES(0);
+{{ start_scores() }}
+{{- start_values("kv_tile - 1") if not is_first }}
+    if (kv_tile + 1 < work.end_kv_tile) fill_key(ARGUMENTS, shared, KEY_BUFFER(kv_tile + 1), head, kv_tile + 1, 0, thread);
+    fill_value(ARGUMENTS, shared, VALUE_BUFFER(kv_tile), head, 0, kv_tile, thread);
+    COMMIT_COPIES;
+    WGMMA_WAIT({{ 0 if is_first else 1 }});
+    UNROLL for (int i = 0; i < MMAS_M; i++) PIN(scores[i], SCORES);
+{{ softmax() }}
+{% if not is_first %}
+    UNROLL for (int i = 0; i < MMAS_M; i++) PIN(scores[i], SCORES);
+{{ finish_values() }}
+{% endif %}
+{{ to_weights() }}
+{% endmacro %}
+{{ tiles.define(query) }}
+{{ tiles.define(key) }}
+{{ tiles.define(value) }}
+#define BUFFER_BYTES (KEY_BYTES + VALUE_BYTES)
+#define SCORES (TILE_KEYS / 2)
+#define ACCUMULATORS (MMAS_N * 4)
+#define EACH_ROW UNROLL for (int i = 0; i < MMAS_M; i++) UNROLL for (int lower = 0; lower < 2; lower++)
+// Of a row's scores or accumulators, a lane holds two in every block of eight columns.
+#define EACH_IN_ROW(e, count) UNROLL for (int e = 0; e < (count); e++) if (e / 2 % 2 == lower)
+
+// Weights may reach 2 ** HEADROOM before anything is rescaled, as in FlashAttention-4.
+#define HEADROOM 6
+// A larger shift would be rounded too coarsely to join the multiply-add, so the scores have it subtracted first.
+#define IS_FAR(score) (fabs((score) * TO_EXPONENT) > 64)
+
+#define QUERY (top + i * WARPS * 16 + lower * 8)
+// Nothing is copied to the other rows of a short tile, and what was there before must not decide how any sum rounds.
+#define IS_REAL_ROW (QUERIES >= TILE_QUERIES || QUERY < QUERIES)
+#define KEY(e) (kv_tile * TILE_KEYS + (int)(lane % 4 * 2) + (e) / 4 * 8 + (e) % 2)
+#define KEY_BUFFER(kv_tile) (QUERY_BYTES + (uint)(kv_tile) % 2 * BUFFER_BYTES)
+#define VALUE_BUFFER(kv_tile) (KEY_BUFFER(kv_tile) + KEY_BYTES)
+
+KERNEL(run) {
+  local uint4 shared[(QUERY_BYTES + 2 * BUFFER_BYTES) / 16] __attribute__((aligned(1024)));
+{% if target.emulated %}
+  DECLARE_EXCHANGE;
+{% endif %}
+  RESIDENT({{ resident_groups }});
+  const uint thread = get_local_id(0), lane = thread % 32, warp = thread / 32;
+  const Work work = own_work(ARGUMENTS);
+  const index_t head = work.head, tile = work.tile, top = tile * TILE_QUERIES + warp * 16 + lane / 4;
+  int kv_tile = work.first_kv_tile;
+
+  float acc[MMAS_M][ACCUMULATORS], row_max[MMAS_M][2], row_sum[MMAS_M][2], shift[MMAS_M][2];
+  uint4 weights[MMAS_M][TILE_KEYS / 16];
+  EACH_ROW {
+    row_max[i][lower] = -INFINITY, row_sum[i][lower] = shift[i][lower] = 0;
+    EACH_IN_ROW(e, ACCUMULATORS) acc[i][e] = 0;
+  }
+  fill_query(ARGUMENTS, shared, 0, head, tile, 0, thread);
+  fill_key(ARGUMENTS, shared, KEY_BUFFER(kv_tile), head, kv_tile, 0, thread);
+{% if tiling.overlaps_softmax %}
+  COMMIT_COPIES;
+  {
+{{ overlapped_step(true) | trim("\n") }}
+  }
+  _Pragma("unroll 1") for (kv_tile++; kv_tile < work.end_kv_tile; kv_tile++) {
+{{ overlapped_step(false) | trim("\n") }}
+  }
+  {
+    AWAIT_COPIES(0);
+{{ start_values("kv_tile - 1") }}
+{{- finish_values() | trim("\n") }}
+  }
+{% else %}
+  fill_value(ARGUMENTS, shared, VALUE_BUFFER(kv_tile), head, 0, kv_tile, thread);
+  COMMIT_COPIES;
+
+  _Pragma("unroll 1") for (; kv_tile < work.end_kv_tile; kv_tile++) {
+    float scores[MMAS_M][SCORES];
+    AWAIT_COPIES(0);
+{{ start_scores() if is_hopper }}
+    if (kv_tile + 1 < work.end_kv_tile) {
+      fill_key(ARGUMENTS, shared, KEY_BUFFER(kv_tile + 1), head, kv_tile + 1, 0, thread);
+      fill_value(ARGUMENTS, shared, VALUE_BUFFER(kv_tile + 1), head, 0, kv_tile + 1, thread);
+    }
+    COMMIT_COPIES;
+  {% if is_hopper %}
+    WGMMA_WAIT(0);
+    UNROLL for (int i = 0; i < MMAS_M; i++) PIN(scores[i], SCORES);
+  {% else %}
+    EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = 0;
+    UNROLL for (int slice = 0; slice < {{ key.chunks // 2 }}; slice++) {
+      uint4 a[MMAS_M];
+      UNROLL for (int i = 0; i < MMAS_M; i++) a[i] = query_fragment(0, (i * WARPS + warp) * 16, slice);
+      UNROLL for (int j = 0; j < TILE_KEYS / 8; j += 2) {
+        const uint4 b = key_fragment(KEY_BUFFER(kv_tile), j * 8, slice);
+        UNROLL for (int i = 0; i < MMAS_M; i++) {
+          mma(scores[i] + 4 * j, a[i], b.lo);
+          mma(scores[i] + 4 * j + 4, a[i], b.hi);
+        }
+      }
+    }
+  {% endif %}
+
+{{ softmax() }}
+{{ to_weights() }}
+  {% if is_hopper %}
+{{ start_values("kv_tile") }}
+{{- finish_values() | trim("\n") }}
+  {% else %}
+    UNROLL for (int slice = 0; slice < TILE_KEYS / 16; slice++)
+      UNROLL for (int j = 0; j < MMAS_N; j += 2) {
+        const uint4 b = value_fragment(VALUE_BUFFER(kv_tile), j * 8, slice);
+        UNROLL for (int i = 0; i < MMAS_M; i++) {
+          mma(acc[i] + 4 * j, weights[i][slice], b.lo);
+          mma(acc[i] + 4 * j + 4, weights[i][slice], b.hi);
+        }
+      }
+  {% endif %}
+  }
+  {% if merge %}
+  AWAIT_COPIES(0);  // A split may have had no keys.
+  {% endif %}
+{% endif %}
+
+  const index_t batch = work.split * HEADS + head;
+  EACH_ROW {
+    float whole = row_sum[i][lower] + shuffle_xor(row_sum[i][lower], 1);
+    whole += shuffle_xor(whole, 2);
+    const float factor = finish_row(ARGUMENTS, batch, QUERY, lane % 4 == 0, row_max[i][lower], whole);
+    UNROLL for (int block = 0; block < MMAS_N; block += 4) {
+      {{ tiles.store_columns("acc[i] + 4 * block", "QUERY", "block * 8", false, width, "factor * ") | trim | indent(6) }}
+    }
+  }
+}
+{% endblock %}

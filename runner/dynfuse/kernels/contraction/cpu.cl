@@ -1,0 +1,74 @@
+{% extends "emit/base.cl" %}
+{% import "emit/cpu.cl" as cpu with context %}
+
+{% block kernels %}
+#define PANEL (MICRO_VECTORS * 16)
+{% if transposed %}
+// A round rotates the 8 bits of each element's position by one, so four exchange its row and its column.
+INLINE void transpose({{ type }}16 square[16]) {
+  UNROLL for (int round = 0; round < 4; round++) {
+    {{ type }}16 next[16];
+    UNROLL for (int i = 0; i < 8; i++) {
+      next[i] = ({{ type }}16)(square[2 * i].even, square[2 * i + 1].even);
+      next[i + 8] = ({{ type }}16)(square[2 * i].odd, square[2 * i + 1].odd);
+    }
+    UNROLL for (int i = 0; i < 16; i++) square[i] = next[i];
+  }
+}
+{% else %}
+#define B(k, j) load_b(ARGUMENTS, batch, (first_n + n) / PANEL, k_tile * TILE_K + (k), j)
+{% endif %}
+{% if packed or row_stride %}
+{{ cpu.prefetch(2) }}
+{% endif %}
+
+KERNEL(run) {
+  const index_t tile = get_group_id(0), batch = tile / (TILES_M * TILES_N);
+  const index_t first_m = tile / TILES_N % TILES_M * TILE_M, first_n = tile % TILES_N * TILE_N;
+  const int rows = min(M - first_m, (index_t)TILE_M), columns = min(N - first_n, (index_t)TILE_N);
+  {{ type }} a[TILE_M * TILE_K] __attribute__((aligned(64))), totals[TILE_M][TILE_N] __attribute__((aligned(64)));
+{% if not packed %}
+  {{ type }}16 panel[TILE_K][MICRO_VECTORS];
+{% endif %}
+
+  for (int k_tile = 0; k_tile < K_TILES; k_tile++) {
+    // A run is contiguous in memory. Its last vector overlaps the one before, if they don't divide it.
+    for (int m = 0; m < rows; m++)
+      _Pragma("unroll 1") for (int run = 0; run < TILE_K / RUN; run++)
+        UNROLL for (int piece = 0; piece < {{ run.count }}; piece++)
+          vstore{{ run.size }}(load_a(ARGUMENTS, batch, first_m + m, k_tile * (TILE_K / RUN) + run, piece), 0,
+                   a + m * TILE_K + run * RUN + min(piece * {{ run.size }}, RUN - {{ run.size }}));
+
+    for (int n = 0; n < columns; n += PANEL) {
+{% if transposed %}
+      _Pragma("unroll 1") for (int j = 0; j < MICRO_VECTORS; j++)
+        _Pragma("unroll 1") for (int k = 0; k < TILE_K / 16; k++) {
+          {{ type }}16 square[16];
+          UNROLL for (int i = 0; i < 16; i++) square[i] = load_b(ARGUMENTS, batch, first_n + n + j * 16 + i, k_tile * (TILE_K / 16) + k);
+          transpose(square);
+          UNROLL for (int i = 0; i < 16; i++) panel[k * 16 + i][j] = square[i];
+        }
+{% elif not packed %}
+      for (int k = 0; k < TILE_K; k++)
+        UNROLL for (int j = 0; j < MICRO_VECTORS; j++) panel[k][j] = B(k, j);
+{% else %}
+      // B is read in place, and the first microkernels each fetch a part of its next panel.
+      const bool is_last = n + PANEL >= columns;
+      global const {{ type }} *next_panel =
+        find_panel(ARGUMENTS, batch, (first_n + (is_last ? 0 : n + PANEL)) / PANEL, k_tile + is_last);
+{% endif %}
+{% if row_stride %}
+      // The first microkernels each fetch 16 rows of the next panel.
+      const bool is_last = n + PANEL >= columns;
+      global const {{ b_type }} *next_rows = find_rows(ARGUMENTS, batch, first_n + (is_last && k_tile + 1 < K_TILES ? 0 : n + PANEL), (k_tile + is_last) % K_TILES);
+{% set ahead = "next_rows + (min(m / MICRO_M, MICRO_VECTORS - 1) * 16 + k %% 16) * (index_t)%d + (k & ~15)" % row_stride %}
+{% endif %}
+      {{ cpu.microkernels(type, "totals[m + i] + n", packed, ahead=ahead | default(none)) | indent(6) }}
+    }
+  }
+
+  for (int m = 0; m < rows; m++)
+    for (int vector = 0; vector < columns / {{ width }}; vector++)
+      epilogue(ARGUMENTS, batch, first_m + m, first_n / {{ width }} + vector, {{ "totals[m][vector]" if width == 1 else "vload%d(vector, totals[m])" % width }});
+}
+{% endblock %}

@@ -1,0 +1,104 @@
+{% extends "contraction/tensor_core.cl" %}
+{% block run %}
+INLINE void start_copies(TENSORS, local uint4 *shared, WorkTile work) {
+  const uint thread = work_item();
+  UNROLL for (uint k_tile = 0; k_tile < PREFETCH_DISTANCE; k_tile++) {
+    if (COPY_THREADS == THREADS || thread < COPY_THREADS) copy_k_tile(ARGUMENTS, shared, k_tile, work, k_tile, thread);
+    COMMIT_COPIES;
+  }
+}
+
+// Every warp both copies and multiplies, PREFETCH_DISTANCE K tiles apart in a ring of buffers.
+KERNEL(run) {
+  local uint4 shared[PIPELINE_DEPTH * BUFFER_BYTES / 16] __attribute__((aligned(1024)));
+{% if width == 1 %}
+  local float8 transposed[THREADS];
+{% endif %}
+{% if partials %}
+  local int arrivals;
+{% endif %}
+{% if prefetches %}
+  local uint sink[TILE_N / 8];
+{% endif %}
+{% if target.emulated %}
+  DECLARE_EXCHANGE;
+{% endif %}
+  RESIDENT({{ tiling.resident_groups }});
+  start_copies(ARGUMENTS, shared, work_tile(get_group_id(0)));
+{% if GROUPS < WORK_TILES %}
+  _Pragma("unroll 1") for (uint number = get_group_id(0); number < WORK_TILES; number += GROUPS) {
+{% else %}
+  {
+    const uint number = get_group_id(0);
+{% endif %}
+    const WorkTile work = work_tile(number);
+    const uint thread = work_item();
+{% if prefetches %}
+    // Or the epilogue would wait for memory, which shows in so brief a kernel.
+    if (thread < TILE_N / 8) prefetch_columns(ARGUMENTS, work.batch, (work.n_tile * TILE_N + thread * 8) / {{ width }}, sink + thread);
+{% endif %}
+    float acc[MMAS_M][ACCUMULATORS];
+    clear(acc);
+    _Pragma("unroll 1") for (uint k_tile = 0; k_tile < K_TILES; k_tile++) {
+      AWAIT_COPIES(PREFETCH_DISTANCE - 1);
+{% if is_hopper %}
+      start_wgmmas(acc, shared, k_tile % PIPELINE_DEPTH, thread / 128);
+{% endif %}
+      // The buffer that this refills was last read before the barrier above.
+      const uint ahead = k_tile + PREFETCH_DISTANCE;
+      if (ahead < K_TILES && (COPY_THREADS == THREADS || thread < COPY_THREADS))
+        copy_k_tile(ARGUMENTS, shared, ahead % PIPELINE_DEPTH, work, ahead, thread);
+      COMMIT_COPIES;
+{% if is_hopper %}
+      WGMMA_WAIT({{ tiling.overlaps_mma | int }});
+{% else %}
+      const uint from = k_tile % PIPELINE_DEPTH * BUFFER_BYTES, lane = thread % 32;
+      const uint warp_m = thread / 32 % WARPS_M * 16, warp_n = thread / 32 / WARPS_M % WARPS_N * MMAS_N * 8;
+      UNROLL for (int slice = 0; slice < {{ tiling.tile_k_bytes // 32 }}; slice++) {
+        uint4 a[MMAS_M];
+        UNROLL for (int i = 0; i < MMAS_M; i++) a[i] = a_fragment(from, i * WARPS_M * 16 + warp_m, slice);
+        UNROLL for (int j = 0; j < MMAS_N; j += 2) {
+          const uint4 b = b_fragment(from + A_BYTES, warp_n + j * 8, slice);
+          UNROLL for (int i = 0; i < MMAS_M; i++) {
+            mma(acc[i] + 4 * j, a[i], b.lo);
+            mma(acc[i] + 4 * j + 4, a[i], b.hi);
+          }
+        }
+      }
+{% endif %}
+    }
+{% if is_hopper %}
+    finish_wgmmas(acc);
+{% endif %}
+{% if prefetches %}
+    AWAIT_PREFETCHES;
+{% endif %}
+{% if GROUPS < WORK_TILES %}
+
+    // The next work tile's first operands arrive during this one's epilogue.
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (number + GROUPS < WORK_TILES) start_copies(ARGUMENTS, shared, work_tile(number + GROUPS));
+{% endif %}
+{% if partials %}
+
+    // The last work-group of a tile adds every split's partial sums, in a fixed order.
+    global float4 *partials = (global float4 *){{ partials.name }} + (index_t)(number / SPLIT_K) * SPLIT_K * TILE_M * TILE_N / 4 + thread;
+    UNROLL for (int i = 0; i < MMAS_M; i++)
+      UNROLL for (int j = 0; j < MMAS_N; j++) {
+        const float *own = acc[i] + 4 * j;
+        partials[((number % SPLIT_K * MMAS_M + i) * MMAS_N + j) * THREADS] = (float4)(own[0], own[1], own[2], own[3]);
+        UNROLL for (int e = 0; e < 4; e++) acc[i][4 * j + e] = 0;
+      }
+    if (!is_last_to_arrive(counters + number / SPLIT_K, SPLIT_K, &arrivals)) return;
+    _Pragma("unroll {{ [128 // (MMAS_M * MMAS_N * 4), 1] | max }}") for (int split = 0; split < SPLIT_K; split++)
+      UNROLL for (int i = 0; i < MMAS_M; i++)
+        UNROLL for (int j = 0; j < MMAS_N; j++) {
+          const float4 partial = partials[((split * MMAS_M + i) * MMAS_N + j) * THREADS];
+          float *own = acc[i] + 4 * j;
+          own[0] += partial.s0, own[1] += partial.s1, own[2] += partial.s2, own[3] += partial.s3;
+        }
+{% endif %}
+    store_tile(ARGUMENTS, acc, work{{ ", transposed" if width == 1 }}{{ ", exchange" if target.emulated }});
+  }
+}
+{% endblock %}

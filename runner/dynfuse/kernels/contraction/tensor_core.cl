@@ -1,0 +1,106 @@
+{# What the two tensor-core main loops have in common. A work tile is a tile of the result, or with split-K a part of its sum.
+
+                   TILE_N              Warp (i, j) of WARPS_M by WARPS_N accumulates MMAS_M by MMAS_N blocks of 16 by 8.
+               +--------------+        Its blocks along N are adjacent; along M, the warps take turns.
+       k tile  |      B       |
+               +--------------+        A K tile of A and one of B fill a buffer in local memory, and there are
+     +-----+   +------+-------+        PIPELINE_DEPTH buffers, so copies run ahead of the products.
+     |  A  |   | 0, 0 | 0, 1  |
+     |     |   | 1, 0 | 1, 1  | TILE_M
+     +-----+   +------+-------+
+#}
+{% extends "emit/base.cl" %}
+{% import "emit/ptx.cl" as ptx with context %}
+{% import "emit/partials.cl" as merges with context %}
+{% import "emit/tiles.cl" as tiles with context %}
+
+{% block instructions %}
+{{ ptx.shuffle() if not b.interleaved or target.emulated }}
+{{- ptx.arrival() if partials }}
+{{ ptx.work_item() }}
+{{ ptx.mbarriers() if CONSUMERS }}
+{{- ptx.copies(tiling.copies_through_l1) }}
+{% if prefetches %}
+{{ ptx.prefetches() }}
+{% endif %}
+{% if is_hopper %}
+{{ ptx.wgmma_ordering() }}
+{{ ptx.wgmma("wgmma", type, a, b) }}
+{% else %}
+{% for transposed in [a.transposed, b.transposed] | unique %}
+{{ ptx.load_matrices(transposed) }}
+{% endfor %}
+{{ ptx.mma(type) }}
+{% endif %}
+{% endblock %}
+
+{% block kernels %}
+{{ tiles.define(a) }}
+{{ tiles.define(b) }}
+#define BUFFER_BYTES (A_BYTES + B_BYTES)
+#define ACCUMULATORS (MMAS_N * 4)
+#define GROUP_M {{ 1 if TILES_N <= 8 else 16 if TILE_N >= 2 * TILE_M else 8 }}
+
+typedef struct { index_t batch, m_tile, n_tile, first_k_tile; } WorkTile;
+
+// Work tiles run down bands of GROUP_M tiles, so those that run together find their operands in the L2 cache.
+INLINE WorkTile work_tile(uint number) {
+  const uint tile = number / SPLIT_K % (TILES_M * TILES_N);
+  const uint top = tile / (GROUP_M * TILES_N) * GROUP_M, within = tile % (GROUP_M * TILES_N);
+  const uint height = TILES_M % GROUP_M ? min((uint)GROUP_M, TILES_M - top) : GROUP_M;
+  const WorkTile work = {number / SPLIT_K / (TILES_M * TILES_N), top + within % height, within / height, number % SPLIT_K * K_TILES};
+  return work;
+}
+
+INLINE void copy_k_tile(TENSORS, local uint4 *shared, uint buffer, WorkTile work, uint k_tile, uint thread) {
+  fill_a(ARGUMENTS, shared, buffer * BUFFER_BYTES, work.batch, work.m_tile, work.first_k_tile + k_tile, thread);
+  fill_b(ARGUMENTS, shared, buffer * BUFFER_BYTES + A_BYTES, work.batch, work.n_tile, work.first_k_tile + k_tile, thread);
+}
+
+INLINE void clear(float acc[MMAS_M][ACCUMULATORS]) {
+  UNROLL for (int i = 0; i < MMAS_M; i++) {
+    UNROLL for (int e = 0; e < ACCUMULATORS; e++) acc[i][e] = 0;
+{% if is_hopper %}
+    PIN(acc[i], ACCUMULATORS);
+{% endif %}
+  }
+}
+
+{% if is_hopper %}
+INLINE void start_wgmmas(float acc[MMAS_M][ACCUMULATORS], local uint4 *shared, uint buffer, uint warpgroup) {
+  WGMMA_FENCE;
+  UNROLL for (int slice = 0; slice < {{ tiling.tile_k_bytes // 32 }}; slice++)
+    UNROLL for (int i = 0; i < MMAS_M; i++)
+      wgmma(acc[i], a_descriptor(shared, buffer * BUFFER_BYTES, i * WARPS_M * 16 + warpgroup % (WARPS_M / 4) * 64, slice),
+            b_descriptor(shared, buffer * BUFFER_BYTES + A_BYTES, 0, slice));
+  WGMMA_COMMIT;
+}
+
+INLINE void finish_wgmmas(float acc[MMAS_M][ACCUMULATORS]) {
+  WGMMA_WAIT(0);
+  UNROLL for (int i = 0; i < MMAS_M; i++) PIN(acc[i], ACCUMULATORS);
+}
+
+{% endif %}
+INLINE void store_tile(TENSORS, float acc[MMAS_M][ACCUMULATORS], WorkTile work{{ ", local float8 *transposed" if width == 1 }}{{ ", local uint *exchange" if target.emulated }}) {
+  const uint thread = work_item(), lane = thread % 32, warp = thread / 32;
+  const index_t batch = {{ "work.first_k_tile / K_TILES * BATCHES + " if merge }}work.batch, first_m = work.m_tile * TILE_M + warp % WARPS_M * 16 + lane / 4;
+  const index_t first_n = work.n_tile * TILE_N + warp / WARPS_M % WARPS_N * MMAS_N * 8;
+  UNROLL for (int j = 0; j < MMAS_N; j += 4)
+    UNROLL for (int i = 0; i < MMAS_M; i++)
+      UNROLL for (int lower = 0; lower < 2; lower++) {
+        const index_t m = first_m + i * WARPS_M * 16 + lower * 8;
+        {{ tiles.store_columns("acc[i] + 4 * j", "m", "first_n + j * 8", b.interleaved, width, transposes=width == 1) | trim | indent(8) }}
+      }
+}
+
+{% if tiling.repacks %}
+KERNEL(repack) { repack_chunk(ARGUMENTS, get_global_id(0)); }
+
+{% endif %}
+{% block run %}{% endblock %}
+{% if merge %}
+
+{{ merges.sums(merge, "float") }}
+{% endif %}
+{% endblock %}

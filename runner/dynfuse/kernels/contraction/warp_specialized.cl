@@ -1,0 +1,74 @@
+{% extends "contraction/tensor_core.cl" %}
+{% block run %}
+#define CONSUMER_THREADS (WARPS_M * 32)
+
+// The producer warpgroup only copies, and runs on into the next work tile. Consumers only multiply and store.
+// Two consumers take work tiles in turn, so one's epilogue overlaps the other's main loop.
+KERNEL(run) {
+  local uint4 shared[PIPELINE_DEPTH * BUFFER_BYTES / 16] __attribute__((aligned(1024)));
+{% if width == 1 %}
+  local float8 transposed[CONSUMERS * CONSUMER_THREADS];
+{% endif %}
+  local ulong full[PIPELINE_DEPTH], empty[PIPELINE_DEPTH];
+  RESIDENT(1);
+  if (get_local_id(0) < PIPELINE_DEPTH) {
+    init_barrier(full + get_local_id(0), {{ "2 * " if not is_asynchronous }}COPY_THREADS);
+    init_barrier(empty + get_local_id(0), WARPS_M);
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  uint warpgroup;  // Through a shuffle, so that the compiler knows it to be the same in a whole warp.
+  asm volatile("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(warpgroup) : "r"((uint)get_local_id(0) / 128));
+
+  if (warpgroup == CONSUMERS * CONSUMER_THREADS / 128) {
+{% if tiling.register_split %}
+    asm volatile("{{ HOPPER }}setmaxnreg.dec.sync.aligned.u32 {{ tiling.register_split[0] }};");
+{% endif %}
+    uint buffer = 0, phase = 1;
+    _Pragma("unroll 1") for (uint number = get_group_id(0); number < WORK_TILES; number += GROUPS) {
+      const WorkTile work = work_tile(number);
+      const uint thread = work_item();
+      _Pragma("unroll 1") for (uint k_tile = 0; k_tile < K_TILES; k_tile++) {
+        await_phase(empty + buffer, phase);
+        copy_k_tile(ARGUMENTS, shared, buffer, work, k_tile, thread);
+        arrive_after_copies(full + buffer);
+{% if not is_asynchronous %}
+        arrive(full + buffer);  // for the chunks that were stored from registers
+{% endif %}
+        if (++buffer == PIPELINE_DEPTH) buffer = 0, phase ^= 1;
+      }
+    }
+    asm volatile("cp.async.wait_all;");
+  } else {
+{% if tiling.register_split %}
+    asm volatile("{{ HOPPER }}setmaxnreg.inc.sync.aligned.u32 {{ tiling.register_split[1] }};");
+{% endif %}
+    const uint consumer = warpgroup / (CONSUMER_THREADS / 128);
+    const bool is_first_lane = get_local_id(0) % 32 == 0;
+    _Pragma("unroll 1") for (uint turn = consumer; get_group_id(0) + turn * GROUPS < WORK_TILES; turn += CONSUMERS) {
+      const uint number = get_group_id(0) + turn * GROUPS;
+      uint buffer = turn * K_TILES % PIPELINE_DEPTH, phase = turn * K_TILES / PIPELINE_DEPTH % 2, previous = 0;
+      float acc[MMAS_M][ACCUMULATORS];
+      clear(acc);
+{% if CONSUMERS > 1 %}
+      // A phase is one bit, so a consumer may not look at the buffers until the other has passed its last K tile.
+      if (turn) asm volatile("bar.sync %0, %1;" :: "r"(1 + consumer), "n"(2 * CONSUMER_THREADS) : "memory");
+{% endif %}
+      _Pragma("unroll 1") for (uint k_tile = 0; k_tile < K_TILES; k_tile++) {
+        await_phase(full + buffer, phase);
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        start_wgmmas(acc, shared, buffer, warpgroup);
+        WGMMA_WAIT(1);
+        if (k_tile && is_first_lane) arrive(empty + previous);
+        previous = buffer;
+        if (++buffer == PIPELINE_DEPTH) buffer = 0, phase ^= 1;
+      }
+{% if CONSUMERS > 1 %}
+      if (number + GROUPS < WORK_TILES) asm volatile("bar.arrive %0, %1;" :: "r"(2 - consumer), "n"(2 * CONSUMER_THREADS) : "memory");
+{% endif %}
+      finish_wgmmas(acc);
+      if (is_first_lane) arrive(empty + previous);
+      store_tile(ARGUMENTS, acc, work_tile(number){{ ", transposed" if width == 1 }});
+    }
+  }
+}
+{% endblock %}

@@ -1,0 +1,165 @@
+"""The matrices that contractions and attention multiply, and the hooks for their loads and results."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from dynfuse.fusion.groups import Group, Store, anchor_result
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import TRUE, Expr, Tensor, loads, looks_up, masked, plain_load, select, within
+from dynfuse.ir.index import Index, as_index, flatten, substitute, unflatten, variable
+from dynfuse.ir.nodes import Contraction, NamedAxes
+from dynfuse.ir.quantized import Dequantized
+from dynfuse.ir.terms import Term, rewrite
+from dynfuse.kernels.emit.block import Block, labels_of
+from dynfuse.kernels.emit.lanes import Strips, first_step, round_up, stores_at, symbol
+from dynfuse.kernels.emit.types import LANE, value_type
+from dynfuse.kernels.emit.writer import Writer
+
+#: The batch, the index along M or N, and the index along K.
+Position = tuple[Index, Index, Index]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A batch of matrices over the variables `batch`, `mn` and `k`. `mn` runs along M in A, and N in B."""
+
+    body: Expr
+    batches: int
+    mn: int
+    k: int
+    dtype: DType
+    #: What the two indices are made of, such as a convolution's pixels and taps. They add no meaning.
+    mn_axes: NamedAxes = ()
+    k_axes: NamedAxes = ()
+
+    @classmethod
+    def of(cls, body: Expr, extents: Mapping[str, int], dtype: DType, *axes: NamedAxes) -> Self:
+        """`extents` has the node's variables for the batch, M or N, and K, in that order."""
+        values = dict(zip(extents, map(variable, ("batch", "mn", "k"), extents.values()), strict=True))
+        batches, mn, k = extents.values()
+        placed = substitute(unrounded(body, dtype), values)
+        return cls(placed, batches if "i0" in body.variables else 1, mn, k, dtype, *axes)
+
+    def at(self, batch: Index, mn: Index, k: Index) -> Expr:
+        """Zero beyond the edges, whatever the prologue would make of it."""
+        inside = within([mn, k], (self.mn, self.k))
+        return select(inside, masked(substitute(self.body, {"batch": batch, "mn": mn, "k": k}), inside), 0)
+
+    def labels(self, _batch: Index, mn: Index, k: Index) -> dict[Term, str]:
+        """Names for the parts of `at`'s index arithmetic."""
+        return labels_of(
+            pair
+            for index, axes in ((mn, dict(self.mn_axes)), (k, dict(self.k_axes)))
+            for pair in zip(axes, unflatten(index, tuple(axes.values())), strict=True)
+        )
+
+    def write_load(self, writer: Writer, name: str, indices: list[str], at: Position, width: int) -> None:
+        """The hook `load_NAME`, which returns `width` elements."""
+        block = Block(writer, width, self.labels(*at))
+        block.add(f"return {block.vector(self.at(*at))};")
+        writer.hook(f"load_{name}", indices, block.take(), returns=value_type(self.body.dtype, width))
+
+    @property
+    def is_mn_major(self) -> bool:
+        """Whether memory is contiguous along M or N, rather than along K."""
+        if not (reads := loads(self.body)):
+            return False
+        offset = max(reads, key=lambda load: load.tensor.size).offset
+        return 0 < abs(first_step(offset, "mn")) < abs(first_step(offset, "k"))
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether tensor cores can take it MN-major as it is, which only 16-bit types allow."""
+        return self.is_mn_major and self.dtype.is_half
+
+    @property
+    def is_im2col(self) -> bool:
+        """Whether it repeats its source's elements, as a convolution's input does."""
+        sizes = [load.tensor.size for load in loads(self.body)]
+        return 2 * max(sizes, default=0) <= self.batches * self.mn * self.k
+
+    def can_be_packed(self, constants: frozenset[Tensor]) -> bool:
+        """A constant that is only rearranged, not repeated, as a convolution's input would be."""
+        load = plain_load(self.body, any_fill=True)
+        return (
+            load is not None
+            and all(each.tensor in constants for each in loads(load))
+            and self.batches * self.mn * self.k <= 4 * load.tensor.size
+        )
+
+    def packed_k_major(self, writer: Writer, multiple: int) -> Self:
+        shape = (self.batches, self.mn, round_up(self.k, multiple))
+        packed = writer.pack(shape, self.dtype, lambda indices: self.at(*indices))
+        return replace(self, body=packed.at(list(map(variable, ("batch", "mn", "k"), shape))), k=shape[2])
+
+    def packed_in_panels(self, writer: Writer, panel: int) -> Self:
+        """MN-major, in contiguous panels of this width."""
+        padded = round_up(self.mn, panel)
+        shape = (self.batches, padded // panel, self.k, panel)
+        packed = writer.pack(shape, self.dtype, lambda at: self.at(at[0], at[1] * panel + at[3], at[2]))
+        mn = variable("mn", padded)
+        body = packed.at([variable("batch", self.batches), mn // panel, variable("k", self.k), mn % panel])
+        return replace(self, body=body, mn=padded)
+
+
+def unrounded(operand: Expr, dtype: DType) -> Expr:
+    """A product may round its operands to `dtype` or not, so it need not when it widens quantised ones."""
+
+    def widened(term: Term) -> Term:
+        if isinstance(term, Dequantized) and term.stored is dtype:
+            return Dequantized(term.code, term.zero, term.scale, dtype.computed)
+        return term
+
+    return rewrite(operand, widened)
+
+
+def contraction_operands(node: Contraction) -> tuple[Operand, Operand]:
+    (batches, m, n), dtype = node.output.shape, node.operand_dtype
+    return (
+        Operand.of(node.a, {"i0": batches, "i1": m, "r0": node.k}, dtype, node.m_axes, node.k_axes),
+        Operand.of(node.b, {"i0": batches, "i2": n, "r0": node.k}, dtype, (), node.k_axes),
+    )
+
+
+def write_epilogue(
+    writer: Writer, group: Group, width: int, tile_m: int, tile_n: int, name: str = "epilogue"
+) -> None:
+    """The hook `epilogue(batch, m, n_vector, result)`. It ignores what lies beyond the edges."""
+    block = Block(writer, width)
+    stores, exists = _epilogue_stores(group, width, tile_m, tile_n)
+    for store in stores:
+        block.store(store, exists)
+    assert group.anchor
+    extra = f"{value_type(group.anchor.output.dtype, width)} result"
+    writer.hook(name, ["batch", "m", "n_vector"], block.take(), extra=extra)
+
+
+def write_column_prefetch(writer: Writer, group: Group, width: int, tile_n: int) -> bool:
+    """The hook `prefetch_columns(batch, n_vector, sink)`, if the epilogue reads a bias or the like."""
+    block = Block(writer, width)
+    stores, _ = _epilogue_stores(group, width, 1, tile_n)
+    for load in loads(*(store.value for store in stores)):
+        if load.mask is TRUE and "m" not in load.variables and not looks_up(load.offset):
+            first = block.value(substitute(load.offset, {LANE: as_index(0)}))
+            block.add(f"prefetch_async(sink, {writer.argument(load.tensor)} + ({first}));")
+    if body := block.take():
+        writer.hook("prefetch_columns", ["batch", "n_vector"], body, extra="local uint *sink")
+    return bool(body)
+
+
+def _epilogue_stores(group: Group, width: int, tile_m: int, tile_n: int) -> tuple[list[Store], Expr]:
+    """Over the hook's variables, and whether those are within the edges."""
+    assert group.anchor
+    shape = batches, m, n = group.anchor.output.shape
+    rows, vectors = Strips(m, 1), Strips(n, width)
+    row, vector = variable("m", round_up(m, tile_m)), variable("n_vector", round_up(n, tile_n) // width)
+    offset = flatten([variable("batch", batches), rows.start(row), vectors.lanes(vector)], shape)
+    result = anchor_result(group.anchor.output.dtype)
+    stores = stores_at(group, offset, {result: symbol("result", result, width > 1)})
+    return stores, rows.exists(row) & vectors.exists(vector)
+
+
+def lanes_of(name: str, count: int, width: int) -> Index:
+    """The elements of the vector that a variable below `count` names."""
+    return variable(name, count) * width + variable(LANE, width)

@@ -1,0 +1,84 @@
+{% extends "emit/base.cl" %}
+{% import "emit/ptx.cl" as ptx with context %}
+{% import "emit/bands.cl" as order %}
+
+{% block instructions %}
+{% if target.has_tensor_cores %}
+{{ ptx.shuffle() }}
+{% if counts_arrivals %}
+{{ ptx.arrival() }}
+{% endif %}
+{% endif %}
+{{ order.define(bands) }}{% endblock %}
+
+{# Leaves every work-item of a row with the same bits: shuffles within a warp, then rounds in local memory. #}
+{% macro finish(total) %}
+{% set shuffled = [THREADS_PER_ROW, 32] | min if total.shuffles else 1 %}
+  {{ total.kind }} {{ total.name }} = {{ total.own_partial }};
+{% if shuffled > 1 %}
+  UNROLL for (int distance = {{ shuffled // 2 }}; distance; distance /= 2)
+    {{ total.name }} = {{ total.combine }}({{ total.name }}, shuffle_xor({{ total.name }}, distance));
+{% endif %}
+{% for done in (shuffled, shuffled * 16, shuffled * 256) if done < THREADS_PER_ROW %}
+{% set count, stride = [THREADS_PER_ROW // done, 16] | min, done * (ROWS_PER_GROUP if layout.across_rows else 1) %}
+  {
+    {% if not loop.first or total.kind != "float" %}
+    barrier(CLK_LOCAL_MEM_FENCE);
+    {% endif %}
+    {% set partials = total.name ~ "_partials" if total.kind == "float" else "partials.of_" ~ total.kind %}
+    {{ partials }}[thread] = {{ total.name }};
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const uint first = thread - thread / {{ stride }} % {{ count }} * {{ stride }};
+    {{ total.name }} = {{ partials }}[first];
+    UNROLL for (int other = 1; other < {{ count }}; other++)
+      {{ total.name }} = {{ total.combine }}({{ total.name }}, {{ partials }}[first + other * {{ stride }}]);
+  }
+{% endfor %}
+{% endmacro %}
+
+{% block kernels %}
+{% for entry, loops in entries %}
+{% set totals = loops | map(attribute="totals") | sum(start=[]) %}
+KERNEL({{ entry }}) {
+{% if THREADS_PER_ROW > 1 %}
+{% for total in totals if total.kind == "float" %}
+  local float {{ total.name }}_partials[THREADS] __attribute__((aligned(16)));
+{% endfor %}
+{% set kinds = totals | map(attribute="kind") | reject("eq", "float") | unique | list %}
+{% if kinds %}
+  local union { {% for kind in kinds %}{{ kind }} of_{{ kind }}[THREADS]; {% endfor %}} partials;
+{% endif %}
+{% endif %}
+{% if counts_arrivals %}
+  local int arrivals;
+{% endif %}
+{% if target.emulated %}
+  DECLARE_EXCHANGE;
+{% endif %}
+  const uint thread = get_local_id(0);
+  const index_t group = get_group_id(0), block = {{ order.ordered(bands, "group % BLOCKS") }}, split = group / BLOCKS;
+{% if layout.across_rows %}
+  const index_t row_strip = block * ROWS_PER_GROUP + thread % ROWS_PER_GROUP, row_thread = thread / ROWS_PER_GROUP;
+{% else %}
+  const index_t row_strip = block * ROWS_PER_GROUP + thread / THREADS_PER_ROW, row_thread = thread % THREADS_PER_ROW;
+{% endif %}
+{% for each in loops %}
+
+{% if each.before %}
+  {{ each.before | indent(2) }}
+{% endif %}
+{% if each.steps %}
+  {{ "if (!%s) " % each.unless if each.unless }}{{ "" if target.is_cpu else "UNROLL " if layout.keeps_row else '_Pragma("unroll 4") ' }}for (index_t step = 0; step < {{ each.steps }}; step++) {
+    {{ each.body | indent(4) }}
+  }
+{% endif %}
+{% for total in each.totals %}
+{{ finish(total) }}{% endfor %}
+{% if each.waits_for_splits %}
+  if (!is_last_to_arrive(counters + block, {{ layout.splits }}, &arrivals)) return;
+{% endif %}
+{% endfor %}
+}
+
+{% endfor %}
+{% endblock %}

@@ -1,0 +1,1 @@
+"""Windows: pooling and direct convolution, whose neighbouring results share inputs."""
