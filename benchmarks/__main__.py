@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks.publish import publish, tables
+from benchmarks.publish.page import publish, tables
 from benchmarks.results import RecordedPeers, Results
-from benchmarks.rows import GROUPS, ROOT, ROWS, SPECS, select
+from benchmarks.rows.table import GROUPS, ROOT, ROWS, SPECS, select
 from dynfuse.errors import DynfuseError
 from dynfuse.spec import read_value
 from dynfuse.target import TargetName
@@ -69,7 +69,7 @@ def run(
     skip: Annotated[list[str] | None, typer.Option(help="A row to leave out.")] = None,
 ) -> None:
     """Check and time rows beside their peers. details.txt gets every kernel's and every candidate's time."""
-    from benchmarks.session import Session, Settings  # Only this command needs PyTorch.
+    from benchmarks.measure.session import Session, Settings  # Only this command needs PyTorch.
 
     names, skip = names or ["main"], skip or []
     skipped = select([name for name in skip if name != "startup"])
@@ -117,7 +117,7 @@ def backend(
     out: Out = OUT,
 ) -> None:
     """Check and time the imported networks through torch.compile, beside PyTorch's own backend."""
-    from benchmarks.session import Session, Settings
+    from benchmarks.measure.session import Session, Settings
 
     rows = select(names or ["imported"])
     if any(row.group != "imported" for row in rows):
@@ -136,7 +136,7 @@ def perplexity(
     out: Out = OUT,
 ) -> None:
     """SmolLM2's perplexity at 16, 8 and 4 bits, and with its weights rounded to the gguf package's Q4_0."""
-    from benchmarks.generation.perplexity import measure_perplexity
+    from benchmarks.measure.generation.perplexity import measure_perplexity
 
     _add(Results(perplexity=measure_perplexity(device)), out, "perplexity")
 
@@ -148,7 +148,7 @@ def tokens(
     out: Out = OUT,
 ) -> None:
     """SmolLM2's tokens a second on a CPU at 16, 8 and 4 bits, beside llama.cpp's on as many threads."""
-    from benchmarks.generation.token_rates import measure_token_rates
+    from benchmarks.measure.generation.token_rates import measure_token_rates
 
     _add(Results(token_rates=measure_token_rates(device, llama_bench)), out, "token_rates")
 

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, computed_field
 
-from benchmarks.rows import ROWS, Row
+from benchmarks.rows.table import ROWS, Row
 from dynfuse.graph import Stage
 from dynfuse.plan.model import Origin, Plan
 

@@ -6,8 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks import __main__ as command
+from benchmarks.measure.workers import GpuLock, WorkerError, side_by_side
 from benchmarks.results import Machine, Peers, RecordedPeers, Results, Run
-from benchmarks.workers import GpuLock, WorkerError, side_by_side
 from dynfuse.runtime.workers import usable_cores
 from dynfuse.tuning import read_tuning
 
@@ -28,7 +28,7 @@ def invoke(*arguments):
 
 
 def test_rows_are_checked_timed_and_merged_though_one_fails(monkeypatch, tmp_path):
-    monkeypatch.setattr("benchmarks.definitions.bias_gelu", lambda tensors, _: tensors["x"])
+    monkeypatch.setattr("benchmarks.rows.torch_definitions.bias_gelu", lambda tensors, _: tensors["x"])
     out = tmp_path / "run"
     assert invoke("run", "bias_gelu", "chain", "chain_cpu", "--tune", *TINY, "--out", out).exit_code == 1
     assert invoke("merge", out).exit_code == 0
@@ -50,7 +50,7 @@ def test_only_missing_peers_are_measured_and_each_is_kept(monkeypatch, tmp_path)
             peers = Peers(device=job.args[-1], times={"eager": 5})
             yield subject, WorkerError("out of memory") if len(asked) == 1 else peers
 
-    monkeypatch.setattr("benchmarks.session.side_by_side", workers)
+    monkeypatch.setattr("benchmarks.measure.session.side_by_side", workers)
     out = tmp_path / "run"
     arguments = ["run", "top_k", "--device", "cpu", "--peers", "missing", "--out", out]
     assert invoke(*arguments, "--configurations", "none").exit_code == 1
@@ -117,8 +117,8 @@ def test_a_network_is_checked_and_timed_through_the_backend(monkeypatch, tmp_pat
         with (tmp_path / "lock").open("a") as file:
             yield from ((name, job(GpuLock(file))) for name, job in jobs.items())
 
-    monkeypatch.setattr("benchmarks.session.side_by_side", workers)
-    monkeypatch.setattr("benchmarks.backend.PEER_BACKEND", "eager")
+    monkeypatch.setattr("benchmarks.measure.session.side_by_side", workers)
+    monkeypatch.setattr("benchmarks.measure.torch_backend.PEER_BACKEND", "eager")
     sizes = {"length": 5, "num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 32}
     settings = [f"--set={name}={size}" for name, size in sizes.items()]
     assert (

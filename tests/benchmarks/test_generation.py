@@ -4,9 +4,9 @@ from typer.testing import CliRunner
 
 import dynfuse
 from benchmarks.__main__ import app
-from benchmarks.generation.sizes import Sizes
+from benchmarks.measure.generation.sizes import Sizes
 from benchmarks.results import Results
-from benchmarks.rows import LLAMA, ROWS
+from benchmarks.rows.table import LLAMA, ROWS
 
 torch = pytest.importorskip("torch")
 
@@ -33,9 +33,9 @@ def test_models_have_their_published_number_of_parameters(name, published):
 
 @pytest.mark.parametrize("name", ["1b", "1b_8bit", "1b_4bit"])
 def test_the_peer_gives_the_reference_logits_but_not_if_it_forgets_its_cache(name):
-    from benchmarks.data import CheckError
-    from benchmarks.generation.peer import checked_decoder
-    from benchmarks.generation.peer_model import attentions
+    from benchmarks.measure.generation.peer import checked_decoder
+    from benchmarks.measure.generation.peer_model import attentions
+    from benchmarks.rows.samples import CheckError
 
     _, check = checked_decoder(Sizes.of(ROWS[name], TINY), "cpu", uncompiled)
     for attention in attentions("cpu", uncompiled).values():
@@ -57,9 +57,9 @@ def test_a_row_is_checked_timed_and_profiled(tmp_path):
 
 def test_tokens_from_other_rotary_angles_fail_their_row(tmp_path):
     pytest.importorskip("tokenizers")
-    from benchmarks.data import CheckError
-    from benchmarks.generation.checkpoint import Checkpoint
-    from benchmarks.generation.steps import check_generated, llama_params
+    from benchmarks.measure.generation.checkpoint import Checkpoint
+    from benchmarks.measure.generation.steps import check_generated, llama_params
+    from benchmarks.rows.samples import CheckError
 
     sizes = Sizes.of(ROWS["1b"], TINY)
     checkpoint = Checkpoint.draw(sizes.model)

@@ -2,9 +2,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.publish import publish, tables
+from benchmarks.publish.page import publish, tables
 from benchmarks.results import Peers, Results, Run
-from benchmarks.rows import select
+from benchmarks.rows.table import select
 from dynfuse.errors import SpecError
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.rows import GROUPS, ROWS, SPECS, select
+from benchmarks.rows.table import GROUPS, ROWS, SPECS, select
 from dynfuse.errors import SpecError
 from dynfuse.reference import evaluate
 
@@ -12,9 +12,9 @@ WRITTEN = [row for row in ROWS.values() if row.group not in ("imported", "genera
 
 def sample_and_reference(row):
     pytest.importorskip("torch")
-    from benchmarks import data
+    from benchmarks.rows import samples
 
-    sample = data.draw(row, row.load(SMALL_EVERYDAY if row.group == "everyday" else SMALL), "cpu")
+    sample = samples.draw(row, row.load(SMALL_EVERYDAY if row.group == "everyday" else SMALL), "cpu")
     return sample, evaluate(sample.spec.graph, {tensor: sample.array(tensor) for tensor in sample.tensors})
 
 
@@ -55,7 +55,7 @@ def test_peers_compute_what_the_specs_say(name):
     assert sample.check(reference) < 0.2
     if sample.row.group == "cpu":
         pytest.importorskip("onnxruntime")
-        from benchmarks.peers import cpu_peer
+        from benchmarks.measure.peers import cpu_peer
 
         assert sample.check(dict.fromkeys(reference, cpu_peer(sample, 1)[1]())) < 0.2
 
@@ -63,7 +63,7 @@ def test_peers_compute_what_the_specs_say(name):
 @pytest.mark.parametrize(("name", "output"), [("top_k_experts", "positions"), ("nearest_centre", "nearest")])
 def test_a_wrong_position_fails_its_row(name, output):
     sample, reference = sample_and_reference(ROWS[name])
-    from benchmarks.data import CheckError
+    from benchmarks.rows.samples import CheckError
 
     positions = reference[output].copy()
     positions.flat[-1] ^= 1
@@ -73,10 +73,10 @@ def test_a_wrong_position_fails_its_row(name, output):
 
 def test_integers_must_be_exact():
     torch = pytest.importorskip("torch")
-    from benchmarks import data
+    from benchmarks.rows import samples
 
-    with pytest.raises(data.CheckError, match="1 of 2 results miss"):
-        data.check(torch.tensor([0, 4_000_001]), torch.tensor([0, 4_000_000]))
+    with pytest.raises(samples.CheckError, match="1 of 2 results miss"):
+        samples.check(torch.tensor([0, 4_000_001]), torch.tensor([0, 4_000_000]))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,9 @@ def test_integers_must_be_exact():
 )
 def test_a_wrong_or_trivial_result_fails_its_row(result, wanted, cause):
     torch = pytest.importorskip("torch")
-    from benchmarks import data
+    from benchmarks.rows import samples
 
-    with pytest.raises(data.CheckError, match=cause):
-        data.check(data.as_tensor(np.array(result, np.float16)), torch.tensor(wanted, dtype=torch.float32))
+    with pytest.raises(samples.CheckError, match=cause):
+        samples.check(
+            samples.as_tensor(np.array(result, np.float16)), torch.tensor(wanted, dtype=torch.float32)
+        )

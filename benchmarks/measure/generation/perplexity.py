@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 import dynfuse
-from benchmarks.generation import smollm
+from benchmarks.measure.generation import smollm
 from benchmarks.results import Perplexity
 from dynfuse.ir.dtypes import Array
 from dynfuse.runtime import open_device

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import gguf
 
-from benchmarks.generation.smollm import read_weights
+from benchmarks.measure.generation.smollm import read_weights
 from dynfuse.ir.dtypes import Array
 
 #: llama.cpp's formats, by their bits. The last two have a scale for each 32 weights, as `quantized` has.

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.generation.checkpoint import Checkpoint
-from benchmarks.generation.peer_products import PRODUCTS, Product
-from benchmarks.generation.reference import normalized, rotary_angles, rotated
-from benchmarks.generation.sizes import FINAL_NORM, TABLE, Sizes, layer_weight
+from benchmarks.measure.generation.checkpoint import Checkpoint
+from benchmarks.measure.generation.peer_products import PRODUCTS, Product
+from benchmarks.measure.generation.reference import normalized, rotary_angles, rotated
+from benchmarks.measure.generation.sizes import FINAL_NORM, TABLE, Sizes, layer_weight
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]

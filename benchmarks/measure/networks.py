@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.data import as_tensor, check, error_shares
-from benchmarks.rows import Row
-from benchmarks.workers import GpuLock
+from benchmarks.measure.workers import GpuLock
+from benchmarks.rows.samples import as_tensor, check, error_shares
+from benchmarks.rows.table import Row
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.onnx_import.files import read_model, write_spec
 from dynfuse.spec import Spec

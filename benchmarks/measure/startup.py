@@ -7,7 +7,7 @@ import tempfile
 import time
 
 from benchmarks.results import Startup
-from benchmarks.rows import ROOT, ROWS
+from benchmarks.rows.table import ROOT, ROWS
 
 _ROW = ROWS["resnet50_b64"]
 #: Where dynfuse, NVIDIA's driver, PoCL, Inductor and Triton keep compiled code.
@@ -25,7 +25,7 @@ def measure_startup(machine: str, device: str, with_peer: bool) -> Startup:
         environment = os.environ | {name: f"{folder}/{name}" for name in _CACHES}
 
         def seconds(*arguments: str) -> float:
-            command = [sys.executable, "-m", "benchmarks.startup", *arguments]
+            command = [sys.executable, "-m", "benchmarks.measure.startup", *arguments]
             done = subprocess.run(command, env=environment, cwd=ROOT, stdout=subprocess.PIPE, check=True)
             return round(float(done.stdout.split()[-1]), 2)
 
@@ -48,8 +48,8 @@ def _torch_seconds() -> float:
     """torch.compile's first call, with the model and its input already on the device."""
     import torch
 
-    from benchmarks.data import draw
-    from benchmarks.peers import configure_torch
+    from benchmarks.measure.peers import configure_torch
+    from benchmarks.rows.samples import draw
 
     configure_torch()
     torch.backends.cudnn.benchmark = True

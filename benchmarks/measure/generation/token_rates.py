@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 
 import dynfuse
-from benchmarks.generation import llama_cpp, smollm
-from benchmarks.generation.steps import NO_END, time_run
+from benchmarks.measure.generation import llama_cpp, smollm
+from benchmarks.measure.generation.steps import NO_END, time_run
 from benchmarks.results import TokenRate, TokenRates
-from benchmarks.rows import LLAMA
+from benchmarks.rows.table import LLAMA
 from dynfuse.errors import SpecError
 from dynfuse.runtime import open_device
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.definitions import Params, Tensors
+from benchmarks.rows.torch_definitions import Params, Tensors
 
 
 def sort(t: Tensors, _: Params) -> tuple[Tensor, Tensor]:

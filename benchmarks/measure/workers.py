@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from benchmarks.rows import ROOT
+from benchmarks.rows.table import ROOT
 from dynfuse.runtime.workers import usable_cores
 
 
@@ -96,7 +96,7 @@ def side_by_side(jobs: Mapping[str, Job], on_gpu: bool) -> Iterator[tuple[str, A
         path.write_bytes(pickle.dumps(job))
         log = path.with_suffix(".log")
         with log.open("wb") as output, _running_on(other_cores):
-            command = [sys.executable, "-m", "benchmarks.workers", *map(str, (path, *timing_cores))]
+            command = [sys.executable, "-m", "benchmarks.measure.workers", *map(str, (path, *timing_cores))]
             code = subprocess.call(command, env=environment, cwd=ROOT, stdout=output, stderr=output)
         if path.with_suffix(".result").exists():
             return pickle.loads(path.with_suffix(".result").read_bytes())

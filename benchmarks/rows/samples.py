@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from benchmarks import definitions, everyday
-from benchmarks.definitions import Function, Model
-from benchmarks.rows import Row
+from benchmarks.rows import torch_definitions, torch_everyday
+from benchmarks.rows.table import Row
+from benchmarks.rows.torch_definitions import Function, Model
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.spec import Spec
 from dynfuse.spec.data.sources import Random
@@ -36,7 +36,8 @@ class Sample:
 
     @property
     def function(self) -> Function:
-        return getattr(everyday if self.row.group == "everyday" else definitions, self.row.definition)
+        module = torch_everyday if self.row.group == "everyday" else torch_definitions
+        return getattr(module, self.row.definition)
 
     def model(self, dtype: torch.dtype | None = None) -> Model:
         constants = {name: self.tensors[name].to(dtype) for name in self.spec.graph.constants}
@@ -55,7 +56,7 @@ class Sample:
     def check(self, results: Mapping[str, Array]) -> float:
         got = [as_tensor(results[name]).to(self.wanted[0].device) for name in self.spec.graph.outputs]
         wanted = self.wanted
-        if chosen := everyday.CHOSEN.get(self.function):
+        if chosen := torch_everyday.CHOSEN.get(self.function):
             got, wanted = chosen(self.tensors, *got), chosen(self.tensors, *wanted)
         return max(check(*pair) for pair in zip(got, wanted, strict=True))
 

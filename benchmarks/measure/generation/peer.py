@@ -11,16 +11,16 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from benchmarks.data import CheckError
-from benchmarks.generation import reference
-from benchmarks.generation.checkpoint import Checkpoint
-from benchmarks.generation.peer_model import Attention, Compiler, Decoder, attentions
-from benchmarks.generation.peer_products import PRODUCTS
-from benchmarks.generation.sizes import Sizes
-from benchmarks.peers import captured, configure_torch, median_us
+from benchmarks.measure.generation import reference
+from benchmarks.measure.generation.checkpoint import Checkpoint
+from benchmarks.measure.generation.peer_model import Attention, Compiler, Decoder, attentions
+from benchmarks.measure.generation.peer_products import PRODUCTS
+from benchmarks.measure.generation.sizes import Sizes
+from benchmarks.measure.peers import captured, configure_torch, median_us
+from benchmarks.measure.workers import GpuLock, add_details
 from benchmarks.results import Peers
-from benchmarks.rows import Row
-from benchmarks.workers import GpuLock, add_details
+from benchmarks.rows.samples import CheckError
+from benchmarks.rows.table import Row
 
 #: Of the logits' norm. Rounding to bf16 through all layers takes a few hundredths; a mistake takes most.
 _MOST_ERROR = 0.15

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.data import Sample, draw
+from benchmarks.measure.workers import GpuLock
 from benchmarks.results import Peers
-from benchmarks.rows import Row
-from benchmarks.workers import GpuLock
+from benchmarks.rows.samples import Sample, draw
+from benchmarks.rows.table import Row
 from dynfuse.ir.dtypes import Array
 
 SAMPLES = 7
@@ -87,7 +87,7 @@ def _model_and_inputs(
     row: Row, params: Mapping[str, Any], place: str
 ) -> tuple[torch.nn.Module, list[torch.Tensor]]:
     if row.group == "imported":
-        from benchmarks.networks import build  # Only these rows need the onnx extra.
+        from benchmarks.measure.networks import build  # Only these rows need the onnx extra.
 
         network, x = build(row, params, place)
         return network.as_peer(), [x]

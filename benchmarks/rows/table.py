@@ -8,7 +8,7 @@ from typing import Any
 from dynfuse.errors import SpecError, suggestion
 from dynfuse.spec import Definition, Spec, read_document
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 SPECS = ROOT / "specs" / "scoreboard"
 LLAMA = ROOT / "specs" / "examples" / "llama.yaml"
 #: With the geometric mean to reach, if there is one.

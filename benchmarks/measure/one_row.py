@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from benchmarks import peers
-from benchmarks.data import Sample, draw
+from benchmarks.measure import peers
 from benchmarks.results import Peers, Run
-from benchmarks.rows import Row
+from benchmarks.rows.samples import Sample, draw
+from benchmarks.rows.table import Row
 from dynfuse.graph.model import Stage
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice, Lifetime, Origin, Plan
@@ -53,7 +53,7 @@ class Measurement:
         self._entry = entry
         self._log = log
         if entry.row.group == "imported":
-            from benchmarks.networks import Exported  # Only these rows need the onnx extra.
+            from benchmarks.measure.networks import Exported  # Only these rows need the onnx extra.
 
             self._sample: Sample | Exported = Exported.read(entry.row, entry.spec, exports)
         else:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.rows import Row
+from benchmarks.rows.table import Row
 
 TABLE = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 import dynfuse
-from benchmarks.generation import reference
-from benchmarks.generation.checkpoint import WORD, Checkpoint
-from benchmarks.generation.sizes import THETA, Sizes
-from benchmarks.peers import SAMPLES, configure_torch
+from benchmarks.measure.generation import reference
+from benchmarks.measure.generation.checkpoint import WORD, Checkpoint
+from benchmarks.measure.generation.sizes import THETA, Sizes
+from benchmarks.measure.peers import SAMPLES, configure_torch
+from benchmarks.measure.workers import GpuLock, add_details
 from benchmarks.results import Run
-from benchmarks.rows import LLAMA
-from benchmarks.workers import GpuLock, add_details
+from benchmarks.rows.table import LLAMA
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
 from dynfuse.plan.model import Kernel, Plan

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.data import check, error_shares
-from benchmarks.networks import build
-from benchmarks.peers import configure_torch, median_us
+from benchmarks.measure.networks import build
+from benchmarks.measure.peers import configure_torch, median_us
+from benchmarks.measure.workers import GpuLock
 from benchmarks.results import FROZEN_PEER, Peers, Run
-from benchmarks.rows import Row
-from benchmarks.workers import GpuLock
+from benchmarks.rows.samples import check, error_shares
+from benchmarks.rows.table import Row
 
 PEER_BACKEND = "inductor"
 

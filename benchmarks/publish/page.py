@@ -11,7 +11,7 @@ from pathlib import Path
 import jinja2
 
 from benchmarks.results import FROZEN_PEER, Perplexity, Results, Run, TokenRates
-from benchmarks.rows import ROWS, Row, select
+from benchmarks.rows.table import ROWS, Row, select
 from dynfuse.errors import Location, SpecError
 
 _CHART = "performance.svg"

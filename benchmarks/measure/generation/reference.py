@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.data import CheckError
-from benchmarks.generation.sizes import EPSILON, FINAL_NORM, TABLE, THETA, Model, layer_weight
+from benchmarks.measure.generation.sizes import EPSILON, FINAL_NORM, TABLE, THETA, Model, layer_weight
+from benchmarks.rows.samples import CheckError
 
 #: How far a token's logit may lie below the best, in root mean squares of the logits. Rounding to bf16
 #: moves a logit by about 0.04, and a token drawn at random lies 4 below.

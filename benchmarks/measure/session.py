@@ -14,16 +14,16 @@ from typing import Any, TextIO, TypeVar
 
 import torch
 
-from benchmarks.generation.checkpoint import Checkpoint, folder_for
-from benchmarks.generation.peer import time_peer
-from benchmarks.generation.sizes import Model, Sizes
-from benchmarks.generation.steps import Trial, time_steps
-from benchmarks.measure import Entry, Measurement, torch_place
-from benchmarks.peers import configure_torch, time_torch
+from benchmarks.measure.generation.checkpoint import Checkpoint, folder_for
+from benchmarks.measure.generation.peer import time_peer
+from benchmarks.measure.generation.sizes import Model, Sizes
+from benchmarks.measure.generation.steps import Trial, time_steps
+from benchmarks.measure.one_row import Entry, Measurement, torch_place
+from benchmarks.measure.peers import configure_torch, time_torch
+from benchmarks.measure.startup import measure_startup
+from benchmarks.measure.workers import Job, WorkerError, side_by_side
 from benchmarks.results import Machine, Peers, RecordedPeers, Results, Run
-from benchmarks.rows import ROWS, Row
-from benchmarks.startup import measure_startup
-from benchmarks.workers import Job, WorkerError, side_by_side
+from benchmarks.rows.table import ROWS, Row
 from dynfuse.errors import DeviceError
 from dynfuse.runtime import Device, open_device
 from dynfuse.runtime.workers import usable_cores
@@ -83,7 +83,7 @@ class Session:
                     else partial(time_torch, *arguments, device.name)
                 )
             if exports and row.group == "imported":
-                from benchmarks.networks import export  # Only these rows need the onnx extra.
+                from benchmarks.measure.networks import export  # Only these rows need the onnx extra.
 
                 jobs[f"{row.name}'s export"] = partial(export, *arguments, settings.exports)
         for subject, result in side_by_side(jobs, self._are_on_cuda(rows)):
@@ -126,7 +126,7 @@ class Session:
 
     def run_backend(self, rows: Sequence[Row]) -> None:
         """On a GPU they compile side by side. On a CPU, that would disturb the one that is being timed."""
-        from benchmarks.backend import time_backend  # Only these rows need the onnx extra.
+        from benchmarks.measure.torch_backend import time_backend  # Only these rows need the onnx extra.
 
         device = self._device(rows[0])
         place, machine = torch_place(device), self._machine(device)

@@ -1,0 +1,1 @@
+"""Checks and times the rows, through dynfuse and through its peers."""

@@ -1,0 +1,1 @@
+"""Writes the stored results into docs/performance.md."""
