@@ -111,7 +111,7 @@ def test_folded_numbers_and_skipped_blocks_are_no_operators(monkeypatch):
     [
         ("VALUES", "params:\n" + "".join(f"  p{index}: 'a'\n" for index in range(999)), 101),
         ("VALUES", "params:\n  p: " + str([[1, 2]] * 40), 2),
-        ("VALUES", "params:\n  p:" + "\n  - 1" * 101, 3),
+        ("VALUES", "params:\n  p:" + "\n  - 1" * 101, 101),
         ("OPERATIONS", "operators:" + "\n- {op: neg, inputs: [x], output: y}" * 999, 102),
     ],
     ids=["mapping", "flow", "block", "operators"],

@@ -11,7 +11,7 @@ from typing import Any
 from dynfuse.errors import Location, SpecError
 from dynfuse.spec.language.constant_expressions import Computed, Params, check_size, evaluate, look_up
 from dynfuse.spec.language.syntax import FormulaError, parse_expression
-from dynfuse.spec.yaml.nodes import PackedList, YamlNode
+from dynfuse.spec.yaml.nodes import YamlNode
 
 _NAME = "[A-Za-z_][A-Za-z0-9_]*"
 _ALONE = re.compile(rf"\$(?:({_NAME})|\{{({_NAME})\}})")
@@ -40,8 +40,6 @@ def check_param_name(name: str, location: Location) -> None:
 
 def substitute(node: YamlNode, params: Params) -> Any:
     """The node as plain data, with every `$name` replaced."""
-    if isinstance(node, PackedList):
-        return node.plain()
     value = node.value
     if isinstance(value, list):
         return [substitute(child, params) for child in value]
@@ -56,8 +54,6 @@ def substitute(node: YamlNode, params: Params) -> Any:
 
 
 def uses_params(node: YamlNode) -> bool:
-    if isinstance(node, PackedList):
-        return False
     if isinstance(node.value, dict):
         return any("$" in key or uses_params(child) for key, child in node.value.items())
     if isinstance(node.value, list):
@@ -129,8 +125,6 @@ def resolve_params(defaults: Mapping[str, YamlNode], given: Params, outer: Param
 
 
 def _references(node: YamlNode) -> Iterator[str]:
-    if isinstance(node, PackedList):
-        return
     if isinstance(node.value, str):
         yield from Template(node.value).get_identifiers()
     elif isinstance(node.value, list | dict):

@@ -1,10 +1,8 @@
 """A spec's values, each with its place in the file."""
 
-import marshal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from itertools import chain, islice
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from dynfuse.errors import Location, SpecError
-from dynfuse.graph.builder import MAX_RANK
 from dynfuse.spec import size_limits
 
 
@@ -46,7 +43,7 @@ class YamlNode:
 
     @property
     def is_null(self) -> bool:
-        return self.size == 1 and self.value is None
+        return self.value is None
 
     def inside(self, offset: int) -> Location:
         """The place of one character of a scalar."""
@@ -103,52 +100,6 @@ class YamlNode:
         check_nesting(self.depth, self)
 
 
-class PackedList(YamlNode):
-    """Scalars without params, in lists. They get places of their own only if `value` is asked for."""
-
-    def __init__(self, place: YamlNode, items: list[Any], unpack: Callable[[], list[YamlNode]]) -> None:
-        super().__init__(None, place.origin, place.line, place.column)
-        del self.value
-        self._items, self._unpack = items, unpack
-        for level in levels(items):
-            self.size += len(level)
-            self.depth += 1
-
-    def __getattr__(self, name: str) -> Any:
-        if name != "value":
-            raise AttributeError(name)
-        self.value = self._unpack()
-        return self.value
-
-    def plain(self) -> list[Any]:
-        return self._items
-
-
-def levels(items: list[Any]) -> Iterator[list[Any]]:
-    """The items, then the items of those that are lists, and so on, until a limit is passed."""
-    for _ in range(size_limits.NESTING + 1):
-        if not items:
-            return
-        yield items
-        lists = [item for item in items if type(item) is list] if list in set(map(type, items)) else []
-        items = list(islice(chain.from_iterable(lists), size_limits.VALUES + 1))
-
-
-def only_numbers(items: list[Any]) -> bool:
-    """Whether nested lists hold nothing else, and are within the limits."""
-    size = 1
-    for depth, level in enumerate(levels(items)):
-        size += len(level)
-        kinds = set(map(type, level))
-        if size > size_limits.VALUES:
-            raise size_limits.too_many_values()
-        if not kinds <= {list, int, float, bool} or depth > MAX_RANK:
-            return False
-        if int in kinds:
-            check_integer(max((item for item in level if type(item) is int), key=abs))
-    return True
-
-
 def check_nesting(depth: int, node: YamlNode) -> None:
     if depth > size_limits.NESTING:
         raise SpecError(
@@ -186,9 +137,6 @@ def from_python(value: object, origin: Origin, depth: int = 0) -> YamlNode:
             for key, item in value.items():
                 node.value[str(key)] = child = from_python(item, origin, depth + 1)
                 node.count(child)
-        case list() if type(value) is list and value and only_numbers(value):
-            items = marshal.loads(marshal.dumps(value))  # A copy, far quicker than deepcopy's.
-            return PackedList(node, items, lambda: [from_python(item, origin) for item in items])
         case list() | tuple() | range():
             node.value = []
             for item in value:

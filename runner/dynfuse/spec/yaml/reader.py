@@ -1,7 +1,7 @@
 """YAML 1.2, as nodes. PyYAML parses; its own scalars are YAML 1.1's and keep no places, so they go unused."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -10,8 +10,7 @@ import yaml
 
 from dynfuse.errors import Location, SpecError
 from dynfuse.spec import size_limits
-from dynfuse.spec.yaml.lists import LongList, find_lists, with_markers
-from dynfuse.spec.yaml.nodes import Origin, PackedList, YamlNode, check_integer, check_nesting
+from dynfuse.spec.yaml.nodes import Origin, YamlNode, check_integer, check_nesting
 
 QUOTE_HINT = (
     "YAML cuts a formula at ': ', at ' #', and at a comma inside a [...] list; if so, quote all of it"
@@ -43,13 +42,9 @@ _TAGS = {None, *_TEXT_TAGS} | {
 
 def read_yaml(content: bytes, origin: Origin) -> tuple[YamlNode, SpecError | None]:
     """The root, and the first fault. A faulty document is still read as far as it can be."""
-    lists = find_lists(content)
-    while True:
-        reader = _Reader(origin, lists)
-        reader.read(content)
-        if len(reader.packed) == len(lists):
-            return reader.root or YamlNode(None, origin, 1, 1), next(iter(reader.faults), None)
-        lists = reader.packed
+    reader = _Reader(origin)
+    reader.read(content)
+    return reader.root or YamlNode(None, origin, 1, 1), next(iter(reader.faults), None)
 
 
 def _events(content: bytes) -> Iterator[Any]:
@@ -85,20 +80,16 @@ class _Collection:
 
 
 class _Reader:
-    def __init__(self, origin: Origin, lists: Sequence[LongList] = ()) -> None:
+    def __init__(self, origin: Origin) -> None:
         self.origin = origin
-        self.lists = {each.marker: each for each in lists}
-        #: Those that have proved to be lists.
-        self.packed: list[LongList] = []
         self.root: YamlNode | None = None
         self.faults: list[SpecError] = []
         self.anchors: dict[str, YamlNode] = {}
         self.open: list[_Collection] = []
 
     def read(self, content: bytes) -> None:
-        marked = with_markers(content, self.lists.values())
-        events = _events(marked)
-        if sum(map(marked.count, b",:[\n")) > size_limits.OPERATIONS and (excess := self.count(marked)):
+        events = _events(content)
+        if sum(map(content.count, b",:[\n")) > size_limits.OPERATIONS and (excess := self.count(content)):
             self.faults.append(excess)
             events = islice(events, _EVENTS_OF_A_HEADER)
         try:
@@ -153,43 +144,12 @@ class _Reader:
             ended = self.open.pop()
             for source in ended.merged:
                 self.merge(source, ended.node)
-            self.add(self.pack(ended.node) if self.open else ended.node, ended.anchor)
+            self.add(ended.node, ended.anchor)
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 cause = f"the alias *{event.anchor} has no finished anchor &{event.anchor} before it"
                 raise SpecError(cause, self.place(event.start_mark))
             self.add(self.anchors[event.anchor], None)
-
-    def pack(self, node: YamlNode) -> YamlNode:
-        """The long list that the node stands in for, or else the node."""
-        marker = node.value[0] if node.keys is None and node.size == 2 else None
-        found = self.lists.get(marker.value) if marker and isinstance(marker.value, str) else None
-        if marker is None or found is None:
-            return node
-        if found.fewest_values() > size_limits.VALUES:
-            self.packed.append(found)
-            raise size_limits.too_many_values(node.location)
-
-        def unpack() -> list[YamlNode]:
-            assert marker.line and marker.column
-            reader = _Reader(self.origin)
-            reader.read(
-                b"\n" * (marker.line - 1) + b" " * (marker.column - 1 - len(found.opening)) + found.text
-            )
-            assert reader.root
-            return list(reader.root.value)
-
-        # Whatever is wrong with it is found again, with its place, when it is read item by item.
-        items = found.read(_plain_scalar)
-        if (
-            items is None
-            or (packed := PackedList(node, items, unpack)).depth + len(self.open) >= size_limits.NESTING
-        ):
-            return node
-        self.packed.append(found)
-        if packed.size > size_limits.VALUES:
-            raise size_limits.too_many_values(node.location)
-        return packed
 
     def node(self, event: Any, value: Any) -> YamlNode:
         node = YamlNode(value, self.origin, event.start_mark.line + 1, event.start_mark.column + 1)
