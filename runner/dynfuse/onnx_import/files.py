@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
+from dynfuse.atomic_write import replacing
 from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.onnx_import.importer import Assumptions, Imported, import_model
@@ -16,7 +17,7 @@ from dynfuse.runtime.cache import temporary_folder
 from dynfuse.spec import Definition, read_document
 from dynfuse.spec.data.files import DataFile
 from dynfuse.spec.yaml.writer import write_yaml
-from dynfuse.tracing.files import replacing, write_arrays
+from dynfuse.tracing.files import write_arrays
 
 
 @contextmanager

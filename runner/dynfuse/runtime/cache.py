@@ -6,12 +6,14 @@ import json
 import os
 import shutil
 import tempfile
-import uuid
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import platformdirs
+
+from dynfuse.atomic_write import replacing
+from dynfuse.errors import SpecError
 
 _FORMAT = "v1"
 _TEMPORARY_PREFIX = "dynfuse-uncached-"
@@ -69,16 +71,11 @@ class DiskCache:
 
     def write(self, key: str, value: bytes) -> None:
         path = self._path(key)
-        partial = path.with_suffix(f".{uuid.uuid4().hex}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(self._checksum(path, value) + value)
-            partial.replace(path)
+        with suppress(SpecError, OSError):
+            with replacing(path) as draft:
+                draft.write_bytes(self._checksum(path, value) + value)
             if self._most_bytes:
                 _trim(path.parent, self._most_bytes)
-        except OSError:
-            with suppress(OSError):
-                partial.unlink()
 
     def _checksum(self, path: Path, value: bytes) -> bytes:
         # Release 0.1.0 stored tunings without their names. Each is checked against its kernel's candidates.

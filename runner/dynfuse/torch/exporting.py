@@ -10,6 +10,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import KeyPath, keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
+from dynfuse.atomic_write import replacing
 from dynfuse.errors import Location, SpecError, check_argument
 from dynfuse.ir.dtypes import Array
 from dynfuse.spec.yaml.writer import write_yaml
@@ -18,7 +19,7 @@ from dynfuse.torch.decompositions import decompositions
 from dynfuse.torch.lowering import lower
 from dynfuse.torch.rounding import mark_rounded_values
 from dynfuse.torch.tensors import read_dtype
-from dynfuse.tracing.files import replacing, write_arrays
+from dynfuse.tracing.files import write_arrays
 from dynfuse.tracing.formulas import escaped, unused
 from dynfuse.tracing.specs import Traced, finish
 from dynfuse.tracing.trace import Trace

@@ -7,6 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, StrictInt, ValidationError
 
+from dynfuse.atomic_write import replacing
 from dynfuse.errors import Location, SpecError
 from dynfuse.plan.model import Choice, Origin
 
@@ -25,13 +26,8 @@ def write_tuning(path: Path, choices: Mapping[str, Choice], device: str = "") ->
         for key in sorted(choices)
     )
     text = f'{{\n  "format": 1,\n  "device": {json.dumps(device)},\n  "kernels": {{\n{lines}\n  }}\n}}\n'
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    except OSError as error:
-        raise SpecError(f"can't write the tuning: {error.strerror}", Location(str(path))) from error
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def read_tuning(path: Path) -> Mapping[str, Choice]:

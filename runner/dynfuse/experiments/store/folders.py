@@ -6,16 +6,15 @@ the file that marks the set as complete is removed first and moved in last.
 
 import os
 import shutil
-import uuid
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Annotated, Literal
 
 from numpy.lib import format as npy
 from pydantic import BaseModel, Field, ValidationError
 
+from dynfuse.atomic_write import draft_in, replacing, reporting_failed_write
 from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import Array
 
@@ -100,7 +99,7 @@ def write_files(folder: Path, kind: Kind, files: Mapping[str, Content]) -> None:
     check_room(folder, kind, files)
     manifest, exists = _read_manifest(folder), folder.exists()
     earlier = manifest.files.get(kind, [])
-    draft = (folder if exists else folder.parent) / f".partial-{uuid.uuid4().hex}"
+    draft = draft_in(folder if exists else folder.parent)
     with reporting_failed_write(folder):
         try:
             for name, content in {_MANIFEST: manifest.listing(kind, files), **files}.items():
@@ -134,13 +133,8 @@ def _move_in(draft: Path, folder: Path, names: list[str], earlier: list[str]) ->
 
 
 def replace_file(path: Path, content: Content) -> None:
-    partial = path.with_name(f".partial-{uuid.uuid4().hex}")
-    with reporting_failed_write(path):
-        try:
-            _write(partial, content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with replacing(path) as draft:
+        _write(draft, content)
 
 
 def _write(path: Path, content: Content) -> None:
@@ -150,14 +144,6 @@ def _write(path: Path, content: Content) -> None:
             file.write(content.encode() if isinstance(content, str) else content)
         else:
             content(file)
-
-
-@contextmanager
-def reporting_failed_write(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SpecError(f"cannot write here: {error.strerror or error}", Location(str(path))) from error
 
 
 def write_npz(arrays: Mapping[str, Array], file: IO[bytes]) -> None:

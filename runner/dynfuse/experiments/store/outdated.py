@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dynfuse.atomic_write import reporting_failed_write
 from dynfuse.errors import DynfuseError
 from dynfuse.experiments.store import folders
-from dynfuse.experiments.store.folders import Kind, reporting_failed_write
+from dynfuse.experiments.store.folders import Kind
 
 NOTE = "dynfuse-outdated.txt"
 _EXPLANATION = (
