@@ -3,8 +3,9 @@ import pytest
 
 import dynfuse
 from dynfuse.fusion.lower.operations import lower
+from dynfuse.ir.anchors import Sort
 from dynfuse.ir.expr import instruction_count
-from dynfuse.ir.nodes import Map, Sort
+from dynfuse.ir.nodes import Map
 from dynfuse.target import TargetName, typical_target
 from tests.support import kernels
 from tests.support.graphs import reference_of

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from dynfuse.fusion.lower.operations import lower
 from dynfuse.fusion.passes import fuse_graph
+from dynfuse.ir.anchors import Contraction
 from dynfuse.ir.expr import TRUE, Apply, Constant, Load, Symbol
-from dynfuse.ir.nodes import Contraction, Reduce
+from dynfuse.ir.nodes import Reduce
 from dynfuse.plan import Planner
 from dynfuse.target import TargetName, typical_target
 from tests.support.specs import load

@@ -12,10 +12,10 @@ from functools import cached_property
 from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Graph, Operation, Stage
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import TRUE, Expr, Load, Put, Symbol, Tensor, loads, with_tensors
+from dynfuse.ir.expr import TRUE, Expr, Load, Put, Symbol, Tensor, loads, operation_count, with_tensors
 from dynfuse.ir.footprint import elements_reached
 from dynfuse.ir.index import Index, Variable
-from dynfuse.ir.nodes import Combiner, Node
+from dynfuse.ir.nodes import Anchor, Combiner
 from dynfuse.ir.terms import walk
 
 ROW = "row"
@@ -54,8 +54,8 @@ class Group:
     operations: tuple[Operation, ...]
     rows: int
     columns: int
-    #: The contraction, attention or window that the stores are an epilogue of.
-    anchor: Node | None
+    #: The node that the stores are an epilogue of.
+    anchor: Anchor | None
     reductions: tuple[Reduction, ...]
     stores: tuple[Store, ...]
     #: For tensors that it reads from other groups, why the two are not one.
@@ -92,6 +92,13 @@ class Group:
             * each.tensor.dtype.itemsize
             for each in self.stores
         )
+
+    @property
+    def flops(self) -> int:
+        """Beside an anchor's, those of its epilogue are not counted."""
+        if self.anchor:
+            return self.anchor.flops
+        return self.rows * self.columns * (operation_count(*self.expressions) + len(self.reductions))
 
     def transformed(self, change: Callable[[Expr], Expr]) -> "Group":
         return replace(

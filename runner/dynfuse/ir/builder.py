@@ -4,24 +4,20 @@ import itertools
 import math
 from collections.abc import Callable, Container
 
-from dynfuse.ir.dtypes import DType, Shape
-from dynfuse.ir.expr import Expr, Tensor, cast, constant
-from dynfuse.ir.index import Index, Indices
-from dynfuse.ir.nodes import (
+from dynfuse.ir.anchors import (
     RAW_SCORE,
     Attention,
     AttentionFactors,
-    Combiner,
     Contraction,
-    Map,
     NamedAxes,
-    Node,
-    Reduce,
     Scan,
     Sort,
     Window,
-    axes,
 )
+from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.expr import Expr, Tensor, cast, constant
+from dynfuse.ir.index import Index, Indices
+from dynfuse.ir.nodes import Combination, Combiner, Map, Node, Reduce, axes
 
 ReductionBody = Callable[[Indices, Indices], Expr]
 OperandBody = Callable[[Index, Index, Index], Expr]
@@ -151,7 +147,7 @@ class NodeBuilder:
 
     def _reduction(
         self,
-        kind: type[Reduce],
+        kind: type[Combination],
         combiner: Combiner,
         shape: Shape,
         extents: Shape,

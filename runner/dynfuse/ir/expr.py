@@ -349,6 +349,11 @@ def loads(*roots: Term) -> list[Load]:
     return [term for term in walk(roots) if isinstance(term, Load)]
 
 
+def operation_count(*roots: Expr) -> int:
+    """How many distinct primitives they apply."""
+    return sum(isinstance(term, Apply) for term in walk(roots))
+
+
 def instruction_count(*roots: Term) -> int:
     """Roughly what one evaluation costs."""
     counts = (

@@ -1,22 +1,21 @@
-"""The few kinds of node that every operator lowers to.
+"""What every operator lowers to: maps, reductions, and anchors, whose kinds are in `anchors`.
 
 A node defines one tensor by expressions over index variables: `i0`, `i1`, ... run over the tensor's
 axes, and `r0`, `r1`, ... over whatever the node sums or searches.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import ClassVar, NamedTuple, Self
 
 from dynfuse.ir.dtypes import DType, Shape
-from dynfuse.ir.expr import Expr, Load, Symbol, Tensor, apply, constant, loads
-from dynfuse.ir.index import Indices, variable
+from dynfuse.ir.expr import Expr, Load, Tensor, apply, constant, loads
+from dynfuse.ir.index import Indices, as_index, substitute, unflatten, variable
 from dynfuse.ir.primitives import Primitive
-
-#: The names and extents of what an index unflattens to. They are only for readers of the generated code.
-NamedAxes = tuple[tuple[str, int], ...]
 
 
 def axis_names(rank: int, prefix: str = "i") -> list[str]:
@@ -25,6 +24,13 @@ def axis_names(rank: int, prefix: str = "i") -> list[str]:
 
 def axes(shape: Shape, prefix: str = "i") -> Indices:
     return tuple(map(variable, axis_names(len(shape), prefix), shape))
+
+
+def each_term(body: Expr, extents: Shape) -> list[Expr]:
+    """`body` at every value of the reduced indices."""
+    names = axis_names(len(extents), "r")
+    positions = (unflatten(as_index(term), extents) for term in range(math.prod(extents)))
+    return [substitute(body, dict(zip(names, position, strict=True))) for position in positions]
 
 
 class Combiner(StrEnum):
@@ -51,12 +57,30 @@ _COMBINING_PRIMITIVES = {
 }
 
 
+class Evaluation(NamedTuple):
+    """What it costs to compute one of an expression's loads in the kernel, as a prologue."""
+
+    expression: Expr
+    #: How often the kernel evaluates the expression.
+    times: int
+    #: The instructions that a computed load costs each time, beside its own.
+    overhead: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
+    """Its properties are the rules by which fusion treats it. A kind overrides those that don't suit it."""
+
     output: Tensor
 
     #: The fields that hold expressions.
     expression_fields: ClassVar[tuple[str, ...]] = ()
+    #: Its result has one efficient order in memory, which the tensors that are computed from it keep.
+    sets_memory_order: ClassVar[bool] = False
+    #: Its output's axes mean nothing special, and so may be put in any order.
+    takes_any_memory_order: ClassVar[bool] = False
+    #: With no more `terms` than this, it may be replaced by a map of `unrolled`.
+    most_unrolled_terms: ClassVar[int] = 0
 
     @property
     def expressions(self) -> list[Expr]:
@@ -72,6 +96,29 @@ class Node:
     def transformed(self, change: Callable[[Expr], Expr]) -> Self:
         return replace(self, **{name: change(body) for name, body in self._expressions().items()})  # type: ignore[arg-type]
 
+    @property
+    def terms(self) -> int:
+        """How many values it combines into each result."""
+        return 1
+
+    @property
+    def is_selection(self) -> bool:
+        """Whether it combines values by choosing one of them."""
+        return False
+
+    @property
+    def evaluations(self) -> list[Evaluation]:
+        return [Evaluation(body, self.output.size * self.terms) for body in self.expressions]
+
+    def evaluations_reading(self, tensor: Tensor) -> Iterator[Evaluation]:
+        """One for each distinct load of `tensor`."""
+        for each in self.evaluations:
+            yield from (each for load in loads(each.expression) if load.tensor == tensor)
+
+    def unrolled(self) -> Expr:
+        """One result, with all its terms written out."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, eq=False)
 class Map(Node):
@@ -80,10 +127,11 @@ class Map(Node):
     body: Expr
 
     expression_fields = ("body",)
+    takes_any_memory_order = True
 
 
 @dataclass(frozen=True, eq=False)
-class Reduce(Node):
+class Combination(Node):
     """output[i] = body(i, r), combined over every r in `extents`."""
 
     body: Expr
@@ -91,111 +139,47 @@ class Reduce(Node):
     combiner: Combiner
 
     expression_fields = ("body",)
-
-
-@dataclass(frozen=True, eq=False)
-class Window(Reduce):
-    """A short reduction whose neighbouring results read the same elements: pooling, direct convolution."""
-
-
-@dataclass(frozen=True, eq=False)
-class Scan(Node):
-    """output[i] = body(j), combined over every j up to i along `axis`."""
-
-    body: Expr
-    axis: int
-    combiner: Combiner
-    #: Whether i itself is left out, and whether j starts from the end of the axis.
-    is_exclusive: bool
-    is_reversed: bool
-
-    expression_fields = ("body",)
-
-
-@dataclass(frozen=True, eq=False)
-class Sort(Node):
-    """output[i] = the entry of rank i along `axis`, among `length` distinct unsigned integers.
-
-    An output that is shorter than that holds the least of them. Each entry is evaluated once.
-    """
-
-    entry: Expr
-    #: Entries of more than 64 bits have their upper word here. It decides the order, and is not output.
-    upper: Expr
-    axis: int
-    length: int
-    #: How many bits the entries have, and how many of the lowest already ascend along the axis.
-    bits: int
-    ordered_bits: int
-
-    expression_fields = ("entry", "upper")
-
-
-@dataclass(frozen=True, eq=False)
-class Contraction(Node):
-    """output[i0, i1, i2] = the sum over r0 < k of a(i0, i1, r0) * b(i0, i2, r0). It is batches by M by N."""
-
-    a: Expr
-    b: Expr
-    k: int
-    #: The type that the operands may be rounded to before they are multiplied.
-    operand_dtype: DType
-    m_axes: NamedAxes = field(default=(), repr=False)
-    k_axes: NamedAxes = field(default=(), repr=False)
-
-    expression_fields = ("a", "b")
-
-
-#: The scaled product of one query and one key, in an attention's `score`.
-RAW_SCORE = Symbol("score", DType.F32, frozenset())
-
-
-class AttentionFactors(NamedTuple):
-    """Factors that can't join the scale, since the scores might then overflow."""
-
-    query: float = 1
-    key: float = 1
-    #: The softmax's, which applies once the highest score is subtracted.
-    beta: float = 1
-
-
-NO_FACTORS = AttentionFactors()
-
-
-@dataclass(frozen=True, eq=False)
-class Attention(Node):
-    """output[i0, i1, i2] = the sum over r0 < keys of softmax(score)(i0, i1, r0) * value(i0, r0, i2).
-
-    i0 counts heads over the whole batch and i1 queries. RAW_SCORE is `scale` times the sum over
-    r1 < head_dim of query(i0, i1, r1) * key(i0, r0, r1).
-    """
-
-    query: Expr
-    key: Expr
-    value: Expr
-    score: Expr
-    keys: int
-    head_dim: int
-    scale: float
-    #: Query i sees the keys up to i + causal_offset; None if it sees them all.
-    causal_offset: int | None
-    #: The result for a query whose scores are all -inf: 0 or NaN.
-    masked_row_value: float
-    operand_dtype: DType
-    factors: AttentionFactors = NO_FACTORS
-    #: A query whose softmax is NaN gets weights of 0 instead.
-    is_guarded: bool = False
-    #: By head and query, if known: the score hides every key from this one on. It never falls along i1.
-    key_limit: Expr | None = None
-    #: By head, as `causal_offset` but from data: an i32 from -queries to keys. Keys that no query sees, and
-    #: their values, may hold anything.
-    offset: Expr | None = None
-
-    expression_fields = ("query", "key", "value", "score", "key_limit", "offset")
-
-    #: The longest query and value that the kernels hold in registers.
-    MAX_HEAD_DIM: ClassVar[int] = 256
+    takes_any_memory_order = True
 
     @property
-    def skips_keys(self) -> bool:
-        return self.causal_offset is not None or self.key_limit is not None or self.offset is not None
+    def terms(self) -> int:
+        return math.prod(self.extents)
+
+    @property
+    def is_selection(self) -> bool:
+        return self.combiner in (Combiner.MAX, Combiner.MIN)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Combination):
+    """A combination whose terms are the columns of a group, so that maps and other reductions can join it."""
+
+    #: One point's coordinates stay in registers.
+    most_unrolled_terms = 32
+
+    def unrolled(self) -> Expr:
+        return reduce(self.combiner.combine, each_term(self.body, self.extents))
+
+
+@dataclass(frozen=True, eq=False)
+class Anchor(Node, ABC):
+    """A node with a main loop of its own. Maps can join it, as prologues of its loads and as its epilogue."""
+
+    @property
+    @abstractmethod
+    def flops(self) -> int:
+        """A multiply-add is two."""
+
+    @property
+    def work_varies(self) -> bool:
+        """Whether data decides how much of its `flops` it does."""
+        return False
+
+    @property
+    def may_skip_loads(self) -> bool:
+        """Whether it may leave out some of its expressions' indices, where a prologue would miss a fault."""
+        return False
+
+    @property
+    def may_use_tf32(self) -> bool:
+        return False

@@ -7,8 +7,9 @@ from typing import NamedTuple, Self
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import TRUE, Expr, IndexValue, Load, Symbol, Tensor
 from dynfuse.ir.index import Index, Quotient, Variable, as_index, substitute
-from dynfuse.ir.nodes import Node
+from dynfuse.ir.nodes import Anchor
 from dynfuse.ir.quantized import NIBBLES, Dequantized, Nibble
+from dynfuse.ir.terms import walk
 
 #: The variables along K, and over a section's results.
 K, UNIT = "column", "unit"
@@ -43,7 +44,7 @@ class Section(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class SkinnyProducts(Node):
+class SkinnyProducts(Anchor):
     """Several products of the same vectors. Fusion makes this node; no operator lowers to it.
 
     Its group's rows are the vectors, and its columns K. The group's reductions come first, and `vector` may
@@ -61,6 +62,11 @@ class SkinnyProducts(Node):
     @property
     def expressions(self) -> list[Expr]:
         return [self.vector, *self.weights]
+
+    @property
+    def flops(self) -> int:
+        along_k = (term for term in walk(self.expressions) if isinstance(term, Variable) and term.name == K)
+        return 2 * self.output.size * max((term.extent for term in along_k), default=1)
 
     def transformed(self, change: Callable[[Expr], Expr]) -> Self:
         return replace(self, vector=change(self.vector), weights=tuple(map(change, self.weights)))

@@ -9,9 +9,9 @@ from typing import Any
 
 from dynfuse.errors import DeviceError
 from dynfuse.fusion.groups import Group
+from dynfuse.ir.anchors import Attention, Contraction, Scan, Sort, Window
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
-from dynfuse.ir.nodes import Attention, Contraction, Scan, Sort, Window
 from dynfuse.ir.skinny import SkinnyProducts
 from dynfuse.ir.terms import Term, walk
 from dynfuse.kernels.attention.cpu import CpuAttention

@@ -17,7 +17,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import BeforeValidator
 
-from dynfuse.ir import nodes
+from dynfuse.ir import anchors
 from dynfuse.ir.builder import NodeBuilder, OperandBody
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value, lookup, non_negative, select
@@ -41,7 +41,7 @@ CausalWord = Literal["false", "true", "start", "end"]
 
 
 def fits_one_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    is_narrow = max(q.shape[-1], v.shape[-1]) <= nodes.Attention.MAX_HEAD_DIM
+    is_narrow = max(q.shape[-1], v.shape[-1]) <= anchors.Attention.MAX_HEAD_DIM
     return is_narrow and q.dtype is not DType.F64 and all(tensor.size for tensor in (q, k, v))
 
 
@@ -86,8 +86,8 @@ class Attention(Operator):
             score = select(mask, score, -math.inf) if is_flag else score + cast(mask, score.dtype)
         return score
 
-    def extra_factors(self) -> nodes.AttentionFactors:
-        return nodes.NO_FACTORS
+    def extra_factors(self) -> anchors.AttentionFactors:
+        return anchors.NO_FACTORS
 
     def masks_and_offset(self, optional: Sequence[T | None]) -> tuple[list[T], T | None]:
         mask, offset, *_ = *optional, None, None
@@ -205,7 +205,7 @@ class Attention(Operator):
         shape: tuple[int, int, int],
         dtype: DType,
     ) -> Tensor:
-        """softmax(scores) @ value, in separate nodes."""
+        """softmax(scores) @ value, in separate anchors."""
         peak, weights, total = Softmax().lower_weights(build, scores)
         sums = build.contract(
             shape,

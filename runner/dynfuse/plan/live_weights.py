@@ -12,8 +12,8 @@ from dynfuse.fusion.groups import Group
 from dynfuse.fusion.grow.skinny_bundles import Bundle
 from dynfuse.fusion.passes import most_tensors
 from dynfuse.graph.model import Stage
+from dynfuse.ir.anchors import Contraction
 from dynfuse.ir.expr import Expr, loads, plain_load
-from dynfuse.ir.nodes import Contraction
 from dynfuse.kernels.emit.operands import contraction_operands
 from dynfuse.plan.model import Kernel
 from dynfuse.target import Target

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from dynfuse.fusion.groups import Group, anchor_result
+from dynfuse.ir.anchors import NO_FACTORS, RAW_SCORE, Attention, Contraction, Window
 from dynfuse.ir.expr import Apply, Load
-from dynfuse.ir.nodes import NO_FACTORS, RAW_SCORE, Attention, Contraction, Window
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.terms import Term, rewrite
 from dynfuse.kernels.code import Configuration

@@ -11,7 +11,7 @@ from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.blueprint import Blueprint
 from dynfuse.kernels.code import Configuration, KernelCode, Role
-from dynfuse.plan.describe import arithmetic, bytes_moved, flops, operator_names, readable_source, work_varies
+from dynfuse.plan.describe import arithmetic, bytes_moved, operator_names, readable_source
 from dynfuse.plan.live_weights import EarlyWork, made_of_weights, worth_packing
 from dynfuse.plan.memory import assign_memory
 from dynfuse.plan.migration import as_released, in_current_words
@@ -148,12 +148,12 @@ class Planner:
                 fault_buffer=zeroed.get(Role.FAULT_FLAGS),
                 faults=tuple(f"{message} (in '{name}')" for message in code.faults),
                 bytes_moved=bytes_moved(group, code),
-                flops=flops(group) - code.saved_flops,
+                flops=group.flops - code.saved_flops,
                 key=blueprint.key,
                 choice=choice,
                 candidates=blueprint.candidates,
                 arithmetic=arithmetic(group, code.schedule, self._target),
-                work_varies=work_varies(group),
+                work_varies=bool(group.anchor and group.anchor.work_varies),
                 makes_weights=any(self._is_weight(draft, each) for each in results),
             )
         )

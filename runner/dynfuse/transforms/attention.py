@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dynfuse.graph import Graph, Number, Operation
+from dynfuse.ir.anchors import AttentionFactors
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.nodes import AttentionFactors
 from dynfuse.ops.arithmetic import Add, Div, Mul, Sub
 from dynfuse.ops.attention import fits_one_kernel
 from dynfuse.ops.elementwise import Elementwise

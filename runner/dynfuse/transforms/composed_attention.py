@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from dynfuse.ir.anchors import AttentionFactors
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor
-from dynfuse.ir.nodes import AttentionFactors
 from dynfuse.ops.attention import Attention
 from dynfuse.ops.base import Result
 from dynfuse.ops.elementwise import Elementwise

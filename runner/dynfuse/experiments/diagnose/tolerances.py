@@ -7,8 +7,8 @@ import numpy as np
 
 from dynfuse.fusion.lower.operations import lower
 from dynfuse.graph.model import Graph
+from dynfuse.ir.anchors import Attention, Contraction
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.ir.nodes import Attention, Contraction
 from dynfuse.spec.language.sections import Tolerance
 from dynfuse.target import TargetName, typical_target
 

@@ -1,14 +1,13 @@
 """Compose the members of each domain into a group's expressions."""
 
 from dynfuse.fusion.groups import ROW, Group, Reduction, Store, anchor_result
-from dynfuse.fusion.grow.partition import Partition, is_anchor
-from dynfuse.fusion.grow.placement import Domain, indices_at, is_reduction
+from dynfuse.fusion.grow.partition import Partition
+from dynfuse.fusion.grow.placement import Domain, indices_at
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
-from dynfuse.fusion.recompute.single_values import is_selection
 from dynfuse.ir.expr import Expr, Symbol, cast, replace_loads
 from dynfuse.ir.index import substitute
-from dynfuse.ir.nodes import Map, Node, Reduce
+from dynfuse.ir.nodes import Anchor, Map, Reduce
 
 
 def compose_groups(lowered: NodeGraph, partition: Partition) -> list[Group]:
@@ -20,7 +19,7 @@ def compose_groups(lowered: NodeGraph, partition: Partition) -> list[Group]:
 
 
 def _group(lowered: NodeGraph, partition: Partition, domain: Domain, names: list[str]) -> Group:
-    anchor: Node | None = None
+    anchor: Anchor | None = None
     values: dict[str, Expr] = {}
     reductions: list[Reduction] = []
     stores: list[Store] = []
@@ -28,7 +27,7 @@ def _group(lowered: NodeGraph, partition: Partition, domain: Domain, names: list
         member = domain.members[name]
         node, dtype = member.node, member.node.output.dtype
         value: Expr
-        if is_anchor(node):
+        if isinstance(node, Anchor):
             anchor, value = node, anchor_result(dtype)
         else:
             assert isinstance(node, Map | Reduce)
@@ -42,7 +41,7 @@ def _group(lowered: NodeGraph, partition: Partition, domain: Domain, names: list
             stores.append(Store(node.output, member.offset, value))
             # Readers inside the group see what those outside it do, so comparisons between them hold.
             # A maximum must still equal the unrounded element that it came from.
-            if name in lowered.stored or not (is_reduction(node) and is_selection(node)):
+            if name in lowered.stored or not (isinstance(node, Reduce) and node.is_selection):
                 value = cast(value, dtype)
         values[name] = value
 
@@ -63,6 +62,6 @@ def _boundary(lowered: NodeGraph, partition: Partition, producer: str, consumer:
         return lowered.barriers[producer]
     if lowered.origins[producer].stage is not lowered.origins[consumer].stage:
         return Reason.PREPARED
-    if is_anchor(lowered.nodes[consumer]):
+    if isinstance(lowered.nodes[consumer], Anchor):
         return Reason.REUSED
     return partition.refusals.get((producer, consumer), Reason.READER_TAKEN)

@@ -58,7 +58,7 @@ class Concatenations:
         results = {
             name
             for domain in partition.domains
-            if not isinstance(next(iter(domain.members.values())).node, Map)
+            if not isinstance(domain.seed, Map)
             for name in domain.members
         }
         for name, node in lowered.nodes.items():

@@ -1,7 +1,7 @@
 """Heuristics: which nodes are offered to which group.
 
-Groups grow one node at a time from a seed. Contractions, attention and windows choose first, and take
-their epilogues. Reductions then take producers, consumers and siblings, and so do the maps that are left.
+Groups grow one node at a time from a seed. Anchors choose first, and take their epilogues. Reductions
+then take producers, consumers and siblings, and so do the maps that are left.
 """
 
 import bisect
@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dynfuse.fusion.grow.acyclic import MergingGraph
-from dynfuse.fusion.grow.placement import Domain, is_reduction
+from dynfuse.fusion.grow.placement import Domain
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
 from dynfuse.ir.expr import statement_count
-from dynfuse.ir.nodes import Map, Node
+from dynfuse.ir.nodes import Anchor, Node, Reduce
 
 #: Beyond this a kernel takes longer to build than a launch would ever save.
 _MOST_STATEMENTS = 1600
@@ -36,15 +36,13 @@ class Partition:
     refusals: dict[tuple[str, str], Reason]
 
 
-def is_anchor(node: Node) -> bool:
-    return not isinstance(node, Map) and not is_reduction(node)
-
-
 def partition(lowered: NodeGraph, fuse: bool, max_tensors: int) -> Partition:
     grower = _Grower(lowered, fuse, max_tensors)
     nodes = list(lowered.nodes.values())
+    anchors = [node for node in reversed(nodes) if isinstance(node, Anchor)]
+    reductions = [node for node in nodes if isinstance(node, Reduce)]
     # A map group iterates in the order of its seed, so the last map leads and the stores are contiguous.
-    for seed in [*filter(is_anchor, reversed(nodes)), *filter(is_reduction, nodes), *reversed(nodes)]:
+    for seed in [*anchors, *reductions, *reversed(nodes)]:
         if seed.output.name not in grower.seed_of:
             grower.grow(seed)
     domains = [grower.domains[name] for name in sorted(grower.domains, key=grower.graph.rank.__getitem__)]
@@ -105,7 +103,7 @@ class _Grower:
         """A new member's neighbours, keyed so that producers come first, nearest first, and siblings last."""
         for reader in self._readers.get(name, []):
             yield 1, self._order[reader], reader
-        if is_anchor(seed):
+        if isinstance(seed, Anchor):
             return
         for source in self._inputs[name]:
             if source in self._order:
@@ -128,11 +126,11 @@ class _Grower:
             return Reason.PREPARED
         if not self._fuse and lowered.origins[name] is not lowered.origins[seed]:
             return Reason.FUSION_OFF
-        if is_anchor(node):
+        if isinstance(node, Anchor):
             return Reason.REUSED
         if domain.statements >= _MOST_STATEMENTS or (
-            is_reduction(node)
-            and sum(is_reduction(each.node) for each in domain.members.values()) >= _MOST_REDUCTIONS
+            isinstance(node, Reduce)
+            and sum(isinstance(each.node, Reduce) for each in domain.members.values()) >= _MOST_REDUCTIONS
         ):
             return Reason.TOO_LONG
         member = domain.place(node)

@@ -15,15 +15,11 @@ from dynfuse.ir.digits import invert
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import TRUE, Load, statement_count
 from dynfuse.ir.index import Index, substitute, unflatten, variable
-from dynfuse.ir.nodes import Map, Node, Reduce, axis_names
-
-
-def is_reduction(node: Node) -> bool:
-    return type(node) is Reduce
+from dynfuse.ir.nodes import Anchor, Node, Reduce, axis_names
 
 
 def _reduced_shape(node: Node) -> Shape:
-    return node.extents if isinstance(node, Reduce) and is_reduction(node) else ()
+    return node.extents if isinstance(node, Reduce) else ()
 
 
 def _iterations(node: Node) -> int:
@@ -78,16 +74,20 @@ class Domain:
         domain.add(Member(seed, variable(ROW, rows) * columns + variable(COLUMN, columns)))
         return domain
 
+    @property
+    def seed(self) -> Node:
+        return next(iter(self.members.values())).node
+
     def add(self, member: Member) -> None:
         self.members[member.node.output.name] = member
         self.statements += statement_count(*member.node.expressions)
-        if isinstance(member.node, Map) or is_reduction(member.node):
+        if not isinstance(member.node, Anchor):
             for load in member.node.loads:
                 self.reads.setdefault(load.tensor.name, []).append((member, load))
 
     def place(self, node: Node) -> Member | Reason:
         """The node as a member, or the reason that it can't be one."""
-        if is_reduction(node):
+        if isinstance(node, Reduce):
             if (node.output.size, _iterations(node)) != (self.rows, self.rows * self.columns):
                 return Reason.OTHER_ROWS
         elif node.output.size not in (self.rows, self.rows * self.columns):
@@ -104,7 +104,7 @@ class Domain:
             if producer := self.members.get(load.tensor.name):
                 yield _solve(node, load, producer.offset, column if size > load.tensor.size else None)
         for offset in self._whole_reads(node.output.name):
-            yield offset * self.columns + column if is_reduction(node) else offset
+            yield offset * self.columns + column if isinstance(node, Reduce) else offset
         for load in node.loads:
             if load.tensor.size == size:
                 for offset in self._whole_reads(load.tensor.name):

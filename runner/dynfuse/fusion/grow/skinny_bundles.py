@@ -7,11 +7,11 @@ from typing import Self
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, Store, anchor_result
 from dynfuse.fusion.recompute.prologues import with_prologue
+from dynfuse.ir.anchors import Contraction
 from dynfuse.ir.digits import invert
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import TRUE, Expr, Load, Tensor, instruction_count, loads, may_fault, replace_loads
 from dynfuse.ir.index import Index, as_index, substitute, unflatten, variable
-from dynfuse.ir.nodes import Contraction
 from dynfuse.ir.skinny import K_MULTIPLE, PRODUCTS, UNIT, Section, SkinnyProducts, WeightFormat, WeightRow
 from dynfuse.ir.terms import rewrite
 from dynfuse.target import Target

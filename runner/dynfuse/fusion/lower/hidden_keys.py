@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.graph.model import Graph, Stage
+from dynfuse.ir.anchors import RAW_SCORE, Attention
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Apply, Expr, constant, index_value, loads, may_fault, select
 from dynfuse.ir.index import Indices, substitute
-from dynfuse.ir.nodes import RAW_SCORE, Attention, Combiner, Node, axes
+from dynfuse.ir.nodes import Combiner, Node, axes
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.terms import walk
 

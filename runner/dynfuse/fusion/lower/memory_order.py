@@ -1,8 +1,9 @@
 """Choose the memory order of auxiliary tensors.
 
-A contraction writes its columns innermost. Whatever is computed from its result keeps that order, whatever
-the order of its axes in the spec. That is how NCHW networks run channels-last inside. Constants keep the
-spec's order, since they are written once and read in every run.
+Some anchors set their result's order, as a contraction does, which writes its columns innermost. Whatever is
+computed from that result keeps its order, whatever the order of its axes in the spec. That is how NCHW
+networks run channels-last inside. Constants keep the spec's order, since they are written once and read in
+every run.
 """
 
 from dataclasses import replace
@@ -12,7 +13,7 @@ from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import Load
 from dynfuse.ir.index import as_index, substitute
-from dynfuse.ir.nodes import Contraction, Map, Node, Reduce, axes, axis_names
+from dynfuse.ir.nodes import Map, Node, Reduce, axes, axis_names
 
 
 class MemoryOrders:
@@ -20,12 +21,12 @@ class MemoryOrders:
 
     def __init__(self, lowered: NodeGraph) -> None:
         self._lowered = lowered
-        self._ordered_by_contraction: set[str] = set()
+        self._ordered_by_anchor: set[str] = set()
 
     def reduced_in_order(self, node: Node) -> Node:
         """A reduction with its reduced axes in the order of memory too."""
-        leads = [load for load in node.loads if load.tensor.name in self._ordered_by_contraction]
-        if type(node) is not Reduce or not leads:
+        leads = [load for load in node.loads if load.tensor.name in self._ordered_by_anchor]
+        if not isinstance(node, Reduce) or not leads:
             return node
         order = _axes_by_stride(max(leads, key=lambda load: load.tensor.size), node.extents, "r")
         extents = tuple(node.extents[axis] for axis in order)
@@ -35,12 +36,12 @@ class MemoryOrders:
     def reorder(self, node: Node) -> tuple[Node, Map] | None:
         """The node with its axes in a better order, and a view of that as the original tensor."""
         output = node.output
-        if isinstance(node, Contraction) and self._lowered.origins[output.name].stage is Stage.RUN:
-            self._ordered_by_contraction.add(output.name)
-        leads = [load for load in node.loads if load.tensor.name in self._ordered_by_contraction]
-        if not isinstance(node, Map | Reduce) or not leads or output.name in self._lowered.stored:
+        if node.sets_memory_order and self._lowered.origins[output.name].stage is Stage.RUN:
+            self._ordered_by_anchor.add(output.name)
+        leads = [load for load in node.loads if load.tensor.name in self._ordered_by_anchor]
+        if not node.takes_any_memory_order or not leads or output.name in self._lowered.stored:
             return None
-        self._ordered_by_contraction.add(output.name)
+        self._ordered_by_anchor.add(output.name)
         order = _axes_by_stride(max(leads, key=lambda load: load.tensor.size), output.shape, "i")
         if order == sorted(order):
             return None

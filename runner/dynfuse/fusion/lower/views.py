@@ -19,7 +19,7 @@ from dynfuse.ir.expr import (
     statement_count,
 )
 from dynfuse.ir.index import flatten
-from dynfuse.ir.nodes import Contraction, Map, Node, axes
+from dynfuse.ir.nodes import Map, Node, axes
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.quantized import Dequantized
 
@@ -55,11 +55,12 @@ def inline_views(lowered: NodeGraph) -> NodeGraph:
 
 
 def _renames(view: Map, nodes: Mapping[str, Node]) -> bool:
-    """Whether it has the very bytes of a contraction's result."""
+    """Whether it has the very bytes of a result whose node sets its memory order."""
     load, output = view.body, view.output
     return (
         isinstance(load, Load)
-        and isinstance(nodes.get(load.tensor.name), Contraction)
+        and load.tensor.name in nodes
+        and nodes[load.tensor.name].sets_memory_order
         and (load.tensor.size, load.tensor.dtype) == (output.size, output.dtype)
         and load.offset is flatten(axes(output.shape), output.shape)
     )

@@ -4,23 +4,15 @@ The squared distances between two sets of points are a sum over a few coordinate
 group that reduces them, to a force or to the nearest centre.
 """
 
-import math
 from dataclasses import replace
-from functools import reduce
 
-from dynfuse.fusion.grow.placement import is_reduction
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.inlining import MOST_STATEMENTS, Inliner
-from dynfuse.ir.expr import Expr, apply, non_negative, select, statement_count
-from dynfuse.ir.index import as_index, substitute, unflatten
-from dynfuse.ir.nodes import Contraction, Map, Node, Reduce, axes, axis_names
-from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.expr import non_negative, select, statement_count
+from dynfuse.ir.index import as_index, substitute
+from dynfuse.ir.nodes import Map, Node, Reduce, axes, axis_names
 from dynfuse.ops.rules import replaced
 
-#: One point's coordinates stay in registers.
-_MOST_TERMS = 32
-#: A longer product is faster in tiles.
-_MOST_PRODUCTS = 8
 #: Each becomes a reduction of its own.
 _MOST_COMPONENTS = 8
 
@@ -38,16 +30,9 @@ def unroll_pairwise(lowered: NodeGraph) -> NodeGraph:
         elif any(load.tensor.name in pairwise for load in node.loads):
             if isinstance(node, Map):
                 pairwise.add(name)
-            elif isinstance(node, Reduce) and is_reduction(node):
+            elif isinstance(node, Reduce):
                 _separate_components(inliner, node, pairwise)
     return inliner.finish()
-
-
-def _terms(node: Node) -> int:
-    """How many a reduction or a contraction combines."""
-    if isinstance(node, Contraction):
-        return node.k
-    return math.prod(node.extents) if isinstance(node, Reduce) else 1
 
 
 def _inner_sums(lowered: NodeGraph) -> set[str]:
@@ -56,43 +41,28 @@ def _inner_sums(lowered: NodeGraph) -> set[str]:
     inner: set[str] = set()
     for name, node in reversed(list(lowered.nodes.items())):
         is_passed_on = name in reduced and name not in lowered.stored
-        limit = _MOST_PRODUCTS if isinstance(node, Contraction) else _MOST_TERMS * is_reduction(node)
-        if is_passed_on and _terms(node) <= limit:
+        if is_passed_on and node.terms <= node.most_unrolled_terms:
             inner.add(name)
-        if is_reduction(node) or (is_passed_on and isinstance(node, Map)):
+        if isinstance(node, Reduce) or (is_passed_on and isinstance(node, Map)):
             reduced.update(load.tensor.name for load in node.loads)
     return inner
 
 
 def _unroll(inliner: Inliner, node: Node) -> bool:
     """Only a sum that pairs elements up. One that reads each element once is a good kernel as it is."""
-    count, output = _terms(node), node.output
+    count, output = node.terms, node.output
     node, inlined = inliner.expanded(node, lambda source: source.output.size >= output.size * count)
     if any(load.tensor.size >= output.size * count for load in node.loads):
         return False
     if statement_count(*node.expressions) * count > MOST_STATEMENTS:
         return False
-    if isinstance(node, Contraction):
-        a, b = (_each_term(operand, (count,)) for operand in (node.a, node.b))
-        body = a[0] * b[0]
-        for left, right in zip(a[1:], b[1:], strict=True):
-            body = apply(Primitive.FMA, left, right, body)
-    else:
-        assert isinstance(node, Reduce)
-        body = reduce(node.combiner.combine, _each_term(node.body, node.extents))
-    inliner.put(Map(output, body), inlined)
+    inliner.put(Map(output, node.unrolled()), inlined)
     return True
-
-
-def _each_term(body: Expr, extents: tuple[int, ...]) -> list[Expr]:
-    names = axis_names(len(extents), "r")
-    positions = (unflatten(as_index(term), extents) for term in range(math.prod(extents)))
-    return [substitute(body, dict(zip(names, position, strict=True))) for position in positions]
 
 
 def _separate_components(inliner: Inliner, node: Reduce, pairwise: set[str]) -> None:
     """A force's components share their distance. As sibling reductions, they compute it once."""
-    output, iterations = node.output, node.output.size * _terms(node)
+    output, iterations = node.output, node.output.size * node.terms
     expanded, inlined = inliner.expanded(node, lambda source: source.output.size >= iterations)
     shared = [load for load in expanded.loads if load.tensor.name in pairwise]
     for axis, (name, count) in enumerate(zip(axis_names(len(output.shape)), output.shape, strict=True)):

@@ -7,13 +7,13 @@ the norm that follows. Costs are in bytes of memory traffic, as for prologues.
 
 from collections.abc import Iterable
 
-from dynfuse.fusion.grow.partition import Partition, is_anchor
+from dynfuse.fusion.grow.partition import Partition
 from dynfuse.fusion.grow.placement import Domain
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.inlining import MOST_STATEMENTS, Inliner, with_maps
-from dynfuse.fusion.recompute.prologues import INSTRUCTIONS_PER_BYTE, evaluations_of
-from dynfuse.ir.expr import Tensor, instruction_count, loads, statement_count
-from dynfuse.ir.nodes import Map, Node
+from dynfuse.fusion.recompute.prologues import INSTRUCTIONS_PER_BYTE
+from dynfuse.ir.expr import Tensor, instruction_count, statement_count
+from dynfuse.ir.nodes import Anchor, Map, Node
 
 
 def recompute_passed_on(lowered: NodeGraph, partition: Partition) -> NodeGraph:
@@ -46,8 +46,7 @@ def recompute_passed_on(lowered: NodeGraph, partition: Partition) -> NodeGraph:
 
 
 def _has_several_results(domain: Domain, partition: Partition) -> bool:
-    seed = next(iter(domain.members.values())).node
-    return is_anchor(seed) and len(partition.stored.intersection(domain.members)) > 1
+    return isinstance(domain.seed, Anchor) and len(partition.stored.intersection(domain.members)) > 1
 
 
 def _from_kept_values(
@@ -76,16 +75,11 @@ def _pays(node: Map, domain: Domain, partition: Partition, repeated: set[str], r
         each for each in sources if each.name in domain.members and each.name not in partition.stored
     )
     for reader in readers:
-        uses = [
-            (count, overhead)
-            for body, count, overhead in evaluations_of(reader)
-            for load in loads(body)
-            if load.tensor == tensor
-        ]
+        uses = list(reader.evaluations_reading(tensor))
         if statement_count(*reader.expressions) + statement_count(node.body) * len(uses) > MOST_STATEMENTS:
             return False
-        fraction = min(1.0, sum(count for count, _ in uses) / tensor.size)
-        work = sum(count * (instruction_count(node.body) + overhead) for count, overhead in uses)
+        fraction = min(1.0, sum(use.times for use in uses) / tensor.size)
+        work = sum(use.times * (instruction_count(node.body) + use.overhead) for use in uses)
         stored_cost += fraction * tensor.nbytes
         unread = sources.difference(load.tensor for load in reader.loads)
         inlined_cost += fraction * bytes_of(unread) + work / INSTRUCTIONS_PER_BYTE

@@ -3,7 +3,6 @@
 Costs are in bytes of memory traffic. Only distinct (tensor, index) loads count, since equal ones are shared.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -25,12 +24,9 @@ from dynfuse.ir.expr import (
 )
 from dynfuse.ir.footprint import reads_everything
 from dynfuse.ir.index import substitute
-from dynfuse.ir.nodes import Attention, Contraction, Node, Reduce
+from dynfuse.ir.nodes import Evaluation
 
 INSTRUCTIONS_PER_BYTE = 10
-#: A computed operand can't be copied to its tile asynchronously, which costs about this many instructions.
-_SYNCHRONOUS_COPY = 16
-_TILE = 128
 #: How far inlining may grow a kernel's source.
 _MOST_INSTRUCTIONS = 1000
 #: A masked load is a branch, or one for each lane, and compilers take quadratic time over those.
@@ -127,8 +123,8 @@ def _objection(
             return Reason.TOO_LONG
         if len(sources.union(reader.tensors)) > max_tensors:
             return Reason.TOO_MANY_ARGUMENTS
-        fraction = min(1.0, sum(count for count, _ in uses) / tensor.size)
-        work = sum(count * (instructions + overhead) for count, overhead in uses)
+        fraction = min(1.0, sum(use.times for use in uses) / tensor.size)
+        work = sum(use.times * (instructions + use.overhead) for use in uses)
         stored_cost += fraction * tensor.nbytes
         inlined_cost += fraction * source_bytes + work / INSTRUCTIONS_PER_BYTE
     return Reason.COSTLY if inlined_cost > stored_cost else None
@@ -139,37 +135,15 @@ def _length(*roots: Expr) -> int:
 
 
 def _reads_all_of(group: Group, tensor: Tensor) -> bool:
-    skips_keys = isinstance(group.anchor, Attention) and group.anchor.skips_keys
-    return not skips_keys and any(load.tensor == tensor and reads_everything(load) for load in group.loads)
+    if group.anchor and group.anchor.may_skip_loads:
+        return False
+    return any(load.tensor == tensor and reads_everything(load) for load in group.loads)
 
 
-def _uses(group: Group, tensor: Tensor) -> Iterator[tuple[int, int]]:
-    """For each distinct load of `tensor`: how often it runs, and the extra instructions if it is computed."""
+def _uses(group: Group, tensor: Tensor) -> Iterator[Evaluation]:
+    """One for each distinct load of `tensor`."""
     if group.anchor:
-        for body, count, overhead in evaluations_of(group.anchor):
-            yield from ((count, overhead) for load in loads(body) if load.tensor == tensor)
+        yield from group.anchor.evaluations_reading(tensor)
     for load in loads(*(each.body for each in group.reductions), *(each.value for each in group.stores)):
         if load.tensor == tensor:
-            yield group.rows * (group.columns if COLUMN in load.variables else 1), 0
-
-
-def evaluations_of(node: Node) -> list[tuple[Expr, int, int]]:
-    """Each of its expressions, how often that runs, and the extra instructions for a computed load."""
-    if isinstance(node, Contraction):
-        batches, m, n = node.output.shape
-        return [
-            (node.a, batches * m * node.k * math.ceil(n / _TILE), _SYNCHRONOUS_COPY),
-            (node.b, batches * n * node.k * math.ceil(m / _TILE), _SYNCHRONOUS_COPY),
-        ]
-    if isinstance(node, Attention):
-        heads, queries, value_dim = node.output.shape
-        key_reads = heads * node.keys * math.ceil(queries / _TILE)
-        return [
-            (node.query, heads * queries * node.head_dim, 0),
-            (node.key, key_reads * node.head_dim, _SYNCHRONOUS_COPY),
-            (node.value, key_reads * value_dim, _SYNCHRONOUS_COPY),
-            (node.score, heads * queries * node.keys, 0),
-            *([(node.offset, heads * queries * node.keys, 0)] if node.offset else []),
-        ]
-    taps = math.prod(node.extents) if isinstance(node, Reduce) else 1
-    return [(body, node.output.size * taps, 0) for body in node.expressions]
+            yield Evaluation(load, group.rows * (group.columns if COLUMN in load.variables else 1))

@@ -7,7 +7,7 @@ scalars, and f16 is rounded only where it is stored. That is harmless until the 
 
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.ir.expr import Apply, Expr, Tensor
-from dynfuse.ir.nodes import Combiner, Map, Node, Reduce
+from dynfuse.ir.nodes import Map
 from dynfuse.ir.terms import walk
 from dynfuse.ops.arithmetic import FloorDiv, Fmod, Mod, Rounding, Sign, TruncDiv
 from dynfuse.ops.normalization import Softmax
@@ -26,18 +26,13 @@ def compared_tensors(lowered: NodeGraph) -> set[str]:
             lowered.origins[name],
             [load.tensor.name for load in node.loads if load.dtype.is_float],
         )
-        passes_on = name in compared and (isinstance(node, Map) or is_selection(node))
+        passes_on = name in compared and (isinstance(node, Map) or node.is_selection)
         if passes_on or not node.output.dtype.is_float:
             compared.update(floats)
         elif isinstance(origin.operator, _DISCONTINUOUS):
             # Its operands, and not its own steps.
             compared.update(each for each in floats if lowered.origins.get(each) is not origin)
     return compared
-
-
-def is_selection(node: Node) -> bool:
-    """Whether its result is one of the values that it reads."""
-    return isinstance(node, Reduce) and node.combiner in (Combiner.MAX, Combiner.MIN)
 
 
 def is_reproducible(tensor: Tensor, value: Expr) -> bool:

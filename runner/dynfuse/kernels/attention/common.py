@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from dynfuse.fusion.groups import Group
+from dynfuse.ir.anchors import RAW_SCORE, Attention
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Constant, Expr, Tensor, apply, constant, index_value, masked, non_negative, select
 from dynfuse.ir.index import Index, as_index, least, substitute, variable
-from dynfuse.ir.nodes import RAW_SCORE, Attention, axes
+from dynfuse.ir.nodes import axes
 from dynfuse.ir.primitives import Primitive
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block, write_function

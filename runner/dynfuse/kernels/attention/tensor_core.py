@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from dynfuse.ir.anchors import RAW_SCORE
 from dynfuse.ir.index import variable
-from dynfuse.ir.nodes import RAW_SCORE
 from dynfuse.kernels.attention.common import AttentionFamily
 from dynfuse.kernels.code import KernelCode
 from dynfuse.kernels.emit.lanes import ceil_div, round_up

@@ -1,9 +1,9 @@
 """What the contraction families have in common."""
 
 from dynfuse.fusion.groups import Group
+from dynfuse.ir.anchors import Contraction
 from dynfuse.ir.expr import Symbol, Tensor, apply
 from dynfuse.ir.index import variable
-from dynfuse.ir.nodes import Contraction
 from dynfuse.ir.primitives import Primitive
 from dynfuse.kernels.emit.block import write_function
 from dynfuse.kernels.emit.lanes import ceil_div

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, anchor_result
+from dynfuse.ir.anchors import Contraction
 from dynfuse.ir.expr import TRUE, Tensor
 from dynfuse.ir.index import substitute, unflatten, variable
-from dynfuse.ir.nodes import Combiner, Contraction, axis_names
+from dynfuse.ir.nodes import Combiner, axis_names
 from dynfuse.kernels.row.family import RowFamily, RowTiling
 from dynfuse.target import Target
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from dynfuse.fusion.groups import Group, Store, anchor_result
+from dynfuse.ir.anchors import Contraction, NamedAxes
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import TRUE, Expr, Tensor, loads, looks_up, masked, plain_load, select, within
 from dynfuse.ir.index import Index, as_index, flatten, substitute, unflatten, variable
-from dynfuse.ir.nodes import Contraction, NamedAxes
 from dynfuse.ir.quantized import Dequantized
 from dynfuse.ir.terms import Term, rewrite
 from dynfuse.kernels.emit.block import Block, labels_of

@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dynfuse.fusion.groups import Group, anchor_result
+from dynfuse.ir.anchors import Scan
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Tensor
 from dynfuse.ir.float_classes import float_class, settled_product
 from dynfuse.ir.index import variable
-from dynfuse.ir.nodes import Combiner, Scan
+from dynfuse.ir.nodes import Combiner
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block, write_function
 from dynfuse.kernels.emit.lanes import (

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dynfuse.fusion.groups import Group, anchor_result
+from dynfuse.ir.anchors import Sort
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import variable
-from dynfuse.ir.nodes import Sort
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.lanes import Rows, stores_at, symbol

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dynfuse.fusion.groups import Group, anchor_result
+from dynfuse.ir.anchors import Window
 from dynfuse.ir.expr import TRUE, Apply, Expr, Load, Tensor, apply, loads, replace_loads
 from dynfuse.ir.index import Index, Indices, as_index, flatten, substitute, unflatten, variable
-from dynfuse.ir.nodes import Combiner, Window, axes, axis_names
+from dynfuse.ir.nodes import Combiner, axes, axis_names
 from dynfuse.ir.primitives import Primitive
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block, labels_of

@@ -1,0 +1,197 @@
+"""The kinds of anchor that operators lower to. Each states the rules by which fusion treats it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import Expr, Symbol, apply, operation_count
+from dynfuse.ir.nodes import Anchor, Combination, Combiner, Evaluation, each_term
+from dynfuse.ir.primitives import Primitive
+
+#: The names and extents of what an index unflattens to. They are only for readers of the generated code.
+NamedAxes = tuple[tuple[str, int], ...]
+
+#: A tiled kernel reads an operand again for each tile of about this many results along the other axis.
+_TILE = 128
+#: A computed operand can't be copied to its tile asynchronously, which costs about this many instructions.
+_SYNCHRONOUS_COPY = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Combination, Anchor):
+    """A short reduction whose neighbouring results read the same elements: pooling, direct convolution."""
+
+    @property
+    def flops(self) -> int:
+        return self.output.size * self.terms * (2 if len(self.loads) > 1 else 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Anchor):
+    """output[i] = body(j), combined over every j up to i along `axis`."""
+
+    body: Expr
+    axis: int
+    combiner: Combiner
+    #: Whether i itself is left out, and whether j starts from the end of the axis.
+    is_exclusive: bool
+    is_reversed: bool
+
+    expression_fields = ("body",)
+
+    @property
+    def flops(self) -> int:
+        return self.output.size * (operation_count(self.body) + 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Sort(Anchor):
+    """output[i] = the entry of rank i along `axis`, among `length` distinct unsigned integers.
+
+    An output that is shorter than that holds the least of them. Each entry is evaluated once.
+    """
+
+    entry: Expr
+    #: Entries of more than 64 bits have their upper word here. It decides the order, and is not output.
+    upper: Expr
+    axis: int
+    length: int
+    #: How many bits the entries have, and how many of the lowest already ascend along the axis.
+    bits: int
+    ordered_bits: int
+
+    expression_fields = ("entry", "upper")
+
+    @property
+    def flops(self) -> int:
+        """Its comparisons."""
+        kept = self.output.shape[self.axis]
+        return self.output.size // kept * self.length * kept.bit_length()
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction(Anchor):
+    """output[i0, i1, i2] = the sum over r0 < k of a(i0, i1, r0) * b(i0, i2, r0). It is batches by M by N."""
+
+    a: Expr
+    b: Expr
+    k: int
+    #: The type that the operands may be rounded to before they are multiplied.
+    operand_dtype: DType
+    m_axes: NamedAxes = field(default=(), repr=False)
+    k_axes: NamedAxes = field(default=(), repr=False)
+
+    expression_fields = ("a", "b")
+    sets_memory_order = True
+    #: A longer product is faster in tiles.
+    most_unrolled_terms = 8
+
+    @property
+    def terms(self) -> int:
+        return self.k
+
+    @property
+    def evaluations(self) -> list[Evaluation]:
+        batches, m, n = self.output.shape
+        return [
+            Evaluation(self.a, batches * m * self.k * math.ceil(n / _TILE), _SYNCHRONOUS_COPY),
+            Evaluation(self.b, batches * n * self.k * math.ceil(m / _TILE), _SYNCHRONOUS_COPY),
+        ]
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.output.size * self.k
+
+    @property
+    def may_use_tf32(self) -> bool:
+        return self.operand_dtype is DType.F32
+
+    def unrolled(self) -> Expr:
+        a, b = (each_term(operand, (self.k,)) for operand in (self.a, self.b))
+        total = a[0] * b[0]
+        for left, right in zip(a[1:], b[1:], strict=True):
+            total = apply(Primitive.FMA, left, right, total)
+        return total
+
+
+#: The scaled product of one query and one key, in an attention's `score`.
+RAW_SCORE = Symbol("score", DType.F32, frozenset())
+
+
+class AttentionFactors(NamedTuple):
+    """Factors that can't join the scale, since the scores might then overflow."""
+
+    query: float = 1
+    key: float = 1
+    #: The softmax's, which applies once the highest score is subtracted.
+    beta: float = 1
+
+
+NO_FACTORS = AttentionFactors()
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Anchor):
+    """output[i0, i1, i2] = the sum over r0 < keys of softmax(score)(i0, i1, r0) * value(i0, r0, i2).
+
+    i0 counts heads over the whole batch and i1 queries. RAW_SCORE is `scale` times the sum over
+    r1 < head_dim of query(i0, i1, r1) * key(i0, r0, r1).
+    """
+
+    query: Expr
+    key: Expr
+    value: Expr
+    score: Expr
+    keys: int
+    head_dim: int
+    scale: float
+    #: Query i sees the keys up to i + causal_offset; None if it sees them all.
+    causal_offset: int | None
+    #: The result for a query whose scores are all -inf: 0 or NaN.
+    masked_row_value: float
+    operand_dtype: DType
+    factors: AttentionFactors = NO_FACTORS
+    #: A query whose softmax is NaN gets weights of 0 instead.
+    is_guarded: bool = False
+    #: By head and query, if known: the score hides every key from this one on. It never falls along i1.
+    key_limit: Expr | None = None
+    #: By head, as `causal_offset` but from data: an i32 from -queries to keys. Keys that no query sees, and
+    #: their values, may hold anything.
+    offset: Expr | None = None
+
+    expression_fields = ("query", "key", "value", "score", "key_limit", "offset")
+
+    #: The longest query and value that the kernels hold in registers.
+    MAX_HEAD_DIM: ClassVar[int] = 256
+
+    @property
+    def evaluations(self) -> list[Evaluation]:
+        heads, queries, value_dim = self.output.shape
+        key_reads, scores = heads * self.keys * math.ceil(queries / _TILE), heads * queries * self.keys
+        return [
+            Evaluation(self.query, heads * queries * self.head_dim),
+            Evaluation(self.key, key_reads * self.head_dim, _SYNCHRONOUS_COPY),
+            Evaluation(self.value, key_reads * value_dim, _SYNCHRONOUS_COPY),
+            Evaluation(self.score, scores),
+            *([Evaluation(self.offset, scores)] if self.offset else []),
+        ]
+
+    @property
+    def flops(self) -> int:
+        heads, queries, value_dim = self.output.shape
+        offset = self.keys if self.causal_offset is None else self.causal_offset
+        pairs = sum(min(max(query + offset + 1, 0), self.keys) for query in range(queries))
+        return 2 * heads * pairs * (self.head_dim + value_dim)
+
+    @property
+    def skips_keys(self) -> bool:
+        return self.causal_offset is not None or self.work_varies
+
+    @property
+    def may_skip_loads(self) -> bool:
+        return self.skips_keys
+
+    @property
+    def work_varies(self) -> bool:
+        return self.key_limit is not None or self.offset is not None
