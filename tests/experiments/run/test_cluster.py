@@ -1,4 +1,3 @@
-import inspect
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,25 +14,23 @@ from tests.support.commands import DOUBLE, python, report_in, write
 ray = pytest.importorskip("ray")
 
 
-def test_a_local_cluster_never_starts_the_server_that_asks_for_cloud_metadata(cli, monkeypatch):
-    """Ray is not started here. If this fails with another version, find the new way in before running it."""
-    from ray._private.node import Node
+#: The command line, noting the programs that it starts. Ray's API server is noted but never started, since it
+#: would ask for cloud metadata. If a new version of Ray moves it, find its new place before running this.
+WATCHED_COMMAND = """
+    import os, sys
+    from dynfuse.cli.app import main
 
-    starts = [
-        name
-        for name, code in vars(Node).items()
-        if inspect.isfunction(code) and "services.start_api_server(" in inspect.getsource(code)
-    ]
-    assert starts == ["start_api_server"]
-    seen = []
+    def watch(event, arguments):
+        if event == "subprocess.Popen":
+            names = [os.path.basename(word) for word in arguments[1]]
+            with open("started.txt", "a") as log:
+                print(*names, f"statistics={os.environ.get('RAY_USAGE_STATS_ENABLED')}", file=log)
+            if "dashboard.py" in names:
+                raise RuntimeError("the API server is not started")
 
-    def init(*arguments, **settings):
-        seen.append((isinstance(Node.start_api_server, mock.Mock), os.environ["RAY_USAGE_STATS_ENABLED"]))
-        raise RuntimeError("not started")
-
-    monkeypatch.setattr(ray, "init", init)
-    assert cli("run --cluster local", write("s.yaml", DOUBLE)).status == 3
-    assert seen == [(True, "0")]
+    sys.addaudithook(watch)
+    sys.exit(main(sys.argv[1:]))
+"""
 
 
 def test_a_worker_hides_the_other_gpus_before_it_opens_a_device(monkeypatch):
@@ -48,7 +45,7 @@ def test_a_worker_hides_the_other_gpus_before_it_opens_a_device(monkeypatch):
         assert cluster._run_remotely(spec, RunOptions()).cause == "3 3"
 
 
-def test_a_cluster_of_two_workers_gives_the_same_bits(cli, tmp_path):
+def test_a_local_cluster_has_no_api_server_and_its_two_workers_give_the_same_bits(cli, tmp_path):
     write(
         "specs/s.yaml",
         DOUBLE.replace("{random: normal}", "{file: x.npy}"),
@@ -62,10 +59,14 @@ def test_a_cluster_of_two_workers_gives_the_same_bits(cli, tmp_path):
         "expect: {tensors: {y: {file: x.npy}}}",
     )
     np.save("specs/x.npy", np.float32([1, -2, 3]))
-    command = "-m dynfuse.cli run specs --cluster local --out spread"
+    assert Path(ray.__file__).with_name("dashboard").joinpath("dashboard.py").exists()
+    write("watched.py", WATCHED_COMMAND)
+    command = "watched.py run specs --cluster local --out spread"
     done = python(*command.split(), RAY_OVERRIDE_RESOURCES='{"CPU": 2}', HOME=str(tmp_path))
     assert (done.status, "6 passed, 1 error, 1 failed" in done.out) == (2, True), done
-    assert "typo.yaml:7:9" in done.err
+    assert "typo.yaml:7:9" in done.err and "ERROR" not in done.err
+    started = set(Path("started.txt").read_text().split())
+    assert {"raylet", "statistics=0"} <= started and "dashboard.py" not in started
     workers = {
         report_in(path.parent)["environment"]["worker"] for path in Path("spread").rglob("report.json")
     }

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from dynfuse.errors import DeviceError, DynfuseError, SpecError
 from dynfuse.experiments.jobs import Job, RunOptions
@@ -20,11 +19,15 @@ from dynfuse.experiments.store.flattened_spec import flatten_spec
 from dynfuse.spec import Definition, Spec, read_document
 from dynfuse.spec.data.files import DataFile
 
-_PRIVATE_CLUSTER = {
+_LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name, this keeps Ray to the loopback interface on every system.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
+#: Even with the dashboard and usage statistics off, Ray's API server asks the cloud providers' metadata
+#: addresses where it is running. Ray has no switch for that server, but logs an error and goes on without it
+#: if its port can't be bound. That is not documented, so pyproject.toml pins Ray's version.
+_WITHOUT_API_SERVER = {"include_dashboard": False, "dashboard_port": -1, "logging_level": logging.CRITICAL}
 #: What hides the other GPUs from AMD's and Intel's OpenCL drivers. NVIDIA's reads the variable that Ray sets.
 _GPU_MASKS = ("GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
 
@@ -105,22 +108,18 @@ def _run_remotely(source: Mapping[str, Any], options: RunOptions, **files: bytes
 
 @contextmanager
 def _connected(address: str) -> Iterator[Any]:
+    settings: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+    if address == "local":
+        os.environ.update(_LOCAL_ENVIRONMENT)
+        settings |= _WITHOUT_API_SERVER
+    try:
+        import ray
+    except ImportError:
+        raise SpecError("--cluster needs the ray extra: install dynfuse[ray]") from None
     with ExitStack() as stack:
-        if address == "local":
-            stack.enter_context(mock.patch.dict(os.environ, _PRIVATE_CLUSTER))
-        try:
-            import ray
-        except ImportError:
-            raise SpecError("--cluster needs the ray extra: install dynfuse[ray]") from None
-        if address == "local":
-            # With the dashboard off, all that this server does is gather usage statistics. Even when they
-            # are off too, it asks the cloud providers' metadata addresses where it is running. Ray has no
-            # public switch for that, so pyproject.toml pins its version.
-            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
         stack.callback(ray.shutdown)
-        settings: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
         try:
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)
+            ray.init(address, **settings)
         except (OSError, ValueError, RuntimeError) as error:
             raise DeviceError(f"cannot join the Ray cluster '{address}': {error}") from error
         yield ray
