@@ -1,4 +1,5 @@
 import struct
+import sys
 import zlib
 from pathlib import Path
 
@@ -53,9 +54,24 @@ def save_tiff(samples, orientation=1, planar=False, grey="minisblack", alpha="un
     return "a.tif"
 
 
-def save_png(samples):
-    Path("a.png").write_bytes(pytest.importorskip("imagecodecs").png_encode(samples.copy()))
+def save_png_rows(rows, width, bits, colour_type=0, *others):
+    chunks = [
+        b"IHDR" + struct.pack(">IIBB3x", width, len(rows), bits, colour_type),
+        *others,
+        b"IDAT" + zlib.compress(b"".join(b"\0" + row for row in rows)),
+        b"IEND",
+    ]
+    framed = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
+    )
+    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
     return "a.png"
+
+
+def save_png(samples, *chunks):
+    colour_type = {1: 0, 2: 4, 3: 2, 4: 6}[samples.shape[-1]]
+    rows = [row.astype(">u2").tobytes() for row in samples]
+    return save_png_rows(rows, samples.shape[1], 16, colour_type, *chunks)
 
 
 def exif(orientation):
@@ -79,7 +95,11 @@ def test_deep_images_are_upright(orientation):
     turn = TURNS[orientation]
     Image.fromarray(DEEP[..., 0]).save("a.png", exif=exif(orientation))
     np.testing.assert_array_equal(read("a.png", "u16"), rgb(turn(DEEP[..., 0])))
-    np.testing.assert_array_equal(read(save_tiff(DEEP, orientation)), on_white(turn(DEEP)))
+    for file in (
+        save_png(DEEP, b"eXIf" + exif(orientation).tobytes().removeprefix(b"Exif\0\0")),
+        save_tiff(DEEP, orientation),
+    ):
+        np.testing.assert_array_equal(read(file), on_white(turn(DEEP)))
 
 
 @pytest.mark.parametrize("save", [save_png, save_tiff])
@@ -118,20 +138,30 @@ def test_a_transparent_colour(file, mode):
 
 @pytest.mark.parametrize(
     ("bits", "row", "wanted"),
-    [(2, "18", [0, 255, 170]), (4, "0120", [0, 255, 34]), (16, "000000010002", [0, 65535, 2])],
+    [
+        (1, "40", [0, 255, 0]),
+        (2, "18", [0, 255, 170]),
+        (4, "0120", [0, 255, 34]),
+        (16, "000000010002", [0, 65535, 2]),
+    ],
 )
 def test_a_transparent_level_of_grey_at_other_depths(bits, row, wanted):
-    chunks = [
-        b"IHDR" + struct.pack(">IIB4x", 3, 1, bits),
-        b"tRNS\0\1",
-        b"IDAT" + zlib.compress(bytes.fromhex("00" + row)),
-        b"IEND",
-    ]
-    framed = (
-        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
-    )
-    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
-    assert read("a.png")[0, :, 0].tolist() == wanted
+    file = save_png_rows([bytes.fromhex(row)], 3, bits, 0, b"tRNS\0\1")
+    assert read(file)[0, :, 0].tolist() == wanted
+    assert (read(file, shape=[1, 3, 4])[0, :, 3] > 0).tolist() == [True, False, True]
+
+
+def test_a_transparent_colour_of_16_bits_must_match_in_every_byte():
+    samples = np.uint16([[[256, 2, 3], [257, 2, 3], [256, 2, 259]]])
+    file = save_png(samples, b"tRNS" + samples[0, 0].astype(">u2").tobytes())
+    assert read(file, shape=[1, 3, 4])[0, :, 3].tolist() == [0, 65535, 65535]
+
+
+def test_a_deep_png_with_a_wrong_checksum_is_refused():
+    content = bytearray(Path(save_png(DEEP)).read_bytes())
+    content[-13] ^= 1
+    Path("a.png").write_bytes(content)
+    assert "damaged" in refusal(reading("a.png")).cause
 
 
 @pytest.mark.parametrize(("dtype", "white"), [("u1", 255), ("u2", 65535), ("f4", 1)])
@@ -177,11 +207,33 @@ def test_deep_samples_that_have_no_plain_colour_are_refused():
     assert "16-bit SEPARATED samples; save it as RGB" in refusal(reading("a.tif")).cause
 
 
-@pytest.mark.parametrize("options", [{"planar": True}, {"byteorder": ">"}, {"compression": "lzw"}])
+@pytest.mark.parametrize("options", [{"planar": True}, {"byteorder": ">"}, {"compression": "zlib"}])
 def test_layouts_of_a_tiff(options):
-    if "compression" in options:
-        pytest.importorskip("imagecodecs")
     np.testing.assert_array_equal(read(save_tiff(DEEP, **options)), on_white(DEEP))
+
+
+@pytest.mark.parametrize("byteorder", ["<", ">"])
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_16_bits_with_lzw_need_no_extra(channels, byteorder, monkeypatch):
+    samples = DEEP[..., :channels]
+    file = save_tiff(samples, orientation=6, compression="lzw", predictor=True, byteorder=byteorder)
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    np.testing.assert_array_equal(read(file), on_white(TURNS[6](samples)), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "cause"),
+    [
+        ("u2", {"compression": "zstd"}, "16-bit samples with ZSTD compression"),
+        ("u2", {"compression": "lzw", "planar": True}, "16-bit samples with LZW compression"),
+        ("f4", {"compression": "zlib", "predictor": True}, "32-bit samples with the FLOATINGPOINT predictor"),
+    ],
+)
+def test_a_rare_tiff_names_the_extra_that_reads_it(dtype, options, cause, monkeypatch):
+    file = save_tiff(samples := DEEP[..., :3].astype(dtype), **options)
+    np.testing.assert_array_equal(read(file), samples, strict=True)
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    assert f"{cause} need the tiff extra" in refusal(reading(file)).cause
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "uint32", "float16", "float32", "float64"])

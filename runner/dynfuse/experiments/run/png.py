@@ -1,5 +1,7 @@
 """Tensors as PNG files."""
 
+import io
+
 import numpy as np
 
 from dynfuse.errors import SpecError
@@ -28,9 +30,18 @@ def picture_shape(shape: Shape) -> Shape:
 
 def encode_png(frames: Array) -> bytes:
     """Of `[frames, height, width, channels]`. More than one frame make an animation."""
-    import imagecodecs
+    from PIL import Image, PngImagePlugin  # Slow to import, and seldom needed.
 
-    return bytes(imagecodecs.apng_encode(_levels(frames), delay=_FRAME_MILLISECONDS))
+    first, *others = (
+        Image.fromarray(each[..., 0] if each.shape[-1] == 1 else each) for each in _levels(frames)
+    )
+    # Pillow would merge equal frames that are disposed of alike, and then a frame would not be a step.
+    disposals = [PngImagePlugin.Disposal.OP_NONE, PngImagePlugin.Disposal.OP_PREVIOUS] * len(frames)
+    file = io.BytesIO()
+    first.save(
+        file, "PNG", save_all=True, append_images=others, duration=_FRAME_MILLISECONDS, disposal=disposals
+    )
+    return file.getvalue()
 
 
 def _levels(frames: Array) -> Array:

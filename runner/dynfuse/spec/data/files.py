@@ -12,10 +12,11 @@ from urllib.parse import unquote
 from dynfuse.errors import SpecError, suggestion
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.data.formats import AS_STORED, Format, Npy, Npz, Safetensors, Wanted
-from dynfuse.spec.data.images import open_picture
+from dynfuse.spec.data.images import Netpbm, Picture, Png
 from dynfuse.spec.data.sounds import Sound
 from dynfuse.spec.data.tables import Table
 from dynfuse.spec.data.texts import Tokenizer
+from dynfuse.spec.data.tiffs import Tiff
 from dynfuse.spec.language.validation import unknown
 
 HUB_SCHEME = "hf://"
@@ -27,6 +28,17 @@ _HUB_ADDRESS = re.compile(
 _INDEX_SUFFIX = ".safetensors.index.json"
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _SOUNDS = (".wav", ".flac", ".ogg", ".opus", ".mp3")
+
+
+def _open_picture(path: Path) -> Picture:
+    """By its content, since downloaded images often have the wrong suffix."""
+    with path.open("rb") as file:
+        start = file.read(2)
+    if start in (b"II", b"MM"):
+        return Tiff(path)
+    return Png(path) if start == b"\x89P" else Netpbm(path) if start[:1] == b"P" else Picture(path)
+
+
 _FORMATS: dict[str, Callable[[Path], Format]] = {
     ".npy": Npy,
     ".npz": Npz,
@@ -34,7 +46,7 @@ _FORMATS: dict[str, Callable[[Path], Format]] = {
     ".csv": Table,
     ".tsv": Table,
     **dict.fromkeys(_SOUNDS, Sound),
-    **dict.fromkeys(_PICTURES, open_picture),
+    **dict.fromkeys(_PICTURES, _open_picture),
 }
 
 

@@ -1,9 +1,8 @@
-"""Images, upright and as RGB or RGBA. Pillow reads 8 bits; other libraries keep the rest."""
+"""Images, upright and as RGB or RGBA. Samples of 16 bits keep their values."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.data.conversion import dtype_of
 from dynfuse.spec.data.formats import Format, Wanted
 
-_ORIENTATION_TAG = 274
 _PNG_BIT_DEPTH_OFFSET = 24
+_PNG_GREY_WITH_ALPHA = 4
 
 
 class Picture(Format):
@@ -29,7 +28,7 @@ class Picture(Format):
             )
         if alpha is None:
             return colours
-        return _rounded(colours * (opacity := alpha / self._white) + self._white * (1 - opacity), alpha.dtype)
+        return rounded(colours * (opacity := alpha / self._white) + self._white * (1 - opacity), alpha.dtype)
 
     @cached_property
     def _samples(self) -> Array:
@@ -39,7 +38,7 @@ class Picture(Format):
     @property
     def _white(self) -> float:
         """Also the alpha of what is opaque."""
-        return _full_scale(self._samples.dtype)
+        return full_scale(self._samples.dtype)
 
     def _decode(self) -> Array:
         from PIL import ImageOps
@@ -47,6 +46,24 @@ class Picture(Format):
         with self._opened() as stored:
             image = ImageOps.exif_transpose(stored)
             return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+
+    def _unconverted(self, raw_mode: str | None = None) -> Array:
+        """Upright. `raw_mode` tells Pillow how the pixels are packed, in place of the file's header."""
+        from PIL import ImageOps
+
+        with self._opened() as stored:
+            if raw_mode:
+                (tile,) = stored.tile
+                arguments = raw_mode if isinstance(tile.args, str) else (raw_mode, *tile.args[1:])
+                stored.tile = [tile._replace(args=arguments)]
+            return np.asarray(ImageOps.exif_transpose(stored))
+
+    def _decode_16_bits(self, mode: str, byte_order: str) -> Array:
+        """Pillow keeps one byte of each sample of a colour image, so it is asked for each in turn."""
+        if mode not in ("RGB", "RGBA"):
+            return self._unconverted().astype(np.uint16)
+        first, second = self._unconverted(f"{mode};16B"), self._unconverted(f"{mode};16L")
+        return np.stack([first, second], axis=-1).view(f"{byte_order}u2")[..., 0].astype(np.uint16)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -57,24 +74,34 @@ class Picture(Format):
             image = Image.open(file, formats=["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"])
             # A phone's JPEG holds previews and depth maps after the photo, and a TIFF thumbnails.
             if image.format not in ("MPO", "TIFF") and (frames := getattr(image, "n_frames", 1)) > 1:
-                raise _several(frames, "frames")
+                raise too_many(frames, "frames")
             yield image
 
 
-class _Png(Picture):
+class Png(Picture):
     def _decode(self) -> Array:
-        content = self.path.read_bytes()
+        bits, colour_type = np.fromfile(self.path, np.uint8, 2, offset=_PNG_BIT_DEPTH_OFFSET).tolist()
         with self._opened() as image:
-            # Pillow cuts 16 bits to 8, and misses the transparent level of grey in 2 or 4 bits.
-            if content[_PNG_BIT_DEPTH_OFFSET] == 8:
-                return super()._decode()
-            orientation = image.getexif().get(_ORIENTATION_TAG, 1)
-        import imagecodecs
+            mode, transparent = image.mode, image.info.get("transparency")
+            if bits != 8:
+                image.verify()
+        # Pillow cuts 16 bits to 8, and misses the transparent level of grey in fewer than 8.
+        if bits == 8 or mode == "P":
+            return super()._decode()
+        if colour_type == _PNG_GREY_WITH_ALPHA:
+            return self._unconverted("RGBA").view(">u2").astype(np.uint16)
+        if bits == 16:
+            samples = np.atleast_3d(self._decode_16_bits(mode, ">"))
+        else:
+            samples = np.atleast_3d(self._unconverted() * np.uint8(255 if bits == 1 else 1))
+        if transparent is None:
+            return samples
+        white, largest = np.iinfo(samples.dtype).max, 2**bits - 1
+        is_opaque = (samples != np.bitwise_and(transparent, largest) * (white // largest)).any(axis=-1)
+        return np.dstack([samples, is_opaque * samples.dtype.type(white)])
 
-        return _upright(imagecodecs.png_decode(content), orientation)
 
-
-class _Netpbm(Picture):
+class Netpbm(Picture):
     def _decode(self) -> Array:
         with self._opened() as image:
             if image.mode == "F":
@@ -93,80 +120,8 @@ class _Netpbm(Picture):
         return np.frombuffer(content, ">u2", np.prod(shape)).reshape(shape)
 
 
-class _Tiff(Picture):
-    def __init__(self, path: Path) -> None:
-        from tifffile import PHOTOMETRIC, TiffFile
-
-        super().__init__(path)
-        with TiffFile(path) as file:
-            self._page: Any = file.pages.first
-            others = [each.aspage() for each in file.pages[1:]]
-            count = self._page.imagedepth + sum(not (each.is_reduced or each.is_mask) for each in others)
-            # ImageJ lists only the first page of a large stack.
-            count = max(count, file.series[0].size // self._page.size)
-        if count > 1:
-            raise _several(count, "pages")
-        if any(each.is_mask for each in others):
-            raise SpecError("its transparency is a page of its own; save it with an alpha channel instead")
-        page: Any = self._page
-        is_grey = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
-        self._is_plain = is_grey or page.photometric == PHOTOMETRIC.RGB
-        extras = page.extrasamples
-        if not all(extras) or extras[1:] or (is_grey and page.samplesperpixel > 1 + len(extras)):
-            raise SpecError(
-                f"it has {page.samplesperpixel} channels, not all of them colours or alpha; save them as .npy"
-            )
-
-    @property
-    def _white(self) -> float:
-        """Pillow stretches fewer than 8 bits to 8, whereas 12 bits stay as they are."""
-        page = self._page
-        return (
-            2 ** max(int(page.bitspersample), 8) - 1 if page.dtype.kind in "ub" else _full_scale(page.dtype)
-        )
-
-    def _decode(self) -> Array:
-        import tifffile
-
-        page = self._page
-        if page.dtype in (np.uint8, np.bool_):
-            return super()._decode()
-        if not self._is_plain:
-            raise SpecError(
-                f"it has {page.bitspersample}-bit {page.photometric.name} samples; save it as RGB"
-            )
-        samples = np.atleast_3d(tifffile.imread(self.path, key=0))
-        if page.axes.startswith("S"):
-            samples = np.moveaxis(samples, 0, -1)
-        if tifffile.EXTRASAMPLE.ASSOCALPHA in page.extrasamples:
-            opacity = np.where(samples[..., -1:] > 0, samples[..., -1:] / self._white, 1)
-            samples[..., :-1] = _rounded(samples[..., :-1] / opacity, samples.dtype)
-        if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
-            if samples.dtype.kind != "u":
-                raise SpecError(
-                    f"its zero is white, but {samples.dtype} has no black; save it with zero as black"
-                )
-            samples[..., 0] = self._white - samples[..., 0]
-        return _upright(samples, page.tags.valueof(_ORIENTATION_TAG, 1))
-
-
-def open_picture(path: Path) -> Picture:
-    """By its content, since downloaded images often have the wrong suffix."""
-    with path.open("rb") as file:
-        start = file.read(2)
-    if start in (b"II", b"MM"):
-        return _Tiff(path)
-    return _Png(path) if start == b"\x89P" else _Netpbm(path) if start[:1] == b"P" else Picture(path)
-
-
-def _several(count: int, parts: str) -> SpecError:
+def too_many(count: int, parts: str) -> SpecError:
     return SpecError(f"it has {count} {parts}; save the one that you want alone, or all of them as .npy")
-
-
-def _upright(samples: Array, orientation: int) -> Array:
-    if orientation in (5, 6, 7, 8):
-        samples = samples.swapaxes(0, 1)
-    return samples[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
 def _split_alpha(samples: Array) -> tuple[Array, Array | None]:
@@ -176,9 +131,9 @@ def _split_alpha(samples: Array) -> tuple[Array, Array | None]:
     return colours, samples[..., -1:] if channels in (2, 4) else None
 
 
-def _full_scale(dtype: np.dtype[Any]) -> float:
+def full_scale(dtype: np.dtype[Any]) -> float:
     return 1 if dtype.kind == "f" else np.iinfo(dtype).max
 
 
-def _rounded(values: Array, dtype: np.dtype[Any]) -> Array:
-    return (values if dtype.kind == "f" else np.rint(values).clip(max=_full_scale(dtype))).astype(dtype)
+def rounded(values: Array, dtype: np.dtype[Any]) -> Array:
+    return (values if dtype.kind == "f" else np.rint(values).clip(max=full_scale(dtype))).astype(dtype)
