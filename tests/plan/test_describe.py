@@ -65,6 +65,20 @@ def test_flops_skip_what_a_causal_mask_hides():
     assert kernel.flops == 2 * (1 + 2 + 3 + 4) * (8 + 8)
 
 
+@pytest.mark.parametrize(
+    ("declarations", "call", "flops"),
+    [
+        ("x: f32[64, 32]; const w: f32[48, 32]", "linear(x, w)", 2 * 64 * 48 * 32),
+        ("x: f32[2, 32]; const w: f32[48, 32]", "linear(x, w)", 2 * 2 * 48 * 32),
+        ("x: f32[8, 100]", "cumsum(x, axis=1)", 8 * 100),
+    ],
+    ids=["contraction", "skinny", "scan"],
+)
+def test_flops_are_the_anchors_without_its_epilogue(declarations, call, flops):
+    (kernel,) = run_kernels(spec_of(declarations, f"y = relu({call})"))
+    assert kernel.flops == flops
+
+
 def test_identical_layers_share_one_source():
     declarations = "x: f16[64, 64]; const zebra: f16[64, 64]; const ant: f16[64, 64]"
     first, second = run_kernels(
