@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from dynfuse.experiments.records import schema_text
 from tests.support.commands import DOUBLE, python, report_in, write
@@ -24,13 +25,15 @@ def test_a_run_fills_a_new_folder(cli):
     assert np.load(folder / "outputs.npz")["scaled"].tolist() == [-3, 6, 9, 12]
     report = report_in(folder)
     jsonschema.validate(report, json.loads(SCHEMA.read_text()))
-    assert (report["format"], report["status"], report["params"]) == (1, "passed", {"n": 4, "factor": 3})
+    assert (report["format"], report["status"], report["params"]) == (2, "passed", {"n": 4, "factor": 3})
     assert report["device"]["type"] == "cpu"
     assert report["memory"] == {"core_bytes": 48, "auxiliary_bytes": 0}
     assert len(report["timing"]["samples_us"]) == 4
     (kernel,) = report["kernels"]
     assert (kernel["stage"], kernel["operators"], kernel["launches"]) == ("run", ["scaled", "y"], 1)
     assert kernel["origin"] == "default"
+    lock = yaml.safe_load((folder / "spec.lock.yaml").read_text())["lock"]
+    assert [kernel["configuration"]] == list(lock["kernels"].values())
     assert [check["name"] for check in report["checks"]] == ["reference y", "reference scaled"]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dynfuse.experiments.jobs import Overrides, jobs_of
-from dynfuse.experiments.records import read_report
+from dynfuse.experiments.store.report_reader import read_report
 from dynfuse.report.pages import report_page
 from dynfuse.report.rows import Row
 from dynfuse.report.summary import summary_page

@@ -7,14 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynfuse.experiments.jobs import Overrides, jobs_of
-from dynfuse.experiments.records import read_report
 from dynfuse.report.flow import Flow
 from dynfuse.report.labels import short_labels
 from dynfuse.report.layers import repeated_layers
 from dynfuse.report.limits import Budget
 from dynfuse.report.memory import Pool, lasting_buffers
 from dynfuse.report.pages import report_page
-from tests.release.test_release import HERE as RELEASES
 from tests.support.kernels import spec_of
 from tests.support.reports import gpu_report
 from tests.support.specs import SPECS
@@ -104,13 +102,3 @@ def test_attention_over_a_cache_claims_no_share_of_a_limit():
 def test_kernels_without_a_time_have_a_page(time_us):
     page = report_page(*gpu_report(spec_of("x: f32[8]", "y = exp(x)"), lambda kernel: time_us, 5))
     assert "not measured" in page
-
-
-def test_a_report_of_the_first_release_has_a_page():
-    folder = RELEASES / "0.1.0" / "run"
-    report = read_report(folder / "report.json")
-    sources = {each.source_file: (folder / each.source_file).read_text() for each in report.kernels}
-    page = report_page(report, sources)
-    assert "Furthest from the device" in page and "Not fused, because it is marked `materialize`" in page
-    listed = [buffer.name for buffers in lasting_buffers(report).values() for buffer in buffers]
-    assert sorted(listed) == sorted(buffer.name for buffer in report.buffers)

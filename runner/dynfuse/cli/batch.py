@@ -16,7 +16,6 @@ from dynfuse.experiments.store import folders, outdated
 from dynfuse.experiments.store.destinations import choose_destinations, finished_earlier
 from dynfuse.experiments.store.locks import fingerprint, lock_files, repeating_command
 from dynfuse.experiments.store.make_records import bf16_widened
-from dynfuse.plan.migration import in_current_words
 from dynfuse.plan.model import Choice, Origin
 from dynfuse.report import summary
 from dynfuse.report.pages import report_page
@@ -136,7 +135,7 @@ class Batch:
         reports = [row.result for row in self._rows.values() if isinstance(row.result, Report)]
         if tuning and (devices := {report.device.name for report in reports if report.device}):
             choices = {
-                kernel.key: Choice(in_current_words(kernel.configuration), kernel.origin)
+                kernel.key: Choice(kernel.configuration, kernel.origin)
                 for report in reports
                 for kernel in report.all_kernels
                 if kernel.origin is not Origin.DEFAULT

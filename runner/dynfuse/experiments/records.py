@@ -2,19 +2,16 @@
 
 import json
 from datetime import datetime
-from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from dynfuse.errors import DeviceError, DynfuseError, Location, SpecError
+from dynfuse.errors import DeviceError, DynfuseError, Location
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import DType
 from dynfuse.plan.model import Arithmetic, Lifetime, Origin
 from dynfuse.target import TargetName
 
-#: Those that a report of release 0.1.0 lacks.
-_ADDED_KEYS = ("buckets", "states", "first_step", "steps", "date", "command")
 #: Between the tensor and the reason, in each of `boundaries`.
 STORED_BECAUSE = " is stored because "
 
@@ -43,7 +40,7 @@ class KernelRecord(Record):
     """Why it is not part of the kernels that it reads from."""
     key: str
     configuration: dict[str, int]
-    """The tiling, under the names that release 0.1.0 gave its fields."""
+    """The tiling, with the fields that locks and tunings store."""
     origin: Origin
     source_file: str
     work_groups: list[int] = []
@@ -107,7 +104,7 @@ class FirstStep(Record):
 class Explanation(Record):
     """A spec's plan; of a spec with steps, that of the last step."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     name: str
     description: str | None = None
     params: dict[str, Any] = {}
@@ -268,21 +265,10 @@ class Refusal(Record):
         )
 
 
-def read_report(path: Path) -> Report:
-    try:
-        return Report.model_validate_json(path.read_bytes())
-    except OSError as error:
-        raise SpecError(f"cannot read the report: {error.strerror}", Location(str(path))) from error
-    except ValidationError as error:
-        first = error.errors()[0]
-        fault = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
-        raise SpecError(f"not a report that this release reads: {fault}", Location(str(path))) from error
-
-
 def schema_text() -> str:
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Report.model_json_schema()}
-    # Defaults serve the code that makes a report; a stored one has every key that its release knew.
-    schema["required"] = [key for key in Report.model_fields if key not in _ADDED_KEYS]
+    # Defaults serve the code that makes a report; a stored one has every key.
+    schema["required"] = list(Report.model_fields)
     return json.dumps(schema, indent=1) + "\n"
 
 

@@ -43,13 +43,6 @@ def in_current_words(stored: Configuration) -> Configuration:
     return {words.get(old, old): value * _UNITS.get(old, 1) for old, value in stored.items()}
 
 
-def in_released_words(current: Configuration) -> Configuration:
-    """For report.json, whose keys never change."""
-    words = next((each for each in _WORDS if set(each.values()) == current.keys() - _ADDED), {})
-    released = {old: current[new] // _UNITS.get(old, 1) for old, new in words.items()}
-    return released | {name: value for name, value in current.items() if name not in words.values()}
-
-
 def as_released(group: Group) -> Group:
     """The group that 0.1.0 made of the same operators. Its key is the one that was stored."""
     anchor = group.anchor

@@ -34,9 +34,7 @@ class Catalogue:
 
     def reason(self, tensor: str, reader: KernelRecord) -> str | None:
         """Why the reader takes the tensor from memory, if another kernel wrote it."""
-        # Release 0.1.0 recorded them only with the reader.
-        named = [each for each in reader.boundaries if each.startswith(f"'{tensor}'{STORED_BECAUSE}")]
-        sentences = (each for each in self.buffers[tensor].boundaries or named if each in reader.boundaries)
+        sentences = (each for each in self.buffers[tensor].boundaries if each in reader.boundaries)
         return next((each.rpartition(STORED_BECAUSE)[2] for each in sentences), None)
 
     def operator_edges(self) -> list[list[tuple[int, int]]]:

@@ -15,8 +15,6 @@ _KINDS = {
     Lifetime.STATE: "counters and flags",
 }
 _STATES = "states"
-#: Release 0.1.0 recorded no slots.
-_UNPLACED = "temporaries, before pooling"
 
 
 def lasting_buffers(plan: Explanation) -> dict[str, list[BufferRecord]]:
@@ -27,9 +25,7 @@ def lasting_buffers(plan: Explanation) -> dict[str, list[BufferRecord]]:
     for buffer in sorted(plan.buffers, key=lambda buffer: -buffer.bytes):
         is_running = buffer.span and buffer.span[1] >= first_running
         is_freed = buffer.lifetime in (Lifetime.CONSTANT, Lifetime.STATE) and not is_running
-        if buffer.lifetime is Lifetime.TEMPORARY and buffer.slot is None:
-            kinds[_UNPLACED].append(buffer)
-        elif buffer.lifetime in _KINDS and not is_freed and not buffer.in_place:
+        if buffer.lifetime in _KINDS and not is_freed and not buffer.in_place:
             kinds[_STATES if buffer.name in states else _KINDS[buffer.lifetime]].append(buffer)
     return kinds
 

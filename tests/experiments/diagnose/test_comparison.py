@@ -78,7 +78,13 @@ def test_sweeps_are_matched_point_by_point(cli, compare):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "no finished run"), ('{"format": 1, "na', "not a report"), ('{"format": 2}', "format")],
+    [
+        (None, "no finished run"),
+        ('{"format": 1, "na', "not a report"),
+        ('{"format": 3}', "format"),
+        ("[1]", "not a report"),
+        ('{"format": 1}', "name"),
+    ],
 )
 def test_what_is_no_run_is_refused(cli, content, cause):
     write("a/notes.txt" if content is None else "a/report.json", content or "")

@@ -9,11 +9,11 @@ from typing import Any, Literal
 from dynfuse.errors import Location, SpecError
 from dynfuse.experiments.diagnose.tolerances import compare_arrays, compare_with_baseline
 from dynfuse.experiments.jobs import point_label, value_text
-from dynfuse.experiments.records import Check, OutputRecord, Record, Report, Timing, read_report
+from dynfuse.experiments.records import Check, OutputRecord, Record, Report, Timing
 from dynfuse.experiments.store.folders import LOCK, OUTPUTS, REPORT, visible_below
 from dynfuse.experiments.store.outdated import NOTE, is_marked
+from dynfuse.experiments.store.report_reader import read_report
 from dynfuse.ir.dtypes import Array
-from dynfuse.plan.migration import in_current_words
 from dynfuse.spec import read_document
 from dynfuse.spec.data.files import DataFile
 from dynfuse.spec.language.sections import Tolerance
@@ -195,4 +195,4 @@ def _compare_output(output: OutputRecord, first: _SavedRun, second: _SavedRun, t
 
 
 def _tiling(configuration: dict[str, int]) -> str:
-    return point_label(in_current_words(configuration))
+    return point_label(dict(sorted(configuration.items())))

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from dynfuse.errors import DynfuseError
 from dynfuse.experiments.jobs import Job, RunOptions, point_label
-from dynfuse.experiments.records import Report, read_report
+from dynfuse.experiments.records import Report
 from dynfuse.experiments.store import folders
 from dynfuse.experiments.store.locks import fingerprint
 from dynfuse.experiments.store.path_names import UniqueNames
+from dynfuse.experiments.store.report_reader import read_report
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def finished_earlier(job: Job, options: RunOptions, folder: Path) -> Report | No
         return None
     try:
         report, spec = read_report(folder / folders.REPORT), job.resolve()
-        # A run without --repeat will do if it took as many samples. Release 0.1.0 stored every run as one.
+        # A run without --repeat will do if it took as many samples.
         repeats = (
             [options.repeat, None] if options.repeat == len(report.timing.samples_us) else [options.repeat]
         )

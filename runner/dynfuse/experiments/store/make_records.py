@@ -16,7 +16,6 @@ from dynfuse.experiments.jobs import evaluated
 from dynfuse.experiments.store.path_names import path_part
 from dynfuse.fusion.reasons import Reason
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.plan.migration import in_released_words
 from dynfuse.plan.model import Plan
 from dynfuse.runtime import DeviceInfo
 from dynfuse.spec import Spec
@@ -69,7 +68,7 @@ def explain_plan(spec: Spec, plan: Plan, file_prefix: str = "") -> records.Expla
             writes=list(kernel.results),
             boundaries=list(dict.fromkeys(_boundary(plan, *each) for each in kernel.boundaries.items())),
             key=kernel.key,
-            configuration=dict(in_released_words(kernel.choice.configuration)),
+            configuration=dict(kernel.choice.configuration),
             origin=kernel.choice.origin,
             source_file=f"{stem}{number:0{digits}}-{path_part(kernel.name.replace('/', '.'))}.cl",
             work_groups=[launch.groups for launch in kernel.launches],
