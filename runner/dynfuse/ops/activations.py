@@ -1,6 +1,6 @@
 """Activations
 
-Each is stable for every finite input, and gives its limit at an infinity.
+Each activation is stable for every finite input. For an infinite input, it gives the function's limit.
 """
 
 import math
@@ -142,7 +142,7 @@ class Celu(Elu):
 
 
 class Clamp(Elementwise):
-    """Raises `x` to `min`, then lowers it to `max`. Either may be left out."""
+    """`minimum(maximum(x, min), max)`. Either bound may be left out."""
 
     name = "clamp"
     accepts = NUMBERS

@@ -1,12 +1,13 @@
 """Attention
 
-A spec that writes attention out as `softmax(q @ k * scale) @ v` gets the same kernel. Between the product and
-the softmax it may have up to eight of `add`, `sub`, `mul`, `div`, `where` and `tanh`, for masks, biases and
-caps; a `cast` there keeps the parts apart. PyTorch's guard after the softmax, `where(isnan(p), 0, p)`, is
-part of the kernel too.
+A spec that writes attention out, as `softmax(matmul(q, k, transpose_b=true) * scale) @ v`, gets the same
+kernel as the operator does. Between the product and the softmax, it may apply masks, biases and caps with up
+to eight uses of `add`, `sub`, `mul`, `div`, `where` and `tanh`. A `cast` there prevents this fusion.
+PyTorch's guard after the softmax, `where(isnan(p), 0, p)`, also becomes part of the kernel.
 
-Trailing keys that a constant mask hides are skipped, as those of `causal` are. A mask at its type's lowest
-number hides a key, as -inf does. Whether a hidden key's infinite value makes a result NaN is left open.
+If a constant mask hides the last keys from a query, the kernel skips them, as it does with `causal`. A float
+mask hides a key if it is -inf there, or the lowest number of its dtype. If a hidden key has an infinite
+value, the result may or may not be NaN.
 """
 
 import math
@@ -46,16 +47,20 @@ def fits_one_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 class Attention(Operator):
-    """`softmax(q @ transpose(k) * scale + mask) @ v`, on tensors shaped `[batch, heads, length, dim]`.
+    """`softmax(matmul(q, k, transpose_b=true) * scale + mask) @ v`.
 
-    `k` and `v` may have fewer heads than `q`; each then serves adjacent query heads. `scale` defaults to
-    `1 / sqrt(dim)`. A float mask is added, and a bool mask is true where attention is allowed; either
-    broadcasts to `[batch, heads, queries, keys]`. With `causal`, query `i` sees keys 0 to `i` (`start`) or
-    to `i + keys - queries` (`end`); `true` needs equal lengths. A fully masked row gives 0.
+    `q`, `k` and `v` are shaped `[batch, heads, length, dim]`. `k` and `v` may have fewer heads than `q`, and
+    each of their heads then serves several adjacent query heads. `scale` defaults to `1 / sqrt(dim)`.
 
-    With `offset`, a scalar or one for each batch entry, query `i` sees keys 0 to `offset + i`, as in a cache
-    that is partly filled. Later keys and their values don't matter, even if they are NaN. They cost no time
-    either, but in f64 or with a dim above 256.
+    A float mask is added to the scores. A bool mask is true where attention is allowed. Either kind
+    broadcasts to `[batch, heads, queries, keys]`. A query whose keys are all masked gives 0.
+
+    With `causal=start`, query `i` sees keys 0 to `i`. With `causal=end`, it sees keys 0 to
+    `i + keys - queries`. `causal=true` needs as many queries as keys, unless there is an `offset`.
+
+    `offset` is for a cache that is partly filled, and makes query `i` see keys 0 to `offset + i`. It is a
+    scalar, or has one element for each batch entry. Later keys and their values don't affect the result, even
+    if they are NaN. They also cost no time, except in f64 or when `dim` is above 256.
     """
 
     name = "attention"

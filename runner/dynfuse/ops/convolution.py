@@ -222,10 +222,11 @@ class Convolution(Spatial):
 class Conv2d(OnImages, Convolution):
     """Cross-correlates the images `x` with the filters `w`, and adds a `bias` per output channel.
 
-    The weights hold `channels / groups` inputs; with `groups` equal to the channels it is depthwise.
-    `weight_layout` defaults to `ohwi` with `nhwc`, and to `oihw` with `nchw`. `method` chooses between a
-    direct loop and an implicit matrix product; `auto` is direct when depthwise, or for up to four output
-    channels per group.
+    Each filter has `channels / groups` input channels. If `groups` equals the number of channels, the
+    convolution is depthwise. `weight_layout` defaults to `ohwi` with `nhwc`, and to `oihw` with `nchw`.
+
+    `method` chooses between a direct loop and an implicit matrix product (`gemm`). `auto` takes the direct
+    loop if the convolution is depthwise, or if each group has at most four output channels.
     """
 
     name = "conv2d"

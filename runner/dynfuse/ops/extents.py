@@ -12,7 +12,7 @@ from dynfuse.ops.rules import resolve_axis
 class Size(SingleMap):
     """The size of `x` along `axis`, before any padding for [buckets](loops.md#buckets), as an i64 scalar.
 
-    In a spec with buckets, `x` is an input or a state.
+    In a spec with buckets, `x` must be an input or a state.
     """
 
     name = "size"

@@ -1,7 +1,7 @@
 """Gathers
 
-Negative indices count from the end. One that is out of range is never read, and is an error when the results
-are collected.
+Negative indices count from the end. An index that is out of range reads nothing out of bounds, and raises an
+error when the results are collected.
 """
 
 import math
@@ -92,7 +92,10 @@ class Gather(Picking):
 
 
 class GatherElements(Picking):
-    """Each element of `indices` picks one of `x`, at its own position but along `axis`, as `torch.gather`."""
+    """Picks one element of `x` for each element of `indices`, as `torch.gather` does.
+
+    The index gives the position along `axis`. Along the other axes, the position is that of the index itself.
+    """
 
     name = "gather_elements"
 
@@ -114,7 +117,7 @@ class GatherElements(Picking):
 class GatherNd(Picking):
     """Each row along the last axis of `indices` indexes the leading axes of `x`.
 
-    The first `batch_dims` axes are shared by the two, and the rows index those after them.
+    `x` and `indices` share their first `batch_dims` axes, and the rows index the axes after those.
     """
 
     name = "gather_nd"

@@ -133,7 +133,7 @@ class BitwiseNot(Elementwise):
 
 
 class ShiftLeft(Binary):
-    """The bits of `a`, moved up by `b`. A count that is negative or not below the width gives 0."""
+    """The bits of `a`, shifted left by `b`. It gives 0 if `b` is negative or at least the dtype's width."""
 
     name = "shift_left"
     accepts = INTEGERS
@@ -141,7 +141,7 @@ class ShiftLeft(Binary):
 
 
 class ShiftRight(Binary):
-    """The bits of `a`, moved down by `b`, keeping the sign. A count out of range shifts them all out."""
+    """The bits of `a`, shifted right by `b`, keeping the sign. A `b` out of range shifts them all out."""
 
     name = "shift_right"
     accepts = INTEGERS

@@ -12,14 +12,17 @@ _INTRODUCTION = """\
 
 <!-- Generated from the operators' definitions: python -m dynfuse.ops.manual > docs/operators.md -->
 
-A signature lists the inputs, then the attributes. `bias?` is optional, and `...` repeats the input before it.
-An input may also be given by its name, as in `layer_norm(x, bias=b)`, which can skip an optional one.
-An attribute shows its default, or its choices with the default first; `?` may be left out, and `<required>`
-may not. Operator names and choices ignore letter case.
+A signature lists an operator's inputs, and then its attributes. An input such as `bias?` is optional, and
+`...` means that the input before it may be repeated. You may also give an input by its name, as in
+`layer_norm(x, bias=b)`, which lets you skip an optional input before it.
 
-Inputs share a dtype, conditions, indices and masks aside. A number takes that dtype, but keeps f32's
-precision beside f16 and bf16. A result of numbers alone, such as `where(c, 0.1, 0.2)`, takes the dtype of
-[whatever reads it](spec.md#numerics), and is otherwise f32."""
+Each attribute is shown with its default, or with its choices, of which the first is the default. An attribute
+that shows `?` may be left out, and one that shows `<required>` must be given. Letter case does not matter in
+the names of operators or in choices.
+
+An operator's inputs must have the same dtype, except for conditions, indices and masks. A plain number takes
+that dtype, but with f16 and bf16 it keeps f32's precision. A result that is made only of plain numbers, such
+as `where(c, 0.1, 0.2)`, takes the dtype of [whatever reads it](spec.md#numerics), and is f32 otherwise."""
 
 
 def manual() -> str:

@@ -27,7 +27,7 @@ Element = Callable[[Indices], Expr]
 
 
 class Softmax(Operator):
-    """`exp(beta * x)` over its sum along `axis`, or with `log`, the logarithm of that.
+    """`exp(beta * x)` divided by its sum along `axis`. With `log`, the result is the logarithm of that.
 
     `-inf` masks an element. A row that is all `-inf` gives NaN.
     """
@@ -263,9 +263,9 @@ class ChannelNorm(Operator):
 
 
 class GroupNorm(ChannelNorm):
-    """Normalizes each of `groups` runs of channels over one item of the batch, which is axis 0.
+    """Splits the channels into `groups` groups, and normalizes each group within each item of the batch.
 
-    The channels are along `axis`, and `scale` and `bias` hold one number for each.
+    The batch is axis 0, and the channels are along `axis`. `scale` and `bias` hold one number per channel.
     """
 
     name = "group_norm"
@@ -286,9 +286,11 @@ class InstanceNorm(ChannelNorm):
 
 
 class BatchNorm(Operator):
-    """`(x - mean) / sqrt(var + eps) * scale + bias`, with one of each per channel along `axis`.
+    """`(x - mean) / sqrt(var + eps) * scale + bias`.
 
-    Constant statistics become one multiply-add in f32: after a `conv2d` or `linear`, in that layer's kernel.
+    The channels are along `axis`, and `scale`, `bias`, `mean` and `var` hold one number per channel. If they
+    are constants, the operator becomes one multiply-add in f32. After a `conv2d` or a `linear`, that is done
+    in the layer's own kernel.
     """
 
     name = "batch_norm"

@@ -126,13 +126,13 @@ class AveragePooling(Pooling):
 
 
 class MaxPool2d(OnImages, MaxPooling):
-    """The greatest element of each window. Padding never wins, and NaN always does."""
+    """The greatest element of each window. Padding is ignored, and a window with a NaN gives NaN."""
 
     name = "max_pool2d"
 
 
 class AveragePool2d(OnImages, AveragePooling):
-    """The mean of each window. With `count_padding`, the padding counts as zeros; otherwise not at all."""
+    """The mean of each window. Padding is ignored, or with `count_padding`, it counts as zeros."""
 
     name = "avg_pool2d"
 

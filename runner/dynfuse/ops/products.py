@@ -36,7 +36,7 @@ class MatrixStack:
 
 
 class Matmul(Operator):
-    """`a @ b`, as in NumPy: leading axes are batches, which broadcast, and either may be a vector.
+    """`a @ b`, as in NumPy. Leading axes are batches, which broadcast. Either operand may be a vector.
 
     `transpose_a` and `transpose_b` first swap an operand's last two axes.
     """
@@ -107,7 +107,7 @@ class Matmul(Operator):
 
 
 class Linear(Operator):
-    """`x @ transpose(w) + bias`, for `x` shaped `[..., in]`, `w` `[out, in]` and `bias` `[out]`."""
+    """`x @ transpose(w) + bias`, where `x` is `[..., in]`, `w` is `[out, in]` and `bias` is `[out]`."""
 
     name = "linear"
     operands = ("x", "w", "bias?")

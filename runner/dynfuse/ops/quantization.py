@@ -1,6 +1,7 @@
 """Quantised weights
 
-They stay packed on the device, also behind views, and each kernel that reads them widens them in registers.
+Quantised weights stay packed on the device, even if they are read through a view. Each kernel that reads them
+converts them to floats in its registers.
 """
 
 import math
@@ -51,11 +52,12 @@ def _nibbles(build: NodeBuilder, shape: Shape, code_at: Callable[[Indices], Expr
 
 
 class Quantized(Operator):
-    """Constant `w`, rounded to `bits` (4 or 8; 16 leaves it alone), in its own dtype.
+    """The constant `w`, rounded to 4 or 8 `bits`. With 16, it is unchanged. It keeps its dtype.
 
-    Each `group` values of the last axis share a bf16 scale; the last group may be shorter. At 4 bits it is
-    the best of a few, by a squared error in which large weights count most. Every device and the reference
-    round alike. A group with a value that isn't a finite f32 becomes NaN.
+    The last axis is cut into groups of `group` values, of which the last may be shorter. Each group shares
+    one bf16 scale. At 4 bits, a few scales are tried, and the one with the least squared error is taken.
+    Large weights count most in that error. Every device rounds exactly as the reference does. If a group has
+    a value that isn't finite in f32, the whole group becomes NaN.
     """
 
     name = "quantized"
@@ -171,11 +173,13 @@ class Quantized(Operator):
 class Dequantize(Operator):
     """`(q - zero) * scale`, in `scale`'s dtype, for weights that come quantised.
 
-    There is one scale in all, or one for each index of `axis`. With `group`, there is one for each so many
-    along `axis`, and `scale` is otherwise shaped as `q` is. `zero` is shaped as `scale` is, or is a scalar.
+    Without `group`, there is either a single scale, or one for each index of `axis`. With `group`, there is
+    one scale for every `group` elements along `axis`, and the other axes of `scale` are those of `q`. `zero`
+    is a scalar, or has the shape of `scale`.
 
-    With `format=int4`, each element's low four bits are a signed code, and the device holds only those. With
-    `e4m3` or `e5m2`, its low byte is the bits of such a float, as in ONNX's FLOAT8E4M3FN and FLOAT8E5M2.
+    With `format=int4`, the low four bits of each element of `q` are a signed integer, and the device holds
+    only those bits. With `e4m3` or `e5m2`, the low byte of each element holds the bits of an 8-bit float, as
+    in ONNX's FLOAT8E4M3FN and FLOAT8E5M2.
     """
 
     name = "dequantize"

@@ -1,10 +1,12 @@
 """Random numbers
 
-The f32 values depend only on the spec's `seed`, the operator's name and `counter`, one integer. For new
-values in each step, count the steps in a state. To keep the values when a spec is edited, set `name`.
+These operators give f32 values, which depend only on the spec's `seed`, the operator's name and `counter`.
+`counter` is a single integer. To get new values in each step, count the steps in a state and pass that as
+`counter`. To keep the same values when you edit the spec, give the operator a `name`.
 
-Each element takes one call of Philox4x32-10. Its counter is the element's row-major position and then
-`counter`, as 64 bits each, and its key the first 8 bytes of the SHA-256 of `SEED/NAME`, all little-endian.
+Each element takes one call of the generator Philox4x32-10. The generator's counter is the element's row-major
+position followed by `counter`, each as 64 bits. Its key is the first 8 bytes of the SHA-256 of `SEED/NAME`.
+All of these are little-endian.
 """
 
 import hashlib
@@ -131,7 +133,8 @@ class RandomUniform(RandomNumbers):
 class RandomNormal(RandomNumbers):
     """Standard normal values, within 5.77 of 0. Devices may differ in the last bits.
 
-    Each is `sqrt(-2 * log(u)) * cos(2 * pi * (v - 0.5))`, for the uniform values of the first two words.
+    Each is `sqrt(-2 * log(u)) * cos(2 * pi * (v - 0.5))`, where `u` and `v` are the uniform values that the
+    generator's first two words give.
     """
 
     name = "random_normal"

@@ -40,7 +40,7 @@ class Tile(SingleMap):
 class Trilu(SingleMap):
     """Keeps the upper or the lower triangle of each matrix, and zeroes the rest.
 
-    The triangle includes the diagonal `k`, where column - row is `k`.
+    The triangle starts at diagonal `k`, and includes it. On that diagonal, the column minus the row is `k`.
     """
 
     name = "trilu"
@@ -79,8 +79,8 @@ class PixelShuffle(Spatial, SingleMap):
 class DepthToSpace(PixelShuffle):
     """Spreads each pixel's channels over `block` by `block` pixels.
 
-    In `dcr` mode the position in the block varies slowest among the channels, and in `crd` mode, which is
-    PyTorch's `pixel_shuffle`, fastest.
+    In `dcr` mode, the position in the block varies slowest along the channels. In `crd` mode, which is
+    PyTorch's `pixel_shuffle`, it varies fastest.
     """
 
     name = "depth_to_space"

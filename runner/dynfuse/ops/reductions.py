@@ -1,8 +1,8 @@
 """Reductions
 
 Without `axis`, every axis is reduced. With `keepdims`, the reduced axes stay, with size 1. NaN passes
-through. Sums of f16 and bf16 are taken in f32. A sum or a product of bool, or of integers under 32 bits, is
-i64; one of wider integers keeps their dtype, and wraps.
+through. Sums of f16 and bf16 are taken in f32. A sum or a product of bool, or of integers of fewer than 32
+bits, is i64. Wider integers keep their dtype, and wrap.
 """
 
 import math
@@ -118,7 +118,7 @@ class Sum(Reduction):
 
 
 class Mean(Sum):
-    """The sum over the count; NaN for no elements."""
+    """The sum divided by the number of elements. It is NaN if there are none."""
 
     name = "mean"
     accepts = FLOATS
@@ -291,14 +291,20 @@ class Search(Operator):
 
 
 class ArgMax(Search):
-    """The position, as i64, of the first greatest element or NaN. Without `axis`, in row-major order."""
+    """The position of the first greatest element, as i64. NaN counts as the greatest.
+
+    Without `axis`, the position is counted over all the elements, in row-major order.
+    """
 
     name = "argmax"
     combiner = Combiner.MAX
 
 
 class ArgMin(Search):
-    """The position, as i64, of the first least element or NaN. Without `axis`, in row-major order."""
+    """The position of the first least element, as i64. NaN counts as the least.
+
+    Without `axis`, the position is counted over all the elements, in row-major order.
+    """
 
     name = "argmin"
     combiner = Combiner.MIN

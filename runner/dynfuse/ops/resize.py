@@ -39,11 +39,13 @@ Scales = Annotated[
 class Resize(Spatial, SingleMap):
     """Resamples images to `size`, which is `[h, w]`, with no antialiasing.
 
-    Pixel `i` of `out` comes from position `(i + 0.5) * in / out - 0.5` (`half_pixel`), `i * in / out`
-    (`asymmetric`) or `i * (in - 1) / (out - 1)` (`align_corners`); the other `coordinates` are ONNX's. Where
-    `size` was rounded from a factor, give that as `scale`, and `1 / scale` stands for `in / out`.
-    `nearest` rounds the position exactly, by `rounding`, and takes any dtype. `bilinear` and `bicubic` need
-    floats; `cubic_a` is the coefficient of the cubic kernel.
+    Along an axis whose size changes from `in` to `out`, `coordinates` gives the position that pixel `i` comes
+    from. It is `(i + 0.5) * in / out - 0.5` for `half_pixel`, `i * in / out` for `asymmetric`, and
+    `i * (in - 1) / (out - 1)` for `align_corners`. The other choices are defined as in ONNX. If `size` was
+    rounded from a factor, give that factor as `scale`, and `1 / scale` is used in place of `in / out`.
+
+    `nearest` computes the position exactly, rounds it as `rounding` says, and takes any dtype. `bilinear` and
+    `bicubic` need floats. `cubic_a` is the coefficient of the cubic kernel.
     """
 
     name = "resize"

@@ -13,8 +13,9 @@ from dynfuse.ops.sizes import may
 class RotaryEmbedding(SingleMap):
     """Rotates pairs of elements along the last axis of `x`, by angles given as their `cos` and `sin`.
 
-    These end in an axis of `n` angles, and their other axes broadcast to those of `x`. Pair `i` is the
-    elements `i` and `n + i`, or if `interleaved`, `2 * i` and `2 * i + 1`. Elements from `2 * n` on are kept.
+    The last axis of `cos` and `sin` has `n` angles, and their other axes broadcast to those of `x`. Pair `i`
+    is the elements `i` and `n + i`. With `interleaved`, it is the elements `2 * i` and `2 * i + 1`. The
+    elements from `2 * n` on are unchanged.
     """
 
     name = "rotary_embedding"

@@ -1,7 +1,8 @@
 """Running totals
 
-Each element is combined with all before it along `axis`, or with `reverse`, all after it. With `exclusive`,
-the element itself is left out. The work is linear in the length of the axis. Integers under 32 bits give i64.
+Each element is combined with all those before it along `axis`. With `reverse`, it is combined with all those
+after it. With `exclusive`, the element itself is left out. The work is linear in the length of the axis.
+Integers of fewer than 32 bits give i64.
 """
 
 from typing import ClassVar
@@ -56,7 +57,7 @@ class CumSum(RunningTotal):
 
 
 class CumProd(RunningTotal):
-    """The running product. After a zero it stays zero while the factors are finite, however large."""
+    """The running product. After a zero it stays zero, however large the factors are, if they are finite."""
 
     name = "cumprod"
     combiner = Combiner.PROD

@@ -1,12 +1,14 @@
 """Scatters
 
-The result is `x` with `values` written where `indices` say. Negative indices count from the end. One that is
-out of range is an error when the results are collected.
+The result is `x`, with `values` written at the positions that `indices` gives. Negative indices count from
+the end. An index that is out of range raises an error when the results are collected.
 
-With `reduce`, a value is combined with the element of `x`, and with the others that go there. Their order is
-fixed, so every run gives the same bits, and f16 and bf16 are combined in f32. Without it, the last one wins.
+Without `reduce`, if several values go to one position, the last one wins. With `reduce`, they are all
+combined with the element of `x` at that position. They are combined in a fixed order, so every run gives the
+same bits. f16 and bf16 are combined in f32.
 
-Beyond a few, indices are sorted: M of them into N places cost about (M + N) log M, however they collide.
+If there are more than a few indices, they are sorted first. Scattering M indices into N positions then costs
+about (M + N) log M, however many of them collide.
 """
 
 import math
@@ -69,7 +71,9 @@ def _target(row: Sequence[Expr], extents: Shape) -> Expr:
 
 
 class ScatterElements(Scatter):
-    """Each of `values` goes to its own position, but along `axis` to where its element of `indices` says.
+    """Writes one element of `values` for each element of `indices`.
+
+    The index gives the position along `axis`. Along the other axes, the position is that of the index itself.
 
     This is ONNX's ScatterElements, and `torch.scatter`. `values` broadcasts to the shape of `indices`, so
     `scatter_elements(zeros, bins, 1, reduce=add)` is a histogram.

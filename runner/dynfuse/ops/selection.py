@@ -1,7 +1,7 @@
 """Sorting and selection
 
-Of equal elements the earlier comes first, in either direction. -0.0 equals 0.0, and NaN is the largest.
-The axis may have up to 2**30 elements.
+Equal elements keep their original order, whether the sort is ascending or descending. -0.0 equals 0.0, and
+NaN is the largest value. The axis may have up to 2**30 elements.
 """
 
 import math
@@ -20,7 +20,7 @@ from dynfuse.ops.rules import replaced, require, resolve_axis
 
 
 class Sort(Operator):
-    """The elements along `axis` in order; and their positions, as i64."""
+    """Gives two results: the sorted elements along `axis`, and their original positions as i64."""
 
     name = "sort"
     accepts = NUMBERS
@@ -41,7 +41,10 @@ class Sort(Operator):
 
 
 class TopK(Operator):
-    """The `k` largest elements along `axis`, or the smallest, in order; and their positions, as i64."""
+    """Gives two results: the `k` largest elements along `axis`, in order, and their positions as i64.
+
+    With `largest=false`, it takes the smallest elements.
+    """
 
     name = "top_k"
     accepts = NUMBERS

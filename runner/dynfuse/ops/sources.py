@@ -35,8 +35,9 @@ class Identity(Elementwise):
 class Cast(Elementwise):
     """Converts to the dtype `to`, and always rounds, even when fused.
 
-    A float becomes an integer by truncating and saturating, and NaN gives 0. Between integers, `overflow`
-    decides what happens to a value that does not fit. Every value but 0 is true.
+    A float becomes an integer by truncating and saturating, and NaN gives 0. From one integer type to
+    another, `overflow` decides what happens to a value that does not fit. In a cast to bool, every value
+    except 0 is true.
     """
 
     name = "cast"

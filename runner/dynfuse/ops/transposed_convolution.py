@@ -1,8 +1,11 @@
 """Transposed convolution
 
-As in PyTorch, each pixel of `x` adds a scaled copy of the kernel to the result, `stride` apart. `padding`,
-in the numeric forms of `conv2d`, is cut from the result's edges, and `output_padding` is added at its end.
-The weights hold `outputs / groups` outputs: they are `ihwo` with `nhwc`, and `iohw` with `nchw`.
+As in PyTorch, each pixel of `x` adds a scaled copy of the filter to the result, and the copies are `stride`
+apart. `padding` is cut from the edges of the result, and takes the same numeric forms as in `conv2d`.
+`output_padding` is added at the end of the result.
+
+The weights are laid out as `ihwo` with `nhwc`, and as `iohw` with `nchw`. Their `o` axis has the size
+`outputs / groups`.
 """
 
 import math
@@ -126,18 +129,18 @@ def _or_zero(tensor: Tensor, indices: Sequence[Index], exists: Expr) -> Expr:
 
 
 class ConvTranspose1d(OnLines, TransposedConvolution):
-    """Along one axis."""
+    """A transposed convolution along one axis."""
 
     name = "conv_transpose1d"
 
 
 class ConvTranspose2d(OnImages, TransposedConvolution):
-    """Along two axes."""
+    """A transposed convolution along two axes."""
 
     name = "conv_transpose2d"
 
 
 class ConvTranspose3d(OnVolumes, TransposedConvolution):
-    """Along three axes."""
+    """A transposed convolution along three axes."""
 
     name = "conv_transpose3d"

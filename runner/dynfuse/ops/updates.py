@@ -38,9 +38,9 @@ def require_one_or_each(numbers: Tensor | None, role: str, entries: int, each: s
 class Update(SingleMap):
     """`x`, with `values` written from `start` along `axis`. The other axes of the two must match.
 
-    `count` takes only the first so many of `values`. It and `start` are scalars, or have one element for each
-    index of the first axis. Writing outside `x` is an error when the results are collected. From a state to
-    its `next`, an update costs only what it writes.
+    With `count`, only that many of `values` are written, from the first on. `start` and `count` are each a
+    scalar, or have one element for each index of the first axis. Writing outside `x` raises an error when the
+    results are collected. An update from a state to its `next` costs only the elements that it writes.
     """
 
     name = "update"

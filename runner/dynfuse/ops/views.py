@@ -28,7 +28,7 @@ _MOST_JOINED = 16
 
 
 class Reshape(SingleMap):
-    """The same elements, in row-major order, in another `shape`. One of its sizes may be -1, for the rest."""
+    """The same elements, in row-major order, in another `shape`. One size may be -1, and is then inferred."""
 
     name = "reshape"
     only_moves = True
@@ -53,7 +53,11 @@ class Reshape(SingleMap):
 
 
 class Transpose(SingleMap):
-    """Axis `i` of the result is axis `perm[i]` of `x`. Without `perm`, the axes are reversed."""
+    """Axis `i` of the result is axis `perm[i]` of `x`.
+
+    Without `perm`, all the axes are reversed, as in NumPy. To swap only the last two axes of a product's
+    operand, use `matmul` with `transpose_a` or `transpose_b`.
+    """
 
     name = "transpose"
     only_moves = True
@@ -171,7 +175,8 @@ class Split(Operator):
 class Slice(SingleMap):
     """Python's `start:end:step` on each of `axes`, which default to the first ones.
 
-    Negative bounds count from the end, bounds are clamped, and `null` leaves one open. `steps` default to 1.
+    Negative bounds count from the end, and bounds beyond the axis are clamped. A bound of `null` is like one
+    that is left out in Python. `steps` default to 1.
     """
 
     name = "slice"
@@ -217,8 +222,8 @@ def _sliced_size(extent: int, part: slice) -> Any:
 class Pad(SingleMap):
     """Adds `pads`, a `[before, after]` pair for each axis.
 
-    The new elements are `value`, or the nearest element (`edge`), or a mirror image that does not repeat
-    the edge (`reflect`), or those from the other end (`wrap`).
+    In `constant` mode, the new elements are `value`. `edge` repeats the nearest element, `reflect` mirrors
+    the elements without repeating the edge, and `wrap` takes the elements from the other end.
     """
 
     name = "pad"
