@@ -28,6 +28,12 @@ _TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 2e-3, to
 _SELECTIONS = ("topk", "kthvalue", "median", "nanmedian")
 UNTRACEABLE = "torch.compile itself cannot trace a sample"
 NO_SAMPLES = "it has no sample in these dtypes on a CPU"
+#: Common entries whose other samples pass, by the refusal that they meet.
+_ONE_ARGUMENT_LACKING = {
+    ("nn.functional.embedding", "`aten.embedding_renorm`"): "max_norm",
+    ("nn.functional.multi_head_attention_forward", "`aten.native_dropout`"): "dropout_p",
+    ("nn.functional.scaled_dot_product_attention", "`aten.native_dropout`"): "dropout_p",
+}
 
 _PAGE = """\
 # PyTorch coverage
@@ -37,11 +43,16 @@ _PAGE = """\
 Of the {total} entries in PyTorch {version}'s OpInfo database, **{passed} pass** through
 [the backend](pytorch.md) in strict mode, on a CPU. None gives a wrong result.
 
-An entry passes if it does in each of f32, f16, i64 and bool that PyTorch has for it, on {samples} samples for
-each, drawn with a fixed seed. Results are cloned, so that views are computed too. They must have eager mode's
-shapes and dtypes, and its integers exactly. A float must be within 2e-5 (f32) or 2e-3 (f16), times 1 plus its
-size, of what eager mode computes in that dtype or in f64. The inputs that OpInfo lists as errors must be
-refused too, but for the few whose error is already lost when PyTorch traces them.
+Each entry is tried in whichever of f32, f16, i64 and bool PyTorch supports for it. It gets {samples} samples
+in each dtype, drawn with a fixed seed, and passes only if all of them do. The results are cloned, so that
+views are computed too.
+
+A result must have the same shape and dtype as in eager mode, and integers must be equal. A float must be
+close to the value `x` that eager mode computes, either in that dtype or in f64. It may differ by
+`2e-5 * (1 + |x|)` in f32, and by `2e-3 * (1 + |x|)` in f16.
+
+The backend must also refuse the inputs that OpInfo lists as errors. A few of those are excused, because the
+error is already lost when PyTorch traces them.
 
 ## Entries that pass
 
@@ -49,7 +60,8 @@ refused too, but for the few whose error is already lost when PyTorch traces the
 
 ## The others
 
-Outside strict mode, these run in PyTorch.
+An entry is listed here if even one of its samples is refused, so it may still work with other arguments.
+Outside strict mode, whatever dynfuse refuses runs in PyTorch.
 
 | why | entries |
 |---|---|
@@ -194,18 +206,22 @@ def refusal(name, count=SAMPLES, dtypes=DTYPES):
     return reasons[0] if reasons else None if has_run else NO_SAMPLES
 
 
-def _grouped(reason):
+def _grouped(name, reason):
+    if argument := _ONE_ARGUMENT_LACKING.get((name, reason)):
+        return f"the operator works, but not with `{argument}`"
     if "no dtype for torch.complex" in reason or "is complex" in reason:
         return "complex numbers"
     if "sparse" in reason:
         return "sparse tensors"
-    return "dynfuse lacks the operator" if reason.endswith("`") else reason
+    if reason.endswith("`"):
+        return "dynfuse lacks an ATen operator that a sample needs"
+    return reason.replace("` ", "`: ")
 
 
 def coverage_page(refusals, samples):
     groups = defaultdict(list)
     for name, reason in sorted(refusals.items()):
-        groups[reason and _grouped(reason)].append(f"`{name}`")
+        groups[reason and _grouped(name, reason)].append(f"`{name}`")
     passed = groups.pop(None, [])
     return _PAGE.format(
         total=len(refusals),
