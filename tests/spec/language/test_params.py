@@ -37,6 +37,13 @@ def test_a_param_is_a_value_in_expressions_and_text_in_text():
     assert (spec.graph.tensors["y"].shape, spec.graph.tensors["y"].dtype) == ((9, 4, 2, 3), DType.F16)
 
 
+@pytest.mark.parametrize("order", [("sizes", "key"), ("key", "sizes")])
+def test_a_param_may_stand_in_a_key_of_another(order):
+    defaults = {"sizes": {"$key": 3}, "key": "rows"}
+    spec = load(with_operators("y = x", params={name: defaults[name] for name in order}))
+    assert spec.params["sizes"] == {"rows": 3}
+
+
 def test_the_caller_overrides_defaults_and_derived_params_follow():
     spec = with_operators("y = x * $b ** 2", params={"b": "$a + 1", "a": 1})
     assert values(spec, {"a": 2}) == {"y": [9, 18, 27]}

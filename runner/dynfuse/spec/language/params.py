@@ -54,11 +54,7 @@ def substitute(node: YamlNode, params: Params) -> Any:
 
 
 def uses_params(node: YamlNode) -> bool:
-    if isinstance(node.value, dict):
-        return any("$" in key or uses_params(child) for key, child in node.value.items())
-    if isinstance(node.value, list):
-        return any(map(uses_params, node.value))
-    return isinstance(node.value, str) and "$" in node.value
+    return any("$" in text for text in _texts(node))
 
 
 def named_entries(owner: YamlNode, entries: Mapping[str, YamlNode], params: Params) -> dict[str, YamlNode]:
@@ -125,8 +121,17 @@ def resolve_params(defaults: Mapping[str, YamlNode], given: Params, outer: Param
 
 
 def _references(node: YamlNode) -> Iterator[str]:
+    return (name for text in _texts(node) for name in Template(text).get_identifiers())
+
+
+def _texts(node: YamlNode) -> Iterator[str]:
+    """The keys and values in which a param may stand."""
     if isinstance(node.value, str):
-        yield from Template(node.value).get_identifiers()
-    elif isinstance(node.value, list | dict):
-        for child in node.value.values() if isinstance(node.value, dict) else node.value:
-            yield from _references(child)
+        yield node.value
+    elif isinstance(node.value, dict):
+        for key, child in node.value.items():
+            yield key
+            yield from _texts(child)
+    elif isinstance(node.value, list):
+        for child in node.value:
+            yield from _texts(child)

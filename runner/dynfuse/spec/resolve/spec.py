@@ -15,9 +15,9 @@ from dynfuse.spec.language.constant_expressions import Params
 from dynfuse.spec.language.params import placed
 from dynfuse.spec.language.sections import Expect, Options, Steps
 from dynfuse.spec.resolve.buckets import Buckets, Padded
+from dynfuse.spec.resolve.expand.finished_graph import Shown
 from dynfuse.spec.resolve.inputs import Input
-from dynfuse.spec.resolve.results import Shown, State
-from dynfuse.spec.resolve.states import Carried
+from dynfuse.spec.resolve.states import Carried, State
 from dynfuse.spec.resolve.weights import WeightsFile
 
 if TYPE_CHECKING:

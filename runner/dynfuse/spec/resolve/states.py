@@ -11,10 +11,18 @@ from dynfuse.ops import OPERATORS
 from dynfuse.spec.data.sources import Fill
 from dynfuse.spec.language.constant_expressions import Params
 from dynfuse.spec.resolve.buckets import Sizes, unpadded_shape
-from dynfuse.spec.resolve.results import State
 
 #: The graph's guard: 0 until `until` holds, and from that step on the number of steps, counting it.
 OVERRUN = Tensor("steps#overrun", (), DType.I32)
+
+
+@dataclass(frozen=True)
+class State:
+    #: The tensor whose value it takes after each step.
+    next: str
+    #: A core state may be bound, and is returned. Any other stays on the device.
+    is_core: bool
+    location: Location
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from dynfuse.spec.language.statements import Block, Blocks, Statement
 from dynfuse.spec.language.validation import unknown, validate
 from dynfuse.spec.resolve.expand.draft_graph import DraftGraph, Operand
 from dynfuse.spec.resolve.expand.formulas import Evaluation, Request, written_names
-from dynfuse.spec.resolve.expand.scheduler import Job, Steps
+from dynfuse.spec.resolve.expand.scheduler import Job, Resumable
 from dynfuse.spec.resolve.expand.size_forecast import Forecast
 from dynfuse.spec.resolve.inputs import read_declaration
 from dynfuse.spec.yaml.nodes import YamlNode
@@ -69,7 +69,7 @@ class Expander:
         site = _Site(scope, statement.node, scope.prefix + written[0])
         return Job(self._run(statement, targets, site), targets, statement.node.location)
 
-    def _run(self, statement: Statement, targets: Sequence[str], site: _Site) -> Steps[None]:
+    def _run(self, statement: Statement, targets: Sequence[str], site: _Site) -> Resumable[None]:
         scope = site.scope
         evaluation = Evaluation(
             self._draft, self._blocks, scope.params, scope.names, lambda request: self._call(request, site)
@@ -81,7 +81,7 @@ class Expander:
             within = f" (in block '{scope.block}', called for '{scope.prefix[:-1]}')" if scope.block else ""
             raise SpecError(error.cause + within, error.location or evaluation.location) from None
 
-    def _call(self, request: Request, site: _Site) -> Steps[str]:
+    def _call(self, request: Request, site: _Site) -> Resumable[str]:
         """Returns the name of its first result."""
         block = self._blocks.find(request.callee) if request.is_named else None
         callee = block.name if block else request.callee.lower()
@@ -135,7 +135,7 @@ class Expander:
 
     def _call_block(
         self, block: Block, request: Request, given: Params, repeat: int | None, scope: Scope
-    ) -> Steps[str]:
+    ) -> Resumable[str]:
         if scope.depth > size_limits.BLOCK_DEPTH:
             raise SpecError(
                 f"blocks are nested deeper than the limit of {size_limits.BLOCK_DEPTH}, or in a cycle"
@@ -175,7 +175,7 @@ class Expander:
         targets: Sequence[str] | None,
         scope: Scope,
         location: Location,
-    ) -> Steps[str]:
+    ) -> Resumable[str]:
         """`targets` is empty for a nested call, and None for a repetition that another follows."""
         draft, params, prefix = self._draft, scope.params, scope.prefix
         signature = _signature(block, params, len(inputs), None if targets is None else len(targets) or 1)

@@ -12,11 +12,10 @@ from dynfuse.ops import OPERATORS, Operator
 from dynfuse.ops.extents import Size
 from dynfuse.spec.language.params import placed
 from dynfuse.spec.language.sections import Declaration, ShowText
-from dynfuse.spec.resolve.expand.finished_graph import FinishedGraph
-from dynfuse.spec.resolve.expand.scheduler import Job, Need, Scheduler, Steps, prefixes
+from dynfuse.spec.resolve.expand.finished_graph import FinishedGraph, Shown
+from dynfuse.spec.resolve.expand.scheduler import Job, Need, Resumable, Scheduler, prefixes
 from dynfuse.spec.resolve.inputs import Declared, Input, Inputs, UnboundError
-from dynfuse.spec.resolve.results import Shown, State
-from dynfuse.spec.resolve.states import OVERRUN, Zeros, add_next_values, add_overrun
+from dynfuse.spec.resolve.states import OVERRUN, State, Zeros, add_next_values, add_overrun
 from dynfuse.spec.size_limits import Expansion
 
 #: A tensor's name in the graph, or a number.
@@ -47,7 +46,7 @@ class DraftGraph:
         places = (self._tensors, self.scheduler.writers, self._top_level, self._unbound)
         return any(name in place for place in places) or self._settler.find_weights(name) is not None
 
-    def tensor(self, name: str, location: Location | None) -> Steps[Tensor]:
+    def tensor(self, name: str, location: Location | None) -> Resumable[Tensor]:
         if name not in self._tensors:
             yield Need(name, location)
         return self._tensors[name]
@@ -60,7 +59,7 @@ class DraftGraph:
         outputs: Sequence[str],
         stage: Stage | None,
         location: Location | None,
-    ) -> Steps[None]:
+    ) -> Resumable[None]:
         for operand in inputs:
             if isinstance(operand, str):
                 yield from self.tensor(operand, location)
@@ -96,7 +95,7 @@ class DraftGraph:
         self._builder.add_input(entry.tensor)
         self.inputs[entry.tensor.name] = entry
 
-    def copy(self, source: Operand, target: str, location: Location | None) -> Steps[None]:
+    def copy(self, source: Operand, target: str, location: Location | None) -> Resumable[None]:
         return self.add_operation(target, OPERATORS["identity"](), [source], [target], None, location)
 
     def alias(self, name: str, source: str, location: Location) -> None:

@@ -2,14 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from dynfuse.errors import Location
 from dynfuse.graph.model import Graph
 from dynfuse.ir.dtypes import Shape
 from dynfuse.spec.data.sources import Stored
 from dynfuse.spec.resolve.buckets import Buckets
 from dynfuse.spec.resolve.inputs import Declared, Input, Inputs
-from dynfuse.spec.resolve.results import Shown, State
+from dynfuse.spec.resolve.states import State
 from dynfuse.spec.resolve.weights import WeightsFile
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A result's `show`."""
+
+    #: The file that decodes it as text, as written. None for an image.
+    tokenizer: str | None
+    #: What that path is relative to.
+    folder: Path
+    location: Location
 
 
 @dataclass(frozen=True)

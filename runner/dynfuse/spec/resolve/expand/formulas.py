@@ -25,7 +25,7 @@ from dynfuse.spec.language.syntax import Instruction, Kind
 from dynfuse.spec.language.validation import unknown, validate
 from dynfuse.spec.resolve.expand.draft_graph import DraftGraph, Operand
 from dynfuse.spec.resolve.expand.indexing import indexing_steps
-from dynfuse.spec.resolve.expand.scheduler import Steps
+from dynfuse.spec.resolve.expand.scheduler import Resumable
 
 
 @dataclass(frozen=True)
@@ -97,11 +97,11 @@ class Evaluation:
     blocks: Blocks
     params: Params
     names: Mapping[str, Operand]
-    call: Callable[[Request], Steps[str]]
+    call: Callable[[Request], Resumable[str]]
     #: Of what is being evaluated.
     location: Location = field(default_factory=Location)
 
-    def run(self, statement: Statement, targets: Sequence[str]) -> Steps[None]:
+    def run(self, statement: Statement, targets: Sequence[str]) -> Resumable[None]:
         node = statement.node
         self.location = node.location
         if statement.formula is None:
@@ -121,7 +121,7 @@ class Evaluation:
         if not isinstance(stack[0], _Tensor):
             yield from self._request("identity", stack, {}, targets)
 
-    def _step(self, instruction: Instruction, operands: list[Any], targets: Sequence[str]) -> Steps[Any]:
+    def _step(self, instruction: Instruction, operands: list[Any], targets: Sequence[str]) -> Resumable[Any]:
         match instruction.kind:
             case Kind.WORD | Kind.QUOTED:
                 return _Word(_name(instruction, self.params), self.location)
@@ -147,7 +147,9 @@ class Evaluation:
             callee = f"{'logical' if tensor.dtype is DType.BOOL else 'bitwise'}_{callee}"
         return (yield from self._request(callee, written, {}, targets))
 
-    def _named_call(self, keywords: Sequence[str], operands: list[Any], targets: Sequence[str]) -> Steps[Any]:
+    def _named_call(
+        self, keywords: Sequence[str], operands: list[Any], targets: Sequence[str]
+    ) -> Resumable[Any]:
         named = dict(zip(keywords, take(operands, len(keywords)), strict=True))
         callee, inputs = str(_attribute(operands[0])), operands[1:]
         if callee.lower() in FUNCTIONS and not keywords and not self.blocks.find(callee):
@@ -156,12 +158,12 @@ class Evaluation:
                 return apply(callee.lower(), values)
         return (yield from self._request(callee, inputs, named, targets, is_named=True))
 
-    def _shape(self, subject: Any) -> Steps[list[int]]:
+    def _shape(self, subject: Any) -> Resumable[list[int]]:
         if not isinstance(subject, _Tensor):
             raise SpecError(f"{show(subject)} is not a tensor, so it has no shape")
         return list((yield from self.draft.tensor(subject.name, self.location)).shape)
 
-    def _index(self, subject: _Tensor, written: list[Any], targets: Sequence[str]) -> Steps[_Tensor]:
+    def _index(self, subject: _Tensor, written: list[Any], targets: Sequence[str]) -> Resumable[_Tensor]:
         items, indices = [], []
         for item in map(self._resolve, written):
             if isinstance(item, list):
@@ -190,7 +192,7 @@ class Evaluation:
         targets: Sequence[str],
         *,
         is_named: bool = False,
-    ) -> Steps[_Tensor]:
+    ) -> Resumable[_Tensor]:
         operator = None if is_named and self.blocks.find(callee) else OPERATORS.get(callee.lower())
         roles = _input_keywords(operator, keywords) if operator and keywords else []
         attributes = {key: _attribute(value) for key, value in keywords.items() if key not in roles}

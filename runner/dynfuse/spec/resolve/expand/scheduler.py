@@ -19,12 +19,12 @@ class Need(NamedTuple):
 
 
 #: Work that may pause: until a tensor exists, or while other jobs get their start.
-Steps = Generator["Need | list[Job]", None, T]
+Resumable = Generator["Need | list[Job]", None, T]
 
 
 @dataclass(eq=False)
 class Job:
-    steps: Steps[object]
+    steps: Resumable[object]
     #: The tensors that it is to define.
     writes: tuple[str, ...] = ()
     location: Location | None = None
