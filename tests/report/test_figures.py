@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynfuse.experiments.jobs import Overrides, jobs_of
+from dynfuse.report.bottlenecks import Budget
 from dynfuse.report.flow import Flow
 from dynfuse.report.labels import short_labels
 from dynfuse.report.layers import repeated_layers
-from dynfuse.report.limits import Budget
 from dynfuse.report.memory import Pool, lasting_buffers
 from dynfuse.report.pages import report_page
 from tests.support.kernels import spec_of

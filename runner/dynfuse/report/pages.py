@@ -14,9 +14,9 @@ from rich.filesize import decimal
 
 from dynfuse.experiments.records import Report
 from dynfuse.report import text
+from dynfuse.report.bottlenecks import Budget
 from dynfuse.report.catalogue import Catalogue
 from dynfuse.report.flow import Flow
-from dynfuse.report.limits import Budget
 from dynfuse.report.memory import Pool, lasting_buffers
 from dynfuse.report.roofline import Roofline
 

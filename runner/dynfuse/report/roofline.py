@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from dynfuse.experiments.records import Ceilings
-from dynfuse.report.limits import Limit, Roof, roof_of
+from dynfuse.report.bottlenecks import Limit, Roof, roof_of
 
 _MOST_TICKS = 6
 #: How far below the least intensity a kernel with no arithmetic is put.
