@@ -17,7 +17,7 @@ from dynfuse.plan.model import Choice, Lifetime, Origin, Plan
 from dynfuse.runtime import ConstantStore, Device, Workload
 from dynfuse.spec import Spec
 from dynfuse.target import TargetName
-from dynfuse.tuning import Tuning, candidate_sources, search
+from dynfuse.tuning import Tuning, candidate_sources, pinned_choices, search
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,11 @@ class Entry:
         spec = row.load(params, exports)
         return cls(row, spec, device, Planner(spec.graph, device.target(target)))
 
+    def plan_with(self, tuning: Mapping[str, Choice]) -> Plan:
+        return self.planner.plan(pinned_choices(self.planner, tuning) if tuning else {})
+
     def sources(self, tuning: Mapping[str, Choice] | None, searching: bool) -> list[str]:
-        plans = [self.planner.plan({}), *([self.planner.plan(tuning)] if tuning else [])]
+        plans = [self.planner.plan({}), *([self.plan_with(tuning)] if tuning else [])]
         sources = [kernel.source for plan in plans for kernel in plan.kernels]
         return sources + (candidate_sources(self.planner, {}) if searching else [])
 
@@ -69,7 +72,7 @@ class Measurement:
         return {key: Choice(tuning.best.configuration, Origin.TUNED) for key, tuning in tunings.items()}
 
     def run(self, label: str, choices: Mapping[str, Choice], machine: str) -> Run:
-        plan = self._entry.planner.plan(choices)
+        plan = self._entry.plan_with(choices)
         binding = Workload(self._entry.device, plan, self._constants).bind(self._inputs)
         binding.launch()
         error_share = self._sample.check(binding.outputs())

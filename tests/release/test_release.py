@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from dynfuse.experiments.jobs import Overrides, jobs_of
 from dynfuse.pipeline import plan_without_device
 from dynfuse.target import TargetName, typical_target
 from dynfuse.tuning import read_tuning
+from dynfuse.tuning.format1 import in_current_words
 from tests.support.commands import python, report_in, snapshot
 
 HERE = Path(__file__).parent
@@ -23,8 +25,9 @@ SWEEP = "run model.yaml --device cpu --sweep rows=1,2 --repeat 2 --out sweep"
 each_release = pytest.mark.parametrize("release", RELEASES)
 
 
-def sizes_in(schedule):
-    return re.findall(r"\d+", schedule)
+def words_in(schedule):
+    """Its family, its variant and its sizes. Punctuation, and names that have changed since, don't count."""
+    return [word for word in re.findall(r"\w+", re.sub(r"entry='\w+'", "", schedule)) if word != "streamed"]
 
 
 def texts_in(folder):
@@ -37,22 +40,26 @@ def stored(tmp_path, release):
 
 
 @each_release
-@pytest.mark.parametrize("origin", ["file", "lock"])
+@pytest.mark.parametrize("source", ["tuning", "lock", "tuning of format 2"])
 @pytest.mark.parametrize("target", TargetName)
-def test_pinned_configurations_select_the_same_kernels(release, target, origin):
-    pinned = HERE / release / "pinned"
-    path = pinned / f"{target}.lock.yaml" if origin == "lock" else HERE / release / "families.yaml"
-    tuning = read_tuning(pinned / f"{target}.json") if origin == "file" else None
+def test_pinned_configurations_select_the_same_families_and_tilings(release, target, source):
+    pinned, origin = HERE / release / "pinned", "lock" if source == "lock" else "file"
+    path = pinned / f"{target}.lock.yaml" if source == "lock" else HERE / release / "families.yaml"
+    released = read_tuning(pinned / f"{target}.json")
+    tunings = {"tuning": released, "tuning of format 2": read_tuning(HERE / "format2" / f"{release}.json")}
     spec = jobs_of(path, Overrides())[0].resolve()
-    plan = plan_without_device(spec, typical_target(target), tuning=tuning)
+    plan = plan_without_device(spec, typical_target(target), tuning=tunings.get(source))
 
+    kernels = {kernel.results[0]: kernel for kernel in plan.kernels if kernel.results[0] in plan.outputs}
     taken = {
-        kernel.results[0]: (kernel.choice.origin, sizes_in(f"{kernel.schedule}; {kernel.launches[0]}"))
-        for kernel in plan.kernels
-        if kernel.results[0] in plan.outputs
+        output: (kernel.choice.origin, words_in(f"{kernel.schedule}; {kernel.launches[0]}"))
+        for output, kernel in kernels.items()
     }
     schedules = json.loads((pinned / "schedules.json").read_text())[target]
-    assert taken == {output: (origin, sizes_in(schedule)) for output, schedule in schedules.items()}
+    assert taken == {output: (origin, words_in(schedule)) for output, schedule in schedules.items()}
+    assert Counter(frozenset(kernel.choice.configuration.items()) for kernel in kernels.values()) == Counter(
+        frozenset(in_current_words(choice.configuration).items()) for choice in released.values()
+    )
     assert not plan.warnings
 
 

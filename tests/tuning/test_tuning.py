@@ -130,7 +130,7 @@ def test_a_saved_tuning_reads_back(tmp_path, configurations):
     [
         (None, "No such file"),
         ('{"format": 1, "kern', "not JSON"),
-        ('{"format": 2, "kernels": {}}', "format: Input should be 1"),
+        ('{"format": 3, "kernels": {}}', "format: Input should be 1 or 2"),
         ('{"format": 1, "kernels": {"a": {"rows": "64"}}}', "kernels.a.rows"),
     ],
 )

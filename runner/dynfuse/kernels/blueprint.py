@@ -18,7 +18,7 @@ from dynfuse.kernels.attention.cpu import CpuAttention
 from dynfuse.kernels.attention.decode_cpu import CpuDecodeAttention
 from dynfuse.kernels.attention.tensor_core import TensorCoreAttention
 from dynfuse.kernels.attention.tiled import TiledAttention
-from dynfuse.kernels.code import Configuration, KernelCode
+from dynfuse.kernels.code import CODE_FIELD, Configuration, KernelCode
 from dynfuse.kernels.contraction.cpu import CpuContraction
 from dynfuse.kernels.contraction.matrix_vector import MatrixVectorContraction
 from dynfuse.kernels.contraction.tensor_core import TensorCoreContraction
@@ -29,6 +29,7 @@ from dynfuse.kernels.family import Family
 from dynfuse.kernels.map.family import MapFamily, TransposeFamily
 from dynfuse.kernels.map.sections import SectionedMapFamily
 from dynfuse.kernels.map.stencil import StencilFamily
+from dynfuse.kernels.problem import problem_name
 from dynfuse.kernels.row.family import RowFamily
 from dynfuse.kernels.scan.family import ScanFamily
 from dynfuse.kernels.skinny.cpu import CpuSkinny
@@ -54,23 +55,28 @@ class Blueprint:
         self._made: dict[type, Family[Any]] = {}
 
     @cached_property
-    def key(self) -> str:
-        """Equal for equal computations on one target."""
+    def code_hash(self) -> str:
+        """Equal only for equal computations on one target. It may change with any release."""
         group = self.group
-        parts = [group.anchor, *group.reductions, *group.stores]
-        terms = list(walk([*group.expressions, *(store.offset for store in group.stores)]))
+        results, offsets = (each.result for each in group.reductions), (each.offset for each in group.stores)
+        terms = list(walk([*group.expressions, *results, *offsets]))
         numbers = {term: position for position, term in enumerate(terms)}
-        described = [_described(each, numbers) for each in (*terms, *filter(None, parts))]
+        parts = [*terms, *filter(None, [group.anchor]), *group.reductions, *group.stores]
+        described = [_described(each, numbers) for each in parts]
         constants = sorted(tensor.name for tensor in self.constants)
         text = repr((self.target.name.value, self.tf32, group.rows, group.columns, constants, described))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     @cached_property
+    def key(self) -> str:
+        return problem_name(self.group, self.target, self.constants, self.tf32) + CODE_FIELD + self.code_hash
+
+    @cached_property
     def candidates(self) -> tuple[Configuration, ...]:
         """Those of the first family that has any for the group."""
         for family in self._families():
-            if tilings := dict.fromkeys(family.candidates()):
-                return tuple(map(_configuration, tilings))
+            if family.offered:
+                return tuple(map(_configuration, family.offered))
         target = self.target
         raise DeviceError(
             f"a kernel has no {target.name} schedule for work-groups of {target.max_work_group} and "
@@ -78,11 +84,10 @@ class Blueprint:
         )
 
     def write(self, configuration: Configuration) -> KernelCode | None:
-        """None if no family has such a tiling."""
+        """None if no family accepts it."""
         for family in self._families():
-            for tilings in (family.candidates, family.alternatives):
-                if tiling := next((t for t in tilings() if _configuration(t) == configuration), None):
-                    return family.write(Writer(family.group, self.target, tiling), tiling)
+            if tiling := family.tiling_from(configuration):
+                return family.write(Writer(family.group, self.target, tiling), tiling)
         return None
 
     def _families(self) -> Iterator[Family[Any]]:
@@ -121,8 +126,7 @@ def _families(group: Group, target: Target, on_tensor_cores: bool) -> Iterator[t
 
 
 def _configuration(tiling: Any) -> Configuration:
-    values = ((each, getattr(tiling, each.name)) for each in dataclasses.fields(tiling))
-    return {each.name: int(value) for each, value in values if value != each.metadata.get("omitted")}
+    return {name: int(value) for name, value in dataclasses.asdict(tiling).items()}
 
 
 def _anonymous(group: Group, names: Mapping[Tensor, Tensor]) -> Group:
@@ -136,18 +140,14 @@ def _anonymous(group: Group, names: Mapping[Tensor, Tensor]) -> Group:
 
 
 def _described(item: object, numbers: Mapping[Term, int]) -> object:
-    """A dataclass's type and fields, with the terms among them as numbers.
-
-    Fields that have their default or no `repr` are left out, so adding one keeps the keys that users stored.
-    """
+    """A dataclass's type and every one of its fields, with the terms among them as numbers."""
 
     def field(value: object) -> object:
         if isinstance(value, tuple):
             return tuple(map(field, value))
         if isinstance(value, frozenset):
             return sorted(value)
-        return f"#{numbers.get(value)}" if isinstance(value, Term) else value
+        return f"#{numbers[value]}" if isinstance(value, Term) else value
 
     assert dataclasses.is_dataclass(item)
-    values = ((getattr(item, each.name), each.default) for each in dataclasses.fields(item) if each.repr)
-    return type(item).__name__, [field(value) for value, default in values if value != default]
+    return type(item).__name__, [field(getattr(item, each.name)) for each in dataclasses.fields(item)]

@@ -9,6 +9,8 @@ from dynfuse.ir.expr import Tensor
 
 #: A family's tiling as plain data, which is opaque outside the family, and stored as JSON.
 Configuration = Mapping[str, int]
+#: A kernel's key is its problem's name, this, and the hash of its code.
+CODE_FIELD = " code="
 
 #: Marks PTX that needs the target sm_90a. The driver compiles for sm_90, so these instructions pass
 #: through it as comments, and the runtime uncomments them in the PTX and builds that.

@@ -2,23 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import field
-from typing import Generic, TypeVar
+from dataclasses import MISSING, fields
+from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.expr import Tensor
-from dynfuse.kernels.code import KernelCode
+from dynfuse.kernels.code import Configuration, KernelCode
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import Target
 
 #: A frozen dataclass of a family's choices. Its fields, integers and flags, are what a tuning stores.
 TilingT = TypeVar("TilingT")
-_Value = TypeVar("_Value")
-
-
-def optional(default: _Value) -> _Value:
-    """A tiling's field that is stored only where it differs, so that older tunings still match."""
-    return field(default=default, metadata={"omitted": default})
 
 
 class Family(ABC, Generic[TilingT]):
@@ -30,11 +25,28 @@ class Family(ABC, Generic[TilingT]):
 
     @abstractmethod
     def candidates(self) -> Iterable[TilingT]:
-        """The tilings worth timing, the default first. Repeats are dropped."""
+        """The tilings worth timing, the default first."""
 
-    def alternatives(self) -> Iterable[TilingT]:
-        """Others that work. A stored tuning may hold one that a cost model no longer favours."""
-        return ()
+    @cached_property
+    def offered(self) -> list[TilingT]:
+        """The candidates, without repeats. With none, the family doesn't apply to the group."""
+        return list(dict.fromkeys(self.candidates()))
+
+    def accepts(self, tiling: TilingT) -> bool:
+        """Whether it gives right results. A stored tiling may be stale, or edited by hand."""
+        return tiling in self.offered
+
+    def tiling_from(self, stored: Configuration) -> TilingT | None:
+        """None unless the stored fields make a tiling that it accepts. One with a default may be missing."""
+        if not self.offered:
+            return None
+        default: Any = self.offered[0]
+        types: dict[str, Any] = {each.name: each.type for each in fields(default)}
+        required = {each.name for each in fields(default) if each.default is MISSING}
+        if not required <= stored.keys() <= types.keys():
+            return None
+        tiling: TilingT = type(default)(**{name: types[name](value) for name, value in stored.items()})
+        return tiling if self.accepts(tiling) else None
 
     @abstractmethod
     def write(self, writer: Writer, tiling: TilingT) -> KernelCode: ...

@@ -58,7 +58,7 @@ def _planner(spec: Spec, target: Target, fuse: bool | None) -> CachedPlanner:
 
 def _pinned(planner: CachedPlanner, spec: Spec, tuning: Mapping[str, Choice]) -> dict[str, Choice]:
     locked = {key: Choice(each, Origin.LOCK) for key, each in spec.definition.lock.kernels.items()}
-    return planner.migrated(tuning) | planner.migrated(locked)
+    return planner.pinned(tuning, locked)
 
 
 class Engine:

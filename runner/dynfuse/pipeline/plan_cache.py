@@ -15,6 +15,7 @@ from dynfuse.pipeline.fingerprint import fingerprint
 from dynfuse.plan.model import Choice, Origin, Plan
 from dynfuse.runtime import DiskCache, checkout
 from dynfuse.target import Target
+from dynfuse.tuning import pinned_choices
 
 if TYPE_CHECKING:
     from dynfuse.plan import Planner
@@ -64,11 +65,12 @@ class CachedPlanner:
         key = fingerprint("plan", sorted(choices.items()))
         return self._recalled(key, _PLANS, lambda: _StoredPlan.of(self._planner.plan(choices))).restored()
 
-    def migrated(self, stored: Mapping[str, Choice]) -> dict[str, Choice]:
-        if not stored:
+    def pinned(self, *sources: Mapping[str, Choice]) -> dict[str, Choice]:
+        """As `pinned_choices` gives them."""
+        if not any(sources):
             return {}
-        key = fingerprint("migrated", sorted(stored.items()))
-        return self._recalled(key, _CHOICES, lambda: self._planner.migrated(stored))
+        key = fingerprint("pinned", sources)
+        return self._recalled(key, _CHOICES, lambda: pinned_choices(self._planner, *sources))
 
     @cached_property
     def _planner(self) -> "Planner":

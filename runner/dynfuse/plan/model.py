@@ -94,7 +94,7 @@ class Kernel:
     faults: tuple[str, ...]
     bytes_moved: int
     flops: int
-    #: Names the computation on this target, whatever its configuration. Identical layers have the same.
+    #: Its problem's name and the hash of its code, whatever its tiling. Identical layers have the same.
     key: str
     choice: Choice
     #: The configurations worth timing, the default first.

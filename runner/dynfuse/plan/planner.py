@@ -14,7 +14,6 @@ from dynfuse.kernels.code import Configuration, KernelCode, Role
 from dynfuse.plan.describe import arithmetic, bytes_moved, operator_names, readable_source
 from dynfuse.plan.live_weights import EarlyWork, made_of_weights, worth_packing
 from dynfuse.plan.memory import assign_memory
-from dynfuse.plan.migration import as_released, in_current_words
 from dynfuse.plan.model import Buffer, Choice, Kernel, Lifetime, Origin, Plan
 from dynfuse.plan.offsets import SharedOffsets
 from dynfuse.plan.order import in_order
@@ -49,15 +48,16 @@ class Planner:
         self._graph, self._target, self._tf32 = graph, target, tf32
         fused = fuse_graph(graph, target, fuse)
         known = _constants(graph, fused)
-        offsets = SharedOffsets(fused, lambda group: Blueprint(group, target, known, tf32).key)
+        offsets = SharedOffsets(fused, lambda group: Blueprint(group, target, known, tf32).code_hash)
         self._groups = offsets.preparation + [offsets.shared.get(group, group) for group in fused]
-        self._unshared = {shared: group for group, shared in offsets.shared.items()}
         self._constants = _constants(graph, self._groups)
         self._live = made_of_weights(self._groups, graph.live_weights, self._constants)
         self._order = {each.name: position for position, each in enumerate(graph.operations)}
         self._labels = {each.name: f"{each.name} ({each.operator.name})" for each in graph.operations}
         self._shared: dict[str, Blueprint] = {}
-        self._blueprints = {group: self._blueprint(group) for group in self._groups}
+        self._blueprints = {group: self._shared_blueprint(group) for group in self._groups}
+        #: The key of each group's kernel, by the group as fusion made it.
+        self.fused_keys = {group: self._blueprints[offsets.shared.get(group, group)].key for group in fused}
         self._code: dict[Hashable, KernelCode | None] = {}
 
     def plan(self, choices: Mapping[str, Choice] | None = None) -> Plan:
@@ -72,32 +72,28 @@ class Planner:
                     self._add(draft, group, self._blueprints[group], choices or {})
         others, draft.kernels = draft.kernels, []
         for group in draft.early_work.launches(others):
-            self._add(draft, group, self._blueprint(group), choices or {})
+            self._add(draft, group, self._shared_blueprint(group), choices or {})
         draft.kernels += others
         kernels = tuple(_numbered(in_order(draft.kernels)))
         buffers, slots = assign_memory(graph, kernels, draft.tensors, draft.state, draft.content_keys)
         warnings = tuple(dict.fromkeys(draft.warnings))
         return Plan(self._target, kernels, buffers, slots, graph.outputs, warnings, _in_place(graph, buffers))
 
-    def migrated(self, stored: Mapping[str, Choice]) -> dict[str, Choice]:
-        """Choices from a lock or a tuning file of any release, as `plan` takes them."""
-        choices = {
-            key: replace(each, configuration=in_current_words(each.configuration))
-            for key, each in stored.items()
-        }
-        for group, blueprint in self._blueprints.items() if stored else ():
-            if (group.anchor or group in self._unshared) and blueprint.key not in choices:
-                released_key = self._blueprint(as_released(self._unshared.get(group, group))).key
-                choices |= {blueprint.key: choices[released_key]} if released_key in stored else {}
-        return choices
+    @property
+    def blueprints(self) -> dict[str, Blueprint]:
+        """By key: those of the groups in order, and then those that packed operands in its plans so far."""
+        return {blueprint.key: blueprint for blueprint in self._shared.values()}
 
-    def _blueprint(self, group: Group) -> Blueprint:
-        """Identical layers get the same one, and so are written once."""
+    def blueprint(self, group: Group) -> Blueprint:
         read = {load.tensor.name for load in group.loads if group.stage is Stage.RUN}
         packable = frozenset(read & self._constants | worth_packing(group, self._live, self._target))
         own_tf32 = (self._graph.tf32[each.name] for each in group.operations if each.name in self._graph.tf32)
-        blueprint = Blueprint(group, self._target, packable, next(own_tf32, self._tf32))
-        return self._shared.setdefault(blueprint.key, blueprint)
+        return Blueprint(group, self._target, packable, next(own_tf32, self._tf32))
+
+    def _shared_blueprint(self, group: Group) -> Blueprint:
+        """Identical layers get the same one, and so are written once."""
+        blueprint = self.blueprint(group)
+        return self._shared.setdefault(blueprint.code_hash, blueprint)
 
     def _add(self, draft: _Draft, group: Group, blueprint: Blueprint, choices: Mapping[str, Choice]) -> None:
         # A tensor that a loop adds for itself, such as its guard, means nothing to the user.
@@ -177,7 +173,7 @@ class Planner:
         elif source.name in draft.content_keys:
             packing = replace(packing, boundaries={source.name: Reason.PACKING})
         if not draft.early_work.take(packing):
-            self._add(draft, packing, self._blueprint(packing), choices)
+            self._add(draft, packing, self._shared_blueprint(packing), choices)
         return packed
 
     def _written(self, blueprint: Blueprint, configuration: Configuration) -> KernelCode | None:

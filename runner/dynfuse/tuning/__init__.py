@@ -2,6 +2,17 @@
 
 from dynfuse.tuning.choose import choose_plan
 from dynfuse.tuning.files import read_tuning, write_tuning
+from dynfuse.tuning.records import pinned_choices, records_of
 from dynfuse.tuning.search import Trial, Tuning, candidate_sources, search
 
-__all__ = ["Trial", "Tuning", "candidate_sources", "choose_plan", "read_tuning", "search", "write_tuning"]
+__all__ = [
+    "Trial",
+    "Tuning",
+    "candidate_sources",
+    "choose_plan",
+    "pinned_choices",
+    "read_tuning",
+    "records_of",
+    "search",
+    "write_tuning",
+]

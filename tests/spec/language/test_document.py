@@ -56,7 +56,7 @@ def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later():
         (SPEC + "expect: {reference: {rtol: -1}}", (7, 28), "expect.reference.rtol: should be greater"),
         (SPEC + "expect: {tensors: {yy: {values: 1}}}", (7, 20), "unknown tensor 'yy'; did you mean 'y'?"),
         (SPEC + "sweep: {batch: [1]}", (7, 9), "sweep: unknown param 'batch'"),
-        (SPEC + "lock: {version: 2}", (7, 17), "lock: version: unknown version 2"),
+        (SPEC + "lock: {version: 3}", (7, 17), "lock: version: unknown version 3"),
         (SPEC.replace("  y:", "\ty:"), (4, 1), "not tabs"),
         (SPEC.replace("{memory", "{memroy"), (4, 7), "did you mean 'memory'?"),
         (SPEC.replace("core", "coer"), (4, 15), "did you mean 'core'?"),

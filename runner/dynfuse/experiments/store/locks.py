@@ -20,9 +20,10 @@ from dynfuse.runtime.cache import is_temporary
 from dynfuse.spec import Spec
 from dynfuse.spec.data.files import DataFile
 from dynfuse.spec.data.sources import Stored
-from dynfuse.spec.language.sections import Lock
+from dynfuse.spec.language.sections import LOCK_VERSION, Lock
 from dynfuse.spec.resolve.states import Zeros
 from dynfuse.spec.yaml.writer import write_yaml
+from dynfuse.tuning import records_of
 
 _HEADING = "# Run this file to repeat the run that wrote it.\n"
 
@@ -30,6 +31,7 @@ _HEADING = "# Run this file to repeat the run that wrote it.\n"
 def make_lock(spec: Spec, plan: Plan, device: Device, later: Plan | None = None) -> Lock:
     """`later` is the plan of the steps after the first, if they have their own."""
     return Lock(
+        version=LOCK_VERSION,
         release=version("dynfuse"),
         inputs={
             name: source.file.sha256
@@ -41,7 +43,7 @@ def make_lock(spec: Spec, plan: Plan, device: Device, later: Plan | None = None)
         device=device.name,
         driver=f"{device.platform} {device.driver}",
         target=plan.target.name.value,
-        kernels={kernel.key: dict(kernel.choice.configuration) for kernel in _kernels(plan, later)},
+        kernels=records_of({kernel.key: kernel.choice for kernel in _kernels(plan, later)}),
     )
 
 

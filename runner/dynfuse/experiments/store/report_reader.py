@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from dynfuse.errors import Location, SpecError
 from dynfuse.experiments.records import FirstStep, Report
-from dynfuse.plan.migration import in_current_words
+from dynfuse.tuning.format1 import in_current_words
 
 _Plan = TypeVar("_Plan", Report, FirstStep)
 

@@ -12,7 +12,6 @@ from dynfuse.kernels.emit.lanes import ceil_div, round_up
 from dynfuse.kernels.emit.storage import half_helper
 from dynfuse.kernels.emit.tiles import Tile, ptx_type
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.family import optional
 from dynfuse.target import TargetName
 
 #: (queries, keys, warps). Small work-groups let one's softmax overlap another's products.
@@ -27,9 +26,9 @@ class FlashTiling:
     keys: int
     warps: int
     #: Work-groups that share the keys of one tile of queries.
-    split_kv: int = optional(1)
+    split_kv: int = 1
     #: A warpgroup's own softmax overlaps its products too.
-    overlaps_softmax: bool = optional(False)
+    overlaps_softmax: bool = False
 
 
 class TensorCoreAttention(AttentionFamily[FlashTiling]):
@@ -42,7 +41,7 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
         )
 
     def candidates(self) -> Iterator[FlashTiling]:
-        for tiling in sorted(self.alternatives(), key=self._drawbacks):
+        for tiling in sorted(self._fitting(), key=self._drawbacks):
             resident = self._resident_groups(tiling)
             splits = self.splits_to_fill(tiling.queries, tiling.keys, resident)
             overlapping = replace(tiling, overlaps_softmax=True)
@@ -54,7 +53,10 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
             else:
                 yield tiling
 
-    def alternatives(self) -> Iterator[FlashTiling]:
+    def accepts(self, tiling: FlashTiling) -> bool:
+        return tiling in self._fitting() or super().accepts(tiling)
+
+    def _fitting(self) -> Iterator[FlashTiling]:
         is_hopper = self.target.name is TargetName.WGMMA
         shapes = _EMULATED_SHAPES if self.target.emulated else _WGMMA_SHAPES if is_hopper else _MMA_SHAPES
         tilings = (FlashTiling(queries=queries, keys=keys, warps=warps) for queries, keys, warps in shapes)

@@ -10,7 +10,6 @@ from dynfuse.kernels.code import KernelCode
 from dynfuse.kernels.emit.lanes import ceil_div, round_up
 from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.family import optional
 
 _THREADS_PER_QUERY = 8
 #: (queries, keys, queries per thread). Only NVIDIA is known to have the registers for the large ones.
@@ -23,7 +22,7 @@ class AttentionTiling:
     queries: int
     keys: int
     queries_per_thread: int
-    split_kv: int = optional(1)
+    split_kv: int = 1
 
     @property
     def threads(self) -> int:
@@ -34,7 +33,7 @@ class TiledAttention(AttentionFamily[AttentionTiling]):
     def candidates(self) -> Iterator[AttentionTiling]:
         # Tiles that are mostly padding go last, and so do the largest where they would leave the device idle.
         for tiling in sorted(
-            self.alternatives(),
+            self._fitting(),
             key=lambda tiling: (
                 tiling.queries >= 2 * round_up(self.queries, 8),
                 tiling.queries > 64 and self.heads * self.queries < 128 * self.target.compute_units,
@@ -43,7 +42,10 @@ class TiledAttention(AttentionFamily[AttentionTiling]):
             resident = min(self.target.local_memory // self._local_bytes(tiling), 512 // tiling.threads)
             yield replace(tiling, split_kv=self.splits_to_fill(tiling.queries, tiling.keys, max(resident, 2)))
 
-    def alternatives(self) -> Iterator[AttentionTiling]:
+    def accepts(self, tiling: AttentionTiling) -> bool:
+        return tiling in self._fitting() or super().accepts(tiling)
+
+    def _fitting(self) -> Iterator[AttentionTiling]:
         smallest = (8, 8, 1 if self.target.max_work_group > 32 else 2)
         for queries, keys, rows in (*(_LARGE_SHAPES * self.target.has_ptx), *_SHAPES, smallest):
             tiling = AttentionTiling(queries=queries, keys=keys, queries_per_thread=rows)

@@ -30,9 +30,9 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         repacking, direct = self._tilings(ranked_tilings)
         return [*repacking[:8], *direct[:4]] if repacking else direct
 
-    def alternatives(self) -> list[Tiling]:
-        repacking, direct = self._tilings(every_tiling)
-        return repacking + direct
+    def accepts(self, tiling: Tiling) -> bool:
+        """Any in the tuning space, even if the model of their time no longer favours it."""
+        return super().accepts(tiling) or any(tiling in each for each in self._tilings(every_tiling))
 
     def _tilings(self, space: Callable[[Problem, Target], Iterable[Tiling]]) -> tuple[list[Tiling], ...]:
         repacking = (

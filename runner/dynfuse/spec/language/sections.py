@@ -10,7 +10,7 @@ from dynfuse.spec import size_limits
 from dynfuse.spec.language.validation import FieldError, Model
 
 FORMAT_VERSION = 1
-LOCK_VERSION = 1
+LOCK_VERSION = 2
 
 
 def as_list(value: Any) -> list[Any]:
@@ -167,7 +167,7 @@ class Expect(Model):
 class Lock(Model):
     """What a run used, so that it can be repeated. The runner writes it."""
 
-    version: int = LOCK_VERSION
+    version: int = 1
     #: Of dynfuse.
     release: str | None = None
     #: The SHA-256 of each input and constant, by tensor: of its file, or else of its elements.
@@ -177,14 +177,14 @@ class Lock(Model):
     device: str | None = None
     driver: str | None = None
     target: str | None = None
-    #: Configurations, by the key of their kernel.
+    #: Tilings, by the names of their problems.
     kernels: dict[str, dict[str, int]] = Field(default_factory=dict)
 
     @field_validator("version")
     @classmethod
     def _check_version(cls, version: int) -> int:
-        if version != LOCK_VERSION:
-            raise ValueError(f"unknown version {version}; this release reads version {LOCK_VERSION}")
+        if not 1 <= version <= LOCK_VERSION:
+            raise ValueError(f"unknown version {version}; this release reads versions 1 to {LOCK_VERSION}")
         return version
 
 
