@@ -93,16 +93,24 @@ def test_a_freed_constant_is_loaded_again(source, tmp_path, monkeypatch):
             array[:] = 9
 
 
-def test_a_file_may_be_deleted_after_the_first_run(tmp_path, monkeypatch):
+def test_a_deleted_file_is_missed_only_by_a_new_shape_of_a_large_model(tmp_path, monkeypatch):
+    spec = first_rows(tmp_path)
+    small = dynfuse.compile(spec, device="cpu")
+    before = small.run(ones(3))["y"]
     monkeypatch.setattr(constants, "_KEPT_BYTES", 0)
-    pipeline = dynfuse.compile(first_rows(tmp_path), device="cpu")
-    before = pipeline.run(ones(3))["y"]
+    large = dynfuse.compile(spec, device="cpu")
+    large.run(ones(3))
     (tmp_path / "w.safetensors").unlink()
-    assert (pipeline.run(ones(2))["y"] == before[:2]).all()
+    assert (small.run(ones(2))["y"] == before[:2]).all()
+    with pytest.raises(
+        dynfuse.SpecError, match=r"'w' must be read again .* its file must stay.* No such file"
+    ):
+        large.run(ones(2))
+    assert (large.run(ones(3))["y"] == before).all()
 
 
 def test_shapes_never_mix_two_versions_of_a_file(tmp_path, monkeypatch):
-    spec = first_rows(tmp_path) | {"operators": ["y = x + quantized(w[:$rows])"]}
+    spec = first_rows(tmp_path)
     small = dynfuse.compile(spec, device="cpu")
     before = small.run(ones(3))["y"]
     monkeypatch.setattr(constants, "_KEPT_BYTES", 0)

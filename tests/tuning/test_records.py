@@ -9,17 +9,19 @@ import yaml
 from dynfuse.kernels.code import CODE_FIELD
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice, Origin
+from dynfuse.runtime import open_device
 from dynfuse.target import TargetName, typical_target
 from dynfuse.tuning import pinned_choices, records_of
 from tests.support.commands import report_in, write
 from tests.support.kernels import spec_of
 
+PORTABLE = typical_target(TargetName.PORTABLE)
 OPERANDS = "a: f32[96, 512]; b: f32[512, 128]; c: f32[96, 512]"
 TWO_OF_ONE_PROBLEM = ["y = relu(a @ b)", "z = tanh(c @ b)"]
 
 
-def planner_of(*formulas, outputs="y", declarations=OPERANDS, target=TargetName.PORTABLE):
-    return Planner(spec_of(declarations, *formulas, outputs=outputs).graph, typical_target(target))
+def planner_of(*formulas, outputs="y", declarations=OPERANDS, target=PORTABLE):
+    return Planner(spec_of(declarations, *formulas, outputs=outputs).graph, target)
 
 
 def saved(planner, *picks):
@@ -48,7 +50,7 @@ def test_a_record_serves_its_problem_and_no_other():
         planner_of("y = a @ b"),
         planner_of("y = relu(a @ b)", declarations=OPERANDS.replace("b:", "const b:")),
         planner_of("y = relu(linear(a, b))", declarations="a: f32[96, 512]; b: f32[128, 512]"),
-        planner_of("y = relu(a @ b)", target=TargetName.MMA),
+        planner_of("y = relu(a @ b)", target=typical_target(TargetName.MMA)),
     ):
         assert {each.choice.origin for each in plan_with(other, records).kernels} == {Origin.DEFAULT}
 
@@ -74,7 +76,8 @@ def test_a_lock_repeats_two_tilings_of_one_problem(cli):
     tensors = {"a": [96, 512], "b": [512, 128], "c": [96, 512]}
     tensors = {name: tensor | {"shape": shape} for name, shape in tensors.items()} | {"y": {}, "z": {}}
     write("s.yaml", yaml.safe_dump({"tensors": tensors, "operators": TWO_OF_ONE_PROBLEM}))
-    records = saved(planner_of(*TWO_OF_ONE_PROBLEM, outputs="y z"), 1, 2)
+    target = open_device().target(TargetName.PORTABLE)
+    records = saved(planner_of(*TWO_OF_ONE_PROBLEM, outputs="y z", target=target), 1, 2)
     write("t.json", json.dumps({"format": 2, "kernels": records}))
     assert cli("run s.yaml --target portable --tuning t.json --repeat 1 --out first").status == 0
     assert cli("run first/spec.lock.yaml --repeat 1 --out second").status == 0
@@ -88,7 +91,7 @@ def test_a_lock_repeats_two_tilings_of_one_problem(cli):
 @pytest.mark.parametrize("formula", ["a @ transpose(a)", "softmax(a)", "cumsum(a)", "attention(q, q, q)"])
 def test_an_edited_tiling_gives_the_default_and_a_warning(target, formula):
     planner = planner_of(
-        f"y = {formula}", declarations="a: f16[96, 512]; q: f16[1, 2, 96, 64]", target=target
+        f"y = {formula}", declarations="a: f16[96, 512]; q: f16[1, 2, 96, 64]", target=typical_target(target)
     )
     default = planner.plan()
     (kernel,) = default.kernels

@@ -1,11 +1,11 @@
 """Loads constants for a device, which frees many of them and may ask again for another shape."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
-from dynfuse.spec.data.sources import Source, Stored
+from dynfuse.spec.data.sources import Source
 
 #: So much stays on the host, so that a small model reads each file, and draws each random tensor, once.
 _KEPT_BYTES = 16 << 20
@@ -21,7 +21,6 @@ class ConstantLoader:
         self._stamps: dict[Tensor, Hashable] = {}
         self._kept: dict[Tensor, Array] = {}
         self._room = _KEPT_BYTES
-        self._irreplaceable: set[Tensor] = set()
 
     def adopt(self, sources: Mapping[Tensor, Source]) -> bool:
         """False if a constant's data differs from what it was, as `fill: $batch` does between shapes."""
@@ -31,25 +30,24 @@ class ConstantLoader:
         self._current.update({tensor.name: tensor for tensor in sources})
         return True
 
-    def keep_files(self, tensors: Iterable[Tensor]) -> None:
-        """Those that come from files stay on the host once they are loaded, whatever their size."""
-        self._irreplaceable.update(each for each in tensors if isinstance(self._sources[each], Stored))
-
     def load(self, name: str) -> Array:
         tensor = self._current[name]
         if tensor in self._kept:
             return self._kept[tensor]
         source = self._sources[tensor]
-        array, stamp = source.load(tensor), source.stamp()
+        again = f"the constant '{name}' must be read again for this shape"
+        try:
+            array, stamp = source.load(tensor), source.stamp()
+        except SpecError as error:
+            if tensor not in self._stamps:
+                raise
+            raise SpecError(f"{again}, so its file must stay; {error.cause}", source.location) from error
         if self._stamps.setdefault(tensor, stamp) != stamp:
             raise SpecError(
-                f"the constant '{name}' must be read again for this shape, but its file has changed since"
-                " it was first read; compile the spec again",
+                f"{again}, but its file has changed since it was first read; compile the spec again",
                 source.location,
             )
-        if tensor in self._irreplaceable:
-            self._kept[tensor] = array
-        elif array.nbytes <= self._room:
+        if array.nbytes <= self._room:
             self._kept[tensor] = array
             self._room -= array.nbytes
         return array

@@ -10,7 +10,6 @@ from cachetools import LRUCache
 from dynfuse.errors import SpecError
 from dynfuse.graph import Graph
 from dynfuse.ir.expr import Tensor
-from dynfuse.ops.quantization import Dequantize, Quantized
 from dynfuse.pipeline.arrays import Arrays, load_inputs
 from dynfuse.pipeline.constants import ConstantLoader
 from dynfuse.pipeline.fingerprint import fingerprint
@@ -125,9 +124,6 @@ class Engine:
         while key not in self._workloads:
             try:
                 plan = self._plan(spec, tuning_inputs)
-                if _outlives_its_files(spec):
-                    freed = (name for name in spec.graph.constants if plan.buffers[name].slot is not None)
-                    self._loader(spec).keep_files(spec.graph.tensors[name] for name in freed)
                 self._workloads[key] = Workload(self.device, plan, store, self._progress)
             except WorkGroupError as error:
                 if error.limit >= self.target.max_work_group:
@@ -154,18 +150,9 @@ class Engine:
         return midway_inputs(untuned.stepper(), spec, arrays)
 
     def _store(self, spec: Spec) -> ConstantStore:
-        return self._stores[self._loader(spec)]
-
-    def _loader(self, spec: Spec) -> ConstantLoader:
         sources = {spec.graph.tensors[name]: spec.source(name) for name in spec.graph.constants}
         loader = next((loader for loader in self._stores if loader.adopt(sources)), None)
         if loader is None:
             (loader := ConstantLoader()).adopt(sources)
             self._stores[loader] = ConstantStore(self.device, loader.load, self._launcher, self._lent)
-        return loader
-
-
-def _outlives_its_files(spec: Spec) -> bool:
-    """Programs may delete their files after compiling, as they could with 0.1.0, which had none of these."""
-    is_quantized = any(isinstance(each.operator, Quantized | Dequantize) for each in spec.graph.operations)
-    return spec.is_plain and not is_quantized
+        return self._stores[loader]

@@ -67,25 +67,25 @@ class DiskCache:
         if self._most_bytes:
             with suppress(OSError):
                 os.utime(path)
-        return value if checksum == self._checksum(path, value) else None
+        return value if checksum == _checksum(path, value) else None
 
     def write(self, key: str, value: bytes) -> None:
         path = self._path(key)
         with suppress(SpecError, OSError):
             with replacing(path) as draft:
-                draft.write_bytes(self._checksum(path, value) + value)
+                draft.write_bytes(_checksum(path, value) + value)
             if self._most_bytes:
                 _trim(path.parent, self._most_bytes)
-
-    def _checksum(self, path: Path, value: bytes) -> bytes:
-        # Release 0.1.0 stored tunings without their names. Each is checked against its kernel's candidates.
-        checksum = hashlib.sha256(b"" if self._section == "tuning" else path.name.encode())
-        checksum.update(value)
-        return checksum.digest()
 
     def _path(self, key: str) -> Path:
         name = hashlib.sha256(json.dumps([*self._scope, key]).encode()).hexdigest()
         return cache_folder(self._section) / name
+
+
+def _checksum(path: Path, value: bytes) -> bytes:
+    checksum = hashlib.sha256(path.name.encode())
+    checksum.update(value)
+    return checksum.digest()
 
 
 def _is_trusted(owner: int) -> bool:
