@@ -1,4 +1,6 @@
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -70,3 +72,23 @@ def test_the_kernels_of_old_shapes_are_unloaded_and_come_back(monkeypatch):
     for size in (*range(1, LOADED_SHAPES + 4), 1):
         assert pipeline.run({"x": np.ones(size, np.float32)})["y"].tolist() == [3] * size
     assert (len(made), sum(each() is not None for each in made)) == (LOADED_SHAPES + 4, LOADED_SHAPES)
+
+
+def test_threads_that_meet_a_new_shape_together_resolve_it_once(monkeypatch):
+    pipeline = dynfuse.compile({"tensors": {"x": {}, "y": {}}, "operators": ["y = x * 2"]})
+    resolver, arrived, resolved = pipeline._resolver, threading.Barrier(4, timeout=60), []
+    resolving, resolve = resolver._resolving, resolver._resolve
+
+    class AfterAllArrive:
+        def __enter__(self):
+            arrived.wait()
+            resolving.acquire()
+
+        def __exit__(self, *_):
+            resolving.release()
+
+    monkeypatch.setattr(resolver, "_resolving", AfterAllArrive())
+    monkeypatch.setattr(resolver, "_resolve", lambda *given: resolved.append(given) or resolve(*given))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: pipeline.run({"x": np.ones(2)})["y"].tolist(), range(4)))
+    assert (results, len(resolved)) == ([[2, 2]] * 4, 1)

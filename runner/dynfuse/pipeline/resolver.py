@@ -70,13 +70,18 @@ class Resolver:
                 self._static |= {error.name}
 
     def _kept(self, signature: Hashable, resolve: Callable[[], Spec]) -> Spec:
-        with self._lock:
-            if signature in self._specs:
-                return self._specs[signature]
+        if spec := self._recalled(signature):
+            return spec
         with self._resolving:
-            spec = resolve()
+            # Another thread may have resolved it while this one waited.
+            spec = self._recalled(signature) or resolve()
+            with self._lock:
+                self._specs[signature] = spec
+        return spec
+
+    def _recalled(self, signature: Hashable) -> Spec | None:
         with self._lock:
-            return self._specs.setdefault(signature, spec)
+            return self._specs.get(signature)
 
     def resolve_early(self) -> Spec | None:
         """None if the graph depends on arrays that are still to come. It is checked as far as it can be."""
