@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 
+from dynfuse.ops.rules import replaced
 from dynfuse.torch import composites, fused_layers
 from dynfuse.torch.converters import find_converter
 
@@ -54,12 +55,7 @@ def _along_an_axis(
     decomposition: Callable[..., Any], x: Tensor, dim: int, indices: Tensor, values: Tensor, **named: Any
 ) -> Any:
     """PyTorch's decompositions would broadcast the values, and count a negative index from the end."""
-    others = [
-        [size for axis, size in enumerate(each.shape) if axis != dim % x.dim()]
-        for each in (x, values)
-        if x.dim()
-    ]
-    if others and others[0] != others[1]:
+    if x.dim() and replaced(x.shape, axis := dim % x.dim()) != replaced(values.shape, axis):
         raise RuntimeError(f"values shaped {list(values.shape)} don't fit {list(x.shape)} along axis {dim}")
     return decomposition(x, dim, torch.where(indices < 0, _OUT_OF_RANGE, indices.long()), values, **named)
 
