@@ -21,9 +21,11 @@ import numpy as np
 import dynfuse
 from dynfuse import reference
 from dynfuse.graph import Stage
+from dynfuse.graph.ranged import RangedGraph
 from dynfuse.ir.dtypes import DType
 from dynfuse.kernels.emit import writer
 from dynfuse.pipeline.engine import Engine
+from dynfuse.pipeline.plan_cache import plannable
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice
 from dynfuse.runtime import ConstantStore, WorkGroupError, Workload, list_devices, open_device
@@ -31,6 +33,7 @@ from dynfuse.runtime.compilation import source_digest
 from dynfuse.target import TargetName
 from tests.support.random_graphs import RandomGraph
 from tests.support.random_loops import Stepper, random_loop
+from tests.support.random_sizes import SizedGraph, within_ranges
 
 
 @contextmanager
@@ -43,9 +46,9 @@ def wide_indices():
         yield
 
 
-def random_plan(draw, graph, target, fuse):
+def random_plan(draw, graph, target, fuse, any_device=True):
     """With a random candidate for each kernel, for a device of a random size."""
-    target = replace(target, compute_units=draw.pick([target.compute_units, 1, 8, 132]))
+    target = replace(target, compute_units=draw.pick([target.compute_units, *[1, 8, 132] * any_device]))
 
     def plan():
         planner = Planner(graph, target, fuse)
@@ -117,6 +120,42 @@ def check_graph(seed, device, target, oracle="numpy"):
         raise
 
 
+def check_sizes(seed, device, target, oracle="numpy"):
+    """One graph with run-time sizes, at several of them."""
+    draw = graph_for(device, seed, SizedGraph)
+    fuse, ranged = draw.chance(0.85), RangedGraph(draw.graph)
+    notes = [f"sized graph {seed}, target {target}, oracle {oracle}, fuse {fuse}", str(draw)]
+
+    def plan(graph):
+        return random_plan(draw, graph, device.target(TargetName(target)), fuse)
+
+    store = ConstantStore(device, draw.arrays.__getitem__)
+    try:
+        for ranges in draw.other_ranges():
+            if not (sample := draw.sample(ranges)):
+                continue
+            (graph, arrays, values), notes[2:] = sample, [f"at {ranges.values}:"]
+            planned, ranges = within_ranges(ranged, ranges, plan)
+            notes += [
+                f"  {ranges.sizes}",
+                *(f"  {each.results}: {each.schedule}" for each in planned.kernels),
+            ]
+            wanted = ORACLES[oracle](graph, arrays)
+            try:
+                binding = Workload(device, planned.at(ranges), store).bind(
+                    {x: arrays[x] for x in graph.inputs}
+                )
+            except WorkGroupError:
+                return  # Users would get another plan, as `check_graph` does.
+            for _ in range(2):
+                binding.launch()
+            for name, got in binding.outputs().items():
+                compare(name, got, wanted[name], values[name].tolerance(draw.noise))
+    except Exception as failure:
+        failure.add_note("\n".join(notes))
+        raise
+
+
 def check_loop(seed, device, target, oracle="numpy"):
     """Through the Python interface. Half of the pipelines have their own plans, and half random ones."""
     draw = graph_for(device, seed, random_loop)
@@ -143,7 +182,8 @@ def check_loop(seed, device, target, oracle="numpy"):
 
 def _random_plans(draw, fuse, notes):
     def plan(engine, spec, arrays=None):
-        chosen = random_plan(draw, spec.graph, engine.target, fuse)
+        ranged, ranges = plannable(spec, engine.target, fuse)
+        chosen = random_plan(draw, ranged.graph, engine.target, fuse, ranged.graph is spec.graph).at(ranges)
         notes.extend(f"    {each.results}: {each.schedule}" for each in chosen.kernels)
         return chosen
 
@@ -176,7 +216,7 @@ def _compare_runs(draw, got, wanted, tolerances):
         compare(name, got[name], returned(name, wanted), returned(name, tolerances))
 
 
-CHECKS = {"graph": check_graph, "loop": check_loop}
+CHECKS = {"graph": check_graph, "loop": check_loop, "sizes": check_sizes}
 
 
 def compare(name, got, wanted, tolerance):
@@ -214,7 +254,7 @@ def main():
     parser.add_argument("count", type=int, help="the number of graphs")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--targets", default="cpu,portable,mma", help="the graphs take turns among these")
-    parser.add_argument("--kinds", default="graph,loop", help="and among these")
+    parser.add_argument("--kinds", default="graph,loop,sizes", help="and among these")
     parser.add_argument("--oracle", choices=ORACLES, default="numpy", help="what gives the right values")
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()

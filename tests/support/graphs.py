@@ -1,12 +1,17 @@
 """Graphs built straight from arrays, for tests of the layers below the spec."""
 
+from pathlib import Path
+
 import numpy as np
 
 from dynfuse.graph import GraphBuilder, Stage
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
+from dynfuse.ir.sizes import is_symbolic
 from dynfuse.ops import OPERATORS, as_tuple
 from dynfuse.reference import evaluate
+from dynfuse.spec.language.validation import validate
+from dynfuse.spec.yaml.nodes import Origin, YamlNode
 from dynfuse.transforms import rewrite_graph
 
 
@@ -37,7 +42,7 @@ class Sketch:
         add = self.constant if OPERATORS[operator].needs_constants else self.input
         operands = [add(each) if isinstance(each, np.ndarray) else each for each in inputs]
         outputs = tuple(self._name(operator) for _ in range(results))
-        made = OPERATORS[operator](**attributes).seeded(0, outputs[0])
+        made = _operator(OPERATORS[operator], attributes).seeded(0, outputs[0])
         self.builder.add_operation(outputs[0], made, operands, outputs, stage)
         return outputs if results > 1 else outputs[0]
 
@@ -46,6 +51,12 @@ class Sketch:
 
     def values(self, *outputs, **options):
         return evaluate(self.graph(*outputs), self.arrays, **options)
+
+
+def _operator(kind, attributes):
+    if is_symbolic(list(attributes.values())):
+        return validate(kind, attributes, YamlNode(None, Origin(None, Path())), kind.name)
+    return kind(**attributes)
 
 
 def reference_of(operator, *inputs, **attributes):

@@ -8,6 +8,7 @@ import numpy as np
 
 from dynfuse.errors import SpecError
 from dynfuse.graph import Stage
+from dynfuse.ir.bounded import highest
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops import as_tuple
 from tests.support import random_decoders, random_moves, random_weights
@@ -21,7 +22,7 @@ _SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 8, 12, 13, 16, 16, 17, 24, 31, 
 #: Long enough for several tiles, or for a row that is streamed or split.
 _LONG_SIZES = [67, 72, 96, 128, 130, 257, 520, 600, 1031, 2048, 4100, 9001, 40000]
 _DTYPES = [*DType, *[DType.F32] * 7, *[DType.F16] * 6, DType.BF16]
-_MOST_ELEMENTS = 100_000
+MOST_ELEMENTS = 100_000
 
 
 class RandomGraph:
@@ -77,7 +78,7 @@ class RandomGraph:
         return self.random.choice(list(choices))
 
     def shape(self, name):
-        return self.values[name].array.shape
+        return self._sketch.builder.tensors[name].shape
 
     def dtype(self, name):
         return self.values[name].dtype
@@ -95,13 +96,17 @@ class RandomGraph:
             shape = [self.any_size() for _ in range(self.pick([0, 1, 1, *[2, 2, 3, 3, 4, 4, 4] * 2, 5, 5]))]
             if shape and self.chance(0.3):
                 shape[self.random.randrange(len(shape))] = self.pick(_LONG_SIZES)
-            if math.prod(shape) <= _MOST_ELEMENTS:
+            if highest(math.prod(shape)) <= MOST_ELEMENTS:
                 return tuple(shape)
 
     def fresh(self, shape, dtype, constant=None, low=None, high=None):
-        """A new input or constant. Most floats are multiples of 1/4, whose sums and products are exact."""
-        if math.prod(shape) > _MOST_ELEMENTS:
+        """A new input or constant."""
+        if math.prod(shape) > MOST_ELEMENTS:
             raise UnpredictableError
+        return self.given(self._array(shape, dtype, low, high), dtype, constant)
+
+    def _array(self, shape, dtype, low, high):
+        """Most floats are multiples of 1/4, whose sums and products are exact."""
         if low is not None:
             array = self.noise.integers(low, high, shape)
         elif not dtype.is_float:
@@ -113,7 +118,7 @@ class RandomGraph:
             array = np.array(np.round(array * 4) / 4 if self.chance(0.75) else array)
             for _ in range(3 if self._has_specials and array.size and self.chance(0.6) else 0):
                 array.flat[self.random.randrange(array.size)] = self.pick([np.nan, np.inf, -np.inf])
-        return self.given(array, dtype, constant)
+        return np.asarray(array)
 
     def given(self, array, dtype, constant=None):
         array = np.asarray(array).astype(dtype.numpy)
@@ -135,14 +140,18 @@ class RandomGraph:
         except ValueError as refusal:  # Of an attribute, by pydantic.
             raise SpecError(str(refusal)) from None
         graph = self._sketch.graph()
-        operation = graph.operations[-1]
-        if any(graph.tensors[name].size > 2 * _MOST_ELEMENTS for name in operation.outputs):
+        if any(highest(graph.tensors[name].size) > 2 * MOST_ELEMENTS for name in as_tuple(outputs)):
             raise UnpredictableError
+        graph = self._real(graph)
+        operation = graph.operations[-1]
         self.values |= results_of(graph, operation, self.values, self.noise)
         self.calls[operation.name] = operator, inputs, attributes
         self._computed += [name for name in as_tuple(outputs) if results == 1 or self.chance(0.8)]
         self._latest = self.pick(operation.outputs)
         return outputs
+
+    def _real(self, graph):
+        return graph
 
     def __str__(self):
         graph = self.graph
@@ -156,9 +165,10 @@ class RandomGraph:
         lines += [f"const {described(name)}" for name in graph.constants if name in read]
         for each in operations:
             arguments = [str(getattr(operand, "value", operand)) for operand in each.inputs]
-            arguments += [
-                f"{key}={value}" for key, value in each.operator.model_dump(exclude_unset=True).items()
-            ]
+            given = (
+                pair for pair in vars(each.operator).items() if pair[0] in each.operator.model_fields_set
+            )
+            arguments += [f"{key}={value}" for key, value in given]
             call = f"{each.operator.name}({', '.join(arguments)})"
             lines.append(f"{', '.join(map(described, each.outputs))} = {call}  # {each.stage}")
         return "\n".join([*lines, f"outputs {graph.outputs}, materialized {sorted(graph.materialized)}"])

@@ -9,8 +9,8 @@ import pytest
 import dynfuse
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
+from dynfuse.ir.sizes import UndecidedError, maximum
 from dynfuse.ops import OPERATORS, as_tuple
-from dynfuse.ops.sizes import UndecidedError, maximum
 from dynfuse.spec.language.constant_expressions import evaluate
 from dynfuse.spec.language.syntax import parse_expression
 from dynfuse.tracing.specs import finish

@@ -122,6 +122,8 @@ class GraphBuilder:
         operands = typed_operands(operator, given, of_numbers)
         named = tuple(operand.name if isinstance(operand, Tensor) else operand for operand in operands)
         variation = self._variation(named)
+        if not variation and Operation(name, operator, named, (), Stage.RUN).sizes:
+            variation = "a run-time size"
         require(not (variation and stage is Stage.PREPARE), f"stage is prepare, but it needs {variation}")
         require(not (variation and operator.needs_constants), f"takes a constant, but needs {variation}")
         self._define(_results(operator, operands, outputs))

@@ -7,6 +7,7 @@ from enum import StrEnum, auto
 from dynfuse.errors import Location
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
+from dynfuse.ir.sizes import is_symbolic
 from dynfuse.ops import Operator
 
 
@@ -41,6 +42,12 @@ class Operation:
     def reads(self) -> list[str]:
         """The inputs that are tensors."""
         return [operand for operand in self.inputs if isinstance(operand, str)]
+
+    @property
+    def sizes(self) -> list[object]:
+        """Those of its attributes and numbers that depend on run-time sizes."""
+        numbers = (each.value for each in self.inputs if isinstance(each, Number))
+        return list(filter(is_symbolic, (*vars(self.operator).values(), *numbers)))
 
 
 @dataclass(frozen=True)

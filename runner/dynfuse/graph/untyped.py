@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dynfuse.graph.model import Operation, Stage
+from dynfuse.ir.bounded import Bounded
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import Operator
@@ -112,6 +113,8 @@ def _shared(operator: Operator, inputs: Sequence[Input]) -> list[str | float]:
 
 
 def _is_f32(number: float) -> bool:
+    if isinstance(number, Bounded):
+        return number.is_whole and max(-number.low, number.high) <= 1 << 24
     with np.errstate(over="ignore"):
         return float(np.float32(float(number))) == number
 

@@ -32,7 +32,7 @@ class Window(Combination, Anchor):
 
     @property
     def problem(self) -> Problem:
-        sizes = {"shape": "x".join(map(str, self.output.shape)), "taps": self.terms}
+        sizes = {"shape": self.output.shape, "taps": self.terms}
         axes = {f"axis{axis}": f"i{axis}" for axis in range(len(self.output.shape))}
         return Problem("window", sizes, {"in": ([self.body], axes)})
 

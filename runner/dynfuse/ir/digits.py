@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
+from dynfuse.ir.bounded import at_most, is_multiple, typical
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.index import (
     Atom,
@@ -19,13 +20,21 @@ from dynfuse.ir.index import (
 from dynfuse.ir.terms import walk
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Digit:
     """The summand `weight * (variable // unit % base)`."""
 
     unit: int
     base: int
     weight: int
+
+    def __lt__(self, other: "Digit") -> bool:
+        return _order((self.unit, self.base, self.weight)) < _order((other.unit, other.base, other.weight))
+
+
+def _order(numbers: tuple[int, ...]) -> tuple[int, ...]:
+    """Places that fit together divide each other, so any values of the sizes put them in order."""
+    return tuple(map(typical, numbers))
 
 
 def digit_of(atom: Atom, weight: int) -> Digit | None:
@@ -44,9 +53,9 @@ def is_onto(index: Index) -> bool:
         by_variable.setdefault(atom.variables, []).append(digit)
     extents = {term.variables: term.extent for term in walk([index]) if isinstance(term, Variable)}
     for name, digits in by_variable.items():
-        if _gaps(sorted((digit.unit, digit.base) for digit in digits), extents[name]) is None:
+        if _gaps([(digit.unit, digit.base) for digit in digits], extents[name]) is None:
             return False
-    places = sorted((abs(digit.weight), digit.base) for digits in by_variable.values() for digit in digits)
+    places = [(abs(digit.weight), digit.base) for digits in by_variable.values() for digit in digits]
     return index.low == 0 and _gaps(places, index.high + 1) == []
 
 
@@ -80,19 +89,19 @@ def uncropped(index: Index, extent: int, value: Index) -> tuple[Shape, Indices] 
     if `index` ever takes the value.
     """
     digits = [digit for atom, weight in index.summands if (digit := digit_of(atom, weight))]
-    places = sorted((digit.unit, digit.base) for digit in digits)
+    places = [(digit.unit, digit.base) for digit in digits]
     if len(digits) < len(index.summands) or _gaps(places, extent) != [] or not digits:
         return None
-    digits.sort(key=lambda digit: abs(digit.weight))
+    digits.sort(key=lambda digit: abs(typical(digit.weight)))
     strides = [abs(digit.weight) for digit in digits]
-    if strides[0] != 1 or any(upper % lower for lower, upper in pairwise(strides)):
+    if strides[0] != 1 or not all(is_multiple(upper, lower) for lower, upper in pairwise(strides)):
         return None
     found = {}
     for digit, stride, upper in zip_longest(digits, strides, strides[1:]):
         read, start = value // stride, index.low // stride
         if upper:
             read, start = read % (upper // stride), start % (upper // stride)
-            if start + digit.base > upper // stride:
+            if not at_most(start + digit.base, upper // stride):
                 return None
         found[digit] = read - start if digit.weight > 0 else start + digit.base - 1 - read
     order = sorted(found, reverse=True)
@@ -104,16 +113,16 @@ def ignored_digits(index: Index, name: str, extent: int) -> list[tuple[int, int]
     digits = [digit_of(atom, weight) for atom, weight in index.summands if name in atom.variables]
     if not all(digits):
         return []
-    return _gaps(sorted((digit.unit, digit.base) for digit in digits if digit), extent) or []
+    return _gaps([(digit.unit, digit.base) for digit in digits if digit], extent) or []
 
 
 def _gaps(places: list[tuple[int, int]], extent: int) -> list[tuple[int, int]] | None:
     """The (unit, base) digits that `places` lack to count up to `extent`; None if they don't fit."""
     gaps, reached = [], 1
-    for unit, base in [*places, (extent, 1)]:
-        if unit % reached:
+    for unit, base in [*sorted(places, key=_order), (extent, 1)]:
+        if not is_multiple(unit, reached):
             return None
-        if unit > reached:
+        if unit != reached:
             gaps.append((reached, unit // reached))
         reached = unit * base
     return gaps

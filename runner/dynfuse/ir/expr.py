@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dynfuse.ir.bounded import Bounded, at_most
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.index import Atom, Index, Indices, as_index, flatten, sign_equivalent
 from dynfuse.ir.primitives import Primitive
@@ -92,8 +93,18 @@ class Constant(Expr):
         return float(self.text) if self.dtype.is_float else int(self.text)
 
 
+@dataclass(frozen=True, eq=False)
+class SizeValue(Expr):
+    """A number that follows from the run-time sizes. The host computes it, and the kernel is given it."""
+
+    number: Bounded
+    dtype: DType
+
+
 def constant(value: float, dtype: DType) -> Expr:
     dtype = dtype.computed
+    if isinstance(value, Bounded):
+        return constant(bool(value), dtype) if dtype is DType.BOOL else SizeValue(value, dtype)
     with np.errstate(over="ignore"):
         return Constant(dtype, repr(float(dtype.numpy.type(value)) if dtype.is_float else int(value)))
 
@@ -134,6 +145,9 @@ class Tensor:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    def with_sizes(self, change: Callable[[int], int]) -> "Tensor":
+        return Tensor(self.name, tuple(map(change, self.shape)), self.dtype, self.memory_order, self.made_for)
+
     def at(self, indices: Sequence[Index | int], mask: Expr = TRUE) -> Expr:
         """One element. The indices must be in range wherever `mask` holds."""
         assert len(indices) == len(self.shape), f"{self} indexed with {indices}"
@@ -144,7 +158,7 @@ class Tensor:
     def broadcast_at(self, indices: Sequence[Index]) -> Expr:
         """The element that NumPy's broadcasting pairs with `indices` of a larger shape."""
         own = indices[len(indices) - len(self.shape) :]
-        return self.at([index if extent > 1 else 0 for index, extent in zip(own, self.shape, strict=True)])
+        return self.at([0 if extent == 1 else index for index, extent in zip(own, self.shape, strict=True)])
 
     def padded_at(self, indices: Sequence[Index], fill: Operand) -> Expr:
         """One element, or `fill` where the indices are out of range."""
@@ -250,7 +264,7 @@ class Lookup(Atom):
 
 def lookup(value: Expr, extent: int) -> Index:
     """An integer expression as an index below `extent`."""
-    return as_index(Lookup(value, extent) if extent > 1 else 0)
+    return as_index(0 if at_most(extent, 1) else Lookup(value, extent))
 
 
 def checked(value: Expr, fault: Expr, message: str) -> Expr:
@@ -263,9 +277,9 @@ def index_value(index: Index, dtype: DType = DType.I64) -> Expr:
 
 
 def non_negative(index: Index) -> Expr:
-    if index.low >= 0:
+    if at_most(0, index.low):
         return TRUE
-    return FALSE if index.high < 0 else NonNegative(sign_equivalent(index))
+    return FALSE if at_most(index.high, -1) else NonNegative(sign_equivalent(index))
 
 
 def within(indices: Sequence[Index], shape: Shape) -> Expr:
@@ -275,7 +289,7 @@ def within(indices: Sequence[Index], shape: Shape) -> Expr:
         for index, extent in zip(indices, shape, strict=True)
         for margin in (index, extent - 1 - index)
     ]
-    return reduce(Expr.__and__, tests, TRUE) if all(shape) else FALSE
+    return reduce(Expr.__and__, tests, TRUE) if 0 not in shape else FALSE
 
 
 def apply(primitive: Primitive, *operands: Operand) -> Expr:
@@ -341,6 +355,16 @@ def statement_count(*roots: Term) -> int:
     return sum(
         50 if isinstance(term, Lookup) else isinstance(term, Apply | Load | Atom) for term in walk(roots)
     )
+
+
+def run_time_sizes(*roots: Term | int) -> list[Bounded]:
+    """Those that are among the roots, or in any term of them."""
+    numbers: list[object] = list(roots)
+    for term in walk(root for root in roots if isinstance(root, Term)):
+        numbers += (getattr(term, name) for name in term.__match_args__)
+        numbers += (weight for _, weight in term.summands) if isinstance(term, Index) else ()
+        numbers += term.tensor.shape if isinstance(term, Load) else ()
+    return [each for each in numbers if isinstance(each, Bounded)]
 
 
 def looks_up(*roots: Term) -> bool:

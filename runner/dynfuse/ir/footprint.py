@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+from dynfuse.ir.bounded import known_divisor, typical
 from dynfuse.ir.digits import is_onto
 from dynfuse.ir.expr import TRUE, Load
 from dynfuse.ir.index import Index, Variable
@@ -16,19 +17,30 @@ def reads_everything(load: Load) -> bool:
 
 
 def elements_reached(loads: Sequence[Load]) -> int:
-    """An upper bound, for loads of one tensor. It is exact for slices, broadcasts and most windows."""
+    """An upper bound, for loads of one tensor. It is exact for slices, broadcasts and most windows.
+
+    Among run-time sizes, it takes the bound that is typically the tightest.
+    """
     shape = loads[0].tensor.shape
     spans = [
-        min(max(index.high for index in indices), extent - 1)
-        - max(min(index.low for index in indices), 0)
+        _least(_most(*(index.high for index in indices)), extent - 1)
+        - _most(_least(*(index.low for index in indices)), 0)
         + 1
         for extent, *indices in zip(shape, *(load.indices for load in loads), strict=True)
     ]
     each = (
-        min(_distinct(load.offset), math.prod(map(min, map(_distinct, load.indices), spans)))
+        _least(_distinct(load.offset), math.prod(map(_least, map(_distinct, load.indices), spans)))
         for load in loads
     )
-    return min(sum(each), math.prod(spans))
+    return _least(sum(each), math.prod(spans))
+
+
+def _least(*numbers: int) -> int:
+    return min(numbers, key=typical)
+
+
+def _most(*numbers: int) -> int:
+    return max(numbers, key=typical)
 
 
 @lru_cache(maxsize=4096)
@@ -36,5 +48,5 @@ def _distinct(index: Index) -> int:
     """At least as many as the values that it takes."""
     by_atoms = math.prod(atom.bounds[1] - atom.bounds[0] + 1 for atom, _ in index.summands)
     by_variables = math.prod(term.extent for term in walk([index]) if isinstance(term, Variable))
-    step = math.gcd(*(weight for _, weight in index.summands)) or 1
-    return min(by_atoms, by_variables, (index.high - index.low) // step + 1)
+    step = known_divisor(*(weight for _, weight in index.summands)) or 1
+    return _least(by_atoms, by_variables, (index.high - index.low) // step + 1)

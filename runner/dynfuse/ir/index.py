@@ -2,6 +2,7 @@
 
 An index is a constant plus a weighted sum of atoms. The bounds remove most divisions and remainders
 that views introduce, prove vector accesses aligned, and tell when an offset needs 64 bits.
+Any of its numbers may be a run-time size, and so may its bounds.
 """
 
 import hashlib
@@ -11,7 +12,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, cast
 
+from dynfuse.ir.bounded import Bounded, at_most, divide, gcd, is_multiple, known_divisor, lowest, typical
 from dynfuse.ir.dtypes import Shape
+from dynfuse.ir.sizes import minimum
 from dynfuse.ir.terms import Term, TermT, rewrite
 
 _LONGEST_TEXT = 200
@@ -93,7 +96,9 @@ class Minimum(Atom):
 
     @property
     def bounds(self) -> tuple[int, int]:
-        return min(self.left.low, self.right.low), min(self.left.high, self.right.high)
+        # Either is an upper bound, and the right one is the limit that callers mean.
+        high = self.left.high if at_most(self.left.high, self.right.high) else self.right.high
+        return minimum(self.left.low, self.right.low), high
 
     def __repr__(self) -> str:
         return f"min({self.left}, {self.right})"
@@ -122,12 +127,12 @@ class Index(Term):
     @property
     def alignment(self) -> int:
         """A number that divides every value; 0 if the index is always 0."""
-        return math.gcd(self.constant, *(weight for _, weight in self.summands))
+        return known_divisor(self.constant, *(weight for _, weight in self.summands))
 
     @property
     def atom(self) -> Atom | None:
         """The atom that this index consists of, if it is no more than that."""
-        is_bare = len(self.summands) == 1 and self.summands[0][1] == 1 and not self.constant
+        is_bare = len(self.summands) == 1 and self.summands[0][1] == 1 and self.constant == 0
         return self.summands[0][0] if is_bare else None
 
     def stride(self, name: str) -> int | None:
@@ -141,8 +146,8 @@ class Index(Term):
         return least(greatest(self, low), high)
 
     def __add__(self, other: "Index | int") -> "Index":
-        if isinstance(other, int):
-            return Index(self.summands, self.constant + other)
+        if not isinstance(other, Term):
+            return Index(self.summands, self.constant + _plain(other))
         return weighted_sum([(self, 1), (other, 1)])
 
     def __sub__(self, other: "Index | int") -> "Index":
@@ -171,7 +176,7 @@ class Index(Term):
 
     def __repr__(self) -> str:
         parts = [atom.text if weight == 1 else f"{weight}*{atom.text}" for atom, weight in self.summands]
-        return " + ".join([*parts, str(self.constant)] if self.constant or not parts else parts)
+        return " + ".join([*parts, str(self.constant)] if self.constant != 0 or not parts else parts)
 
 
 Indices = tuple[Index, ...]
@@ -184,7 +189,12 @@ def as_index(value: Index | Atom | int) -> Index:
 @lru_cache(maxsize=4096)
 def variable(name: str, extent: int) -> Index:
     """A variable that takes the values 0 to `extent` - 1."""
-    return as_index(Variable(name, int(extent)) if extent > 1 else 0)
+    return as_index(0 if at_most(extent, 1) else Variable(name, _plain(extent)))
+
+
+def _plain(number: int) -> int:
+    """Not one of NumPy's."""
+    return number if isinstance(number, Bounded) else int(number)
 
 
 def weighted_sum(parts: Iterable[tuple[Index | Atom | int, int]], constant: int = 0) -> Index:
@@ -204,10 +214,10 @@ def _sum(parts: tuple[tuple[Index | Atom | int, int], ...], constant: int) -> In
         else:
             constant += part * factor
     summands = sorted(
-        ((atom, int(weight)) for atom, weight in weights.items() if weight),
-        key=lambda summand: (-abs(summand[1]), summand[0].text),
+        ((atom, _plain(weight)) for atom, weight in weights.items() if weight != 0),
+        key=lambda summand: (-abs(typical(summand[1])), summand[0].text),
     )
-    return _rejoined(Index(tuple(summands), int(constant)))
+    return _rejoined(Index(tuple(summands), _plain(constant)))
 
 
 @lru_cache(maxsize=4096)
@@ -236,19 +246,32 @@ def _rejoined(index: Index) -> Index:
 
 def _split(index: Index, unit: int) -> tuple[Index, Index]:
     """(whole, rest) with index = unit * whole + rest, and rest's least value in [0, unit)."""
-    rest = Index(tuple((atom, weight) for atom, weight in index.summands if weight % unit), index.constant)
-    carry = rest.low // unit
-    whole = tuple((atom, weight // unit) for atom, weight in index.summands if weight % unit == 0)
-    return Index(whole, carry), Index(rest.summands, rest.constant - carry * unit)
+    rest = Index(tuple(each for each in index.summands if not is_multiple(each[1], unit)), index.constant)
+    carry = _whole_units(rest.low, unit)
+    parts = tuple((atom, weight // unit) for atom, weight in index.summands if is_multiple(weight, unit))
+    whole = weighted_sum(parts, carry) if isinstance(unit, Bounded) else Index(parts, carry)
+    return whole, Index(rest.summands, rest.constant - carry * unit)
+
+
+def _whole_units(number: int, unit: int) -> int:
+    """The floor of their quotient. With run-time sizes it may be less, so that it needs no division."""
+    if not (isinstance(number, Bounded) or isinstance(unit, Bounded)):
+        return number // unit
+    whole, rest = divide(number, unit)
+    return int(min(lowest(rest), 0) // lowest(unit)) + cast(int, whole)
+
+
+def _is_below(index: Index, limit: int) -> bool:
+    return at_most(index.high + 1, limit)
 
 
 def _clean_split(index: Index, divisor: int) -> tuple[int, Index, Index] | None:
     """A factor of `divisor` at which `index` splits with no carry, and the two parts."""
-    units = {math.gcd(weight, divisor) for _, weight in index.summands}
-    for unit in sorted(units | {math.gcd(*units)}, reverse=True):
-        if unit > 1:
+    units = [gcd(weight, divisor) for _, weight in index.summands]
+    for unit in sorted(dict.fromkeys([*units, gcd(*units)]), key=typical, reverse=True):
+        if unit not in (0, 1):
             whole, rest = _split(index, unit)
-            if rest.high < unit:
+            if _is_below(rest, unit):
                 return unit, whole, rest
     return None
 
@@ -256,12 +279,12 @@ def _clean_split(index: Index, divisor: int) -> tuple[int, Index, Index] | None:
 @lru_cache(maxsize=4096)
 def _quotient(index: Index, divisor: int) -> Index:
     whole, rest = _split(index, divisor)
-    if rest.high < divisor:
+    if _is_below(rest, divisor):
         return whole
     if split := _clean_split(rest, divisor):
         unit, upper, _ = split
         return whole + upper // (divisor // unit)
-    if isinstance(digit := rest.atom, Remainder) and digit.modulus % divisor == 0:
+    if isinstance(digit := rest.atom, Remainder) and is_multiple(digit.modulus, divisor):
         return whole + digit.operand // divisor % (digit.modulus // divisor)
     if isinstance(digit := rest.atom, Quotient):
         return whole + digit.operand // (digit.divisor * divisor)
@@ -271,14 +294,14 @@ def _quotient(index: Index, divisor: int) -> Index:
 @lru_cache(maxsize=4096)
 def _remainder(index: Index, modulus: int) -> Index:
     _, rest = _split(index, modulus)
-    if rest.high < modulus:
+    if _is_below(rest, modulus):
         return rest
     if split := _clean_split(rest, modulus):
         unit, upper, lower = split
         return upper % (modulus // unit) * unit + lower
     for atom, weight in rest.summands:
         # It holds for other weights too, but under stacked views they would multiply past 64 bits.
-        if isinstance(atom, Remainder) and abs(weight) == 1 and atom.modulus % modulus == 0:
+        if isinstance(atom, Remainder) and weight in (1, -1) and is_multiple(atom.modulus, modulus):
             return weighted_sum([(rest, 1), (atom, -weight), (atom.operand, weight)]) % modulus
     return as_index(Remainder(rest, modulus))
 
@@ -293,9 +316,9 @@ def sign_equivalent(index: Index) -> Index:
 def least(left: Index | int, right: Index | int) -> Index:
     left, right = as_index(left), as_index(right)
     difference = left - right
-    if difference.high <= 0:
+    if at_most(difference.high, 0):
         return left
-    return right if difference.low >= 0 else as_index(Minimum(left, right))
+    return right if at_most(0, difference.low) else as_index(Minimum(left, right))
 
 
 def greatest(left: Index | int, right: Index | int) -> Index:

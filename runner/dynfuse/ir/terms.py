@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequen
 from typing import Any, ClassVar, TypeVar, cast
 
 
-class _Interning(type):
+class Interning(type):
     """Equal arguments give the same object, so comparing and hashing terms takes constant time."""
 
     _instances: ClassVar[MutableMapping[tuple[Any, ...], Any]] = weakref.WeakValueDictionary()
@@ -21,7 +21,7 @@ class _Interning(type):
             return cls._instances.setdefault(key, term)
 
 
-class Term(metaclass=_Interning):
+class Term(metaclass=Interning):
     """An immutable node of an index or of a scalar expression."""
 
     #: A subclass is a dataclass, and these are its fields.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 
 from dynfuse.fusion.groups import Group
+from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
 
 #: A family's tiling as plain data, which is opaque outside the family, and stored as JSON.
@@ -20,6 +21,14 @@ class Launch:
     entry: str
     groups: int
     group_size: int
+
+
+@dataclass(frozen=True)
+class SizeArgument:
+    """A number that follows from the run-time sizes. An entry point takes these after its buffers."""
+
+    value: int | float
+    dtype: DType
 
 
 class FamilyName(StrEnum):
@@ -70,3 +79,4 @@ class KernelCode:
     packs: tuple[Group, ...]
     #: Of the arithmetic that the group describes, what its algorithm does without.
     saved_flops: int = 0
+    sizes: tuple[SizeArgument, ...] = ()

@@ -5,8 +5,10 @@ Users keep these names, so their words are permanent. docs/architecture.md defin
 
 from collections.abc import Iterable, Mapping
 from collections.abc import Set as AbstractSet
+from typing import Any
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group
+from dynfuse.ir.bounded import highest
 from dynfuse.ir.expr import Apply, Expr, Load, Tensor
 from dynfuse.ir.index import Index
 from dynfuse.ir.nodes import Problem
@@ -19,7 +21,10 @@ _ROUNDINGS = (Primitive.ROUND_TO_F16, Primitive.ROUND_TO_BF16)
 
 
 def problem_name(group: Group, target: Target, constants: AbstractSet[Tensor], tf32: bool) -> str:
-    """For example "mma reduce rows=8 columns=64 in=f16[512]:columns out=f16[8]"."""
+    """For example "mma reduce rows=8 columns=64 in=f16[512]:columns out=f16[8]".
+
+    A run-time size is written as the end of its range.
+    """
 
     def operand(roots: Iterable[Expr], axes: Mapping[str, str]) -> str:
         """`axes` has the index variable of each axis that the operand may be contiguous along."""
@@ -37,7 +42,7 @@ def problem_name(group: Group, target: Target, constants: AbstractSet[Tensor], t
     if group.anchor:
         fields["epilogue"] = _epilogue(group, group.anchor.output.size)
     fields["out"] = _listed(_tensor(store.tensor) for store in group.stores)
-    return " ".join([target.name, kind, *(f"{name}={value}" for name, value in fields.items())])
+    return " ".join([target.name, kind, *(f"{name}={_written(value)}" for name, value in fields.items())])
 
 
 def _unanchored_problem(group: Group) -> Problem:
@@ -52,8 +57,8 @@ def _epilogue(group: Group, results: int) -> str:
     if group.reduces_result:
         return "reduction"
     values = _stored_values(group)
-    if sizes := [load.tensor.size for load in _value_loads(values)]:
-        return "residual" if max(sizes) >= results else "bias"
+    if sizes := [highest(load.tensor.size) for load in _value_loads(values)]:
+        return "residual" if max(sizes) >= highest(results) else "bias"
     primitives = {term.primitive for term in walk(values) if isinstance(term, Apply)}
     return "activation" if primitives.difference(_ROUNDINGS) else "none"
 
@@ -68,8 +73,12 @@ def _value_loads(roots: Iterable[Expr]) -> list[Load]:
     return [term for term in terms if isinstance(term, Load)]
 
 
+def _written(value: Any) -> str:
+    return "x".join(map(_written, value)) if isinstance(value, tuple) else str(highest(value))
+
+
 def _tensor(tensor: Tensor) -> str:
-    return f"{tensor.dtype}[{tensor.size}]"
+    return f"{tensor.dtype}[{highest(tensor.size)}]"
 
 
 def _listed(tensors: Iterable[str]) -> str:

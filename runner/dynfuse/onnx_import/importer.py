@@ -11,13 +11,13 @@ import onnx
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.sizes import is_symbolic
 from dynfuse.onnx_import.element_types import read_dtype
 from dynfuse.onnx_import.model_trace import ModelTrace, TensorSequence
 from dynfuse.onnx_import.refusals import Finding, UnsupportedError, require_text
 from dynfuse.onnx_import.subgraphs import last_computed, tensor_names
 from dynfuse.onnx_import.walk import Scope, Walker, read_opsets
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import is_symbolic
 from dynfuse.spec.data.conversion import dtype_of
 from dynfuse.spec.data.sources import Source
 from dynfuse.spec.language.validation import unknown

@@ -1,7 +1,7 @@
 """A model that stands for a spec is imported again for other constants, and for what else it must know."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from dynfuse.errors import SpecError
-from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.onnx_import.cache import ImportCache
 from dynfuse.onnx_import.files import are_same, cached_weights, default_size, load_proto, reading
@@ -44,18 +44,6 @@ class Variant:
         return {name: source for name, source in bound.items() if name not in gone} | {
             name: stored(file, name, name) if file else Held(weights[name])
             for name in weights.keys() & replaced
-        }
-
-    def cropped_shapes(self, spec: Spec) -> dict[str, Shape]:
-        """Of the outputs whose declarations in the model hold for a spec with buckets."""
-
-        def sized(shape: Sequence[int | str], params: Params) -> Shape:
-            return tuple(params.get(size, -1) if isinstance(size, str) else size for size in shape)
-
-        return {
-            name: sized(shape, spec.buckets.exact)
-            for name, shape in self.imported.output_shapes.items()
-            if name in spec.outputs and sized(shape, spec.buckets.padded) == spec.graph.tensors[name].shape
         }
 
     def check_inputs(self, spec: Spec) -> None:

@@ -11,6 +11,7 @@ from onnx.shape_inference import InferenceError
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.expr import Tensor
+from dynfuse.ir.sizes import UndecidedError
 from dynfuse.onnx_import.control_flow import CONTROL_FLOW, Body
 from dynfuse.onnx_import.converters.context import NodeContext, UnknownError
 from dynfuse.onnx_import.model_trace import ModelTrace
@@ -25,7 +26,6 @@ from dynfuse.onnx_import.schemas import (
 from dynfuse.onnx_import.subgraphs import names_read, needed, repeated_apart
 from dynfuse.onnx_import.tensors import read_tensor
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import UndecidedError
 from dynfuse.spec.data.sources import Source
 from dynfuse.tracing.values import Value
 

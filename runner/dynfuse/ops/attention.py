@@ -25,12 +25,12 @@ from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value, lookup, non_
 from dynfuse.ir.index import Index, Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner, axes
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.sizes import agree, may
 from dynfuse.ops.attributes import Finite
 from dynfuse.ops.base import BOOL, FLOATS, INTEGERS, DTypeClass, Operator, Result, T
 from dynfuse.ops.normalization import Softmax
 from dynfuse.ops.reductions import LogSumExp
 from dynfuse.ops.rules import broadcasts_to, require, require_broadcast, require_rank
-from dynfuse.ops.sizes import agree, may
 from dynfuse.ops.updates import for_batch_entry, require_one_or_each
 
 

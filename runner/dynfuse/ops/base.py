@@ -1,6 +1,6 @@
 """What every operator defines: its attributes, its shape rule, its NumPy reference and its lowering."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -10,6 +10,7 @@ from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor
 from dynfuse.ir.index import Indices
+from dynfuse.ir.sizes import is_symbolic, map_sizes
 
 T = TypeVar("T")
 
@@ -77,6 +78,11 @@ class Operator(BaseModel):
     def seeded(self, seed: int, operation: str) -> Self:
         """The operator as a spec with this seed uses it, in the operation of this name."""
         return self
+
+    def with_sizes(self, change: Callable[[int], int]) -> Self:
+        """With `change` applied to the run-time sizes among its attributes."""
+        sized = {name: map_sizes(change, value) for name, value in vars(self).items() if is_symbolic(value)}
+        return self.model_copy(update=sized) if sized else self
 
     @classmethod
     def keywords(cls) -> list[str]:

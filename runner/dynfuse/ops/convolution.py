@@ -15,10 +15,10 @@ from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Expr, Tensor, select, within
 from dynfuse.ir.index import Index, Indices, as_index, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
+from dynfuse.ir.sizes import agree, may
 from dynfuse.ops.attributes import AnyCase, Positive, Positives
 from dynfuse.ops.base import NUMBERS, Result
 from dynfuse.ops.rules import require, require_rank, require_shape
-from dynfuse.ops.sizes import agree, may
 from dynfuse.ops.sliding import (
     OnImages,
     OnLines,

@@ -13,9 +13,9 @@ from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor
 from dynfuse.ir.index import Index, Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
+from dynfuse.ir.sizes import agree
 from dynfuse.ops.base import NUMBERS, Operator, Result
 from dynfuse.ops.rules import broadcast_size, broadcasts_to, require
-from dynfuse.ops.sizes import agree
 
 _TERM = r"[A-Za-z]*(?:\.\.\.)?[A-Za-z]*"
 _EQUATION = re.compile(rf"{_TERM}(?:,{_TERM})*(?:->{_TERM})?")

@@ -10,10 +10,7 @@ from dynfuse.ops.rules import resolve_axis
 
 
 class Size(SingleMap):
-    """The size of `x` along `axis`, before any padding for [buckets](loops.md#buckets), as an i64 scalar.
-
-    In a spec with buckets, `x` must be an input or a state.
-    """
+    """The size of `x` along `axis`, as an i64 scalar."""
 
     name = "size"
 

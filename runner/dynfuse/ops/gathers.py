@@ -13,10 +13,10 @@ import numpy as np
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Expr, Tensor, cast, checked, lookup, select
 from dynfuse.ir.index import Index, Indices
+from dynfuse.ir.sizes import agree, may
 from dynfuse.ops.attributes import Count, Integer
 from dynfuse.ops.base import INTEGERS, DTypeClass, Result, SingleMap
 from dynfuse.ops.rules import replaced, require, resolve_axis
-from dynfuse.ops.sizes import agree, may
 
 
 def position_of(index: Expr, extent: int) -> tuple[Expr, Expr]:

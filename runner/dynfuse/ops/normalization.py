@@ -15,12 +15,12 @@ from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, select
 from dynfuse.ir.index import Indices
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.sizes import agree, maximum
 from dynfuse.ops.approximations import LOG2_E
 from dynfuse.ops.attributes import Epsilon, Finite, Integer, Positive
 from dynfuse.ops.base import FLOATS, Operator, Result
 from dynfuse.ops.reductions import Rows
 from dynfuse.ops.rules import replaced, require, require_broadcast, require_shape, resolve_axis
-from dynfuse.ops.sizes import agree, maximum
 from dynfuse.ops.views import Reshape
 
 Element = Callable[[Indices], Expr]

@@ -15,10 +15,10 @@ from dynfuse.ir.expr import Expr, Tensor, apply, index_value
 from dynfuse.ir.index import Index, Indices, as_index, greatest, least
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.sizes import agree, maximum, may
 from dynfuse.ops.attributes import Positives
 from dynfuse.ops.base import FLOATS, NUMBERS, Result
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import agree, maximum, may
 from dynfuse.ops.sliding import (
     OnImages,
     OnLines,

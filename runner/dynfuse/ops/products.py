@@ -13,10 +13,10 @@ from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Expr, Tensor, apply
 from dynfuse.ir.index import Index, Indices, as_index, flatten, unflatten
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.sizes import agree
 from dynfuse.ops.attributes import Finite
 from dynfuse.ops.base import FLOATS, NUMBERS, Operator, Result
 from dynfuse.ops.rules import broadcast_shape, require, require_broadcast, require_rank, require_shape
-from dynfuse.ops.sizes import agree
 
 
 class MatrixStack:

@@ -20,10 +20,10 @@ from dynfuse.ir.index import Indices, flatten, least, unflatten
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.quantized import NIBBLES, Dequantized, nibble_at
+from dynfuse.ir.sizes import agree
 from dynfuse.ops.attributes import AnyCase, Integer, Positive
 from dynfuse.ops.base import FLOATS, INTEGERS, NUMBERS, DTypeClass, Operator, Result
 from dynfuse.ops.rules import replaced, require, require_shape, resolve_axis
-from dynfuse.ops.sizes import agree
 
 #: By bits: a group's scale is tried with its peak this many codes below zero, where there is one more code.
 _PEAK_CODES = {8: (127.0,), 4: (7.0, 7.3, 7.6, 7.8, 8.0, 8.2, 8.45, 8.8)}

@@ -21,10 +21,10 @@ from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value
 from dynfuse.ir.index import Indices, flatten
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.sizes import agree
 from dynfuse.ops.attributes import Counts
 from dynfuse.ops.base import INTEGERS, Result, SingleMap
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import agree
 
 #: 32 bits, for every element in NumPy, or for one in a kernel.
 Word = TypeVar("Word", Array, Expr)

@@ -11,10 +11,10 @@ import numpy as np
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor, non_negative, select
 from dynfuse.ir.index import Indices, flatten, unflatten
+from dynfuse.ir.sizes import agree
 from dynfuse.ops.attributes import AnyCase, Counts, Integer, Positive
 from dynfuse.ops.base import Result, SingleMap
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import agree
 from dynfuse.ops.sliding import ImageLayout, Spatial, rearranged, rearranged_array
 
 

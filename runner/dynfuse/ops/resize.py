@@ -12,10 +12,10 @@ from pydantic import BeforeValidator, Field
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor, index_value, non_negative, select
 from dynfuse.ir.index import Index, Indices
+from dynfuse.ir.sizes import agree, may
 from dynfuse.ops.attributes import AnyCase, Counts, Finite, listed
 from dynfuse.ops.base import Result, SingleMap
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import agree, may
 from dynfuse.ops.sliding import ImageLayout, Spatial
 
 _HALF = Fraction(1, 2)

@@ -5,9 +5,9 @@ import numpy as np
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor, non_negative, select
 from dynfuse.ir.index import Indices
+from dynfuse.ir.sizes import may
 from dynfuse.ops.base import FLOATS, Result, SingleMap
 from dynfuse.ops.rules import require, require_broadcast, require_shape
-from dynfuse.ops.sizes import may
 
 
 class RotaryEmbedding(SingleMap):

@@ -6,9 +6,10 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 from dynfuse.errors import SpecError
+from dynfuse.ir.bounded import Bounded, require_values
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Tensor
-from dynfuse.ops.sizes import Size, Symbolic, agree, equal, may, where
+from dynfuse.ir.sizes import Size, Symbolic, agree, equal, may, where
 
 T = TypeVar("T")
 
@@ -31,7 +32,9 @@ def require_shape(tensor: Tensor | None, role: str, shape: Shape) -> None:
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(agree(own, 1) or agree(own, wanted) for own, wanted in pairs)
+    return len(shape) <= len(target) and all(
+        own in (1, wanted) or agree(own, 1) or agree(own, wanted) for own, wanted in pairs
+    )
 
 
 def require_broadcast(tensor: Tensor | None, role: str, target: Shape) -> None:
@@ -42,6 +45,8 @@ def require_broadcast(tensor: Tensor | None, role: str, target: Shape) -> None:
 
 def broadcast_size(a: Size, b: Size) -> Any:
     """That of two which broadcast. A plain size other than 1 settles it."""
+    if b in (a, 1):
+        return a
     a, b = (b, a) if isinstance(a, Symbolic) else (a, b)
     return where(equal(a, 1), b, a)
 
@@ -68,12 +73,18 @@ def resolve_axes(axes: Iterable[int] | None, shape: Shape) -> tuple[int, ...]:
 
 
 def holds(dtype: DType, number: float) -> bool:
-    """A float holds any number, if only rounded."""
+    """A float holds any number, if only rounded. An integer must hold all the values of a run-time size."""
+    if isinstance(number, Bounded):
+        return dtype.is_float or (
+            number.is_whole and dtype.lowest <= number.low and number.high <= dtype.highest
+        )
     return dtype.is_float or (dtype.lowest <= number <= dtype.highest and number == int(number))
 
 
 def held(number: float, dtype: DType, role: str = "the number") -> float:
     """A number as a tensor of `dtype` would hold it, were floats not rounded."""
+    if isinstance(number, Bounded) and (dtype is DType.BOOL or not holds(dtype, number)):
+        require_values(number)
     if isinstance(number, Symbolic):
         return number
     if dtype.is_float:

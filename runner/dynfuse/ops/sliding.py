@@ -11,10 +11,10 @@ from dynfuse.ir.anchors import NamedAxes
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import Index, Indices
+from dynfuse.ir.sizes import maximum, where
 from dynfuse.ops.attributes import AnyCase, Counts
 from dynfuse.ops.base import Operator
 from dynfuse.ops.rules import require, require_rank
-from dynfuse.ops.sizes import maximum, where
 
 T = TypeVar("T")
 

@@ -11,11 +11,11 @@ from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value
 from dynfuse.ir.index import Indices
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.sizes import maximum, may
 from dynfuse.ops.attributes import AnyCase, Scalar
 from dynfuse.ops.base import ANY_DTYPE, Result, SingleMap
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.rules import held, require
-from dynfuse.ops.sizes import maximum, may
 
 
 class Identity(Elementwise):

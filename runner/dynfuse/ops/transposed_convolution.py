@@ -18,10 +18,10 @@ from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Expr, Tensor, non_negative, select, within
 from dynfuse.ir.index import Index, Indices, flatten, unflatten
+from dynfuse.ir.sizes import agree, may
 from dynfuse.ops.attributes import Counts, Positive, Positives
 from dynfuse.ops.base import NUMBERS, Result
 from dynfuse.ops.rules import require, require_rank, require_shape
-from dynfuse.ops.sizes import agree, may
 from dynfuse.ops.sliding import OnImages, OnLines, OnVolumes, Slide, Spatial, rearranged_array
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Expr, Put, Tensor, cast, checked, constant, index_value, lookup, select
 from dynfuse.ir.index import Index, Indices, flatten
+from dynfuse.ir.sizes import agree, may
 from dynfuse.ops.attributes import Integer
 from dynfuse.ops.base import INTEGERS, DTypeClass, Result, SingleMap
 from dynfuse.ops.rules import replaced, require, resolve_axis
-from dynfuse.ops.sizes import agree, may
 
 
 class _Span(NamedTuple):

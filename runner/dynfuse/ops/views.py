@@ -14,10 +14,10 @@ from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Expr, Tensor, within
 from dynfuse.ir.index import Index, Indices, as_index, flatten, least, unflatten
+from dynfuse.ir.sizes import agree, maximum, may, minimum, where
 from dynfuse.ops.attributes import AnyCase, Count, Counts, Integer, Integers, Positive, Scalar, listed
 from dynfuse.ops.base import Operator, Result, SingleMap
 from dynfuse.ops.rules import held, replaced, require, require_broadcast, resolve_axes, resolve_axis
-from dynfuse.ops.sizes import agree, maximum, may, minimum, where
 
 Bounds = Annotated[
     tuple[Integer | None, ...], BeforeValidator(listed, json_schema_input_type=int | list[int | None])
@@ -198,25 +198,27 @@ class Slice(SingleMap):
         return tuple(by_axis.get(axis, slice(None)) for axis in range(len(shape)))
 
     def infer(self, x: Tensor) -> Result:
-        return Result(tuple(map(_sliced_size, x.shape, self._slices(x.shape))), x.dtype)
+        return Result(tuple(count for _, count in map(sliced_range, x.shape, self._slices(x.shape))), x.dtype)
 
     def reference(self, x: Array) -> Array:
         return x[self._slices(x.shape)]
 
     def element_at(self, at: Indices, x: Tensor) -> Expr:
-        ranges = [range(extent)[part] for extent, part in zip(x.shape, self._slices(x.shape), strict=True)]
-        return x.at([index * kept.step + kept.start for index, kept in zip(at, ranges, strict=True)])
+        parts = zip(at, x.shape, self._slices(x.shape), strict=True)
+        return x.at(
+            [index * (part.step or 1) + sliced_range(extent, part)[0] for index, extent, part in parts]
+        )
 
 
-def _sliced_size(extent: int, part: slice) -> Any:
-    """`len(range(extent)[part])`, for symbolic numbers too."""
+def sliced_range(extent: int, part: slice) -> tuple[Any, Any]:
+    """The start and the length of `range(extent)[part]`, for symbolic numbers too."""
     step = part.step or 1
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
     start, stop = (
         end if bound is None else where(bound < 0, maximum(bound + extent, low), minimum(bound, high))
         for bound, end in zip((part.start, part.stop), (low, high) if step > 0 else (high, low), strict=True)
     )
-    return maximum(-((start - stop) // step), 0)
+    return start, maximum(-((start - stop) // step), 0)
 
 
 class Pad(SingleMap):

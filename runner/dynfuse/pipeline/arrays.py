@@ -13,7 +13,6 @@ from dynfuse.spec import Spec
 from dynfuse.spec.data.conversion import dtype_of
 from dynfuse.spec.data.sources import Held
 from dynfuse.spec.language.validation import unknown
-from dynfuse.spec.resolve.buckets import pad_array
 from dynfuse.spec.resolve.inputs import Input
 
 Arrays = Mapping[str, Array | DeviceArray]
@@ -67,24 +66,18 @@ def exported(results: Callable[[bool], Arrays], launcher: Launcher, on_device: b
 
 
 def fit_inputs(spec: Spec, arrays: Arrays) -> dict[str, Array | DeviceArray]:
-    """Host arrays in their tensors' dtypes, row-major and padded. Device arrays that fit stay as they are."""
+    """Host arrays in their tensors' dtypes, and row-major. Device arrays that fit stay as they are."""
     for name in spec.static_inputs.keys() & arrays.keys():
         if not is_compiled_for(spec, name, arrays[name]):
             value = spec.static_inputs[name].tolist()
             raise SpecError(f"this binding is compiled for {name} = {value}; bind again for another value")
     fitted = without_static(spec, arrays)
     for name, array in list(fitted.items()):
-        entry = bindable_input(spec, name)
-        tensor = entry.tensor
-        if entry.sizes and array.shape != entry.shape:
-            raise SpecError(f"'{name}' has shape {list(entry.shape)}, but its array has {list(array.shape)}")
-        is_short = entry.shape != tensor.shape
-        needs_conversion = isinstance(array, dlpack.DLPackArray) and array.dtype != tensor.dtype.numpy
-        if isinstance(array, DeviceArray) and (is_short or needs_conversion):
+        tensor = bindable_input(spec, name).tensor
+        if isinstance(array, dlpack.DLPackArray) and array.dtype != tensor.dtype.numpy:
             array = array.get()
         if not isinstance(array, DeviceArray):
-            converted = Held(array).load(tensor)
-            fitted[name] = pad_array(converted, tensor, entry.pad) if is_short else converted
+            fitted[name] = Held(array).load(tensor)
     return fitted
 
 

@@ -17,14 +17,14 @@ from dynfuse.spec import Spec
 class Binding:
     """Inputs on the device and outputs of its own, made by `Pipeline.bind`. For one thread.
 
-    A plain spec's kernels write its outputs in place. With steps or padding, the results are copies.
+    A plain spec's kernels write its outputs in place. With steps, the results are copies.
     """
 
     def __init__(self, spec: Spec, engines: Engines, inputs: Arrays, outputs: Arrays) -> None:
         for name, array in outputs.items():
             _check_output(spec, name, array)
         self._spec, self._engines, self._outputs = spec, engines, outputs
-        self._is_plain = spec.is_plain
+        self._is_plain = not spec.has_steps
         self._stepper = engines.for_arrays([*inputs.values(), *outputs.values()]).stepper()
         #: The arrays that the caller gave for states, and the names of the other inputs that it gave.
         self._states: dict[str, Array | DeviceArray] = {}
@@ -125,7 +125,7 @@ def _check_output(spec: Spec, name: str, array: Array | DeviceArray) -> None:
     if name in spec.recorded and spec.steps.until:
         raise SpecError(f"'{name}' cannot be bound to an array, since its length depends on 'until'")
     last = spec.later if spec.steps.count > 1 else spec
-    shape = spec.later.inputs[name].shape if name in spec.states else last.output_shapes[name]
+    shape = (spec.later if name in spec.states else last).graph.tensors[name].shape
     stack = (spec.steps.count,) if name in spec.recorded else ()
     check_array(Tensor(name, (*stack, *shape), spec.graph.tensors[name].dtype), array)
     check_writable(name, array)

@@ -15,7 +15,7 @@ from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline.arrays import Arrays
 from dynfuse.pipeline.constant_loader import ConstantLoader
 from dynfuse.pipeline.fingerprint import fingerprint
-from dynfuse.pipeline.plan_cache import CachedPlanner
+from dynfuse.pipeline.plan_cache import CachedPlanner, plannable
 from dynfuse.pipeline.stepper import Stepper
 from dynfuse.pipeline.tuning_inputs import tuning_inputs
 from dynfuse.plan.model import Choice, Plan
@@ -118,8 +118,11 @@ class Engine:
     def _built(self, spec: Spec, inputs: Callable[[], Arrays]) -> Workload:
         """Equal graphs over the same constants share a workload."""
         store = self._store(spec)
-        key = self._fingerprint(spec.graph), fingerprint(spec.options), store
-        while key not in self._by_graph:
+        ranged, ranges = plannable(spec, self.target, self._fuse)
+        key = self._fingerprint(ranged.graph), fingerprint(spec.options), store
+        if ranged.has_sizes and (built := self._by_graph.get(key)):
+            return built.resized(built.plan.at(ranges))
+        if key not in self._by_graph:
             try:
                 plan = self.plan(spec, Bench(store, inputs) if self._tune else None)
                 self._by_graph[key] = Workload(self.device, plan, store, self._progress)
@@ -128,13 +131,13 @@ class Engine:
                     raise
                 self.target = replace(self.target, max_work_group=error.limit)
                 self.device.notes.append(f"{error.cause}, so smaller ones are used")
-            else:
-                for warning in plan.warnings if self._warns else ():
-                    warnings.warn(warning, stacklevel=1)
+                return self._built(spec, inputs)
+            for warning in plan.warnings if self._warns else ():
+                warnings.warn(warning, stacklevel=1)
         return self._by_graph[key]
 
     def _fingerprint(self, graph: Graph) -> str:
-        """The lengths of a bucket have one graph, which is hashed once."""
+        """The sizes of a range have one graph, which is hashed once."""
         if id(graph) not in self._fingerprints:
             self._fingerprints[id(graph)] = graph, fingerprint(graph)
         return self._fingerprints[id(graph)][1]

@@ -24,7 +24,6 @@ class Engines:
         self.for_host_arrays = self._best = device.launcher(forced).name
         self._engine = engine
         self._engines = {self._best: engine(self._best)}
-        #: All the lengths of a bucket have the same workload.
         self._idle = LRUCache[Workload, list[Stepper]](WARM_SHAPES)
         self._lock = threading.Lock()
 

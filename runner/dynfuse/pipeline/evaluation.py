@@ -14,10 +14,10 @@ from dynfuse.spec import Spec
 def evaluate_spec(
     spec: Spec, arrays: Arrays | None = None, on_step: Callable[[], None] | None = None
 ) -> dict[str, Array]:
-    """What a run should return, found without padding."""
+    """What a run should return."""
     records: dict[str, list[Array]] = {name: [] for name in spec.recorded}
     results: dict[str, Array] = {}
-    for results in _steps(spec.unpadded, arrays, spec.steps.count):
+    for results in _steps(spec, arrays, spec.steps.count):
         for name, values in records.items():
             values.append(results[name])
         if on_step:

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from dynfuse.errors import Location
+from dynfuse.ir.bounded import Bounded
 
 
 def fingerprint(*parts: object) -> str:
@@ -22,6 +23,8 @@ def _plain(value: object) -> object:
     """What JSON has no form for. It tells 1, 1.0 and true apart, and 0.0 from -0.0, as `==` does not."""
     if isinstance(value, Location):
         return None
+    if isinstance(value, Bounded):
+        return {"size": value.text}
     kind: type = type(value)
     if (names := _field_names(kind)) is not None:
         return kind.__name__, [getattr(value, name) for name in names]

@@ -111,20 +111,22 @@ class Loop:
         static = {name: arrays[name] for name in spec.static_inputs}
         entries = {name: bindable_input(spec, name) for name in (*bound, *arrays) if name not in static}
         if all(
-            is_compiled_for(spec, name, array) if name in static else array.shape == entries[name].shape
+            is_compiled_for(spec, name, array)
+            if name in static
+            else array.shape == entries[name].tensor.shape
             for name, array in arrays.items()
         ):
             return spec
         promised = {
-            name: Promised(arrays.get(name, entry).shape, entry.tensor.dtype)
+            name: Promised(arrays.get(name, entry.tensor).shape, entry.tensor.dtype)
             for name, entry in entries.items()
         } | {name: Known.of(array) for name, array in static.items()}
         carried = {
-            name: Carried(spec.inputs[name].tensor, spec.inputs[name].sizes)
+            name: spec.carried(name)
             for name in spec.states
-            if name not in arrays or arrays[name].shape == spec.inputs[name].shape
+            if name not in arrays or arrays[name].shape == spec.inputs[name].tensor.shape
         }
-        step = Step(self._reshaped(arrays) | carried, spec.given_params)
+        step = spec.step_with(self._reshaped(arrays) | carried)
         return self._resolver.resolve_promised(promised, step, arrays)
 
     def _reshaped(self, arrays: Arrays) -> dict[str, Carried]:
@@ -132,7 +134,12 @@ class Loop:
         if (first := self._first) is None:
             return {}
         return {
-            name: Carried(Tensor(name, array.shape, first.inputs[name].tensor.dtype), {})
+            name: Carried(
+                Tensor(name, array.shape, first.inputs[name].tensor.dtype),
+                first.carried(name).open_axes
+                if len(array.shape) == len(first.inputs[name].tensor.shape)
+                else (),
+            )
             for name, array in arrays.items()
             if name in first.changed_states
             and not first.definition.fits_declaration(first, name, array.shape)

@@ -11,6 +11,7 @@ from cachetools import LRUCache
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.ranges import Ranges
 from dynfuse.onnx_import import require_onnx
 from dynfuse.pipeline.static_inputs import ValueNeededError
 from dynfuse.runtime.compilation.cache import cache_folder
@@ -79,7 +80,7 @@ class ModelDefinition(Definition):
     ) -> Spec:
         constants = {name: source for name, source in bound.items() if not isinstance(source, Promised)}
         needs_sizes = any(each.needs_sizes for each in self._models.values())
-        params = self._params(bound, step)[1].padded if needs_sizes else {}
+        params = self._params(bound, step)[1] if needs_sizes else {}
         value_of = partial(self._static_value, bound, step)
         variants = {path: model.variant(params, constants, value_of) for path, model in self._models.items()}
         if all(variants[path] is model.general for path, model in self._models.items()):
@@ -92,30 +93,25 @@ class ModelDefinition(Definition):
             for variant in variants.values():
                 variant.check_inputs(spec)
                 spec = replace(spec, static_inputs={**spec.static_inputs, **variant.values})
-        for variant in variants.values() if spec.buckets.in_use else ():
-            spec = replace(spec, output_shapes={**variant.cropped_shapes(spec), **spec.output_shapes})
         return replace(spec, output_aliases=variants[self._own.path].imported.aliases) if self._own else spec
 
     def _static_value(self, bound: Mapping[str, Source], step: Step, name: str) -> Array:
         """What is bound to the input, or else the data that the spec gives it."""
-        buckets = self._params(bound, step.without_padding())[1]
-        nodes = named_entries(self.document.root, self.parts.tensors, buckets.exact)
-        declared = read_declaration(name, nodes[name], buckets.exact)
+        _, params, _ = self._params(bound, step)
+        nodes = named_entries(self.document.root, self.parts.tensors, params)
+        declared = read_declaration(name, nodes[name], params)
         if declared.fields.next or not declared.fields.is_core:
             raise declared.refusal("the model's graph depends on its value, so the spec cannot compute it")
-        entry = Inputs(self.files, [], buckets, 0, bound, {}, None, is_early=False).settle(declared)
+        entry = Inputs(self.files, [], params, params, Ranges(), 0, bound, {}, None, is_early=False).settle(
+            declared
+        )
         if entry.source is None or type(entry.source) in (Promised, Random):
             raise ValueNeededError(name, entry.location)
         return entry.source.load(entry.tensor)
 
     def _definition_of(self, variants: Mapping[Path, "Variant"]) -> Definition:
         def load(path: Path) -> Mapping[str, Any]:
-            spec, general = variants[path].spec, self._models[path].general
-            if not self.document.root.mapping("buckets"):
-                return spec
-            # An import for fixed sizes declares them as numbers, and only a param's axis is padded.
-            inputs = {escaped(name): each for name, each in general.imported.inputs.items()}
-            return {**spec, "tensors": spec["tensors"] | inputs}
+            return variants[path].spec
 
         key = tuple(variants.values())
         if key not in self._definitions:

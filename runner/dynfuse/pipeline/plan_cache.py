@@ -11,7 +11,11 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 
 from dynfuse.graph.model import Graph
+from dynfuse.graph.ranged import RangedGraph
+from dynfuse.ir.bounded import OpenSizeError
+from dynfuse.ir.ranges import Ranges
 from dynfuse.pipeline.fingerprint import fingerprint
+from dynfuse.pipeline.stored_sizes import SizeTable, StoredSize, restored_sizes
 from dynfuse.plan.model import Choice, Origin, Plan
 from dynfuse.runtime import DiskCache
 from dynfuse.runtime.compilation import source_digest
@@ -29,10 +33,14 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class _StoredPlan:
-    """Identical layers have one source, so the kernels hold only its position in `sources`."""
+    """Identical layers have one source, so the kernels hold only its position in `sources`.
+
+    Likewise, a number -1, -2 and so on stands for the first, the second and so on of the run-time `sizes`.
+    """
 
     plan: Plan
     sources: tuple[str, ...]
+    sizes: tuple[StoredSize, ...]
 
     @classmethod
     def of(cls, plan: Plan) -> "_StoredPlan":
@@ -41,11 +49,13 @@ class _StoredPlan:
             replace(kernel, source=str(positions.setdefault(kernel.source, len(positions))))
             for kernel in plan.kernels
         )
-        return cls(replace(plan, kernels=kernels), tuple(positions))
+        table = SizeTable()
+        return cls(replace(plan, kernels=kernels).with_sizes(table.add), tuple(positions), tuple(table.rows))
 
     def restored(self) -> Plan:
         kernels = (replace(kernel, source=self.sources[int(kernel.source)]) for kernel in self.plan.kernels)
-        return replace(self.plan, kernels=tuple(kernels))
+        plan, sizes = replace(self.plan, kernels=tuple(kernels)), restored_sizes(self.sizes)
+        return plan.with_sizes(lambda number: sizes[-1 - number] if number < 0 else number) if sizes else plan
 
 
 _PLANS = TypeAdapter(_StoredPlan)
@@ -53,10 +63,18 @@ _CHOICES = TypeAdapter(dict[str, Choice], config=ConfigDict(defer_build=True))
 
 
 class CachedPlanner:
-    """Answers as a `Planner` does, and makes one only for what the cache lacks."""
+    """Answers as a `Planner` does, but at the real sizes, and makes one only for what the cache lacks."""
 
-    def __init__(self, graph: Graph, target: Target, fuse: bool = True, tf32: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        fuse: bool = True,
+        tf32: bool = False,
+        ranges: Ranges | None = None,
+    ) -> None:
         self._arguments = graph, target, bool(fuse), tf32
+        self._ranges = ranges or Ranges()
         self._disk = DiskCache(
             "plans", source_digest.COMPILER.digest, fingerprint(*self._arguments), most_bytes=_MOST_BYTES
         )
@@ -64,9 +82,13 @@ class CachedPlanner:
     @classmethod
     def of(cls, spec: Spec, target: Target, fuse: bool | None) -> "CachedPlanner":
         """`fuse` overrides the spec's option."""
-        return cls(spec.graph, target, spec.options.fuse if fuse is None else fuse, spec.options.tf32)
+        ranged, ranges = plannable(spec, target, fuse)
+        return cls(ranged.graph, *_settings(spec, target, fuse), ranges)
 
     def plan(self, choices: Mapping[str, Choice]) -> Plan:
+        return self._ranged_plan(choices).at(self._ranges)
+
+    def _ranged_plan(self, choices: Mapping[str, Choice]) -> Plan:
         # A search tries hundreds, and its winners come back with another origin.
         if any(choice.origin is Origin.TUNED for choice in choices.values()):
             return self._planner.plan(choices)
@@ -97,3 +119,23 @@ class CachedPlanner:
             with suppress(PydanticSerializationError):  # UTF-8 has no form for a name with half a character.
                 self._disk.write(key, zlib.compress(adapter.dump_json(value), level=1))
         return value
+
+
+def plannable(spec: Spec, target: Target, fuse: bool | None) -> tuple[RangedGraph, Ranges]:
+    """The spec's graph for the widest ranges that hold its real sizes, and that one plan can serve."""
+    ranged, ranges, settings = spec.ranged, spec.ranges, _settings(spec, target, fuse)
+    while ranged.has_sizes:
+        if settings not in ranged.open_questions:
+            try:
+                CachedPlanner(ranged.graph, *settings, ranges).plan({})
+                ranged.open_questions[settings] = None
+            except OpenSizeError as error:
+                ranged.open_questions[settings] = error.with_traceback(None)
+        if (question := ranged.open_questions[settings]) is None:
+            break
+        ranged, ranges = ranged.narrowed(ranges, question)
+    return ranged, ranges
+
+
+def _settings(spec: Spec, target: Target, fuse: bool | None) -> tuple[Target, bool, bool]:
+    return target, spec.options.fuse if fuse is None else fuse, spec.options.tf32

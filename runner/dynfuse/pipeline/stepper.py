@@ -9,7 +9,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from dynfuse.errors import SpecError
-from dynfuse.ir.dtypes import Array, Shape
+from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline.arrays import Arrays, fit_inputs
 from dynfuse.pipeline.faults import located
@@ -21,7 +21,6 @@ from dynfuse.runtime.execution.records import Records
 from dynfuse.runtime.execution.variables import Variable
 from dynfuse.runtime.launcher import Launcher
 from dynfuse.spec import Spec
-from dynfuse.spec.resolve.buckets import crop_array
 from dynfuse.spec.resolve.inputs import Input
 from dynfuse.spec.resolve.states import Zeros
 
@@ -104,8 +103,7 @@ class Stepper:
             seconds = self._step_seconds[executor.workload] = (time.perf_counter() - began) / size
             counter.add(taken, has_ended, seconds)
             if watcher:
-                recorded = self._records.since(start)
-                watcher(counter, {name: self._cropped(name, array) for name, array in recorded.items()})
+                watcher(counter, self._records.since(start))
         return counter
 
     def settle(self) -> tuple[int, bool]:
@@ -123,9 +121,7 @@ class Stepper:
 
     def result(self, name: str) -> Array:
         """An output, which is stacked if the last run recorded it, or a state after the last step."""
-        return self._cropped(
-            name, self._results[name] if name in self._results else self.variable(name).read()
-        )
+        return self._results[name] if name in self._results else self.variable(name).read()
 
     def results(self, on_device: bool = False) -> dict[str, Array | DeviceArray]:
         """Of the last run, as new arrays."""
@@ -134,24 +130,19 @@ class Stepper:
     def write_result(self, name: str, array: Array | DeviceArray) -> None:
         """To a caller's array of the right shape and dtype."""
         variable = self.variable(name)
-        if not self._is_whole(name):
-            if isinstance(array, np.ndarray):
-                array[...] = self.result(name)
-            else:
-                array.set(self.result(name))
-        elif not array.size or not self.launcher.can_borrow(array):
+        if not array.size or not self.launcher.can_borrow(array):
             variable.read_into(array)
         elif not variable.loan:
             variable.read_into(self.launcher.borrow(array, variable.tensor, True, self.executor.plan.target))
 
     def variable(self, name: str) -> Variable:
-        """Where a result is, with its padding."""
+        """Where a result is."""
         if name in self._records.tensors:
             return self._records.stack(name)
         return self.executor.variables[self.spec.graph.states.get(name, name)]
 
     def next_inputs(self) -> dict[str, Array]:
-        """What the graph of the next step would read: padded, and with hidden inputs."""
+        """What the graph of the next step would read, with its hidden inputs."""
         executor = self.advance()
         return {name: executor.variables[name].read() for name in executor.inputs}
 
@@ -190,27 +181,13 @@ class Stepper:
 
     def _start_of(self, spec: Spec, state: str) -> Array | None:
         entry = spec.inputs[state]
-        if isinstance(entry.source, Zeros) and not entry.pad:
+        if isinstance(entry.source, Zeros):
             return None
         if state not in self._starts or self._starts[state][0] != entry:
             self._starts[state] = entry, spec.load(state)
         return self._starts[state][1]
 
-    def _is_whole(self, name: str) -> bool:
-        """Whether a result has no padding to crop."""
-        spec = self.upcoming if name in self.spec.states else self.spec
-        return self._exact_shape(name) == spec.graph.tensors[name].shape
-
-    def _exact_shape(self, name: str) -> Shape:
-        return self.upcoming.inputs[name].shape if name in self.spec.states else self.spec.output_shapes[name]
-
-    def _cropped(self, name: str, array: Array) -> Array:
-        shape = self._exact_shape(name)
-        return crop_array(array, (*array.shape[: array.ndim - len(shape)], *shape))
-
     def _on_device(self, name: str) -> DeviceArray:
-        if not self._is_whole(name):
-            return self.launcher.to_device(self.result(name))
         return self.variable(name).copied() if self.spec.has_steps else self.executor.take(name)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Set as AbstractSet
 from dataclasses import replace
 
 from dynfuse.graph.model import Graph, Stage
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.expr import Tensor
 from dynfuse.plan.model import Buffer, Kernel, Lifetime
 
@@ -19,7 +20,7 @@ def assign_memory(
     tensors: Mapping[str, Tensor],
     state: AbstractSet[str],
     content_keys: Mapping[str, str],
-) -> tuple[dict[str, Buffer], dict[Stage, tuple[int, ...]]]:
+) -> dict[str, Buffer]:
     spans: dict[str, tuple[int, int]] = {}
     for position, kernel in enumerate(kernels):
         for name in kernel.arguments:
@@ -45,18 +46,17 @@ def assign_memory(
         name: Buffer(tensors[name], lifetime, spans.get(name), content_key=content_keys.get(name))
         for name, lifetime in lifetimes.items()
     }
-    slots = {}
     for stage, short_lived in _POOLED.items():
         pooled = {
-            name: buffer.tensor.nbytes
+            name: typical(buffer.tensor.nbytes)
             for name, buffer in buffers.items()
             if buffer.lifetime in short_lived and buffer.span and kernels[buffer.span[1]].stage is stage
         }
         # Neither direction always packs better.
         packings = (_pool(pooled, spans, direction) for direction in (1, -1))
-        slots[stage], slot_of = min(packings, key=lambda packing: sum(packing[0]))
+        _, slot_of = min(packings, key=lambda packing: sum(packing[0]))
         buffers |= {name: replace(buffers[name], slot=slot) for name, slot in slot_of.items()}
-    return buffers, slots
+    return buffers
 
 
 def _pool(

@@ -1,13 +1,16 @@
 """A plan: everything that a device needs to run a graph, as plain data."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum, auto
+from functools import cached_property
+from typing import Any
 
 from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Stage
 from dynfuse.ir.expr import Tensor
-from dynfuse.kernels.code import Configuration, Launch, Schedule
+from dynfuse.ir.ranges import Ranges
+from dynfuse.kernels.code import Configuration, Launch, Schedule, SizeArgument
 from dynfuse.plan.readable import readable_source
 from dynfuse.target import Target
 
@@ -31,6 +34,9 @@ class Lifetime(StrEnum):
     @property
     def is_core(self) -> bool:
         return self in (Lifetime.INPUT, Lifetime.CONSTANT, Lifetime.OUTPUT)
+
+
+_OF_THE_PREPARE_STAGE = frozenset([Lifetime.CONSTANT, Lifetime.PREPARE_ONLY, Lifetime.PERSISTENT])
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,18 @@ class Kernel:
     work_varies: bool = False
     #: It packs or folds live weights, which later kernels may start to read before their other arguments.
     makes_weights: bool = False
+    sizes: tuple[SizeArgument, ...] = ()
+
+    def with_sizes(self, change: Callable[[Any], Any]) -> "Kernel":
+        return replace(
+            self,
+            launches=tuple(
+                Launch(each.entry, change(each.groups), each.group_size) for each in self.launches
+            ),
+            sizes=tuple(SizeArgument(change(each.value), each.dtype) for each in self.sizes),
+            bytes_moved=change(self.bytes_moved),
+            flops=change(self.flops),
+        )
 
     @property
     def readable_source(self) -> str:
@@ -120,8 +138,6 @@ class Plan:
     kernels: tuple[Kernel, ...]
     #: By name: the graph's inputs, constants and outputs, empty ones too, and every kernel's arguments.
     buffers: Mapping[str, Buffer]
-    #: The size in bytes of each pooled allocation.
-    slots: Mapping[Stage, tuple[int, ...]]
     #: Each is an OUTPUT buffer, or a PERSISTENT one if the prepare stage computes it.
     outputs: tuple[str, ...]
     #: For the user: a stale configuration that was replaced by the default, and the like.
@@ -131,6 +147,39 @@ class Plan:
     #: As in the graph.
     states: Mapping[str, str] = field(default_factory=dict)
     guard: str | None = None
+
+    @cached_property
+    def slots(self) -> dict[Stage, tuple[int, ...]]:
+        """The size in bytes of each pooled allocation."""
+        sizes: dict[Stage, dict[int, int]] = {stage: {} for stage in Stage}
+        for buffer in self.buffers.values():
+            if buffer.slot is not None:
+                own = sizes[Stage.RUN if buffer.lifetime is Lifetime.TEMPORARY else Stage.PREPARE]
+                own[buffer.slot] = max(own.get(buffer.slot, 0), buffer.tensor.nbytes)
+        return {stage: tuple(size for _, size in sorted(own.items())) for stage, own in sizes.items()}
+
+    def with_sizes(self, change: Callable[[Any], Any]) -> "Plan":
+        """With `change` applied to each number that may be a run-time size."""
+        kernels = tuple(each.with_sizes(change) if each.stage is Stage.RUN else each for each in self.kernels)
+        buffers = {
+            name: Buffer(
+                each.tensor.with_sizes(change), each.lifetime, each.span, each.slot, each.content_key
+            )
+            for name, each in self.buffers.items()
+            if each.lifetime not in _OF_THE_PREPARE_STAGE
+        }
+        return replace(self, kernels=kernels, buffers={**self.buffers, **buffers})
+
+    def at(self, ranges: Ranges) -> "Plan":
+        """At the real sizes. Its kernels serve all the others of its ranges too."""
+        if not ranges.sizes:
+            return self
+        ranged = self.ranged if isinstance(self, SizedPlan) else self
+        real = ranged.with_sizes(ranges.real) if ranges.are_open else ranged
+        parts = {
+            each.name: getattr(self if each.name == "warnings" else real, each.name) for each in fields(Plan)
+        }
+        return SizedPlan(**parts, ranged=ranged, ranges=ranges)
 
     def stage_kernels(self, stage: Stage) -> list[Kernel]:
         return [kernel for kernel in self.kernels if kernel.stage is stage]
@@ -160,3 +209,11 @@ class Plan:
 
     def _run_arguments(self) -> set[str]:
         return {name for kernel in self.stage_kernels(Stage.RUN) for name in kernel.arguments}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizedPlan(Plan):
+    """One that has run-time sizes, with their real values filled in."""
+
+    ranged: Plan
+    ranges: Ranges

@@ -8,6 +8,7 @@ from dynfuse.fusion.groups import Group, constant_tensors
 from dynfuse.fusion.passes import fuse_graph
 from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Graph, Stage
+from dynfuse.ir.bounded import OpenSizeError, asked_by
 from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.blueprint import Blueprint
 from dynfuse.kernels.code import Configuration, KernelCode, Role
@@ -75,10 +76,10 @@ class Planner:
             self._add(draft, group, self._shared_blueprint(group), choices or {})
         draft.kernels += others
         kernels = tuple(_numbered(in_order(draft.kernels)))
-        buffers, slots = assign_memory(graph, kernels, draft.tensors, draft.state, draft.content_keys)
+        buffers = assign_memory(graph, kernels, draft.tensors, draft.state, draft.content_keys)
         warnings = tuple(dict.fromkeys(draft.warnings))
         states = _in_place(graph, buffers), graph.states, graph.guard
-        return Plan(self._target, kernels, buffers, slots, graph.outputs, warnings, *states)
+        return Plan(self._target, kernels, buffers, graph.outputs, warnings, *states)
 
     @property
     def blueprints(self) -> dict[str, Blueprint]:
@@ -101,9 +102,11 @@ class Planner:
         # A tensor that a loop adds for itself, such as its guard, means nothing to the user.
         names = (each.tensor.made_for or each.tensor.name for each in reversed(group.stores))
         name = min(names, key=lambda each: "#" in each)
-        default = Choice(blueprint.candidates[0], Origin.DEFAULT)
-        choice = choices.get(blueprint.key, default)
-        if (code := self._written(blueprint, choice.configuration)) is None:
+        with asked_by(*operator_names(group, self._order)):
+            default = Choice(blueprint.candidates[0], Origin.DEFAULT)
+            choice = choices.get(blueprint.key, default)
+            code = self._written(blueprint, choice.configuration)
+        if code is None:
             draft.warnings.append(
                 f"the {choice.origin} configuration of kernel '{name}' is stale; using the default"
             )
@@ -154,6 +157,7 @@ class Planner:
                 arithmetic=arithmetic(group, code.schedule, self._target),
                 work_varies=bool(group.anchor and group.anchor.work_varies),
                 makes_weights=any(self._is_weight(draft, each) for each in results),
+                sizes=code.sizes,
             )
         )
 
@@ -182,7 +186,12 @@ class Planner:
     def _written(self, blueprint: Blueprint, configuration: Configuration) -> KernelCode | None:
         entry = blueprint.key, frozenset(configuration.items())
         if entry not in self._code:
-            self._code[entry] = blueprint.write(configuration)
+            try:
+                self._code[entry] = blueprint.write(configuration)
+            except OpenSizeError:
+                if configuration == blueprint.candidates[0]:
+                    raise
+                self._code[entry] = None  # The default has settled the ranges, and this doesn't serve them.
         return self._code[entry]
 
 

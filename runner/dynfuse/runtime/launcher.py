@@ -59,10 +59,12 @@ class LaunchList(ABC):
         arguments: Sequence[Buffer],
         written: Collection[int],
         ends_first: bool = False,
+        sizes: Sequence[bytes] = (),
     ) -> None:
         """Kernels may overlap, unless one has `written` an argument that the other takes.
 
         Even then the later one may start, and read its weights, unless the earlier one `ends_first`.
+        `sizes` are the scalars that follow its buffers.
         """
 
     @abstractmethod

@@ -105,7 +105,7 @@ class Instance:
             each.name for each in spec.graph.operations if isinstance(each.operator, _CONVOLUTIONS)
         )
         graph = replace(spec.graph, live_weights=live, tf32=dict.fromkeys(convolutions, tf32_convolutions))
-        return replace(spec, graph=graph)
+        return spec.with_graph(graph)
 
 
 def _open(options: Options, gpus: Sequence[torch.device]) -> Device:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.sizes import Scalar, compute, equal, is_symbolic, where
 from dynfuse.ops import OPERATORS, Operator, as_tuple
 from dynfuse.ops.base import Result
-from dynfuse.ops.sizes import Scalar, compute, equal, is_symbolic, where
 from dynfuse.spec.language.constant_expressions import apply
 from dynfuse.tracing.values import Value
 

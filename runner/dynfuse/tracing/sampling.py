@@ -6,8 +6,8 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import Size, agree, maximum
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import Size, agree, maximum
 from dynfuse.tracing.trace import Trace
 from dynfuse.tracing.values import Value
 

@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ops.sizes import Scalar, Symbolic, UndecidedError
+from dynfuse.ir.sizes import Scalar, Symbolic, UndecidedError
 from dynfuse.spec.language.constant_expressions import FUNCTIONS
 
 _LONGEST_TEXT = 10_000

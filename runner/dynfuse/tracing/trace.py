@@ -8,9 +8,9 @@ from dynfuse.graph.builder import check_limits
 from dynfuse.graph.operands import typed_operands
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Tensor
+from dynfuse.ir.sizes import Scalar, Size, Symbolic, is_symbolic
 from dynfuse.ops import OPERATORS, Operator, as_tuple
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import Scalar, Size, Symbolic, is_symbolic
 from dynfuse.tracing.folding import as_content, fold
 from dynfuse.tracing.values import REFERENCE, Call, Value
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.ops.sizes import Scalar, Size, Symbolic
+from dynfuse.ir.sizes import Scalar, Size, Symbolic
 
 REFERENCE = re.compile(r"\{(\d+)\}")
 

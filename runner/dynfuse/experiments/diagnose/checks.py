@@ -108,12 +108,10 @@ class Expectations:
         suspects = {
             "the spec computes infinities or NaNs from this data": spoilt,
             "the expected values are not what the spec computes": self._wanted.keys() & wrong,
-            "the buckets' padding is not harmless": spec.buckets.in_use,
             "rounding errors have grown over the steps": taken > 1,
         }
         causes = ", or ".join(cause for cause, is_possible in suspects.items() if is_possible)
-        agreed = found.detail + " on padded data" * bool(spec.buckets.in_use and not spec.has_steps)
-        return FirstMismatch(kernel=None, detail=f"{agreed}, so {causes}" if causes else agreed)
+        return FirstMismatch(kernel=None, detail=f"{found.detail}, so {causes}" if causes else found.detail)
 
 
 def _is_spoilt(got: Array, wanted: Array) -> bool:

@@ -44,7 +44,7 @@ def _first_to_differ(
     )
     wanted = reference.evaluate(spec.graph, data, keep=[*inputs, *outputs])
 
-    plan = plan_without_device(replace(spec, graph=part), engine.target, fuse=False)
+    plan = plan_without_device(spec.with_graph(part), engine.target, fuse=False)
     constants = ConstantStore(engine.device, spec.load, engine.launcher.name)
     executor = Workload(engine.device, plan, constants).bind({name: wanted[name] for name in inputs})
     executor.launch()

@@ -62,8 +62,8 @@ class Renderer:
         """In one step. A run may end after the first, or after a later one."""
         spec = self._spec
         if name not in spec.states:
-            return [spec.output_shapes[name], spec.later.output_shapes[name]]
-        return [spec.later.inputs[name].shape]
+            return [step.graph.tensors[name].shape for step in (spec, spec.later)]
+        return [spec.later.inputs[name].tensor.shape]
 
     def add_steps(self, records: Mapping[str, Array]) -> None:
         """The recorded values of the steps that were just taken."""

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from dynfuse.experiments.jobs import evaluated
+from dynfuse.ir.sizes import is_symbolic
 from dynfuse.spec import Spec
 from dynfuse.spec.data.files import HUB_SCHEME, DataFile, ShardIndex
 from dynfuse.spec.data.sources import Stored, Tokens
 from dynfuse.spec.language.params import named_entries, placed
 from dynfuse.spec.language.sections import FORMAT_VERSION
-from dynfuse.spec.resolve.inputs import Input
 from dynfuse.spec.yaml.nodes import YamlNode
 
 #: Gives the path by which the mapping is to name a file.
@@ -36,7 +36,7 @@ def flatten_spec(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
         | _escaped(evaluated(spec.given_params)),
         "options": spec.options.model_dump(),
         "weights": _escaped(weights),
-        "buckets": buckets.plain() if (buckets := spec.definition.document.root.child("buckets")) else None,
+        "buckets": _buckets(spec),
         "steps": _escaped(spec.steps.model_dump(exclude_defaults=True)),
         "tensors": _tensors(spec, weights_file, place),
         "blocks": {name: node.plain() for name, node in parts.blocks.items()},
@@ -78,10 +78,10 @@ def _tensors(spec: Spec, weights: DataFile | None, place: Place) -> dict[str, An
             data = {"text": text, "tokenizer": _escaped(place(source.file))}
         else:
             continue
-        # A param in a shape says which axis is padded to a bucket, and follows a text.
-        is_open = isinstance(source, Tokens) or definition.document.root.child("buckets")
+        # A param in a shape says which axis has a run-time size, and follows a text.
+        is_open = isinstance(source, Tokens) or spec.ranges.sizes
         tensors[_escaped(name)] = {
-            "shape": (is_open and _written(node, "shape")) or _shape_with_buckets(spec, entry),
+            "shape": (is_open and _written(node, "shape")) or _shape_with_params(spec, name),
             "dtype": entry.tensor.dtype.value,
             "constant": entry.is_constant,
             "data": data,
@@ -89,22 +89,26 @@ def _tensors(spec: Spec, weights: DataFile | None, place: Place) -> dict[str, An
             **_escaped(_as_state(spec, name) | _as_result(spec, name, place)),
         }
     for name in spec.outputs:
-        shape = definition.document.root.child("buckets") and _written(declared.get(name), "shape")
         tensors[_escaped(name)] = {
             "memory": "core",
             **({"materialize": True} if name in spec.graph.materialized else {}),
-            **({"shape": shape} if shape else {}),
             **_escaped(_as_result(spec, name, place)),
         }
     return tensors
 
 
-def _shape_with_buckets(spec: Spec, entry: Input) -> list[int | str]:
-    buckets = spec.buckets
-    params = {(padded, buckets.exact[name]): f"${name}" for name, padded in buckets.in_use.items()}
-    return [
-        params.get((extent, entry.sizes.get(axis)), extent) for axis, extent in enumerate(entry.tensor.shape)
-    ]
+def _buckets(spec: Spec) -> dict[str, Any]:
+    """The mapping gives every param a value, so only these keep a run-time size in its range."""
+    bounds = spec.ranges.first_bounds.items()
+    ends = {name: [low - 1, high] for name, (low, high) in bounds if low < high and name in spec.params}
+    return ends | {
+        name: node.plain() for name, node in spec.definition.document.root.mapping("buckets").items()
+    }
+
+
+def _shape_with_params(spec: Spec, name: str) -> list[int | str]:
+    params = {size: f"${param}" for param, size in spec.ranges.sizes.items() if is_symbolic(size)}
+    return [params.get(each, spec.ranges.real(each)) for each in spec.ranged.graph.tensors[name].shape]
 
 
 def _written(node: YamlNode | None, *path: str) -> Any:

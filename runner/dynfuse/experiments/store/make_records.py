@@ -119,7 +119,7 @@ def explain_plan(spec: Spec, plan: Plan, file_prefix: str = "") -> records.Expla
         warnings=list(plan.warnings),
         operators=operators,
         buffers=buffers,
-        buckets={name: int(size) for name, size in spec.buckets.in_use.items()},
+        buckets={name: high for name, (_, high) in spec.ranges.first_bounds.items()},
         states=[
             records.StateRecord(
                 name=name,

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.graph.model import Stage
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import Load, looks_up
 from dynfuse.ir.index import as_index, substitute
@@ -58,7 +59,7 @@ class MemoryOrders:
             return None
         anchored = [load for load in node.loads if load.tensor.name in self._ordered_by_anchor]
         if anchored:
-            return max(anchored, key=lambda load: load.tensor.size)
+            return max(anchored, key=lambda load: typical(load.tensor.size))
         lead = widest_load(node)
         return None if lead and not lead.tensor.memory_order and self._is_table(node) else lead
 
@@ -66,7 +67,8 @@ class MemoryOrders:
         """Whether a much larger map reads it many times over, so that the reader's order matters more."""
         readers = (self._lowered.nodes[name] for name in self._lowered.readers[node.output.name])
         return isinstance(node, Map) and any(
-            isinstance(each, Map) and each.output.size > 4 * node.output.size for each in readers
+            isinstance(each, Map) and typical(each.output.size) > 4 * typical(node.output.size)
+            for each in readers
         )
 
 
@@ -75,7 +77,9 @@ def widest_load(node: Node) -> Load | None:
     extents = dict(zip(axis_names(len(node.output.shape)), node.output.shape, strict=True))
 
     def reach(load: Load) -> tuple[int, int]:
-        return math.prod(extents.get(name, 1) for name in load.offset.variables), load.tensor.size
+        return typical(math.prod(extents.get(name, 1) for name in load.offset.variables)), typical(
+            load.tensor.size
+        )
 
     widest = max(node.loads, key=reach, default=None)
     return None if widest is None or looks_up(widest.offset) else widest
@@ -90,7 +94,8 @@ def axes_by_stride(load: Load, shape: Shape, prefix: str) -> list[int]:
         if name in origin:
             # An upsampled axis stands still between neighbours, and a grouped one jumps between its groups.
             first, mean = (
-                abs((substitute(load.offset, origin | {name: as_index(steps)}) - start).constant) / steps
+                abs(typical((substitute(load.offset, origin | {name: as_index(steps)}) - start).constant))
+                / max(typical(steps), 1)
                 for steps in (1, shape[axis] - 1)
             )
             strides[axis] = min(first, mean) if first else mean

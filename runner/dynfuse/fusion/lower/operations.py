@@ -7,6 +7,7 @@ from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
 from dynfuse.fusion.state.updates import InPlace, lower_in_place
 from dynfuse.graph.model import Graph, Number, Operation, Stage
+from dynfuse.ir.bounded import asked_by
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.expr import Tensor, with_tensors
 from dynfuse.ir.nodes import Node
@@ -21,7 +22,10 @@ def lower(graph: Graph, target: Target, fuse: bool, chains: Iterable[InPlace] = 
     origins: dict[str, Operation] = {}
     barriers = dict.fromkeys(graph.materialized, Reason.MATERIALIZED)
     for operation in sorted(graph.operations, key=lambda operation: operation.stage is Stage.RUN):
-        own_nodes, materialized = _lower_operation(graph, operation, target, in_place.get(operation.outputs))
+        with asked_by(operation.name):
+            own_nodes, materialized = _lower_operation(
+                graph, operation, target, in_place.get(operation.outputs)
+            )
         nodes.update((node.output.name, node) for node in own_nodes)
         origins.update((node.output.name, operation) for node in own_nodes)
         barriers.update((tensor.name, Reason.FASTER_TO_READ) for tensor in materialized)

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import replace
 
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.digits import ignored_digits
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import Expr, Tensor
@@ -19,7 +20,9 @@ def without_repeats(node: Node, distinct: Container[str]) -> list[Node]:
     A reader of the `distinct` tensors that earlier calls made follows them, so that it can join their group.
     """
     output = node.output
-    is_worthwhile = output.size * node.terms >= _LEAST_TERMS or any(each in distinct for each in node.inputs)
+    is_worthwhile = typical(output.size * node.terms) >= _LEAST_TERMS or any(
+        each in distinct for each in node.inputs
+    )
     if not (isinstance(node, Map | Reduce) and node.loads and is_worthwhile):
         return []
     body, at = _distinct(node.body, node, output.shape, "i")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from dynfuse.fusion.groups import Store
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import (
     TRUE,
@@ -16,6 +17,7 @@ from dynfuse.ir.expr import (
     Lookup,
     NonNegative,
     Put,
+    SizeValue,
     Symbol,
     conjuncts,
     is_conjunction,
@@ -185,13 +187,13 @@ class Block:
         """Whether a CPU writes whole lines of a tensor that its cache couldn't keep."""
         target, start = self.writer.target, store.put.offset - variable(LANE, width)
         is_line = width * store.tensor.dtype.itemsize % _LINE_BYTES == 0 and start.alignment % width == 0
-        return target.is_cpu and is_line and store.tensor.nbytes >= target.cache_bytes
+        return target.is_cpu and is_line and typical(store.tensor.nbytes) >= target.cache_bytes
 
     def read_ahead(self, load: Load, distance: int = 0) -> None:
         """Has a CPU fetch what lies a `distance` beyond a large tensor's vector, or else the next pages."""
         target = self.writer.target
         is_vector = load.mask is TRUE and self.width > 1 and load.offset.stride(LANE) == 1
-        if target.is_cpu and is_vector and 2 * load.tensor.nbytes >= target.cache_bytes:
+        if target.is_cpu and is_vector and 2 * typical(load.tensor.nbytes) >= target.cache_bytes:
             start, _ = self.vector_start(load.offset + distance)
             name = "prefetch_line" if distance else "prefetch_pages"
             self.add(f"{self.writer.helper(name, name)}({load.tensor.name} + {start});")
@@ -282,9 +284,9 @@ class Block:
             case Index():
                 return self._label(term.summands[0][0]) if term.summands else "index"
             case Quotient(operand, divisor):
-                return f"{self._label(operand)[:_LONGEST_STEM]}_div{divisor}"
+                return f"{self._label(operand)[:_LONGEST_STEM]}_div{_suffix(divisor)}"
             case Remainder(operand, modulus):
-                return f"{self._label(operand)[:_LONGEST_STEM]}_mod{modulus}"
+                return f"{self._label(operand)[:_LONGEST_STEM]}_mod{_suffix(modulus)}"
             case Load(tensor):
                 return f"{tensor.name}_value"
             case Apply(primitive):
@@ -308,11 +310,15 @@ class Block:
                 return literal(term)
             case Symbol():
                 return term.name
+            case SizeValue(number, dtype):
+                return self.writer.size_argument(number, dtype)
             case NonNegative(index):
-                added = weighted_sum((atom, max(weight, 0)) for atom, weight in index.summands)
+                added = weighted_sum(
+                    (atom, weight if typical(weight) > 0 else 0) for atom, weight in index.summands
+                )
                 less, more = self._sum(added - index), self._sum(added)
                 if not added.summands:
-                    less, more = self._sum(index.constant - index), str(index.constant)
+                    less, more = self._sum(index.constant - index), str(self.writer.size(index.constant))
                 if self.writer.index_type == "int":
                     return f"({less} <= {more})"
                 more += f" + {hidden_zero('long')}" if Workaround.HIDE_WIDENING in workarounds else ""
@@ -352,12 +358,14 @@ class Block:
         return spell(self.writer, term, [self.vector(operand, width) for operand in term.operands], width)
 
     def _sum(self, index: Index) -> str:
-        parts = [
-            f"{'-' if weight < 0 else '+'} {self.names[atom]}{f' * {abs(weight)}' if abs(weight) > 1 else ''}"
-            for atom, weight in index.summands
-        ]
-        if index.constant or not parts:
-            parts.append(f"{'-' if index.constant < 0 else '+'} {abs(index.constant)}")
+        def signed(number: int, name: str = "") -> str:
+            sign, size = ("-", -number) if typical(number) < 0 else ("+", number)
+            factors = [name] * bool(name) + [self.writer.size(size)] * (size != 1 or not name)
+            return f"{sign} {' * '.join(map(str, factors))}"
+
+        parts = [signed(weight, self.names[atom]) for atom, weight in index.summands]
+        if index.constant != 0 or not parts:
+            parts.append(signed(index.constant))
         return " ".join(parts).removeprefix("+ ")
 
     def _atom(self, atom: Atom, width: int) -> str:
@@ -366,14 +374,22 @@ class Block:
             case Variable():
                 return f"({kind})({', '.join(map(str, range(width)))})" if atom.name == LANE else atom.name
             case Quotient() | Remainder():
-                by = f"/ {atom.divisor}" if isinstance(atom, Quotient) else f"% {atom.modulus}"
+                sign, unit = ("/", atom.divisor) if isinstance(atom, Quotient) else ("%", atom.modulus)
+                size = self.writer.size(unit)
+                by = (
+                    f"{sign} {size}" if isinstance(size, int) else f"{sign} (u{self.writer.index_type}){size}"
+                )
                 operand = self.names[atom.operand]
                 return f"as_{kind}(as_u{kind}({operand}) {by})" if width > 1 else f"(u{kind})({operand}) {by}"
             case Minimum():
                 return f"min(({kind})({self.names[atom.left]}), ({kind})({self.names[atom.right]}))"
         assert isinstance(atom, Lookup)
         value = f"convert_{kind}_sat({self.names[atom.value]})"
-        return f"clamp({value}, ({kind})0, ({kind})({atom.extent - 1}))"
+        return f"clamp({value}, ({kind})0, ({kind})({self.writer.size(atom.extent - 1)}))"
+
+
+def _suffix(number: int) -> str:
+    return str(number) if isinstance(number, int) else ""
 
 
 def _makes_a_long(term: Expr) -> bool:

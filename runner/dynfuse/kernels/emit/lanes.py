@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from dynfuse.fusion.groups import MAIN_RESULT, ROW, Group, Store
+from dynfuse.ir.bounded import is_multiple, lowest, typical
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import Expr, Symbol, Tensor, non_negative
 from dynfuse.ir.index import Index, Variable, as_index, least, substitute, unflatten, variable
@@ -15,7 +16,7 @@ from dynfuse.target import Target
 
 
 def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+    return (count + size - 1) // size
 
 
 def round_up(count: int, size: int) -> int:
@@ -43,7 +44,7 @@ class Strips:
 
     def start(self, strip: Index) -> Index:
         """Strips past the end repeat the last, so that no load needs a guard."""
-        if self.extent % self.size:
+        if not is_multiple(self.extent, self.size):
             return least(strip * self.size, self.extent - self.size)
         return least(strip, self.count - 1) * self.size
 
@@ -55,7 +56,11 @@ class Strips:
 
     def is_fresh(self, strip: Index, element: Index) -> Expr:
         """Whether no earlier strip covers this element of a strip."""
-        return non_negative(element - strip * self.size) if self.extent % self.size else self.exists(strip)
+        return (
+            self.exists(strip)
+            if is_multiple(self.extent, self.size)
+            else non_negative(element - strip * self.size)
+        )
 
 
 @dataclass(frozen=True)
@@ -91,22 +96,22 @@ def natural_width(tensors: Iterable[Tensor], target: Target) -> int:
     """Lanes that make 16-byte accesses to the large tensors; on a CPU, always 16."""
     if target.is_cpu:
         return 16
-    tensors = list(tensors)
-    largest = max(tensor.size for tensor in tensors)
-    return min(8, 16 // min(tensor.dtype.itemsize for tensor in tensors if 4 * tensor.size >= largest))
+    sizes = [(typical(tensor.size), tensor.dtype.itemsize) for tensor in tensors]
+    largest, _ = max(sizes)
+    return min(8, 16 // min(itemsize for size, itemsize in sizes if 4 * size >= largest))
 
 
 def width_along(extent: int, limit: int, target: Target) -> int:
     """A GPU's vectors must be aligned, so they divide the axis. A CPU's only need to fit in it."""
     width = limit
-    while width > extent or (extent % width and not target.is_cpu):
+    while width > lowest(extent) or not (target.is_cpu or is_multiple(extent, width)):
         width //= 2
     return width
 
 
 def tight_width(extent: int) -> int:
     """A CPU's widest vector that fits in an axis, or half of it if the last would mostly be overlap."""
-    width = min(16, power_of_two_below(extent))
+    width, extent = min(16, power_of_two_below(lowest(extent))), typical(extent)
     return 8 if width == 16 and 4 * round_up(extent, 16) > 5 * round_up(extent, 8) else width
 
 
@@ -117,10 +122,14 @@ def lanes_from(name: str, extent: int, width: int, is_aligned: bool) -> Index:
 
 
 def first_step(offset: Index, name: str) -> int:
-    """How far an offset moves when one variable goes from 0 to 1, with the others at 0."""
+    """How far an offset moves when one variable goes from 0 to 1, with the others at 0.
+
+    With run-time sizes it is the typical step, which is 0 or 1 only if the real one always is.
+    """
     origin = dict.fromkeys(offset.variables, as_index(0))
     step = substitute(offset, origin | {name: as_index(1)}) - substitute(offset, origin)
-    return step.high if step.summands else step.constant
+    distance = step.high if step.summands else step.constant
+    return distance if isinstance(distance, int) else max(typical(distance), 2, key=abs)
 
 
 def symbol(name: str, like: Expr, is_vector: bool) -> Symbol:

@@ -10,11 +10,12 @@ import jinja2
 
 from dynfuse.fusion.groups import ROW, Group, Store
 from dynfuse.graph.model import Stage
+from dynfuse.ir.bounded import Bounded, OpenSizeError, Question, number_of, typical
 from dynfuse.ir.dtypes import DType, Shape
-from dynfuse.ir.expr import Expr, Tensor
+from dynfuse.ir.expr import Expr, Tensor, run_time_sizes
 from dynfuse.ir.index import Index, Indices, flatten, unflatten, variable
 from dynfuse.ir.terms import walk
-from dynfuse.kernels.code import KernelCode, Launch, Role, Schedule
+from dynfuse.kernels.code import KernelCode, Launch, Role, Schedule, SizeArgument
 from dynfuse.kernels.emit import types
 from dynfuse.kernels.ptx_marks import HOPPER_MARK, OVERLAP_MARK, RESIDENT_MARK
 from dynfuse.target import Target, TargetName, Workaround
@@ -45,17 +46,34 @@ class Writer:
     def __init__(self, group: Group, target: Target, tiling: object) -> None:
         self.target = target
         self._tiling = tiling
-        self._is_brief = group.bytes_moved < _BRIEF_BYTES
-        self.index_type = "int" if _largest_index(group) < _LARGEST_NARROW_INDEX else "long"
+        self._is_brief = typical(group.bytes_moved) < _BRIEF_BYTES
+        self.index_type = (
+            "int" if all(each < _LARGEST_NARROW_INDEX for each in _index_spans(group)) else "long"
+        )
         self._is_written: dict[Tensor, bool] = {}
         self._functions: dict[str, str] = {}
         self._roles: dict[Tensor, Role] = {}
         self._faults: dict[str, int] = {}
         self._packs: list[Group] = []
+        self._sizes: dict[tuple[Bounded, DType], str] = {}
 
     def argument(self, tensor: Tensor, written: bool = False) -> str:
         self._is_written[tensor] = written or self._is_written.get(tensor, False)
         return tensor.name
+
+    def size(self, number: int) -> int | str:
+        """A plain number as it is, and a run-time size as an operand of the type `index_t`."""
+        if not isinstance(number, Bounded):
+            return number
+        dtype = DType.I32 if self.index_type == "int" else DType.I64
+        text = number.written(lambda factor: self.size_argument(number_of(factor), dtype))
+        return text if text.isidentifier() else f"({text})"
+
+    def size_argument(self, number: Bounded, dtype: DType) -> str:
+        """The name of an argument that the host computes whole."""
+        if dtype.is_integer and not dtype.lowest <= number <= dtype.highest:
+            raise OpenSizeError(Question.VALUE, number)
+        return self._sizes.setdefault((number, dtype), f"size{len(self._sizes)}")
 
     def scratch(self, name: str, shape: Shape, dtype: DType) -> Tensor:
         return self._own(Tensor(f"{name}{len(self._roles)}", shape, dtype), Role.SCRATCH)
@@ -89,6 +107,8 @@ class Writer:
             at = tuple(index + shift for index, shift in zip(first, shifts, strict=True))
             stores.append(Store(tensor, flatten(at, shape) if unrolled else row, body(at)))
         self._packs.append(Group(Stage.PREPARE, (), rows, 1, None, (), tuple(stores), {}))
+        for size in run_time_sizes(rows, *(store.value for store in stores)):
+            raise OpenSizeError(Question.VALUE, size)  # All the sizes of a range share what is prepared.
         return tensor
 
     def helper(self, macro: str, name: str, **values: Any) -> str:
@@ -113,6 +133,10 @@ class Writer:
         defines: Mapping[str, Any],
         **values: Any,
     ) -> KernelCode:
+        """A template takes a run-time size only as one of its `defines`, which `size` has written."""
+        for number in (*defines.values(), *values.values(), *(each.group_size for each in launches)):
+            if isinstance(number, Bounded):
+                raise OpenSizeError(Question.VALUE, number)
         if self._faults:
             self._own(Tensor("faults", (len(self._faults),), DType.I32), Role.FAULT_FLAGS)
         # Work-items reach each other's partial sums, counters and flags, which `restrict` would deny.
@@ -120,6 +144,9 @@ class Writer:
             f"global {'' if written else 'const '}{types.storage_type(tensor.dtype)} "
             f"*{'' if tensor in self._roles else 'unaliased '}{tensor.name}"
             for tensor, written in self._is_written.items()
+        ]
+        parameters += [
+            f"const {types.storage_type(dtype)} {name}" for (_, dtype), name in self._sizes.items()
         ]
         source = _TEMPLATES.get_template(template).render(
             **defines,
@@ -133,7 +160,7 @@ class Writer:
             index_type=self.index_type,
             counts_arrivals=Role.COUNTERS in self._roles.values(),
             parameters=parameters,
-            arguments=[tensor.name for tensor in self._is_written],
+            arguments=[*(tensor.name for tensor in self._is_written), *self._sizes.values()],
             functions=self._functions.values(),
         )
         for extension, words in (("cl_khr_fp64", ["double"]), ("cl_khr_fp16", ["_half", "(half)"])):
@@ -146,14 +173,12 @@ class Writer:
             {tensor: self._roles.get(tensor, Role.TENSOR) for tensor in self._is_written},
             tuple(self._faults),
             tuple(self._packs),
+            sizes=tuple(SizeArgument(*each) for each in self._sizes),  # type: ignore[arg-type]
         )
 
 
-def _largest_index(group: Group) -> int:
+def _index_spans(group: Group) -> list[int]:
     offsets = [access.offset for access in group.loads] + [store.offset for store in group.stores]
     indices = (term for term in walk([*group.expressions, *offsets]) if isinstance(term, Index))
-    return max(
-        group.rows * group.columns,
-        *(tensor.size for tensor in group.tensors),
-        *(abs(index.constant) + index.high - index.low for index in indices),
-    )
+    spans = (sign * index.constant + index.high - index.low for index in indices for sign in (1, -1))
+    return [group.rows * group.columns, *(tensor.size for tensor in group.tensors), *spans]

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dynfuse.fusion.groups import ROW, Group
+from dynfuse.ir.bounded import is_multiple, lowest, typical
 from dynfuse.ir.expr import TRUE, Expr, loads
 from dynfuse.ir.index import Index, substitute, variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.bands import bands_of
 from dynfuse.kernels.emit.block import Block, sharing_lanes
-from dynfuse.kernels.emit.lanes import Strips, ceil_div, natural_width, stores_at
+from dynfuse.kernels.emit.lanes import Strips, ceil_div, natural_width, power_of_two_below, stores_at
 from dynfuse.kernels.emit.types import LANE
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family
@@ -26,7 +28,9 @@ class MapTiling:
 
 class MapFamily(Family[MapTiling]):
     def candidates(self) -> Iterator[MapTiling]:
-        width = min(natural_width(self.group.tensors, self.target), 1 << self.group.rows.bit_length() - 1)
+        width = min(
+            natural_width(self.group.tensors, self.target), power_of_two_below(lowest(self.group.rows))
+        )
         if self.target.is_cpu:
             yield MapTiling(width=width, threads=1, vectors_per_thread=1)
             return
@@ -34,7 +38,7 @@ class MapFamily(Family[MapTiling]):
         if 1 < regular < width:
             threads = min(256, self.target.max_work_group)
             yield MapTiling(width=regular, threads=threads, vectors_per_thread=2 * width // regular)
-        is_large = self.group.rows >= self.target.compute_units * 2048 * width * 4
+        is_large = typical(self.group.rows) >= self.target.compute_units * 2048 * width * 4
         choices = [(256, 1), (128, 1), (512, 1), (1024, 1), (128, 2), (256, 2), (128, 4)]
         for threads, vectors in choices if is_large else [(128, 1), (256, 1), (128, 2)]:
             yield MapTiling(
@@ -45,7 +49,7 @@ class MapFamily(Family[MapTiling]):
         """The most lanes for which no large tensor is gathered or scattered, as it is across a row's end."""
         group = self.group
         offsets = [store.put.offset for store in group.stores]
-        offsets += [load.offset for load in group.loads if 8 * load.tensor.size >= group.rows]
+        offsets += [load.offset for load in group.loads if typical(8 * load.tensor.size - group.rows) >= 0]
         return widest_access(offsets, ROW, group.rows - group.rows % widest, widest)
 
     def _strips(self, width: int) -> Strips:
@@ -65,10 +69,14 @@ class MapFamily(Family[MapTiling]):
             positions = [first + each * threads for each in range(vectors)]
         rows = [(strips.lanes(at), strips.exists(at)) for at in positions]
         write_map_hook(writer, self.group, "compute", "vector", width, rows)
-        if tail:
+        if tail != 0:
             element = variable("element", tail) + strips.extent
             write_map_hook(writer, self.group, "compute_tail", "element", 1, [(element, TRUE)])
-        defines = {"THREADS": threads, "VECTORS": strips.count, "TAIL": tail}
+        defines: dict[str, Any] = {
+            "THREADS": threads,
+            "VECTORS": writer.size(strips.count),
+            "TAIL": writer.size(tail),
+        }
         defines["VECTORS_PER_ITEM"] = _CPU_VECTORS_PER_ITEM if self.target.is_cpu else vectors
         bands = bands_of(self.group, self.target, threads * defines["VECTORS_PER_ITEM"] * width)
         launch = Launch("run", groups, threads)
@@ -95,7 +103,7 @@ def write_map_hook(
 
 def widest_access(offsets: Sequence[Index], name: str, extent: int, limit: int) -> int:
     """The most lanes along a variable for which each offset is one aligned access."""
-    for width in (each for each in (16, 8, 4, 2) if each <= limit and extent % each == 0):
+    for width in (each for each in (16, 8, 4, 2) if each <= limit and is_multiple(extent, each)):
         lanes = {name: variable("vector", extent // width) * width + variable(LANE, width)}
         if all(_is_one_access(substitute(offset, lanes), width) for offset in offsets):
             return width

@@ -4,8 +4,8 @@ import math
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import Size
 from dynfuse.onnx_import.converters.context import Converters, NodeContext, from_the_start
-from dynfuse.ops.sizes import Size
 from dynfuse.tracing.values import Value
 
 _HEADS_FIRST = [0, 2, 1, 3]

@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 
 from dynfuse.errors import SpecError
+from dynfuse.ir.sizes import Size, UndecidedError, is_symbolic
 from dynfuse.onnx_import.model_trace import ModelTrace
 from dynfuse.onnx_import.tensors import read_tensor
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import Size, UndecidedError, is_symbolic
 from dynfuse.spec import size_limits
 from dynfuse.tracing.values import Value
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import Size, maximum
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.ops.rules import replaced, require
-from dynfuse.ops.sizes import Size, maximum
 from dynfuse.tracing.folding import calculate
 from dynfuse.tracing.values import Value
 

@@ -3,9 +3,9 @@
 from functools import partial
 
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import Size
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.ops.rules import replaced, require
-from dynfuse.ops.sizes import Size
 from dynfuse.tracing.values import Value
 
 

@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import agree, is_symbolic
 from dynfuse.onnx_import.converters.casts import converted, limits
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.onnx_import.converters.images import convolution
 from dynfuse.onnx_import.converters.layers import product
 from dynfuse.onnx_import.element_types import NARROW, read_dtype, type_name
 from dynfuse.ops.rules import replaced, require
-from dynfuse.ops.sizes import agree, is_symbolic
 from dynfuse.tracing.values import Value
 
 _FLOAT_FORMATS = {"float8e4m3fn": "e4m3", "float8e5m2": "e5m2"}

@@ -4,10 +4,10 @@ import zlib
 from collections.abc import Sequence
 
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import Size
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.onnx_import.element_types import read_dtype
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import Size
 from dynfuse.tracing.values import Value
 
 

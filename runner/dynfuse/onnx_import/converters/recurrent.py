@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import Size, agree
 from dynfuse.onnx_import.converters.context import Converters, NodeContext, from_the_start, plus
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import Size, agree
 from dynfuse.tracing.values import Value
 
 Activation = Callable[[Value], Value]

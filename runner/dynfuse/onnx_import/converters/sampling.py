@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import Size, agree
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import Size, agree
 from dynfuse.tracing.sampling import grid_sample
 from dynfuse.tracing.values import Value
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import Size, maximum
 from dynfuse.onnx_import.converters.context import Converters, NodeContext
 from dynfuse.onnx_import.element_types import read_dtype
 from dynfuse.ops.rules import broadcast_shape, require
-from dynfuse.ops.sizes import Size, maximum
 from dynfuse.tracing.values import Value
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import Size
 from dynfuse.onnx_import.converters.attention import joined_heads, rotated, split_heads
 from dynfuse.onnx_import.converters.context import NodeContext, from_the_start, plus
 from dynfuse.onnx_import.converters.layers import product
@@ -11,7 +12,6 @@ from dynfuse.onnx_import.converters.quantization import widened
 from dynfuse.onnx_import.microsoft.declarations import Required, declare
 from dynfuse.onnx_import.microsoft.layers import Results
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import Size
 from dynfuse.tracing.values import Value
 
 

@@ -3,13 +3,13 @@
 import math
 
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import Size, agree, maximum
 from dynfuse.onnx_import.converters.attention import joined_heads, rotated, split_heads
 from dynfuse.onnx_import.converters.context import NodeContext, from_the_start
 from dynfuse.onnx_import.microsoft.attention import position_ids
 from dynfuse.onnx_import.microsoft.declarations import Required, declare
 from dynfuse.onnx_import.microsoft.layers import Results
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import Size, agree, maximum
 from dynfuse.tracing.values import Value
 
 

@@ -6,11 +6,11 @@ import numpy as np
 from onnx import TensorProto
 
 from dynfuse.ir.dtypes import Array
+from dynfuse.ir.sizes import Size
 from dynfuse.onnx_import.converters.context import NodeContext
 from dynfuse.onnx_import.converters.quantization import dequantized
 from dynfuse.onnx_import.microsoft.declarations import Required, declare
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import Size
 from dynfuse.tracing.values import Value
 
 

@@ -97,13 +97,15 @@ class CudaLaunchList(LaunchList):
         arguments: Sequence[Buffer],
         written: Collection[int],
         ends_first: bool = False,
+        sizes: Sequence[bytes] = (),
     ) -> None:
         taken = [buffer.address for buffer in arguments]
+        words = [*taken, *(int.from_bytes(size, "little") for size in sizes)]
         changed = {taken[position] for position in written}
         for launch in filter(lambda launch: launch.groups, launches):
-            addresses = (DevicePointer * len(taken))(*taken)
-            pointers = (ctypes.c_void_p * len(taken))(
-                *(ctypes.addressof(addresses) + 8 * at for at in range(len(taken)))
+            addresses = (DevicePointer * len(words))(*words)
+            pointers = (ctypes.c_void_p * len(words))(
+                *(ctypes.addressof(addresses) + 8 * at for at in range(len(words)))
             )
             grid, block = (launch.groups, 1, 1), (launch.group_size, 1, 1)
             shared_bytes = program.dynamic_shared_bytes(launch.entry)

@@ -47,7 +47,10 @@ class BoundStage:
                 at for at, name in enumerate(kernel.arguments) if name in kernel.results + kernel.scratch
             ]
             program, arguments = programs[kernel.source], [self.buffers[name] for name in kernel.arguments]
-            self.launches.add(kernel.name, program, kernel.launches, arguments, written, kernel.makes_weights)
+            sizes = [each.dtype.numpy.type(each.value).tobytes() for each in kernel.sizes]
+            self.launches.add(
+                kernel.name, program, kernel.launches, arguments, written, kernel.makes_weights, sizes
+            )
 
     def _allocate(self, name: str) -> Buffer:
         planned = self._plan.buffers[name]

@@ -1,5 +1,7 @@
 """A plan on a device: its programs built and its prepare stage run."""
 
+from copy import copy
+
 from dynfuse.errors import DeviceError
 from dynfuse.graph.model import Stage
 from dynfuse.plan.model import Kernel, Plan
@@ -32,6 +34,13 @@ class Workload:
         self.faults = stage.faults
         #: Constants and persistent buffers.
         self.buffers = {name: resident.buffer for name, resident in self._residents.items()}
+
+    def resized(self, plan: Plan) -> "Workload":
+        """For the same plan at other run-time sizes. It shares the programs and all that was prepared."""
+        self.device.check_fits(plan, self.launcher)
+        workload = copy(self)
+        workload.plan = plan
+        return workload
 
     def bind(self, values: Values) -> Executor:
         """`values` has every input and state, in exactly its tensor's shape and dtype, and any outputs."""

@@ -28,6 +28,10 @@ class KernelObject:
         status = opencl_library().clSetKernelArg(self.handle, position, _HANDLE_BYTES, value)
         self._check(status, "set the arguments of")
 
+    def set_scalar(self, position: int, value: bytes) -> None:
+        status = opencl_library().clSetKernelArg(self.handle, position, c_size_t(len(value)), value)
+        self._check(status, "set the arguments of")
+
     def work_group_limit(self, device: cl.Device) -> int:
         limit, wanted = c_size_t(), cl.kernel_work_group_info.WORK_GROUP_SIZE
         status = opencl_library().clGetKernelWorkGroupInfo(

@@ -41,6 +41,7 @@ class OpenClLaunchList(LaunchList):
         arguments: Sequence[cl.Buffer],
         written: Collection[int],
         ends_first: bool = False,
+        sizes: Sequence[bytes] = (),
     ) -> None:
         for launch in launches:
             if not launch.groups:
@@ -49,8 +50,10 @@ class OpenClLaunchList(LaunchList):
             total, group = (
                 ctypes.c_size_t(size) for size in (launch.groups * launch.group_size, launch.group_size)
             )
-            sizes = ctypes.byref(total), ctypes.byref(group)
-            call = (self._queue_handle, kernel.handle, 1, None, *sizes, 0, None, None)
+            for position, size in enumerate(sizes, len(arguments)):
+                kernel.set_scalar(position, size)
+            shape = ctypes.byref(total), ctypes.byref(group)
+            call = (self._queue_handle, kernel.handle, 1, None, *shape, 0, None, None)
             self._entries.append(_Entry(name, kernel, call))
             self._by_name[name].append(self._entries[-1])
         for position, buffer in enumerate(arguments):

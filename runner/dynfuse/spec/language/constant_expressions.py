@@ -5,18 +5,21 @@ import operator
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from dynfuse.errors import SpecError, suggestion
+from dynfuse.ir.bounded import Bounded
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import compute
 from dynfuse.ops.sources import Cast
 from dynfuse.spec import size_limits
 from dynfuse.spec.language.syntax import Instruction, Kind, parse_expression
 from dynfuse.spec.yaml.nodes import check_integer
 
 Params = Mapping[str, Any]
+NUMBER = int | float | Bounded
 
 #: The operator that each symbol stands for. `and`, `or`, `xor` and `not` are logical or bitwise, by dtype.
 _UNARY = {"-": "neg", "+": "identity", "~": "not"}
@@ -36,8 +39,8 @@ def _power(base: float, exponent: float) -> float:
 def _converted(dtype: DType, number: float) -> Any:
     exact = np.array(number % 2**64, np.uint64) if dtype.is_integer and isinstance(number, int) else None
     with np.errstate(over="ignore"):
-        cast = Cast(to=dtype, overflow="wrap")
-        return cast.reference(np.array(number, np.float64) if exact is None else exact).item()
+        wrapping = Cast(to=dtype, overflow="wrap")
+        return wrapping.reference(np.array(number, np.float64) if exact is None else exact).item()
 
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
@@ -147,9 +150,9 @@ def operator_of(symbol: Instruction) -> str:
 
 def apply(function: str, operands: Sequence[Any]) -> Any:
     try:
-        if not all(isinstance(operand, int | float) for operand in operands):
+        if not all(isinstance(operand, NUMBER) for operand in operands):
             raise TypeError
-        result = FUNCTIONS[function](*operands)
+        result = compute(function, *operands, plain=FUNCTIONS[function])
     except ZeroDivisionError:
         reason = "division by zero"
     except OverflowError:
@@ -163,6 +166,8 @@ def apply(function: str, operands: Sequence[Any]) -> Any:
 
 def whole_number(value: Any) -> int:
     number = constant(value)
+    if isinstance(number, Bounded):
+        return cast(int, number) if number.is_whole else int(number)
     if isinstance(number, float) and number.is_integer():
         return int(number)
     if not isinstance(number, int) or isinstance(number, bool):

@@ -8,6 +8,8 @@ from string import Template
 from typing import Any
 
 from dynfuse.errors import Location, SpecError
+from dynfuse.ir.bounded import require_values
+from dynfuse.ir.sizes import is_symbolic
 from dynfuse.spec.language.constant_expressions import Computed, Params, check_size, evaluate, look_up
 from dynfuse.spec.language.syntax import FormulaError, parse_expression
 from dynfuse.spec.yaml.nodes import YamlNode
@@ -48,6 +50,9 @@ def substitute(node: YamlNode, params: Params) -> Any:
     with placed(node):
         if name := standing_alone(value):
             return look_up(name, params)
+        if any(is_symbolic(params.get(name)) for name in Template(value).get_identifiers()):
+            with suppress(SpecError):
+                return evaluate(parse_expression(value), params)
         return _with_outcome(substitute_text(value, params), value, params)
 
 
@@ -76,6 +81,7 @@ def substitute_text(text: str, params: Params) -> str:
     if not template.is_valid():
         raise SpecError(f"a '$' in {text[:60]!r} starts no param's name; write '$$' for the sign itself")
     uses = [match["named"] or match["braced"] for match in template.pattern.finditer(text)]
+    require_values([params.get(name) for name in uses if name])
     values = {name: str(look_up(name, params)) for name in template.get_identifiers()}
     check_size([values[name] for name in uses if name])
     return template.substitute(values)

@@ -202,7 +202,7 @@ class Steps(Model):
 
 
 class Bucket(Model):
-    """The values that a param is compiled for."""
+    """The values at which a run-time size's ranges end."""
 
     sizes: Annotated[list[PositiveInt], Field(min_length=1)]
 

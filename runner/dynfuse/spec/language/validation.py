@@ -10,7 +10,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from dynfuse.errors import Location, SpecError, suggestion
+from dynfuse.ir.bounded import Bounded, highest, lowest, require_values
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import is_symbolic, map_sizes
 from dynfuse.spec.language.constant_expressions import constant, show
 from dynfuse.spec.yaml.nodes import YamlNode
 
@@ -52,13 +54,35 @@ def validate(model: type[ModelT], data: Any, node: YamlNode, subject: str) -> Mo
     try:
         if isinstance(data, dict) and not data:
             return cast(ModelT, _defaults(model))
-        if not issubclass(model, Model):
+        if issubclass(model, Model):
+            require_values(data)
+        else:
             data = _read_fields(model, data, "attribute")
+            if sized := {key: value for key, value in data.items() if is_symbolic(value)}:
+                return _with_run_time_sizes(model, data, sized)
         return model.model_validate(data)
     except FieldError as error:
         raise _field_refusal(error, [], node, subject) from None
     except ValidationError as error:
         raise _refusal(error.errors(), data, node, subject) from None
+
+
+def _with_run_time_sizes(model: type[ModelT], data: dict[str, Any], sized: dict[str, Any]) -> ModelT:
+    """What is valid at both ends of the ranges is valid between them."""
+
+    def restored(valid: Any, given: Any) -> Any:
+        if isinstance(valid, tuple):
+            return tuple(map(restored, valid, given if isinstance(given, list | tuple) else [given]))
+        if not isinstance(given, Bounded):
+            return valid
+        return given if type(valid) is float or (type(valid) is int and given.is_whole) else int(given)
+
+    try:
+        _, valid = (model.model_validate(map_sizes(end, data)) for end in (lowest, highest))
+    except ValidationError:
+        require_values(sized)
+        raise
+    return valid.model_copy(update={key: restored(getattr(valid, key), each) for key, each in sized.items()})
 
 
 @cache

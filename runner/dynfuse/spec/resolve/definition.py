@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cachetools import LRUCache
+
 from dynfuse.errors import SpecError
+from dynfuse.ir.bounded import OpenSizeError
 from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.ranges import Ranges
 from dynfuse.spec import size_limits
 from dynfuse.spec.data.files import Files
 from dynfuse.spec.data.sources import Source, Stored, stored
@@ -17,19 +20,20 @@ from dynfuse.spec.language.params import named_entries, placed, resolve_params, 
 from dynfuse.spec.language.sections import Lock, Settings, Steps
 from dynfuse.spec.language.statements import Blocks, read_statement
 from dynfuse.spec.language.validation import unknown, validate
-from dynfuse.spec.resolve.buckets import Buckets, choose_buckets
-from dynfuse.spec.resolve.dimensions import dimensions_of, infer_dimensions, refuse_missing_params
-from dynfuse.spec.resolve.exact_shapes import ExactShapes, check_later_steps
+from dynfuse.spec.resolve.dimensions import dimensions_of, infer_dimensions, is_equal, refuse_missing_params
 from dynfuse.spec.resolve.expand.calls import Expander
 from dynfuse.spec.resolve.expand.draft_graph import DraftGraph
 from dynfuse.spec.resolve.expand.finished_graph import FinishedGraph
 from dynfuse.spec.resolve.expand.scheduler import Need
 from dynfuse.spec.resolve.includes import ModelLoader, join
-from dynfuse.spec.resolve.inputs import Inputs, read_declaration
+from dynfuse.spec.resolve.inputs import Inputs
+from dynfuse.spec.resolve.run_time_sizes import choose_ranges
 from dynfuse.spec.resolve.spec import Spec
 from dynfuse.spec.resolve.states import Step
 from dynfuse.spec.resolve.weights import read_weights
 from dynfuse.spec.yaml.nodes import Origin, YamlNode, from_python
+
+_KEPT_GRAPHS = 64
 
 
 class Definition:
@@ -69,7 +73,8 @@ class Definition:
             with placed(excess[0]):
                 size_limits.check_expansion(len(parts.operators))
         self._statements = [read_statement(self._entry(node)) for node in parts.operators]
-        self._finished: dict[str, list[FinishedGraph]] = {}
+        #: What came of building the graph for some ranges.
+        self._outcomes = LRUCache[str, list[FinishedGraph | OpenSizeError]](_KEPT_GRAPHS)
 
     def _entry(self, node: YamlNode) -> YamlNode:
         if not standing_alone(node.value):
@@ -96,46 +101,44 @@ class Definition:
         """
         bound, step = bound or {}, step or Step()
 
-        def with_exact_shapes(step: Step) -> Spec:
-            spec = self._resolve_step(bound, assumed_dtype, early, step)
-            shapes = ExactShapes(
-                spec, lambda: self._resolve_step(bound, assumed_dtype, early, step.without_padding())
-            )
-            return replace(spec, output_shapes=shapes.of_outputs(), changed_states=shapes.of_changed_states())
-
-        spec = with_exact_shapes(step)
-        if changed := spec.changed_states:
-            try:
-                later = with_exact_shapes(Step({**step.carried, **changed}, spec.given_params, step.pads))
-            except SpecError as error:
-                shapes = ", ".join(f"'{name}' is {list(each.shape)}" for name, each in changed.items())
-                raise SpecError(
-                    f"{error.cause} (after the first step, when {shapes})", error.location
-                ) from None
-            check_later_steps(spec, later)
-            spec = replace(spec, following=later)
-        if not spec.buckets.in_use:
+        spec = self._resolve_step(bound, assumed_dtype, early, step)
+        if not (changed := spec.changed_states):
             return spec
-        unpadded = partial(self.resolve, bound, assumed_dtype, early=early, step=step.without_padding())
-        return replace(spec, resolve_unpadded=unpadded)
+        try:
+            later = self._resolve_step(
+                bound, assumed_dtype, early, spec.step_with({**step.carried, **changed})
+            )
+        except SpecError as error:
+            shapes = ", ".join(f"'{name}' is {list(each.tensor.shape)}" for name, each in changed.items())
+            raise SpecError(f"{error.cause} (after the first step, when {shapes})", error.location) from None
+        spec = replace(spec, following=later)
+        spec.check_later_steps()
+        return spec
 
     def _resolve_step(
         self, bound: Mapping[str, Source], assumed_dtype: DType | None, early: bool, step: Step
     ) -> Spec:
-        """One step's spec, with only the declared ones among its `output_shapes`."""
         root = self.document.root
-        given, buckets = self._params(bound, step)
-        params = buckets.exact
+        given, params, ranges = self._params(bound, step)
         labels = self.document.labels(params)
         self.document.sweep(params)
         settings, steps = self._settings(params), self._steps(params)
 
         weights = list(read_weights(self.parts.weights, root.child("weights"), params, self.files))
         inputs = Inputs(
-            self.files, weights, buckets, settings.seed, bound, step.carried, assumed_dtype, early
+            self.files,
+            weights,
+            params,
+            params,
+            ranges,
+            settings.seed,
+            bound,
+            step.carried,
+            assumed_dtype,
+            early,
         )
-        finished = self._build_graph(inputs, settings, steps)
-        graph, settled = finished.graph, finished.inputs
+        finished, ranges = self._ranged_graph(inputs, given, settings, steps)
+        graph, settled = finished.ranged.graph, finished.inputs
         for name in bound:
             if name in graph.tensors and name not in settled:
                 raise SpecError(f"'{name}' cannot be bound, since an operator writes it")
@@ -150,30 +153,56 @@ class Definition:
             given_params=given,
             options=settings.options,
             expect=settings.expect,
-            graph=graph,
+            ranged=finished.ranged,
+            ranges=ranges,
             inputs=settled,
             weights=weights,
             definition=self,
             steps=steps,
             states=finished.states,
             outputs=finished.outputs,
-            output_shapes=finished.declared_shapes(buckets),
             recorded=finished.recorded,
             shown=finished.shown,
-            buckets=buckets,
+        )
+
+    def _ranged_graph(
+        self, inputs: Inputs, given: Params, settings: Settings, steps: Steps
+    ) -> tuple[FinishedGraph, Ranges]:
+        """For the widest ranges that settle whatever the spec asks of its sizes. Each is built only once."""
+        ranges = inputs.ranges
+        while ranges.are_open:
+            key = repr(({**given, **ranges.sizes}, settings.seed, steps.until, list(inputs.carried)))
+            outcomes = self._outcomes.setdefault(key, [])
+            if outcomes and isinstance(outcomes[0], OpenSizeError):
+                ranges, _ = ranges.narrowed(outcomes[0])
+                continue
+            try:
+                ranged = self._with_ranges(inputs, given, ranges)
+                for earlier in outcomes:
+                    if isinstance(earlier, FinishedGraph) and (finished := earlier.with_inputs(ranged)):
+                        return finished, ranges
+                outcomes.append(finished := self._build_graph(ranged, settings, steps))
+                return finished, ranges
+            except OpenSizeError as error:
+                outcomes.insert(0, error.with_traceback(None))
+            except SpecError:
+                # With the real sizes, the error names them. Or else there is none at those sizes.
+                ranges = ranges.exact()
+        return self._build_graph(self._with_ranges(inputs, given, ranges), settings, steps), ranges
+
+    def _with_ranges(self, inputs: Inputs, given: Params, ranges: Ranges) -> Inputs:
+        if not ranges.are_open:
+            return replace(inputs, ranges=ranges)
+        return replace(
+            inputs,
+            ranges=ranges,
+            ranged_params=resolve_params(self.parts.params, {**given, **ranges.sizes}, {}),
         )
 
     def _build_graph(self, inputs: Inputs, settings: Settings, steps: Steps) -> FinishedGraph:
-        """The lengths of one bucket differ only in their inputs' data, so its graph is built once."""
-        root, params = self.document.root, inputs.buckets.padded
-        key = repr((params, inputs.buckets.in_use, settings.seed, steps.until, bool(inputs.carried)))
-        for earlier in self._finished.get(key, ()):
-            if finished := earlier.with_inputs(inputs):
-                return finished
+        root, params = self.document.root, inputs.ranged_params
         tensors = named_entries(root.nearest("tensors"), self.parts.tensors, params)
-        draft = DraftGraph(
-            inputs, {name: read_declaration(name, node, params) for name, node in tensors.items()}
-        )
+        draft = DraftGraph(inputs, {name: inputs.declare(name, node, {}) for name, node in tensors.items()})
         expected = root.nearest("expect", "tensors")
         kept = [Need(name, expected.key_location(name)) for name in settings.expect.tensors]
         kept += [Need(name, None) for name in self._keep]
@@ -183,23 +212,26 @@ class Definition:
         for weights in inputs.weights:
             if weights.fields.strict:
                 finished.check_strict(weights)
-        if inputs.buckets.in_use:
-            self._finished.setdefault(key, []).append(finished)
         return finished
 
-    def _params(self, bound: Mapping[str, Source], step: Step) -> tuple[Params, Buckets]:
-        """Those that the caller set or that arrays decide, and all of them."""
-        inferred = infer_dimensions(
-            self.parts, self._given, self._known_params, bound, self.files, step.carried
+    def _params(self, bound: Mapping[str, Source], step: Step) -> tuple[Params, Params, Ranges]:
+        """Those that the caller set or that arrays decide, all of them, and the run-time sizes."""
+        known = self._known_params
+        inferred, from_arrays = infer_dimensions(
+            self.parts, self._given, known, bound, self.files, step.carried
         )
         given = {**step.params, **self._given, **inferred}
         params = resolve_params(self.parts.params, given, {})
         refuse_missing_params(self.parts, params)
-        return given, choose_buckets(self.document.root, self.parts.params, given, params, step.pads)
+        # At its default, a param keeps the plan that was made for that value.
+        varying = (
+            name for name in {*from_arrays, *step.varying} if not is_equal(known.get(name), given[name])
+        )
+        return given, params, choose_ranges(self.document.root, params, varying, step.carried.values())
 
     def fits_declaration(self, first: Spec, state: str, shape: Shape) -> bool:
         """Whether a state of a resolved spec could have been bound to an array of this shape."""
-        declared = first.inputs[state].shape
+        declared = first.inputs[state].tensor.shape
         node = named_entries(self.document.root, self.parts.tensors, first.params).get(state)
         free = {axis for axis, param in (dimensions_of(node) if node else ()) if param not in self._given}
         return len(shape) == len(declared) and all(

@@ -23,8 +23,12 @@ def infer_dimensions(
     bound: Mapping[str, Source],
     files: Files,
     skipped: Container[str],
-) -> dict[str, int]:
-    """`given` are the params that the caller set, and `params` all that are known so far."""
+) -> tuple[dict[str, int], set[str]]:
+    """Their values, and the names of those that bound arrays give.
+
+    `given` are the params that the caller set, and `params` all that are known so far.
+    """
+    from_arrays: set[str] = set()
     found: dict[str, tuple[int, str]] = {}
     for key, node in parts.tensors.items():
         name = Template(key).safe_substitute(params)
@@ -42,6 +46,7 @@ def infer_dimensions(
                 f"tensor '{name}': its shape has rank {len(written.value)}, but its data's is {list(shape)}"
             )
             raise SpecError(cause, written.location)
+        from_arrays.update(param for _, param in dimensions if name in bound)
         for axis, param in dimensions:
             extent, first = found.setdefault(param, (shape[axis], name))
             saying = f"the shape {list(shape)} of '{name}' makes the param '{param}' {shape[axis]}"
@@ -49,9 +54,9 @@ def infer_dimensions(
                 raise SpecError(
                     f"arrays disagree: {saying}, but '{first}' makes it {extent}", written.location
                 )
-            if param in given and not _equal(given[param], extent):
+            if param in given and not is_equal(given[param], extent):
                 raise SpecError(f"{saying}, but it was set to {show(given[param])}", written.location)
-    return {param: extent for param, (extent, _) in found.items()}
+    return {param: extent for param, (extent, _) in found.items()}, from_arrays
 
 
 def refuse_missing_params(parts: Parts, params: Params) -> None:
@@ -95,7 +100,7 @@ def _last_extent(declaration: YamlNode, params: Params) -> object:
     return None
 
 
-def _equal(value: object, extent: int) -> bool:
+def is_equal(value: object, extent: int) -> bool:
     with suppress(SpecError):
         value = constant(value)
     return isinstance(value, int | float) and value == extent

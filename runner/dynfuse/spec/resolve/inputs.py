@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from dynfuse.errors import Location, SpecError
+from dynfuse.ir.bounded import require_values
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Tensor
+from dynfuse.ir.ranges import Ranges
+from dynfuse.ir.sizes import agree, is_symbolic, map_sizes
 from dynfuse.spec.data.files import Files
 from dynfuse.spec.data.sources import Fill, Held, Source, Stored, open_source, stored
-from dynfuse.spec.language.constant_expressions import Params
+from dynfuse.spec.language.constant_expressions import Params, constant, whole_number
 from dynfuse.spec.language.params import placed, substitute, uses_params
 from dynfuse.spec.language.sections import Declaration
 from dynfuse.spec.language.validation import validate
-from dynfuse.spec.resolve.buckets import Bucketed, Buckets, Sizes, differing_sizes, unpadded_shape
 from dynfuse.spec.resolve.states import Carried, Zeros
 from dynfuse.spec.resolve.weights import WeightsFile
 from dynfuse.spec.yaml.nodes import YamlNode
@@ -28,29 +29,12 @@ class Declared:
     name: str
     fields: Declaration
     node: YamlNode
-    #: The params of the block that declares it.
+    #: The params of the block that declares it. Unlike `fields`, these two keep their run-time sizes.
     local_params: Params = field(default_factory=dict)
-    #: Where a param that has buckets stands alone.
-    bucketed_axes: tuple[int, ...] = ()
+    shape: Shape | None = None
 
     def refusal(self, cause: str, key: str = "") -> SpecError:
         return SpecError(f"tensor '{self.name}': {cause}", self.node.nearest(key).location)
-
-    def exact(self, buckets: Buckets) -> "Declared":
-        """As it reads without padding."""
-        if buckets.padded is buckets.exact or not (self.fields.model_fields_set and uses_params(self.node)):
-            return self
-        return read_declaration(self.name, self.node, buckets.exact_within(self.local_params))
-
-    def exact_shape(self, buckets: Buckets) -> Shape:
-        padded, exact = self.fields.shape or [], self.exact(buckets).fields.shape or []
-        if len(padded) != len(exact) or any(
-            size > extent for size, extent in zip(exact, padded, strict=True)
-        ):
-            raise self.refusal(
-                f"its shape is {exact}, which no padding makes {padded}, as buckets do", "shape"
-            )
-        return tuple(exact)
 
     def check_writable(self) -> None:
         for key in ("data", "constant", "next", "pad"):
@@ -74,47 +58,32 @@ class Declared:
 
     def check_computed(self, tensor: Tensor, checks_shape: bool) -> None:
         shape, dtype = self.fields.shape, self.fields.dtype
-        if checks_shape and shape is not None and tuple(shape) != tensor.shape:
+        if checks_shape and self.shape is not None and not agree(self.shape, tensor.shape):
             raise self.refusal(f"its shape is declared as {shape}, but is {list(tensor.shape)}", "shape")
         if dtype not in (None, tensor.dtype):
             raise self.refusal(f"its dtype is declared as {dtype}, but is {tensor.dtype}; use cast", "dtype")
 
 
-def read_declaration(
-    name: str, node: YamlNode, params: Params, local_params: Params | None = None
-) -> Declared:
+def read_declaration(name: str, node: YamlNode, params: Params) -> Declared:
     if not name:
         raise SpecError("a tensor's name cannot be empty", node.location)
     written = substitute(node, params)
     fields = validate(Declaration, {} if written is None else written, node, f"tensor '{name}'")
-    extents = enumerate(written["shape"] if fields.shape else ())
-    bucketed = tuple(axis for axis, extent in extents if isinstance(extent, Bucketed))
-    return Declared(name, fields, node, local_params or {}, bucketed)
+    return Declared(name, fields, node, shape=None if fields.shape is None else tuple(fields.shape))
 
 
 @dataclass(frozen=True)
 class Input:
-    #: With its padding.
+    #: At its real size.
     tensor: Tensor
     is_constant: bool
-    #: Without padding. None if the caller has yet to bind it.
+    #: None if the caller has yet to bind it.
     source: Source | None
     location: Location
-    #: What fills it out to a bucket, or to its longest text.
+    #: What fills it out to its longest text.
     pad: float = 0
-    sizes: Sizes = field(default_factory=dict)
     #: Whether dynfuse added it, so that the caller knows nothing of it.
     is_hidden: bool = False
-
-    @cached_property
-    def shape(self) -> Shape:
-        """Without padding."""
-        return unpadded_shape(self.tensor.shape, self.sizes)
-
-    def size_along(self, axis: int) -> "Input":
-        """What tells the device how much of a padded axis is real."""
-        tensor = Tensor(f"{self.tensor.name}#size{axis}", (), DType.I64)
-        return Input(tensor, False, Fill(self.sizes[axis]), self.location, is_hidden=True)
 
 
 @dataclass(frozen=True)
@@ -122,7 +91,10 @@ class Inputs:
     files: Files
     #: The first that has an entry gives it.
     weights: list[WeightsFile]
-    buckets: Buckets
+    params: Params
+    #: The same, but with the run-time sizes among them left open.
+    ranged_params: Params
+    ranges: Ranges
     seed: int
     bound: Mapping[str, Source]
     carried: Mapping[str, Carried]
@@ -150,25 +122,38 @@ class Inputs:
                 return weights
         return None
 
+    def declare(self, name: str, node: YamlNode, local_params: Params) -> Declared:
+        declared = read_declaration(name, node, {**self.params, **map_sizes(self.ranges.real, local_params)})
+        if not (self.ranges.are_open and declared.fields.model_fields_set and uses_params(node)):
+            return declared
+        params = {**self.ranged_params, **local_params}
+        written = {key: substitute(child, params) for key, child in node.value.items() if key != "data"}
+        shape = constant(written.pop("shape", None))
+        require_values(written)
+        shape = None if shape is None else tuple(map(whole_number, shape))
+        return replace(declared, local_params=local_params, shape=shape)
+
+    def ranged_tensor(self, declared: Declared, settled: Input) -> Tensor:
+        """As the graph has it, with its run-time sizes."""
+        shape = settled.tensor.shape
+        if carried := self.carried.get(declared.name):
+            shape = tuple(self.ranges.sizes.get(carried.size_name(axis), x) for axis, x in enumerate(shape))
+        elif declared.shape and is_symbolic(declared.shape):
+            shape = declared.shape
+        require_values(shape if settled.is_constant else ())
+        return replace(settled.tensor, shape=shape)
+
     def settle(self, declared: Declared) -> Input:
         declared.check_unwritten()
-        fields = declared.fields
         if carried := self.carried.get(declared.name):
-            return Input(
-                carried.tensor, False, Zeros(), declared.node.location, fields.pad or 0, carried.sizes
-            )
-        exact = declared.exact(self.buckets)
-        settled = self._settle_exact(exact)
-        if fields.pad is not None:
+            return Input(carried.tensor, False, Zeros(), declared.node.location)
+        settled = self._settle_declared(declared)
+        if declared.fields.pad is not None:
             with placed(declared.node.nearest("pad"), f"tensor '{declared.name}': pad"):
-                Fill(fields.pad).check(settled.tensor)
-        if exact is declared or not fields.shape:
-            return settled
-        padded, shape = tuple(fields.shape), declared.exact_shape(self.buckets)
-        sizes = differing_sizes(padded, shape) | {axis: shape[axis] for axis in declared.bucketed_axes}
-        return replace(settled, tensor=replace(settled.tensor, shape=padded), sizes=sizes)
+                Fill(declared.fields.pad).check(settled.tensor)
+        return settled
 
-    def _settle_exact(self, declared: Declared) -> Input:
+    def _settle_declared(self, declared: Declared) -> Input:
         name, fields = declared.name, declared.fields
         if name in self.bound and not fields.is_core:
             raise declared.refusal("it is an auxiliary state, so it cannot be bound", "memory")

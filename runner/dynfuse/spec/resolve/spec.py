@@ -1,23 +1,24 @@
 """A spec as it is once resolved: the graph of a step, and all that is needed to run it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dynfuse.errors import Location, SpecError
 from dynfuse.graph.model import Graph
-from dynfuse.ir.dtypes import Array, Shape
+from dynfuse.graph.ranged import RangedGraph
+from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
+from dynfuse.ir.ranges import Ranges
 from dynfuse.spec.data.files import TokenizerFile
 from dynfuse.spec.data.formats import Wanted
 from dynfuse.spec.data.sources import Source, inline, stored
 from dynfuse.spec.language.constant_expressions import Params
 from dynfuse.spec.language.params import placed
 from dynfuse.spec.language.sections import Expect, Options, ShowText, Steps
-from dynfuse.spec.resolve.buckets import Buckets, Padded
 from dynfuse.spec.resolve.inputs import Declared, Input
-from dynfuse.spec.resolve.states import Carried, State
+from dynfuse.spec.resolve.states import Carried, State, Step
 from dynfuse.spec.resolve.weights import WeightsFile
 
 if TYPE_CHECKING:
@@ -32,14 +33,15 @@ class Spec:
     description: str | None
     tags: tuple[str, ...]
     seed: int
-    #: All of them, inferred ones too, and before any padding.
+    #: All of them, inferred ones too.
     params: Params
     #: Those that the caller set or that arrays decided; the rest follow from these.
     given_params: Params
     options: Options
     expect: Expect
-    #: Of the first step, as a device runs it: padded, and with each state's next value among its outputs.
-    graph: Graph
+    #: What is compiled: `graph`, with its run-time sizes left open.
+    ranged: RangedGraph
+    ranges: Ranges
     #: The graph's inputs, states and constants.
     inputs: Mapping[str, Input]
     #: The spec's own file, if it has one, and then those of its includes.
@@ -49,22 +51,60 @@ class Spec:
     states: Mapping[str, State]
     #: Those of the graph's outputs that are returned.
     outputs: tuple[str, ...]
-    #: In one step, and without padding.
-    output_shapes: Mapping[str, Shape]
     #: The outputs that are stacked over the steps.
     recorded: tuple[str, ...]
     #: The results that have a `show`.
     shown: Mapping[str, Declared]
-    buckets: Buckets
-    #: The states that the first step leaves in another shape, and the spec of the steps that then follow.
-    changed_states: Mapping[str, Carried] = field(default_factory=dict)
+    #: The spec of the later steps, if the first leaves a state in another shape.
     following: "Spec | None" = None
-    #: None if nothing is padded.
-    resolve_unpadded: "Callable[[], Spec] | None" = None
     #: What a model calls the outputs that are also its inputs, and so have other names in the graph.
     output_aliases: Mapping[str, str] = field(default_factory=dict)
     #: The values that a model was imported for. The caller binds these inputs, but the graph lacks them.
     static_inputs: Mapping[str, Array] = field(default_factory=dict)
+
+    @cached_property
+    def graph(self) -> Graph:
+        """Of the first step at the real sizes, with each state's next value among its outputs."""
+        return self.ranged.at(self.ranges)
+
+    def with_graph(self, graph: Graph) -> "Spec":
+        return replace(self, ranged=RangedGraph(graph))
+
+    def carried(self, state: str, holder: str | None = None) -> Carried:
+        """A state as this step finds it, or as it leaves it in the `holder` of its next value."""
+        ranged = self.ranged.graph.tensors[holder or state]
+        return Carried.of(state, ranged.with_sizes(self.ranges.real), ranged)
+
+    def step_with(self, carried: Mapping[str, Carried]) -> Step:
+        """A later step, which keeps this one's params."""
+        return Step(
+            carried, self.given_params, tuple(filter(self.given_params.__contains__, self.ranges.sizes))
+        )
+
+    @cached_property
+    def changed_states(self) -> dict[str, Carried]:
+        """Those that this step leaves in another shape."""
+        left = {name: self.carried(name, state.next) for name, state in self.states.items()}
+        return {
+            name: each for name, each in left.items() if each.tensor.shape != self.inputs[name].tensor.shape
+        }
+
+    def check_later_steps(self) -> None:
+        for name, carried in self.later.changed_states.items():
+            tensors = self.inputs[name].tensor, self.later.inputs[name].tensor, carried.tensor
+            raise SpecError(
+                f"tensor '{name}': a state's shape may change in the first step only, but this one keeps"
+                f" changing: {', then '.join(str(list(each.shape)) for each in tensors)}",
+                self.states[name].location,
+            )
+        for name in self.recorded:
+            before, after = self.graph.tensors[name].shape, self.later.graph.tensors[name].shape
+            if before != after:
+                raise SpecError(
+                    f"tensor '{name}': a recorded tensor has one shape, but this one is {list(before)} in the"
+                    f" first step and {list(after)} in the others",
+                    self.place_of_record(name),
+                )
 
     @property
     def later(self) -> "Spec":
@@ -76,20 +116,10 @@ class Spec:
         """Of a run: this spec, and that of the later steps if there are any and they have another."""
         return (self, self.following) if self.following and self.steps.count > 1 else (self,)
 
-    @cached_property
-    def unpadded(self) -> "Spec":
-        """As if there were no buckets, which is how the reference runs."""
-        return self.resolve_unpadded() if self.resolve_unpadded else self
-
     @property
     def has_steps(self) -> bool:
         """Whether a run is more than one launch of the graph."""
         return bool(self.states or self.recorded or self.steps.until or self.steps.count > 1)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether a run is one launch of the graph, on the arrays as they come and go."""
-        return not (self.has_steps or self.buckets.in_use)
 
     @property
     def results(self) -> tuple[str, ...]:
@@ -108,7 +138,7 @@ class Spec:
         return {self.output_aliases.get(name, name): array for name, array in outputs.items()}
 
     def load(self, name: str) -> Array:
-        """An input's, a state's or a constant's data, with its padding."""
+        """An input's, a state's or a constant's data."""
         return self.source(name).load(self.inputs[name].tensor)
 
     def source(self, name: str) -> Source:
@@ -116,7 +146,7 @@ class Spec:
         if entry.source is None:
             role = "constant" if entry.is_constant else "input"
             raise SpecError(f"the {role} '{name}' is not bound, and has no data", entry.location)
-        return Padded(entry.shape, entry.source, entry.pad) if entry.sizes else entry.source
+        return entry.source
 
     def expected(self, name: str) -> Array:
         """What `expect.tensors` wants: a file's array as stored, or the values in the tensor's dtype."""

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from dynfuse.errors import Location, SpecError
 from dynfuse.graph import GraphBuilder, Stage
-from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
+from dynfuse.ir.sizes import is_symbolic
 from dynfuse.ops import OPERATORS
 from dynfuse.spec.data.sources import Fill
 from dynfuse.spec.language.constant_expressions import Params
-from dynfuse.spec.resolve.buckets import Sizes, unpadded_shape
 
 #: The graph's guard: 0 until `until` holds, and from that step on the number of steps, counting it.
 OVERRUN = Tensor("steps#overrun", (), DType.I32)
@@ -36,16 +36,17 @@ class Zeros(Fill):
 class Carried:
     """A state's value as an earlier step left it."""
 
-    #: With its padding.
     tensor: Tensor
-    sizes: Sizes
+    #: Those whose sizes were run-time sizes in that step, and so are in the next.
+    open_axes: tuple[int, ...] = ()
 
-    @property
-    def shape(self) -> Shape:
-        return unpadded_shape(self.tensor.shape, self.sizes)
+    @classmethod
+    def of(cls, name: str, real: Tensor, ranged: Tensor) -> "Carried":
+        open_axes = tuple(axis for axis, extent in enumerate(ranged.shape) if is_symbolic(extent))
+        return cls(Tensor(name, real.shape, real.dtype), open_axes)
 
-    def without_padding(self) -> "Carried":
-        return Carried(Tensor(self.tensor.name, self.shape, self.tensor.dtype), {})
+    def size_name(self, axis: int) -> str:
+        return f"{self.tensor.name}.shape[{axis}]"
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,8 @@ class Step:
     carried: Mapping[str, Carried] = field(default_factory=dict)
     #: What arrays decided in an earlier step. They hold unless others decide anew.
     params: Params = field(default_factory=dict)
-    pads: bool = True
-
-    def without_padding(self) -> "Step":
-        carried = {name: each.without_padding() for name, each in self.carried.items()}
-        return Step(carried, self.params, pads=False)
+    #: Those of them that were run-time sizes.
+    varying: tuple[str, ...] = ()
 
 
 def add_next_values(builder: GraphBuilder, states: Mapping[str, State]) -> dict[str, str]:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ops.sizes import Scalar
+from dynfuse.ir.sizes import Scalar
 from dynfuse.torch.tensors import read_dtype
 from dynfuse.tracing.trace import Trace
 from dynfuse.tracing.values import Value

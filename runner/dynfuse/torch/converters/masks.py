@@ -3,8 +3,8 @@
 import math
 
 from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.sizes import Scalar
 from dynfuse.ops import OPERATORS
-from dynfuse.ops.sizes import Scalar
 from dynfuse.tracing.folding import computed
 from dynfuse.tracing.values import Value
 

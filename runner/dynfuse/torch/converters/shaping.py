@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import Scalar
 from dynfuse.ops.rules import require
-from dynfuse.ops.sizes import Scalar
 from dynfuse.torch.converters.assignments import slice_of
 from dynfuse.torch.converters.context import Converters, NodeContext
 from dynfuse.tracing.values import Value

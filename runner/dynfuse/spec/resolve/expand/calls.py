@@ -8,6 +8,7 @@ from typing import Any
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.graph.model import Stage
 from dynfuse.graph.operands import in_order
+from dynfuse.ir.bounded import asked_by
 from dynfuse.ops import OPERATORS
 from dynfuse.spec import size_limits
 from dynfuse.spec.language.constant_expressions import Params, check_size
@@ -19,7 +20,6 @@ from dynfuse.spec.resolve.expand.draft_graph import DraftGraph, Operand
 from dynfuse.spec.resolve.expand.formulas import Evaluation, Request, written_names
 from dynfuse.spec.resolve.expand.scheduler import Job, Resumable
 from dynfuse.spec.resolve.expand.size_forecast import Forecast
-from dynfuse.spec.resolve.inputs import read_declaration
 from dynfuse.spec.yaml.nodes import YamlNode
 
 
@@ -76,7 +76,8 @@ class Expander:
         )
         try:
             self._draft.expansion.add(steps=statement.length if scope.block else 0)
-            yield from evaluation.run(statement, targets)
+            with asked_by(site.result):
+                yield from evaluation.run(statement, targets)
         except SpecError as error:
             within = f" (in block '{scope.block}', called for '{scope.prefix[:-1]}')" if scope.block else ""
             raise SpecError(error.cause + within, error.location or evaluation.location) from None
@@ -202,7 +203,7 @@ class Expander:
                     Job(draft.copy(names.get(output, output), target, location), (target,), location)
                 )
         for name, node in declared.items():
-            declaration = read_declaration(prefix + name, node, params, scope.local_params)
+            declaration = draft.settler.declare(prefix + name, node, scope.local_params)
             if name in computed:
                 draft.declare_computed(str(names[name]), declaration)
             else:

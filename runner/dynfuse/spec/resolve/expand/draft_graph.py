@@ -7,10 +7,11 @@ from dataclasses import replace
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.graph import GraphBuilder
 from dynfuse.graph.model import Stage
+from dynfuse.graph.ranged import RangedGraph
+from dynfuse.ir.bounded import asked_by
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import OPERATORS, Operator
-from dynfuse.ops.extents import Size
-from dynfuse.spec.language.params import placed
+from dynfuse.spec.language.params import placed, uses_params
 from dynfuse.spec.language.sections import Declaration
 from dynfuse.spec.resolve.expand.finished_graph import FinishedGraph
 from dynfuse.spec.resolve.expand.scheduler import Job, Need, Resumable, Scheduler, prefixes
@@ -26,7 +27,7 @@ class DraftGraph:
     def __init__(self, inputs: Inputs, declared: dict[str, Declared]) -> None:
         self.scheduler = Scheduler(self._add_weight)
         self.inputs: dict[str, Input] = {}
-        self._settler = inputs
+        self.settler = inputs
         self._builder = GraphBuilder()
         self._tensors = self._builder.tensors
         self._top_level = declared
@@ -35,7 +36,6 @@ class DraftGraph:
         #: The same, by those names.
         self._local: dict[str, Declared] = {}
         self._declared_inputs: dict[str, Declared] = {}
-        self._size_inputs: dict[str, tuple[str, int]] = {}
         self._states: dict[str, State] = {}
         #: Not the errors themselves, whose tracebacks would keep the caller's pipeline until a collection.
         self._unbound: dict[str, tuple[str, Location | None]] = {}
@@ -44,7 +44,7 @@ class DraftGraph:
 
     def is_known(self, name: str) -> bool:
         places = (self._tensors, self.scheduler.writers, self._top_level, self._unbound)
-        return any(name in place for place in places) or self._settler.find_weights(name) is not None
+        return any(name in place for place in places) or self.settler.find_weights(name) is not None
 
     def tensor(self, name: str, location: Location | None) -> Resumable[Tensor]:
         if name not in self._tensors:
@@ -64,32 +64,12 @@ class DraftGraph:
             if isinstance(operand, str):
                 yield from self.tensor(operand, location)
         self.expansion.add(operations=1)
-        if isinstance(operator, Size) and (size := self._size_input(operator, inputs)):
-            operator, inputs = OPERATORS["identity"](), [size]
-        operator = operator.seeded(self._settler.seed, name)
+        operator = operator.seeded(self.settler.seed, name)
         declared = self._top_level.get(outputs[0]) or self._local.get(outputs[0])
         dtype = declared.fields.dtype if declared else None
         self._builder.add_operation(self._unique(name), operator, inputs, outputs, stage, location, dtype)
         for output in outputs:
             self.scheduler.defined(output)
-
-    def _size_input(self, operator: Size, inputs: Sequence[Operand | None]) -> str | None:
-        """The hidden input that holds the size, if the axis is padded. Otherwise the size is a constant."""
-        if not (self._settler.buckets.are_listed and len(inputs) == 1 and isinstance(name := inputs[0], str)):
-            return None
-        if name not in self.inputs:
-            raise SpecError(
-                f"size: with buckets it takes an input or a state, but an operator writes '{name}'"
-            )
-        entry = self.inputs[name]
-        axis = operator.axis + len(entry.shape) if operator.axis < 0 else operator.axis
-        if axis not in entry.sizes:
-            return None
-        size = entry.size_along(axis)
-        if size.tensor.name not in self._size_inputs:
-            self._size_inputs[size.tensor.name] = name, axis
-            self._add_hidden(size)
-        return size.tensor.name
 
     def _add_hidden(self, entry: Input) -> None:
         self._builder.add_input(entry.tensor)
@@ -120,12 +100,13 @@ class DraftGraph:
 
     def _add_input(self, declared: Declared) -> None:
         try:
-            settled = self._settler.settle(declared)
+            settled = self.settler.settle(declared)
         except UnboundError as error:
             self._unbound[declared.name] = error.cause, error.location
             return
-        with placed(declared.node):
-            (self._builder.add_constant if settled.is_constant else self._builder.add_input)(settled.tensor)
+        with placed(declared.node), asked_by(declared.name):
+            tensor = self.settler.ranged_tensor(declared, settled)
+            (self._builder.add_constant if settled.is_constant else self._builder.add_input)(tensor)
         self.inputs[declared.name] = settled
         self._declared_inputs[declared.name] = declared
         if following := declared.fields.next:
@@ -135,7 +116,7 @@ class DraftGraph:
 
     def _add_weight(self, name: str) -> None:
         is_declared = name in self._top_level or name in self._unbound
-        if not is_declared and (weights := self._settler.find_weights(name)):
+        if not is_declared and (weights := self.settler.find_weights(name)):
             self._add_input(Declared(name, Declaration(), weights.node))
 
     def _unique(self, name: str) -> str:
@@ -182,7 +163,7 @@ class DraftGraph:
                 raise SpecError(f"unknown tensor '{need.name}'{self._hint(need.name)}", need.location)
         self.scheduler.refuse_cycle()
         for name, (cause, location) in self._unbound.items():
-            strays = [key for key in self._settler.bound if not self.is_known(key)]
+            strays = [key for key in self.settler.bound if not self.is_known(key)]
             if misspelt := next((key for key in strays if suggestion(key, [name])), None):
                 raise SpecError(f"unknown input '{misspelt}'{suggestion(misspelt, [name])}")
             # With neither a writer nor a reader, it is more likely a misspelt output than an input.
@@ -196,9 +177,9 @@ class DraftGraph:
             raise UnboundError(*next(iter(self._unbound.values())))
 
     def _hint(self, name: str) -> str:
-        if name in self._settler.buckets.exact:
+        if name in self.settler.params:
             return f"; the param is written ${name}"
-        entries = (key for weights in self._settler.weights for key in weights.open().keys)
+        entries = (key for weights in self.settler.weights for key in weights.open().keys)
         return suggestion(name, {*self._tensors, *self.scheduler.writers, *self._top_level, *entries})
 
     def _typed_state(self, name: str) -> State:
@@ -212,7 +193,8 @@ class DraftGraph:
         for name, declared in computed:
             declared.check_writable()
             # A declared shape is that of the first step.
-            declared.check_computed(self._tensors[name], checks_shape=not self._settler.carried)
+            with asked_by(name):
+                declared.check_computed(self._tensors[name], checks_shape=not self.settler.carried)
         declared_outputs = {name: declared for name, declared in computed if declared.fields.is_core}
         outputs, states = list(declared_outputs), {name: self._typed_state(name) for name in self._states}
         for need in kept:
@@ -233,13 +215,19 @@ class DraftGraph:
         materialized = [name for name, declared in computed if declared.fields.materialize]
         declarations = declared_outputs | self._declared_inputs
         return FinishedGraph(
-            graph=self._builder.finish(outputs, materialized, next_values, OVERRUN.name if until else None),
+            ranged=RangedGraph(
+                self._builder.finish(outputs, materialized, next_values, OVERRUN.name if until else None)
+            ),
             inputs=self.inputs,
             declared_inputs=self._declared_inputs,
-            size_inputs=self._size_inputs,
+            with_params=frozenset(
+                name
+                for name, each in self._declared_inputs.items()
+                if each.fields.model_fields_set and uses_params(each.node)
+            ),
+            bound=self.settler.bound,
             states=states,
             outputs=tuple(dict.fromkeys(outputs)),
-            declared_outputs=declared_outputs,
             recorded=tuple(name for name, declared in declared_outputs.items() if declared.fields.record),
             shown={name: declared for name, declared in declarations.items() if declared.fields.show},
         )

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops import OPERATORS, Operator
 from dynfuse.spec.language.constant_expressions import (
     FUNCTIONS,
+    NUMBER,
     Params,
     apply,
     constant,
@@ -154,7 +155,7 @@ class Evaluation:
         callee, inputs = str(_attribute(operands[0])), operands[1:]
         if callee.lower() in FUNCTIONS and not keywords and not self.blocks.find(callee):
             values = [self._resolve(operand) for operand in inputs]
-            if values and all(isinstance(value, int | float) for value in values):
+            if values and all(isinstance(value, NUMBER) for value in values):
                 return apply(callee.lower(), values)
         return (yield from self._request(callee, inputs, named, targets, is_named=True))
 
@@ -209,11 +210,11 @@ class Evaluation:
         value = self._resolve(value)
         if isinstance(value, _Tensor):
             return value.name
-        if not isinstance(value, int | float):
+        if not isinstance(value, NUMBER):
             raise SpecError(
                 f"an input is a tensor or a number, not {show(value)}; attributes are given by name"
             )
-        return value
+        return cast(Operand, value)
 
     def _resolve(self, value: Any) -> Any:
         """Text that is no word comes from a param or a mapping, and may be a constant expression instead."""

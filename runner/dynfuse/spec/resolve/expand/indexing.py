@@ -6,6 +6,7 @@ from typing import Any
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Tensor
+from dynfuse.ops.views import sliced_range
 from dynfuse.spec.language.constant_expressions import whole_number
 
 #: An operator's name, and its attributes.
@@ -44,30 +45,33 @@ def _is_basic(item: object) -> bool:
 
 def _basic_steps(shape: Shape, items: Sequence[Any]) -> list[Step]:
     axes = iter(enumerate(shape))
-    cuts: dict[int, range] = {}
-    result: list[int] = []
+    cuts: dict[int, slice] = {}
+    sliced, result = list(shape), list[int]()
     for item in _for_every_axis(items, len(shape)):
         if item is None:
             result.append(1)
             continue
         axis, extent = next(axes)
         if isinstance(item, slice):
-            kept = range(extent)[item]
-            result.append(len(kept))
+            start, count = sliced_range(extent, item)
+            step = 1 if count in (0, 1) else item.step or 1
+            result.append(count)
         elif -extent <= (index := whole_number(item)) < extent:
-            kept = range(index % extent, index % extent + 1)
+            start, count, step = index + extent if index < 0 else index, 1, 1
         else:
             raise SpecError(f"index {index} is out of range for axis {axis} of the shape {list(shape)}")
-        if kept != range(extent):
-            cuts[axis] = kept if len(kept) > 1 else range(kept[0], kept[0] + 1) if kept else range(0)
+        if (count, step) != (extent, 1):
+            # A backward slice may run past element 0, but as a slice's end -1 is the last element.
+            stop = start + (count - 1) * step + (1 if step > 0 else -1 - extent)
+            cuts[axis], sliced[axis] = slice(0, 0, 1) if count == 0 else slice(start, stop, step), count
 
     steps: list[Step] = []
     if cuts:
-        # A backward range that ends at -1 runs past element 0, but as a slice's end -1 is the last element.
-        ends = [cut.stop if cut.stop >= 0 else -shape[axis] - 1 for axis, cut in cuts.items()]
-        starts, strides = [cut.start for cut in cuts.values()], [cut.step for cut in cuts.values()]
+        starts, ends, strides = map(
+            list, zip(*((x.start, x.stop, x.step) for x in cuts.values()), strict=True)
+        )
         steps.append(("slice", {"starts": starts, "ends": ends, "axes": list(cuts), "steps": strides}))
-    if result != [len(cuts[axis]) if axis in cuts else extent for axis, extent in enumerate(shape)]:
+    if result != sliced:
         steps.append(("reshape", {"shape": result}))
     return steps
 

@@ -23,7 +23,7 @@ def _methods(function: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 class Symbolic:
-    """A number that depends on symbolic sizes. `tracing.symbols` has the algebra, which loads slowly."""
+    """A number that depends on sizes that aren't known yet: a front end's symbols, or a plan's `Bounded`."""
 
     def is_simple_size(self) -> bool:
         """Whether it is a short polynomial and never negative, and so worth keeping as a tensor's size."""
@@ -32,6 +32,10 @@ class Symbolic:
     def apply(self, function: str, *numbers: Any) -> Any:
         """A spec's function of numbers, of which this is one. The result is plain if it can be."""
         raise NotImplementedError
+
+    def may_hold(self) -> bool:
+        """As a condition. The spec checks an open one, once the sizes are known."""
+        return True
 
     def __bool__(self) -> bool:
         if isinstance(is_zero := equal(self, 0), Symbolic):
@@ -56,6 +60,15 @@ Size: TypeAlias = int | Symbolic
 def is_symbolic(item: object) -> bool:
     """Whether a number, or anything in a list of them, is."""
     return any(map(is_symbolic, item)) if isinstance(item, list | tuple) else isinstance(item, Symbolic)
+
+
+def map_sizes(change: Callable[[Any], Any], item: Any) -> Any:
+    """`item`, with each symbolic number changed, in lists and mappings too."""
+    if isinstance(item, list | tuple):
+        return type(item)(map_sizes(change, each) for each in item)
+    if isinstance(item, dict):
+        return {key: map_sizes(change, each) for key, each in item.items()}
+    return change(item) if isinstance(item, Symbolic) else item
 
 
 def compute(function: str, *numbers: Scalar, plain: Callable[..., Any] | None = None) -> Any:
@@ -86,8 +99,7 @@ def where(condition: Scalar, a: Scalar, b: Scalar) -> Any:
 
 
 def may(condition: object) -> bool:
-    """Whether it may hold. The spec checks an open one, once the sizes are known."""
-    return isinstance(condition, Symbolic) or bool(condition)
+    return condition.may_hold() if isinstance(condition, Symbolic) else bool(condition)
 
 
 def agree(a: Any, b: Any) -> bool:
