@@ -13,7 +13,7 @@ from dynfuse.runtime.execution.stage import BoundStage
 from dynfuse.target import TargetName, typical_target
 from tests.support.specs import load
 
-_DECLARATION = re.compile(r"(const )?(\w+): (\w+)\[([\d, ]*)\]")
+_DECLARATION = re.compile(r"(const )?(\w+): (\w+)\[([^\]]*)\]")
 
 
 def spec_of(declarations, *formulas, outputs="y", **keys):
@@ -25,7 +25,7 @@ def spec_of(declarations, *formulas, outputs="y", **keys):
             if "f" in dtype
             else {"random": "uniform", "high": 2 if dtype == "bool" else 3}
         )
-        dimensions = [int(size) for size in shape.split(",") if size]
+        dimensions = [size.strip() if "$" in size else int(size) for size in shape.split(",") if size]
         tensors[name] = {"shape": dimensions, "dtype": dtype, "constant": bool(constant), "data": data}
     return load({"tensors": tensors | keys.pop("tensors", {}), "operators": list(formulas), **keys})
 
