@@ -9,6 +9,7 @@ from dynfuse.fusion.grow.partition import Partition
 from dynfuse.fusion.lower.views import only_moves
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.inlining import element_read
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.expr import TRUE, Load, loads
 from dynfuse.ir.index import unflatten
 from dynfuse.ir.nodes import Map
@@ -64,7 +65,7 @@ def _computed(
 
 def _part_stored(group: Group, store: Store) -> Load | None:
     """A load of just the elements that it writes; None if it writes them all."""
-    is_part = group.rows * group.columns < store.tensor.size and not group.anchor
+    is_part = typical(group.rows * group.columns) < typical(store.tensor.size) and not group.anchor
     return Load(store.tensor, unflatten(store.offset, store.tensor.shape), TRUE) if is_part else None
 
 

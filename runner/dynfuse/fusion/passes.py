@@ -21,6 +21,7 @@ from dynfuse.fusion.recompute.prologues import inline_prologues
 from dynfuse.fusion.state.guard import guarded
 from dynfuse.fusion.state.updates import Hazards, chains_of_updates
 from dynfuse.graph.model import Graph, Stage
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.nodes import Anchor
 from dynfuse.target import Target
 from dynfuse.transforms import rewrite_graph, without_dead_code
@@ -94,4 +95,4 @@ def _is_better(new: list[Group], old: list[Group]) -> bool:
     """It must never take more kernels, since a spec may assert their number."""
     new, old = ([group for group in groups if group.stage is Stage.RUN] for groups in (new, old))
     saved = sum(group.bytes_moved for group in old) - sum(group.bytes_moved for group in new)
-    return len(new) <= len(old) and saved >= _LEAST_SAVING
+    return len(new) <= len(old) and typical(saved) >= _LEAST_SAVING

@@ -11,7 +11,7 @@ from dataclasses import replace
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.passes import most_tensors
 from dynfuse.graph.model import Stage
-from dynfuse.ir.expr import Put
+from dynfuse.ir.expr import Put, run_time_sizes
 from dynfuse.kernels.families import families_of
 from dynfuse.plan.model import Kernel
 from dynfuse.target import Target
@@ -86,7 +86,9 @@ class EarlyWork:
 
 def _makes_weights(group: Group, weights: AbstractSet[str], constants: AbstractSet[str]) -> bool:
     varying = {load.tensor.name for load in group.loads} - constants
-    return bool(varying) and varying <= weights and _fills_its_tensors(group)
+    if not (varying and varying <= weights) or run_time_sizes(group.rows, group.columns, *group.expressions):
+        return False
+    return _fills_its_tensors(group)
 
 
 def _fills_its_tensors(group: Group) -> bool:
@@ -94,7 +96,7 @@ def _fills_its_tensors(group: Group) -> bool:
     missing = {store.tensor: store.tensor.size for store in group.stores}
     for store in group.stores:
         missing[store.tensor] -= 0 if isinstance(store.value, Put) else store.elements
-    return not any(missing.values())
+    return all(each == 0 for each in missing.values())
 
 
 def _joined(maps: Sequence[Group]) -> Group:

@@ -13,6 +13,7 @@ from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Load, Tensor, constant, lookup
 from dynfuse.ir.index import Index, as_index
+from dynfuse.ir.sizes import is_symbolic
 from dynfuse.ir.terms import walk
 
 #: A few copies build quickly, and each saves a load.
@@ -76,8 +77,12 @@ def _constants(group: Group) -> tuple[int, ...]:
 
 
 def _from_least(column: tuple[int, ...]) -> tuple[int, ...]:
-    least = min(column)
-    return tuple(each - least for each in column)
+    """All zeros if they differ by a run-time size, which the prepare stage can't store."""
+    distances = [each - column[0] for each in column]
+    if is_symbolic(distances):
+        return (0,) * len(column)
+    least = min(distances)
+    return tuple(each - least for each in distances)
 
 
 def _are_many(groups: list[Group]) -> bool:

@@ -15,6 +15,7 @@ from dynfuse.fusion.grow.partition import Partition
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Operation, Stage
+from dynfuse.ir.bounded import at_most, is_multiple, typical
 from dynfuse.ir.expr import TRUE, Apply, Constant, Expr, Load, Tensor, replace_loads
 from dynfuse.ir.index import Index, as_index, flatten, substitute, unflatten, variable
 from dynfuse.ir.nodes import Map, axes
@@ -74,7 +75,7 @@ class Concatenations:
 
         self._homes: dict[Tensor, Home] = {}
         self._parts: dict[Tensor, list[Tensor]] = {}
-        for joined in sorted(joins, key=lambda tensor: -tensor.size):
+        for joined in sorted(joins, key=lambda tensor: -typical(tensor.size)):
             self._place(joined, *joins[joined])
 
     def _is_free(self, tensor: Tensor) -> bool:
@@ -148,7 +149,11 @@ def _parts_of(node: Map) -> tuple[int, list[Tensor]]:
     whole = node.output
     for axis, extent in enumerate(whole.shape):
         name, parts, start = f"i{axis}", [], 0
-        while start < extent and isinstance(first := _at(node.body, {name: as_index(start)}), Load):
+        while at_most(start + 1, extent) and isinstance(
+            first := _at(node.body, {name: as_index(start)}), Load
+        ):
+            if not is_multiple(first.tensor.size * extent, whole.size):
+                break
             length = first.tensor.size * extent // whole.size
             shape, run = replaced(whole.shape, axis, length), variable(name, length) + start
             load = _at(node.body, {name: run})

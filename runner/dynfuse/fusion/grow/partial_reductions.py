@@ -9,6 +9,7 @@ from dynfuse.fusion.grow.partition import Partition, ReducibleColumns
 from dynfuse.fusion.grow.placement import Member
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.inlining import Inliner
+from dynfuse.ir.bounded import is_multiple
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import substitute, unflatten, variable
 from dynfuse.ir.nodes import Anchor, Reduce, axes, axis_names
@@ -22,14 +23,14 @@ def with_partial_reductions(
     for domain in partition.domains:
         readers = {each for name in domain.members for each in lowered.readers[name]} - domain.members.keys()
         is_kept = not lowered.stored.isdisjoint(domain.members)
-        if not isinstance(domain.seed, Anchor) or domain.columns > 1 or is_kept or len(readers) != 1:
+        if not isinstance(domain.seed, Anchor) or domain.columns != 1 or is_kept or len(readers) != 1:
             continue
         node = lowered.nodes[readers.pop()]
         if not isinstance(node, Reduce):
             continue
-        if columns := next((each for each in reducible(domain.seed) if node.terms % each == 0), 0):
+        if columns := next((each for each in reducible(domain.seed) if is_multiple(node.terms, each)), 0):
             partial, whole = _split(node, columns)
-            if columns < node.terms and isinstance(domain.in_rows_of(columns).place(partial), Member):
+            if columns != node.terms and isinstance(domain.in_rows_of(columns).place(partial), Member):
                 editor = editor or Inliner(lowered)
                 editor.put(whole, [], [partial])
     return editor.finish() if editor else lowered

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group
+from dynfuse.ir.bounded import at_most, is_multiple, typical
 from dynfuse.ir.digits import Digit, digit_of
 from dynfuse.ir.expr import TRUE, NonNegative, Put, conjuncts
 from dynfuse.ir.index import substitute, unflatten, variable
@@ -14,15 +15,16 @@ from dynfuse.ir.index import substitute, unflatten, variable
 _LAUNCHES_PER_PIECE = 8
 
 
-def cuts_of(group: Group) -> dict[Digit, set[int]]:
-    """For digits of ROW, the values at which a load's mask changes."""
+def spans_of(group: Group) -> dict[Digit, list[tuple[int, int]]]:
+    """For digits of ROW, the spans between the values at which a load's mask changes."""
     cuts = defaultdict(set)
     for test in (test for load in group.loads for test in conjuncts(load.mask)):
         if isinstance(test, NonNegative) and len(test.index.summands) == 1 and test.variables == {ROW}:
             digit, constant = digit_of(*test.index.summands[0]), test.index.constant
-            if digit and abs(digit.weight) == 1 and group.rows % (digit.unit * digit.base) == 0:
+            if digit and digit.weight in (1, -1) and is_multiple(group.rows, digit.unit * digit.base):
                 cuts[replace(digit, weight=1)].add(-constant if digit.weight > 0 else constant + 1)
-    return cuts
+    spans = {digit: [*pairwise(sorted({0, digit.base, *each}, key=typical))] for digit, each in cuts.items()}
+    return {digit: each for digit, each in spans.items() if all(at_most(a + 1, b) for a, b in each)}
 
 
 def piece_of(group: Group, digit: Digit, start: int, stop: int) -> Group:
@@ -39,10 +41,9 @@ def with_parts_reduced_apart(groups: list[Group], launch_bytes: int) -> list[Gro
     """No one kernel reads well both the rows that lie along memory and those that lie across it."""
 
     def pieces(group: Group) -> Iterator[Group]:
-        for digit, cuts in cuts_of(group).items() if _mixes_orders(group) else ():
-            spans = list(pairwise(sorted({0, digit.base, *cuts})))
+        for digit, spans in spans_of(group).items() if _mixes_orders(group) else ():
             cut = [piece_of(group, digit, *span) for span in spans]
-            is_large = group.bytes_moved >= len(cut) * _LAUNCHES_PER_PIECE * launch_bytes
+            is_large = typical(group.bytes_moved) >= len(cut) * _LAUNCHES_PER_PIECE * launch_bytes
             if is_large and not any(map(_mixes_orders, cut)):
                 yield from cut
                 return

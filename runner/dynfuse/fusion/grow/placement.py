@@ -119,7 +119,7 @@ class Domain:
         size, column = _iterations(node), variable(COLUMN, self.columns)
         for load in node.loads:
             if producer := self.members.get(load.tensor.name):
-                yield _solve(node, load, producer.offset, column if size > load.tensor.size else None)
+                yield _solve(node, load, producer.offset, None if size == load.tensor.size else column)
         for offset in self._whole_reads(node.output.name):
             yield offset * self.columns + column if isinstance(node, Reduce) else offset
         for load in node.loads:

@@ -8,13 +8,14 @@ into pieces along the axis that it joins, and only the pieces that no kernel tak
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import groupby
 
 from dynfuse.fusion.groups import ROW, Group, Store
 from dynfuse.fusion.grow.partition import MOST_STATEMENTS
-from dynfuse.fusion.grow.pieces import cuts_of, piece_of
+from dynfuse.fusion.grow.pieces import piece_of, spans_of
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.graph.model import Stage
+from dynfuse.ir.bounded import is_multiple, typical
 from dynfuse.ir.digits import Digit, uncropped
 from dynfuse.ir.expr import (
     FALSE,
@@ -83,8 +84,7 @@ class _Forwarder:
 
     def _forward_pieces(self, maps: Group) -> bool:
         """At most one piece may be left, since a spec may assert the number of its kernels."""
-        for digit, cuts in cuts_of(maps).items():
-            spans = list(pairwise(sorted({0, digit.base, *cuts})))
+        for digit, spans in spans_of(maps).items():
             free = {span for span in spans if self._forwarded(piece_of(maps, digit, *span), {})}
             taken, left = list[Group](), list[Group]()
             for is_taken, (*run,) in groupby(spans, free.__contains__):
@@ -116,7 +116,7 @@ class _Forwarder:
             return {}
         if latest.tensor.name in self._barriers:
             return {}
-        edits, is_part = dict(edits), len(writers) > 1 or maps.rows < maps.stores[0].tensor.size
+        edits, is_part = dict(edits), len(writers) > 1 or maps.rows != maps.stores[0].tensor.size
         for position in writers:
             group = _with_epilogue(edits.get(position, self.groups[position]), maps, latest, is_part)
             if group is None or len(group.tensors) > self._max_tensors:
@@ -131,8 +131,8 @@ class _Forwarder:
 def _shares_sectors(maps: Group, digit: Digit, spans: list[tuple[int, int]]) -> bool:
     """Whether kernels would write short runs that end inside sectors, which costs more than copying them."""
     step = digit.unit * min(store.tensor.dtype.itemsize for store in maps.stores)
-    is_short = any((stop - start) * step < _LONG_RUN_BYTES for start, stop in spans)
-    return is_short and any(stop * step % _SECTOR_BYTES for _, stop in spans)
+    is_short = any(typical((stop - start) * step) < _LONG_RUN_BYTES for start, stop in spans)
+    return is_short and not all(is_multiple(stop * step, _SECTOR_BYTES) for _, stop in spans)
 
 
 def _puts(stores: tuple[Store, ...]) -> bool:
@@ -147,12 +147,12 @@ def _with_epilogue(writer: Group, maps: Group, load: Load, is_part: bool) -> Gro
     if writer.stage is not maps.stage or not is_open or _puts(written):
         return None
     # The epilogue is computed for the elements that are cropped too.
-    if load.mask is not TRUE or 2 * maps.rows <= source.size or load.variables != {ROW}:
+    if load.mask is not TRUE or 2 * typical(maps.rows) <= typical(source.size) or load.variables != {ROW}:
         return None
     if statement_count(*writer.expressions, *maps.expressions) > MOST_STATEMENTS:
         return None
     # Other kernels follow the memory order of their inputs, and would scatter their stores.
-    is_transposed = abs(substitute(load.offset, {ROW: variable("step", 2)}).stride("step") or 0) != 1
+    is_transposed = substitute(load.offset, {ROW: variable("step", 2)}).stride("step") not in (1, -1)
     if is_transposed and not (writer.anchor and writer.anchor.sets_memory_order):
         return None
     stores = list(writer.stores)

@@ -46,7 +46,7 @@ def _distinct(body: Expr, node: Node, shape: Shape, prefix: str) -> tuple[Expr, 
 
     An axis that is ignored whole stays, since a broadcast joins its producer's group as it is.
     """
-    largest, at = max(node.loads, key=lambda load: load.tensor.size), list(axes(shape, prefix))
+    largest, at = max(node.loads, key=lambda load: typical(load.tensor.size)), list(axes(shape, prefix))
     for axis, (name, extent) in enumerate(zip(axis_names(len(shape), prefix), shape, strict=True)):
         digits = ignored_digits(largest.offset, name, extent) if name in largest.offset.variables else []
         for unit, base in reversed(digits):

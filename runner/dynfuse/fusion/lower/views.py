@@ -7,6 +7,7 @@ from dynfuse.fusion.lower.memory_order import MemoryOrders
 from dynfuse.fusion.lower.repeats import without_repeats
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.inlining import with_maps
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.expr import (
     Apply,
     Constant,
@@ -71,7 +72,9 @@ def _interleaves_for_crop(view: Map, lowered: NodeGraph) -> bool:
         return False
     is_split = any(view.loads[0].offset.stride(name) is None for name in view.body.variables)
     readers = (lowered.nodes[name] for name in lowered.readers[view.output.name])
-    return is_split and any(only_moves(each) and size / 2 < each.output.size < size for each in readers)
+    return is_split and any(
+        only_moves(each) and 1 / 2 < typical(each.output.size) / typical(size) < 1 for each in readers
+    )
 
 
 def _renames(view: Map, nodes: Mapping[str, Node]) -> bool:

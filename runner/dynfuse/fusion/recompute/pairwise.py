@@ -8,9 +8,11 @@ from dataclasses import replace
 
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.inlining import MOST_STATEMENTS, Inliner
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.expr import non_negative, select, statement_count
 from dynfuse.ir.index import as_index, substitute
 from dynfuse.ir.nodes import Anchor, Map, Node, Reduce, axes, axis_names
+from dynfuse.ir.sizes import is_symbolic
 from dynfuse.ops.rules import replaced
 
 #: Each becomes a reduction of its own.
@@ -43,7 +45,7 @@ def _inner_sums(lowered: NodeGraph) -> set[str]:
     inner: set[str] = set()
     for name, node in reversed(list(lowered.nodes.items())):
         is_passed_on = name in reduced and name not in lowered.stored
-        if is_passed_on and node.terms <= node.most_unrolled_terms:
+        if is_passed_on and not is_symbolic(node.terms) and node.terms <= node.most_unrolled_terms:
             inner.add(name)
         if isinstance(node, Reduce) or (is_passed_on and isinstance(node, Map)):
             reduced.update(node.inputs)
@@ -53,8 +55,9 @@ def _inner_sums(lowered: NodeGraph) -> set[str]:
 def _unroll(inliner: Inliner, node: Node) -> bool:
     """Only a sum that pairs elements up. One that reads each element once is a good kernel as it is."""
     count, output = node.terms, node.output
-    node, inlined = inliner.expanded(node, lambda source: source.output.size >= output.size * count)
-    if any(load.tensor.size >= output.size * count for load in node.loads):
+    pairs = typical(output.size * count)
+    node, inlined = inliner.expanded(node, lambda source: typical(source.output.size) >= pairs)
+    if any(typical(load.tensor.size) >= pairs for load in node.loads):
         return False
     is_batched = all("i0" in load.variables for load in node.loads)
     if isinstance(node, Anchor) and is_batched and count > _MOST_BATCHED_TERMS:
@@ -67,11 +70,12 @@ def _unroll(inliner: Inliner, node: Node) -> bool:
 
 def _separate_components(inliner: Inliner, node: Reduce, pairwise: set[str]) -> None:
     """A force's components share their distance. As sibling reductions, they compute it once."""
-    output, iterations = node.output, node.output.size * node.terms
-    expanded, inlined = inliner.expanded(node, lambda source: source.output.size >= iterations)
+    output, iterations = node.output, typical(node.output.size * node.terms)
+    expanded, inlined = inliner.expanded(node, lambda source: typical(source.output.size) >= iterations)
     shared = [load for load in expanded.loads if load.tensor.name in pairwise]
     for axis, (name, count) in enumerate(zip(axis_names(len(output.shape)), output.shape, strict=True)):
-        if shared and 1 < count <= _MOST_COMPONENTS and all(name not in load.variables for load in shared):
+        is_short = not is_symbolic(count) and 1 < count <= _MOST_COMPONENTS
+        if shared and is_short and all(name not in load.variables for load in shared):
             like = replace(output, shape=replaced(output.shape, axis, 1), dtype=output.dtype.computed)
             like = replace(like, made_for=output.made_for or output.name)
             parts = [

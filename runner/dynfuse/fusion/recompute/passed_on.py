@@ -13,6 +13,7 @@ from dynfuse.fusion.grow.placement import Domain
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.inlining import MOST_STATEMENTS, Inliner, with_maps
 from dynfuse.fusion.recompute.prologues import INSTRUCTIONS_PER_BYTE
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.expr import Tensor, instruction_count, statement_count
 from dynfuse.ir.nodes import Anchor, Map, Node
 
@@ -24,7 +25,9 @@ def recompute_passed_on(lowered: NodeGraph, partition: Partition) -> NodeGraph:
         for name, member in domain.members.items()
         if name in partition.stored
         and name not in lowered.stored
-        and (member.node.output.size > domain.rows or _has_several_stores(domain, partition))
+        and (
+            typical(member.node.output.size) > typical(domain.rows) or _has_several_stores(domain, partition)
+        )
     ]
     if not passed_on:
         return lowered
@@ -50,7 +53,7 @@ def _from_kept_values(
 ) -> tuple[Node, list[str]]:
     def is_repeated(source: Map) -> bool:
         name = source.output.name
-        is_row_result = domain.columns > 1 and source.output.size == domain.rows
+        is_row_result = domain.columns != 1 and source.output.size == domain.rows
         is_kept = is_row_result or (isinstance(domain.seed, Anchor) and name in partition.stored)
         return name in domain.members and not is_kept
 
@@ -61,13 +64,14 @@ def _pays(
     inliner: Inliner, node: Map, domain: Domain, partition: Partition, repeated: set[str], readers: list[str]
 ) -> bool:
     tensor, sources = node.output, {load.tensor for load in node.loads}
+    size, nbytes = typical(tensor.size), typical(tensor.nbytes)
 
     def bytes_of(tensors: Iterable[Tensor]) -> int:
-        return sum(min(each.size, tensor.size) * each.dtype.itemsize for each in tensors)
+        return sum(min(typical(each.size), size) * each.dtype.itemsize for each in tensors)
 
     # The group stops reading what only this value needs, and starts to store the row results.
     own = (each for each in sources if each.name not in domain.members)
-    stored_cost: float = tensor.nbytes + bytes_of(
+    stored_cost: float = nbytes + bytes_of(
         each for each in own if _only_for(inliner, each.name, repeated, domain)
     )
     inlined_cost: float = bytes_of(
@@ -77,9 +81,9 @@ def _pays(
         uses = list(reader.evaluations_reading(tensor))
         if statement_count(*reader.expressions) + statement_count(node.body) * len(uses) > MOST_STATEMENTS:
             return False
-        fraction = min(1.0, sum(use.times for use in uses) / tensor.size)
-        work = sum(use.times * (instruction_count(node.body) + use.overhead) for use in uses)
-        stored_cost += fraction * tensor.nbytes
+        fraction = min(1.0, sum(typical(use.times) for use in uses) / size)
+        work = sum(typical(use.times) * (instruction_count(node.body) + use.overhead) for use in uses)
+        stored_cost += fraction * nbytes
         unread = sources.difference(load.tensor for load in reader.loads)
         inlined_cost += fraction * bytes_of(unread) + work / INSTRUCTIONS_PER_BYTE
     return inlined_cost < stored_cost

@@ -10,6 +10,7 @@ from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
 from dynfuse.fusion.recompute.single_values import compared_tensors, is_reproducible
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.digits import invert
 from dynfuse.ir.expr import (
     Expr,
@@ -110,10 +111,9 @@ def _objection(
     instructions = instruction_count(store.value)
     if len(readers) > _MANY_READERS and instructions > _FEW_INSTRUCTIONS:
         return Reason.COSTLY
-    source_bytes = sum(min(source.size, tensor.size) * source.dtype.itemsize for source in sources)
-    stored_cost = (
-        launch_bytes + source_bytes + tensor.nbytes + instructions * tensor.size / INSTRUCTIONS_PER_BYTE
-    )
+    size, nbytes = typical(tensor.size), typical(tensor.nbytes)
+    source_bytes = sum(min(typical(source.size), size) * source.dtype.itemsize for source in sources)
+    stored_cost = launch_bytes + source_bytes + nbytes + instructions * size / INSTRUCTIONS_PER_BYTE
     inlined_cost, more_loads = 0.0, max(len(loads(store.value)) - 1, 0)
     for reader in readers:
         uses = list(_uses(reader, tensor))
@@ -123,9 +123,9 @@ def _objection(
             return Reason.TOO_LONG
         if len(sources.union(reader.tensors)) > max_tensors:
             return Reason.TOO_MANY_ARGUMENTS
-        fraction = min(1.0, sum(use.times for use in uses) / tensor.size)
-        work = sum(use.times * (instructions + use.overhead) for use in uses)
-        stored_cost += fraction * tensor.nbytes
+        fraction = min(1.0, sum(typical(use.times) for use in uses) / size)
+        work = sum(typical(use.times) * (instructions + use.overhead) for use in uses)
+        stored_cost += fraction * nbytes
         inlined_cost += fraction * source_bytes + work / INSTRUCTIONS_PER_BYTE
     return Reason.COSTLY if inlined_cost > stored_cost else None
 
