@@ -135,7 +135,7 @@ def check_sizes(seed, device, target, oracle="numpy"):
             if not (sample := draw.sample(ranges)):
                 continue
             (graph, arrays, values), notes[2:] = sample, [f"at {ranges.values}:"]
-            planned, ranges = within_ranges(ranged, ranges, plan)
+            planned, ranges = within_ranges(ranged if ranges.are_open else RangedGraph(graph), ranges, plan)
             notes += [
                 f"  {ranges.sizes}",
                 *(f"  {each.results}: {each.schedule}" for each in planned.kernels),

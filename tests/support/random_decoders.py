@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dynfuse.ir.bounded import at_most
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import is_symbolic
 from tests.support.random_moves import is_finite, move, need
 from tests.support.random_weights import MOST_WEIGHTS, any_packing, weights
 
@@ -24,7 +26,9 @@ class Extent(int):
     """An attribute that follows the number of a tensor's rows."""
 
     def __new__(cls, draw, tensor):
-        extent = super().__new__(cls, draw.shape(tensor)[1])
+        if is_symbolic(rows := draw.shape(tensor)[1]):
+            return rows
+        extent = super().__new__(cls, rows)
         extent.tensor = tensor
         return extent
 
@@ -85,10 +89,15 @@ def _rotation(draw, x, position, size):
 
 def _cached(draw, heads, cursor):
     batch, count, _, size = draw.shape(heads)
-    shape, starts = (batch, count, cursor.capacity, size), np.ravel(draw.values[cursor.position].array)
-    is_unwritten = (np.arange(cursor.capacity) >= starts[:, None])[:, None, :, None]
-    past = draw.noise.standard_normal(shape) if starts.any() else np.zeros(shape)
-    cache = draw.given(np.where(is_unwritten, draw.pick([0, np.nan]), past), draw.dtype(heads), False)
+
+    def filled(shape, real):
+        starts = np.ravel(real(cursor.position))
+        is_unwritten = (np.arange(shape[2]) >= starts[:, None])[:, None, :, None]
+        past = draw.noise.standard_normal(shape) if starts.any() else np.zeros(shape)
+        return np.where(is_unwritten, draw.pick([0, np.nan]), past)
+
+    shape = batch, count, cursor.capacity, size
+    cache = draw.made(filled, shape, draw.dtype(heads), False, depends_on=[cursor.position])
     written = draw.op("update", cache, heads, cursor.position, *filter(None, [cursor.count]), axis=2)
     draw.carry(cache, written)
     return written
@@ -98,7 +107,7 @@ def attention_layer(draw, x, cursor):
     batch, _, width = draw.shape(x)
     size, key_heads = draw.pick([2, 8, 16, 16, 24, 32, 64, 64]), draw.pick([1, 1, 2, 3])
     counts = [key_heads * draw.pick([1, 2, 3]), key_heads, key_heads]
-    need(batch * key_heads * cursor.capacity * size <= 100_000)
+    need(at_most(batch * key_heads * cursor.capacity * size, 100_000))
     source, widths = normalized(draw, x), [count * size for count in counts]
     if draw.chance(0.75):
         parts = [project(draw, source, each) for each in widths]
@@ -119,10 +128,11 @@ def attention_layer(draw, x, cursor):
 def _few_rows(draw, x, widths):
     """`x` if it has few enough rows, or else a new tensor."""
     shape = draw.shape(x)
-    if draw.dtype(x).is_float and shape and all(shape) and math.prod(shape[:-1]) <= 4 <= shape[-1] // 4:
+    is_plain = draw.dtype(x).is_float and shape and all(shape) and not is_symbolic(shape)
+    if is_plain and math.prod(shape[:-1]) <= 4 <= shape[-1] // 4:
         return draw.op("reshape", x, shape=[1, -1, shape[-1]])
     leading = draw.pick([(1, 1), (1, 1), (1, 1), (1, 2), (2, 1), (1, 3), (2, 2), (4, 1), (1, 5), (1, 17)])
-    return draw.fresh((*leading, draw.pick(widths)), draw.pick(FLOATS), False)
+    return draw.fresh((*map(draw.or_sized, leading), draw.pick(widths)), draw.pick(FLOATS), False)
 
 
 @move(14, MOVES)
@@ -156,7 +166,7 @@ def decoder_layer(draw, x):
     x = _few_rows(draw, x, WIDTHS)
     batch, rows, _ = draw.shape(x)
     if draw.chance(0.7):
-        past = draw.pick([0, 5, 70, 300])
+        past = draw.or_sized(draw.pick([0, 5, 70, 300]))
         position = draw.fresh(draw.pick([(), (), (batch,)]), DType.I64, False, 0, past + 1)
         x = attention_layer(draw, x, Cursor(position, None, past + rows))
     if draw.chance(0.5):

@@ -26,7 +26,9 @@ MOST_ELEMENTS = 100_000
 
 
 class RandomGraph:
-    """Grows by `MOVES`. A move that the operator refuses leaves at most dead code."""
+    """Grows by its `moves`. A move that the operator refuses leaves at most dead code."""
+
+    moves = MOVES
 
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -34,6 +36,8 @@ class RandomGraph:
         self.values = {}
         #: For each operation: its operator's name, its inputs and its attributes, as the move gave them.
         self.calls = {}
+        #: Tensors that a move has found finite, and relies on.
+        self.finite = set()
         self._sketch = Sketch()
         self._computed = []
         self._has_specials = self.chance(0.25)
@@ -51,7 +55,7 @@ class RandomGraph:
 
     def _grow(self):
         self._latest = self.fresh(self.any_shape(), self.any_dtype(), constant=self.chance(0.05))
-        self._extend(MOVES, self.pick([2, 3, 4, 5, 6, 8, 11]))
+        self._extend(self.moves, self.pick([2, 3, 4, 5, 6, 8, 11]))
 
     def _extend(self, moves, count):
         """By at least so many results."""
@@ -91,6 +95,10 @@ class RandomGraph:
             return 0
         return self.pick([1, 1, 2] if self._is_thin and self.chance(0.65) else _SIZES)
 
+    def or_sized(self, plain, *forms):
+        """In a graph with run-time sizes, it may be one of them instead, or one of these functions of it."""
+        return plain
+
     def any_shape(self):
         while True:
             shape = [self.any_size() for _ in range(self.pick([0, 1, 1, *[2, 2, 3, 3, 4, 4, 4] * 2, 5, 5]))]
@@ -125,6 +133,11 @@ class RandomGraph:
         name = self._sketch.input(array, self.chance(0.3) if constant is None else constant)
         self.values[name] = Value.of(array, dtype)
         return name
+
+    def made(self, make, shape, dtype, constant=None, depends_on=()):
+        """It is `make(shape, real)`. `real` gives the values of the sizes and inputs that it `depends_on`."""
+        array = make(shape, lambda each: self.values[each].array if isinstance(each, str) else each)
+        return self.given(array, dtype, constant)
 
     def operand(self, shape, dtype, constant=None):
         """A tensor of this shape and dtype. Using one again is what makes diamonds."""

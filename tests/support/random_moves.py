@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
+from dynfuse.ir.bounded import at_most, highest, is_multiple, known_divisor
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import is_symbolic, maximum, minimum
 from dynfuse.ops import OPERATORS
 from dynfuse.ops.elementwise import Elementwise
 from tests.support.uncertainty import UnpredictableError
@@ -37,15 +39,23 @@ def with_size(shape, axis, size):
 
 
 def is_finite(draw, *tensors):
-    return all(np.isfinite(draw.values[name].array).all() for name in tensors)
+    draw.finite.update(found := [name for name in tensors if np.isfinite(draw.values[name].array).all()])
+    return len(found) == len(tensors)
+
+
+def between(draw, low, high):
+    """Both are included."""
+    if is_symbolic([low, high]):
+        return low + (high - low) * draw.pick([0, 1, 2, 4]) // 4
+    return draw.random.randint(low, high)
 
 
 def integers(draw, entries, low, high):
     """From `low` to `high`, both included: a number, a scalar, or one for each of so many entries."""
     if draw.chance(0.2):
-        return draw.random.randint(low, high)
-    dtypes = [each for each in (DType.U8, DType.I16, DType.I32, DType.I64) if each.lowest <= low]
-    dtype = draw.pick(each for each in dtypes if high <= each.highest)
+        return between(draw, low, high)
+    dtypes = [each for each in (DType.U8, DType.I16, DType.I32, DType.I64) if at_most(each.lowest, low)]
+    dtype = draw.pick(each for each in dtypes if at_most(high, each.highest))
     return draw.fresh(draw.pick([(), (), (1,), (entries,), (entries,)]), dtype, low=low, high=high + 1)
 
 
@@ -53,9 +63,9 @@ def partner(draw, x, dtype):
     """A number, or a tensor that broadcasts against `x`, left or right."""
     shape = draw.shape(x)
     if draw.chance(0.15):
-        return draw.pick(
-            [0.5, 2, -1, 3, 0.1] if dtype.is_float else [True] if dtype is DType.BOOL else [0, 2, 3]
-        )
+        if dtype.is_float:
+            return draw.or_sized(draw.pick([0.5, 2, -1, 3, 0.1]), lambda n: 1 / n, lambda n: n**-0.5)
+        return draw.pick([True]) if dtype is DType.BOOL else draw.or_sized(draw.pick([0, 2, 3]))
     known = [
         name
         for name in draw.values
@@ -114,14 +124,18 @@ def choose(draw, x):
 @move(1)
 def count(draw, x):
     need(draw.shape(x))
-    draw.op("add", x, draw.op("arange", stop=draw.shape(x)[-1], dtype=draw.dtype(x).value))
+    start, step = draw.or_sized(0), draw.or_sized(1, lambda _: 2, lambda _: -1)
+    bounds = {"start": start, "stop": start + draw.shape(x)[-1] * step, "step": step}
+    given = {key: value for key, value in bounds.items() if (key, value) not in (("start", 0), ("step", 1))}
+    draw.op("add", x, draw.op("arange", **given, dtype=draw.dtype(x).value))
 
 
 @move(7)
 def reshape(draw, x):
     factors = []
     for size in draw.shape(x):
-        divisor = draw.pick([each for each in range(1, min(size, 64) + 1) if size % each == 0] or [1])
+        units = [*range(1, min(known_divisor(size), 64) + 1), draw.or_sized(0)]
+        divisor = draw.pick([each for each in units if each and is_multiple(size, each)] or [1])
         factors += [divisor, size // divisor]
     if draw.chance(0.3):
         draw.random.shuffle(factors)
@@ -139,7 +153,7 @@ def transpose(draw, x):
 @move(2)
 def broadcast(draw, x):
     shape = [draw.any_size() if size == 1 else size for size in draw.shape(x)]
-    draw.op("broadcast", x, shape=[*[draw.pick([1, 2, 3, 8])] * draw.pick([0, 1]), *shape])
+    draw.op("broadcast", x, shape=[*[draw.or_sized(draw.pick([1, 2, 3, 8]))] * draw.pick([0, 1]), *shape])
 
 
 @move(5)
@@ -147,6 +161,8 @@ def cut(draw, x):
     axis = any_axis(draw, x)
     size, step = draw.shape(x)[axis], draw.pick([1, 1, 1, 2, 3, -1, -1, -2])
     bounds = [draw.pick([None, None, 1, size // 3]), draw.pick([None, None, -1, size // 2 + 1])]
+    bounds[0] = draw.or_sized(bounds[0], lambda _: -1, lambda _: -3, lambda n: -n)
+    bounds[1] = draw.or_sized(bounds[1], lambda _: 8)
     start, end = bounds if step > 0 else bounds[::-1]
     draw.op("slice", x, starts=[start], ends=[end], axes=[axis], steps=[step])
 
@@ -155,7 +171,7 @@ def cut(draw, x):
 def split(draw, x):
     axis = any_axis(draw, x)
     size = draw.shape(x)[axis]
-    first = draw.pick([size // 2, size // 2, draw.random.randint(0, size)])
+    first = draw.pick([size // 2, size // 2, between(draw, 0, size)])
     halves = draw.op("split", x, sizes=[first, size - first], axis=axis, results=2)
     if draw.chance(0.5):
         draw.op("mul", *halves)
@@ -164,7 +180,8 @@ def split(draw, x):
 @move(4)
 def pad(draw, x):
     pads = [draw.pick([[0, 0], [0, 0], [1, 1], [0, 3], [2, 0], [8, 8]]) for _ in draw.shape(x)]
-    mode = draw.pick(["constant", "constant", "edge", "reflect"])
+    pads[-1:] = [[draw.or_sized(side) for side in pair] for pair in pads[-1:]]
+    mode = draw.pick(["constant", "constant", "edge", "reflect", *["wrap"] * is_symbolic(draw.shape(x))])
     draw.op("pad", x, pads=pads, mode=mode, value=draw.pick([0, 0, 1]))
 
 
@@ -196,7 +213,7 @@ def gather(draw, x):
         draw.op("gather", draw.fresh((7, draw.any_size()), draw.any_dtype()), draw.op("mod", x, 7))
         return
     axis = any_axis(draw, x)
-    limit = min(draw.shape(x)[axis], 127)
+    limit = minimum(draw.shape(x)[axis], 127)
     need(limit)
     shape = [draw.any_size() for _ in range(draw.pick([0, 1, 1, 2]))]
     indices = draw.fresh(shape, draw.pick([DType.I8, DType.I32, DType.I64]), low=-limit, high=limit)
@@ -238,7 +255,7 @@ def reduce(draw, x):
         axis = draw.random.sample(range(len(shape)), draw.random.randint(0, len(shape)))
     if name == "prod" and draw.dtype(x).is_float:
         # A long product overflows or not, depending on its order.
-        need(isinstance(axis, int) and shape[axis] <= 8)
+        need(isinstance(axis, int) and at_most(shape[axis], 8))
     reduced = draw.op(name, x, axis=axis, keepdims=draw.chance(0.6))
     if draw.chance(0.4):
         draw.op(draw.pick(["sub", "mul"]), x, reduced)
@@ -249,7 +266,8 @@ def normalize(draw, x):
     axis, dtype = any_axis(draw, x), draw.dtype(x)
     name = draw.pick(["softmax", "softmax", "layer_norm", "rms_norm"])
     if name == "softmax":
-        draw.op(name, x, axis=axis, log=draw.chance(0.3), beta=draw.pick([1, 1, 0.5, -2]))
+        log, beta = draw.chance(0.3), draw.or_sized(draw.pick([1, 1, 0.5, -2]), lambda n: n**-0.5)
+        draw.op(name, x, axis=axis, log=log, beta=beta)
     else:
         count = draw.random.randrange(len(OPERATORS[name].operands))
         draw.op(name, x, *(draw.operand(draw.shape(x)[axis:], dtype) for _ in range(count)), axis=axis)
@@ -258,10 +276,13 @@ def normalize(draw, x):
 def long_rows(draw, x):
     """`x` if it has a long axis, or else a new tensor that has; and that axis."""
     shape = draw.shape(x)
-    if max(shape, default=0) < 500:
-        shape = (draw.pick([1, 3, 8]), draw.pick([1031, 9001, 12000]))[:: draw.pick([1, 1, -1])]
+    if max(map(highest, shape), default=0) < 500:
+        rows, length = draw.or_sized(draw.pick([1, 3, 8])), draw.pick([1031, 9001, 12000])
+        shape = (rows, draw.or_sized(length, lambda n: n * (length // highest(n) + 1)))[
+            :: draw.pick([1, 1, -1])
+        ]
         x = draw.fresh(shape, draw.dtype(x), constant=False)
-    return x, shape.index(max(shape))
+    return x, shape.index(max(shape, key=highest))
 
 
 @move(1)
@@ -297,7 +318,7 @@ def pass_on(draw, x):
 @move(1)
 def all_pairs(draw, x):
     dtype, coordinates = draw.dtype(x), draw.pick([2, 3, 5])
-    points, centres = draw.pick([(160, 124), (75, 257), (520, 36)])
+    points, centres = map(draw.or_sized, draw.pick([(160, 124), (75, 257), (520, 36)]))
     d = draw.op("sub", draw.fresh((points, 1, coordinates), dtype), draw.fresh((centres, coordinates), dtype))
     distances = draw.op(draw.pick(["sum", "sum", "max"]), draw.op("mul", d, d), axis=2, keepdims=True)
     for _ in range(draw.pick([1, 1, 2])):
@@ -350,7 +371,7 @@ def gemm(draw, x):
 
 @move(2)
 def rotate(draw, x):
-    need(draw.shape(x) and draw.shape(x)[-1] > 1)
+    need(draw.shape(x) and at_most(2, draw.shape(x)[-1]))
     *outer, length = draw.shape(x)
     shape = [*(draw.pick([1, size]) for size in outer), draw.pick([length // 2, length // 2, 1])]
     cos, sin = (draw.fresh(shape, draw.dtype(x)) for _ in range(2))
@@ -362,8 +383,11 @@ def select_among_inexact(draw, x):
     """The values lie far apart, so only two evaluations that disagree could change the choice."""
     axis, shape, dtype = any_axis(draw, x), draw.shape(x), draw.dtype(x)
     need(dtype.is_float)
-    steps = draw.noise.random(shape).argsort(axis) / max(shape[axis], 1)
-    spread = draw.given(0.25 + 2 * steps, dtype)
+
+    def steps(shape, _):
+        return 0.25 + 2 * (draw.noise.random(shape).argsort(axis) / max(shape[axis], 1))
+
+    spread = draw.made(steps, shape, dtype)
     producer = draw.pick(["exp", "rsqrt", "log", "tanh", "sigmoid", "batch_norm"])
     if producer == "batch_norm":
         inexact = batch_norm(draw, spread, (axis + 1) % len(shape))
@@ -388,21 +412,27 @@ def linear(draw, x):
         batch_norm(draw, y, -1)
 
 
-def sliding(draw):
+def any_layout(draw, x):
+    """Channels are seldom a run-time size."""
+    layouts = ["nhwc", "nchw"]
+    return draw.pick([each for each in layouts if not is_symbolic(draw.shape(x)[each.index("c")])] or layouts)
+
+
+def sliding(draw, x):
     return {
         "stride": draw.pick([1, 1, 2, [2, 1]]),
         "padding": draw.pick([0, 1, "same", "same", [0, 1, 1, 0]]),
-        "layout": draw.pick(["nhwc", "nchw"]),
+        "layout": any_layout(draw, x),
     }
 
 
 @move(20)
 def convolve(draw, x):
     need(len(draw.shape(x)) == 4)
-    attributes, dtype = sliding(draw), draw.dtype(x)
+    attributes, dtype = sliding(draw, x), draw.dtype(x)
     axis = attributes["layout"].index("c")
     channels = draw.shape(x)[axis]
-    groups = max(1, draw.pick([1, 1, 1, channels, math.gcd(channels, 2)]))
+    groups = max(1, draw.pick([1, 1, 1, known_divisor(channels), known_divisor(channels, 2)]))
     outputs = draw.pick([channels, groups * draw.pick([1, 2, 5, 8, 24])])
     sizes = {"o": outputs, "i": channels // groups, "h": draw.pick([1, 2, 3, 3]), "w": draw.pick([1, 3, 3])}
     order = draw.pick(["ohwi", "oihw", "hwio"])
@@ -422,7 +452,7 @@ def convolve(draw, x):
 def pool(draw, x):
     need(len(draw.shape(x)) == 4)
     name, kernel = draw.pick(["max_pool2d", "avg_pool2d"]), draw.pick([2, 3, [1, 3]])
-    draw.op(name, x, kernel=kernel, ceil_mode=draw.chance(0.3), **sliding(draw))
+    draw.op(name, x, kernel=kernel, ceil_mode=draw.chance(0.3), **sliding(draw, x))
 
 
 @move(4)
@@ -431,8 +461,12 @@ def resize(draw, x):
     mode = draw.pick(["nearest", "bilinear"])
     need(mode == "nearest" or is_finite(draw, x))
     coordinates = draw.pick(["half_pixel", "asymmetric", "align_corners"])
-    size = [draw.any_size(), draw.any_size()]
-    draw.op("resize", x, size=size, mode=mode, coordinates=coordinates, layout=draw.pick(["nhwc", "nchw"]))
+    size, layout = [draw.any_size(), draw.any_size()], any_layout(draw, x)
+    extents, more = [draw.shape(x)[layout.index(axis)] for axis in "hw"], {}
+    if is_symbolic(extents) and draw.chance(0.4):
+        up, down = draw.pick([(2, 1), (3, 1), (3, 2), (1, 2), (3, 4)])
+        size, more = [each * up // down for each in extents], draw.pick([{}, {"scale": up / down}])
+    draw.op("resize", x, size=size, mode=mode, coordinates=coordinates, layout=layout, **more)
 
 
 @move(10)
@@ -440,7 +474,7 @@ def attend(draw, x):
     need(len(draw.shape(x)) == 4)
     (batch, heads, queries, inner), dtype = draw.shape(x), draw.dtype(x)
     keys, is_whole = draw.pick([queries, draw.any_size(), 70, 800]), draw.chance(0.6)
-    need(batch * heads * queries * keys <= 200_000)
+    need(at_most(batch * heads * queries * keys, 200_000))
     shared = (batch, draw.pick([heads, 1]) if is_whole else heads, keys)
     k, v = (draw.operand((*shared, size), dtype) for size in (inner, draw.pick([inner, draw.any_size()])))
     # Whether a hidden infinity counts as 0 times infinity is left open.
@@ -448,9 +482,13 @@ def attend(draw, x):
     if is_whole:
         shape = [draw.pick([1, size]) for size in (batch, heads, queries)]
         mask = [draw.operand((*shape, keys), draw.pick([DType.BOOL, dtype]))] if draw.chance(0.4) else []
-        draw.op("attention", x, k, v, *mask, causal=draw.pick([False, False, "start", "end"]))
+        causal = draw.pick([False, False, "start", "end"])
+        scale = {"scale": 1 / keys} if is_symbolic(keys) and draw.chance(0.15) else {}
+        draw.op("attention", x, k, v, *mask, causal=causal, **scale)
     else:
-        scores = draw.op("mul", draw.op("matmul", x, k, transpose_b=True), 0.25)
+        scores = draw.op(
+            "mul", draw.op("matmul", x, k, transpose_b=True), inner**-0.5 if is_symbolic(inner) else 0.25
+        )
         draw.op("matmul", draw.op("softmax", scores), v)
 
 
@@ -459,14 +497,15 @@ def attend_with_offset(draw, x):
     need(draw.dtype(x).is_float)
     if len(draw.shape(x)) != 4:
         sizes = [1, 1, 2, 3], [1, 2, 4], [1, 1, 1, 2, 5, 16, 70], [8, 16, 24, 32, 64, 128, 264]
-        x = draw.fresh(list(map(draw.pick, sizes)), draw.dtype(x))
+        batch, heads, queries, inner = map(draw.pick, sizes)
+        x = draw.fresh([draw.or_sized(batch), heads, draw.or_sized(queries), inner], draw.dtype(x))
     need(is_finite(draw, x))
     (batch, heads, queries, inner), dtype = draw.shape(x), draw.dtype(x)
-    keys = draw.pick([queries, draw.any_size(), 70, 200, 800])
-    need(batch * heads * queries * keys <= 200_000)
-    offset = integers(draw, batch, *draw.pick([(0, max(keys - queries, 0))] * 3 + [(-queries - 1, keys + 1)]))
-    offsets = np.ravel(draw.values[offset].array if isinstance(offset, str) else offset).astype(np.int64)
-    is_unseen = (np.arange(keys) >= offsets[:, None] + queries)[:, None, :, None]
+    keys = draw.or_sized(draw.pick([queries, draw.any_size(), 70, 200, 800]), lambda n: n + queries)
+    need(at_most(batch * heads * queries * keys, 200_000))
+    offset = integers(
+        draw, batch, *draw.pick([(0, maximum(keys - queries, 0))] * 3 + [(-queries - 1, keys + 1)])
+    )
     shared = (batch, draw.pick([heads, 1]), keys)
 
     def cache(size):
@@ -475,7 +514,14 @@ def attend_with_offset(draw, x):
         need(is_finite(draw, clean))
         if draw.chance(0.5):
             return clean
-        return draw.given(np.where(is_unseen, draw.pick([np.nan, np.inf]), draw.values[clean].array), dtype)
+        filler = draw.pick([np.nan, np.inf])
+
+        def spoilt(shape, real):
+            ends = np.ravel(real(offset)).astype(np.int64)[:, None] + real(queries)
+            is_unseen = (np.arange(shape[2]) >= ends)[:, None, :, None]
+            return np.where(is_unseen, filler, np.resize(draw.values[clean].array, shape))
+
+        return draw.made(spoilt, draw.shape(clean), dtype, depends_on=[offset, queries])
 
     k, v = cache(inner), cache(draw.pick([inner, inner, draw.any_size()]))
     shape = [*(draw.pick([1, size]) for size in (batch, heads, queries)), keys]
@@ -493,8 +539,8 @@ def update(draw, x):
     else:
         values = draw.operand(with_size(shape, axis, size), dtype)
     extent, length = draw.shape(x)[axis], draw.shape(values)[axis]
-    entries, most = shape[0] if axis % len(shape) else 1, min(extent, length)
-    count = [integers(draw, entries, 0, most)] if length > extent or draw.chance(0.4) else []
+    entries, most = shape[0] if axis % len(shape) else 1, minimum(extent, length)
+    count = [integers(draw, entries, 0, most)] if not at_most(length, extent) or draw.chance(0.4) else []
     draw.op("update", x, values, integers(draw, entries, 0, extent - most), *count, axis=axis)
 
 
@@ -514,17 +560,22 @@ def slide_in_other_ranks(draw, x):
     draw.op(f"{kind}{rank}d", x, weights, **attributes)
 
 
+def any_k(draw, x, axis):
+    length, k = draw.shape(x)[axis], draw.pick([1, 2, 5])
+    return draw.pick([k, k, minimum(k, length), length // 2]) if is_symbolic(length) else k
+
+
 @move(4)
 def rearrange(draw, x):
     axis = any_axis(draw, x)
     variants = {
-        "tile": {"repeats": [draw.pick([1, 1, 2, 3]) for _ in draw.shape(x)]},
-        "trilu": {"k": draw.pick([0, 1, -2]), "upper": draw.chance(0.5)},
+        "tile": {"repeats": [draw.or_sized(draw.pick([1, 1, 2, 3])) for _ in draw.shape(x)]},
+        "trilu": {"k": draw.or_sized(draw.pick([0, 1, -2]), lambda n: 3 - n), "upper": draw.chance(0.5)},
         "depth_to_space": {"block": 2, "layout": draw.pick(["nhwc", "nchw"])},
         "space_to_depth": {"block": 2, "layout": draw.pick(["nhwc", "nchw"])},
         "cumsum": {"axis": axis, "reverse": draw.chance(0.3), "exclusive": draw.chance(0.3)},
         "sort": {"axis": axis, "descending": draw.chance(0.5), "results": 2},
-        "top_k": {"k": draw.pick([1, 2, 5]), "axis": axis, "largest": draw.chance(0.5), "results": 2},
+        "top_k": {"k": any_k(draw, x, axis), "axis": axis, "largest": draw.chance(0.5), "results": 2},
     }
     if draw.dtype(x).is_integer:
         variants["cumprod"] = variants["cumsum"]
@@ -551,7 +602,7 @@ def scatter(draw, x):
     need(shape and all(shape))
     # A long product overflows or not, depending on its order.
     reduce = draw.pick(["none", "none", "add", "add", "max", "min", *["mul"] * (not dtype.is_float)])
-    count, is_values = draw.pick([1, 3, 8, 9, 16, 33, 300]), draw.chance(0.4)
+    count, is_values = draw.or_sized(draw.pick([1, 3, 8, 9, 16, 33, 300])), draw.chance(0.4)
     if draw.chance(0.5):
         axis = any_axis(draw, x)
         if is_values:
@@ -570,9 +621,9 @@ def scatter(draw, x):
     else:
         depth = draw.random.randint(1, len(shape))
         values = draw.operand((count, *shape[depth:]), dtype)
-    limits = np.array(draw.shape(x)[:depth])
-    need(limits.all())
-    indices = draw.fresh((count, depth), DType.I64, low=-limits, high=limits)
+    limits = draw.shape(x)[:depth]
+    need(all(limits))
+    indices = draw.fresh((count, depth), DType.I64, low=[-each for each in limits], high=limits)
     draw.op("scatter_nd", x, indices, values, reduce=reduce)
 
 

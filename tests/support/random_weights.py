@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
+from dynfuse.ir.bounded import at_most, highest
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import is_symbolic
 from tests.support.random_moves import move, need, with_size
 
 MOVES = {}
@@ -23,12 +25,18 @@ def any_packing(draw, plain=0.4):
 
 def weights(draw, shape, dtype, packing):
     """Scaled so that a product along the last axis keeps its input's size, by a power of two to be exact."""
-    need(math.prod(shape) <= MOST_WEIGHTS)
-    size = 2.0 ** -min(shape[-1].bit_length() // 2, 4)
+    need(at_most(math.prod(shape), MOST_WEIGHTS))
+    size = 2.0 ** -min(highest(shape[-1]).bit_length() // 2, 4)
+
+    def plain(shape, _=None):
+        return np.round(draw.noise.standard_normal(shape) * 4) / 4 * size
+
+    if is_symbolic(shape):  # Only constants are packed.
+        return draw.made(plain, shape, dtype)
     kind, group = packing or (None, None)
     if isinstance(kind, str):
         return _dequantized(draw, shape, dtype, size, group if kind == "per group" else None)
-    array = np.round(draw.noise.standard_normal(shape) * 4) / 4 * size
+    array = plain(shape)
     if not kind:
         return draw.given(array, dtype, draw.chance(0.95))
     # Neighbouring groups get different scales, so that taking the wrong one shows.
