@@ -15,7 +15,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import dynfuse
-from dynfuse.torch import instance
+from dynfuse.ir.ranges import Ranges
+from dynfuse.torch import resolver
 from dynfuse.torch.arrays import to_numpy
 from dynfuse.torch.specs import specialise
 from tests.support.torch_models import assert_matches, compiled
@@ -33,7 +34,7 @@ def specs(monkeypatch):
         written.append("\n".join(specialised.traced.formulas))
         return specialised
 
-    monkeypatch.setattr(instance, "specialise", recording)
+    monkeypatch.setattr(resolver, "specialise", recording)
     return written
 
 
@@ -187,7 +188,7 @@ def test_the_attention_operators_of_cuda(call, has_bias):
     graph = make_fx(lambda *inputs: call(*inputs)[:1], tracing_mode="fake")(*inputs).graph
     graph.eliminate_dead_code()
     arrays = {f"input_{position}": to_numpy(x) for position, x in enumerate(inputs)}
-    specialised = specialise(graph, inputs)
+    specialised = specialise(graph, inputs, {}, Ranges())
     (got,) = dynfuse.run_reference(specialised.traced.spec(), arrays).values()
     mask = inputs[3] * has_bias + torch.full((5, 5), -torch.inf).triu(1)
     wanted = functional.scaled_dot_product_attention(*inputs[:3], mask, scale=0.3)

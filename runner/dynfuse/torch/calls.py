@@ -35,7 +35,7 @@ class Caller:
     ) -> None:
         self._spec, self._engine, self._gpus = spec, engine, gpus
         self._launcher, self._ordinals = engine.launcher, [gpu.index for gpu in gpus]
-        read = set(spec.graph.inputs)
+        read = set(spec.ranged.graph.inputs)
         inputs = {at: layout for at, layout in specialised.inputs.items() if input_name(at) in read}
         self._pick_inputs = picker(list(inputs))
         self._outputs = specialised.outputs

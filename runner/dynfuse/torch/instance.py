@@ -1,7 +1,6 @@
 """A segment on a device, for inputs of any shapes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,27 +9,24 @@ from cachetools import LRUCache
 from torch import fx
 
 from dynfuse.ir.expr import Tensor
-from dynfuse.ops.convolution import Convolution
-from dynfuse.ops.transposed_convolution import TransposedConvolution
 from dynfuse.pipeline import Engine
 from dynfuse.pipeline.resolver import RESOLVED_SHAPES
 from dynfuse.pipeline.stepper import WARM_SHAPES
 from dynfuse.runtime import Device, open_device
 from dynfuse.runtime.devices.selection import open_cuda_device
 from dynfuse.runtime.launcher import Loan
-from dynfuse.spec import Definition, Spec, read_document
+from dynfuse.spec import Spec
 from dynfuse.spec.data.sources import Held, Promised, Source
 from dynfuse.torch.arrays import Layout, is_on_cuda
 from dynfuse.torch.calls import Caller
 from dynfuse.torch.options import Options
-from dynfuse.torch.specs import Specialised, input_name, specialise
+from dynfuse.torch.resolver import TF32, SegmentResolver
+from dynfuse.torch.specs import Specialised, input_name
 from dynfuse.torch.streams import first_call_error, in_order_with_current_stream, is_capturing
 
-_CONVOLUTIONS = Convolution, TransposedConvolution
 
-
-def _current_tf32() -> tuple[bool, bool]:
-    """Whether products may use it, and convolutions. `torch.backends` takes six times as long to say so."""
+def _current_tf32() -> TF32:
+    """`torch.backends` takes six times as long to say so."""
     precision = torch._C._get_fp32_precision_getter
     products = precision("cuda", "matmul") == "tf32"
     # Without cuDNN, PyTorch computes a convolution as a product.
@@ -46,7 +42,6 @@ class Instance:
     def __init__(
         self, graph: fx.Graph, weights: Sequence[torch.Tensor], others: Sequence[Any], options: Options
     ) -> None:
-        self._graph = graph
         results = [each.meta["val"] for each in graph.output_node().all_input_nodes]
         devices = (x.device for x in (*weights, *others, *results) if isinstance(x, torch.Tensor))
         self._gpus = list(dict.fromkeys(filter(is_on_cuda, devices)))
@@ -56,6 +51,7 @@ class Instance:
         self._constants: dict[str, Source] = {}
         lent = self._freeze(weights, device) if options.freeze else {}
         self._engine = Engine(device, tune=options.tune, lent=lent)
+        self._resolver = SegmentResolver(graph, len(weights), self._constants)
         self._specs = LRUCache[object, tuple[Specialised, Spec]](RESOLVED_SHAPES)
         self._callers = LRUCache[object, Caller](WARM_SHAPES)
         self._latest: tuple[object, Caller] | None = None
@@ -69,8 +65,7 @@ class Instance:
                 if signature not in self._specs:
                     if is_capturing(self._gpus):
                         raise first_call_error()
-                    specialised = specialise(self._graph, [*weights, *others])
-                    self._specs[signature] = specialised, self._resolved(specialised, len(weights), *tf32)
+                    self._specs[signature] = self._resolver.resolve([*weights, *others], tf32)
                 self._callers[signature] = Caller(*self._specs[signature], self._engine, self._gpus)
             self._latest = signature, self._callers[signature]
         return self._latest[1].run(weights, others)
@@ -90,22 +85,6 @@ class Instance:
                 else:
                     self._constants[name] = Held(array.view() if readable.is_cpu else np.asarray(array))
         return lent
-
-    def _resolved(self, specialised: Specialised, weights: int, tf32: bool, tf32_convolutions: bool) -> Spec:
-        """The first so many inputs are `weights`."""
-        for name, array in specialised.traced.weights.items():
-            self._constants.setdefault(name, Held(array))
-        document = specialised.traced.spec()
-        bound = {name: source for name, source in self._constants.items() if name in document["tensors"]}
-        document["tensors"] |= {name: {"constant": True} for name in bound}
-        document["options"] = {"tf32": tf32}
-        spec = Definition(read_document(document)).resolve(bound)
-        live = frozenset(map(input_name, range(weights))).intersection(spec.graph.inputs)
-        convolutions = (
-            each.name for each in spec.graph.operations if isinstance(each.operator, _CONVOLUTIONS)
-        )
-        graph = replace(spec.graph, live_weights=live, tf32=dict.fromkeys(convolutions, tf32_convolutions))
-        return spec.with_graph(graph)
 
 
 def _open(options: Options, gpus: Sequence[torch.device]) -> Device:

@@ -17,6 +17,7 @@ from dynfuse.torch.arrays import to_numpy
 from dynfuse.torch.converters import find_converter
 from dynfuse.torch.converters.context import NodeContext
 from dynfuse.torch.rounding import IS_ROUNDED
+from dynfuse.torch.sizes import calculated
 from dynfuse.torch.tensors import hint, hinted_shape, operator_name, read_dtype
 from dynfuse.tracing.trace import Trace
 from dynfuse.tracing.values import Value
@@ -83,8 +84,10 @@ def _converted(context: NodeContext) -> Any:
         return trace.constant(to_numpy(constant), read_dtype(constant.dtype))
     arguments: Any
     arguments, named = fx.map_arg((node.args, node.kwargs), context.values.__getitem__)
-    if target is operator.getitem or is_arithmetic(node):
-        return target(*arguments, **named)
+    if target is operator.getitem:
+        return target(*arguments)
+    if is_arithmetic(node):
+        return calculated(target, *arguments, **named)
     converter = find_converter(target)
     if converter is None:
         raise SpecError("it has no such operator")

@@ -1,13 +1,15 @@
-"""The spec of a segment, for the inputs of one call."""
+"""The spec of a segment, for the inputs of one call or for ranges around their sizes."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
+from dynfuse.ir.ranges import Ranges
+from dynfuse.ir.sizes import Size
 from dynfuse.torch.arrays import Layout
 from dynfuse.torch.lowering import lower
 from dynfuse.torch.tensors import memory_order
@@ -23,6 +25,16 @@ class Specialised:
     #: By the position of each input that is a tensor.
     inputs: Mapping[int, Layout]
     outputs: Mapping[str, Layout]
+    #: The outputs' shapes, with their run-time sizes.
+    shapes: Mapping[str, Sequence[Size]]
+
+    def resized(self, inputs: Mapping[int, Layout], ranges: Ranges) -> "Specialised":
+        """For other sizes within its ranges."""
+        outputs = {
+            name: Layout(tuple(map(ranges.real, self.shapes[name])), each.dtype, each.device, each.order)
+            for name, each in self.outputs.items()
+        }
+        return replace(self, inputs={**self.inputs, **inputs}, outputs=outputs)
 
 
 def input_name(position: int) -> str:
@@ -30,24 +42,29 @@ def input_name(position: int) -> str:
     return f"input_{position}"
 
 
-def specialise(graph: fx.Graph, inputs: Sequence[Any]) -> Specialised:
+def specialise(
+    graph: fx.Graph, inputs: Sequence[Any], sized: Mapping[int, Any], ranges: Ranges
+) -> Specialised:
+    """`sized` has the shape or the value of each input that has run-time sizes, by its position."""
     trace = Trace()
     layouts = {position: Layout.of(x) for position, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
-    arguments = list(inputs)
+    arguments = [sized.get(position, x) for position, x in enumerate(inputs)]
     for position, layout in layouts.items():
-        stored = trace.input(input_name(position), layout.stored_shape, layout.dtype)
+        shape = sized.get(position, layout.shape)
+        stored = trace.input(input_name(position), [shape[axis] for axis in layout.order], layout.dtype)
         arguments[position] = trace.transpose(stored, layout.places)
     values = lower(trace, graph.nodes, dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True)))
 
-    outputs, results = {}, {}
+    outputs, shapes, results = {}, {}, {}
     returned: Any = graph.output_node().args[0]
     for place, node in enumerate(returned):
         name, value, example = f"output_{place}", values[node], node.meta["val"]
-        outputs[name] = Layout(value.shape, value.dtype, example.device, memory_order(example))
+        shapes[name], shape = value.shape, tuple(map(ranges.real, value.shape))
+        outputs[name] = Layout(shape, value.dtype, example.device, memory_order(example))
         results[name] = trace.transpose(value, outputs[name].order)
     for value in trace.values:
-        if value.content is not None:
+        if value.content is not None and value.is_numeric:
             # The specs of all shapes share one set of constants, in which a name must mean one array.
             digest = hashlib.sha256(repr((value.shape, value.dtype)).encode() + value.content.tobytes())
             value.name = f"constant_{digest.hexdigest()[:16]}"
-    return Specialised(finish(trace, results), layouts, outputs)
+    return Specialised(finish(trace, results), layouts, outputs, shapes)

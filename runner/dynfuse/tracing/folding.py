@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dynfuse.ir.bounded import Bounded
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.sizes import Scalar, compute, equal, is_symbolic, where
 from dynfuse.ops import OPERATORS, Operator, as_tuple
@@ -52,6 +53,8 @@ def fold(operator: Operator, inputs: Sequence[Value], results: Sequence[Result])
         return None
     if all(value.is_numeric for value in inputs):
         return computed(operator, arrays, [result.dtype for result in results])
+    if any(isinstance(value.scalar, Bounded) for value in inputs):
+        return None  # A kernel can compare or round a run-time size without narrowing its range.
     if operator.name in _REARRANGING and (operator.name != "gather" or inputs[1].is_numeric):
         folded = as_tuple(operator.reference(*arrays))
         return [as_content(x, result.dtype) for x, result in zip(folded, results, strict=True)]
@@ -97,5 +100,7 @@ def counted(value: Value) -> Array | None:
 
 def as_content(numbers: Any, dtype: DType) -> Array:
     """An array of `dtype`, unless some of the numbers are symbolic."""
+    if isinstance(numbers, Bounded):  # NumPy would ask for its value.
+        return np.fromiter([numbers], object).reshape(())
     objects = np.array(numbers, dtype=object)
     return objects if is_symbolic(list(objects.flat)) else objects.astype(dtype.computed.numpy)

@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from dynfuse.ir.bounded import Bounded, Factor, Parameter
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ops import OPERATORS
 from dynfuse.ops.elementwise import Elementwise
@@ -32,6 +33,19 @@ def unused(name: str, taken: Container[str]) -> str:
     while name in taken:
         name += "_"
     return name
+
+
+def formula(number: object) -> str:
+    """A run-time size is written in terms of params that are named after its parameters."""
+
+    def name_of(factor: Factor) -> str:
+        if isinstance(factor, Parameter):
+            return f"${factor.name}"
+        call: Any = factor
+        function = "i64" if call.function == "trunc" else call.function
+        return f"{function}({', '.join(map(formula, call.operands))})"
+
+    return number.written(name_of) if isinstance(number, Bounded) else str(number)
 
 
 class Writer:
@@ -125,7 +139,7 @@ class Writer:
                 return item if item.isidentifier() and item not in _RESERVED_WORDS else repr(item)
             case bool():
                 return str(item).lower()
-        return str(item)
+        return formula(item)
 
     def _converted(self, value: Value, stored: DType) -> Array:
         assert value.content is not None

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.tracing.formulas import Writer, escaped, unused
+from dynfuse.ir.sizes import Size
+from dynfuse.tracing.formulas import Writer, escaped, formula, unused
 from dynfuse.tracing.trace import Trace
 from dynfuse.tracing.values import Call, Value
 
@@ -47,6 +48,10 @@ def _sample(dtype: str) -> dict[str, Any]:
     return {"random": "normal"} if DType(dtype).is_float else {"random": "uniform", "high": 2}
 
 
+def _declared(size: Size | str) -> int | str:
+    return size if isinstance(size, int) else f"${size}" if isinstance(size, str) else formula(size)
+
+
 def finish(trace: Trace, outputs: Mapping[str, Value], precision: DType | None = None) -> Traced:
     """`precision`, if given, replaces every float type."""
     writer, input_names = Writer(precision), {value.name for value in trace.inputs}
@@ -61,7 +66,7 @@ def finish(trace: Trace, outputs: Mapping[str, Value], precision: DType | None =
     writer.write(trace.values, list(trace.inputs), list(written))
     inputs = {
         value.name: {
-            "shape": [size if isinstance(size, int) else f"${size}" for size in shape],
+            "shape": list(map(_declared, shape)),
             "dtype": writer.dtype(value.dtype).value,
         }
         for value, shape in trace.inputs.items()

@@ -6,6 +6,7 @@ from typing import Any
 from dynfuse.errors import SpecError
 from dynfuse.graph.builder import check_limits
 from dynfuse.graph.operands import typed_operands
+from dynfuse.ir.bounded import Bounded
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.sizes import Scalar, Size, Symbolic, is_symbolic
@@ -14,33 +15,36 @@ from dynfuse.ops.rules import require
 from dynfuse.tracing.folding import as_content, fold
 from dynfuse.tracing.values import REFERENCE, Call, Value
 
+#: A front end may trace with run-time sizes, which answer every question or else raise.
+_SETTLED: Any = int | Bounded
+
 
 class Trace:
     def __init__(self) -> None:
         #: By their numbers, and so each after those that it needs.
         self.values: list[Value] = []
         #: With their shapes, in which text names a param.
-        self.inputs: dict[Value, Sequence[int | str]] = {}
+        self.inputs: dict[Value, Sequence[Size | str]] = {}
         self.params: dict[str, Symbolic] = {}
         self._transposed: dict[Value, Value] = {}
 
     def value(self, shape: Sequence[Size], dtype: DType, call: Call | None = None) -> Value:
         """The spec reads any intricate size off the tensor. So it does a -1 that `reshape` could not see."""
-        check_limits("a tensor", tuple(size if isinstance(size, int) else 1 for size in shape))
+        check_limits("a tensor", tuple(size if isinstance(size, _SETTLED) else 1 for size in shape))
         value = Value(len(self.values), (), dtype, call=call)
         value.shape = tuple(
-            size if isinstance(size, int) or size.is_simple_size() else value.measured(axis)
+            size if isinstance(size, _SETTLED) or size.is_simple_size() else value.measured(axis)
             for axis, size in enumerate(shape)
         )
         self.values.append(value)
         return value
 
-    def input(self, name: str, shape: Sequence[int | str], dtype: DType) -> Value:
+    def input(self, name: str, shape: Sequence[Size | str], dtype: DType) -> Value:
         """Formulas read a param's size off its input, so that it is right even if an operator writes that."""
-        value = self.value([size if isinstance(size, int) else 1 for size in shape], dtype)
+        value = self.value([1 if isinstance(size, str) else size for size in shape], dtype)
         value.name, self.inputs[value] = name, shape
         value.shape = tuple(
-            size if isinstance(size, int) else self.params.setdefault(size, value.measured(axis))
+            self.params.setdefault(size, value.measured(axis)) if isinstance(size, str) else size
             for axis, size in enumerate(shape)
         )
         return value

@@ -6,7 +6,10 @@ themselves, so a loop that fills a tensor row by row ends as one concatenation o
 
 from collections.abc import Iterator
 
+from dynfuse.ir.bounded import at_most
+from dynfuse.ir.sizes import is_symbolic
 from dynfuse.ops.rules import replaced
+from dynfuse.ops.views import sliced_range
 from dynfuse.torch.converters.context import Converters, NodeContext
 from dynfuse.tracing.values import Value
 
@@ -14,12 +17,18 @@ from dynfuse.tracing.values import Value
 def slice_of(
     node: NodeContext, x: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Value:
-    kept = range(_length(x, dim))[start:end:step]
-    if len(kept) == x.shape[dim]:
+    start, stop, count = _range(_length(x, dim), start, end, step)
+    if count == x.shape[dim]:
         return x
-    if step == 1 and len(pieces := list(_pieces(node, x, dim, kept.start, kept.stop))) == 1:
+    if step == 1 and len(pieces := list(_pieces(node, x, dim, start, stop))) == 1:
         return pieces[0]
-    return node.trace.cut(x, dim, kept.start, kept.stop, step)
+    return node.trace.cut(x, dim, start, stop, step)
+
+
+def _range(length: int, start: int | None, end: int | None, step: int) -> tuple[int, int, int]:
+    """The start, the stop and the length of `range(length)[start:end:step]`, for run-time sizes too."""
+    first, count = sliced_range(length, slice(start, end, step))
+    return first, sliced_range(length, slice(end))[1], count
 
 
 def _pieces(node: NodeContext, x: Value, dim: int, start: int, stop: int) -> Iterator[Value]:
@@ -42,10 +51,14 @@ def _cut(node: NodeContext, x: Value, axis: int, start: int, stop: int) -> Value
 
 
 def _length(x: Value, dim: int) -> int:
-    return int(x.shape[dim])  # type: ignore[arg-type]
+    return x.shape[dim]  # type: ignore[return-value]
 
 
 def _select(node: NodeContext, x: Value, dim: int, index: int) -> Value:
+    length = _length(x, dim)
+    if is_symbolic([index, length]) and not (at_most(-length, index) and at_most(index + 1, length)):
+        # PyTorch has checked the index, but a slice would be empty for some sizes of the ranges.
+        return node.call("gather", x, node.trace.numbers(index), axis=dim)
     return node.reshape(slice_of(node, x, dim, index, index + 1 or None), replaced(x.shape, dim % x.rank))
 
 
@@ -58,15 +71,15 @@ def _slice_scatter(
     end: int | None = None,
     step: int = 1,
 ) -> Value:
-    places = range(length := _length(x, dim))[start:end:step]
-    values = node.trace.broadcast(node.cast(values, x.dtype), replaced(x.shape, dim % x.rank, len(places)))
-    if not places:
+    start, stop, count = _range(length := _length(x, dim), start, end, step)
+    values = node.trace.broadcast(node.cast(values, x.dtype), replaced(x.shape, dim % x.rank, count))
+    if not count:
         return x
     if step == 1:
-        before, after = _pieces(node, x, dim, 0, places.start), _pieces(node, x, dim, places.stop, length)
+        before, after = _pieces(node, x, dim, 0, start), _pieces(node, x, dim, stop, length)
         return node.trace.join([*before, values, *after], dim)
-    positions = node.call("arange", start=places.start, stop=places.stop, step=step)
-    along = node.reshape(positions, replaced([1] * x.rank, dim % x.rank, len(places)))
+    positions = node.call("arange", start=start, stop=stop, step=step)
+    along = node.reshape(positions, replaced([1] * x.rank, dim % x.rank, count))
     return node.call("scatter_elements", x, node.trace.broadcast(along, values.shape), values, axis=dim)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import fx
 
+from dynfuse.ir.bounded import Bounded, require_values
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.sizes import Scalar
 from dynfuse.torch.tensors import read_dtype
@@ -55,6 +56,8 @@ class NodeContext:
 
     def element(self, x: Operand, dtype: DType) -> Value:
         """A number is rounded to `dtype`, as one that is stored or compared is."""
+        if isinstance(x, Bounded) and dtype.is_half:
+            return self.cast(self.operand(x, DType.F32), dtype)
         return self.operand(x if isinstance(x, Value) else _held(x, dtype), dtype)
 
     def full(self, shape: Sequence[Any], number: Scalar, dtype: DType) -> Value:
@@ -73,7 +76,13 @@ class NodeContext:
 
 
 def _held(number: Any, dtype: DType) -> Any:
-    """Integers wrap."""
+    """Integers wrap. The spec rounds a run-time size."""
+    if isinstance(number, Bounded):
+        if dtype.is_float or (
+            dtype.is_integer and number.is_whole and dtype.lowest <= number <= dtype.highest
+        ):
+            return number
+        require_values(number)
     with np.errstate(over="ignore"):
         return np.array(number).astype(dtype.numpy).item()
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import equal
 from dynfuse.torch.converters.context import Converters, NodeContext, Operand
 from dynfuse.torch.tensors import read_dtype
 from dynfuse.tracing.values import Value
@@ -61,7 +62,8 @@ def _round(node: NodeContext, x: Value, decimals: int = 0) -> Value:
 def _power(node: NodeContext, x: Operand, y: Operand) -> Value:
     if node.dtype is DType.BOOL:
         return node.call("pow", node.operand(x, DType.U8), node.operand(y, DType.U8))
-    if y in (0.5, -0.5):  # PyTorch takes these for roots, which differ at -inf and -0.0.
+    # PyTorch takes these for roots, which differ at -inf and -0.0.
+    if not isinstance(y, Value) and equal(abs(y), 0.5):
         return _promoted("sqrt" if y == 0.5 else "rsqrt", node, x)
     return _promoted("pow", node, x, y)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dynfuse.ir.bounded import require_values
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.torch.converters.context import Converters, NodeContext, per_axis
 from dynfuse.tracing.sampling import grid_sample
@@ -103,6 +104,7 @@ def _sliding_windows(node: NodeContext, x: Value, pooled: Value, axes: int, **wi
         per_axis(window.get(name, 1), axes) for name in ("kernel", "stride", "padding", "dilation")
     )
     counts: Any = pooled.shape[-axes:]
+    require_values([x.shape[-axes:], counts, kernel, stride, padding, dilation])
     tables = [
         np.arange(count)[:, None] * stride[axis] - padding[axis] + np.arange(kernel[axis]) * dilation[axis]
         for axis, count in enumerate(counts)
@@ -148,6 +150,7 @@ def _average_pool(
 
 
 def _adaptive_windows(node: NodeContext, x: Value, counts: Sizes) -> _Windows:
+    require_values([x.shape[-len(counts) :], counts])
     tables = []
     for count, size in zip(counts, x.shape[-len(counts) :], strict=True):
         windows = np.arange(count)[:, None]

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import is_symbolic, maximum, minimum
 from dynfuse.ops.rules import broadcast_shape, inverse_order, replaced, require
 from dynfuse.torch.converters.context import Converters, NodeContext, Operand
 from dynfuse.torch.tensors import is_dense, is_view, memory_order
@@ -108,6 +109,8 @@ def _upsampled(node: NodeContext, x: Value, indices: Sequence[Value | None]) -> 
         extent, trailing = extents[axis], (1,) * (len(indices) - axis - 1)
         if not (each and each.dtype is DType.I64 and each.rank and each.shape[1:] == trailing and extent):
             return None
+        if is_symbolic([each.shape[0], extent]):
+            return None
         repeats[axis], rest = divmod(each.shape[0], extent)
         positions = None if rest or not repeats[axis] else counted(each)
         if positions is None or (positions.ravel() != np.arange(extent).repeat(repeats[axis])).any():
@@ -205,7 +208,7 @@ def _diagonal(node: NodeContext, x: Value, offset: int = 0, first: int = 0, seco
     axes = [first % x.rank, second % x.rank]
     matrices = node.transpose(x, [*(axis for axis in range(x.rank) if axis not in axes), *axes])
     *batch, rows, columns = matrices.shape
-    length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    length = maximum(minimum(rows + min(offset, 0), columns - max(offset, 0)), 0)
     start, flat = max(offset, -offset * columns), node.reshape(matrices, (*batch, rows * columns))
     return node.trace.cut(flat, -1, start, start + length * (columns + 1), columns + 1)
 

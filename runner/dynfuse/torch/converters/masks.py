@@ -3,7 +3,7 @@
 import math
 
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.ir.sizes import Scalar
+from dynfuse.ir.sizes import Scalar, is_symbolic
 from dynfuse.ops import OPERATORS
 from dynfuse.tracing.folding import computed
 from dynfuse.tracing.values import Value
@@ -34,8 +34,14 @@ def _only_element(value: Value) -> Scalar | None:
     )
 
 
+def _has_run_time_sizes(value: Value) -> bool:
+    return is_symbolic([value.shape, value.scalar, *(value.call.attributes.values() if value.call else ())])
+
+
 def _evaluated(value: Value) -> Array | None:
     needed = sorted(value.needed(), key=lambda each: each.number)
+    if any(map(_has_run_time_sizes, needed)):
+        return None
     if value.inputs_behind() or any(math.prod(each.shape) > _LARGEST_EVALUATED for each in needed):
         return None
     contents = {each: each.content for each in needed if each.content is not None}

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from dynfuse.ir.bounded import require_values
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.sizes import Scalar
+from dynfuse.ir.sizes import Scalar, equal
 from dynfuse.ops.rules import require
 from dynfuse.torch.converters.assignments import slice_of
 from dynfuse.torch.converters.context import Converters, NodeContext
@@ -48,7 +49,8 @@ def _unflattened_product(node: NodeContext, y: Value, shape: Sequence[Any]) -> V
 def _squeeze(node: NodeContext, x: Value, dims: int | Sequence[int] | None = None) -> Value:
     listed = range(x.rank) if dims is None or not x.rank else [dims] if isinstance(dims, int) else dims
     axes = {axis % x.rank for axis in listed}
-    return node.reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes])
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes or not equal(size, 1)]
+    return node.reshape(x, kept)
 
 
 def _unsqueeze(node: NodeContext, x: Value, dim: int) -> Value:
@@ -101,6 +103,7 @@ def _pad(mode: str, node: NodeContext, x: Value, widths: Sequence[int], value: S
     pairs += [list(widths[at : at + 2]) for at in reversed(range(0, len(widths), 2))]
     if any(width > 0 for width in widths):
         added = [[max(width, 0) for width in pair] for pair in pairs]
+        require_values(value)
         filling = node.element(value, x.dtype).scalar if mode == "constant" else None
         x = node.call("pad", x, pads=added, mode=mode, value=filling)
     for axis, (before, after) in enumerate(pairs):
@@ -113,7 +116,7 @@ def _arange(node: NodeContext, *bounds: float, **_: object) -> Value:
     if node.dtype.is_float:
         return node.call("arange", start=start, stop=stop, step=step, dtype=node.dtype.computed)
     require(all(bound % 1 == 0 for bound in bounds), "an integer range has a fractional bound")
-    return node.call("arange", start=int(start), stop=int(stop), step=int(step))
+    return node.call("arange", start=math.floor(start), stop=math.floor(stop), step=math.floor(step))
 
 
 def _iota(node: NodeContext, length: int, *, start: int, step: int, **_: object) -> Value:
