@@ -6,8 +6,21 @@ from typing import Self
 
 from dynfuse.fusion.groups import Group, Store, anchor_result
 from dynfuse.ir.anchors import Contraction, NamedAxes
+from dynfuse.ir.bounded import is_multiple, typical
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import TRUE, Expr, Load, Tensor, loads, looks_up, masked, plain_load, select, within
+from dynfuse.ir.expr import (
+    TRUE,
+    Expr,
+    Load,
+    Tensor,
+    loads,
+    looks_up,
+    masked,
+    plain_load,
+    run_time_sizes,
+    select,
+    within,
+)
 from dynfuse.ir.index import Index, as_index, flatten, substitute, unflatten, variable
 from dynfuse.ir.quantized import Dequantized
 from dynfuse.ir.terms import Term, rewrite
@@ -65,7 +78,7 @@ class Operand:
         """Whether memory is contiguous along M or N, rather than along K."""
         if not (reads := loads(self.body)):
             return False
-        offset = max(reads, key=lambda load: load.tensor.size).offset
+        offset = max(reads, key=lambda load: typical(load.tensor.size)).offset
         return 0 < abs(first_step(offset, "mn")) < abs(first_step(offset, "k"))
 
     @property
@@ -76,8 +89,8 @@ class Operand:
     @property
     def is_im2col(self) -> bool:
         """Whether it repeats its source's elements, as a convolution's input does."""
-        sizes = [load.tensor.size for load in loads(self.body)]
-        return 2 * max(sizes, default=0) <= self.batches * self.mn * self.k
+        sizes = [typical(load.tensor.size) for load in loads(self.body)]
+        return bool(2 * max(sizes, default=0) <= typical(self.batches * self.mn * self.k))
 
     def can_be_packed(self, constants: frozenset[Tensor]) -> bool:
         """A constant that is only rearranged, not repeated, as a convolution's input would be."""
@@ -85,6 +98,7 @@ class Operand:
         return (
             load is not None
             and all(each.tensor in constants for each in loads(load))
+            and not run_time_sizes(self.body, self.batches, self.mn, self.k)
             and self.batches * self.mn * self.k <= 4 * load.tensor.size
         )
 
@@ -154,11 +168,8 @@ def width_along_m(group: Group) -> int:
         along_m, along_n = (abs(first_step(offset, axis)) for axis in ("m", "n_vector"))
         if not (along_m and along_n):
             return 0
-        return (
-            min(access.tensor.size, result.size)
-            * access.tensor.dtype.itemsize
-            * (1 if along_m < along_n else -1)
-        )
+        elements: int = min(typical(access.tensor.size), typical(result.size))
+        return elements * access.tensor.dtype.itemsize * (1 if along_m < along_n else -1)
 
     def is_aligned(width: int) -> bool:
         stores, _ = _epilogue_stores(group, width, width, 1, along_m=True)
@@ -170,7 +181,7 @@ def width_along_m(group: Group) -> int:
     reads = loads(*(each.value for each in stores))
     if 2 * sum(map(bytes_along_m, stores)) + sum(map(bytes_along_m, reads)) <= 0:
         return 0
-    return next((width for width in (4, 2) if result.shape[1] % width == 0 and is_aligned(width)), 1)
+    return next((width for width in (4, 2) if is_multiple(result.shape[1], width) and is_aligned(width)), 1)
 
 
 def write_column_prefetch(writer: Writer, group: Group, width: int, tile_n: int) -> bool:

@@ -8,7 +8,16 @@ main loop, another word has the bits of the current tap, and the two must have n
 from functools import reduce
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, NonNegative, Symbol, apply, conjuncts, index_value, plain_load
+from dynfuse.ir.expr import (
+    Expr,
+    NonNegative,
+    Symbol,
+    apply,
+    conjuncts,
+    index_value,
+    plain_load,
+    run_time_sizes,
+)
 from dynfuse.ir.index import weighted_sum
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.terms import rewrite
@@ -29,7 +38,8 @@ def with_padding_bits(block: Block, value: Expr) -> Expr:
             continue
         moving = weighted_sum(each for each in test.index.summands if "k_tile" in each[0].variables)
         pixel = test.index - moving
-        if not (moving.summands and pixel.summands and moving.variables <= {"k_tile", "chunk"}):
+        is_tap = moving.summands and moving.variables <= {"k_tile", "chunk"} and not run_time_sizes(moving)
+        if not (is_tap and pixel.summands):
             continue
         tap = (moving - moving.low) // moving.alignment
         first_inside = -((pixel + moving.low) // moving.alignment)

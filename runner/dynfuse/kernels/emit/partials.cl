@@ -2,7 +2,7 @@
 
 {# `finish_row` is a statement to run once for each row of results. #}
 {% macro kernel(merge, finish_row=none) %}
-{% set splits, batches, m, n = merge.partials.shape %}
+{% set splits, m, n, matrix = merge.sizes.splits, merge.sizes.m, merge.sizes.n, merge.sizes.matrix %}
 #define THREADS_PER_RESULT {{ merge.threads_per_result }}
 #define GROUP_RESULTS (THREADS / THREADS_PER_RESULT)
 
@@ -13,7 +13,7 @@ KERNEL(merge) {
 {% endif %}
   const uint thread = get_local_id(0), first = thread / GROUP_RESULTS;
   const index_t own = get_group_id(0) * GROUP_RESULTS + thread % GROUP_RESULTS;
-  const index_t result = min(own, (index_t){{ batches * m * n - 1 }});
+  const index_t result = min(own, (index_t){{ merge.sizes.last }});
   partial_t total = load_partial(ARGUMENTS, first, result);
   _Pragma("unroll 8") for (uint split = first + THREADS_PER_RESULT; split < {{ splits }}; split += THREADS_PER_RESULT)
     total = combined(total, load_partial(ARGUMENTS, split, result));
@@ -21,9 +21,9 @@ KERNEL(merge) {
   barrier(CLK_LOCAL_MEM_FENCE);
   if (first == 0 && own == result) {
     UNROLL for (int other = 1; other < THREADS_PER_RESULT; other++) total = combined(total, totals[thread + other * GROUP_RESULTS]);
-    merged_epilogue(ARGUMENTS, result / {{ m * n }}, result / {{ n }} % {{ m }}, result % {{ n }}, RESULT_OF(total));
+    merged_epilogue(ARGUMENTS, result / {{ matrix }}, result / {{ n }} % {{ m }}, result % {{ n }}, RESULT_OF(total));
 {% if finish_row %}
-    const index_t batch = result / {{ m * n }}, m = result / {{ n }} % {{ m }};
+    const index_t batch = result / {{ matrix }}, m = result / {{ n }} % {{ m }};
     if (result % {{ n }} == 0) {{ finish_row }};
 {% endif %}
   }
@@ -35,7 +35,7 @@ typedef {{ type }} partial_t;
 #define RESULT_OF(total) (total)
 #define combined(a, b) multiply_add(a, 1, b)
 INLINE partial_t load_partial(TENSORS, index_t split, index_t result) {
-  return {{ merge.partials.name }}[(size_t)split * {{ merge.partials.size // merge.partials.shape[0] }} + result];
+  return {{ merge.partials.name }}[(size_t)split * {{ merge.sizes.results }} + result];
 }
 {{ kernel(merge) }}
 {% endmacro %}
@@ -44,7 +44,7 @@ INLINE partial_t load_partial(TENSORS, index_t split, index_t result) {
 typedef struct { float acc, row_max, row_sum; } partial_t;
 #define RESULT_OF(total) ((total).acc * NORMALIZER((total).row_sum))
 INLINE partial_t load_partial(TENSORS, index_t split, index_t result) {
-  const size_t at = (size_t)split * {{ merge.partials.size // merge.partials.shape[0] }} + result, row = at / {{ merge.partials.shape[-1] }};
+  const size_t at = (size_t)split * {{ merge.sizes.results }} + result, row = at / {{ merge.sizes.n }};
   const partial_t partial = {{ "{" }}{{ merge.partials.name }}[at], {{ statistics.name }}[2 * row], {{ statistics.name }}[2 * row + 1]};
   return partial;
 }

@@ -3,9 +3,11 @@
 `emit/partials.cl` is the other half.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from dynfuse.fusion.groups import ROW, Group, Store, anchor_result
+from dynfuse.ir.bounded import lowest
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import variable
 from dynfuse.kernels.code import Launch
@@ -24,6 +26,8 @@ class Merge:
     partials: Tensor
     threads_per_result: int
     launch: Launch
+    #: As the template writes them, since they may be run-time sizes.
+    sizes: Mapping[str, int | str]
 
 
 def write_results(
@@ -47,5 +51,16 @@ def write_results(
     )
     write_epilogue(writer, storing, width, tile_m, tile_n)
     write_epilogue(writer, group, 1, 1, 1, name="merged_epilogue")
-    per_result = min(power_of_two_above(ceil_div(splits, _SPLITS_PER_THREAD)), threads // _ADJACENT_RESULTS)
-    return Merge(partials, per_result, Launch("merge", ceil_div(result.size, threads // per_result), threads))
+    per_result = min(
+        power_of_two_above(ceil_div(lowest(splits), _SPLITS_PER_THREAD)), threads // _ADJACENT_RESULTS
+    )
+    launch = Launch("merge", ceil_div(result.size, threads // per_result), threads)
+    sizes = {
+        "splits": splits,
+        "m": m,
+        "n": n,
+        "matrix": m * n,
+        "results": result.size,
+        "last": result.size - 1,
+    }
+    return Merge(partials, per_result, launch, {name: writer.size(each) for name, each in sizes.items()})

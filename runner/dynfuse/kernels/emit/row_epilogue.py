@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import reduce
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, Store, anchor_result
+from dynfuse.ir.bounded import highest
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Put, Symbol, masked, non_negative, select
 from dynfuse.ir.index import Index, substitute, variable
@@ -43,11 +44,12 @@ def write_row_epilogue(writer: Writer, group: Group, tile_m: int, tile_n: int) -
     assert group.anchor
     (batches, m, n), length = group.anchor.output.shape, group.columns
     block, result = Block(writer, _WIDTH), anchor_result(DType.F32)
-    rows, runs, runs_in_tile = Strips(m, 1), Strips(n // length, 1), min(n, tile_n) // length
+    rows, runs = Strips(m, 1), Strips(n // length, 1)
+    runs_in_tile: int = min(highest(n), tile_n) // highest(length)
     row, run = variable("m", round_up(m, tile_m)), variable("run", round_up(runs.count, runs_in_tile))
     at_row = {ROW: (variable("batch", batches) * m + rows.start(row)) * runs.count + runs.start(run)}
     exists = rows.exists(row) & runs.exists(run)
-    vectors = range(ceil_div(length, _QUAD * _WIDTH))
+    vectors = range(ceil_div(highest(length), _QUAD * _WIDTH))
     columns = [lanes_of("quad_lane", _QUAD, _WIDTH) + each * _QUAD * _WIDTH for each in vectors]
     totals: dict[Expr, Expr] = {}
 

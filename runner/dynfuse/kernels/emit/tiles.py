@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from dynfuse.ir.bounded import at_most, highest, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import TRUE, Expr, Load, NonNegative, conjuncts, plain_load
 from dynfuse.ir.index import Index, Quotient, Variable, variable
@@ -79,7 +80,7 @@ class Tile:
         block = Block(writer, self.piece_bytes // dtype.itemsize)
         round_rows = threads * self.piece_bytes // row_bytes
         # Rows of A past M only feed results that are never stored.
-        rows = min(self.rows, self.operand.mn) if self.is_a and not self.transposed else self.rows
+        rows = min(self.rows, highest(self.operand.mn)) if self.is_a and not self.transposed else self.rows
         for panel, first in itertools.product(range(self.chunks // self.panel), range(0, rows, round_rows)):
             row = variable("row", round_rows) + first
             at = self._piece(batch, k_tiles, row, panel, self.piece_bytes)
@@ -88,7 +89,7 @@ class Tile:
             swizzle = first % 8 * self.panel // 8 * CHUNK_BYTES
             to = f"{f'(to ^ {swizzle})' if swizzle else 'to'} + {(panel * self.rows + first) * row_bytes}"
             value = self.operand.at(*at)
-            if k_tiles >= _LEAST_K_TILES_FOR_PADDING_BITS:
+            if typical(k_tiles) >= _LEAST_K_TILES_FOR_PADDING_BITS:
                 value = with_padding_bits(block, value)
             copy = chunk_copy(block, value, dtype, to)
             is_asynchronous &= _copyable_load(value, dtype, block.width) is not None
@@ -167,7 +168,8 @@ def _keeps_a_prefix(mask: Expr) -> bool:
     return all(
         isinstance(test, NonNegative)
         and all(
-            weight < 0 and isinstance(atom.operand.atom if isinstance(atom, Quotient) else atom, Variable)
+            at_most(weight, -1)
+            and isinstance(atom.operand.atom if isinstance(atom, Quotient) else atom, Variable)
             for atom, weight in test.index.summands
             if LANE in atom.variables
         )
