@@ -14,6 +14,12 @@ from dynfuse.kernels.family import Family, TilingT
 from dynfuse.target import Target
 
 
+def size_as(writer: Writer, number: int, kind: str) -> int | str:
+    """As `Writer.size`, for a template that counts in another type than `index_t`."""
+    size = writer.size(number)
+    return size if isinstance(size, int) else f"(({kind}){size})"
+
+
 class ContractionFamily(Family[TilingT]):
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         super().__init__(group, target, constants)
@@ -26,8 +32,8 @@ class ContractionFamily(Family[TilingT]):
     def tiles(self, tile_m: int, tile_n: int) -> int:
         return self.batches * ceil_div(self.m, tile_m) * ceil_div(self.n, tile_n)
 
-    def defines(self, tile_m: int, tile_n: int) -> dict[str, int]:
-        tiles_m, tiles_n = ceil_div(self.m, tile_m), ceil_div(self.n, tile_n)
+    def defines(self, writer: Writer, tile_m: int, tile_n: int) -> dict[str, int | str]:
+        tiles_m, tiles_n = writer.size(ceil_div(self.m, tile_m)), writer.size(ceil_div(self.n, tile_n))
         return {"TILE_M": tile_m, "TILE_N": tile_n, "TILES_M": tiles_m, "TILES_N": tiles_n}
 
     def write_multiply_add(self, writer: Writer, width: int) -> None:

@@ -2,6 +2,9 @@
 {% import "emit/cpu.cl" as cpu with context %}
 
 {% block kernels %}
+{# With run-time sizes, a tile's arrays have room for the largest, and its loops follow the real ones. #}
+{% set height = "EVEN_TILE_M" if EVEN_TILE_M is defined else "TILE_M" %}
+{% set depth = "depth" if PADDED_K is defined else "TILE_K" %}
 #define PANEL (MICRO_VECTORS * 16)
 {% if not transposed %}
 #define B(k, j) load_b(ARGUMENTS, batch, (first_n + n) / PANEL, k_tile * TILE_K + (k), j)
@@ -12,17 +15,20 @@
 
 KERNEL(run) {
   const index_t tile = get_group_id(0), batch = tile / (TILES_M * TILES_N);
-  const index_t first_m = tile / TILES_N % TILES_M * TILE_M, first_n = tile % TILES_N * TILE_N;
-  const int rows = min(M - first_m, (index_t)TILE_M), columns = min(N - first_n, (index_t)TILE_N);
+  const index_t first_m = tile / TILES_N % TILES_M * {{ height }}, first_n = tile % TILES_N * TILE_N;
+  const int rows = min(M - first_m, (index_t){{ height }}), columns = min(N - first_n, (index_t)TILE_N);
   {{ type }} a[TILE_M * TILE_K] __attribute__((aligned(64))), totals[TILE_M][TILE_N] __attribute__((aligned(64)));
 {% if not packed %}
   {{ type }}16 panel[TILE_K][MICRO_VECTORS];
 {% endif %}
 
   for (int k_tile = 0; k_tile < K_TILES; k_tile++) {
+{% if PADDED_K is defined %}
+    const int depth = min(PADDED_K - (index_t)k_tile * TILE_K, (index_t)TILE_K);
+{% endif %}
     // A run is contiguous in memory. Its last vector overlaps the one before, if they don't divide it.
     for (int m = 0; m < rows; m++)
-      _Pragma("unroll 1") for (int run = 0; run < TILE_K / RUN; run++)
+      _Pragma("unroll 1") for (int run = 0; run < {{ depth }} / RUN; run++)
         UNROLL for (int piece = 0; piece < {{ run.count }}; piece++)
           vstore{{ run.size }}(load_a(ARGUMENTS, batch, first_m + m, k_tile * (TILE_K / RUN) + run, piece), 0,
                    a + m * TILE_K + run * RUN + min(piece * {{ run.size }}, RUN - {{ run.size }}));
@@ -30,7 +36,7 @@ KERNEL(run) {
     for (int n = 0; n < columns; n += PANEL) {
 {% if transposed %}
       _Pragma("unroll 1") for (int j = 0; j < MICRO_VECTORS; j++)
-        _Pragma("unroll 1") for (int k = 0; k < TILE_K / 16; k++) {
+        _Pragma("unroll 1") for (int k = 0; k < {{ depth }} / 16; k++) {
           {{ type }} square[16][16] __attribute__((aligned(64)));
           UNROLL for (int i = 0; i < 16; i++)
             vstore16(load_b(ARGUMENTS, batch, first_n + n + j * 16 + i, k_tile * (TILE_K / 16) + k), 0, square[i]);
@@ -41,7 +47,7 @@ KERNEL(run) {
           }
         }
 {% elif not packed %}
-      for (int k = 0; k < TILE_K; k++)
+      for (int k = 0; k < {{ depth }}; k++)
         UNROLL for (int j = 0; j < MICRO_VECTORS; j++) panel[k][j] = B(k, j);
 {% else %}
       // B is read in place, and the first microkernels each fetch a part of its next panel.
@@ -53,14 +59,19 @@ KERNEL(run) {
       // The first microkernels each fetch 16 rows of the next panel.
       const bool is_last = n + PANEL >= columns;
       global const {{ b_type }} *next_rows = find_rows(ARGUMENTS, batch, first_n + (is_last && k_tile + 1 < K_TILES ? 0 : n + PANEL), (k_tile + is_last) % K_TILES);
-{% set ahead = "next_rows + (min(m / MICRO_M, MICRO_VECTORS - 1) * 16 + k %% 16) * (index_t)%d + (k & ~15)" % row_stride %}
+{% set ahead = "next_rows + (min(m / MICRO_M, MICRO_VECTORS - 1) * 16 + k %% 16) * (index_t)%s + (k & ~15)" % row_stride %}
 {% endif %}
-      {{ cpu.microkernels(type, "totals[m + i] + n", packed, ahead=ahead | default(none)) | indent(6) }}
+      {{ cpu.microkernels(type, "totals[m + i] + n", packed, ahead=ahead | default(none), depth=depth) | indent(6) }}
     }
   }
 
   for (int m = 0; m < rows; m++)
     for (int vector = 0; vector < columns / {{ width }}; vector++)
       epilogue(ARGUMENTS, batch, first_m + m, first_n / {{ width }} + vector, {{ "totals[m][vector]" if width == 1 else "vload%d(vector, totals[m])" % width }});
+{% if has_tail %}
+  for (int m = 0; m < rows; m++)
+    _Pragma("unroll 1") for (int n = columns / {{ width }} * {{ width }}; n < columns; n++)
+      epilogue_tail(ARGUMENTS, batch, first_m + m, first_n + n, totals[m][n]);
+{% endif %}
 }
 {% endblock %}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from dynfuse.ir.bounded import Bounded, highest, is_multiple, known_divisor, lowest, typical
 from dynfuse.ir.expr import Tensor, loads, plain_load
 from dynfuse.ir.index import Index, least, substitute, variable
 from dynfuse.ir.quantized import is_quantized
@@ -41,7 +42,7 @@ def even_size(extent: int, most: int, multiple: int) -> int:
 
 
 def micro_vectors(n: int, target: Target) -> int:
-    return min(4 if target.native_floats >= 16 else 1, ceil_div(n, WIDTH))
+    return min(4 if target.native_floats >= 16 else 1, ceil_div(highest(n), WIDTH))
 
 
 def _along_runs(run: Strips, k: int) -> Index:
@@ -52,13 +53,13 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
     @cached_property
     def _run(self) -> Strips:
         """How A's K is cut so that it loads as vectors. With few channels, a run is a row of a window."""
-        divisors = [length for length in range(_LONGEST_RUN, 3, -1) if self.k % length == 0]
+        divisors = [length for length in range(_LONGEST_RUN, 3, -1) if is_multiple(self.k, length)]
         runs = (Strips(length, min(WIDTH, power_of_two_below(length))) for length in (WIDTH, *divisors))
         return next(filter(self._loads_as_vectors, runs), Strips(WIDTH, WIDTH))
 
     def _longest_run(self, extent: int) -> Strips:
         """Of those that divide `extent`. A run's vectors share their index arithmetic."""
-        runs = (Strips(length, WIDTH) for length in (4 * WIDTH, 2 * WIDTH) if extent % length == 0)
+        runs = (Strips(length, WIDTH) for length in (4 * WIDTH, 2 * WIDTH) if is_multiple(extent, length))
         return (
             next(filter(self._loads_as_vectors, runs), self._run) if self._run.extent == WIDTH else self._run
         )
@@ -75,22 +76,28 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         return stays and set(steps) <= {0, 1} and not self.b.is_mn_major
 
     def candidates(self) -> Iterator[CacheBlocking]:
-        most_k = _ROW_BYTES // max(self.node.output.dtype.itemsize, 4)
-        yield self._blocking(96, 256, even_size(self.k, most_k, self._longest_run(self.k).extent), 2)
+        most_k, k = _ROW_BYTES // max(self.node.output.dtype.itemsize, 4), highest(self.k)
+        yield self._blocking(96, 256, even_size(k, most_k, self._longest_run(self.k).extent), 2)
         for most_m, most_n, most_k in ((96, 256, 192), (48, 256, 256), (96, 128, 384), (192, 128, 128)):
-            yield self._blocking(most_m, most_n, even_size(self.k, most_k, self._run.extent), 4)
+            yield self._blocking(most_m, most_n, even_size(k, most_k, self._run.extent), 4)
 
     def _blocking(self, most_m: int, most_n: int, tile_k: int, tiles_per_unit: int) -> CacheBlocking:
         vectors = micro_vectors(self.n, self.target)
         panel = vectors * WIDTH
-        tile_m, tile_n = even_size(self.m, most_m, MICRO_M), even_size(self.n, most_n, panel)
-        while self.tiles(tile_m, tile_n) < tiles_per_unit * self.target.compute_units and tile_n > 64:
+        tile_m, tile_n = (
+            even_size(highest(self.m), most_m, MICRO_M),
+            even_size(highest(self.n), most_n, panel),
+        )
+        while (
+            typical(self.tiles(tile_m, tile_n)) < tiles_per_unit * self.target.compute_units and tile_n > 64
+        ):
             tile_n = round_up(tile_n // 2, panel)
         return CacheBlocking(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, micro_vectors=vectors)
 
     def write(self, writer: Writer, tiling: CacheBlocking) -> KernelCode:
         tile_m, tile_n, tile_k = tiling.tile_m, tiling.tile_n, tiling.tile_k
-        padded_k, run = round_up(self.k, tile_k), self._longest_run(tile_k)
+        padded_k, is_k_plain = round_up(self.k, tile_k), not isinstance(self.k, Bounded)
+        run = self._longest_run(tile_k if is_k_plain else known_divisor(self.k, tile_k))
         at = self.batch, variable("m", self.m), _along_runs(run, padded_k)
         self.a.write_load(writer, "a", ["batch", "m", "run", "piece"], at, run.size)
         if is_transposed := self._reads_rows_of_b and tile_k % WIDTH == 0:
@@ -98,30 +105,44 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         row_stride = self._write_find_rows(writer, tiling) if is_transposed else 0
         is_packed = not is_transposed and self._write_b(writer, tiling)
         self.write_multiply_add(writer, WIDTH)
-        width = math.gcd(self.n, WIDTH)
-        write_epilogue(writer, self.group, width, 1, width)
-
-        defines = self.defines(tile_m, tile_n) | {
+        defines = self.defines(writer, tile_m, tile_n) | {
             "TILE_K": tile_k,
-            "K_TILES": padded_k // tile_k,
-            "M": self.m,
-            "N": self.n,
+            "K_TILES": writer.size(padded_k // tile_k),
+            "M": writer.size(self.m),
+            "N": writer.size(self.n),
             "RUN": run.extent,
             "MICRO_M": MICRO_M,
             "MICRO_VECTORS": tiling.micro_vectors,
             "THREADS": 1,
         }
+        if isinstance(self.m, Bounded):
+            defines["EVEN_TILE_M"] = writer.size(even_size(self.m, tile_m, MICRO_M))
+        if not is_k_plain:
+            defines["PADDED_K"] = writer.size(
+                round_up(self.k, math.lcm(run.extent, WIDTH if is_transposed else 1))
+            )
         schedule, launch = (
             Schedule(FamilyName.CONTRACTION, f"cpu {tile_m}x{tile_n}x{tile_k}"),
             Launch("run", self.tiles(tile_m, tile_n), 1),
         )
-        values = {"type": value_type(self.node.output.dtype), "width": width, "run": run, "packed": is_packed}
-        values |= {"row_stride": row_stride, "b_type": storage_type(self.b.dtype)}
+        values = {"type": value_type(self.node.output.dtype), "run": run, "packed": is_packed}
+        values |= {"row_stride": writer.size(row_stride), "b_type": storage_type(self.b.dtype)}
+        values["width"], values["has_tail"] = self._write_epilogue(writer)
         if is_transposed:
             values["read_columns"] = column_reader(writer, self.node.output.dtype, WIDTH)
         return writer.finish(
             "contraction/cpu.cl", schedule, [launch], defines, transposed=is_transposed, **values
         )
+
+    def _write_epilogue(self, writer: Writer) -> tuple[int, bool]:
+        """Returns the width of its vectors, and whether `epilogue_tail` takes the columns that they leave."""
+        width = dividing = known_divisor(self.n, WIDTH)
+        if isinstance(self.n, Bounded):
+            width = max(dividing, min(WIDTH, power_of_two_below(lowest(self.n))))
+        write_epilogue(writer, self.group, width, 1, width)
+        if width > dividing:
+            write_epilogue(writer, self.group, 1, 1, 1, name="epilogue_tail")
+        return width, width > dividing
 
     def _write_rows_of_b(self, writer: Writer, tiling: CacheBlocking) -> None:
         """The hook for vectors along K, which the template transposes."""
@@ -132,7 +153,8 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
     def _write_find_rows(self, writer: Writer, tiling: CacheBlocking) -> int:
         """The hook for what to prefetch. Returns the distance between B's rows, or 0 if it is no matrix."""
         load = plain_load(self.b.body)
-        if load is None or load.tensor.dtype is not self.b.dtype or not (stride := load.offset.stride("mn")):
+        stride = load.offset.stride("mn") if load else None
+        if load is None or load.tensor.dtype is not self.b.dtype or stride is None or stride == 0:
             return 0
         n = least(variable("n", self.n + tiling.tile_n), self.n - 1)
         k = variable("k_tile", ceil_div(self.k, tiling.tile_k)) * tiling.tile_k

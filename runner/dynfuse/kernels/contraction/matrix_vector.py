@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, anchor_result
 from dynfuse.ir.anchors import Contraction
+from dynfuse.ir.bounded import at_most, highest
 from dynfuse.ir.expr import TRUE, Tensor
 from dynfuse.ir.index import substitute, unflatten, variable
 from dynfuse.ir.nodes import Combiner, axis_names
@@ -20,7 +21,8 @@ class MatrixVectorContraction(RowFamily):
         assert isinstance(node, Contraction)
         # Here a padded convolution would test each tap again for every output channel.
         is_padded = any(load.mask is not TRUE for load in node.loads)
-        self._applies = min(node.output.shape[1:]) <= _FEW and node.k > 1 and not is_padded
+        is_thin = any(at_most(each, _FEW) for each in node.output.shape[1:])
+        self._applies = is_thin and highest(node.k) > 1 and not is_padded
         element = unflatten(variable(ROW, group.rows), node.output.shape)
         values = dict(zip(axis_names(3), element, strict=True)) | {"r0": variable(COLUMN, node.k)}
         body = substitute(node.a * node.b, values)

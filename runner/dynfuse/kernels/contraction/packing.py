@@ -3,6 +3,7 @@
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.grow.skinny_bundles import Bundle
 from dynfuse.ir.anchors import Contraction
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.expr import Expr, loads, plain_load
 from dynfuse.kernels.emit.operands import contraction_operands
 from dynfuse.target import Target
@@ -18,7 +19,9 @@ def seldom_reused_matrices(group: Group, target: Target) -> set[str]:
     if Bundle.of(group, target, ()):
         return set()
     operands = zip(contraction_operands(node), node.output.shape[:0:-1], strict=True)
-    seldom = (each.body for each, reuse in operands if reuse < _PACKING_REUSE and _is_matrix(each.body))
+    seldom = (
+        each.body for each, reuse in operands if typical(reuse) < _PACKING_REUSE and _is_matrix(each.body)
+    )
     return {load.tensor.name for load in loads(*seldom)}
 
 

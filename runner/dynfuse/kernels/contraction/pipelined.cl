@@ -3,7 +3,7 @@
 INLINE void start_copies(TENSORS, local uint4 *shared, WorkTile work) {
   const uint thread = work_item();
   UNROLL for (uint k_tile = 0; k_tile < PREFETCH_DISTANCE; k_tile++) {
-    if (COPY_THREADS == THREADS || thread < COPY_THREADS) copy_k_tile(ARGUMENTS, shared, k_tile, work, k_tile, thread);
+    {{ "if (k_tile < K_TILES) " if K_TILES is string }}if (COPY_THREADS == THREADS || thread < COPY_THREADS) copy_k_tile(ARGUMENTS, shared, k_tile, work, k_tile, thread);
     COMMIT_COPIES;
   }
 }
@@ -25,7 +25,7 @@ KERNEL(run) {
 {% endif %}
   RESIDENT({{ tiling.resident_groups }});
   start_copies(ARGUMENTS, shared, work_tile(get_group_id(0)));
-{% if GROUPS < WORK_TILES %}
+{% if takes_turns %}
   _Pragma("unroll 1") for (uint number = get_group_id(0); number < WORK_TILES; number += GROUPS) {
 {% else %}
   {
@@ -73,7 +73,7 @@ KERNEL(run) {
 {% if prefetches %}
     AWAIT_PREFETCHES;
 {% endif %}
-{% if GROUPS < WORK_TILES %}
+{% if takes_turns %}
 
     // The next work tile's first operands arrive during this one's epilogue.
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -8,12 +8,15 @@ import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import TypeVar
 
 from dynfuse.fusion.groups import Store
+from dynfuse.ir.bounded import is_multiple, known_divisor, typical
 from dynfuse.ir.expr import Load, Tensor, loads, plain_load, replace_loads
 from dynfuse.ir.index import Index, as_index, substitute, unflatten, variable
 from dynfuse.ir.nodes import axes
+from dynfuse.ir.sizes import maximum
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.lanes import Rows, Strips, ceil_div, first_step, round_up
 from dynfuse.kernels.emit.operands import Operand
@@ -47,7 +50,7 @@ def repack_gain(operand: Operand, reuse: int) -> float:
 def is_awkward(operand: Operand) -> bool:
     along, extent = ("mn", operand.mn) if operand.is_mn_major else ("k", operand.k)
     itemsize, load = operand.dtype.itemsize, plain_load(operand.body)
-    if extent * itemsize < _LONG_ROW_BYTES or operand.is_im2col:
+    if typical(extent) * itemsize < _LONG_ROW_BYTES or operand.is_im2col:
         return False
     if load is None or (operand.is_mn_major and not operand.is_transposed):
         return True
@@ -57,7 +60,7 @@ def is_awkward(operand: Operand) -> bool:
 def is_channels_first(operand: Operand) -> bool:
     """Whether it is a convolution's input, whose tiles would be plain copies if its channels were last."""
     axis = _channel_axis(operand)
-    if axis is None or operand.batches * operand.mn * operand.k < _LEAST_GATHERED:
+    if axis is None or typical(operand.batches * operand.mn * operand.k) < _LEAST_GATHERED:
         return False
     source = loads(operand.body)[0].tensor
     copy = replace(source, shape=_moved_last(source.shape, axis))
@@ -67,7 +70,7 @@ def is_channels_first(operand: Operand) -> bool:
 def write_repack(writer: Writer, operands: Sequence[Operand], threads: int) -> tuple[list[Operand], int]:
     """The hook `repack_chunk(item)`. Returns the repacked operands, and the work-groups that it needs."""
     copies = [_ChannelsLast(each) if each.is_im2col else _AlignedRows(each) for each in operands]
-    items = round_up(max(each.items for each in copies), threads)
+    items = round_up(reduce(maximum, (each.items for each in copies)), threads)
     blocks = [Block(writer, each.width) for each in copies]
     repacked = [
         each.write(block, variable("item", items)) for each, block in zip(copies, blocks, strict=True)
@@ -111,12 +114,18 @@ class _ChannelsLast:
         self._operand, self._source = operand, loads(operand.body)[0].tensor
         self._rows = rows = Rows(self._source.shape, axis)
         self._channels = CHUNK_BYTES // operand.dtype.itemsize
-        self._is_aligned = rows.inner % 4 == 0
+        self._is_aligned = is_multiple(rows.inner, 4)
         #: A work-item's pixels. If they can't be one aligned vector, neighbours take turns along the run.
-        self.width = math.gcd(rows.inner, self._channels) if self._is_aligned else 4
+        self.width = known_divisor(rows.inner, self._channels) if self._is_aligned else 4
         chunks = rows.length // self._channels
-        across = chunks if chunks < 4 else 4 if self._is_aligned and chunks % 4 == 0 else 2
-        along = min(8 if across == 4 else 16, ceil_div(rows.inner, self.width))
+        across = (
+            typical(chunks)
+            if typical(chunks) < 4
+            else 4
+            if self._is_aligned and is_multiple(chunks, 4)
+            else 2
+        )
+        along = min(8 if across == 4 else 16, ceil_div(typical(rows.inner), self.width))
         runs = ceil_div(rows.inner, along * self.width)
         self._counts = rows.outer, runs, ceil_div(chunks, across), along, across
         self.items = math.prod(self._counts)
@@ -163,7 +172,7 @@ def _channel_axis(operand: Operand) -> int | None:
         return None
     moving = [axis for axis, index in enumerate(load.indices) if first_step(index, "k")]
     width = CHUNK_BYTES // operand.dtype.itemsize
-    return moving[0] if len(moving) == 1 and load.tensor.shape[moving[0]] % width == 0 else None
+    return moving[0] if len(moving) == 1 and is_multiple(load.tensor.shape[moving[0]], width) else None
 
 
 def _moved_last(items: tuple[_Item, ...], axis: int) -> tuple[_Item, ...]:

@@ -39,18 +39,21 @@
 {{ tiles.define(b) }}
 #define BUFFER_BYTES (A_BYTES + B_BYTES)
 #define ACCUMULATORS (MMAS_N * 4)
-#define GROUP_M {{ 1 if TILES_N <= 8 else 16 if TILE_N >= 2 * TILE_M else 8 }}
+#define GROUP_M {{ 1 if has_few_columns else 16 if TILE_N >= 2 * TILE_M else 8 }}
 
 typedef struct { index_t batch, m_tile, n_tile, first_k_tile; } WorkTile;
 
 // Work tiles run down bands of GROUP_M tiles, so those that run together find their operands in the L2 cache.
-INLINE WorkTile work_tile(uint number) {
-  const uint tile = number / SPLIT_K % (TILES_M * TILES_N);
+INLINE WorkTile work_tile({{ "TENSORS, " if has_sizes }}uint number) {
+  const uint tile = number / SPLIT_K{{ "" if has_sizes and BATCHES == 1 else " % (TILES_M * TILES_N)" }};
   const uint top = tile / (GROUP_M * TILES_N) * GROUP_M, within = tile % (GROUP_M * TILES_N);
   const uint height = TILES_M % GROUP_M ? min((uint)GROUP_M, TILES_M - top) : GROUP_M;
   const WorkTile work = {number / SPLIT_K / (TILES_M * TILES_N), top + within % height, within / height, number % SPLIT_K * K_TILES};
   return work;
 }
+{% if has_sizes %}
+#define work_tile(number) work_tile(ARGUMENTS, number)
+{% endif %}
 
 INLINE void copy_k_tile(TENSORS, local uint4 *shared, uint buffer, WorkTile work, uint k_tile, uint thread) {
   fill_a(ARGUMENTS, shared, buffer * BUFFER_BYTES, work.batch, work.m_tile, work.first_k_tile + k_tile, thread);

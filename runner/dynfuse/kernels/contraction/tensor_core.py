@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
+from dynfuse.ir.bounded import Bounded, at_most, highest, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import instruction_count, loads
 from dynfuse.ir.quantized import is_quantized
+from dynfuse.ir.sizes import minimum
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
-from dynfuse.kernels.contraction.common import ContractionFamily
+from dynfuse.kernels.contraction.common import ContractionFamily, size_as
 from dynfuse.kernels.contraction.repack import (
     LINE_BYTES,
     is_awkward,
@@ -67,7 +69,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
     def _repack_gains(self) -> dict[str, float]:
         """A constant is packed in the prepare stage instead, and quantised weights stay as they are."""
         return {
-            name: repack_gain(operand, reuse)
+            name: repack_gain(operand, typical(reuse))
             for name, operand, reuse in (("a", self.a, self.n), ("b", self.b, self.m))
             if not (operand.can_be_packed(self.constants) or is_quantized(operand.body))
         }
@@ -93,17 +95,19 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             k_bytes=self.k * itemsize,
             traffic_bytes=self.group.bytes_stored
             + sum(
-                min(tensor.nbytes, a_bytes) if tensor in sources else tensor.nbytes
+                minimum(tensor.nbytes, a_bytes) if tensor in sources else tensor.nbytes
                 for tensor in {load.tensor for load in self.group.loads}
             ),
             epilogue_instructions=instruction_count(*values),
-            has_residual=any(2 * load.tensor.size >= self.node.output.size for load in loads(*values)),
+            has_residual=any(
+                2 * typical(load.tensor.size) >= typical(self.node.output.size) for load in loads(*values)
+            ),
             staged_bytes=self._epilogue.staged_bytes(along_m=False),
             reduced_columns=self._epilogue.reduced_columns,
             is_im2col=self.a.is_im2col,
             repeats_within_tile=self.a.is_im2col
             and not is_channels_first(self.a)
-            and any(tensor.shape[-1:] < (32,) for tensor in sources),
+            and any(tuple(map(typical, tensor.shape[-1:])) < (32,) for tensor in sources),
             is_asynchronous=bool(a_copy and b_copy),
             pieces=(CHUNK_BYTES // (a_copy or CHUNK_BYTES), CHUNK_BYTES // (b_copy or CHUNK_BYTES)),
         )
@@ -131,23 +135,32 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             partials = writer.scratch("partials", (work_tiles, tile_m, tile_n), DType.F32)
             writer.counters(work_tiles // split_k)
         resident = tiling.resident_groups * self.target.compute_units
-        groups = min(work_tiles, resident) if tiling.is_persistent else work_tiles
+        # Every work-group has a work tile, whatever the sizes.
+        groups = minimum(work_tiles, resident) if tiling.is_persistent else work_tiles
         if tiling.consumers == 1:  # Equal shares take as many turns, and keep a band's work-groups in step.
-            groups = ceil_div(work_tiles, ceil_div(work_tiles, groups))
-        is_brief = tile_m * tile_n <= _PREFETCHING_RESULTS and work_tiles <= resident and not merge
+            groups = ceil_div(work_tiles, ceil_div(work_tiles, resident))
+        is_brief = tile_m * tile_n <= _PREFETCHING_RESULTS and typical(work_tiles) <= resident and not merge
         prefetches = is_brief and self._epilogue.write_prefetch(writer, tiling)
-        buffers = tiling.pipeline_depth
-        defines = self.defines(tile_m, tile_n) | {
+        buffers, most_k_tiles = tiling.pipeline_depth, highest(k_tiles)
+        counts = {
+            "TILE_M": tile_m,
+            "TILE_N": tile_n,
+            "TILES_M": ceil_div(self.m, tile_m),
+            "TILES_N": ceil_div(self.n, tile_n),
             "BATCHES": self.batches,
             "K_TILES": k_tiles,
             "SPLIT_K": split_k,
             "WORK_TILES": work_tiles,
             "GROUPS": groups,
+        }
+        defines = {name: size_as(writer, count, "uint") for name, count in counts.items()} | {
             "THREADS": tiling.threads,
             "COPY_THREADS": copying,
             "CONSUMERS": tiling.consumers,
-            "PIPELINE_DEPTH": buffers if tiling.consumers else min(buffers, k_tiles),
-            "PREFETCH_DISTANCE": k_tiles if k_tiles <= buffers else buffers - 1 - tiling.overlaps_mma,
+            "PIPELINE_DEPTH": buffers if tiling.consumers else min(buffers, most_k_tiles),
+            "PREFETCH_DISTANCE": most_k_tiles
+            if most_k_tiles <= buffers
+            else buffers - 1 - tiling.overlaps_mma,
             "WARPS_M": tiling.warps_m,
             "WARPS_N": tiling.warps_n,
             "MMAS_M": tile_m // tiling.warps_m // 16,
@@ -160,6 +173,9 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             defines,
             a=a,
             b=b,
+            has_sizes=any(isinstance(count, Bounded) for count in counts.values()),
+            has_few_columns=typical(counts["TILES_N"]) <= 8,
+            takes_turns=not at_most(work_tiles, groups),
             partials=partials,
             merge=merge,
             prefetches=prefetches,

@@ -1,9 +1,9 @@
 """How a tensor-core tile's accumulators reach its epilogue: in which order, and through what memory."""
 
-import math
 from dataclasses import dataclass
 
 from dynfuse.fusion.groups import Group
+from dynfuse.ir.bounded import highest, is_multiple, known_divisor
 from dynfuse.kernels.contraction.tilings import Tiling
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.operands import width_along_m, write_column_prefetch, write_epilogue
@@ -36,8 +36,8 @@ class TileEpilogue:
         self._group, self._storing = group, after_reductions(group)
         n = group.anchor.output.shape[-1]
         #: Vectors of fewer than 4 results would be scattered, so those go one to a lane, in a row.
-        self.width_along_n = math.gcd(n, 8) if n % 4 == 0 else 1
-        self.reduced_columns = group.columns if group.reductions else 0
+        self.width_along_n = known_divisor(n, 8) if is_multiple(n, 4) else 1
+        self.reduced_columns = highest(group.columns) if group.reductions else 0
         self.width_along_m = width_along_m(self._storing)
 
     def staged_bytes(self, along_m: bool, warps_m: int = 2) -> int:

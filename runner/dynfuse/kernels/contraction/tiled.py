@@ -1,11 +1,12 @@
 """Contractions on any GPU: double-buffered tiles in local memory, and a thread's results in registers."""
 
-import math
 from dataclasses import dataclass, replace
 
+from dynfuse.ir.bounded import Substitution, highest, known_divisor, typical
 from dynfuse.ir.index import variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
-from dynfuse.kernels.contraction.common import ContractionFamily
+from dynfuse.kernels.contraction.common import ContractionFamily, size_as
+from dynfuse.kernels.contraction.samples import ranked_over, samples_of
 from dynfuse.kernels.emit.lanes import ceil_div, round_up
 from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.partials import write_results
@@ -50,14 +51,15 @@ class TiledContraction(ContractionFamily[RegisterTiling]):
         if self.group.reductions:
             return []
         needs_smallest = (
-            self.m <= 16 or self.target.max_work_group <= 32 or not any(map(self._fits, _TILINGS))
+            typical(self.m) <= 16 or self.target.max_work_group <= 32 or not any(map(self._fits, _TILINGS))
         )
         tilings = [*_TILINGS, _SMALLEST] if needs_smallest else _TILINGS
-        return sorted(map(self._with_split_k, filter(self._fits, tilings)), key=self._cost)[:7]
+        fitting = map(self._with_split_k, filter(self._fits, tilings))
+        return ranked_over(samples_of(self.batches, self.m, self.n), fitting, self._cost)[:7]
 
     def accepts(self, tiling: RegisterTiling) -> bool:
         is_known = replace(tiling, split_k=1) in [*_TILINGS, _SMALLEST] and self._fits(tiling)
-        return is_known and 1 <= tiling.split_k <= max(1, self.k // 256)
+        return is_known and 1 <= tiling.split_k <= max(1, highest(self.k) // 256)
 
     def _fits(self, tiling: RegisterTiling) -> bool:
         itemsize = max(self.node.output.dtype.itemsize, 4)
@@ -69,15 +71,16 @@ class TiledContraction(ContractionFamily[RegisterTiling]):
 
     def _with_split_k(self, tiling: RegisterTiling) -> RegisterTiling:
         """Split-K costs a second launch, which short sums don't repay."""
-        units, tiles = self.target.compute_units, self.tiles(tiling.tile_m, tiling.tile_n)
-        split_k = min(2 * units // tiles, self.k // 256)
+        units, k = self.target.compute_units, typical(self.k)
+        tiles = typical(self.tiles(tiling.tile_m, tiling.tile_n))
+        split_k = min(2 * units // tiles, k // 256)
         if tiling.thread_m * tiling.thread_n == 16:  # Two of these small work-groups can't hide their loads.
-            split_k = max(split_k, min(_BUSY_THREADS // tiling.threads * units // tiles, self.k // 1024))
+            split_k = max(split_k, min(_BUSY_THREADS // tiling.threads * units // tiles, k // 1024))
         return replace(tiling, split_k=max(1, split_k))
 
-    def _cost(self, tiling: RegisterTiling) -> float:
+    def _cost(self, sample: Substitution, tiling: RegisterTiling) -> float:
         tile_m, tile_n, units = tiling.tile_m, tiling.tile_n, self.target.compute_units
-        tiles = self.tiles(tile_m, tile_n)
+        tiles: int = sample(self.tiles(tile_m, tile_n))
         loads = 1 + 2 / min(tiling.thread_m, 8) + 2 / min(tiling.thread_n, 8) + 8 / tile_m + 8 / tile_n
         cost = ceil_div(tiles * tiling.split_k, units) * tile_m * tile_n / tiling.split_k * loads
         # Only NVIDIA's cards are known to have the registers for the most results.
@@ -103,14 +106,14 @@ class TiledContraction(ContractionFamily[RegisterTiling]):
                 writer, name, ["batch", "mn_tile", "k_tile", "mn", "k"], (self.batch, mn, k), 4
             )
         self.write_multiply_add(writer, 1)
-        width = math.gcd(self.n, 4)
+        width = known_divisor(self.n, 4)
         tiles, threads = self.tiles(tile_m, tile_n), tiling.threads
         merge = write_results(writer, self.group, width, tile_m, tile_n, split_k, threads)
-        defines = self.defines(tile_m, tile_n) | {
+        defines = self.defines(writer, tile_m, tile_n) | {
             "TILE_K": tile_k,
-            "K_TILES": k_tiles,
+            "K_TILES": size_as(writer, k_tiles, "int"),
             "SPLIT_K": split_k,
-            "TILES": tiles,
+            "TILES": writer.size(tiles),
             "THREADS": threads,
             "THREAD_M": tiling.thread_m,
             "THREAD_N": tiling.thread_n,

@@ -2,9 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
+from dynfuse.ir.bounded import highest
+from dynfuse.kernels.contraction.samples import ranked_over, samples_of
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES
 from dynfuse.target import Target, TargetName
@@ -20,6 +23,9 @@ _EMULATED_TILES = [(64, 64), (32, 32)]
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
 #: Up to this many partial sums are added by the work-group that finishes last, and more by a second launch.
 _MOST_SPLITS_IN_ONE_LAUNCH = 16
+
+#: A split that suits the start of a range must not leave vast partial sums at its end.
+_MOST_SPLIT_WAVES = 16
 
 _CANDIDATES = 12
 #: A lone work-group needs many K tiles in flight to cover the latency of memory.
@@ -53,8 +59,17 @@ class Problem:
     #: Of A and of B: how many copies make a chunk, which is more than one if its rows are badly aligned.
     pieces: tuple[int, int] = (1, 1)
 
+    @cached_property
+    def samples(self) -> list["Problem"]:
+        """The same at a few plain sizes, which is all that the model of time takes."""
+        sizes = {name: getattr(self, name) for name in ("batches", "m", "n", "k_bytes", "traffic_bytes")}
+        return [
+            replace(self, **{name: sample(size) for name, size in sizes.items()})
+            for sample in samples_of(*sizes.values())
+        ]
+
     def cuts_runs(self, tile_n: int) -> bool:
-        return self.reduced_columns > 0 and tile_n < self.n and tile_n % self.reduced_columns > 0
+        return self.reduced_columns > 0 and tile_n < highest(self.n) and tile_n % self.reduced_columns > 0
 
     def waves(self, tile_m: int, tile_n: int, split_k: int, target: Target) -> int:
         """The work tiles of the busiest compute unit."""
@@ -110,15 +125,17 @@ def ranked_tilings(problem: Problem, target: Target) -> list[Tiling]:
     """The model's favourite, and then the best of each kind, since it is least sure between kinds."""
 
     def ranked(tilings: Iterable[Tiling]) -> list[Tiling]:
-        return sorted(tilings, key=lambda tiling: _microseconds(problem, tiling, target))
+        return ranked_over(problem.samples, tilings, partial(_microseconds, target=target))
 
-    pipelined, specialized = ranked(_pipelined(problem, target)), ranked(_warp_specialized(problem, target))
+    pipelined, specialized = (
+        ranked(_over_range(each, problem, target)) for each in (_pipelined, _warp_specialized)
+    )
     best = ranked(pipelined[:4] + specialized[:5])
     best = list(dict.fromkeys([*best[:1], *pipelined[:2], *specialized[:2], *best]))
     variations = [
         replace(tiling, is_persistent=True)
         for tiling in pipelined[:2]
-        if problem.waves(tiling.tile_m, tiling.tile_n, 1, target) > tiling.resident_groups
+        if highest(problem.waves(tiling.tile_m, tiling.tile_n, 1, target)) > tiling.resident_groups
         and tiling.split_k == 1
     ]
     if problem.is_im2col:
@@ -128,7 +145,7 @@ def ranked_tilings(problem: Problem, target: Target) -> list[Tiling]:
 
 
 def every_tiling(problem: Problem, target: Target) -> Iterator[Tiling]:
-    short = [*_pipelined(problem, target), *_warp_specialized(problem, target)]
+    short = [*_over_range(_pipelined, problem, target), *_over_range(_warp_specialized, problem, target)]
     for tiling in dict.fromkeys([*short, *(_with_long_k_tiles(problem, each, target) for each in short)]):
         pipeline_depths = {tiling.pipeline_depth, min(tiling.pipeline_depth, _DEEPEST // 2)}
         for is_persistent, through_l1, buffers in itertools.product(
@@ -137,6 +154,20 @@ def every_tiling(problem: Problem, target: Target) -> Iterator[Tiling]:
             yield replace(
                 tiling, is_persistent=is_persistent, copies_through_l1=through_l1, pipeline_depth=buffers
             )
+
+
+def _over_range(
+    space: Callable[[Problem, Target], Iterator[Tiling]], problem: Problem, target: Target
+) -> list[Tiling]:
+    """Those that suit some size, and are right for all. A pipeline for the longest K serves any shorter."""
+    samples = (replace(each, k_bytes=highest(problem.k_bytes)) for each in problem.samples)
+    return [
+        tiling
+        for tiling in dict.fromkeys(tiling for each in samples for tiling in space(each, target))
+        if not problem.cuts_runs(tiling.tile_n)
+        if tiling.split_k == 1
+        or highest(problem.waves(tiling.tile_m, tiling.tile_n, tiling.split_k, target)) <= _MOST_SPLIT_WAVES
+    ]
 
 
 def _tile_k_bytes(problem: Problem, target: Target) -> int:
@@ -169,7 +200,7 @@ def _pipelined(problem: Problem, target: Target) -> Iterator[Tiling]:
         waves = problem.waves(tile_m, tile_n, split_k, target)
         if split_k > 1 and (k_tiles < 2 or waves > 2):
             continue
-        if problem.cuts_runs(tile_n) or (problem.reduced_columns and split_k > _MOST_SPLITS_IN_ONE_LAUNCH):
+        if problem.reduced_columns and split_k > _MOST_SPLITS_IN_ONE_LAUNCH:
             continue
         registers = tile_m * tile_n + 32 * warps_m * warps_n * (56 if is_hopper else 100)
         for resident in range(min(_REGISTERS // registers, waves, 6), 0, -1):
@@ -194,7 +225,7 @@ def _pipelined(problem: Problem, target: Target) -> Iterator[Tiling]:
 
 def _with_long_k_tiles(problem: Problem, tiling: Tiling, target: Target) -> Tiling:
     """A small tile with a compute unit to itself spends its time at barriers. This halves their number."""
-    k_tiles = ceil_div(problem.k_bytes, tiling.tile_k_bytes * tiling.split_k)
+    k_tiles = ceil_div(highest(problem.k_bytes), tiling.tile_k_bytes * tiling.split_k)
     is_small_and_lone = tiling.tile_m * tiling.tile_n <= 64 * 64 and tiling.resident_groups == 1
     is_deep = k_tiles >= 4 and tiling.pipeline_depth >= min(8, k_tiles) and tiling.tile_k_bytes == 128
     pads_little = k_tiles % 2 == 0 or k_tiles > 8
@@ -211,8 +242,6 @@ def _warp_specialized(problem: Problem, target: Target) -> Iterator[Tiling]:
     needs_l1 = problem.repeats_within_tile or max(problem.pieces) > 1
     for consumers, tiles in ((1, _COOPERATIVE_TILES), (2, _PING_PONG_TILES)):
         for tile_m, tile_n in tiles:
-            if problem.cuts_runs(tile_n):
-                continue
             warps = _warps(problem, tile_m, tile_n, target)[0] if consumers == 1 else 4
             fitting = _k_tiles_that_fit(problem, tile_m + tile_n, warps * consumers, 1, target)
             if fitting >= 3 and (problem.waves(tile_m, tile_n, 1, target) >= consumers or tile_m == 64):

@@ -22,7 +22,7 @@ INLINE float sum_of(float16 lanes) {
 {% macro write(width, value, pointer) %}{{ "*(%s) = %s" % (pointer, value) if width == 1 else "vstore%d(%s, 0, %s)" % (width, value, pointer) }}{% endmacro %}
 
 {# Rows `m` to `m + count` of a panel of results, whose accumulators stay in registers. #}
-{% macro microkernel(count, type, totals, packed, has_totals, ahead) %}
+{% macro microkernel(count, type, totals, packed, has_totals, ahead, depth) %}
 {{ type }}16 acc[{{ count }}][MICRO_VECTORS];
 UNROLL for (int i = 0; i < {{ count }}; i++)
   UNROLL for (int j = 0; j < MICRO_VECTORS; j++) acc[i][j] = {{ has_totals }} ? vload16(j, {{ totals }}) : ({{ type }}16)0;
@@ -30,7 +30,7 @@ const {{ type }} *own_rows = a + m * TILE_K;
 {% if packed %}
 global const {{ type }} *ahead = next_panel + min(m / MICRO_M, MICRO_VECTORS - 1) * TILE_K * 16;
 {% endif %}
-_Pragma("unroll 1") for (int k = 0; k < TILE_K; k++) {
+_Pragma("unroll 1") for (int k = 0; k < {{ depth }}; k++) {
 {% if packed %}
   PREFETCH(ahead + k * 16);
 {% elif ahead %}
@@ -46,16 +46,25 @@ UNROLL for (int i = 0; i < {{ count }}; i++)
 {%- endmacro %}
 
 {# Adds the product of `rows` rows of `a` and a panel of B to `totals`, which is where row `m + i` begins.
-   Unless `has_totals` holds, they start from zero. Step `k` fetches the address `ahead`, if B is not packed. #}
-{% macro microkernels(type, totals, packed, has_totals="k_tile", ahead=none) %}
+   Unless `has_totals` holds, they start from zero. Step `k` fetches the address `ahead`, if B is not packed.
+   A run-time M may leave any number of rows over, which are taken by powers of two. #}
+{% macro microkernels(type, totals, packed, has_totals="k_tile", ahead=none, depth="TILE_K") %}
 int m = 0;
 for (; m + MICRO_M <= rows; m += MICRO_M) {
-  {{ microkernel("MICRO_M", type, totals, packed, has_totals, ahead) | indent(2) }}
+  {{ microkernel("MICRO_M", type, totals, packed, has_totals, ahead, depth) | indent(2) }}
 }
-{%- if M % MICRO_M %}
+{%- if M is string %}
+{%- for count in (4, 2, 1) %}
+
+if (m + {{ count }} <= rows) {
+  {{ microkernel(count, type, totals, packed, has_totals, ahead, depth) | indent(2) }}
+  m += {{ count }};
+}
+{%- endfor %}
+{%- elif M % MICRO_M %}
 
 if (m < rows) {
-  {{ microkernel(M % MICRO_M, type, totals, packed, has_totals, ahead) | indent(2) }}
+  {{ microkernel(M % MICRO_M, type, totals, packed, has_totals, ahead, depth) | indent(2) }}
 }
 {%- endif %}
 {%- endmacro %}
