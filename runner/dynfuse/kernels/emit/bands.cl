@@ -2,7 +2,7 @@
 {% macro define(bands) %}
 {% if bands %}
 // A band of work-groups goes through every repeat of a broadcast operand while its part is in the cache.
-INLINE index_t banded(index_t group) {
+INLINE index_t banded({{ "TENSORS, " if bands.has_sizes }}index_t group) {
   const index_t period = {{ bands.period }}, repeats = {{ bands.repeats }}, band = {{ bands.size }};
   if (group >= period * repeats) return group;
   const index_t first = group / (band * repeats) * band, within = group % (band * repeats);
@@ -13,4 +13,4 @@ INLINE index_t banded(index_t group) {
 {% endif %}
 {% endmacro %}
 
-{% macro ordered(bands, group) %}{{ "banded(%s)" % group if bands else group }}{% endmacro %}
+{% macro ordered(bands, group) %}{{ "banded(%s%s)" % ("ARGUMENTS, " * bands.has_sizes, group) if bands else group }}{% endmacro %}

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dynfuse.fusion.groups import ROW, Group
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.digits import ignored_digits
 from dynfuse.ir.footprint import elements_reached
 from dynfuse.kernels.emit.lanes import ceil_div
-from dynfuse.target import Target
+from dynfuse.kernels.emit.writer import Writer
 
 #: What a band reads and writes in one repeat. On an H100, smaller bands cost up to 7%.
 _BAND_BYTES = 4 << 20
@@ -29,20 +30,29 @@ _LEAST_SHARE = 1 / 32
 class Bands:
     """An operand is read again every `period` work-groups, `repeats` times. A band has `size` work-groups."""
 
-    period: int
-    repeats: int
+    #: As `Writer.size` gives them.
+    period: int | str
+    repeats: int | str
     size: int
 
+    @property
+    def has_sizes(self) -> bool:
+        return isinstance(self.period, str) or isinstance(self.repeats, str)
 
-def bands_of(group: Group, target: Target, rows_per_work_group: int) -> Bands | None:
+
+def bands_of(group: Group, writer: Writer, rows_per_work_group: int) -> Bands | None:
     """For the operand that would cost the most to read again; None where the plain order does as well."""
+    target, bytes_moved = writer.target, typical(group.bytes_moved)
     band_bytes = _BAND_BYTES_ON_CPU if target.is_cpu else _BAND_BYTES
     cached_bytes = _CACHED_BYTES_ON_CPU if target.is_cpu else _CACHED_BYTES
-    for reread_bytes, rows in sorted(_rereads(group), reverse=True):
+    for reread_bytes, rows in sorted(
+        _rereads(group), key=lambda each: (each[0], typical(each[1])), reverse=True
+    ):
         repeats, period = group.rows // rows, rows // rows_per_work_group
-        period_bytes = (group.bytes_moved + reread_bytes) // repeats
-        if period > 1 and period_bytes > cached_bytes and reread_bytes > _LEAST_SHARE * group.bytes_moved:
-            return Bands(period=period, repeats=repeats, size=ceil_div(period * band_bytes, period_bytes))
+        period_bytes = (bytes_moved + reread_bytes) // typical(repeats)
+        if typical(period) > 1 and period_bytes > cached_bytes and reread_bytes > _LEAST_SHARE * bytes_moved:
+            size = ceil_div(typical(period) * band_bytes, period_bytes)
+            return Bands(period=writer.size(period), repeats=writer.size(repeats), size=size)
     return None
 
 
@@ -52,4 +62,4 @@ def _rereads(group: Group) -> Iterator[tuple[int, int]]:
         reads = 1
         for unit, base in reversed(ignored_digits(load.offset, ROW, group.rows)):
             reads *= base
-            yield (reads - 1) * elements_reached([load]) * load.tensor.dtype.itemsize, unit
+            yield typical((reads - 1) * elements_reached([load])) * load.tensor.dtype.itemsize, unit

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from dynfuse.fusion.groups import Store
-from dynfuse.ir.bounded import typical
+from dynfuse.ir.bounded import Bounded, highest, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import (
     TRUE,
@@ -41,6 +41,7 @@ from dynfuse.ir.quantized import Dequantized, Nibble
 from dynfuse.ir.terms import Term, walk
 from dynfuse.kernels.emit import storage
 from dynfuse.kernels.emit.arithmetic import spell
+from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.types import (
     LANE,
     bits_type,
@@ -373,6 +374,11 @@ class Block:
         match atom:
             case Variable():
                 return f"({kind})({', '.join(map(str, range(width)))})" if atom.name == LANE else atom.name
+            case Quotient(index, Bounded() as divisor) if text := self._multiplied(index, divisor, width):
+                return text
+            case Remainder(index, Bounded() as modulus):
+                quotient = self.value(Quotient(index, modulus))
+                return f"({kind})({self.names[index]}) - {quotient} * {self.writer.size(modulus)}"
             case Quotient() | Remainder():
                 sign, unit = ("/", atom.divisor) if isinstance(atom, Quotient) else ("%", atom.modulus)
                 size = self.writer.size(unit)
@@ -386,6 +392,23 @@ class Block:
         assert isinstance(atom, Lookup)
         value = f"convert_{kind}_sat({self.names[atom.value]})"
         return f"clamp({value}, ({kind})0, ({kind})({self.writer.size(atom.extent - 1)}))"
+
+    def _multiplied(self, index: Index, divisor: int, width: int) -> str | None:
+        """A quotient as a product with a reciprocal that the host rounds up. None if that needs over 64 bits."""
+        most = highest(index.high)
+        # The rounding then adds less than 1 / divisor, even to the greatest quotient.
+        shift = (most * highest(divisor)).bit_length()
+        if shift > 63:
+            return None
+        factor = ceil_div(1 << shift, divisor)
+        dtype = DType.U32 if highest(factor) < 1 << 32 else DType.U64
+        name = self.writer.size_argument(factor, dtype) if isinstance(factor, Bounded) else f"{factor}u"
+        kind, bits = vector_of(self.writer.index_type, width), (most * highest(factor)).bit_length()
+        wide = vector_of("uint" if max(bits, shift + 1) <= 32 else "ulong", width)
+        operand = f"convert_{wide}(as_u{kind}(({kind})({self.names[index]})))"
+        if bits > 64:
+            return f"convert_{kind}(mul_hi({operand} << {64 - shift}, ({wide})({name})))"
+        return f"convert_{kind}({operand} * ({wide})({name}) >> {shift})"
 
 
 def _suffix(number: int) -> str:

@@ -1,10 +1,10 @@
 """How a CPU cuts a flat axis into vectors, so that they don't straddle the runs that its tensors have."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dynfuse.fusion.groups import Group
+from dynfuse.ir.bounded import is_multiple, known_divisor, lowest, typical
 from dynfuse.ir.digits import digit_of
 from dynfuse.ir.expr import Expr, instruction_count
 from dynfuse.ir.index import Atom, Index, least, substitute, variable
@@ -34,7 +34,7 @@ class RunStrips(Strips):
     def start(self, strip: Index) -> Index:
         strip, per_run = least(strip, self.count - 1), self._in_run.count
         # The common factor stays outside, where it shows how the strip is aligned.
-        unit = math.gcd(self.run, self.size)
+        unit = known_divisor(self.run, self.size)
         in_run = Strips(self.run // unit, self.size // unit).start(strip % per_run) * unit
         return strip // per_run * self.run + in_run
 
@@ -52,16 +52,16 @@ def cheapest_strips(group: Group, name: str, plain: Sequence[Strips]) -> Strips:
     extent = plain[0].extent
     choices = [*plain] + [
         RunStrips(extent, size, run)
-        for run in sorted(runs, reverse=True)
+        for run in sorted(runs, key=lambda run: (typical(run), repr(run)), reverse=True)
         for size in (16, 8, 4, 2)
-        if size <= run < extent and extent % run == 0
+        if size <= lowest(run) and run != extent and is_multiple(extent, run)
     ]
     instructions = _STEP + instruction_count(*group.expressions)
 
-    def cost(strips: Strips) -> int:
+    def cost(strips: Strips) -> float:
         lanes = {name: strips.lanes(variable("strip", strips.count))}
         gathers = sum(_lane_cost(substitute(offset, lanes), strips.size) for offset in offsets)
-        return strips.count * (instructions * max(strips.size, 12) // 16 + gathers * strips.size)
+        return typical(strips.count) * (instructions * max(strips.size, 12) // 16 + gathers * strips.size)
 
     return min(choices, key=cost)
 

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from dynfuse.fusion.groups import MAIN_RESULT, ROW, Group, Store
-from dynfuse.ir.bounded import is_multiple, lowest, typical
+from dynfuse.ir.bounded import Bounded, highest, is_multiple, lowest, typical
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import Expr, Symbol, Tensor, non_negative
 from dynfuse.ir.index import Index, Variable, as_index, least, substitute, unflatten, variable
 from dynfuse.ir.nodes import axis_names
+from dynfuse.ir.sizes import minimum
 from dynfuse.ir.terms import Term, rewrite
 from dynfuse.kernels.emit.types import LANE
 from dynfuse.target import Target
@@ -29,6 +30,18 @@ def power_of_two_above(count: int) -> int:
 
 def power_of_two_below(count: int) -> int:
     return 1 << count.bit_length() - 1
+
+
+def even_side(extent: int, wanted: int, multiple: int) -> int:
+    """A tile's side: the whole axis, or else a multiple that leaves little of the last tile idle."""
+    return minimum(extent, round_up(ceil_div(extent, ceil_div(extent, wanted)), multiple))
+
+
+def longest_side(extent: int, wanted: int, multiple: int) -> int:
+    """The most that `even_side` can be at run time."""
+    if isinstance(extent, Bounded):
+        return min(highest(extent), round_up(wanted, multiple))
+    return even_side(extent, wanted, multiple)
 
 
 @dataclass(frozen=True)
@@ -121,14 +134,16 @@ def lanes_from(name: str, extent: int, width: int, is_aligned: bool) -> Index:
     return (first // width * width if is_aligned else first) + variable(LANE, width)
 
 
-def first_step(offset: Index, name: str) -> int:
-    """How far an offset moves when one variable goes from 0 to 1, with the others at 0.
-
-    With run-time sizes it is the typical step, which is 0 or 1 only if the real one always is.
-    """
+def real_first_step(offset: Index, name: str) -> int:
+    """How far an offset moves when one variable goes from 0 to 1, with the others at 0."""
     origin = dict.fromkeys(offset.variables, as_index(0))
     step = substitute(offset, origin | {name: as_index(1)}) - substitute(offset, origin)
-    distance = step.high if step.summands else step.constant
+    return step.high if step.summands else step.constant
+
+
+def first_step(offset: Index, name: str) -> int:
+    """With run-time sizes it is the typical step, which is 0 or 1 only if the real one always is."""
+    distance = real_first_step(offset, name)
     return distance if isinstance(distance, int) else max(typical(distance), 2, key=abs)
 
 

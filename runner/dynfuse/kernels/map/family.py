@@ -8,6 +8,7 @@ from dynfuse.fusion.groups import ROW, Group
 from dynfuse.ir.bounded import is_multiple, lowest, typical
 from dynfuse.ir.expr import TRUE, Expr, loads
 from dynfuse.ir.index import Index, substitute, variable
+from dynfuse.ir.sizes import maximum
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.bands import bands_of
 from dynfuse.kernels.emit.block import Block, sharing_lanes
@@ -29,7 +30,7 @@ class MapTiling:
 class MapFamily(Family[MapTiling]):
     def candidates(self) -> Iterator[MapTiling]:
         width = min(
-            natural_width(self.group.tensors, self.target), power_of_two_below(lowest(self.group.rows))
+            natural_width(self.group.tensors, self.target), power_of_two_below(typical(self.group.rows))
         )
         if self.target.is_cpu:
             yield MapTiling(width=width, threads=1, vectors_per_thread=1)
@@ -78,10 +79,15 @@ class MapFamily(Family[MapTiling]):
             "TAIL": writer.size(tail),
         }
         defines["VECTORS_PER_ITEM"] = _CPU_VECTORS_PER_ITEM if self.target.is_cpu else vectors
-        bands = bands_of(self.group, self.target, threads * defines["VECTORS_PER_ITEM"] * width)
-        launch = Launch("run", groups, threads)
+        bands = bands_of(self.group, writer, threads * defines["VECTORS_PER_ITEM"] * width)
+        launch = Launch("run", maximum(groups, 1), threads)
         return writer.finish(
-            "map/map.cl", Schedule(FamilyName.MAP, f"x{width}"), [launch], defines, bands=bands
+            "map/map.cl",
+            Schedule(FamilyName.MAP, f"x{width}"),
+            [launch],
+            defines,
+            bands=bands,
+            may_be_all_tail=lowest(strips.count) < 1,
         )
 
 

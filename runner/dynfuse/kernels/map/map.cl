@@ -8,7 +8,7 @@ KERNEL(run) {
   const index_t end = min((group + 1) * VECTORS_PER_ITEM, (index_t)VECTORS);
   for (index_t vector = group * VECTORS_PER_ITEM; vector < end; vector++) compute(ARGUMENTS, vector);
 {% else %}
-  compute(ARGUMENTS, group * THREADS * VECTORS_PER_ITEM + thread);
+  {{ "if (VECTORS) " if may_be_all_tail }}compute(ARGUMENTS, group * THREADS * VECTORS_PER_ITEM + thread);
 {% endif %}
 {% if TAIL %}
   if (group == 0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dynfuse.fusion.groups import ROW
+from dynfuse.ir.bounded import typical
 from dynfuse.kernels.emit.cpu_strips import RunStrips, cheapest_strips
 from dynfuse.kernels.emit.lanes import Strips
 from dynfuse.kernels.map.family import MapFamily, MapTiling
@@ -23,7 +24,7 @@ class CpuRunMap(MapFamily):
 
     def candidates(self) -> Iterator[MapTiling]:
         if isinstance(strips := self._cheapest, RunStrips):
-            yield RunTiling(width=strips.size, threads=1, vectors_per_thread=1, run=strips.run)
+            yield RunTiling(width=strips.size, threads=1, vectors_per_thread=1, run=typical(strips.run))
 
     def _strips(self, width: int) -> Strips:
         return self._cheapest

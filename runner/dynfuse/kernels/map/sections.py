@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dynfuse.fusion.groups import ROW, Group, Store
+from dynfuse.ir.bounded import at_most, typical
 from dynfuse.ir.expr import loads
 from dynfuse.ir.index import variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
@@ -24,7 +25,7 @@ class SectionTiling:
 
 class SectionedMapFamily(Family[SectionTiling]):
     def candidates(self) -> Iterator[SectionTiling]:
-        if any(store.elements < self.group.rows for store in self.group.stores):
+        if not all(at_most(self.group.rows, store.elements) for store in self.group.stores):
             yield SectionTiling(threads=1 if self.target.is_cpu else min(256, self.target.max_work_group))
 
     def write(self, writer: Writer, tiling: SectionTiling) -> KernelCode:
@@ -36,7 +37,8 @@ class SectionedMapFamily(Family[SectionTiling]):
             group, strips = replace(self.group, rows=rows, stores=tuple(stores)), Strips(rows, width)
             per_item = self._write_hook(writer, f"compute{number}", group, strips, tiling.threads)
             start, end = end, end + ceil_div(strips.count, tiling.threads * per_item)
-            sections.append({"start": start, "end": end, "vectors": strips.count, "per_item": per_item})
+            numbers = {"start": start, "end": end, "vectors": strips.count, "per_item": per_item}
+            sections.append({name: writer.size(number) for name, number in numbers.items()})
         schedule = Schedule(FamilyName.MAP, f"{len(sections)} sections")
         launch, defines = Launch("run", end, tiling.threads), {"THREADS": tiling.threads}
         return writer.finish("map/sections.cl", schedule, [launch], defines, sections=sections)
@@ -54,7 +56,7 @@ class SectionedMapFamily(Family[SectionTiling]):
             per_item, positions = _CPU_VECTORS_PER_ITEM, [variable("vector", strips.count)]
         else:
             wanted = ceil_div(_ELEMENTS_PER_ITEM, strips.size * len(group.stores))
-            per_item = min(wanted, ceil_div(strips.count, threads))
+            per_item = min(wanted, ceil_div(typical(strips.count), threads))
             groups = ceil_div(strips.count, threads * per_item)
             first = variable("vector", (groups - 1) * threads * per_item + threads)
             positions = [first + each * threads for each in range(per_item)]

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dynfuse.fusion.groups import ROW
+from dynfuse.ir.bounded import lowest, typical
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import non_negative, statement_count
 from dynfuse.ir.index import flatten, substitute, unflatten, variable
@@ -37,21 +38,23 @@ class StencilFamily(Family[StencilTiling]):
     @property
     def _shape(self) -> Shape:
         """The domain as planes, rows and columns."""
-        *outer, rows, columns = 1, 1, *(extent for extent in self.group.stores[0].tensor.shape if extent > 1)
+        *outer, rows, columns = 1, 1, *(extent for extent in self.group.stores[0].tensor.shape if extent != 1)
         return math.prod(outer), rows, columns
 
     def candidates(self) -> Iterator[StencilTiling]:
         planes, rows, columns = self._shape
-        is_large = min(rows, columns) >= 16 and planes * rows * columns == self.group.rows
+        is_large = min(lowest(rows), typical(columns)) >= 16 and planes * rows * columns == self.group.rows
         if self.target.is_cpu or len(self.group.loads) < 5 or not is_large:
             return
-        patches = [(4, 4), (2, 4), (2, 8), (1, 8), (1, 4)] if planes >= 4 else [(1, 8), (1, 4), (1, 16)]
+        patches = (
+            [(4, 4), (2, 4), (2, 8), (1, 8), (1, 4)] if lowest(planes) >= 4 else [(1, 8), (1, 4), (1, 16)]
+        )
         if self._saving(*patches[0]) < _LEAST_SAVING:
             return
         length, threads = statement_count(*self.group.expressions), min(128, self.target.max_work_group)
         for tiling in (StencilTiling(planes=i, rows=j, threads=threads) for i, j in patches):
             size = tiling.planes * tiling.rows
-            is_full = self.group.rows // size >= 256 * self.target.compute_units
+            is_full = typical(self.group.rows) // size >= 256 * self.target.compute_units
             if length * size <= _MOST_STATEMENTS and (is_full or size == 4):
                 yield tiling
 
@@ -62,7 +65,7 @@ class StencilFamily(Family[StencilTiling]):
         for load in self.group.loads:
             offset = substitute(load.offset, {ROW: flatten(axes(shape), shape)})
             down, across = (offset.stride(name) for name in ("i0", "i1"))
-            if down is None or across is None or not offset.stride("i2"):
+            if down is None or across is None or offset.stride("i2") in (None, 0):
                 return 0
             shifts = (i * down + j * across for i in range(planes) for j in range(rows))
             constants[load.tensor, offset.summands].update(offset.constant + shift for shift in shifts)
@@ -86,5 +89,5 @@ class StencilFamily(Family[StencilTiling]):
             "map/stencil.cl",
             Schedule(FamilyName.MAP, f"patch {planes.size}x{rows.size}"),
             [Launch("run", ceil_div(items, threads), threads)],
-            {"THREADS": threads, "ITEMS": items},
+            {"THREADS": threads, "ITEMS": writer.size(items)},
         )

@@ -21,7 +21,7 @@ KERNEL(run) {
   const index_t group = get_group_id(0), outer = group / (SLOW_TILES * FAST_TILES);
   const uint thread = get_local_id(0);
   // The tiles along the shorter axis run together, since they share cache lines.
-{% if SLOW < FAST %}
+{% if is_slow_shorter %}
   const index_t slow_tile = group % SLOW_TILES, fast_tile = group / SLOW_TILES % FAST_TILES;
 {% else %}
   const index_t fast_tile = group % FAST_TILES, slow_tile = group / FAST_TILES % SLOW_TILES;

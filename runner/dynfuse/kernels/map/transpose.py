@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from dynfuse.fusion.groups import ROW, Group, Store
+from dynfuse.ir.bounded import Bounded, is_multiple, lowest, typical
 from dynfuse.ir.digits import Digit, digit_of
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Load, NonNegative, Put, Symbol, Tensor, cast, conjuncts, loads
@@ -21,13 +22,14 @@ from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.cpu_columns import column_reader
 from dynfuse.kernels.emit.lanes import (
     ceil_div,
+    even_side,
     first_step,
     lanes_from,
+    longest_side,
     natural_width,
     placed_store,
     power_of_two_above,
     power_of_two_below,
-    round_up,
     stores_at,
     width_along,
 )
@@ -60,7 +62,7 @@ class _Transpose(Family[TransposeTiling]):
 
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         super().__init__(group, target, constants)
-        by_size = sorted(group.loads, key=lambda load: -load.tensor.size)
+        by_size = sorted(group.loads, key=lambda load: -typical(load.tensor.size))
         self._digit = next(filter(None, (_crossing_digit(load, group.rows) for load in by_size)), None)
 
     @cached_property
@@ -91,6 +93,10 @@ class _Transpose(Family[TransposeTiling]):
     def _lanes(self, axis: str, width: int) -> dict[str, Index]:
         """The elements of the vector that a hook's index along one axis names."""
 
+    def _sides(self, tiling: TransposeTiling) -> tuple[int, int]:
+        """Of a tile, along `slow` and along `fast`."""
+        return tiling.tile, tiling.tile_fast
+
     def _layout(self, tiling: TransposeTiling) -> dict[str, int]:
         """The template's constants that say where an element is in a tile."""
         return {}
@@ -120,16 +126,18 @@ class _Transpose(Family[TransposeTiling]):
         extra = ", ".join(f"{value_type(name.dtype, store_width)} {name.name}" for name in names)
         writer.hook("compute", _AXES, block.take(), extra=extra)
 
-        tiles = outer * ceil_div(slow, tiling.tile) * ceil_div(fast, tiling.tile_fast)
+        tile_slow, tile_fast = self._sides(tiling)
+        tiles = outer * ceil_div(slow, tile_slow) * ceil_div(fast, tile_fast)
         defines = {"THREADS": tiling.threads, "SLOW": slow, "FAST": fast}
-        defines |= {"TILE_SLOW": tiling.tile, "TILE_FAST": tiling.tile_fast}
+        defines |= {"TILE_SLOW": tile_slow, "TILE_FAST": tile_fast}
         defines |= {"LOAD_WIDTH": load_width, "STORE_WIDTH": store_width, **self._layout(tiling)}
         vectors = f", x{load_width} to x{store_width}" if load_width * store_width > 1 else ""
         return writer.finish(
             self.template,
             Schedule(FamilyName.MAP, f"tiled {tiling.tile}x{tiling.tile_fast}{vectors}"),
             [Launch("run", tiles, tiling.threads)],
-            defines,
+            {name: writer.size(number) for name, number in defines.items()},
+            is_slow_shorter=typical(slow) < typical(fast),
             kinds=[value_type(term.dtype) for term in kept],
             **self._helpers(writer, kept, store_width),
         )
@@ -142,21 +150,31 @@ class CpuTranspose(_Transpose):
 
     def candidates(self) -> Iterator[TransposeTiling]:
         # Each line that a gather across few channels touches serves several of its lanes.
-        if not self._digit or self._digit.base < _LONG or not self._tiled:
+        if not self._digit or typical(self._digit.base) < _LONG or not self._tiled:
             return
         _, slow, fast = self._shape
+        if lowest(slow) < 4:  # A tile is read four columns at a time.
+            return
         for side in (64, 32, 128):
-            tile = _side(slow, max(side, 64 * 64 // fast))
+            tile = _side(slow, max(side, 64 * 64 // typical(fast)))
             tile_fast = _side(fast, max(64, 64 * 64 // tile))
-            load_width, store_width = (width_along(each, 16, self.target) for each in (tile, tile_fast))
+            load_width, store_width = (width_along(each, 16, self.target) for each in (slow, fast))
             yield TransposeTiling(
                 tile=tile, threads=1, tile_fast=tile_fast, load_width=load_width, store_width=store_width
             )
 
+    def _sides(self, tiling: TransposeTiling) -> tuple[int, int]:
+        """Along a run-time size, the tiling says only how long a side may be."""
+        slow, fast = (
+            even_side(extent, most, 16) if isinstance(extent, Bounded) else most
+            for extent, most in zip(self._shape[1:], super()._sides(tiling), strict=True)
+        )
+        return slow, fast
+
     def _lanes(self, axis: str, width: int) -> dict[str, Index]:
         # A side is the whole axis, or a multiple of every width.
         extent = self._shape[_AXES.index(axis)]
-        return {axis: lanes_from(axis, extent, width, extent % width == 0)}
+        return {axis: lanes_from(axis, extent, width, is_multiple(extent, width))}
 
     def _helpers(self, writer: Writer, kept: list[Expr], width: int) -> dict[str, list[str]]:
         return {"readers": [column_reader(writer, term.dtype, width) for term in kept if width >= 4]}
@@ -186,11 +204,16 @@ class GpuTranspose(_Transpose):
         (_, slow, fast), (load_width, store_width) = self._shape, self._widths
         budget = min(_TILE_BYTES, self.target.local_memory // 2) // self._bytes_per_element
         # A small map needs smaller tiles to fill the device.
-        area = power_of_two_below(min(budget, max(self.group.rows // (4 * self.target.compute_units), 1024)))
+        area = power_of_two_below(
+            min(budget, max(typical(self.group.rows) // (4 * self.target.compute_units), 1024))
+        )
         # Longer runs of stores do better if they start inside sectors, or if 64 would split `slow` unevenly.
-        sides = (32, 64) if slow >= 64 and (slow % 64 or fast % 16) else (64, 32)
+        is_uneven = not (is_multiple(slow, 64) and is_multiple(fast, 16))
+        sides = (32, 64) if typical(slow) >= 64 and is_uneven else (64, 32)
         for elements, side in ((area, sides[0]), (area, sides[1]), (area // 2, 32)):
-            tile = _side(slow, max(side if elements > 1024 else 32, elements // power_of_two_above(fast)))
+            tile = _side(
+                slow, max(side if elements > 1024 else 32, elements // power_of_two_above(typical(fast)))
+            )
             tile_fast = _side(fast, max(power_of_two_below(max(elements // tile, 1)), 16))
             threads = min(
                 max(power_of_two_above(tile * tile_fast // _ELEMENTS_PER_ITEM), 64),
@@ -209,8 +232,8 @@ class GpuTranspose(_Transpose):
     @property
     def is_preferred(self) -> bool:
         """A small tile gains nothing if one vector spans `fast`, since a plain map's gathers coalesce."""
-        _, slow, fast = self._shape
-        return fast > _LONG or slow * fast >= _LEAST_ELEMENTS
+        _, slow, fast = map(typical, self._shape)
+        return bool(fast > _LONG or slow * fast >= _LEAST_ELEMENTS)
 
     def accepts(self, tiling: TransposeTiling) -> bool:
         sides, widths = (tiling.tile, tiling.tile_fast), (tiling.load_width, tiling.store_width)
@@ -238,8 +261,7 @@ class GpuTranspose(_Transpose):
 
 
 def _side(extent: int, wanted: int) -> int:
-    """A tile's side: the whole axis, or else a multiple of 16 that leaves little of the last tile idle."""
-    return min(extent, round_up(ceil_div(extent, ceil_div(extent, wanted)), 16))
+    return longest_side(extent, wanted, 16)
 
 
 def _skewed(side: int, width: int) -> tuple[int, int]:
@@ -258,14 +280,15 @@ def _crosses(load: Load) -> bool:
 
 def _crossing_digit(load: Load, rows: int) -> Digit | None:
     """The digit of the domain along which a large load is contiguous, if that is not the lowest."""
-    if load.tensor.size < min(rows // 4, 4 * _LEAST_ELEMENTS):
+    if typical(load.tensor.size) < min(typical(rows) // 4, 4 * _LEAST_ELEMENTS):
         return None
     for digit in (digit_of(atom, weight) for atom, weight in load.offset.summands if weight == 1):
-        if not digit or digit.unit == 1 or rows % (digit.unit * digit.base):
+        if not digit or digit.unit == 1 or not is_multiple(rows, digit.unit * digit.base):
             continue
         shape = _shape_around(digit, rows)
         placed = substitute(load, {ROW: flatten([*map(variable, _AXES, shape)], shape)})
-        is_large = min(shape[1:]) >= _LONG or digit.unit * digit.base >= _LEAST_ELEMENTS
+        _, slow, fast = map(typical, shape)
+        is_large = min(slow, fast) >= _LONG or slow * fast >= _LEAST_ELEMENTS
         if is_large and isinstance(placed, Load) and _crosses(placed):
             return digit
     return None

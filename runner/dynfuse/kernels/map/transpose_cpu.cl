@@ -4,9 +4,11 @@
 #define FAST_TILES ((FAST + TILE_FAST - 1) / TILE_FAST)
 
 // The last tile of an axis overlaps its neighbour, and so does the last vector of a tile.
+{% set rows = "TILE_FAST" if TILE_FAST is number else tiling.tile_fast %}
+{% set pitch = "TILE_SLOW" if TILE_SLOW is number else tiling.tile %}
 KERNEL(run) {
 {% for kind in kinds %}
-  {{ kind }} tile{{ loop.index0 }}[TILE_FAST][TILE_SLOW];
+  {{ kind }} tile{{ loop.index0 }}[{{ rows }}][{{ pitch }}];
 {% endfor %}
   const index_t group = get_group_id(0), outer = group / (SLOW_TILES * FAST_TILES);
   const index_t slow = min(group / FAST_TILES % SLOW_TILES * TILE_SLOW, (index_t)(SLOW - TILE_SLOW));
@@ -26,7 +28,7 @@ KERNEL(run) {
 {% set tile, vector = "tile%d" % loop.index0, vector_of(kind, STORE_WIDTH) %}
       {{ vector }} {{ tile }}_columns[4];
 {% if readers %}
-      {{ readers[loop.index0] }}(&{{ tile }}[f][s], TILE_SLOW, {{ tile }}_columns);
+      {{ readers[loop.index0] }}(&{{ tile }}[f][s], {{ pitch }}, {{ tile }}_columns);
 {% else %}
       for (int j = 0; j < 4; j++) {{ tile }}_columns[j] = ({{ vector }})({% for lane in range(STORE_WIDTH) %}{{ tile }}[f + {{ lane }}][s + j]{{ ", " if not loop.last }}{% endfor %});
 {% endif %}
