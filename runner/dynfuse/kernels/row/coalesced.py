@@ -11,9 +11,16 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from dynfuse.fusion.groups import COLUMN, Group
+from dynfuse.ir.bounded import is_multiple, typical
 from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.code import KernelCode
-from dynfuse.kernels.emit.lanes import ceil_div, first_step, power_of_two_above, power_of_two_below, round_up
+from dynfuse.kernels.emit.lanes import (
+    ceil_div,
+    power_of_two_above,
+    power_of_two_below,
+    real_first_step,
+    round_up,
+)
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.row.family import MOST_KEPT, RowFamily, RowTiling
 from dynfuse.kernels.row.staging import SKEW_BYTES
@@ -41,7 +48,7 @@ class CoalescedRowFamily(RowFamily):
         super().__init__(group, target, constants)
         traversal = along_loads(group, target)
         self._applies = traversal is not None
-        is_brief = group.bytes_moved < _LAUNCHES_TO_SPLIT * target.launch_bytes
+        is_brief = typical(group.bytes_moved) < _LAUNCHES_TO_SPLIT * target.launch_bytes
         self._may_split = not (traversal and is_brief and next(super().candidates()).splits == 1)
         self.traversal = traversal or self.traversal
 
@@ -64,26 +71,26 @@ class CoalescedRowFamily(RowFamily):
 
     def _shapes_along_rows(self) -> Iterator[WorkGroupShape]:
         """At least 32 rows to a work-group, which is the length of the stores' runs."""
-        rows, columns = self.traversal.rows.count, self.traversal.columns.count
+        rows, columns = self._counts
         # With one work-item to a row, neighbouring rows' stores coalesce as they are.
         shapes = [(40, 256), (64, 256), (16, 256), (40, 128), (64, 512)] if columns >= 4 else []
-        if any(first_step(each.offset, COLUMN) % 8 for each in self.traversal.staged):
+        if not all(is_multiple(real_first_step(each.offset, COLUMN), 8) for each in self.traversal.staged):
             # Each unaligned run ends in two partial sectors, so longer ones pay.
             shapes.sort(key=lambda shape: shape != (64, 256))
         for elements, threads in shapes:
-            per_row = power_of_two_above(ceil_div(self.group.columns, elements))
+            per_row = power_of_two_above(ceil_div(typical(self.group.columns), elements))
             per_row = min(max(per_row, 2), threads // 32)
             yield per_row, min(threads // per_row, power_of_two_above(rows))
 
     def _shapes_across_rows(self) -> Iterator[WorkGroupShape]:
         def shape(strips: int, threads: int) -> WorkGroupShape:
             strips = round_up(strips * max(1, 4 // self.traversal.width), filling if filling <= 32 else unit)
-            strips = min(strips, round_up(self.traversal.rows.count, unit))
+            strips = min(strips, round_up(rows, unit))
             per_row = power_of_two_below(max(1, threads * 3 // 2 // strips))
-            per_row = min(per_row, power_of_two_above(ceil_div(self.traversal.columns.count, 4)))
+            per_row = min(per_row, power_of_two_above(ceil_div(columns, 4)))
             return per_row, round_up(max(strips, 128 // per_row), unit)
 
-        unit = self.traversal.inseparable_strips
+        (rows, columns), unit = self._counts, self.traversal.inseparable_strips
         filling = math.lcm(unit, 4)  # Four strips fill the memory's sectors.
         # A narrow work-group leaves more of its rows in the cache for the last pass, and may spare a split.
         if self._tiling(*shape(4, 256)).splits == 1:
@@ -92,7 +99,7 @@ class CoalescedRowFamily(RowFamily):
 
     def _staged_steps(self, tiling: RowTiling) -> int:
         """As many as fit in local memory, or a few less if they divide the row better. 0 if none fits."""
-        threads, steps = tiling.threads_per_row * tiling.rows_per_group, self._steps(tiling)
+        threads, steps = tiling.threads_per_row * tiling.rows_per_group, typical(self._steps(tiling))
         if self.target.is_cpu and self.traversal.staged:
             return max(ceil_div(steps, ceil_div(steps, _MOST_STAGED_ON_CPU)), 4)
         room = min(self.target.local_memory - 16, _MOST_LOCAL_BYTES) - threads * self._total_bytes

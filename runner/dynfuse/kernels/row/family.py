@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dynfuse.fusion.groups import COLUMN, Group
+from dynfuse.ir.bounded import highest, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.code import KernelCode
@@ -49,18 +50,23 @@ class RowFamily(Family[RowTiling]):
             yield from self._across_rows() if self.traversal.across_rows else self._along_rows()
 
     @property
+    def _counts(self) -> tuple[int, int]:
+        """The typical numbers of strips of rows, and of columns."""
+        return typical(self.traversal.rows.count), typical(self.traversal.columns.count)
+
+    @property
     def _rows_on_a_cpu(self) -> int:
-        return max(1, min(16, self.traversal.rows.count // (16 * self.target.compute_units)))
+        return max(1, min(16, self._counts[0] // (16 * self.target.compute_units)))
 
     def _across_rows(self) -> Iterator[RowTiling]:
-        row_count, column_count = self.traversal.rows.count, self.traversal.columns.count
+        row_count, column_count = self._counts
         width, most, units = self.traversal.width, self._most_work_items(), self.target.compute_units
         shapes = [(16, 256), (32, 256), (8, 256), (32, 128), (64, 256), (32, 512)]
         if width <= 2 and row_count >= 64 * units:
             shapes.insert(0, (64, 256))  # Narrow vectors need more neighbours to fill the memory's lines.
         if len(self.group.reductions) > 1 or self._stores_elements:
             # Several passes read memory once only if the work-items are enough to keep the row.
-            needed = column_count * width / MOST_KEPT
+            needed = highest(self.traversal.columns.count) * width / MOST_KEPT
             if width >= 4 and row_count >= 8 * units and needed > 32 and self._is_bound_by_memory:
                 shapes.insert(0, (4, 256))  # If even these are too few, their rows stay longer in the cache.
             shapes.sort(key=lambda shape: shape[1] // shape[0] < needed)
@@ -70,12 +76,12 @@ class RowFamily(Family[RowTiling]):
             yield self._tiling(per_row, max(rows, min(128, most) // per_row))
 
     def _along_rows(self) -> Iterator[RowTiling]:
-        row_count, column_count = self.traversal.rows.count, self.traversal.columns.count
+        (row_count, column_count), columns = self._counts, typical(self.group.columns)
         width, most = self.traversal.width, self._most_work_items()
         # Few rows need more work-items each, to occupy the device.
         wanted = power_of_two_above(ceil_div(self.target.compute_units * 256, row_count))
         wanted = min(wanted, power_of_two_above(column_count), 256)
-        is_long = column_count > 8 * most or self.group.columns > 16 * most
+        is_long = column_count > 8 * most or columns > 16 * most
         if is_long and most >= 1024 and summarized_sums(self.group) and not self._stores_elements:
             # It is read once in any case, and smaller work-groups overlap each other's barriers.
             yield self._tiling(most // 2, 1)
@@ -89,13 +95,13 @@ class RowFamily(Family[RowTiling]):
             per_row = min(max(power_of_two_above(ceil_div(column_count, per_item)), wanted), most)
             for threads in (128, 256, 64):
                 yield self._tiling(per_row, max(1, min(threads, most) // per_row))
-        if column_count > 8 * most or (self.group.columns > 16 * most and summarized_sums(self.group)):
+        if column_count > 8 * most or (columns > 16 * most and summarized_sums(self.group)):
             yield from (self._tiling(per_row, 1) for per_row in (most // 2, most // 4))
 
     @property
     def _is_bound_by_memory(self) -> bool:
         """Unlike a kernel over pairs of points, it moves a byte or more for each element."""
-        return self.group.bytes_moved >= self.group.rows * self.group.columns
+        return bool(typical(self.group.bytes_moved - self.group.rows * self.group.columns) >= 0)
 
     @property
     def _stores_elements(self) -> bool:
@@ -116,14 +122,14 @@ class RowFamily(Family[RowTiling]):
         return min(self.target.max_work_group, 1 << fitting.bit_length() - 1)
 
     def _tiling(self, per_row: int, rows: int) -> RowTiling:
-        steps = ceil_div(self.traversal.columns.count, per_row)
-        groups = ceil_div(self.traversal.rows.count, rows)
+        row_count, column_count = self._counts
+        steps, groups = ceil_div(column_count, per_row), ceil_div(row_count, rows)
         wanted = self.target.compute_units * (4 if self.target.is_cpu else 2)
         shortest = 1024 if self.target.is_cpu else 8
         splits = min(wanted // groups, steps // shortest) if 2 * groups <= wanted else 1
         if self.traversal.across_rows:
             splits = max(splits, self._balancing_splits(groups * per_row * rows, steps))
-        splits = max(splits, ceil_div(steps, _LONGEST_RUN))
+        splits = max(splits, ceil_div(highest(self.traversal.columns.count), per_row * _LONGEST_RUN))
         return RowTiling(threads_per_row=per_row, rows_per_group=rows, splits=splits)
 
     @property
@@ -132,7 +138,9 @@ class RowFamily(Family[RowTiling]):
         group = self.group
         strides = (first_step(load.offset, COLUMN) * load.tensor.dtype.itemsize for load in group.loads)
         is_one_pass = len(group.reductions) == 1 and not self._stores_elements
-        is_large = group.columns > MOST_STREAMS and group.bytes_moved >= self.target.cache_bytes
+        is_large = (
+            typical(group.columns) > MOST_STREAMS and typical(group.bytes_moved) >= self.target.cache_bytes
+        )
         return is_one_pass and is_large and max(strides, default=0) >= _PAGE_BYTES
 
     def _balancing_splits(self, work_items: int, steps: int) -> int:
@@ -146,7 +154,7 @@ class RowFamily(Family[RowTiling]):
 
     def accepts(self, tiling: RowTiling) -> bool:
         """With any number of splits that keeps its sums accurate."""
-        steps = ceil_div(self.traversal.columns.count, max(tiling.threads_per_row, 1))
+        steps = ceil_div(highest(self.traversal.columns.count), max(tiling.threads_per_row, 1))
         is_offered = any(replace(each, splits=tiling.splits) == tiling for each in self.offered)
         return is_offered and ceil_div(steps, _LONGEST_RUN) <= tiling.splits <= steps
 
@@ -159,6 +167,7 @@ class RowFamily(Family[RowTiling]):
     def _write(self, writer: Writer, tiling: RowTiling, staged_steps: int = 1) -> KernelCode:
         traversal, steps = self.traversal, round_up(self._steps(tiling), staged_steps)
         most_kept = _MOST_KEPT_ON_CPU if self.target.is_cpu else MOST_KEPT
+        keeps_row = tiling.splits == 1 and highest(steps) * traversal.width <= most_kept
         layout = RowLayout(
             rows=traversal.rows,
             columns=traversal.columns,
@@ -167,8 +176,9 @@ class RowFamily(Family[RowTiling]):
             threads_per_row=tiling.threads_per_row,
             rows_per_group=tiling.rows_per_group,
             splits=tiling.splits,
-            steps=steps,
+            steps=highest(steps) if keeps_row and not self.target.is_cpu else steps,
+            needed_steps=steps,
             staged_steps=staged_steps,
-            keeps_row=tiling.splits == 1 and steps * traversal.width <= most_kept,
+            keeps_row=keeps_row,
         )
         return write_passes(writer, traversal.group, layout, traversal.staged)

@@ -17,6 +17,8 @@ class RowLayout:
     splits: int
     #: Strips of columns that one work-item visits in a pass.
     steps: int
+    #: Fewer, if a GPU's registers are laid out for the longest row of a range.
+    needed_steps: int
     #: The steps whose staged stores fill a tile in local memory. They divide `steps`.
     staged_steps: int
     #: Whether later passes find earlier ones' values in private memory, or compute them again.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, Store
+from dynfuse.ir.bounded import Bounded, highest, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import TRUE, Constant, Expr, Symbol, Tensor, loads, looks_up, non_negative, select
 from dynfuse.ir.index import Index, as_index, least, substitute, variable
@@ -13,7 +14,7 @@ from dynfuse.ir.terms import Term, walk
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.bands import bands_of
 from dynfuse.kernels.emit.block import Block, write_function
-from dynfuse.kernels.emit.lanes import ceil_div, first_step, placed, placed_store, symbol
+from dynfuse.kernels.emit.lanes import ceil_div, placed, placed_store, real_first_step, symbol
 from dynfuse.kernels.emit.types import LANE, component, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.row.layout import RowLayout
@@ -50,7 +51,10 @@ class _Loop:
     """For the template: statements before a loop, its body, and what follows from it."""
 
     before: str
-    steps: int = 0
+    #: This and the next are as `Writer.size` gives them.
+    steps: int | str = 0
+    #: If it is set, the later steps are skipped.
+    needed_steps: int | str = 0
     body: str = ""
     totals: list[_Total] = field(default_factory=list)
     waits_for_splits: bool = False
@@ -82,11 +86,12 @@ def write_passes(writer: Writer, group: Group, layout: RowLayout, staged: Sequen
             "THREADS": layout.threads,
             "THREADS_PER_ROW": layout.threads_per_row,
             "ROWS_PER_GROUP": layout.rows_per_group,
-            "BLOCKS": layout.blocks,
+            "BLOCKS": writer.size(layout.blocks),
         },
         layout=layout,
+        tile_count=writer.size(layout.steps // layout.staged_steps) if staged else 0,
         tiles=[tile.declaration for tile in passes.tiles.values()],
-        bands=bands_of(group, writer.target, layout.rows_per_group * layout.rows.size),
+        bands=bands_of(group, writer, layout.rows_per_group * layout.rows.size),
         entries=[(launch.entry, loops) for launch, (_, loops) in zip(launches, entries, strict=True)],
     )
 
@@ -128,7 +133,7 @@ class _Passes:
         }
 
         width = layout.width if layout.across_rows or writer.target.is_cpu else 1
-        is_brief = layout.splits > 1 and layout.steps * layout.width < _FEWEST_SUMMARIZED * width
+        is_brief = layout.splits > 1 and typical(layout.steps) * layout.width < _FEWEST_SUMMARIZED * width
         partial_sums = {} if layout.keeps_row or is_brief else summarized_sums(group)
         self.summarizer = Summarizer(partial_sums, width, values, results)
 
@@ -137,7 +142,7 @@ class _Passes:
         outer = Block(self.writer, self.layout.width)
         kept = self._kept() if self.layout.keeps_row else {}
         for term, name in kept.items():
-            outer.add(f"{value_type(term.dtype, outer.width_of(term))} {name}[{self.layout.steps}];")
+            outer.add(f"{value_type(term.dtype, outer.width_of(term))} {name}[{highest(self.layout.steps)}];")
         filled: dict[Expr, str] = {}
         return [loop for level in range(self.last + 1) for loop in self._pass(outer, level, kept, filled)]
 
@@ -218,6 +223,9 @@ class _Passes:
         loop.copies = [
             self.tiles[each].copy_out() for each in self._element_stores(level) if each in self.tiles
         ]
+        if level and self.layout.needed_steps != self.layout.steps:
+            # The first pass has no such branch, so that all its loads are in flight together.
+            loop.needed_steps = self.writer.size(self.layout.needed_steps)
         # The cache still holds the end of a streamed row. Sums keep their order, and so their rounding.
         loop.is_reversed = not (self.layout.keeps_row or reductions or self.writer.target.is_cpu)
         return [loop]
@@ -230,10 +238,7 @@ class _Passes:
             if self.summarizer.width == 1 and not layout.across_rows
             else _CHUNK_OF_VECTORS
         )
-        is_ragged = (
-            layout.steps * layout.threads_per_row * layout.width > layout.columns.extent * layout.rows.size
-        )
-        chunks = (layout.steps - (is_ragged and layout.splits == 1)) // size
+        chunks = self._whole_steps // size
         running = self._running(outer, self._reductions(1), layout.width, prefix)
         self.summarizer.declare(outer)
 
@@ -254,23 +259,39 @@ class _Passes:
 
             return self._loop(outer, running, count, layout.width, body)
 
+        done, left = chunks * size, layout.steps - chunks * size
         loops = (
-            [loop(chunks, [variable("step", chunks) * size + each for each in range(size)])] if chunks else []
+            [loop(chunks, [variable("step", chunks) * size + each for each in range(size)])]
+            if chunks != 0
+            else []
         )
-        if last := [as_index(step) for step in range(chunks * size, layout.steps)]:
-            loops.append(loop(1, last))
+        if isinstance(left, Bounded):
+            loops.append(loop(left, [variable("step", left) + done]))
+        elif left:
+            loops.append(loop(1, [as_index(done + each) for each in range(left)]))
         loops[-1].totals = self._totals(running, layout.width, layout.interleave)
         return loops
+
+    @property
+    def _whole_steps(self) -> int:
+        """Those before a row's ragged end. Where a split row ends depends on the split."""
+        layout = self.layout
+        extent, per_step = layout.columns.extent, layout.threads_per_row * layout.columns.size
+        if layout.splits > 1:
+            return layout.steps
+        if isinstance(extent, Bounded):
+            return extent // per_step
+        return layout.steps - (layout.steps * per_step > extent)
 
     def _read_ahead(self, block: Block, roots: list[Expr]) -> None:
         """Across rows, each step is a stream of its own, and a CPU follows only so many by itself."""
         layout = self.layout
-        if not self.writer.target.is_cpu or (layout.across_rows and layout.steps <= MOST_STREAMS):
+        if not self.writer.target.is_cpu or (layout.across_rows and typical(layout.steps) <= MOST_STREAMS):
             return
         for load in loads(*roots):
             if not layout.across_rows:
                 block.read_ahead(load)
-            elif (stride := first_step(load.offset, "step")) and not looks_up(load.offset):
+            elif (stride := real_first_step(load.offset, "step")) != 0 and not looks_up(load.offset):
                 block.read_ahead(load, stride * _STEPS_AHEAD)
 
     def _starting_sums(self, outer: Block, level: int) -> tuple[str, list[Expr]]:
@@ -332,15 +353,19 @@ class _Passes:
         """Accumulate `body`'s values."""
         inner = outer.nested()
         for (total, each), value in zip(running.items(), body(inner), strict=True):
-            if steps <= _LONGEST_PLAIN_SUM or each.combiner is not Combiner.SUM or not total.dtype.is_float:
+            if (
+                highest(steps) <= _LONGEST_PLAIN_SUM
+                or each.combiner is not Combiner.SUM
+                or not total.dtype.is_float
+            ):
                 inner.add(f"{total.name} = {inner.vector(each.combiner.combine(total, value), width)};")
                 continue
             recent = symbol(f"recent_{total.name.removeprefix('running_')}", total, width > 1)
             outer.add(f"{value_type(total.dtype, width)} {recent.name} = 0;")
             inner.add(f"{recent.name} = {inner.vector(recent + value, width)};")
-            ends_block = f"step % {_SUM_BLOCK} == {_SUM_BLOCK - 1} || step == {steps - 1}"
+            ends_block = f"step % {_SUM_BLOCK} == {_SUM_BLOCK - 1} || step == {self.writer.size(steps - 1)}"
             inner.add(f"if ({ends_block}) {{ {total.name} += {recent.name}; {recent.name} = 0; }}")
-        return _Loop(outer.take(), steps, inner.take())
+        return _Loop(outer.take(), self.writer.size(steps), body=inner.take())
 
     def _totals(self, running: dict[Symbol, Reduction], width: int, interleave: int = 1) -> list[_Total]:
         totals = []

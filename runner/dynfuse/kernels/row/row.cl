@@ -84,9 +84,8 @@
 
 {# A few steps fill the tiles, with no barrier between their loads. The work-items then copy the tiles out. #}
 {% macro staged_loop(each) %}
-{% set count = each.steps // layout.staged_steps %}
 {% set unroll, barrier = ('_Pragma("unroll 1")', "") if target.is_cpu else ("UNROLL", "barrier(CLK_LOCAL_MEM_FENCE);") %}
-  {{ "UNROLL " if layout.keeps_row and not target.is_cpu }}for (index_t tile = {{ range_of("tile", count, each.is_reversed) }}) {
+  {{ "UNROLL " if layout.keeps_row and not target.is_cpu }}for (index_t tile = {{ range_of("tile", tile_count, each.is_reversed) }}) {
     {{ unroll }} for (index_t tile_step = 0; tile_step < {{ layout.staged_steps }}; tile_step++) {
       const index_t step = tile * {{ layout.staged_steps }} + tile_step;
       {{ each.body | indent(6) }}
@@ -99,14 +98,15 @@
       {{ statements | indent(6) }}
     }
 {% endfor %}
-{% if count > 1 and barrier %}
+{% if tile_count != 1 and barrier %}
     {{ barrier }}
 {% endif %}
   }
 {% endmacro %}
 
 {% macro range_of(name, count, is_reversed) %}
-{{ "%d; %s >= 0; %s--" % (count - 1, name, name) if is_reversed else "0; %s < %d; %s++" % (name, count, name) }}
+{% set last = count - 1 if count is number else count ~ " - 1" %}
+{{ "%s; %s >= 0; %s--" % (last, name, name) if is_reversed else "0; %s < %s; %s++" % (name, count, name) }}
 {%- endmacro %}
 
 {% block kernels %}
@@ -132,7 +132,11 @@ KERNEL({{ entry }}) {
   DECLARE_EXCHANGE;
 {% endif %}
   const uint thread = get_local_id(0);
+{% if BLOCKS is number or layout.splits > 1 %}
   const index_t group = get_group_id(0), block = {{ order.ordered(bands, "group % BLOCKS") }}, split = group / BLOCKS;
+{% else %}
+  const index_t group = get_group_id(0), block = {{ order.ordered(bands, "group") }}, split = 0;
+{% endif %}
 {% if layout.across_rows %}
   const index_t row_strip = block * ROWS_PER_GROUP + thread % ROWS_PER_GROUP, row_thread = thread / ROWS_PER_GROUP;
 {% else %}
@@ -146,8 +150,11 @@ KERNEL({{ entry }}) {
 {% if each.copies %}
 {{ staged_loop(each) }}{% elif each.steps %}
 {# A CPU unrolls only short rows, whose divisions of the step then become constants. #}
-{% set is_unrolled = layout.keeps_row and (each.steps <= 16 or not target.is_cpu) %}
+{% set is_unrolled = layout.keeps_row and each.steps is number and (each.steps <= 16 or not target.is_cpu) %}
   {{ "if (!%s) " % each.unless if each.unless }}{{ "UNROLL " if is_unrolled else "" if target.is_cpu else '_Pragma("unroll %d") ' % ([4, 16 // layout.width] | max) }}for (index_t step = {{ range_of("step", each.steps, each.is_reversed) }}) {
+{% if each.needed_steps %}
+    if (step >= {{ each.needed_steps }}) continue;
+{% endif %}
     {{ each.body | indent(4) }}
   }
 {% endif %}

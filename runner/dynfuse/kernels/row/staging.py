@@ -5,6 +5,7 @@ Each lane of a vector goes to a line of its own, and the work-items then copy th
 """
 
 from dynfuse.fusion.groups import COLUMN, ROW, Store
+from dynfuse.ir.bounded import is_multiple, lowest
 from dynfuse.ir.expr import TRUE, non_negative
 from dynfuse.ir.index import Index, as_index, substitute, variable
 from dynfuse.kernels.emit import storage
@@ -93,7 +94,7 @@ class StagedStore:
     def _is_aligned(self, width: int) -> bool:
         layout, lane = self._layout, variable(LANE, width)
         name, extent = (COLUMN, layout.columns.extent) if layout.across_rows else (ROW, layout.rows.extent)
-        if extent % width or self._length % width:
+        if not is_multiple(extent, width) or self._length % width:
             return False
         start = (
             substitute(self._store.offset, {name: variable("strip", extent // width) * width + lane}) - lane
@@ -119,10 +120,10 @@ class CpuStagedStore:
     def copy_out(self) -> tuple[int, str]:
         """A round takes four rows."""
         layout, function, size = self._layout, f"store_{self._name}", self._layout.staged_steps
-        width = tight_width(min(size, layout.columns.extent))
+        width = tight_width(min(size, lowest(layout.columns.extent)))
         write_column_store(self._writer, function, ["row_strip"], self._dtype, width, self._write_hook)
-        first = f"split * {layout.steps} + tile * {size}"
-        count = f"min({layout.columns.extent} - ({first}), (index_t){size})"
+        first = f"split * {self._writer.size(layout.steps)} + tile * {size}"
+        count = f"min({self._writer.size(layout.columns.extent)} - ({first}), (index_t){size})"
         source = f"{self._name} + round * 4, {layout.width}"
         return (
             layout.width // 4,

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
+from dynfuse.ir.bounded import is_multiple, known_divisor, lowest, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Load, Put, looks_up, non_negative
 from dynfuse.ir.index import Index, substitute, variable
@@ -68,11 +69,11 @@ def along_most_bytes(group: Group, target: Target, accesses: Iterable[Access]) -
     accesses = list(accesses)
     accesses = [each for each in accesses if COLUMN in each.offset.variables] or accesses
 
-    def contiguous_bytes(name: str) -> int:
+    def contiguous_bytes(name: str) -> float:
         return sum(_bytes(each, group) for each in accesses if abs(first_step(each.offset, name)) == 1)
 
     # Where every row reads the same strided points, a vector of rows shares each of those loads.
-    is_shared = group.rows > 1 and not any(ROW in each.offset.variables for each in accesses)
+    is_shared = typical(group.rows) > 1 and not any(ROW in each.offset.variables for each in accesses)
     is_strided = any(abs(first_step(each.offset, COLUMN)) > 1 for each in accesses)
     across_rows = contiguous_bytes(ROW) > contiguous_bytes(COLUMN) or (is_shared and is_strided)
     name, extent = (ROW, group.rows) if across_rows else (COLUMN, group.columns)
@@ -104,7 +105,7 @@ def along_loads(group: Group, target: Target) -> Traversal | None:
     traversal = along_most_bytes(group, target, group.loads)
     if interleave > 1 and traversal.rows.count * traversal.rows.size != group.rows:
         # Rows that a CPU's overlapping vectors repeat would be counted twice.
-        traversal = replace(traversal, vectors=Strips(group.rows, math.gcd(group.rows, traversal.width)))
+        traversal = replace(traversal, vectors=Strips(group.rows, known_divisor(group.rows, traversal.width)))
     if target.is_cpu and interleave == 1:
         traversal = _for_a_cpu(traversal)
     along, across = (ROW, COLUMN) if traversal.across_rows else (COLUMN, ROW)
@@ -118,7 +119,7 @@ def along_loads(group: Group, target: Target) -> Traversal | None:
         and first_step(store.offset, across) == 1
     )
     # A CPU's work-item stages what it has itself computed, which must be several rows.
-    if target.is_cpu and not (traversal.across_rows and min(traversal.width, group.columns) >= 4):
+    if target.is_cpu and not (traversal.across_rows and min(traversal.width, lowest(group.columns)) >= 4):
         staged = ()
     is_own = target.is_cpu and traversal != along_most_bytes(group, target, [*group.loads, *group.stores])
     if not (traversal.across_rows if interleave > 1 else staged or is_own):
@@ -126,17 +127,21 @@ def along_loads(group: Group, target: Target) -> Traversal | None:
     return replace(traversal, interleave=interleave, staged=staged)
 
 
-def _bytes(access: Access, group: Group) -> int:
+def _bytes(access: Access, group: Group) -> float:
     """A table may be small, but it is read at every point of the domain."""
     tensor = access.tensor
-    return group.rows * group.columns * tensor.dtype.itemsize if looks_up(access.offset) else tensor.nbytes
+    elements = group.rows * group.columns if looks_up(access.offset) else tensor.size
+    return typical(elements) * tensor.dtype.itemsize
 
 
 def _short_run(load: Load, group: Group) -> int:
     """The length of the runs, if rows take turns in memory as the groups of channels-last pixels do; or 1."""
     run = first_step(load.offset, ROW)
-    is_short = 1 < run <= group.columns // _FEWEST_RUNS and run * load.tensor.dtype.itemsize < _LONG_RUN_BYTES
-    takes_turns = is_short and group.columns % run == 0 and first_step(load.offset, COLUMN) == 1
+    is_short = (
+        1 < run <= typical(group.columns) // _FEWEST_RUNS
+        and run * load.tensor.dtype.itemsize < _LONG_RUN_BYTES
+    )
+    takes_turns = is_short and is_multiple(group.columns, run) and first_step(load.offset, COLUMN) == 1
     return run if takes_turns and first_step(substitute(load.offset, _dealt(group, run)), COLUMN) > run else 1
 
 
@@ -161,13 +166,13 @@ def _dealt_out(group: Group, ways: int) -> Group:
 def _for_a_cpu(traversal: Traversal) -> Traversal:
     """Its vectors need no alignment, and it gathers from its cache at little cost."""
     group, across_rows, plain = traversal.group, traversal.across_rows, [traversal.vectors]
-    is_short = group.columns < _SHORT_ROW
-    if (is_short or _scatters_along_columns(group)) and not across_rows and group.rows >= _SHORT_ROW:
+    is_short = typical(group.columns) < _SHORT_ROW
+    if (is_short or _scatters_along_columns(group)) and not across_rows and typical(group.rows) >= _SHORT_ROW:
         across_rows, plain = True, []
     elif across_rows and not is_short and _has_few_channels(group):
         across_rows, plain = False, []
     name, extent = (ROW, group.rows) if across_rows else (COLUMN, group.columns)
-    plain.append(Strips(extent, min(16, power_of_two_below(extent))))
+    plain.append(Strips(extent, min(16, power_of_two_below(lowest(extent)))))
     return Traversal(group, across_rows, cheapest_strips(group, name, plain))
 
 
@@ -181,4 +186,4 @@ def _scatters_along_columns(group: Group) -> bool:
     """Whether vectors along the columns would scatter their stores, which costs a CPU more than gathering."""
     offsets = [store.offset for store in group.stores if COLUMN in store.offset.variables]
     is_across = bool(offsets) and all(first_step(offset, ROW) == 1 for offset in offsets)
-    return is_across and group.columns <= _LONGEST_GATHERED_ROW
+    return is_across and typical(group.columns) <= _LONGEST_GATHERED_ROW
