@@ -3,7 +3,7 @@
 // The last vector of a line overlaps its neighbour, and so do the last LINES lines of a tile.
 KERNEL(run) {
   const index_t tile = get_group_id(0);
-  float patch[PATCH_LINES * PATCH_LENGTH] __attribute__((aligned(64)));
+  float patch[{{ "PATCH_LINES * PATCH_LENGTH" if PATCH_LINES is number and PATCH_LENGTH is number else most_floats }}] __attribute__((aligned(64)));
   _Pragma("unroll 1") for (int line = 0; line < PATCH_LINES; line++)
     _Pragma("unroll 1") for (int start = 0; start < PATCH_LENGTH; start += LOAD_WIDTH) {
       const int x = min(start, PATCH_LENGTH - LOAD_WIDTH);

@@ -9,10 +9,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.anchors import Window
+from dynfuse.ir.bounded import Bounded, highest, is_multiple, lowest, typical
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import (
     TRUE,
@@ -28,12 +29,21 @@ from dynfuse.ir.expr import (
 )
 from dynfuse.ir.index import Index, Indices, Variable, as_index, flatten, substitute, unflatten, variable
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.sizes import maximum, minimum
 from dynfuse.ir.terms import walk
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
-from dynfuse.kernels.contraction.cpu import even_size
 from dynfuse.kernels.contraction.sliding_input import SlidingInput
 from dynfuse.kernels.emit.block import Block
-from dynfuse.kernels.emit.lanes import Strips, ceil_div, lanes_from, stores_at, symbol, tight_width
+from dynfuse.kernels.emit.lanes import (
+    Strips,
+    ceil_div,
+    even_side,
+    lanes_from,
+    longest_side,
+    stores_at,
+    symbol,
+    tight_width,
+)
 from dynfuse.kernels.emit.operands import Operand
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
@@ -51,6 +61,7 @@ _LINES = 4
 @dataclass(frozen=True, kw_only=True)
 class PlaneTiling:
     #: A work-item's results along the last three axes. It has one along any other.
+    #: Along a run-time size, they are the most that it may have.
     depth: int
     height: int
     length: int
@@ -110,21 +121,22 @@ class CpuPlanarWindow(Family[PlaneTiling]):
     def candidates(self) -> Iterator[PlaneTiling]:
         *_, depth, height, length = self.shape
         is_plain = self._input.dtype is DType.F32 and not self.geometry.is_transposed
-        if not (is_plain and length >= _SHORTEST_LINE and self._sliding and self._image.has_tap is TRUE):
+        is_long = typical(length) >= _SHORTEST_LINE and lowest(length) >= _SHORTEST_LINE // 2
+        if not (is_plain and is_long and self._sliding and self._image.has_tap is TRUE):
             return
-        sides = [1, 1, even_size(length, _LONGEST_LINE, 16 if length % 16 == 0 else 1)]
+        sides = [1, 1, longest_side(length, _LONGEST_LINE, 16 if is_multiple(length, 16) else 1)]
         if self._floats(sides) > _MOST_FLOATS or self._image.taps[-1] > _MOST_UNROLLED:
             return
         for axis, extent, limits in ((1, height, (_LINES, 16, 32, 64)), (0, depth, (2, 4, 8))):
             for limit in limits:
-                larger = [*sides[:axis], even_size(extent, limit, 1), *sides[axis + 1 :]]
-                is_enough = limit == _LINES or self._tiles(larger) >= 8 * self.target.compute_units
+                larger = [*sides[:axis], longest_side(extent, limit, 1), *sides[axis + 1 :]]
+                is_enough = limit == _LINES or typical(self._tiles(larger)) >= 8 * self.target.compute_units
                 if is_enough and self._floats(larger) <= _MOST_FLOATS * (2 if limit <= _LINES else 1):
                     sides = larger
         yield PlaneTiling(depth=sides[0], height=sides[1], length=sides[2])
 
     def _strips(self, sides: list[int]) -> list[Strips]:
-        return list(map(Strips, self.shape, [1] * (len(self.shape) - 3) + sides))
+        return list(map(_even_strips, self.shape, [1] * (len(self.shape) - 3) + sides))
 
     def _tiles(self, sides: list[int]) -> int:
         return math.prod(each.count for each in self._strips(sides))
@@ -138,19 +150,20 @@ class CpuPlanarWindow(Family[PlaneTiling]):
         return *outer, stride, ceil_div(last, stride)
 
     def _floats(self, sides: list[int]) -> int:
-        return math.prod(self._patch_shape(sides))
+        return math.prod(map(highest, self._patch_shape(sides)))
 
     def write(self, writer: Writer, tiling: PlaneTiling) -> KernelCode:
         sides = [tiling.depth, tiling.height, tiling.length]
         strips, patch = self._strips(sides), self._patch_shape(sides)
         tile = unflatten(variable("tile", self._tiles(sides)), tuple(each.count for each in strips))
         origin = tuple(each.start(at) for each, at in zip(strips, tile, strict=True))
-        width, lines = tight_width(tiling.length), min(_LINES, tiling.height)
+        depth, height, length = (each.size for each in strips[-3:])
+        width, lines = tight_width(length), min(_LINES, lowest(height))
         defines = {
             "THREADS": 1,
-            "DEPTH": tiling.depth,
-            "HEIGHT": tiling.height,
-            "LENGTH": tiling.length,
+            "DEPTH": depth,
+            "HEIGHT": height,
+            "LENGTH": length,
             "LINES": lines,
             "WIDTH": width,
             "PATCH_LINES": math.prod(patch[:-1]),
@@ -163,7 +176,8 @@ class CpuPlanarWindow(Family[PlaneTiling]):
             "window/cpu_planes.cl",
             Schedule(FamilyName.WINDOW, f"planes {'x'.join(map(str, sides))}"),
             [Launch("run", self._tiles(sides), 1)],
-            defines,
+            {name: writer.size(number) for name, number in defines.items()},
+            most_floats=self._floats(sides),
             identity=Block(writer, width).vector(self.node.combiner.identity(DType.F32)),
         )
 
@@ -185,11 +199,8 @@ class CpuPlanarWindow(Family[PlaneTiling]):
         taps, block = self._image.taps, Block(writer, width)
         unrolled = 2 if math.prod(taps[-2:]) * lines <= _MOST_UNROLLED else 1
         looped = unflatten(variable("step", math.prod(taps[:-unrolled])), taps[:-unrolled])
-        zeros, z, y = (
-            [as_index(0)] * (len(taps) - 3),
-            variable("z", sides[0]),
-            variable("y", sides[1] - lines + 1),
-        )
+        *_, depth, height, _ = (each.size for each in self._strips(sides))
+        zeros, z, y = [as_index(0)] * (len(taps) - 3), variable("z", depth), variable("y", height - lines + 1)
         by_offset = defaultdict[Index, list[tuple[int, dict[str, Index]]]](list)
         for line, *own in itertools.product(*map(range, (lines, *taps[-unrolled:]))):
             tap, result = (*looped, *map(as_index, own)), (*zeros, z, y + line, as_index(0))
@@ -200,7 +211,7 @@ class CpuPlanarWindow(Family[PlaneTiling]):
 
         totals: list[Expr] = [_vector(f"totals[{line}]") for line in range(lines)]
         # Each input is loaded once, and is done with before the next.
-        for number, offset in enumerate(sorted(by_offset, key=lambda offset: offset.constant)):
+        for number, offset in enumerate(sorted(by_offset, key=lambda offset: typical(offset.constant))):
             block.add(f"const float{width} input{number} = vload{width}(0, patch + ({block.value(offset)}));")
             body = swapped(self.node.body, self._input, _vector(f"input{number}"))
             for line, at in by_offset[offset]:
@@ -219,14 +230,26 @@ class CpuPlanarWindow(Family[PlaneTiling]):
         return flatten([*outer, x % patch[-2], x // patch[-2]], patch)
 
     def _write_store(self, writer: Writer, origin: Indices, sides: list[int], width: int) -> None:
-        x = lanes_from("x", sides[2], width, sides[2] % width == 0)
-        within = *[as_index(0)] * (len(origin) - 3), variable("z", sides[0]), variable("y", sides[1]), x
+        *_, depth, height, length = (each.size for each in self._strips(sides))
+        x = lanes_from("x", length, width, is_multiple(length, width))
+        within = *[as_index(0)] * (len(origin) - 3), variable("z", depth), variable("y", height), x
         at = dict(zip(self.names, map(Index.__add__, origin, within), strict=True))
         offset = flatten([at[name] for name in self.geometry.names], self.geometry.shape)
         result, block = anchor_result(self.node.output.dtype), Block(writer, width)
         for store in stores_at(self.group, offset, {result: symbol("result", result, True)}):
             block.store(store)
         writer.hook("store", ["tile", "z", "y", "x"], block.take(), extra=f"float{width} result")
+
+
+def _even_strips(extent: int, most: int) -> Strips:
+    if not isinstance(extent, Bounded) or most == 1:
+        return Strips(extent, most)
+    if highest(extent) <= most:
+        return Strips(extent, extent)
+    # An even side is within these limits anyway, which gives it tight bounds.
+    return Strips(
+        extent, minimum(maximum(even_side(extent, most, 1), min(lowest(extent), most // 2 + 1)), most)
+    )
 
 
 def _vector(name: str) -> Symbol:
@@ -241,8 +264,9 @@ def _unwrapped(load: Load) -> Expr:
         own = [
             (test.stride(position.name), test.constant) for test in tests if test.variables == {position.name}
         ]
-        first = max([0, *(ceil_div(-constant, step) for step, constant in own if step and step > 0)])
-        last = min([position.extent - 1, *(constant // -step for step, constant in own if step and step < 0)])
+        first = reduce(maximum, (ceil_div(-constant, step) for step, constant in own if step and step > 0), 0)
+        ends = (constant // -step for step, constant in own if step and step < 0)
+        last = reduce(minimum, ends, position.extent - 1)
         inside = {position.name: variable("inside", last - first + 1) + first}
         back = {"inside": as_index(position) - first}
         indices = tuple(substitute(substitute(index, inside), back) for index in indices)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.anchors import Window
+from dynfuse.ir.bounded import Bounded, is_multiple, lowest, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import TRUE, Apply, Expr, Load, Symbol, Tensor, apply, loads, non_negative, replace_loads
 from dynfuse.ir.index import Index, Indices, as_index, flatten, substitute, unflatten, variable
@@ -60,7 +61,7 @@ class WindowFamily(Family[WindowTiling]):
 
         def fill(tiling: WindowTiling) -> int:
             results = tiling.width * tiling.patch_height * tiling.patch_width
-            return min(self.node.output.size // results, self.target.compute_units * 512)
+            return int(min(typical(self.node.output.size) // results, self.target.compute_units * 512))
 
         return sorted(tilings, key=fill, reverse=True)[:_MOST_CANDIDATES]
 
@@ -78,7 +79,7 @@ class WindowFamily(Family[WindowTiling]):
             [1],
             [1],
             *(
-                sorted({min(side, geometry.shape[axis]) for side in (1, 2, 4, 7, _LONGEST_SIDE)})
+                sorted({min(side, lowest(geometry.shape[axis])) for side in (1, 2, 4, 7, _LONGEST_SIDE)})
                 for axis in geometry.patch_axes
             ),
         )
@@ -94,11 +95,11 @@ class WindowFamily(Family[WindowTiling]):
     def accepts(self, tiling: WindowTiling) -> bool:
         return (
             tiling.width in (1, 2, 4, 8, 16)
-            and tiling.width <= min(self.length, natural_width(self.group.tensors, self.target))
+            and tiling.width <= min(lowest(self.length), natural_width(self.group.tensors, self.target))
             and all(1 <= side <= _LONGEST_SIDE for side in (tiling.patch_height, tiling.patch_width))
             and 1 <= tiling.threads <= self.target.max_work_group
             and tiling.channel_run in (0, 1, 2, 4, 8)
-            and ceil_div(self.length, tiling.width) % (tiling.channel_run or 1) == 0
+            and is_multiple(ceil_div(self.length, tiling.width), tiling.channel_run or 1)
         )
 
     def write(self, writer: Writer, tiling: WindowTiling) -> KernelCode:
@@ -131,7 +132,7 @@ class WindowFamily(Family[WindowTiling]):
             "window/window.cl",
             Schedule(FamilyName.WINDOW, f"patch {details}"),
             [Launch("run", ceil_div(patches.items, threads), threads)],
-            {"THREADS": threads, "ITEMS": patches.items, "STEPS": patches.steps(patches.looped)},
+            {"THREADS": threads, "ITEMS": writer.size(patches.items), "STEPS": patches.steps(patches.looped)},
             kind=value_type(result.dtype, width),
             identity=identity,
             totals=[total.name for total in totals],
@@ -197,7 +198,7 @@ class WindowFamily(Family[WindowTiling]):
             and load.mask is TRUE
             and load.variables <= set(variables)
         )
-        if not is_weight or first_step(load.offset, channel) in (0, 1):
+        if not is_weight or isinstance(shape[axis], Bounded) or first_step(load.offset, channel) in (0, 1):
             return load
         packed = writer.pack(
             (*self.node.extents, shape[axis]),
@@ -221,7 +222,9 @@ def _read_as_vectors(block: Block, scalars: list[Load]) -> None:
         start = load.offset - lane
         if (
             width > 1
-            and start.alignment % width == tensor.size % width == 0
+            and isinstance(lane, int)
+            and start.alignment % width == 0
+            and is_multiple(tensor.size, width)
             and tensor.dtype is not DType.BOOL
         ):
             vector = tensor.at([*[0] * (len(tensor.shape) - 1), start + variable(LANE, width)], load.mask)

@@ -1,5 +1,6 @@
 """How a window's results are dealt out to work-items, and what that costs in accesses to memory."""
 
+import copy
 import itertools
 import math
 from dataclasses import dataclass
@@ -9,10 +10,11 @@ from typing import TypeVar
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.lower.memory_order import axes_by_stride, widest_load
 from dynfuse.ir.anchors import Window
+from dynfuse.ir.bounded import is_multiple, known_divisor, lowest, typical
 from dynfuse.ir.expr import instruction_count
 from dynfuse.ir.index import Index, as_index, flatten
 from dynfuse.ir.nodes import axes, axis_names
-from dynfuse.kernels.emit.lanes import Strips, first_step, round_up, stores_at
+from dynfuse.kernels.emit.lanes import Strips, first_step, real_first_step, round_up, stores_at
 from dynfuse.target import Target
 
 IndexT = TypeVar("IndexT", int, Index)
@@ -38,7 +40,7 @@ class WindowTiling:
 
 
 class Geometry:
-    """How a window moves over its input. Steps are distances in memory, in elements."""
+    """How a window moves over its input. Steps are typical distances in memory, in elements."""
 
     def __init__(self, group: Group, target: Target) -> None:
         assert isinstance(group.anchor, Window)
@@ -49,16 +51,21 @@ class Geometry:
         lead = widest_load(node)
         offset = lead.offset if lead else as_index(0)
         self.itemsize = (lead.tensor if lead else node.output).dtype.itemsize
-        self.start = offset.constant
+        self.start = typical(offset.constant)
         self.steps = [first_step(offset, name) for name in self.names]
         self.tap_steps = [first_step(offset, name) for name in self.tap_names]
+        #: By axis and by tap, a number that surely divides its step.
+        self.alignments, self.tap_alignments = (
+            [known_divisor(real_first_step(offset, name)) for name in names]
+            for names in (self.names, self.tap_names)
+        )
         self.has_weights = len(node.loads) > 1
         #: What a prologue adds to each input that is read.
         self.prologue = max(instruction_count(node.body) - 8, 0)
 
         order = axes_by_stride(lead, self.shape, "i") if lead else range(len(self.shape))
         #: The axes from the input's slowest to its fastest, which the vectors lie along.
-        self.order = sorted(order, key=lambda axis: self.shape[axis] > 1)
+        self.order = sorted(order, key=lambda axis: self.shape[axis] != 1)
         self.vector_axis = self.order[-1]
         sliding = {
             name
@@ -68,7 +75,7 @@ class Geometry:
             for name in index.variables
         }
         others = [axis for axis in self.order[:-1] if self.names[axis] in sliding]
-        row = abs(self.steps[self.vector_axis]) * self.shape[self.vector_axis]
+        row = abs(self.steps[self.vector_axis]) * typical(self.shape[self.vector_axis])
         #: Whether the lanes of a vector share inputs, as in NCHW.
         self.slides_along_lanes = not self.is_cpu and any(0 < abs(step) < row for step in self.tap_steps)
         if self.slides_along_lanes and not others and node.terms <= _SHORT_WINDOW:
@@ -101,11 +108,13 @@ class Patches:
         sizes = dict(zip(geometry.patch_axes[::-1], (tiling.patch_width, tiling.patch_height), strict=False))
         sizes[geometry.vector_axis] = tiling.width
         self.strips = [
-            Strips(extent, min(sizes.get(axis, 1), extent)) for axis, extent in enumerate(geometry.shape)
+            Strips(extent, min(sizes.get(axis, 1), lowest(extent)))
+            for axis, extent in enumerate(geometry.shape)
         ]
         self.results = math.prod(each.size for each in self.strips)
-        self.vectors = self.strips[geometry.vector_axis].count
-        self.pixels = math.prod(each.count for each in self.strips) // self.vectors
+        self.counts = [each.count for each in self.strips]
+        self.vectors = self.counts[geometry.vector_axis]
+        self.pixels = math.prod(self.counts[axis] for axis in geometry.order[:-1])
         self._pixel_run = _WARP // tiling.channel_run if tiling.channel_run else 1
         self.items = round_up(self.pixels, self._pixel_run) * self.vectors
 
@@ -120,8 +129,16 @@ class Patches:
         digits = {order[-1]: item // (run * self._pixel_run) % (self.vectors // run) * run + item % run}
         rest = self.pixel(item)
         for axis in order[-2::-1]:
-            digits[axis], rest = rest % self.strips[axis].count, rest // self.strips[axis].count
+            digits[axis], rest = rest % self.counts[axis], rest // self.counts[axis]
         return [digits[axis] for axis in range(len(order))]
+
+    @cached_property
+    def _first_warp(self) -> list[list[int]]:
+        """Its work-items' positions, at the typical sizes."""
+        patches = copy.copy(self)
+        patches.counts = list(map(typical, self.counts))
+        patches.vectors = patches.counts[self.geometry.vector_axis]
+        return [patches.position(item) for item in range(_WARP)]
 
     @cached_property
     def looped(self) -> tuple[int, ...]:
@@ -143,12 +160,12 @@ class Patches:
         if not geometry.slides_along_lanes:
             return self.tiling.width
         moves = [
-            step * math.gcd(strips.size, strips.extent)
-            for step, strips in zip(geometry.steps, self.strips, strict=True)
-            if strips.count > 1
+            step * known_divisor(strips.size, strips.extent)
+            for step, strips in zip(geometry.alignments, self.strips, strict=True)
+            if strips.count != 1
         ]
         return math.gcd(
-            min(_VECTOR // geometry.itemsize, 8), *moves, *(geometry.tap_steps[tap] for tap in looped)
+            min(_VECTOR // geometry.itemsize, 8), *moves, *(geometry.tap_alignments[tap] for tap in looped)
         )
 
     @property
@@ -160,11 +177,13 @@ class Patches:
         cycles = instructions / 4 + steps * loads * self._touched(geometry.steps, geometry.itemsize, _LINE)
         cycles += 2 * terms * geometry.has_weights
         for moves, itemsize in geometry.stores:
-            is_vector = moves[geometry.vector_axis] == 1 and geometry.shape[geometry.vector_axis] % width == 0
+            is_vector = moves[geometry.vector_axis] == 1 and is_multiple(
+                geometry.shape[geometry.vector_axis], width
+            )
             cycles += 2 * self.results / (width if is_vector else 1) * self._touched(moves, itemsize, _SECTOR)
         # Each step waits for its own loads, and the registers that it fills leave fewer warps to hide that.
         waiting = 1 + math.log2(steps) / 10 + (self._words(looped) + self.results) / 600
-        return cycles * waiting * self.items * (1 if self._fits(looped) else 2)
+        return cycles * waiting * typical(self.items) * (1 if self._fits(looped) else 2)
 
     def _fits(self, looped: tuple[int, ...]) -> bool:
         geometry = self.geometry
@@ -204,5 +223,5 @@ class Patches:
     def _touched(self, steps: list[int], itemsize: int, unit: int) -> int:
         """How many blocks of `unit` bytes one access of the first warp reaches."""
         moves = [step * strips.size * itemsize for step, strips in zip(steps, self.strips, strict=True)]
-        starts = (zip(moves, self.position(item), strict=True) for item in range(_WARP))
+        starts = (zip(moves, position, strict=True) for position in self._first_warp)
         return len({sum(move * digit for move, digit in start) // unit for start in starts})
