@@ -58,14 +58,15 @@ Size: TypeAlias = int | Symbolic
 
 
 def is_symbolic(item: object) -> bool:
-    """Whether a number, or anything in a list of them, is."""
+    """Whether a number, or anything in a list or a mapping of them, is."""
+    item = list(item.values()) if isinstance(item, dict) else item
     return any(map(is_symbolic, item)) if isinstance(item, list | tuple) else isinstance(item, Symbolic)
 
 
 def map_sizes(change: Callable[[Any], Any], item: Any) -> Any:
     """`item`, with each symbolic number changed, in lists and mappings too."""
     if isinstance(item, list | tuple):
-        return type(item)(map_sizes(change, each) for each in item)
+        return getattr(item, "_make", type(item))(map_sizes(change, each) for each in item)
     if isinstance(item, dict):
         return {key: map_sizes(change, each) for key, each in item.items()}
     return change(item) if isinstance(item, Symbolic) else item

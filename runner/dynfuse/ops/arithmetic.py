@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor, apply, constant, select
@@ -57,7 +58,7 @@ class Div(Binary):
     ufunc = np.divide
 
     def lower(self, build: NodeBuilder, a: Tensor, b: Tensor) -> Tensor:
-        if a.dtype.is_half and b.size < a.size:
+        if a.dtype.is_half and typical(b.size) < typical(a.size):
             return self._map(build, [a, b], partial(apply, Primitive.DIV_BY_SHARED))
         return super().lower(build, a, b)
 

@@ -19,13 +19,14 @@ import numpy as np
 from pydantic import BeforeValidator
 
 from dynfuse.ir import anchors
+from dynfuse.ir.bounded import call
 from dynfuse.ir.builder import NodeBuilder, OperandBody
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value, lookup, non_negative, select
 from dynfuse.ir.index import Index, Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner, axes
 from dynfuse.ir.primitives import Primitive
-from dynfuse.ir.sizes import agree, may
+from dynfuse.ir.sizes import agree, is_symbolic, maximum, may
 from dynfuse.ops.attributes import Finite
 from dynfuse.ops.base import BOOL, FLOATS, INTEGERS, DTypeClass, Operator, Result, T
 from dynfuse.ops.normalization import Softmax
@@ -48,7 +49,8 @@ def _log_sum_exp(scores: Array) -> Array:
 
 
 def fits_one_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    is_narrow = max(q.shape[-1], v.shape[-1]) <= anchors.Attention.MAX_HEAD_DIM
+    widths = q.shape[-1], v.shape[-1]
+    is_narrow = not is_symbolic(widths) and max(widths) <= anchors.Attention.MAX_HEAD_DIM
     return is_narrow and q.dtype is not DType.F64 and all(tensor.size for tensor in (q, k, v))
 
 
@@ -109,8 +111,8 @@ class Attention(Operator):
         mask, offset, *_ = *optional, None, None
         return [] if mask is None else [mask], offset
 
-    def _scale(self, head_dim: int) -> float:
-        return 1 / math.sqrt(max(head_dim, 1)) if self.scale is None else self.scale
+    def _scale(self, head_dim: int) -> Any:
+        return 1 / call("sqrt", maximum(head_dim, 1)) if self.scale is None else self.scale
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | None) -> Result | tuple[Result, ...]:
         masks, offset = self.masks_and_offset(optional)
@@ -176,7 +178,7 @@ class Attention(Operator):
         query, key, value = (_by_head(tensor, heads) for tensor in (q, k, v))
         cache = offsets and _Cache(offsets, heads, queries, keys)
         not_finite = None
-        if cache and (queries > 1 or not fits_one_kernel(q, k, v)):
+        if cache and (queries != 1 or not fits_one_kernel(q, k, v)):
             not_finite = cache.not_finite(build, value, shape, v.dtype)
             value = cache.finite(value)
 

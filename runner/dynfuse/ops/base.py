@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from dynfuse.ir.bounded import highest
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor
@@ -83,6 +84,12 @@ class Operator(BaseModel):
         """With `change` applied to the run-time sizes among its attributes."""
         sized = {name: map_sizes(change, value) for name, value in vars(self).items() if is_symbolic(value)}
         return self.model_copy(update=sized) if sized else self
+
+    @classmethod
+    def of(cls, **attributes: Any) -> Self:
+        """As the constructor, for attributes that may have run-time sizes. Their lists must be tuples."""
+        sized = {name: value for name, value in attributes.items() if is_symbolic(value)}
+        return cls(**map_sizes(highest, attributes)).model_copy(update=sized)
 
     @classmethod
     def keywords(cls) -> list[str]:

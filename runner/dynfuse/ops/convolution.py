@@ -10,12 +10,13 @@ from typing import Annotated, Literal
 
 import numpy as np
 
+from dynfuse.ir.bounded import at_most, is_multiple, typical
 from dynfuse.ir.builder import NodeBuilder, OperandBody
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Expr, Tensor, select, within
 from dynfuse.ir.index import Index, Indices, as_index, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
-from dynfuse.ir.sizes import agree, may
+from dynfuse.ir.sizes import agree, is_symbolic, may
 from dynfuse.ops.attributes import AnyCase, Positive, Positives
 from dynfuse.ops.base import NUMBERS, Result
 from dynfuse.ops.rules import require, require_rank, require_shape
@@ -111,9 +112,11 @@ class Convolution(Spatial):
 
     def lower(self, build: NodeBuilder, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
         outputs, *_, group_inputs = self._weight_sizes(w)
-        is_depthwise = group_inputs == 1 and self.groups > 1
-        is_narrow = outputs // self.groups <= _DIRECT_OUTPUT_LIMIT and group_inputs < _CHUNK
-        prefers_direct = is_depthwise or is_narrow
+        is_depthwise = group_inputs == 1 and self.groups != 1
+        is_narrow = at_most(outputs // self.groups, _DIRECT_OUTPUT_LIMIT) and at_most(
+            group_inputs, _CHUNK - 1
+        )
+        prefers_direct = (is_depthwise or is_narrow) and not is_symbolic(w.shape)
         is_direct = prefers_direct if self.method == "auto" else self.method == "direct"
         total = self._direct(build, x, w) if is_direct else self._implicit_product(build, x, w)
         return build.map(
@@ -148,7 +151,7 @@ class Convolution(Spatial):
         """For each group, a matrix of pixels by taps, which is never stored, times one of outputs by taps."""
         batch, counts, outputs = self._split(self.infer(x, w).shape)
         pixels, taps, group_outputs = (batch, *counts), self._weight_sizes(w)[1:], outputs // self.groups
-        is_ragged = x.dtype.is_half and self.groups == 1 and taps[-1] % _CHUNK != 0
+        is_ragged = x.dtype.is_half and self.groups == 1 and not is_multiple(taps[-1], _CHUNK)
 
         def input_at(group: Index, row: Index, k: Index) -> Expr:
             return self._input_at(x, w, unflatten(row, pixels), group, unflatten(k, taps))
@@ -158,7 +161,7 @@ class Convolution(Spatial):
 
         a: OperandBody = input_at
         b: OperandBody = weight_at
-        if build.has_tensor_cores and is_ragged and math.prod(pixels + taps) >= _WORTH_PADDING:
+        if build.has_tensor_cores and is_ragged and typical(math.prod(pixels + taps)) >= _WORTH_PADDING:
             taps, (a, b) = self._padded_operands(build, x, w, pixels)
         shape = (self.groups, math.prod(pixels), group_outputs)
         sums = build.contract(shape, math.prod(taps), x.dtype, a, b, **self._named(pixels, taps))
@@ -177,7 +180,7 @@ class Convolution(Spatial):
         """Pad the input first, so that its taps are whole chunks: a pixel each, or two of a photo's."""
         _, *kernel, channels = self._weight_sizes(w)
         slides = self._window(self._split(x.shape)[1], tuple(kernel))
-        in_pairs = 2 * channels <= _CHUNK and slides[-1].stride % 2 == 0 and slides[-1].dilation == 1
+        in_pairs = at_most(2 * channels, _CHUNK) and slides[-1].stride % 2 == 0 and slides[-1].dilation == 1
         extra_taps = kernel[-1] % 2 if in_pairs else 0
         padded_channels = _CHUNK // 2 if in_pairs else channels + -channels % _CHUNK
         taps = (*kernel[:-1], kernel[-1] + extra_taps, padded_channels)

@@ -10,25 +10,26 @@ from typing import ClassVar
 
 import numpy as np
 
+from dynfuse.ir.bounded import highest
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Expr, Tensor, cast, checked, lookup, select
 from dynfuse.ir.index import Index, Indices
 from dynfuse.ir.sizes import agree, may
 from dynfuse.ops.attributes import Count, Integer
 from dynfuse.ops.base import INTEGERS, DTypeClass, Result, SingleMap
-from dynfuse.ops.rules import replaced, require, resolve_axis
+from dynfuse.ops.rules import an_axis_of, replaced, require, resolve_axis
 
 
 def position_of(index: Expr, extent: int) -> tuple[Expr, Expr]:
     """An index from data, counted from the front, and whether it is out of range."""
-    is_narrow = max(index.dtype.highest, extent) <= DType.I32.highest
+    is_narrow = max(index.dtype.highest, highest(extent)) <= DType.I32.highest
     position = cast(index, DType.I32 if is_narrow else DType.I64)
     position = select(position < 0, position + extent, position)
     return position, (position < 0) | (position >= extent)
 
 
 def out_of_range(extent: int) -> str:
-    return f"an index is out of range for an axis of size {extent}"
+    return f"an index is out of range for {an_axis_of(extent)}"
 
 
 def _element(x: Tensor, at: Sequence[Index | Expr]) -> Expr:

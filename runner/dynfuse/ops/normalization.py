@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from dynfuse.ir.bounded import at_most
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, select
@@ -89,7 +90,7 @@ class Softmax(Operator):
 
     def _shifted(self, x: Tensor, peak: Tensor, at: Indices, unit: float) -> Expr:
         """(x - peak) * beta * unit."""
-        if abs(self.beta) >= 1:
+        if at_most(1, abs(self.beta)):
             return (x.at(at) - peak.broadcast_at(at)) * (self.beta * unit)
         # The difference may overflow although the product would not.
         return apply(Primitive.FMA, x.at(at), 0.5, peak.broadcast_at(at) * -0.5) * (2 * self.beta * unit)
@@ -147,7 +148,7 @@ def lower_standardized(build: NodeBuilder, x: Tensor, rows: Rows, eps: float, ce
     inverse = build.map(
         squares.shape,
         dtype,
-        lambda at: apply(Primitive.RSQRT, squares.at(at) * (1 / max(rows.length, 1)) + row_eps(at)),
+        lambda at: apply(Primitive.RSQRT, squares.at(at) * (1 / maximum(rows.length, 1)) + row_eps(at)),
     )
     return lambda at: element(at) * inverse.broadcast_at(at)
 
@@ -250,7 +251,7 @@ class ChannelNorm(Operator):
         self, build: NodeBuilder, x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
         rows, axis = self._rows(x.shape), resolve_axis(self.axis, x.shape)
-        grouped = Reshape(shape=rows.shape).lower(build, x)
+        grouped = Reshape.of(shape=rows.shape).lower(build, x)
         standardized = lower_standardized(build, grouped, rows, self.eps, centres=True)
 
         def body(at: Indices) -> Expr:

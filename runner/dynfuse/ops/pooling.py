@@ -9,13 +9,14 @@ from functools import reduce
 
 import numpy as np
 
+from dynfuse.ir.bounded import at_most
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, apply, index_value
 from dynfuse.ir.index import Index, Indices, as_index, greatest, least
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
-from dynfuse.ir.sizes import agree, maximum, may
+from dynfuse.ir.sizes import agree, is_symbolic, maximum, may
 from dynfuse.ops.attributes import Positives
 from dynfuse.ops.base import FLOATS, NUMBERS, Result
 from dynfuse.ops.rules import require
@@ -72,10 +73,11 @@ class Pooling(Spatial):
 
         kernel = tuple(slide.kernel for slide in slides)
         # A long window that shares nothing with its neighbours is better divided among work-items.
-        is_apart = all(slide.count == 1 or slide.stride >= slide.span for slide in slides)
+        is_apart = all(slide.count == 1 or at_most(slide.span, slide.stride) for slide in slides)
         is_global = all(slide.count == 1 for slide in slides)
-        is_long = math.prod(kernel) > (_LONGEST_GLOBAL_WINDOW if is_global else _LONGEST_WINDOW)
-        combine = build.reduce if is_apart and is_long else build.window
+        longest = _LONGEST_GLOBAL_WINDOW if is_global else _LONGEST_WINDOW
+        is_reduction = is_symbolic(kernel) or (is_apart and math.prod(kernel) > longest)
+        combine = build.reduce if is_reduction else build.window
         return combine(combiner, self.infer(x).shape, kernel, dtype, body)
 
 

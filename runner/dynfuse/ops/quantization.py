@@ -48,7 +48,7 @@ def _nibbles(build: NodeBuilder, shape: Shape, code_at: Callable[[Indices], Expr
         nibbles: list[Expr] = [(code & 15) * 16**slot for slot, code in enumerate(codes)]
         return reduce(Expr.__or__, nibbles)
 
-    return build.map((math.ceil(size / NIBBLES),), DType.U32, word_at)
+    return build.map((-(-size // NIBBLES),), DType.U32, word_at)
 
 
 class Quantized(Operator):

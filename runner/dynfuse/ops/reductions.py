@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from dynfuse.ir.bounded import at_most
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, index_value, select
@@ -277,7 +278,7 @@ class Search(Operator):
     def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
         rows = self._rows(x)
         compared = DType.I32 if x.dtype is DType.BOOL else x.dtype.computed
-        counted = DType.I32 if rows.length <= DType.I32.highest else DType.I64
+        counted = DType.I32 if at_most(rows.length, DType.I32.highest) else DType.I64
         extreme = rows.reduce(build, self.combiner, compared, lambda at: cast(x.at(at), compared))
 
         def candidate(at: Indices) -> Expr:

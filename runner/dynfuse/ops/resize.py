@@ -4,15 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import reduce
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from dynfuse.ir.dtypes import Array
+from dynfuse.ir.bounded import gcd, require_values
+from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Expr, Tensor, index_value, non_negative, select
 from dynfuse.ir.index import Index, Indices
-from dynfuse.ir.sizes import agree, may
+from dynfuse.ir.sizes import agree, is_symbolic, maximum, may
 from dynfuse.ops.attributes import AnyCase, Counts, Finite, listed
 from dynfuse.ops.base import Result, SingleMap
 from dynfuse.ops.rules import require
@@ -34,6 +35,20 @@ Scales = Annotated[
     tuple[Annotated[Finite, Field(ge=1e-6, le=1e6)], ...],
     BeforeValidator(listed, json_schema_input_type=float | list[float]),
 ]
+
+
+class _Position(NamedTuple):
+    """Where a pixel comes from, along one axis."""
+
+    numerator: Index
+    denominator: int
+    #: With run-time sizes, the two may have a factor in common.
+    is_reduced: bool
+
+    def fraction(self, dtype: DType) -> Expr:
+        """How far it is past a pixel. A half is exact, which a product with 1 / 448 need not be."""
+        past = index_value(self.numerator % self.denominator, dtype)
+        return past * (1 / self.denominator) if self.is_reduced else past / self.denominator
 
 
 class Resize(Spatial, SingleMap):
@@ -70,22 +85,20 @@ class Resize(Spatial, SingleMap):
         require(has_pixels, f"x, shaped {list(x.shape)}, has no pixels to resize")
         return Result(self._join(batch, size, channels), x.dtype)
 
-    def _line(self, axis: int, extent: int) -> tuple[Fraction, Fraction]:
-        """Along a spatial axis, the position of the first pixel and the step to the next."""
+    def _line(self, axis: int, extent: int) -> tuple[int, int, int]:
+        """Along a spatial axis: the first pixel's position, the step to the next, and their denominator."""
         count = self._per_axis(self.size, "size")[axis]
-        step = Fraction(extent, count)
+        step, unit = extent, count
         if self.scale:
-            step = 1 / Fraction(self.scale[axis % len(self.scale)]).limit_denominator(10**6)
-        match self.coordinates:
-            case "align_corners":
-                return Fraction(0), Fraction(extent - 1, max(count - 1, 1))
-            case "half_pixel_symmetric":
-                return (extent - (count - 1) * step - 1) / 2, step
-        is_from_zero = self.coordinates == "asymmetric" or (self.coordinates, count) == (
-            "pytorch_half_pixel",
-            1,
-        )
-        return Fraction(0) if is_from_zero else (step - 1) / 2, step
+            require_values(scale := self.scale[axis % len(self.scale)])
+            unit, step = Fraction(scale).limit_denominator(10**6).as_integer_ratio()
+        if self.coordinates == "align_corners":
+            return 0, extent - 1, maximum(count - 1, 1)
+        if self.coordinates == "half_pixel_symmetric":
+            return (extent - 1) * unit - (count - 1) * step, 2 * step, 2 * unit
+        if self.coordinates == "asymmetric" or (self.coordinates == "pytorch_half_pixel" and agree(count, 1)):
+            return 0, step, unit
+        return step - unit, 2 * step, 2 * unit
 
     def reference(self, x: Array) -> Array:
         for spatial, count in enumerate(self._per_axis(self.size, "size")):
@@ -97,8 +110,8 @@ class Resize(Spatial, SingleMap):
         extent = x.shape[-1]
         if not count:
             return x[..., :0]
-        first, step = self._line(axis, extent)
-        positions = [first + i * step for i in range(count)]
+        first, step, denominator = self._line(axis, extent)
+        positions = [Fraction(first + i * step, denominator) for i in range(count)]
         if self.mode == "bicubic":
             centres = np.array(positions, float)[:, None]
             taps = np.floor(centres).astype(int) + np.arange(-1, 3)
@@ -120,33 +133,31 @@ class Resize(Spatial, SingleMap):
             return x.at(self._join(batch, list(map(self._nearest, positions, extents)), channel))
         if self.mode == "bilinear":
             positions = [
-                (numerator.clamped(0, (extent - 1) * denominator), denominator)
-                for (numerator, denominator), extent in zip(positions, extents, strict=True)
+                each._replace(numerator=each.numerator.clamped(0, (extent - 1) * each.denominator))
+                for each, extent in zip(positions, extents, strict=True)
             ]
         reach, blend = (range(2), _blend) if self.mode == "bilinear" else (range(-1, 3), self._cubic)
         rows, columns = (
-            [(numerator // denominator + tap).clamped(0, extent - 1) for tap in reach]
-            for (numerator, denominator), extent in zip(positions, extents, strict=True)
+            [(each.numerator // each.denominator + tap).clamped(0, extent - 1) for tap in reach]
+            for each, extent in zip(positions, extents, strict=True)
         )
         patch = [[x.at(self._join(batch, (row, column), channel)) for column in columns] for row in rows]
         return blend([blend(line, positions[1]) for line in patch], positions[0])
 
-    def _position(self, index: Index, axis: int, extent: int) -> tuple[Index, int]:
-        """Where a pixel comes from, as a numerator and a denominator."""
-        first, step = self._line(axis, extent)
-        denominator = math.lcm(first.denominator, step.denominator)
-        return index * int(step * denominator) + int(first * denominator), denominator
+    def _position(self, index: Index, axis: int, extent: int) -> _Position:
+        line = self._line(axis, extent)
+        first, step, denominator = (each // gcd(*line) for each in line)
+        return _Position(index * step + first, denominator, not is_symbolic([first, step, denominator]))
 
-    def _cubic(self, neighbours: Sequence[Expr], position: tuple[Index, int]) -> Expr:
-        (numerator, denominator), a = position, self.cubic_a
-        past = index_value(numerator % denominator, neighbours[0].dtype) * (1 / denominator)
+    def _cubic(self, neighbours: Sequence[Expr], position: _Position) -> Expr:
+        past, a = position.fraction(neighbours[0].dtype), self.cubic_a
         short = 1 - past
         outer = [a * past * short * short, a * short * past * past]
         inner = [((a + 2) * distance - (a + 3)) * distance * distance + 1 for distance in (past, short)]
         return reduce(Expr.__add__, map(Expr.__mul__, neighbours, (outer[0], *inner, outer[1])))
 
-    def _nearest(self, position: tuple[Index, int], extent: int) -> Index:
-        numerator, denominator = position
+    def _nearest(self, position: _Position, extent: int) -> Index:
+        numerator, denominator, _ = position
         nudge = {
             "round_prefer_floor": (denominator - 1) // 2,
             "round_prefer_ceil": denominator // 2,
@@ -156,9 +167,8 @@ class Resize(Spatial, SingleMap):
         return ((numerator + nudge) // denominator).clamped(0, extent - 1)
 
 
-def _blend(neighbours: Sequence[Expr], position: tuple[Index, int]) -> Expr:
-    (low, high), (numerator, denominator) = neighbours, position
-    past = numerator % denominator
-    weight = index_value(past, low.dtype) * (1 / denominator)
+def _blend(neighbours: Sequence[Expr], position: _Position) -> Expr:
+    low, high = neighbours
+    past, weight = position.numerator % position.denominator, position.fraction(low.dtype)
     # Right on a pixel, an infinite neighbour times a weight of 0 would give NaN.
     return select(non_negative(-past), low, low * (1 - weight) + high * weight)

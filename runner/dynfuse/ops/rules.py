@@ -62,6 +62,7 @@ def broadcast_shape(shapes: Sequence[Sequence[Any]], role: str = "shapes") -> Sh
 def resolve_axis(axis: int, shape: Shape) -> int:
     """An axis, counted from the front."""
     require(-len(shape) <= axis < len(shape), f"axis {axis} is out of range for shape {list(shape)}")
+    require_values(axis)
     return axis % len(shape)
 
 
@@ -83,8 +84,10 @@ def holds(dtype: DType, number: float) -> bool:
 
 def held(number: float, dtype: DType, role: str = "the number") -> float:
     """A number as a tensor of `dtype` would hold it, were floats not rounded."""
-    if isinstance(number, Bounded) and (dtype is DType.BOOL or not holds(dtype, number)):
-        require_values(number)
+    if isinstance(number, Bounded) and not dtype.is_float:
+        # Unlike `holds`, this comparison cuts a range where the dtype ends.
+        fits = dtype.is_integer and number.is_whole and dtype.lowest <= number <= dtype.highest
+        return number if fits else int(number)
     if isinstance(number, Symbolic):
         return number
     if dtype.is_float:
@@ -95,6 +98,11 @@ def held(number: float, dtype: DType, role: str = "the number") -> float:
     if not holds(dtype, number):
         raise SpecError(f"{dtype} cannot hold {role} {number}; cast the tensor to a dtype that can")
     return bool(number) if dtype is DType.BOOL else int(number)
+
+
+def an_axis_of(extent: int) -> str:
+    """For a kernel's message, which is the same for every run-time size."""
+    return "its axis" if isinstance(extent, Bounded) else f"an axis of size {extent}"
 
 
 def replaced(items: Sequence[T], position: int, *values: T) -> tuple[T, ...]:

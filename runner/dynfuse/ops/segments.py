@@ -17,13 +17,15 @@ With blocks of 4, the segment of target 5 has the total `g + h + i + j`, which i
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from dynfuse.ir.bounded import at_most, highest
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, index_value, lookup, non_negative, select
 from dynfuse.ir.float_classes import float_class, settled_product
-from dynfuse.ir.index import Index, Indices, as_index
+from dynfuse.ir.index import Index, Indices, as_index, least
 from dynfuse.ir.nodes import Combiner, axes
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.sizes import maximum
 from dynfuse.ops.rules import replaced
 
 Element = Callable[[Indices], Expr]
@@ -58,7 +60,7 @@ def scattered(
     build: NodeBuilder, places: int, dtype: DType, old: Element, updates: Updates, combiner: Combiner | None
 ) -> Tensor:
     """`old` with the updates, shaped (outer, places, inner, width). No size may be 0."""
-    order = _Sorted(build, places, updates) if updates.count > _MOST_UNSORTED else None
+    order = _Sorted(build, places, updates) if highest(updates.count) > _MOST_UNSORTED else None
 
     def result(term: Callable[[Expr], Expr]) -> Element:
         if order is None:
@@ -83,13 +85,14 @@ _Applied = Callable[[Indices, Expr], Expr]
 
 
 def _one_by_one(places: int, updates: Updates, combiner: Combiner | None) -> _Applied:
-    dtype = DType.I32 if places <= DType.I32.highest else DType.I64
+    dtype = DType.I32 if at_most(places, DType.I32.highest) else DType.I64
 
     def applied(at: Indices, result: Expr) -> Expr:
-        for update in range(updates.count):
-            there = replaced(at, 1, as_index(update))
+        for update in range(highest(updates.count)):
+            there = replaced(at, 1, least(update, updates.count - 1))
             target, value = cast(updates.target(there[:3]), dtype, wrap=True), updates.value(there)
-            is_here = apply(Primitive.EQ, target, index_value(at[1], dtype))
+            exists = non_negative(as_index(updates.count - 1 - update))
+            is_here = apply(Primitive.EQ, target, index_value(at[1], dtype)) & exists
             result = select(is_here, combiner.combine(result, value) if combiner else value, result)
         return result
 
@@ -101,14 +104,14 @@ class _Sorted:
 
     def __init__(self, build: NodeBuilder, places: int, updates: Updates) -> None:
         self.updates = updates
-        self._position_bits = (updates.count - 1).bit_length()
+        self._position_bits = highest(updates.count - 1).bit_length()
         shape = updates.shape(updates.count)[:3]
         self._entries = build.sort(
             shape,
             axis=1,
             kept=updates.count,
             key=updates.target(axes(shape)),
-            key_bits=max(places - 1, 1).bit_length(),
+            key_bits=max(highest(places) - 1, 1).bit_length(),
             tag=index_value(axes(shape)[1], DType.U32),
             tag_bits=self._position_bits,
         )
@@ -139,14 +142,14 @@ class _Sorted:
         def stored(rank: Expr) -> Tensor:
             return build.map(shape, DType.I32, lambda _: rank)
 
-        wanted, rank, remaining = self.key_of_place(at[1]), constant(0, DType.I32), self.updates.count
+        wanted, rank = self.key_of_place(at[1]), constant(0, DType.I32)
         for step in range(self._position_bits):
             if step and step % _SEARCH_STEPS_PER_KERNEL == 0:
                 build.materialized.add(so_far := stored(rank))
                 rank = so_far.at(at)
+            remaining = -(-self.updates.count // 2**step)
             half = remaining // 2
             rank = select(key_at(rank + half) <= wanted, rank + half, rank)
-            remaining -= half
         return stored(select(apply(Primitive.EQ, key_at(rank), wanted), rank, -1))
 
 
@@ -170,7 +173,7 @@ class _Level:
         return self.order.key(replaced(at, 1, (at[1] + 1) * self.span - 1))
 
     def scan(self, build: NodeBuilder, items: Tensor, combiner: Combiner) -> Tensor:
-        block = min(_BLOCK, self.count)
+        block = min(_BLOCK, highest(self.count))
 
         def running_total(at: Indices) -> Expr:
             total = items.padded_at(at, 0)
@@ -190,9 +193,10 @@ def _totals(build: NodeBuilder, order: _Sorted, value: Element, dtype: DType, co
     items = build.map(order.updates.shape(level.count), dtype.computed, value)
     build.materialized.add(items)
     scans = {level: level.scan(build, items, combiner)}
-    while level.count > _BLOCK:
+    while highest(level.count) > _BLOCK:
         # No segment reaches back to the end of the last block.
-        below, level = scans[level], _Level(order, level.span * _BLOCK, (level.count - 1) // _BLOCK)
+        count = maximum((level.count - 1) // _BLOCK, 1)
+        below, level = scans[level], _Level(order, level.span * _BLOCK, count)
         scans[level] = level.scan(build, _block_ends(build, below, level.count), combiner)
     build.materialized.update(scans.values())
 

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from dynfuse.ir.bounded import highest
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, from_bits, index_value, lookup, select, to_bits
@@ -90,7 +91,7 @@ def _lowered(build: NodeBuilder, x: Tensor, axis: int, kept: int, descending: bo
     if not math.prod(shape) or length == 1:
         return build.map(shape, dtype, x.at), build.fill(shape, DType.I64, 0)
     key_bits, sign_bits = 8 * dtype.itemsize, int(dtype.is_float)
-    position_bits = (length - 1).bit_length()
+    position_bits = highest(length - 1).bit_length()
 
     def directed(key: Expr) -> Expr:
         return ~key if descending else key

@@ -11,7 +11,7 @@ from dynfuse.ir.anchors import NamedAxes
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import Index, Indices
-from dynfuse.ir.sizes import maximum, where
+from dynfuse.ir.sizes import maximum, minimum
 from dynfuse.ops.attributes import AnyCase, Counts
 from dynfuse.ops.base import Operator
 from dynfuse.ops.rules import require, require_rank
@@ -178,8 +178,7 @@ def _slide(
         return Slide(extent, kernel, stride, dilation, total // 2, total - total // 2, count)
     before, after = pads
     room = before + extent + after - span
-    count = room // stride + 1
-    if ceil_mode:
-        count += where(room % stride, where(count * stride < before + extent, 1, 0), 0)
+    # A last window that overhangs must still start inside the image.
+    count = (minimum(room + stride, before + extent) - 1 if ceil_mode else room) // stride + 1
     require(count > 0, f"a window of size {span} does not fit in a padded size of {before + extent + after}")
     return Slide(extent, kernel, stride, dilation, before, after, count)

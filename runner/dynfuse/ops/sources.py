@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
+from dynfuse.ir.bounded import Bounded, highest, lowest
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, index_value
 from dynfuse.ir.index import Indices
 from dynfuse.ir.primitives import Primitive
-from dynfuse.ir.sizes import maximum, may
+from dynfuse.ir.sizes import is_symbolic, maximum, may
 from dynfuse.ops.attributes import AnyCase, Scalar
 from dynfuse.ops.base import ANY_DTYPE, Result, SingleMap
 from dynfuse.ops.elementwise import Elementwise
@@ -49,7 +50,7 @@ class Cast(Elementwise):
     def dtype_of_numbers(self, numbers: Sequence[float]) -> DType:
         """Wide enough that the cast is the only rounding."""
         (number,) = numbers
-        if isinstance(number, int) and DType.I64.lowest <= number <= DType.U64.highest:
+        if isinstance(lowest(number), int) and DType.I64.lowest <= number <= DType.U64.highest:
             return DType.I64 if number <= DType.I64.highest else DType.U64
         return DType.F64 if self.to is DType.F64 else DType.F32
 
@@ -89,17 +90,21 @@ class Arange(SingleMap):
 
     def infer(self) -> Result:
         bounds = (self.start, self.stop, self.step)
-        require(all(may(abs(bound) < 1e300) for bound in bounds), "start, stop and step must be finite")
+        require(
+            all(may(abs(highest(bound)) < 1e300) for bound in bounds), "start, stop and step must be finite"
+        )
         require(self.step, "step cannot be 0")
         require(self.dtype is not DType.BOOL, "dtype cannot be bool")
-        if self.dtype.is_float:
+        start, stop, step = map(_exact, bounds)
+        # With no float in the way, a run-time length is seen to equal the size that it came from.
+        is_whole = all(isinstance(lowest(each), int) for each in (start, stop, step))
+        if self.dtype.is_float and not (is_whole and is_symbolic(bounds)):
             steps = (self.stop - self.start) / self.step
-            require(steps < math.inf, "step is too small")
+            require(highest(steps) < math.inf, "step is too small")
             return Result((math.ceil(maximum(steps, 0)),), self.dtype)
         require(self.start % 1 == self.step % 1 == 0, "a fractional start or step needs a float dtype")
-        exact: list[Any] = [Fraction(bound) if isinstance(bound, float) else bound for bound in bounds]
-        start, stop, step = exact
         length = maximum(-((start - stop) // step), 0)
+        length = math.ceil(length) if isinstance(length, Bounded) else length
         for position in (0, length - 1) if may(length) else ():
             held(start + position * step, self.dtype, "the value")
         return Result((length,), self.dtype)
@@ -115,5 +120,17 @@ class Arange(SingleMap):
         if self.dtype.is_float:
             return apply(Primitive.FMA, index_value(at[0], self.dtype), self.step, self.start)
         # In wrapping arithmetic, since a step need not fit the dtype that the values do.
-        start, step = (int(number) % 2**64 for number in (self.start, self.step))
+        start, step = map(_wrapped, (self.start, self.step))
         return cast(index_value(at[0], DType.U64) * step + start, self.dtype, wrap=True)
+
+
+def _exact(number: float) -> Any:
+    if isinstance(number, float):
+        return int(number) if number.is_integer() else Fraction(number)
+    return number
+
+
+def _wrapped(number: float) -> Expr:
+    if isinstance(number, Bounded):
+        return cast(constant(number, DType.I64), DType.U64, wrap=True)
+    return constant(int(number) % 2**64, DType.U64)

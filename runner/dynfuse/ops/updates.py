@@ -11,7 +11,7 @@ from dynfuse.ir.index import Index, Indices, flatten
 from dynfuse.ir.sizes import agree, may
 from dynfuse.ops.attributes import Integer
 from dynfuse.ops.base import INTEGERS, DTypeClass, Result, SingleMap
-from dynfuse.ops.rules import replaced, require, resolve_axis
+from dynfuse.ops.rules import an_axis_of, replaced, require, resolve_axis
 
 
 class _Span(NamedTuple):
@@ -24,13 +24,15 @@ class _Span(NamedTuple):
 
 def for_batch_entry(numbers: Tensor, entry: Index) -> Expr:
     """Of a tensor that has one number in all, or one for each entry of a batch, as i64."""
-    return cast(numbers.at([entry if extent > 1 else 0 for extent in numbers.shape]), DType.I64)
+    return cast(numbers.at([0 if extent == 1 else entry for extent in numbers.shape]), DType.I64)
 
 
 def require_one_or_each(numbers: Tensor | None, role: str, entries: int, each: str) -> None:
     if numbers is not None:
         require(
-            all(agree(extent, 1) for extent in numbers.shape) or agree(numbers.shape, (entries,)),
+            numbers.shape == (entries,)
+            or all(agree(extent, 1) for extent in numbers.shape)
+            or agree(numbers.shape, (entries,)),
             f"{role} must be a scalar{each}, but is shaped {list(numbers.shape)}",
         )
 
@@ -106,5 +108,5 @@ class Update(SingleMap):
         return _Span(first, select(fits, taken, 0), fits)
 
     def _checked(self, value: Expr, span: _Span, x: Tensor) -> Expr:
-        message = f"update reaches outside its values, or outside an axis of size {x.shape[self.axis]}"
+        message = f"update reaches outside its values, or outside {an_axis_of(x.shape[self.axis])}"
         return checked(value, ~span.fits, message)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field
 
+from dynfuse.ir.bounded import at_most
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Expr, Tensor, within
@@ -167,7 +168,7 @@ class Split(Operator):
     def lower(self, build: NodeBuilder, x: Tensor) -> tuple[Tensor, ...]:
         sizes = self._sizes(x.shape)
         return tuple(
-            Slice(starts=(end - size,), ends=(end,), axes=(self.axis,)).lower(build, x)
+            Slice.of(starts=(end - size,), ends=(end,), axes=(self.axis,)).lower(build, x)
             for size, end in zip(sizes, accumulate(sizes), strict=True)
         )
 
@@ -258,12 +259,12 @@ class Pad(SingleMap):
 
     def _source(self, index: Index, extent: int) -> Index:
         last = extent - 1
-        if not last:
+        if last == 0:
             return as_index(0)
         if self.mode == "edge":
             return index.clamped(0, last)
         if self.mode == "wrap":
             return index % extent
-        is_mirrored_once = -last <= index.low and index.high <= 2 * last
-        phase = abs(index) if is_mirrored_once else index % (2 * last)
+        is_mirrored_once = at_most(-last, index.low) and at_most(index.high, 2 * last)
+        phase = abs(index) if is_mirrored_once else index % maximum(2 * last, 1)
         return least(phase, 2 * last - phase)

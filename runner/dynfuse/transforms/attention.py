@@ -2,14 +2,13 @@
 
 from dynfuse.graph import Operation
 from dynfuse.ir.anchors import AttentionFactors
-from dynfuse.ir.dtypes import DType
+from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ops.attention import fits_one_kernel
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.functions import Tanh
 from dynfuse.ops.logic import IsNan, Where
 from dynfuse.ops.normalization import Softmax
 from dynfuse.ops.products import Matmul
-from dynfuse.ops.rules import broadcasts_to
 from dynfuse.ops.sources import Cast
 from dynfuse.ops.views import Transpose
 from dynfuse.transforms.composed_attention import ComposedAttention, GuardedAttention, Step
@@ -23,6 +22,7 @@ from dynfuse.transforms.patterns import (
     Replacement,
     Scaled,
     Wildcard,
+    is_between,
     rule,
 )
 
@@ -61,7 +61,7 @@ def with_attention_recognised(match: Match) -> Replacement:
         scale, factors = scale * factors.query * factors.key, AttentionFactors(beta=beta)
     casts = {part.operator.to for part in match.parts if isinstance(part.operator, Cast)}
     if not (
-        all(1e-30 < factor < 1e30 for factor in (scale, *factors))
+        all(is_between(1e-30, factor, 1e30) for factor in (scale, *factors))
         and len(match.tensor(k).shape) == len(match.tensor(v).shape) == rank >= 2
         and axis in (-1, rank - 1)
         and match.tensor(v).dtype is dtype
@@ -72,14 +72,20 @@ def with_attention_recognised(match: Match) -> Replacement:
     (transposes, operands), (steps, masks) = _operands(match, rank), _steps(match)
     query, key, value = map(editor.tensor, operands)
     if not (
-        all(broadcasts_to(tensor.shape[:-2], query.shape[:-2]) for tensor in (key, value))
-        and all(broadcasts_to(editor.tensor(x).shape, (*query.shape[:-1], key.shape[-2])) for x in masks)
+        all(_broadcasts(tensor.shape[:-2], query.shape[:-2]) for tensor in (key, value))
+        and all(_broadcasts(editor.tensor(x).shape, (*query.shape[:-1], key.shape[-2])) for x in masks)
         and fits_one_kernel(query, key, value)
     ):
         return None
     kind = GuardedAttention if guarded_weights in match else ComposedAttention
-    operator = kind(scale=scale, steps=tuple(steps), factors=factors)
+    operator = kind.of(scale=scale, steps=tuple(steps), factors=factors)
     return [*transposes, *match.replaced_by(operator, *operands, *masks)]
+
+
+def _broadcasts(shape: Shape, target: Shape) -> bool:
+    """Whether that is certain."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(own in (1, wanted) for own, wanted in pairs)
 
 
 def _operands(match: Match, rank: int) -> tuple[list[Operation], list[Operand]]:

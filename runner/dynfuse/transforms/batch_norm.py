@@ -92,7 +92,7 @@ def with_batch_norms_folded(match: Match) -> Replacement:
     editor, operation, tensor = match.editor, match.operation(norm), match.tensor(norm)
     (x, *statistics), rank = operation.inputs, len(tensor.shape)
     axis, bias = match.operator(norm).axis % rank, []
-    if not all(editor.is_weight(each) for part in match.parts for each in part.inputs[1:]):
+    if operation.sizes or not all(editor.is_weight(each) for part in match.parts for each in part.inputs[1:]):
         return None
     if layer in match:
         if axis != getattr(match.operator(layer), "channel_axis", rank - 1):

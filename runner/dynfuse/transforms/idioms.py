@@ -8,6 +8,7 @@ from numpy.polynomial import Polynomial
 
 from dynfuse.graph import Number, Operation
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import is_symbolic
 from dynfuse.ops.activations import Gelu
 from dynfuse.ops.arithmetic import Add, Div, Mul, Pow
 from dynfuse.ops.functions import Erf, Exp, Log, Sqrt, Tanh
@@ -37,8 +38,10 @@ class _PolynomialOfX(Pattern):
         parts: list[Operation] = []
 
         def expanded(term: Operand) -> Polynomial:
-            if isinstance(term, Number) or term == match[x]:
-                return Polynomial([term.value] if isinstance(term, Number) else [0, 1])
+            if isinstance(term, Number):
+                return Polynomial([math.nan if is_symbolic(term.value) else term.value])
+            if term == match[x]:
+                return Polynomial([0, 1])
             if len(parts) < _LONGEST_POLYNOMIAL and (writer := match.editor.writer(term)):
                 parts.append(writer)
                 match writer.operator, writer.inputs:
@@ -46,7 +49,7 @@ class _PolynomialOfX(Pattern):
                         return expanded(a) + expanded(b)
                     case Mul(), (a, b):
                         return expanded(a) * expanded(b)
-                    case Div(), (a, Number(divisor)) if divisor:
+                    case Div(), (a, Number(float(divisor) | int(divisor))) if divisor:
                         return expanded(a) * (1 / divisor)
                     case Pow(), (a, Number(2 | 3 as exponent)) if a == match[x]:
                         return expanded(a) ** int(exponent)
@@ -87,7 +90,7 @@ variance = Call(Mean, centred * centred | Call(Pow, centred, Literal(2)), keepdi
 def with_layer_norms(match: Match) -> Replacement:
     if not _reduced_axis(match, mean) == _reduced_axis(match, variance) == -1:
         return None
-    return match.replaced_by(LayerNorm(eps=match.number(eps)), match[x])
+    return match.replaced_by(LayerNorm.of(eps=match.number(eps)), match[x])
 
 
 peak = Call(Max, x, keepdims=True)

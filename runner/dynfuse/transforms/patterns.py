@@ -17,6 +17,7 @@ from itertools import pairwise
 from typing import Any
 
 from dynfuse.graph import Graph, Number, Operation
+from dynfuse.ir.bounded import highest, lowest
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import Operator
 from dynfuse.ops.arithmetic import Add, Div, Mul, Sub
@@ -108,6 +109,11 @@ class Wildcard(Pattern):
         yield match
 
 
+def is_between(low: float, number: float, high: float) -> bool:
+    """Strictly, and for every run-time size."""
+    return bool(low < lowest(number) and highest(number) < high)
+
+
 class Literal(Pattern):
     """This number, or by default any that is positive and finite."""
 
@@ -116,7 +122,7 @@ class Literal(Pattern):
 
     def ways(self, operand: Operand, match: Match) -> Iterator[Match]:
         if isinstance(operand, Number) and (
-            0 < operand.value < math.inf if self._value is None else operand.value == self._value
+            is_between(0, operand.value, math.inf) if self._value is None else operand.value == self._value
         ):
             yield match
 
