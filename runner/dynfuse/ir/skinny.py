@@ -109,7 +109,9 @@ class WeightRow(NamedTuple):
         if scale is None:
             return cls(own, starts)
         match (along := scale.offset - _at_start(scale.offset)).atom:
-            case Quotient(Index(((Variable(), 1),), 0), group) if group % own.chunk == 0:
+            case Quotient(Index(((Variable(), 1),), 0), group) if (
+                isinstance(group, int) and group % own.chunk == 0
+            ):
                 pass
             case _ if not along.summands:
                 group = k

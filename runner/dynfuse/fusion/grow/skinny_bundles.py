@@ -8,9 +8,20 @@ from typing import Self
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, Store, anchor_result
 from dynfuse.fusion.recompute.prologues import with_prologue
 from dynfuse.ir.anchors import Contraction
+from dynfuse.ir.bounded import highest
 from dynfuse.ir.digits import invert
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import TRUE, Expr, Load, Tensor, instruction_count, loads, may_fault, replace_loads
+from dynfuse.ir.expr import (
+    TRUE,
+    Expr,
+    Load,
+    Tensor,
+    instruction_count,
+    loads,
+    may_fault,
+    replace_loads,
+    run_time_sizes,
+)
 from dynfuse.ir.index import Index, as_index, substitute, unflatten, variable
 from dynfuse.ir.skinny import K_MULTIPLE, PRODUCTS, UNIT, Section, SkinnyProducts, WeightFormat, WeightRow
 from dynfuse.ir.terms import rewrite
@@ -49,8 +60,11 @@ class Bundle:
         if not isinstance(node, Contraction) or node.output.dtype is not DType.F32:
             return None
         (batches, m, n), k, dtype = node.output.shape, node.k, node.operand_dtype
-        few, many = sorted((m, n))
-        if batches > 1 or not few <= _MOST_VECTORS < many or not _fits(few, many, k, dtype, target):
+        few, many = sorted((m, n), key=highest)
+        # Only the number of vectors may be a run-time size.
+        if batches != 1 or run_time_sizes(many, k) or not highest(few) <= _MOST_VECTORS < many:
+            return None
+        if not _fits(highest(few), many, k, dtype, target):
             return None
         step = 1 if m < n else -1
         along = dict(zip(("i1", "i2")[::step], (variable(ROW, few), variable(UNIT, many)), strict=True))
@@ -142,7 +156,7 @@ class Bundle:
             product.mask is TRUE
             and vector is variable(ROW, self.shape[0])
             and row.variables <= {UNIT}
-            and not loads(row)
+            and not (loads(row) or run_time_sizes(row))
         )
 
     def _by_unit(self, epilogue: Group) -> tuple[int, list[Store]]:
@@ -157,7 +171,7 @@ class Bundle:
             return 0, []
         stores = [_placed(each, ROW, position) for each in epilogue.stores]
         first, *others = self._products(*(each.value for each in stores))
-        if [each.tensor for each in others] != [first.tensor]:
+        if [each.tensor for each in others] != [first.tensor] or run_time_sizes(others[0].indices[1]):
             return units, stores
         # Elements come in pairs that read each other, as a rotary embedding's do. A unit becomes one pair.
         distance = abs(substitute(others[0].indices[1], {UNIT: as_index(0)}).constant)
@@ -182,7 +196,7 @@ def _fits(few: int, many: int, k: int, dtype: DType, target: Target) -> bool:
 
 def _can_be_packed(weights: Expr, size: int, constants: Container[Tensor]) -> bool:
     """A constant that is only rearranged, and so takes no more memory in rows."""
-    is_constant = all(each.tensor in constants for each in loads(weights))
+    is_constant = all(each.tensor in constants for each in loads(weights)) and not run_time_sizes(weights)
     return isinstance(weights, Load) and is_constant and size <= weights.tensor.size
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
 from dynfuse.fusion.grow.skinny_bundles import Bundle
+from dynfuse.ir.bounded import Bounded, highest, lowest
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Tensor, masked, select, within
 from dynfuse.ir.index import Index, least, substitute, variable
@@ -124,12 +125,20 @@ class SkinnyFamily(Family[TilingT]):
             "format": own,
             "dtype": self.node.operand_dtype,
             "width": width,
+            **self._real_vectors(writer),
             "identities": self._write_prologue(writer, width),
             "weight_type": storage_type(own.dtype),
             "scale_type": own.scale_dtype and storage_type(own.scale_dtype),
             "widen_weights": widening(own.dtype, width),
             "widen_scale": widening(own.scale_dtype, 1),
         }
+
+    def _real_vectors(self, writer: Writer) -> dict[str, object]:
+        """VECTORS is the most there may be. Loops end at the real count, or if unrolled skip the rest."""
+        if not isinstance(self.vectors, Bounded):
+            return {"real_vectors": "VECTORS", "if_real": ""}
+        count = writer.size(self.vectors)
+        return {"real_vectors": count, "if_real": f" if (row < {lowest(self.vectors)} || row < {count})"}
 
     def _write_prologue(self, writer: Writer, width: int) -> list[str]:
         """`load_vector`, and for each reduction `load_terms` and `combine`. Returns their identities."""
@@ -154,7 +163,7 @@ class SkinnyFamily(Family[TilingT]):
         return list(map(Block(writer).value, identities))
 
     def defines(self, width: int) -> dict[str, int]:
-        return {"VECTORS": self.vectors, "WIDTH": width, "PIECES": self.padded_k // width}
+        return {"VECTORS": highest(self.vectors), "WIDTH": width, "PIECES": self.padded_k // width}
 
 
 def by_section(sections: Sequence[Pairs], bodies: Sequence[str], group_pairs: int) -> str:

@@ -4,7 +4,7 @@
 
 {% block kernels %}
 {{ cpu.prefetch(3) }}
-#define EACH_SUM UNROLL for (int row = 0; row < VECTORS; row++) UNROLL for (int member = 0; member < 2; member++)
+#define EACH_SUM UNROLL for (int row = 0; row < VECTORS; row++){{ if_real }} UNROLL for (int member = 0; member < 2; member++)
 
 INLINE float16 load_weights(global const {{ weight_type }} *weights, index_t piece) {
 {% if format.bits == 4 %}
@@ -44,7 +44,7 @@ KERNEL(run) {
   for (int member = 0; member < 2; member++) prefetch_bytes(find_weights(ARGUMENTS, first, member), 0, AHEAD);
 
   float16 vectors[VECTORS][PIECES];
-  for (index_t row = 0; row < VECTORS; row++) {
+  for (index_t row = 0; row < {{ real_vectors }}; row++) {
     {{ skinny.reductions(0) | trim | indent(4) }}
     for (index_t piece = 0; piece < PIECES; piece++) vectors[row][piece] = load_vector(ARGUMENTS, row, piece, totals);
   }
@@ -79,12 +79,12 @@ KERNEL(run) {
     if (!(fabs(total) < INFINITY))
       _Pragma("unroll 1") for (int each = 0; each < STEP * VECTORS * 2; each++) {
         const int at = each / (VECTORS * 2), row = each / 2 % VECTORS, member = each % 2;
-        products[at][row][member] = checked(ARGUMENTS, products[at][row][member], start + at, member, vectors[row]);
+       {{ if_real }} products[at][row][member] = checked(ARGUMENTS, products[at][row][member], start + at, member, vectors[row]);
       }
 {% endif %}
     // An epilogue is one long chain of instructions, so a few in a row take little longer than one.
     for (int at = 0; at < STEP; at++)
-      for (int row = 0; row < VECTORS; row++) epilogue(ARGUMENTS, row, start + at, products[at][row][0], products[at][row][1]);
+      for (int row = 0; row < {{ real_vectors }}; row++) epilogue(ARGUMENTS, row, start + at, products[at][row][0], products[at][row][1]);
   }
 }
 {% endblock %}

@@ -116,7 +116,7 @@ KERNEL(run) {
   const uint own_pair = warp / WARPS_K * (32 / LANES_K) + lane / LANES_K, first_chunk = warp % WARPS_K * LANES_K + lane % LANES_K;
   const index_t first_pair = get_group_id(0) * GROUP_PAIRS, pair = first_pair + own_pair;
 #define CHUNK(step) (first_chunk + (step) * WARPS_K * LANES_K)
-#define EACH_RESULT for (uint result = thread; result < VECTORS * GROUP_PAIRS; result += THREADS)
+#define EACH_RESULT for (uint result = thread; result < {{ real_vectors }} * GROUP_PAIRS; result += THREADS)
 
   RELEASE_SUCCESSORS;
 {% if not is_early %}
@@ -134,7 +134,7 @@ KERNEL(run) {
   EACH_RESULT touch_epilogue(ARGUMENTS, result / GROUP_PAIRS, first_pair + result % GROUP_PAIRS);
 {% endif %}
 
-  for (index_t row = 0; row < VECTORS; row++) {
+  for (index_t row = 0; row < {{ real_vectors }}; row++) {
     {{ skinny.reductions("thread", across_group) | trim | indent(4) }}
     UNROLL for (index_t first = 0; first < PIECES; first += THREADS) {
       const index_t piece = min(first + (index_t)thread, (index_t)PIECES - 1);
@@ -163,7 +163,7 @@ KERNEL(run) {
       // Each lane has its own scale, so B is block-diagonal: the two columns that a lane receives have only its chunk.
   {% endif %}
       const bool is_supplied = chunk < CHUNKS{{ " && lane / 8 == lane % 4" if format.group }};
-      UNROLL for (int row = 0; row < VECTORS; row++) {
+      UNROLL for (int row = 0; row < VECTORS; row++){{ if_real }} {
         float dots[4] = {0, 0, 0, 0};
         UNROLL for (int piece = 0; piece < CHUNK_PIECES; piece++) {
           const uint4 upper = widened(chunks.bits[0], piece), lower = widened(chunks.bits[1], piece);
@@ -175,7 +175,7 @@ KERNEL(run) {
         own[row] = {{ "fma(dot, scales, own[row])" if format.group else "own[row] + dot" }};
       }
 {% else %}
-      UNROLL for (int row = 0; row < VECTORS; row++) {
+      UNROLL for (int row = 0; row < VECTORS; row++){{ if_real }} {
         float dots[2] = {0, 0};
         UNROLL for (int piece = 0; piece < CHUNK_PIECES; piece++) {
           const float{{ width }} values = {{ widen_vector }}(vectors[chunk < CHUNKS ? PLACE(row, chunk, piece) : ZEROS]);
