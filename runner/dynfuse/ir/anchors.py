@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
+from dynfuse.ir.bounded import at_most, is_multiple, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Symbol, apply, loads, operation_count
 from dynfuse.ir.nodes import Anchor, Combination, Combiner, Evaluation, Problem, each_term
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.sizes import maximum
 
 #: The names and extents of what an index unflattens to. They are only for readers of the generated code.
 NamedAxes = tuple[tuple[str, int], ...]
@@ -79,7 +81,7 @@ class Sort(Anchor):
     def flops(self) -> int:
         """Its comparisons."""
         kept = self.output.shape[self.axis]
-        return self.output.size // kept * self.length * kept.bit_length()
+        return self.output.size // kept * self.length * int(typical(kept)).bit_length()
 
     @property
     def problem(self) -> Problem:
@@ -112,8 +114,8 @@ class Contraction(Anchor):
     def evaluations(self) -> list[Evaluation]:
         batches, m, n = self.output.shape
         return [
-            Evaluation(self.a, batches * m * self.k * math.ceil(n / _TILE), _SYNCHRONOUS_COPY),
-            Evaluation(self.b, batches * n * self.k * math.ceil(m / _TILE), _SYNCHRONOUS_COPY),
+            Evaluation(self.a, batches * m * self.k * math.ceil(typical(n) / _TILE), _SYNCHRONOUS_COPY),
+            Evaluation(self.b, batches * n * self.k * math.ceil(typical(m) / _TILE), _SYNCHRONOUS_COPY),
         ]
 
     @property
@@ -138,16 +140,18 @@ class Contraction(Anchor):
     def reducible_columns(self, widest_tile: int, compute_units: int, tf32: bool) -> list[int]:
         batches, m, n = self.output.shape
         is_narrow = self.operand_dtype.is_half or (tf32 and self.may_use_tf32)
-        elements_of_a = m * self.k * (batches if "i0" in self.a.variables else 1)
-        repeats_a = all(2 * load.tensor.size <= elements_of_a for load in loads(self.a))
-        if not is_narrow or min(m, n) < _THINNEST_TILED or (repeats_a and n <= _NARROW_CONVOLUTION):
+        elements_of_a = typical(m * self.k * (batches if "i0" in self.a.variables else 1))
+        repeats_a = all(2 * typical(load.tensor.size) <= elements_of_a for load in loads(self.a))
+        is_thin = at_most(m + 1, _THINNEST_TILED) or at_most(n + 1, _THINNEST_TILED)
+        if not is_narrow or is_thin or (repeats_a and typical(n) <= _NARROW_CONVOLUTION):
             return []
         # Whole runs make fewer tiles, which must still fill the device unless each is brief.
         return [
             columns
             for columns in (n, *_TILE_DIVISORS)
-            if columns <= widest_tile and n % columns == 0
-            if self.output.size // columns >= _RUNS_PER_UNIT * compute_units or columns * self.k <= _BRIEF_RUN
+            if at_most(columns, widest_tile) and is_multiple(n, columns)
+            if typical(self.output.size // columns) >= _RUNS_PER_UNIT * compute_units
+            or typical(columns * self.k) <= _BRIEF_RUN
         ]
 
     def unrolled(self) -> Expr:
@@ -225,9 +229,17 @@ class Attention(Anchor):
     @property
     def flops(self) -> int:
         heads, queries, value_dim = self.output.shape
-        offset = self.keys if self.causal_offset is None else self.causal_offset
-        pairs = sum(min(max(query + offset + 1, 0), self.keys) for query in range(queries))
-        return 2 * heads * pairs * (self.head_dim + value_dim)
+        if self.causal_offset is None:
+            return 2 * heads * queries * self.keys * (self.head_dim + value_dim)
+
+        def twice_the_pairs(offset: int) -> int:
+            """If the keys had no end, each query would see one more than the query before it."""
+            before: int = maximum(offset, 0)
+            last: int = maximum(offset + queries, 0)
+            return last * (last + 1) - before * (before + 1)
+
+        seen = twice_the_pairs(self.causal_offset) - twice_the_pairs(self.causal_offset - self.keys)
+        return heads * seen * (self.head_dim + value_dim)
 
     @property
     def problem(self) -> Problem:

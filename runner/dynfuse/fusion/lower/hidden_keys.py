@@ -2,17 +2,21 @@
 
 The prepare stage finds each query's last visible key. Exporters hide a key by adding its type's lowest
 number, so that counts as hiding it too, unless the query's other keys are masked half as far.
+
+A mask that is constant but for run-time sizes is searched in each run, once for all the layers that share it.
 """
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.anchors import RAW_SCORE, Attention
+from dynfuse.ir.bounded import typical
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Apply, Expr, constant, index_value, loads, may_fault, select
+from dynfuse.ir.expr import Apply, Expr, constant, index_value, loads, may_fault, run_time_sizes, select
 from dynfuse.ir.index import Indices, substitute
 from dynfuse.ir.nodes import Combiner, Node, axes
 from dynfuse.ir.primitives import Primitive
@@ -27,6 +31,7 @@ _LOWEST_OF_WIDER = -3.38e38
 def with_key_limits(lowered: NodeGraph, graph: Graph) -> NodeGraph:
     prepared = (name for name, origin in lowered.origins.items() if origin.stage is Stage.PREPARE)
     constants = {*graph.constants, *prepared}
+    fixed, shared = _fixed_by_sizes(lowered, constants), dict[Hashable, Expr]()
     nodes: dict[str, Node] = {}
     origins, absorbed = dict(lowered.origins), dict(lowered.absorbed)
     for name, node in lowered.nodes.items():
@@ -35,19 +40,40 @@ def with_key_limits(lowered: NodeGraph, graph: Graph) -> NodeGraph:
             and name not in constants
             and not node.may_skip_loads
             and node.factors.beta >= 1
-            and min(node.output.shape[1], node.keys) >= _SHORTEST
+            and min(typical(node.output.shape[1]), typical(node.keys)) >= _SHORTEST
             and (mask := _additive_mask(node.score)) is not None
-            and all(load.tensor.name in constants for load in loads(mask))
+            and all(load.tensor.name in fixed for load in loads(mask))
             and "r0" in mask.variables
             and not may_fault(mask)
         ):
             build = NodeBuilder(node.output.made_for or name, {*graph.tensors, *origins}, False)
-            node = replace(node, key_limit=_key_limit(build, node, mask))
+            lengths = node.output.shape[1], node.keys
+            if is_prepared := not run_time_sizes(mask, *lengths) and all(
+                load.tensor.name in constants for load in loads(mask)
+            ):
+                node = replace(node, key_limit=_key_limit(build, node, mask))
+            elif "i0" not in mask.variables:  # Searching each head's would cost about what it saves.
+                if (search := (mask, lengths, node.operand_dtype)) not in shared:
+                    shared[search] = _key_limit(build, node, mask)
+                node = replace(node, key_limit=shared[search])
             for each in build.nodes:
                 nodes[each.output.name], absorbed[each.output.name] = each, ()
-                origins[each.output.name] = replace(origins[name], stage=Stage.PREPARE)
+                origins[each.output.name] = replace(
+                    origins[name], stage=Stage.PREPARE if is_prepared else Stage.RUN
+                )
         nodes[name] = node
     return replace(lowered, nodes=nodes, origins=origins, absorbed=absorbed)
+
+
+def _fixed_by_sizes(lowered: NodeGraph, constants: set[str]) -> set[str]:
+    """The constants, and what would be prepared from them if the run-time sizes were plain."""
+    fixed = set(constants)
+    for name, node in lowered.nodes.items():
+        if fixed.issuperset(node.inputs) and (
+            not constants.issuperset(node.inputs) or run_time_sizes(node.output.size, *node.expressions)
+        ):
+            fixed.add(name)
+    return fixed
 
 
 def _additive_mask(score: Expr) -> Expr | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.anchors import LOG_SUM_EXP, RAW_SCORE, Attention
+from dynfuse.ir.bounded import at_most, highest, known_divisor, require_values, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Constant, Expr, Tensor, apply, constant, index_value, masked, non_negative, select
 from dynfuse.ir.index import Index, as_index, least, substitute, variable
@@ -32,10 +33,12 @@ _BAND_BYTES = 16 << 20
 class AttentionFamily(Family[TilingT]):
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         assert isinstance(group.anchor, Attention)
+        require_values((group.anchor.head_dim, group.anchor.output.shape[2]))
         self.node = node = _with_heads_packed(_with_offset_as_masks(group.anchor))
         super().__init__(replace(group, anchor=node), target, constants)
         self._reads_cache = group.anchor.offset is not None
         self.heads, self.queries, self.value_dim = node.output.shape
+        self.typical_heads, self.typical_queries = typical(self.heads), typical(self.queries)
         dtype = node.operand_dtype
         query, key = _scaled(node.query, node.factors.query), _scaled(node.key, node.factors.key)
         self.query = Operand.of(query, {"i0": self.heads, "i1": self.queries, "r1": node.head_dim}, dtype)
@@ -59,7 +62,13 @@ class AttentionFamily(Family[TilingT]):
         self.value.write_load(writer, "value", indices, (self.head, columns, key), width)
 
     def write_score(
-        self, writer: Writer, query: Index, key_tile: int, width: int = 1, key_width: int = 1
+        self,
+        writer: Writer,
+        query: Index,
+        key_tile: int,
+        width: int = 1,
+        key_width: int = 1,
+        name: str = "masked_score",
     ) -> None:
         """The hook `masked_score(batch, query, key, dot_product)`: the scale, then any mask.
 
@@ -75,9 +84,7 @@ class AttentionFamily(Family[TilingT]):
             f"return {block.vector(placed(self.node.score, values, {RAW_SCORE: product * self.node.scale}))};"
         )
         kind = value_type(DType.F32, width)
-        writer.hook(
-            "masked_score", ["batch", "query", "key"], block.take(), returns=kind, extra=f"{kind} dot_product"
-        )
+        writer.hook(name, ["batch", "query", "key"], block.take(), returns=kind, extra=f"{kind} dot_product")
 
     def _write_key_limit(self, writer: Writer, tile_queries: int) -> None:
         """The hook `key_limit(batch, query)`: how many keys the queries up to this one need."""
@@ -109,15 +116,15 @@ class AttentionFamily(Family[TilingT]):
         if self.stores_log_sum_exp:
             self._write_log_sum_exp(writer)
 
-    def defines(self) -> dict[str, Any]:
+    def defines(self, writer: Writer) -> dict[str, Any]:
         offset = self.node.causal_offset
         return {
-            "HEADS": self.heads,
-            "QUERIES": self.queries,
-            "KEYS": self.node.keys,
+            "HEADS": writer.size(self.heads),
+            "QUERIES": writer.size(self.queries),
+            "KEYS": writer.size(self.node.keys),
             "LAST_KEY(query)": "(KEYS - 1)"
             if offset is None
-            else f"min((index_t)KEYS - 1, (index_t)(query) + {offset})",
+            else f"min((index_t)KEYS - 1, (index_t)(query) + {writer.size(offset)})",
             "TO_EXPONENT": float_literal(math.log2(math.e) * self.node.factors.beta * self.deferred_scale),
             # A guarded row's NaN reaches its sum but not its accumulators, which then count for nothing.
             "GUARDED(weight)": "fmax(weight, 0.0f)" if self.node.is_guarded else "(weight)",
@@ -128,16 +135,18 @@ class AttentionFamily(Family[TilingT]):
 
     def splits_to_fill(self, tile_queries: int, tile_keys: int, resident_groups: int) -> int:
         """How many work-groups should share the keys of one tile of queries."""
-        groups, keys = self.heads * ceil_div(self.queries, tile_queries), self.node.keys
+        queries, keys = self.typical_queries, self.node.keys
+        groups = self.typical_heads * ceil_div(queries, tile_queries)
         # Many queries have large partial results, which pay only on a device that is mostly idle.
-        is_busy = self.queries > 2 * _FEW_QUERIES and 4 * groups > self.target.compute_units
+        is_busy = queries > 2 * _FEW_QUERIES and 4 * groups > self.target.compute_units
         # A cache's splits follow the keys in use, and their merge is launched early.
         fewest, least_per_split = (
             (4 * tile_keys, 0) if self._reads_cache else (_FEWEST_SPLIT_KEYS, _LEAST_KEYS_PER_SPLIT)
         )
-        if keys < fewest or is_busy:
+        if typical(keys) < fewest or is_busy:
             return 1
-        most = keys // max(least_per_split, tile_keys, 2 * min(self.queries, tile_queries))
+        # A split that has no keys costs little.
+        most: int = highest(keys) // max(least_per_split, tile_keys, 2 * min(queries, tile_queries))
         return max(1, min(resident_groups * self.target.compute_units // groups, most))
 
     def finish(
@@ -159,26 +168,37 @@ class AttentionFamily(Family[TilingT]):
         merge = write_results(writer, self.group, width, queries, value_dim, splits, threads)
         statistics = merge and writer.scratch("statistics", (splits, self.heads, self.queries, 2), DType.F32)
         query_tiles = ceil_div(self.queries, queries)
-        sizes = {"TILE_QUERIES": queries, "TILE_KEYS": keys, "QUERY_TILES": query_tiles, "SPLIT_KV": splits}
+        sizes = {"TILE_QUERIES": queries, "TILE_KEYS": keys, "QUERY_TILES": writer.size(query_tiles)}
+        sizes |= {"SPLIT_KV": splits, "BAND": writer.size(self._heads_in_band())}
         return writer.finish(
             template,
             Schedule(FamilyName.ATTENTION, f"{details} {queries}x{keys}", splits),
             [Launch("run", self.heads * query_tiles * splits, threads), *([merge.launch] if merge else [])],
-            {"THREADS": threads, **sizes, "BAND": self._heads_in_band(), **defines},
+            {"THREADS": threads, **sizes, **defines},
             width=width,
             merge=merge,
             statistics=statistics,
             stores_log_sum_exp=self.stores_log_sum_exp,
             # It leaves most of the device idle, so the product after it may as well fetch its weights.
-            releases=self.queries <= _FEW_QUERIES and self.heads * splits <= self.target.compute_units,
+            releases=self.typical_queries <= _FEW_QUERIES
+            and self.typical_heads * splits <= self.target.compute_units,
             **values,
         )
 
     def _heads_in_band(self) -> int:
         """Under a causal mask, as many as have their keys and values in the L2 cache together."""
         head_bytes = self.node.keys * (self.node.head_dim + self.value_dim) * self.node.operand_dtype.itemsize
-        most = max(1, _BAND_BYTES // head_bytes) if self.node.may_skip_loads else 1
-        return max(count for count in range(1, min(most, self.heads) + 1) if self.heads % count == 0)
+        most = max(1, _BAND_BYTES // typical(head_bytes)) if self.node.may_skip_loads else 1
+        counts = _divisors(self.heads, most)
+        # A band may span a run-time batch too.
+        counts += [count * self.heads // known_divisor(self.heads) for count in counts]
+        return max((count for count in counts if typical(count) <= most), key=typical)
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    """The plain numbers up to `most` that surely divide it, from the greatest down to 1."""
+    known = known_divisor(number)
+    return [count for count in range(min(known, most), 0, -1) if known % count == 0]
 
 
 def _with_offset_as_masks(node: Attention) -> Attention:
@@ -201,15 +221,14 @@ def _with_heads_packed(node: Attention) -> Attention:
     """Adjacent heads that have the same keys and values become one head, with all their queries."""
     heads, queries, value_dim = node.output.shape
     offset = node.causal_offset
-    if queries > _FEW_QUERIES or (offset is not None and offset < node.keys - queries):
+    if typical(queries) > _FEW_QUERIES or not (offset is None or at_most(node.keys - queries, offset)):
         return node
 
     def is_shared(count: int) -> bool:
         head = {"i0": variable("i0", heads // count) * count + variable("within", count)}
         return not any("within" in substitute(each, head).variables for each in (node.key, node.value))
 
-    counts = (count for count in range(min(heads, 128), 1, -1) if heads % count == 0)
-    if not (count := next(filter(is_shared, counts), None)):
+    if not (count := next(filter(is_shared, _divisors(heads, 128)[:-1]), None)):
         return node
     if offset is not None:
         is_visible = non_negative(variable("i1", queries) + offset - variable("r0", node.keys))

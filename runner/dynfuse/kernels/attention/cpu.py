@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dynfuse.ir.bounded import Bounded, highest
 from dynfuse.ir.index import variable
 from dynfuse.kernels.attention.common import AttentionFamily
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
@@ -23,8 +24,10 @@ class CpuAttentionTiling:
 class CpuAttention(AttentionFamily[CpuAttentionTiling]):
     def candidates(self) -> Iterator[CpuAttentionTiling]:
         for vectors, keys in ((4, 64), (2, 32), (8, 64)):
-            query_vectors = min(vectors, ceil_div(self.queries, _WIDTH))
-            yield CpuAttentionTiling(query_vectors=query_vectors, keys=min(keys, round_up(self.node.keys, 4)))
+            yield CpuAttentionTiling(
+                query_vectors=min(vectors, ceil_div(highest(self.queries), _WIDTH)),
+                keys=min(keys, round_up(highest(self.node.keys), 4)),
+            )
 
     def write(self, writer: Writer, tiling: CpuAttentionTiling) -> KernelCode:
         vectors, keys = tiling.query_vectors, tiling.keys
@@ -40,11 +43,11 @@ class CpuAttention(AttentionFamily[CpuAttentionTiling]):
         self.write_softmax(writer, vectors * _WIDTH, _WIDTH)
         width = math.gcd(self.value_dim, _WIDTH)
         write_epilogue(writer, self.group, width, 1, width)
-        defines = self.defines() | {
+        defines = self.defines(writer) | {
             "THREADS": 1,
             "TILE_VECTORS": vectors,
             "TILE_KEYS": keys,
-            "QUERY_TILES": query_tiles,
+            "QUERY_TILES": writer.size(query_tiles),
             "HEAD_DIM": self.node.head_dim,
             "PADDED_HEAD_DIM": head_dim,
             "VALUE_DIM": self.value_dim,
@@ -57,5 +60,7 @@ class CpuAttention(AttentionFamily[CpuAttentionTiling]):
             [launch],
             defines,
             width=width,
+            queries_vary=isinstance(self.queries, Bounded),
+            keys_vary=isinstance(self.node.keys, Bounded),
             stores_log_sum_exp=self.stores_log_sum_exp,
         )

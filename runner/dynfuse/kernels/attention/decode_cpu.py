@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from dynfuse.ir.bounded import is_multiple
 from dynfuse.ir.index import variable
 from dynfuse.kernels.attention.common import AttentionFamily
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
@@ -23,14 +24,14 @@ class CpuDecodeTiling:
 
 class CpuDecodeAttention(AttentionFamily[CpuDecodeTiling]):
     def candidates(self) -> list[CpuDecodeTiling]:
-        if self.queries > _MOST_QUERIES or self.node.head_dim < _LEAST_HEAD_DIM:
+        if self.typical_queries > _MOST_QUERIES or self.node.head_dim < _LEAST_HEAD_DIM:
             return []
-        sizes = {ceil_div(self.queries, tiles) for tiles in (1, 2, 4, 8)}
+        sizes = {ceil_div(self.typical_queries, tiles) for tiles in (1, 2, 4, 8)}
         return [CpuDecodeTiling(queries=size) for size in sorted(sizes, key=self._cost)]
 
     def _cost(self, tile_queries: int) -> tuple[int, int]:
         """The busiest core's work. Loading a key and a value costs about what one more query does."""
-        groups = self.heads * ceil_div(self.queries, tile_queries)
+        groups = self.typical_heads * ceil_div(self.typical_queries, tile_queries)
         return ceil_div(groups, self.target.compute_units) * (tile_queries + 1), groups
 
     def write(self, writer: Writer, tiling: CpuDecodeTiling) -> KernelCode:
@@ -40,16 +41,16 @@ class CpuDecodeAttention(AttentionFamily[CpuDecodeTiling]):
         at = self.head, query, lanes_of("vector", head_vectors, _WIDTH)
         self.query.write_load(writer, "query", ["batch", "query", "vector"], at, _WIDTH)
         self.write_key_and_value_loads(writer, _WIDTH, _WIDTH, value_vectors)
-        has_whole_tiles = self.node.keys % _WIDTH == 0
+        has_whole_tiles = is_multiple(self.node.keys, _WIDTH)
         score_width = _WIDTH if has_whole_tiles else 1
         self.write_score(writer, query, _WIDTH, score_width, score_width)
         self.write_softmax(writer, tiling.queries, _WIDTH)
         width = math.gcd(self.value_dim, _WIDTH)
         write_epilogue(writer, self.group, width, tiling.queries, width)
-        defines = self.defines() | {
+        defines = self.defines(writer) | {
             "THREADS": 1,
             "TILE_QUERIES": tiling.queries,
-            "QUERY_TILES": query_tiles,
+            "QUERY_TILES": writer.size(query_tiles),
             "HEAD_VECTORS": head_vectors,
             "VALUE_DIM": self.value_dim,
             "VALUE_VECTORS": value_vectors,

@@ -48,6 +48,11 @@
       scores[i][e] = pair.x, scores[i][e + 1] = pair.y;
     }
 {% elif not is_plain %}
+  {% if has_inner_tiles %}
+    if ((kv_tile + 1) * TILE_KEYS <= KEYS) {
+      EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = inner_score(ARGUMENTS, head, QUERY, KEY(e), scores[i][e]);
+    } else
+  {% endif %}
     EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = masked_score(ARGUMENTS, head, QUERY, KEY(e), scores[i][e]);
 {% endif %}
 {% if has_edges %}

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dynfuse.ir.anchors import RAW_SCORE
+from dynfuse.ir.bounded import Bounded, highest, is_multiple, known_divisor, typical
+from dynfuse.ir.expr import loads
 from dynfuse.ir.index import variable
 from dynfuse.kernels.attention.common import AttentionFamily
 from dynfuse.kernels.code import KernelCode
@@ -72,10 +74,11 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
 
     def _drawbacks(self, tiling: FlashTiling) -> tuple[bool, ...]:
         """The gravest first: idle compute units, and too few warps on each to hide a softmax."""
-        groups = self.heads * ceil_div(self.queries, tiling.queries)
-        is_sparse = groups <= self.target.compute_units // 2 or self.queries <= tiling.queries // 2
+        heads, queries = self.typical_heads, self.typical_queries
+        groups = heads * ceil_div(queries, tiling.queries)
+        is_sparse = groups <= self.target.compute_units // 2 or queries <= tiling.queries // 2
         # A long cache streams best through many small work-groups.
-        is_streamed = self.queries <= 32 and self.heads * self.node.keys > 1024 * self.target.compute_units
+        is_streamed = queries <= 32 and heads * typical(self.node.keys) > 1024 * self.target.compute_units
         warps = tiling.warps * self._resident_groups(tiling)
         is_full = warps >= 16 and (is_streamed or tiling.keys >= 64)
         wants_warps = self.target.name is TargetName.WGMMA and (is_streamed or self.value_dim > 64)
@@ -99,11 +102,20 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
         for tile, k_tiles in ((query, 1), (key, 1), (value, ceil_div(self.node.keys, key.mn))):
             tile.write_copy(writer, self.head, k_tiles, threads)
         is_plain = self.deferred_scale != 1
-        mask_width = math.gcd(self.node.keys, 2)
+        keys, row = self.node.keys, variable("query", round_up(self.queries, query.mn))
+        mask_width, is_ragged = known_divisor(keys, 2), not is_multiple(keys, key.mn)
         if not is_plain:
-            row = variable("query", round_up(self.queries, query.mn))
             self.write_score(writer, row, key.mn, mask_width, mask_width)
-        defines = self.defines() | {
+        # A whole tile's keys need no clamping, so a mask's elements are at constant distances.
+        has_inner_tiles = (
+            isinstance(keys, Bounded)
+            and mask_width == 1
+            and highest(keys) >= key.mn
+            and any("r0" in load.variables for load in loads(self.node.score))
+        )
+        if has_inner_tiles:
+            self.write_score(writer, row, 1, name="inner_score")
+        defines = self.defines(writer) | {
             "COPY_THREADS": threads,
             "WARPS": tiling.warps,
             "MMAS_M": query.mn // tiling.warps // 16,
@@ -126,5 +138,6 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
             resident_groups=self._resident_groups(tiling),
             is_plain=is_plain,
             mask_width=mask_width,
-            has_edges=self.node.causal_offset is not None or self.node.keys % key.mn != 0,
+            has_inner_tiles=has_inner_tiles,
+            has_edges=self.node.causal_offset is not None or is_ragged,
         )

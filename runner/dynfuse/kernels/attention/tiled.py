@@ -37,8 +37,9 @@ class TiledAttention(AttentionFamily[AttentionTiling]):
         for tiling in sorted(
             self._fitting(),
             key=lambda tiling: (
-                tiling.queries >= 2 * round_up(self.queries, 8),
-                tiling.queries > 64 and self.heads * self.queries < 128 * self.target.compute_units,
+                tiling.queries >= 2 * round_up(self.typical_queries, 8),
+                tiling.queries > 64
+                and self.typical_heads * self.typical_queries < 128 * self.target.compute_units,
             ),
         ):
             resident = min(self.target.local_memory // self._local_bytes(tiling), 512 // tiling.threads)
@@ -75,7 +76,7 @@ class TiledAttention(AttentionFamily[AttentionTiling]):
         self.query.write_load(writer, "query", ["batch", "query", "vector"], at, 4)
         self.write_key_and_value_loads(writer, keys, 4, value_vectors)
         self.write_score(writer, query, keys)
-        defines = self.defines() | {
+        defines = self.defines(writer) | {
             "THREADS_PER_QUERY": _THREADS_PER_QUERY,
             "ROWS": rows,
             "HEAD_VECTORS": head_vectors,
