@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.anchors import Scan
+from dynfuse.ir.bounded import highest, known_divisor, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Tensor
 from dynfuse.ir.float_classes import float_class, settled_product
@@ -55,19 +56,20 @@ class ScanFamily(Family[ScanTiling]):
         assert isinstance(group.anchor, Scan)
         self.node = group.anchor
         self.rows = rows = Rows(self.node.output.shape, self.node.axis)
-        self.across_rows = rows.inner > 1
+        self.across_rows = highest(rows.inner) > 1
         limit = natural_width(group.tensors, target)
         # Vectors along a row must divide it, since an overlap would be counted twice.
-        self.along = Strips(rows.length, 1 if self.across_rows else min(limit, rows.length & -rows.length))
+        self.along = Strips(rows.length, 1 if self.across_rows else known_divisor(limit, rows.length))
         self.has_classes = self.node.combiner is Combiner.PROD and self.node.body.dtype.is_float
         self.across = Strips(rows.inner, width_along(rows.inner, min(limit, 16 >> self.has_classes), target))
         self.total_lanes = self.across.size << self.has_classes
         self.width = self.along.size * self.across.size
         self.row_count = rows.outer * self.across.count
+        self.typical_rows = typical(self.row_count)
 
     def candidates(self) -> Iterator[ScanTiling]:
         if self.target.is_cpu:
-            rows = max(1, min(16, self.row_count // (16 * self.target.compute_units)))
+            rows = max(1, min(16, self.typical_rows // (16 * self.target.compute_units)))
             yield self._tiling(1, rows, ceil_div(4, self.along.size), 1)
             return
         # Each work-item passes a total through local memory, and emulation needs 24 bytes more.
@@ -84,29 +86,30 @@ class ScanFamily(Family[ScanTiling]):
             shapes = [(256, 1, 2, 2), (256, 1, 4, 1), (128, 1, 4, 1), (128, 1, 1, 4)]
         for threads, rows, vectors, runs in shapes:
             threads = min(threads, most)
-            rows = min(rows, power_of_two_above(self.across.count), threads)
+            rows = min(rows, power_of_two_above(typical(self.across.count)), threads)
             # Many rows fill the device with few work-items each, but a warp's accesses must be adjacent.
-            wanted = max(ceil_div(self.target.compute_units * 2048, self.row_count), 1 if rows > 1 else 32)
-            useful = ceil_div(self.along.count, vectors)
+            wanted = max(ceil_div(self.target.compute_units * 2048, self.typical_rows), 1 if rows > 1 else 32)
+            useful = ceil_div(typical(self.along.count), vectors)
             per_row = min(power_of_two_above(min(wanted, useful)), threads // rows)
             yield self._tiling(per_row, threads // per_row, vectors, min(runs, ceil_div(useful, per_row)))
 
     def _tiling(self, per_row: int, rows: int, vectors: int, runs: int) -> ScanTiling:
-        steps = ceil_div(self.along.count, per_row * vectors * runs)
-        groups, units = ceil_div(self.row_count, rows), self.target.compute_units
+        all_steps = ceil_div(self.along.count, per_row * vectors * runs)
+        steps, most_steps = typical(all_steps), highest(all_steps)
+        groups, units = ceil_div(self.typical_rows, rows), self.target.compute_units
         splits = 1
         # Splitting reads the rows twice, which pays only if much of the device would be idle.
         if self.target.is_cpu and 2 * groups <= units:
             splits = min(units // groups, steps // 1024)
         elif not self.target.is_cpu and groups * per_row * rows < units * 256 and steps > 4:
             splits = min(units * 2048 // (groups * per_row * rows), steps)
-        splits = max(splits, ceil_div(steps * runs, _MOST_CARRIES))
+        splits = max(splits, ceil_div(most_steps * runs, _MOST_CARRIES))
         return ScanTiling(
             threads_per_row=per_row,
             rows_per_group=rows,
-            vectors_per_run=min(vectors, self.along.count),
+            vectors_per_run=min(vectors, highest(self.along.count)),
             runs_per_step=runs,
-            splits=ceil_div(steps, ceil_div(steps, splits)),
+            splits=ceil_div(most_steps, ceil_div(most_steps, splits)),
         )
 
     def write(self, writer: Writer, tiling: ScanTiling) -> KernelCode:
@@ -135,11 +138,11 @@ class ScanFamily(Family[ScanTiling]):
                 "THREADS": threads,
                 "THREADS_PER_ROW": tiling.threads_per_row,
                 "ROWS_PER_GROUP": tiling.rows_per_group,
-                "ROWS": self.row_count,
-                "BLOCKS": blocks,
+                "ROWS": writer.size(self.row_count),
+                "BLOCKS": writer.size(blocks),
                 "SPLITS": splits,
-                "STRIPS": self.along.count,
-                "STEPS": ceil_div(self.along.count, strips_per_step * splits),
+                "STRIPS": writer.size(self.along.count),
+                "STEPS": writer.size(ceil_div(self.along.count, strips_per_step * splits)),
                 "RUNS": tiling.runs_per_step,
                 "STRIPS_PER_RUN": tiling.vectors_per_run,
                 "STRIP": self.along.size,

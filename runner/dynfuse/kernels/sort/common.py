@@ -5,6 +5,7 @@ from typing import Any
 
 from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.anchors import Sort
+from dynfuse.ir.bounded import highest, typical
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
@@ -24,6 +25,8 @@ class SortFamily(Family[TilingT]):
         self.rows = Rows(self.node.output.shape, self.node.axis)
         self.row_count = self.rows.outer * self.rows.inner
         self.length, self.kept = self.node.length, self.rows.length
+        self.typical_rows, self.typical_length = typical(self.row_count), typical(self.length)
+        self.longest, self.most_kept = highest(self.length), highest(self.kept)
         self.words = 2 if self.node.bits > 64 else 1
         self.entry_bytes = self.words * self.node.output.dtype.itemsize
 
@@ -37,15 +40,16 @@ class SortFamily(Family[TilingT]):
         template: str,
         details: str,
         launches: Sequence[Launch],
-        defines: Mapping[str, int | str],
+        defines: Mapping[str, int],
         **values: Any,
     ) -> KernelCode:
         self._write_hooks(writer)
+        sizes = {"ROWS": self.row_count, "LENGTH": self.length, "KEPT": self.kept, **defines}
         return writer.finish(
             template,
             Schedule(FamilyName.SORT, details),
             launches,
-            {"ROWS": self.row_count, "LENGTH": self.length, "KEPT": self.kept, **defines},
+            {name: writer.size(size) for name, size in sizes.items()},
             word=value_type(self.node.output.dtype),
             is_wide=self.words > 1,
             **values,

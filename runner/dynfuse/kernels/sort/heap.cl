@@ -17,7 +17,7 @@ KERNEL({{ round.entry }}) {
   const index_t group = get_group_id(0), block = group % BLOCKS, tile = group / BLOCKS;
   const index_t first = tile * TILE, end = min(first + TILE, (index_t){{ round.length }});
   for (index_t row = block * ROWS_PER_GROUP; row < min((block + 1) * ROWS_PER_GROUP, (index_t)ROWS); row++) {
-    entry_t heap[KEPT];
+    entry_t heap[{{ room }}];
     for (int at = KEPT - 1; at >= 0; at--)
       sift_down(heap, KEPT, at, first + at < end ? {{ read(round, "first + at") }} : PADDING);
     for (index_t position = first + KEPT; position < end; position++) {

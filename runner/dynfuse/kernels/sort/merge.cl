@@ -2,6 +2,8 @@
 {% from "sort/rounds.cl" import read, write %}
 
 {% block kernels %}
+{# A tile holds the longest row. A shorter one takes only the first few of its work-items, and fewer merges. #}
+{% set sharing, if_sharing = ("sharing", "if (row_thread < sharing) ") if may_be_short else ("THREADS_PER_ROW", "") %}
 #define PITCH (TILE{{ " | 1" if across_rows }})
 #define ORDER(low, high) { \
   const entry_t a = entries[low], b = entries[high]; \
@@ -40,11 +42,11 @@ INLINE void merge(local const entry_t *runs, uint length, uint skipped, entry_t 
 
 // Leaves the KEPT least of a row's work-items' entries at the start of `tile`, in order. A run spans `span`
 // work-items. Once it holds all that is kept it stops growing, and each merge leaves half of them idle.
-INLINE void sort_tile(local entry_t *tile, uint row_thread, entry_t *entries) {
-  sort_in_registers(entries);
-  UNROLL for (int item = 0; item < ITEMS; item++) tile[row_thread * ITEMS + item] = entries[item];
+INLINE void sort_tile(local entry_t *tile, uint row_thread, entry_t *entries{{ ", uint sharing" if may_be_short }}) {
+  {{ if_sharing }}sort_in_registers(entries);
+  {{ if_sharing }}UNROLL for (int item = 0; item < ITEMS; item++) tile[row_thread * ITEMS + item] = entries[item];
   barrier(CLK_LOCAL_MEM_FENCE);
-  for (uint pairs = THREADS_PER_ROW / 2, span = 1; pairs; pairs /= 2) {
+  for (uint pairs = {{ sharing }} / 2, span = 1; pairs; pairs /= 2) {
     const uint merged_span = min(2 * span, (uint)KEPT_SPAN), within = row_thread & (merged_span - 1);
     const uint first = (row_thread - within) * (merged_span > span ? 1 : 2);
     const bool is_busy = row_thread < pairs * merged_span;
@@ -69,14 +71,17 @@ KERNEL({{ round.entry }}) {
   const uint own = thread / THREADS_PER_ROW, row_thread = thread % THREADS_PER_ROW;
 {% endif %}
   const index_t row = min(first_row + (index_t)own, (index_t)(ROWS - 1));
+{% if may_be_short %}
+  const uint sharing = 1u << (32 - clz((uint)(LENGTH - 1) / ITEMS));
+{% endif %}
 
   // Entries are distinct, so it doesn't matter which work-item starts with which.
   entry_t entries[ITEMS];
-  UNROLL for (int item = 0; item < ITEMS; item++) {
-    const index_t position = tile * TILE + item * THREADS_PER_ROW + row_thread, last = {{ round.length - 1 }};
+  {{ if_sharing }}UNROLL for (int item = 0; item < ITEMS; item++) {
+    const index_t position = tile * TILE + item * {{ sharing }} + row_thread, last = {{ round.last }};
     entries[item] = {{ read(round, "min(position, last)") }} | (position > last ? PADDING : (entry_t)0);
   }
-  sort_tile(tiles + own * PITCH, row_thread, entries);
+  sort_tile(tiles + own * PITCH, row_thread, entries{{ ", sharing" if may_be_short }});
   for (uint slot = thread; slot < ROWS_PER_GROUP * KEPT; slot += THREADS) {
 {% if across_rows %}
     const index_t each = slot % ROWS_PER_GROUP, rank = slot / ROWS_PER_GROUP;

@@ -7,6 +7,7 @@ there in their order.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dynfuse.ir.bounded import Bounded, highest, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.kernels.code import KernelCode, Launch
 from dynfuse.kernels.emit.lanes import ceil_div, power_of_two_above
@@ -29,10 +30,10 @@ class RadixTiling:
 class RadixSort(SortFamily[RadixTiling]):
     def candidates(self) -> Iterator[RadixTiling]:
         if self.target.is_cpu:
-            yield self._tiling(1, min(self.length, 16384), self.target.compute_units)
+            yield self._tiling(1, min(self.longest, 16384), self.target.compute_units)
             return
         shapes = [(256, 16), (256, 8), (512, 8), (512, 16), (256, 12), (128, 8), (64, 8)]
-        per_unit = self.row_count * self.length // self.target.compute_units
+        per_unit = self.typical_rows * self.typical_length // self.target.compute_units
         if not self.target.has_ptx or per_unit < 512:
             shapes.insert(0, (256, 8))
         elif per_unit > 65536:
@@ -46,7 +47,9 @@ class RadixSort(SortFamily[RadixTiling]):
                 yield self._tiling(threads, items, 16 * self.target.compute_units)
 
     def _tiling(self, threads: int, items: int, most_groups: int) -> RadixTiling:
-        tiles = ceil_div(ceil_div(self.length, threads * items), ceil_div(most_groups, self.row_count))
+        tiles = ceil_div(
+            ceil_div(self.typical_length, threads * items), ceil_div(most_groups, self.typical_rows)
+        )
         return RadixTiling(threads=threads, entries_per_thread=items, tiles_per_part=tiles)
 
     def write(self, writer: Writer, tiling: RadixTiling) -> KernelCode:
@@ -54,16 +57,16 @@ class RadixSort(SortFamily[RadixTiling]):
         parts = ceil_div(self.length, tile * tiling.tiles_per_part)
         passes = ceil_div(self.node.bits - self.node.ordered_bits, _DIGIT_BITS)
         buffers = [self.scratch(writer, self.length) for _ in range(min(passes, 2))]
-        threads_per_digit = min(power_of_two_above(ceil_div(parts, 8)), max(threads // 4, 1))
+        threads_per_digit = min(power_of_two_above(ceil_div(highest(parts), 8)), max(threads // 4, 1))
         steps = {"count": parts, "scatter": parts}
-        if parts > _FEW_PARTS and not self.target.is_cpu:
+        if typical(parts) > _FEW_PARTS and not self.target.is_cpu:
             steps = {"count": parts, "sum": ceil_div(_DIGITS * threads_per_digit, threads)} | steps
         launches = [
             Launch(f"{step}{each}", self.row_count * groups, threads)
             for each in range(passes)
             for step, groups in steps.items()
         ]
-        defines: dict[str, int | str] = {
+        defines = {
             "THREADS": threads,
             "ITEMS": tiling.entries_per_thread,
             "TILE": tile,
@@ -84,5 +87,6 @@ class RadixSort(SortFamily[RadixTiling]):
             defines,
             buffers=buffers,
             counts=counts.name,
+            most_parts=highest(parts) if isinstance(parts, Bounded) else "PARTS",
             sums_counts="sum" in steps,
         )

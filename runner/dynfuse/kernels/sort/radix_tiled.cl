@@ -30,9 +30,9 @@ INLINE void count(TENSORS, int pass, local uint *sizes) {
 INLINE void sum(TENSORS, local uint *run_totals) {
   const uint thread = get_local_id(0), digits = min(THREADS / THREADS_PER_DIGIT, DIGITS), own = thread / digits;
   const index_t group = get_group_id(0), row = group % ROWS, digit = group / ROWS * digits + thread % digits;
-  const uint run = (PARTS + THREADS_PER_DIGIT - 1) / THREADS_PER_DIGIT;
+  const uint run = ({{ most_parts }} + THREADS_PER_DIGIT - 1) / THREADS_PER_DIGIT;
   const uint first = own * run, end = min(first + run, (uint)PARTS);
-  uint sizes[(PARTS + THREADS_PER_DIGIT - 1) / THREADS_PER_DIGIT], total = 0;
+  uint sizes[({{ most_parts }} + THREADS_PER_DIGIT - 1) / THREADS_PER_DIGIT], total = 0;
   UNROLL for (uint each = 0; each < run; each++) sizes[each] = first + each < end ? COUNTS(row, first + each)[digit] : 0;
   UNROLL for (uint each = 0; each < run; each++) total += sizes[each];
   run_totals[thread] = total;
@@ -118,7 +118,7 @@ INLINE void scatter(TENSORS, int pass, local tables_t *tables) {
     const uint total = COUNTS(row, PARTS)[digit], earlier = COUNTS(row, part)[digit];
 {% else %}
     uint total = 0, earlier = 0;
-    UNROLL for (int each = 0; each < PARTS; each++) {
+    {{ "UNROLL" if PARTS is number else '_Pragma("unroll 8")' }} for (int each = 0; each < PARTS; each++) {
       earlier = each == part ? total : earlier;
       total += COUNTS(row, each)[digit];
     }
