@@ -4,7 +4,7 @@ description: >
 include: llama.yaml
 params: {prompt: Once upon a time, new_tokens: 64, temperature: 0.8, top_p: 0.9, seed: 0}
 seed: $seed
-buckets: {length: [16, 128, 512]}
+buckets: {length: [4, 16, 64, 256, 1024]}
 steps: {count: $new_tokens, until: ended}
 
 tensors:

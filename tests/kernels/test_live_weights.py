@@ -12,7 +12,7 @@ from tests.support.kernels import assert_close, plan_of, reference_values, run, 
 def live(declarations, *formulas):
     """Every input but `x` is a weight."""
     spec = spec_of(declarations, *formulas)
-    return replace(spec, graph=replace(spec.graph, live_weights=frozenset(spec.graph.inputs) - {"x"}))
+    return spec.with_graph(replace(spec.graph, live_weights=frozenset(spec.graph.inputs) - {"x"}))
 
 
 def network(dtype):
@@ -56,7 +56,7 @@ def test_an_operation_may_have_its_own_tf32_setting(products):
     spec = spec_of(
         "x: f32[4, 32, 32, 64]; w: f32[64, 3, 3, 64]; u: f32[64, 64]", "c = conv2d(x, w)", "y = c @ u"
     )
-    spec = replace(spec, graph=replace(spec.graph, tf32={spec.graph.operations[0].name: not products}))
+    spec = spec.with_graph(replace(spec.graph, tf32={spec.graph.operations[0].name: not products}))
     kernels = run_kernels(spec, "wgmma", tf32=products)
     assert [each.arithmetic is Arithmetic.TENSOR_TF32 for each in kernels] == [not products, products]
 

@@ -111,7 +111,7 @@ def test_a_causal_convolution_is_blind_to_later_pixels(small):
 
 def test_live_weights_are_searched_for_zeros_in_every_run():
     spec = spec_of("x: f32[6, 14, 14, 32]; w: f32[32, 3, 3, 32]", "y = conv2d(x, w, padding=1)")
-    spec = replace(spec, graph=replace(spec.graph, live_weights=frozenset("w")))
+    spec = spec.with_graph(replace(spec.graph, live_weights=frozenset("w")))
     device, arrays = open_device("cpu"), {name: spec.load(name).copy() for name in "xw"}
     plan = Planner(spec.graph, device.target(TargetName.CPU)).plan()
     assert "winograd" in plan.kernels[-1].schedule.details

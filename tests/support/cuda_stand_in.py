@@ -8,6 +8,7 @@ import ctypes
 import functools
 import gc
 import itertools
+import re
 import threading
 from types import SimpleNamespace
 
@@ -27,6 +28,7 @@ PRIMARY_CONTEXT = 0x7F00_0000_1000
 _NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuCtx", "cuGetError")
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_CONTEXT, _WOULD_BREAK_A_CAPTURE = 1, 2, 201, 906
 _MAX_DYNAMIC_SHARED_BYTES, _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 8, 97
+_SCALAR_BYTES = {"int": 4, "uint": 4, "float": 4, "long": 8, "ulong": 8, "double": 8}
 
 
 def _plain(declared, argument):
@@ -127,11 +129,16 @@ class StandIn:
 
     def _run(self, kernel, groups, threads, addresses):
         # A kernel's arguments have no sizes, so each is a window on memory that only the kernel reads.
+        kinds = re.findall(r"^  const (\w+) size\d+", kernel.program.source, re.MULTILINE)
+        addresses, words = addresses[: len(addresses) - len(kinds)], addresses[len(addresses) - len(kinds) :]
+        scalars = [
+            word.to_bytes(8, "little")[: _SCALAR_BYTES[kind]] for word, kind in zip(words, kinds, strict=True)
+        ]
         hosts = [
             np.ctypeslib.as_array((ctypes.c_uint8 * self._size_at(at)).from_address(at)) for at in addresses
         ]
         buffers = [cl.Buffer(self._queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=host) for host in hosts]
-        kernel.set_args(*buffers)
+        kernel.set_args(*buffers, *scalars)
         cl.enqueue_nd_range_kernel(self._queue, kernel, (groups * threads,), (threads,))
         for host, buffer in zip(hosts, buffers, strict=True):
             cl.enqueue_copy(self._queue, host, buffer)

@@ -1,6 +1,6 @@
 """Random specs with states, steps and buckets, and random ways to drive their loops.
 
-`Stepper` says what a loop means. It shares nothing with dynfuse but the graph of one unpadded step.
+`Stepper` says what a loop means. It shares nothing with dynfuse but the graph of one step.
 """
 
 import contextlib
@@ -107,10 +107,6 @@ class RandomLoop(RandomGraph):
         if low is not None:
             self._bounded.add(name)
         return name
-
-    def op(self, operator, *inputs, **attributes):
-        need(operator != "size" or not self.buckets or inputs[0] in self._sketch.graph().inputs)
-        return super().op(operator, *inputs, **attributes)
 
     def carry(self, state, following):
         self.states[state] = following
@@ -229,7 +225,7 @@ class RandomLoop(RandomGraph):
         if name in self.constants:
             fields["constant"] = True
         if name == self.sequence:
-            fields["shape"][1], fields["pad"] = "$length", np.nan if dtype.is_float else 3
+            fields["shape"][1] = "$length"
         if name in self.states:
             fields["next"] = self.states[name]
         if name in self.states and name not in self.core_states:

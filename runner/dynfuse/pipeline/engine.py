@@ -149,7 +149,8 @@ class Engine:
         return tuning_inputs(untuned.stepper(), first, step, arrays)
 
     def _store(self, spec: Spec) -> ConstantStore:
-        sources = {spec.graph.tensors[name]: spec.source(name) for name in spec.graph.constants}
+        graph = spec.ranged.graph
+        sources = {graph.tensors[name]: spec.source(name) for name in graph.constants}
         loader = next((loader for loader in self._stores if loader.adopt(sources)), None)
         if loader is None:
             (loader := ConstantLoader()).adopt(sources)

@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from dynfuse.pipeline.arrays import Arrays, exported
 from dynfuse.pipeline.engine import Engine
 from dynfuse.pipeline.stepper import WARM_SHAPES, Stepper
-from dynfuse.runtime import Device, LauncherName, OpenClArray, Workload
+from dynfuse.runtime import Device, LauncherName, OpenClArray
 from dynfuse.runtime.dlpack import DLPackArray
 from dynfuse.spec import Spec
 
@@ -24,7 +24,7 @@ class Engines:
         self.for_host_arrays = self._best = device.launcher(forced).name
         self._engine = engine
         self._engines = {self._best: engine(self._best)}
-        self._idle = LRUCache[Workload, list[Stepper]](WARM_SHAPES)
+        self._idle = LRUCache[object, list[Stepper]](WARM_SHAPES)
         self._lock = threading.Lock()
 
     def run(self, spec: Spec, arrays: Arrays, on_device: bool) -> Arrays:
@@ -32,8 +32,8 @@ class Engines:
         engine = self.for_arrays(arrays.values())
         workload = engine.workload(spec, arrays)
         with self._lock:
-            if (idle := self._idle.get(workload)) is None:
-                idle = self._idle[workload] = []
+            if (idle := self._idle.get(workload.identity)) is None:
+                idle = self._idle[workload.identity] = []
             stepper = idle.pop() if idle else engine.stepper()
         stepper.start(spec, arrays, in_place=True)
         if spec.has_steps:

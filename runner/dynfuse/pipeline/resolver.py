@@ -113,10 +113,10 @@ class Resolver:
         step: Step | None = None,
     ) -> Spec:
         spec = self.definition.resolve({**self._fixed, **promised}, assumed_dtype, early=early, step=step)
-        for name in spec.graph.constants:
+        for name in spec.ranged.graph.constants:
             if name in promised:
                 raise SpecError(f"'{name}' is a constant, so it is bound once: pass it in constants=")
-        for name in spec.graph.inputs:
+        for name in spec.ranged.graph.inputs:
             if name in self._constants:
                 raise SpecError(
                     f"'{name}' is not a constant: declare it 'constant: true', or bind it as an input"
@@ -132,7 +132,7 @@ def _promised(arrays: Arrays) -> dict[str, Promised]:
 
 def refuse_random_leftovers(spec: Spec, bound: Collection[str]) -> None:
     """Beside real inputs, random data is a forgotten input rather than a wish."""
-    for name in spec.graph.inputs if bound else ():
+    for name in spec.ranged.graph.inputs if bound else ():
         if isinstance(spec.inputs[name].source, Random) and name not in spec.states:
             cause = f"the input '{name}' is not bound; its random data is used only when no input is bound"
             raise SpecError(cause, spec.inputs[name].location)

@@ -14,6 +14,7 @@ from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline.arrays import Arrays, fit_inputs
 from dynfuse.pipeline.faults import located
 from dynfuse.pipeline.step_counter import StepCounter
+from dynfuse.plan.model import Plan
 from dynfuse.runtime import DeviceArray, Executor, FaultError, Workload
 from dynfuse.runtime.devices.capacity import RecordError
 from dynfuse.runtime.dlpack import HOST, on_host
@@ -24,7 +25,7 @@ from dynfuse.spec import Spec
 from dynfuse.spec.resolve.inputs import Input
 from dynfuse.spec.resolve.states import Zeros
 
-#: Launches and device buffers are kept for this many of the latest shapes.
+#: Launches and device buffers are kept for this many of the latest plans.
 WARM_SHAPES = 4
 #: A smaller array takes a CPU less time to copy than to make a kernel's argument.
 _LEAST_BYTES_IN_PLACE = 128 << 10
@@ -43,7 +44,7 @@ class Stepper:
     def __init__(self, launcher: Launcher, workload_of: Callable[[Spec, Arrays], Workload]) -> None:
         self.launcher = launcher
         self._workload_of = workload_of
-        self._executors = LRUCache[Workload, Executor](WARM_SHAPES)
+        self._executors = LRUCache[object, Executor](WARM_SHAPES)
         self._variables = WeakValueDictionary[Tensor, Variable]()
         self._records = Records(launcher)
         #: The caller's inputs, which stay as they are from one spec to the next.
@@ -115,7 +116,7 @@ class Stepper:
             raise located(error, self.executor.plan, self.spec.graph) from None
         self._has_stepped = True
         self._records.height -= launched - taken
-        if has_ended and (guard := self.spec.graph.guard):
+        if has_ended and (guard := self.executor.plan.guard):
             self.executor.variables[guard].write(None)  # The loop may go on.
         return taken, has_ended
 
@@ -139,7 +140,7 @@ class Stepper:
         """Where a result is."""
         if name in self._records.tensors:
             return self._records.stack(name)
-        return self.executor.variables[self.spec.graph.states.get(name, name)]
+        return self.executor.variables[self.executor.plan.states.get(name, name)]
 
     def next_inputs(self) -> dict[str, Array]:
         """What the graph of the next step would read, with its hidden inputs."""
@@ -155,27 +156,28 @@ class Stepper:
     def _enter(
         self, spec: Spec, arrays: Arrays, kept: Collection[str], restarts: bool, in_place: bool = False
     ) -> None:
-        states = {*spec.states, *spec.graph.states}
+        graph = spec.ranged.graph
+        states = {*spec.states, *graph.states}
         given = {name: self._given[name] for name in kept}
         given |= {name: array for name, array in arrays.items() if name not in states}
-        others = [name for name in spec.graph.inputs if name not in given and name not in states]
+        others = [name for name in graph.inputs if name not in given and name not in states]
         values: dict[str, Array | DeviceArray | None] = dict(fit_inputs(spec, arrays))
         values |= {name: spec.load(name) for name in others if self._uploaded.get(name) != spec.inputs[name]}
         values |= {name: self._start_of(spec, name) for name in states if restarts and name not in arrays}
         if is_same := bool(self._executors) and spec is self.spec:
-            executor = self.executor
+            executor, workload = self.executor, self.executor.workload
         else:
             workload = self._workload_of(spec, {**given, **arrays})
-            executor = self._executors.get(workload) or Executor(workload, self._variables)
+            executor = self._executors.get(workload.identity) or Executor(workload, self._variables)
         results = {}
         # The schedules of other targets read aligned vectors.
         if in_place and self.launcher.place == HOST and executor.plan.target.is_cpu:
-            results = _new_large_outputs(spec, executor)
+            results = _new_large_outputs(spec, workload.plan)
             lent = {name: values[name] for name in given.keys() & values.keys()} | results
             values |= {name: on_host(array) for name, array in lent.items() if _is_worth_lending(array)}
-        executor.bind(values)
+        executor.bind(values, workload)
         if not is_same:
-            self.executor = self._executors[executor.workload] = executor
+            self.executor = self._executors[executor.workload.identity] = executor
         self.spec, self._results, self._has_stepped = spec, results, False
         self._given, self._uploaded = given, {name: spec.inputs[name] for name in others}
 
@@ -191,10 +193,10 @@ class Stepper:
         return self.variable(name).copied() if self.spec.has_steps else self.executor.take(name)
 
 
-def _new_large_outputs(spec: Spec, executor: Executor) -> dict[str, Array]:
+def _new_large_outputs(spec: Spec, plan: Plan) -> dict[str, Array]:
     """With steps, outputs may be states or records, which keep their own memory."""
-    outputs = () if spec.has_steps else (executor.variables[name] for name in spec.outputs)
-    tensors = (output.tensor for output in outputs if output.nbytes >= _LEAST_BYTES_IN_PLACE)
+    outputs = () if spec.has_steps else (plan.buffers[name].tensor for name in spec.outputs)
+    tensors = (output for output in outputs if output.nbytes >= _LEAST_BYTES_IN_PLACE)
     return {tensor.name: np.empty(tensor.shape, tensor.dtype.numpy) for tensor in tensors}
 
 

@@ -68,6 +68,10 @@ class LaunchList(ABC):
         """
 
     @abstractmethod
+    def resize(self, name: str, launches: Sequence[Launch], first: int, sizes: Sequence[bytes]) -> None:
+        """For later launches: their work-groups, and the scalars from the argument `first` on."""
+
+    @abstractmethod
     def set_argument(self, name: str, position: int, buffer: Buffer) -> None:
         """For later launches."""
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from ctypes import c_uint
 from dataclasses import dataclass
+from typing import cast
 
 from dynfuse.kernels.code import Launch
 from dynfuse.runtime.cuda.api import DevicePointer, Handle, KernelNodeParams
@@ -29,6 +30,10 @@ class _Entry:
     call: tuple[object, ...]
     predecessors: list["_Entry"]
     ends_first: bool
+
+    @property
+    def groups(self) -> c_uint:
+        return cast(c_uint, self.call[1])
 
 
 class _Graph:
@@ -100,7 +105,7 @@ class CudaLaunchList(LaunchList):
         sizes: Sequence[bytes] = (),
     ) -> None:
         taken = [buffer.address for buffer in arguments]
-        words = [*taken, *(int.from_bytes(size, "little") for size in sizes)]
+        words = taken + _words(sizes)
         changed = {taken[position] for position in written}
         for launch in filter(lambda launch: launch.groups, launches):
             addresses = (DevicePointer * len(words))(*words)
@@ -135,6 +140,13 @@ class CudaLaunchList(LaunchList):
                 entry.predecessors.append(earlier)
                 ancestry |= self._ancestry[earlier]
         self._ancestry[entry] = ancestry
+
+    def resize(self, name: str, launches: Sequence[Launch], first: int, sizes: Sequence[bytes]) -> None:
+        for entry, launch in zip(self._by_name[name], (x for x in launches if x.groups), strict=True):
+            entry.params.grid[0] = entry.groups.value = launch.groups
+            entry.addresses[first:] = _words(sizes)
+            if self._graph:
+                self._changed.add(entry)
 
     def set_argument(self, name: str, position: int, buffer: Buffer) -> None:
         for entry in self._by_name[name]:
@@ -181,6 +193,11 @@ class CudaLaunchList(LaunchList):
                 self._driver.call("cuEventElapsedTime", milliseconds, start, end)
                 times[entry.name][turn] += 1000 * milliseconds.value
         return times
+
+
+def _words(scalars: Sequence[bytes]) -> list[int]:
+    """Each scalar lies at the start of a word, which is as wide as an address."""
+    return [int.from_bytes(each, "little") for each in scalars]
 
 
 def _may_overlap(earlier: object, later: object) -> bool:

@@ -15,7 +15,7 @@ from dynfuse.errors import SpecError
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
-from dynfuse.plan.model import Lifetime
+from dynfuse.plan.model import Lifetime, Plan
 from dynfuse.runtime.arrays import DeviceArray, check_array, check_writable, overlap
 from dynfuse.runtime.execution.faults import FaultError
 from dynfuse.runtime.execution.stage import BoundStage
@@ -45,19 +45,38 @@ class Executor:
         launcher: Launcher | None = None,
     ) -> None:
         """Another `launcher` than the workload's must be able to use its buffers and programs."""
-        self.workload, self.plan, self.launcher = workload, workload.plan, launcher or workload.launcher
-        plan, pool = self.plan, {} if pool is None else pool
-        self.inputs = [name for name, buffer in plan.buffers.items() if buffer.lifetime is Lifetime.INPUT]
-        states = {holder: state for state, holder in plan.states.items()}
+        self.launcher, self._pool = launcher or workload.launcher, {} if pool is None else pool
         #: A state and the output that holds its next value are one variable, unless their shapes differ.
         self.variables: dict[str, Variable] = {}
+        #: Steps that have been launched and not settled.
+        self.pending = 0
+        self._stages: dict[int, BoundStage] = {}
+        self._loans: list[Loan] = []
+        self._retired: list[Loan] = []
+        self._take(workload)
+
+    def resize(self, workload: "Workload") -> None:
+        """Between steps, go on to the same kernels at other sizes. All that changes size must be bound."""
+        assert workload.identity is self.workload.identity
+        before, swapped = self.variables, self._swapped
+        self._take(workload)
+        for name, old in before.items():
+            if old not in self.variables.values():
+                self._retired += filter(None, [old.loan])
+                self.variables[name].succeed(old)
+        # The first list owns the temporaries, counters and flags.
+        stage, self._stages = next(iter(self._stages.values()), None), {}
+        if stage and swapped == self._swapped and stage.resize(self.plan):
+            self._stages[0] = stage
+
+    def _take(self, workload: "Workload") -> None:
+        self.workload, self.plan, plan = workload, workload.plan, workload.plan
+        self.inputs = [name for name, buffer in plan.buffers.items() if buffer.lifetime is Lifetime.INPUT]
+        states, self.variables = {holder: state for state, holder in plan.states.items()}, {}
         for name in (*self.inputs, *plan.outputs):
             planned = plan.buffers[name].tensor
             tensor = Tensor(states.get(name, name), planned.shape, planned.dtype)
-            self.variables[name] = pool.setdefault(tensor, Variable(self.launcher, tensor))
-        #: Steps that have been launched and not settled.
-        self.pending = 0
-
+            self.variables[name] = self._pool.setdefault(tensor, Variable(self.launcher, tensor))
         self._swapped = {
             state: holder
             for state, holder in plan.states.items()
@@ -69,24 +88,25 @@ class Executor:
         #: Outputs that the prepare stage has computed.
         self._copied = [name for name in filled if plan.buffers[name].lifetime is not Lifetime.OUTPUT]
         self._written = [name for name in filled if name not in self._copied and name not in plan.in_place]
-        self._stages: dict[int, BoundStage] = {}
-        self._loans: list[Loan] = []
-        self._retired: list[Loan] = []
 
-    def bind(self, values: Values) -> None:
+    def bind(self, values: Values, workload: "Workload | None" = None) -> None:
         """Give new values to inputs and states, and arrays to outputs. A refusal changes nothing.
 
         States are copied. Other arrays are used in place if they are within reach, and an output that
         is not must be filled by `read_into`. This also catches up with what other executors have done.
+        The values may be for the same kernels at other sizes, if that `workload` is given.
         """
+        workload = workload or self.workload
         for name, value in values.items():
             if value is not None:
-                check_array(self.plan.buffers[name].tensor, value)
+                check_array(workload.plan.buffers[name].tensor, value)
                 if name in self.plan.outputs:
                     check_writable(name, value)
-        loans = self._borrowed(values)
+        loans = self._borrowed(values, workload.plan)
         kept = {name: each.loan for name, each in self.variables.items() if each.loan and name not in values}
         self._refuse_overlaps(kept | loans)
+        if workload is not self.workload:
+            self.resize(workload)
         self._retired += filter(None, (self.variables[name].loan for name in values))
         for name, value in values.items():
             variable = self.variables[name]
@@ -212,8 +232,8 @@ class Executor:
         self.launcher.wait()
         self._retired.clear()
 
-    def _borrowed(self, values: Values) -> dict[str, Loan]:
-        launcher, plan = self.launcher, self.plan
+    def _borrowed(self, values: Values, plan: Plan) -> dict[str, Loan]:
+        launcher = self.launcher
         return {
             name: launcher.borrow(value, plan.buffers[name].tensor, name in plan.outputs, plan.target)
             for name, value in values.items()

@@ -8,6 +8,7 @@ from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
 from dynfuse.plan.model import Kernel, Lifetime, Plan
 from dynfuse.runtime.execution.faults import FaultFlags
+from dynfuse.runtime.execution.variables import with_headroom
 from dynfuse.runtime.launcher import Buffer, Launcher, LoadedProgram
 
 #: As a float this is NaN, so a value that no kernel wrote can't pass for a result.
@@ -34,7 +35,9 @@ class BoundStage:
         self.poisons = os.environ.get("DYNFUSE_POISON") == "1"
         self._launcher = launcher
         self._plan = plan
-        self._slot_sizes = plan.slots[stage]
+        self._stage, self._slot_sizes = stage, list(plan.slots[stage])
+        #: Of the counters that it has allocated.
+        self._counter_sizes: dict[str, int] = {}
         self._slots: dict[int, Buffer] = {}
         #: By buffer, the kernels that take it, and as which argument.
         self._takers: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
@@ -47,9 +50,14 @@ class BoundStage:
                 at for at, name in enumerate(kernel.arguments) if name in kernel.results + kernel.scratch
             ]
             program, arguments = programs[kernel.source], [self.buffers[name] for name in kernel.arguments]
-            sizes = [each.dtype.numpy.type(each.value).tobytes() for each in kernel.sizes]
             self.launches.add(
-                kernel.name, program, kernel.launches, arguments, written, kernel.makes_weights, sizes
+                kernel.name,
+                program,
+                kernel.launches,
+                arguments,
+                written,
+                kernel.makes_weights,
+                _scalars(kernel),
             )
 
     def _allocate(self, name: str) -> Buffer:
@@ -59,9 +67,33 @@ class BoundStage:
                 self._slots[planned.slot] = self._launcher.allocate(self._slot_sizes[planned.slot])
             return self._slots[planned.slot]
         assert planned.lifetime is Lifetime.STATE, f"'{name}' has no memory"
-        buffer = self._launcher.allocate(planned.tensor.nbytes)
-        self._launcher.fill(buffer, 0, planned.tensor.nbytes)
+        nbytes = self._counter_sizes.setdefault(name, planned.tensor.nbytes)
+        buffer = self._launcher.allocate(nbytes)
+        self._launcher.fill(buffer, 0, nbytes)
         return buffer
+
+    def resize(self, plan: Plan) -> bool:
+        """For the same kernels at other sizes. False, with nothing changed, if a launch comes or goes."""
+        kernels = plan.stage_kernels(self._stage)
+        if _empty_launches(kernels) != _empty_launches(self.kernels):
+            return False
+        for old, new in zip(self.kernels, kernels, strict=True):
+            if (old.launches, old.sizes) != (new.launches, new.sizes):
+                self.launches.resize(new.name, new.launches, len(new.arguments), _scalars(new))
+        self.kernels, self._plan = kernels, plan
+        outgrown = [
+            name for name, size in self._counter_sizes.items() if plan.buffers[name].tensor.nbytes > size
+        ]
+        self._counter_sizes |= {name: with_headroom(plan.buffers[name].tensor.nbytes) for name in outgrown}
+        for slot, nbytes in enumerate(plan.slots[self._stage]):
+            if nbytes > self._slot_sizes[slot]:
+                self._slot_sizes[slot] = with_headroom(nbytes)
+                self._slots.pop(slot, None)
+                outgrown += (name for name in self._takers if plan.buffers[name].slot == slot)
+        self.buffers |= dict.fromkeys(outgrown)  # So that the old memory and the new are not both held.
+        for name in outgrown:
+            self.replace(name, self._allocate(name))
+        return True
 
     def replace(self, name: str, buffer: Buffer) -> None:
         if buffer is not self.buffers[name]:
@@ -81,3 +113,11 @@ class BoundStage:
     def profile(self, passes: int) -> dict[str, list[float]]:
         """Each kernel's microseconds in whole passes over the stage, after one pass to warm up."""
         return {name: samples[1:] for name, samples in self.launches.profile(passes + 1).items()}
+
+
+def _scalars(kernel: Kernel) -> list[bytes]:
+    return [each.dtype.numpy.type(each.value).tobytes() for each in kernel.sizes]
+
+
+def _empty_launches(kernels: Sequence[Kernel]) -> list[bool]:
+    return [not launch.groups for kernel in kernels for launch in kernel.launches]

@@ -7,6 +7,13 @@ from dynfuse.ir.expr import Tensor
 from dynfuse.runtime.arrays import DeviceArray
 from dynfuse.runtime.launcher import Buffer, Launcher, Loan
 
+_MOST_HEADROOM = 64 << 20
+
+
+def with_headroom(nbytes: int) -> int:
+    """For a buffer that has been outgrown, so that sizes that creep up seldom need new memory."""
+    return nbytes + min(nbytes // 2, _MOST_HEADROOM) // 256 * 256
+
 
 class Variable:
     """One tensor in one shape. Its own memory is allocated when it is first needed."""
@@ -17,18 +24,31 @@ class Variable:
         self.loan: Loan | None = None
         self._launcher = launcher
         self._sides: list[Buffer] = [buffer, None]
+        #: Of the memory that it allocates.
+        self._capacity, self._is_adopted = self.nbytes, buffer is not None
 
     def buffer(self, side: int = 0) -> Buffer:
         """Side 0 holds the value, and side 1 is for a state's next one. An empty tensor has no buffer."""
         if self.loan:
             return self.loan.buffer
         if self._sides[side] is None and self.nbytes:
-            self._sides[side] = self._launcher.allocate(self.nbytes)
+            self._sides[side] = self._launcher.allocate(self._capacity)
         return self._sides[side]
 
     def adopt(self, buffer: Buffer) -> None:
         """In place of its own memory."""
-        self._sides[0] = buffer
+        self._sides[0], self._is_adopted = buffer, True
+
+    def succeed(self, other: "Variable") -> None:
+        """Take over the memory of the same tensor at another size, whose value is no longer needed."""
+        other.loan = None
+        if any(side is not None for side in self._sides) or other._is_adopted:
+            return
+        if other._capacity >= self.nbytes:
+            self._sides, self._capacity = other._sides, other._capacity
+        else:
+            self._capacity = with_headroom(self.nbytes)
+        other._sides = [None, None]
 
     def swap(self) -> None:
         self._sides.reverse()

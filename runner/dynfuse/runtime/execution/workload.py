@@ -24,6 +24,8 @@ class Workload:
         self.device = device
         self.launcher = constants.launcher
         self.plan = plan
+        #: The same for all the sizes that its kernels serve.
+        self.identity = object()
         with constants.lock:
             stage = PrepareStage(plan, constants)
             self.programs = self._build([*stage.kernels, *plan.stage_kernels(Stage.RUN)], progress)

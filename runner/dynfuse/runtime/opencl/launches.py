@@ -20,6 +20,8 @@ class _Entry:
     kernel: KernelObject
     #: Ready for ctypes: the queue first, and the event last.
     call: tuple[object, ...]
+    #: The work-items, which `call` points to.
+    total: ctypes.c_size_t
 
 
 class OpenClLaunchList(LaunchList):
@@ -50,14 +52,19 @@ class OpenClLaunchList(LaunchList):
             total, group = (
                 ctypes.c_size_t(size) for size in (launch.groups * launch.group_size, launch.group_size)
             )
-            for position, size in enumerate(sizes, len(arguments)):
-                kernel.set_scalar(position, size)
             shape = ctypes.byref(total), ctypes.byref(group)
             call = (self._queue_handle, kernel.handle, 1, None, *shape, 0, None, None)
-            self._entries.append(_Entry(name, kernel, call))
+            self._entries.append(_Entry(name, kernel, call, total))
             self._by_name[name].append(self._entries[-1])
         for position, buffer in enumerate(arguments):
             self.set_argument(name, position, buffer)
+        self.resize(name, launches, len(arguments), sizes)
+
+    def resize(self, name: str, launches: Sequence[Launch], first: int, sizes: Sequence[bytes]) -> None:
+        for entry, launch in zip(self._by_name[name], (x for x in launches if x.groups), strict=True):
+            entry.total.value = launch.groups * launch.group_size
+            for position, size in enumerate(sizes, first):
+                entry.kernel.set_scalar(position, size)
 
     def set_argument(self, name: str, position: int, buffer: cl.Buffer) -> None:
         for entry in self._by_name[name]:

@@ -60,6 +60,11 @@ def uses_params(node: YamlNode) -> bool:
     return any("$" in text for text in _texts(node))
 
 
+def uses_sizes(node: YamlNode, params: Params) -> bool:
+    """Whether a param in it is a run-time size, or is computed from one."""
+    return any(is_symbolic(params.get(name)) for name in _references(node))
+
+
 def named_entries(owner: YamlNode, entries: Mapping[str, YamlNode], params: Params) -> dict[str, YamlNode]:
     """The entries, with params substituted in their keys."""
     if not any("$" in key for key in entries):

@@ -171,7 +171,8 @@ class Definition:
         """For the widest ranges that settle whatever the spec asks of its sizes. Each is built only once."""
         ranges = inputs.ranges
         while ranges.are_open:
-            key = repr(({**given, **ranges.sizes}, settings.seed, steps.until, list(inputs.carried)))
+            settled = settings.seed, steps.until, list(inputs.carried), inputs.assumed_dtype, inputs.is_early
+            key = repr(({**given, **ranges.sizes}, settled))
             outcomes = self._outcomes.setdefault(key, [])
             if outcomes and isinstance(outcomes[0], OpenSizeError):
                 ranges, _ = ranges.narrowed(outcomes[0])

@@ -12,7 +12,7 @@ from dynfuse.ir.sizes import agree, is_symbolic, map_sizes
 from dynfuse.spec.data.files import Files
 from dynfuse.spec.data.sources import Fill, Held, Source, Stored, open_source, stored
 from dynfuse.spec.language.constant_expressions import Params, constant, whole_number
-from dynfuse.spec.language.params import placed, substitute, uses_params
+from dynfuse.spec.language.params import placed, substitute, uses_sizes
 from dynfuse.spec.language.sections import Declaration
 from dynfuse.spec.language.validation import validate
 from dynfuse.spec.resolve.states import Carried, Zeros
@@ -32,6 +32,8 @@ class Declared:
     #: The params of the block that declares it. Unlike `fields`, these two keep their run-time sizes.
     local_params: Params = field(default_factory=dict)
     shape: Shape | None = None
+    #: Whether its shape or its data depends on one.
+    has_sizes: bool = False
 
     def refusal(self, cause: str, key: str = "") -> SpecError:
         return SpecError(f"tensor '{self.name}': {cause}", self.node.nearest(key).location)
@@ -124,14 +126,14 @@ class Inputs:
 
     def declare(self, name: str, node: YamlNode, local_params: Params) -> Declared:
         declared = read_declaration(name, node, {**self.params, **map_sizes(self.ranges.real, local_params)})
-        if not (self.ranges.are_open and declared.fields.model_fields_set and uses_params(node)):
-            return declared
         params = {**self.ranged_params, **local_params}
+        if not (self.ranges.are_open and declared.fields.model_fields_set and uses_sizes(node, params)):
+            return declared
         written = {key: substitute(child, params) for key, child in node.value.items() if key != "data"}
         shape = constant(written.pop("shape", None))
         require_values(written)
         shape = None if shape is None else tuple(map(whole_number, shape))
-        return replace(declared, local_params=local_params, shape=shape)
+        return replace(declared, local_params=local_params, shape=shape, has_sizes=True)
 
     def ranged_tensor(self, declared: Declared, settled: Input) -> Tensor:
         """As the graph has it, with its run-time sizes."""

@@ -11,7 +11,7 @@ from dynfuse.graph.ranged import RangedGraph
 from dynfuse.ir.bounded import asked_by
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import OPERATORS, Operator
-from dynfuse.spec.language.params import placed, uses_params
+from dynfuse.spec.language.params import placed
 from dynfuse.spec.language.sections import Declaration
 from dynfuse.spec.resolve.expand.finished_graph import FinishedGraph
 from dynfuse.spec.resolve.expand.scheduler import Job, Need, Resumable, Scheduler, prefixes
@@ -220,11 +220,7 @@ class DraftGraph:
             ),
             inputs=self.inputs,
             declared_inputs=self._declared_inputs,
-            with_params=frozenset(
-                name
-                for name, each in self._declared_inputs.items()
-                if each.fields.model_fields_set and uses_params(each.node)
-            ),
+            sized=frozenset(name for name, each in self._declared_inputs.items() if each.has_sizes),
             bound=self.settler.bound,
             states=states,
             outputs=tuple(dict.fromkeys(outputs)),

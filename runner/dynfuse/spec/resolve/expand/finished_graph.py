@@ -15,8 +15,8 @@ class FinishedGraph:
     ranged: RangedGraph
     inputs: Mapping[str, Input]
     declared_inputs: Mapping[str, Declared]
-    #: Those of them whose declarations have params, and the arrays that they were all settled with.
-    with_params: frozenset[str]
+    #: Those of them whose declarations have run-time sizes, and the arrays that they were all settled with.
+    sized: frozenset[str]
     bound: Mapping[str, Source]
     states: Mapping[str, State]
     outputs: tuple[str, ...]
@@ -28,13 +28,13 @@ class FinishedGraph:
         inputs, tensors = dict(self.inputs), self.ranged.graph.tensors
         rebound = {name for name, source in settler.bound.items() if source is not self.bound.get(name)}
         for name in {
-            *self.with_params,
+            *self.sized,
             *rebound,
             *settler.carried,
             *self.bound.keys() - settler.bound.keys(),
         }:
             if declared := self.declared_inputs.get(name):
-                if name in self.with_params:
+                if name in self.sized:
                     declared = settler.declare(name, declared.node, declared.local_params)
                 inputs[name] = new = settler.settle(declared)
                 if (
