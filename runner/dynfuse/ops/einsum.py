@@ -67,7 +67,9 @@ class Einsum(Operator):
             for label, extent in zip(labels, tensor.shape, strict=True):
                 known = sizes.get(label, 1)
                 sizes[label] = size = broadcast_size(known, extent)
-                fits = agree(extent, tensor.shape[labels.index(label)]) and broadcasts_to((extent,), (size,))
+                fits = agree(extent, tensor.shape[labels.index(label)]) and broadcasts_to(
+                    (known, extent), (size, size)
+                )
                 shown = label if label.isalpha() else "..."
                 require(fits, f"the label '{shown}' has both the sizes {known} and {extent}")
         return inputs, output, sizes
