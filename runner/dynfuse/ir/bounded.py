@@ -28,6 +28,8 @@ from dynfuse.ir.sizes import Scalar, Symbolic, map_sizes
 from dynfuse.ir.terms import Interning
 
 _LONGEST_TEXT = 200
+#: The corners of more factors than this are too many to try.
+_MOST_CORNERED = 4
 _INTEGER_TYPES = {dtype.value: dtype for dtype in DType if dtype.is_integer}
 #: Each only rises or only falls with each operand, so its bounds are at the corners of theirs.
 _MONOTONIC: Mapping[str, Callable[..., Any]] = {
@@ -421,7 +423,19 @@ def _bounds(number: Bounded) -> tuple[int, int]:
     if len(number.factors) > 1:
         for loosened, scale in _without_a_call(number):
             low, high = max(low, -(-lowest(loosened) // scale)), min(high, highest(loosened) // scale)
+    if low <= 0 <= high and (ends := _at_ends_of_a_factor(number, shifted)):
+        low, high = max(low, min(map(lowest, ends))), min(high, max(map(highest, ends)))
     return low, high
+
+
+def _at_ends_of_a_factor(number: Bounded, shifted: _Terms) -> list[Any]:
+    """It is extreme at the ends of a factor that it is linear in, so that `b * (16 - n) > 0` shows."""
+    products = (each for each, weight in shifted.items() if weight < 0 and len(each) > 1)
+    for factor in itertools.chain.from_iterable(products) if len(number.factors) <= _MOST_CORNERED else ():
+        if all(monomial.count(factor) <= 1 for monomial, _ in number.terms):
+            times, rest = divide(number, _of({(factor,): 1}))
+            return [rest + times * end for end in (factor.low, factor.high)]
+    return []
 
 
 def _without_a_call(number: Bounded) -> Iterable[tuple[Any, int]]:

@@ -104,7 +104,7 @@ class _Sorted:
 
     def __init__(self, build: NodeBuilder, places: int, updates: Updates) -> None:
         self.updates = updates
-        self._position_bits = highest(updates.count - 1).bit_length()
+        self._position_bits: int = highest(updates.count - 1).bit_length()
         shape = updates.shape(updates.count)[:3]
         self._entries = build.sort(
             shape,

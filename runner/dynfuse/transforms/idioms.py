@@ -49,7 +49,7 @@ class _PolynomialOfX(Pattern):
                         return expanded(a) + expanded(b)
                     case Mul(), (a, b):
                         return expanded(a) * expanded(b)
-                    case Div(), (a, Number(float(divisor) | int(divisor))) if divisor:
+                    case Div(), (a, Number(divisor)) if not is_symbolic(divisor) and divisor:
                         return expanded(a) * (1 / divisor)
                     case Pow(), (a, Number(2 | 3 as exponent)) if a == match[x]:
                         return expanded(a) ** int(exponent)
