@@ -39,8 +39,7 @@ SHRINKING = """
 """
 PLAIN_MEAN = """
     params: {n: null}
-    buckets: {n: [4]}
-    tensors: {x: {shape: [$n], data: {file: x.npy}}, y: {shape: [$n]}}
+    tensors: {x: {shape: [$n]}, y: {}}
     operators: [y = x - mean(x)]
 """
 
@@ -89,8 +88,9 @@ def test_a_first_step_with_its_own_plan_is_reported_explained_and_locked(cli, sh
     assert cli("run s.yaml --check --out a").status == 0
     report = report_in("a")
     first, later = report["first_step"], report
-    assert [step["states"][0]["shape"] for step in (first, later)] == [[4], [1]]
+    assert [step["states"][0]["shape"] for step in (first, later)] == [[3], [1]]
     assert report["buckets"] == {"n": 4}
+    assert report["sizes"] == [{"name": "n", "low": 2, "high": 4, "step": 1, "narrowed_by": []}]
     assert all(Path("a", kernel["source_file"]).is_file() for kernel in first["kernels"] + later["kernels"])
     assert all(kernel["time_us"] for kernel in later["kernels"] if kernel["stage"] == "run")
 
@@ -99,14 +99,14 @@ def test_a_first_step_with_its_own_plan_is_reported_explained_and_locked(cli, sh
     assert {kernel["origin"] for kernel in again["first_step"]["kernels"] + again["kernels"]} == {"lock"}
 
     explained = cli("explain s.yaml --source").out
-    assert explained.index("The first step") < explained.index("x: f32[4] <- total")
+    assert explained.index("The first step") < explained.index("x: f32[3] <- total")
     assert explained.index("The later steps") < explained.index("x: f32[1] <- total")
 
     only = cli("run s.yaml --steps 1 --check --json").json
-    assert (only["status"], only["first_step"], only["states"][0]["shape"]) == ("passed", None, [4])
+    assert (only["status"], only["first_step"], only["states"][0]["shape"]) == ("passed", None, [3])
 
 
-def test_a_lock_keeps_the_padded_state_of_a_block(cli):
+def test_a_lock_keeps_the_sized_state_of_a_block(cli):
     np.save("x.npy", np.float32([1, 2, 4]))
     write(
         "s.yaml",
@@ -162,12 +162,20 @@ def test_a_sweep_lists_its_steps(cli):
     assert "had finished" not in cli("run s.yaml --sweep limit=0.3,0.01 --out o --resume --steps 5").out
 
 
-@pytest.mark.parametrize("steps", [1, 2])
-def test_padding_that_changes_a_result_is_blamed(cli, shrinking, steps):
-    write("s.yaml", SHRINKING.replace("sum(", "mean(") if steps > 1 else PLAIN_MEAN)
-    report = cli(f"run s.yaml --check --steps {steps} --json").json
-    assert (report["status"], report["departure"]["kernel"]) == ("failed", None)
-    assert "padding is not harmless" in report["departure"]["detail"]
+def test_a_lock_repeats_the_bits_of_a_size_that_an_array_gave(cli):
+    np.save("x.npy", np.random.default_rng(0).standard_normal(700, np.float32))
+    write("s.yaml", PLAIN_MEAN)
+    first = cli("run s.yaml --input x=x.npy --check --out a --json").json
+    again = cli("run a/spec.lock.yaml --json").json
+    assert (first["status"], first["sizes"][0]["low"], first["sizes"][0]["high"]) == ("passed", 257, 1024)
+    assert (again["warnings"], again["sizes"], again["outputs"]) == ([], first["sizes"], first["outputs"])
+    assert {kernel["origin"] for kernel in again["kernels"]} == {"lock"}
+
+
+def test_explain_names_the_operator_that_narrows_a_range(cli):
+    np.save("x.npy", np.zeros(40, np.float32))
+    write("s.yaml", PLAIN_MEAN.replace("y = x - mean(x)", "'y = reshape(x, shape=[-1, 8])'"))
+    assert "n from 24 to 64 in steps of 8, because of y" in cli("explain s.yaml --input x=x.npy").out
 
 
 def test_a_kernel_that_goes_wrong_in_a_later_step_is_named(cli, monkeypatch):

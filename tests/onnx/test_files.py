@@ -176,15 +176,17 @@ def test_a_branch_on_a_size_is_taken_for_each_shape(model):
 
 
 @pytest.mark.parametrize(
-    "text", ["(float[n, 3] x) => (float[n, 3] y) { y = MatMul(x, w) }", BRANCH], ids=["general", "by size"]
+    ("text", "plans"),
+    [("(float[n, 3] x) => (float[n, 3] y) { y = MatMul(x, w) }", 1), (BRANCH, 3)],
+    ids=["general", "by size"],
 )
-def test_an_included_model_is_compiled_for_a_bucket(model, text):
+def test_an_included_model_serves_a_range_unless_it_branches_on_its_size(model, text, plans):
     model = saved(text, w=sample(3, 3))
     pipeline = dynfuse.compile({"include": "net.onnx", "buckets": {"n": [4]}}, device="cpu")
     for rows in (2, 3, 4):
         x = {"x": sample(rows, 3)}
         assert_agrees(pipeline.run(x), expected(model, x))
-    assert len(pipeline._engines.for_arrays()._by_graph) == 1
+    assert len(pipeline._engines.for_arrays()._by_graph) == plans
 
 
 def test_the_size_of_a_branch_is_not_guessed_where_an_operator_writes_the_input(model):

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyopencl.array
 import pytest
-from numpy.testing import assert_array_equal
 
 import dynfuse
 from dynfuse import SpecError
@@ -164,17 +163,6 @@ def test_a_loop_takes_a_second_prompt_of_any_length(reader):
     assert (last["token"], last["echo"], last["position"]) == ([[31]], [2, 2], 13)
     loop.reset()
     assert as_lists(loop.run(steps=1)) == first
-
-
-def test_the_lengths_of_a_bucket_share_a_plan_and_are_cropped():
-    pipeline = dynfuse.compile(SPECS / "regression" / "state-buckets.yaml", device="cpu")
-    for length in (4, 8, 2, 1):
-        x, centred = np.arange(length, dtype=np.float32), np.empty(length, np.float32)
-        assert_array_equal(pipeline.run({"x": x})["centred"], x - x.mean())
-        binding = pipeline.bind({"x": x}, {"centred": centred})
-        binding.launch()
-        assert_array_equal(binding.outputs(on_device=True)["centred"], x - x.mean())
-    assert len(pipeline._engines.for_arrays()._by_graph) == 1
 
 
 def test_a_watcher_gets_each_recorded_value_once():

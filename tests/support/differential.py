@@ -25,7 +25,6 @@ from dynfuse.graph.ranged import RangedGraph
 from dynfuse.ir.dtypes import DType
 from dynfuse.kernels.emit import writer
 from dynfuse.pipeline.engine import Engine
-from dynfuse.pipeline.plan_cache import plannable
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice
 from dynfuse.runtime import ConstantStore, WorkGroupError, Workload, list_devices, open_device
@@ -181,13 +180,13 @@ def check_loop(seed, device, target, oracle="numpy"):
 
 
 def _random_plans(draw, fuse, notes):
-    def plan(engine, spec, arrays=None):
-        ranged, ranges = plannable(spec, engine.target, fuse)
-        chosen = random_plan(draw, ranged.graph, engine.target, fuse, ranged.graph is spec.graph).at(ranges)
+    def plan(engine, planner, spec, bench):
+        is_plain = not spec.ranged.has_sizes  # Another device might narrow the ranges in another way.
+        chosen = random_plan(draw, planner.graph, engine.target, fuse, is_plain).at(planner.ranges)
         notes.extend(f"    {each.results}: {each.schedule}" for each in chosen.kernels)
         return chosen
 
-    return mock.patch.object(Engine, "plan", plan)
+    return mock.patch.object(Engine, "_chosen_plan", plan)
 
 
 def _check_visit(draw, pipeline, loop, visit, wanted, tolerances):

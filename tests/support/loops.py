@@ -20,13 +20,13 @@ COUNTER = {
     ],
 }
 
-#: A padded prompt and then single tokens, each the sum of all that came before it.
+#: A prompt and then single tokens, each the sum of all that came before it.
 READER = {
     "params": {"length": None},
     "buckets": {"length": [4, 8]},
     "steps": 3,
     "tensors": {
-        "tokens": {"shape": ["$length"], "dtype": "i32", "pad": 1000, "next": "token"},
+        "tokens": {"shape": ["$length"], "dtype": "i32", "next": "token"},
         "position": {"shape": [], "dtype": "i64", "next": "next_position"},
         "cache": {"shape": [32], "dtype": "i32", "memory": "auxiliary", "next": "written"},
         "token": {"record": True},

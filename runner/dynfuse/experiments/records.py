@@ -93,6 +93,17 @@ class StateRecord(Record):
     """Whether a step overwrites it. Otherwise the step writes a second buffer, and the two swap."""
 
 
+class SizeRecord(Record):
+    """The values of a run-time size that a plan serves."""
+
+    name: str
+    low: int
+    high: int
+    step: int = 1
+    narrowed_by: list[str] = []
+    """The operators that can't serve the size's whole range with one plan."""
+
+
 class FirstStep(Record):
     """The plan of a first step whose states have other shapes than in the steps after it."""
 
@@ -116,7 +127,8 @@ class Explanation(Record):
     operators: list[OperatorRecord] = []
     buffers: list[BufferRecord] = []
     buckets: dict[str, int] = {}
-    """The value that each padded param is compiled for."""
+    """For each param that the spec lists under `buckets`, where its range ends."""
+    sizes: list[SizeRecord] = []
     states: list[StateRecord] = []
     first_step: FirstStep | None = None
 

@@ -4,10 +4,14 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from cachetools import LRUCache
+
 from dynfuse.graph.model import Graph, Number, Operation
 from dynfuse.ir.bounded import OpenSizeError, Substitution
 from dynfuse.ir.ranges import Ranges
 from dynfuse.ir.sizes import is_symbolic
+
+_KEPT_NARROWINGS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +21,7 @@ class RangedGraph:
     graph: Graph
     #: For each way of planning it that has been tried, the question that its ranges left open, if any.
     open_questions: dict[Hashable, OpenSizeError | None] = field(default_factory=dict)
-    _narrower: dict[Hashable, "RangedGraph"] = field(default_factory=dict)
+    _narrower: LRUCache[Hashable, "RangedGraph"] = field(default_factory=lambda: LRUCache(_KEPT_NARROWINGS))
 
     def at(self, ranges: Ranges) -> Graph:
         """At the real sizes."""

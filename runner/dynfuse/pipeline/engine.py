@@ -15,7 +15,7 @@ from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline.arrays import Arrays
 from dynfuse.pipeline.constant_loader import ConstantLoader
 from dynfuse.pipeline.fingerprint import fingerprint
-from dynfuse.pipeline.plan_cache import CachedPlanner, plannable
+from dynfuse.pipeline.plan_cache import CachedPlanner
 from dynfuse.pipeline.stepper import Stepper
 from dynfuse.pipeline.tuning_inputs import tuning_inputs
 from dynfuse.plan.model import Choice, Plan
@@ -111,20 +111,22 @@ class Engine:
 
     def plan(self, spec: Spec, bench: Bench | None = None) -> Plan:
         """With pinned and remembered configurations. Given a `bench`, the other kernels are tuned on it."""
-        planner = CachedPlanner.of(spec, self.target, self._fuse)
+        return self._chosen_plan(CachedPlanner.of(spec, self.target, self._fuse), spec, bench)
+
+    def _chosen_plan(self, planner: CachedPlanner, spec: Spec, bench: Bench | None) -> Plan:
         pinned = planner.pinned(self._tuning, spec.definition.lock)
         return choose_plan(planner, self.device, pinned, bench, self._progress)
 
     def _built(self, spec: Spec, inputs: Callable[[], Arrays]) -> Workload:
         """Equal graphs over the same constants share a workload."""
         store = self._store(spec)
-        ranged, ranges = plannable(spec, self.target, self._fuse)
-        key = self._fingerprint(ranged.graph), fingerprint(spec.options), store
-        if ranged.has_sizes and (built := self._by_graph.get(key)):
-            return built.resized(built.plan.at(ranges))
+        planner = CachedPlanner.of(spec, self.target, self._fuse)
+        key = self._fingerprint(planner.graph), fingerprint(spec.options), store
+        if (built := self._by_graph.get(key)) and spec.ranged.has_sizes:
+            return built.resized(built.plan.at(planner.ranges))
         if key not in self._by_graph:
             try:
-                plan = self.plan(spec, Bench(store, inputs) if self._tune else None)
+                plan = self._chosen_plan(planner, spec, Bench(store, inputs) if self._tune else None)
                 self._by_graph[key] = Workload(self.device, plan, store, self._progress)
             except WorkGroupError as error:
                 if error.limit >= self.target.max_work_group:

@@ -11,7 +11,6 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 
 from dynfuse.graph.model import Graph
-from dynfuse.graph.ranged import RangedGraph
 from dynfuse.ir.bounded import OpenSizeError
 from dynfuse.ir.ranges import Ranges
 from dynfuse.pipeline.fingerprint import fingerprint
@@ -73,27 +72,44 @@ class CachedPlanner:
         tf32: bool = False,
         ranges: Ranges | None = None,
     ) -> None:
+        self.graph, self.ranges = graph, ranges or Ranges()
         self._arguments = graph, target, bool(fuse), tf32
-        self._ranges = ranges or Ranges()
-        self._disk = DiskCache(
-            "plans", source_digest.COMPILER.digest, fingerprint(*self._arguments), most_bytes=_MOST_BYTES
-        )
+        self._plans: dict[str, Plan] = {}
 
     @classmethod
     def of(cls, spec: Spec, target: Target, fuse: bool | None) -> "CachedPlanner":
-        """`fuse` overrides the spec's option."""
-        ranged, ranges = plannable(spec, target, fuse)
-        return cls(ranged.graph, *_settings(spec, target, fuse), ranges)
+        """For the widest ranges that hold the real sizes and that one plan can serve.
+
+        `fuse` overrides the spec's option.
+        """
+        ranged, ranges = spec.ranged, spec.ranges
+        settings = target, spec.options.fuse if fuse is None else fuse, spec.options.tf32
+        while True:
+            planner = cls(ranged.graph, *settings, ranges)
+            if ranged.has_sizes and settings not in ranged.open_questions:
+                ranged.open_questions[settings] = planner._open_question()
+            if (question := ranged.open_questions.get(settings)) is None:
+                return planner
+            ranged, ranges = ranged.narrowed(ranges, question)
+
+    def _open_question(self) -> OpenSizeError | None:
+        try:
+            self._ranged_plan({})
+        except OpenSizeError as error:
+            return error.with_traceback(None)
+        return None
 
     def plan(self, choices: Mapping[str, Choice]) -> Plan:
-        return self._ranged_plan(choices).at(self._ranges)
+        return self._ranged_plan(choices).at(self.ranges)
 
     def _ranged_plan(self, choices: Mapping[str, Choice]) -> Plan:
         # A search tries hundreds, and its winners come back with another origin.
         if any(choice.origin is Origin.TUNED for choice in choices.values()):
             return self._planner.plan(choices)
-        key = fingerprint("plan", sorted(choices.items()))
-        return self._recalled(key, _PLANS, lambda: _StoredPlan.of(self._planner.plan(choices))).restored()
+        if (key := fingerprint("plan", sorted(choices.items()))) not in self._plans:
+            stored = self._recalled(key, _PLANS, lambda: _StoredPlan.of(self._planner.plan(choices)))
+            self._plans[key] = stored.restored()
+        return self._plans[key]
 
     def pinned(self, tuning: Mapping[str, Choice], lock: Lock) -> dict[str, Choice]:
         """As `pinned_choices` gives them. A tuning comes before the lock."""
@@ -102,6 +118,11 @@ class CachedPlanner:
             return {}
         key = fingerprint("pinned", sources)
         return self._recalled(key, _CHOICES, lambda: pinned_choices(self._planner, *sources))
+
+    @cached_property
+    def _disk(self) -> DiskCache:
+        identity = source_digest.COMPILER.digest, fingerprint(*self._arguments)
+        return DiskCache("plans", *identity, most_bytes=_MOST_BYTES)
 
     @cached_property
     def _planner(self) -> "Planner":
@@ -119,23 +140,3 @@ class CachedPlanner:
             with suppress(PydanticSerializationError):  # UTF-8 has no form for a name with half a character.
                 self._disk.write(key, zlib.compress(adapter.dump_json(value), level=1))
         return value
-
-
-def plannable(spec: Spec, target: Target, fuse: bool | None) -> tuple[RangedGraph, Ranges]:
-    """The spec's graph for the widest ranges that hold its real sizes, and that one plan can serve."""
-    ranged, ranges, settings = spec.ranged, spec.ranges, _settings(spec, target, fuse)
-    while ranged.has_sizes:
-        if settings not in ranged.open_questions:
-            try:
-                CachedPlanner(ranged.graph, *settings, ranges).plan({})
-                ranged.open_questions[settings] = None
-            except OpenSizeError as error:
-                ranged.open_questions[settings] = error.with_traceback(None)
-        if (question := ranged.open_questions[settings]) is None:
-            break
-        ranged, ranges = ranged.narrowed(ranges, question)
-    return ranged, ranges
-
-
-def _settings(spec: Spec, target: Target, fuse: bool | None) -> tuple[Target, bool, bool]:
-    return target, spec.options.fuse if fuse is None else fuse, spec.options.tf32

@@ -31,7 +31,16 @@ _TEMPLATES = jinja2.Environment(
 )
 #: The page links to the file of a larger one.
 _MOST_PICTURE_BYTES = 32 << 20
-_FILTERS = (text.duration, text.figure, text.spread, text.counted, text.assignments, text.rate, text.percent)
+_FILTERS = (
+    text.duration,
+    text.figure,
+    text.spread,
+    text.counted,
+    text.assignments,
+    text.rate,
+    text.percent,
+    text.size_range,
+)
 _TEMPLATES.filters |= {function.__name__: function for function in _FILTERS}
 _TEMPLATES.filters |= {"bytes": decimal, "share_of": lambda part, whole: f"{100 * part / (whole or 1):.3f}%"}
 

@@ -137,8 +137,8 @@ def _show_heading(console: Console, plan: Explanation) -> None:
     )
     if plan.params:
         say(console, "params", printable(text.assignments(plan.params)))
-    if plan.buckets:
-        say(console, "buckets", text.assignments(plan.buckets))
+    for size in plan.sizes:
+        say(console, "serves", printable(text.size_range(size)))
 
 
 def _show_totals(console: Console, plan: Explanation) -> None:

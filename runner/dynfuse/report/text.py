@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dynfuse.experiments.jobs import value_text
-from dynfuse.experiments.records import Check, Explanation, StepTimes
+from dynfuse.experiments.records import Check, Explanation, SizeRecord, StepTimes
 
 #: Control characters, stray surrogates, and the marks that reorder the text around them.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
@@ -102,6 +102,14 @@ def counted(count: int, noun: str) -> str:
 
 def assignments(params: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={value_text(value)}" for name, value in params.items())
+
+
+def size_range(size: SizeRecord) -> str:
+    values = f"from {size.low} to {size.high}" if size.low < size.high else f"= {size.low} alone"
+    steps = f" in steps of {size.step}" * (size.step > 1)
+    return f"{size.name} {values}{steps}" + f", because of {', '.join(size.narrowed_by)}" * bool(
+        size.narrowed_by
+    )
 
 
 def operator_kinds(plan: Explanation) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """What a spec may say of states, steps and buckets, and how the reference takes them."""
 
-import numpy as np
 import pytest
 
 from dynfuse import run_reference
@@ -65,16 +64,3 @@ def test_a_state_that_never_changes_is_not_copied_and_is_no_constant():
     graph = load(spec("s: {data: {values: [1, 2]}, next: s}, y: {}", "y = s * 2")).graph
     assert graph.states == {}
     assert [(each.name, each.stage) for each in graph.operations] == [("y", Stage.RUN)]
-
-
-@pytest.mark.parametrize(("length", "compiled"), [(0, 4), (4, 4), (5, 16), (17, 17)])
-def test_a_length_takes_the_least_bucket_and_the_reference_runs_unpadded(length, compiled):
-    counted = {
-        "params": {"n": length},
-        "buckets": {"n": [16, 4]},
-        "tensors": {"x": {"shape": ["$n"], "data": {"fill": 1}, "pad": 100}, "y": {}},
-        "operators": ["y = sum(x)"],
-    }
-    resolved = load(counted)
-    np.testing.assert_array_equal(resolved.load("x"), [1] * length + [100] * (compiled - length))
-    assert run_reference(counted)["y"] == length

@@ -15,8 +15,10 @@ from dynfuse.experiments import records
 from dynfuse.experiments.jobs import evaluated
 from dynfuse.experiments.store.path_names import path_part
 from dynfuse.fusion.reasons import Reason
+from dynfuse.ir.bounded import highest, known_divisor, lowest
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.plan.model import Plan
+from dynfuse.ir.ranges import Ranges
+from dynfuse.plan.model import Plan, SizedPlan
 from dynfuse.runtime import DeviceInfo
 from dynfuse.spec import Spec
 
@@ -33,6 +35,7 @@ def explain_steps(spec: Spec, plans: Sequence[Plan]) -> records.Explanation:
         update={
             "first_step": records.FirstStep(kernels=first.kernels, states=first.states, memory=first.memory),
             "buckets": first.buckets,
+            "sizes": first.sizes,
             "warnings": list(dict.fromkeys([*first.warnings, *later.warnings])),
         }
     )
@@ -119,7 +122,11 @@ def explain_plan(spec: Spec, plan: Plan, file_prefix: str = "") -> records.Expla
         warnings=list(plan.warnings),
         operators=operators,
         buffers=buffers,
-        buckets={name: high for name, (_, high) in spec.ranges.first_bounds.items()},
+        buckets={
+            name: spec.ranges.first_bounds[name][1]
+            for name in spec.definition.document.root.mapping("buckets")
+        },
+        sizes=_size_records(plan.ranges) if isinstance(plan, SizedPlan) else [],
         states=[
             records.StateRecord(
                 name=name,
@@ -131,6 +138,19 @@ def explain_plan(spec: Spec, plan: Plan, file_prefix: str = "") -> records.Expla
             for name, state in spec.states.items()
         ],
     )
+
+
+def _size_records(ranges: Ranges) -> list[records.SizeRecord]:
+    return [
+        records.SizeRecord(
+            name=name,
+            low=lowest(size),
+            high=highest(size),
+            step=known_divisor(size - lowest(size)) or 1,
+            narrowed_by=list(ranges.narrowed_by.get(name, ())),
+        )
+        for name, size in ranges.sizes.items()
+    ]
 
 
 def _internal_buffers(spec: Spec) -> set[str]:
