@@ -23,6 +23,7 @@ from dynfuse.runtime import ConstantStore, Device, LauncherName, Progress, WorkG
 from dynfuse.runtime.launcher import Launcher, Loan
 from dynfuse.spec import Definition, Spec
 from dynfuse.spec.language.validation import unknown
+from dynfuse.spec.resolve.inputs import Input
 from dynfuse.target import Target, TargetName
 from dynfuse.tuning import Bench, choose_plan
 
@@ -79,6 +80,8 @@ class Engine:
         self._progress = progress
         self._warns = warns
         self._stores = LRUCache[ConstantLoader, ConstantStore](LOADED_SHAPES)
+        #: With its constants. A new size seldom has others, and these are quick to compare.
+        self._latest_store: tuple[list[Input], ConstantStore] | None = None
         self._by_spec = LRUCache[Spec, Workload](LOADED_SHAPES)
         self._by_graph = LRUCache[tuple[str, str, ConstantStore], Workload](LOADED_SHAPES)
         self._fingerprints = LRUCache[int, tuple[Graph, str]](LOADED_SHAPES)
@@ -151,10 +154,13 @@ class Engine:
         return tuning_inputs(untuned.stepper(), first, step, arrays)
 
     def _store(self, spec: Spec) -> ConstantStore:
-        graph = spec.ranged.graph
-        sources = {graph.tensors[name]: spec.source(name) for name in graph.constants}
+        entries = list(map(spec.inputs.__getitem__, spec.ranged.graph.constants))
+        if self._latest_store and self._latest_store[0] == entries:
+            return self._latest_store[1]
+        sources = {each.tensor: spec.source(each.tensor.name) for each in entries}
         loader = next((loader for loader in self._stores if loader.adopt(sources)), None)
         if loader is None:
             (loader := ConstantLoader()).adopt(sources)
             self._stores[loader] = ConstantStore(self.device, loader.load, self._launcher, self._lent)
+        self._latest_store = entries, self._stores[loader]
         return self._stores[loader]

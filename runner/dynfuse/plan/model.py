@@ -115,15 +115,15 @@ class Kernel:
     sizes: tuple[SizeArgument, ...] = ()
 
     def with_sizes(self, change: Callable[[Any], Any]) -> "Kernel":
-        return replace(
-            self,
-            launches=tuple(
-                Launch(each.entry, change(each.groups), each.group_size) for each in self.launches
-            ),
-            sizes=tuple(SizeArgument(change(each.value), each.dtype) for each in self.sizes),
-            bytes_moved=change(self.bytes_moved),
-            flops=change(self.flops),
-        )
+        changed = {
+            "launches": tuple([Launch(x.entry, change(x.groups), x.group_size) for x in self.launches]),
+            "sizes": tuple([SizeArgument(change(x.value), x.dtype) for x in self.sizes]),
+            "bytes_moved": change(self.bytes_moved),
+            "flops": change(self.flops),
+        }
+        kernel = object.__new__(Kernel)  # Each new size pays for this, and `replace` is five times slower.
+        vars(kernel).update(vars(self), **changed)
+        return kernel
 
     @property
     def readable_source(self) -> str:

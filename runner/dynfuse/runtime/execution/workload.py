@@ -1,10 +1,12 @@
 """A plan on a device: its programs built and its prepare stage run."""
 
 from copy import copy
+from functools import cached_property
 
-from dynfuse.errors import DeviceError
+from dynfuse.errors import DeviceError, SpecError
 from dynfuse.graph.model import Stage
-from dynfuse.plan.model import Kernel, Plan
+from dynfuse.ir.bounded import highest
+from dynfuse.plan.model import Kernel, Plan, SizedPlan
 from dynfuse.runtime.compilation.programs import Progress
 from dynfuse.runtime.devices.capacity import check_work_groups
 from dynfuse.runtime.devices.device import Device
@@ -39,10 +41,20 @@ class Workload:
 
     def resized(self, plan: Plan) -> "Workload":
         """For the same plan at other run-time sizes. It shares the programs and all that was prepared."""
-        self.device.check_fits(plan, self.launcher)
+        if not self._fits_every_size:
+            self.device.check_fits(plan, self.launcher)
         workload = copy(self)
         workload.plan = plan
         return workload
+
+    @cached_property
+    def _fits_every_size(self) -> bool:
+        assert isinstance(self.plan, SizedPlan)
+        try:
+            self.device.check_fits(self.plan.ranged.with_sizes(highest), self.launcher)
+        except SpecError:
+            return False
+        return True
 
     def bind(self, values: Values) -> Executor:
         """`values` has every input and state, in exactly its tensor's shape and dtype, and any outputs."""
