@@ -24,3 +24,8 @@ def test_the_page_lists_enough():
 @pytest.mark.parametrize("name", random.Random(0).sample(PASSING, 40))
 def test_an_entry_passes_as_the_page_says(name):
     assert refusal(name, count=1, dtypes=DTYPES) is None
+
+
+@pytest.mark.parametrize("name", random.Random(1).sample(PASSING, 6))
+def test_an_entry_passes_with_run_time_sizes(name):
+    assert refusal(name, count=1, dtypes=["f32"], dynamic=True) is None

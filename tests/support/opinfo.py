@@ -2,6 +2,7 @@
 
 python -m tests.support.opinfo > docs/pytorch-coverage.md    # a few samples of every entry
 python -m tests.support.opinfo --samples 1000 sort topk       # all the samples of some
+python -m tests.support.opinfo --dynamic sort topk            # with run-time sizes
 """
 
 import argparse
@@ -131,7 +132,7 @@ def _points_to(x, positions, values):
     return not values.numel()
 
 
-def _sample_refusal(entry, sample):
+def _sample_refusal(entry, sample, dynamic):
     operator, arguments = entry.get_op(), (sample.input, sample.args, sample.kwargs)
 
     def function(x, args, kwargs):
@@ -139,7 +140,7 @@ def _sample_refusal(entry, sample):
 
     def compiled(**settings):
         torch.compiler.reset()
-        return torch.compile(function, fullgraph=True, dynamic=False, **settings)(*_copied(arguments))
+        return torch.compile(function, fullgraph=True, dynamic=dynamic, **settings)(*_copied(arguments))
 
     try:
         wanted = tree_leaves(function(*_copied(arguments)))
@@ -185,7 +186,7 @@ def _check_errors(entry):
             )
 
 
-def refusal(name, count=SAMPLES, dtypes=DTYPES):
+def refusal(name, count=SAMPLES, dtypes=DTYPES, dynamic=False):
     """None if the entry passes. A wrong result or a crash is raised, even after a refusal."""
     entry, reasons, has_run = entries()[name], [], False
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  # It logs each error.
@@ -196,7 +197,7 @@ def refusal(name, count=SAMPLES, dtypes=DTYPES):
         for sample in _samples(entry, DTYPES[label], count) if is_supported else ():
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    reason = _sample_refusal(entry, sample)
+                    reason = _sample_refusal(entry, sample, dynamic)
             except Exception as error:
                 error.add_note(f"{name} in {label}: {sample.summary()}")
                 raise
@@ -238,10 +239,12 @@ def main():
     parser.add_argument("names", nargs="*", help="entries; by default, all")
     parser.add_argument("--samples", type=int, default=SAMPLES, help="for each entry and dtype")
     parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
+    parser.add_argument("--dynamic", action="store_true", help="make the sizes and integers symbolic")
     given = parser.parse_args()
     names, refusals = given.names or list(entries()), {}
     with ProcessPoolExecutor(given.processes, multiprocessing.get_context("spawn")) as pool:
-        for name, reason in zip(names, pool.map(partial(refusal, count=given.samples), names), strict=True):
+        reasons = pool.map(partial(refusal, count=given.samples, dynamic=given.dynamic), names)
+        for name, reason in zip(names, reasons, strict=True):
             refusals[name] = reason
             print(f"{name}: {reason or 'passed'}", file=sys.stderr)
     print(coverage_page(refusals, given.samples), end="")

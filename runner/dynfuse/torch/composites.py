@@ -1,5 +1,6 @@
 """Decompositions that PyTorch lacks, in its own terms. One that returns NotImplemented keeps its operator."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -101,7 +102,9 @@ def _search_sorted(
     rows = (rows if sorter is None else rows.gather(-1, sorter)).to(dtype)
     sought = (wanted if rows.dim() > 1 else wanted.flatten()).to(dtype)
     positions = torch.zeros_like(sought, dtype=torch.int64, memory_format=torch.contiguous_format)
-    for bit in reversed(range(int(length).bit_length())):
+    # Comparisons tie a graph to a range of lengths, where `bit_length` would tie it to one.
+    bits = next(bits for bits in itertools.count() if length < 1 << bits)
+    for bit in reversed(range(bits)):
         tried = positions + (1 << bit)
         probe = rows.gather(-1, tried.clamp(max=length) - 1)
         is_past = probe > sought if right or side == "right" else probe >= sought

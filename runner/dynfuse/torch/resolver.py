@@ -42,14 +42,14 @@ class SegmentResolver:
         fixed = [
             layouts[at].shape if at in layouts else x for at, x in others if not self._sizes.is_ranged(at)
         ]
-        ranges, signs = self._sizes.read(inputs)
-        kind = repr((tf32, signs, fixed, [each.order for each in layouts.values()]))
+        ranges, roles = self._sizes.read(inputs)
+        kind = repr((tf32, roles, fixed, [each.order for each in layouts.values()]))
         while True:
             key = kind, *ranges.sizes.values()
             try:
                 if key not in self._outcomes:
                     specialised = specialise(
-                        self._graph, inputs, self._sizes.within(inputs, ranges, signs), ranges
+                        self._graph, inputs, self._sizes.within(inputs, ranges, roles), ranges
                     )
                     self._outcomes[key] = _RangedSegment(
                         specialised, ranges, self._constants, self._weights, tf32
@@ -80,7 +80,7 @@ class _RangedSegment:
         self._bound = {name: source for name, source in constants.items() if name in document["tensors"]}
         document["tensors"] |= {name: {"constant": True} for name in self._bound}
         document["options"] = {"tf32": tf32[0]}
-        sizes = (size for size in ranges.sizes.values() if isinstance(size, Bounded))
+        sizes: list[Any] = [size for size in ranges.sizes.values() if isinstance(size, Bounded)]
         self._ends = {x.name: sorted({max(x.low - 1, 1), x.high}) for size in sizes for x in size.parameters}
         if self._ends:
             document |= {"params": dict.fromkeys(self._ends), "buckets": self._ends}

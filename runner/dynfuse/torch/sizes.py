@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -13,12 +14,14 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy import functions
 
-from dynfuse.ir.bounded import call, require_values
+from dynfuse.ir.bounded import call, lowest, require_values
 from dynfuse.ir.ranges import Ranges
 from dynfuse.ir.sizes import equal, is_symbolic, maximum, minimum
 
 #: No tiling depends on an integer that is in no shape, so its ranges are wide.
 _WIDE_ENDS = 1 << 30, 1 << 60
+#: Each tensor of a cache has a symbol of its own. So many of one shape are no coincidence, and share a size.
+_LEAST_ALIKE = 4
 #: What a derived size is made of. Any other expression is a run-time size of its own.
 _FOLDS: Mapping[type, Callable[[Any, Any], Any]] = {
     sympy.Add: operator.add,
@@ -29,19 +32,31 @@ _FOLDS: Mapping[type, Callable[[Any, Any], Any]] = {
     functions.Max: maximum,
     functions.Min: minimum,
 }
+
+
+def _extreme(choose: Callable[..., Any], *numbers: Any) -> Any:
+    """It is a float if either number is."""
+    is_float = any(isinstance(lowest(each), float) for each in numbers)
+    return choose(*(call("f64", each) if is_float else each for each in numbers))
+
+
 _ON_RUN_TIME_SIZES: Mapping[Any, Callable[..., Any]] = {
     **{(each := getattr(operator, name)): each for name in "add sub mul truediv floordiv mod pow".split()},  # noqa: SIM905
     **{each: each for each in (operator.neg, operator.lt, operator.le, operator.gt, operator.ge)},
     **{each: each for each in (operator.abs, math.floor, math.ceil)},
     **dict.fromkeys((math.trunc, torch.sym_int), partial(call, "trunc")),
+    round: lambda x, digits=None: call("round", x) if digits is None else round(float(x), digits),
     operator.eq: equal,
     operator.ne: lambda a, b: not equal(a, b),
     torch.sym_float: partial(call, "f64"),
-    torch.sym_max: maximum,
-    torch.sym_min: minimum,
+    torch.sym_max: partial(_extreme, maximum),
+    torch.sym_min: partial(_extreme, minimum),
     torch.sym_sum: lambda *terms: sum(tree_leaves(terms)),
     torch._sym_sqrt: partial(call, "sqrt"),  # type: ignore[attr-defined]
 }
+
+#: For each of Dynamo's sizes, its sign and the run-time size that is its magnitude.
+Roles = Mapping[str, tuple[int, str]]
 
 
 def calculated(function: Any, *numbers: Any, **named: Any) -> Any:
@@ -53,7 +68,7 @@ def calculated(function: Any, *numbers: Any, **named: Any) -> Any:
 
 
 class Sizes:
-    """Those of a graph's inputs. Each run-time size is a magnitude, and a trace is for one set of signs."""
+    """Those of a graph's inputs."""
 
     def __init__(self, graph: fx.Graph) -> None:
         examples = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
@@ -75,27 +90,33 @@ class Sizes:
         }
         self._positions = {position for position, _ in self._terms}
 
-    def read(self, inputs: Sequence[Any]) -> tuple[Ranges, dict[str, int]]:
-        """The ranges around a call's sizes, and their signs."""
-        values = {
-            name: inputs[position] if axis is None else inputs[position].shape[axis]
-            for name, (position, axis) in self._places.items()
+    def read(self, inputs: Sequence[Any]) -> tuple[Ranges, Roles]:
+        """The ranges around a call's sizes, and what each of Dynamo's is in terms of them."""
+        values, alike = {}, defaultdict[object, list[str]](list)
+        for name, (position, axis) in self._places.items():
+            x = inputs[position]
+            values[name] = x if axis is None else x.shape[axis]
+            alike[name if axis is None else (axis, x.shape)].append(name)
+        roles = {
+            name: (-1 if values[name] < 0 else 1, names[0] if len(names) >= _LEAST_ALIKE else name)
+            for names in alike.values()
+            for name in names
         }
-        magnitudes = {name: abs(value) for name, value in values.items()}
+        magnitudes = {name: abs(values[name]) for _, name in roles.values()}
         # Beyond the widest range, arithmetic would overflow 64 bits.
         alone = {name: (each - 1, each) for name, each in magnitudes.items() if each > _WIDE_ENDS[-1]}
-        signs = {name: -1 if value < 0 else 1 for name, value in values.items()}
-        return Ranges.around(magnitudes, {**self._ends, **alone}), signs
+        return Ranges.around(magnitudes, {**self._ends, **alone}), roles
 
     def is_ranged(self, position: int) -> bool:
         return position in self._positions
 
-    def within(self, inputs: Sequence[Any], ranges: Ranges, signs: Mapping[str, int]) -> dict[int, Any]:
+    def within(self, inputs: Sequence[Any], ranges: Ranges, roles: Roles) -> dict[int, Any]:
         """The shape or the value of each input that has run-time sizes, by its position."""
 
         def number(term: Any) -> Any:
             if name := self._names.get(term):
-                return signs[name] * ranges.sizes[name]
+                sign, source = roles[name]
+                return sign * ranges.sizes[source]
             return int(term) if term.is_Integer else reduce(_FOLDS[term.func], map(number, term.args))
 
         found = {at: list(getattr(inputs[at], "shape", ())) for at in self._positions}

@@ -17,6 +17,8 @@ from dynfuse.tracing.values import Value
 
 #: Elements. Work on larger constants stays in the spec, and runs in the prepare stage.
 LARGEST_FOLDED = 64
+#: Enough for the tests of positions that a mask is a broadcast of.
+_LARGEST_EVALUATED = 1 << 18
 
 #: Their references work on arrays of objects.
 _REARRANGING = ("reshape", "transpose", "broadcast", "concat", "split", "slice", "tile", "gather")
@@ -96,6 +98,26 @@ def counted(value: Value) -> Array | None:
         else:
             return None
     return arrays[value]
+
+
+def _has_symbols(value: Value) -> bool:
+    return is_symbolic([value.shape, value.scalar, *(value.call.attributes.values() if value.call else ())])
+
+
+def evaluated(value: Value) -> Array | None:
+    """The elements of a value that depends on no input and no symbolic size, unless they are many."""
+    needed = sorted(value.needed(), key=lambda each: each.number)
+    if any(map(_has_symbols, needed)):
+        return None
+    if value.inputs_behind() or any(math.prod(each.shape) > _LARGEST_EVALUATED for each in needed):
+        return None
+    contents = {each: each.content for each in needed if each.content is not None}
+    for each in needed:
+        if each not in contents and (call := each.call):
+            operator, arrays = OPERATORS[call.operator](**call.attributes), [contents[x] for x in call.inputs]
+            results = computed(operator, arrays, [result.dtype for result in call.results])
+            contents |= zip(call.results, results, strict=True)
+    return contents[value]
 
 
 def as_content(numbers: Any, dtype: DType) -> Array:

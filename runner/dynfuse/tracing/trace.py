@@ -15,9 +15,6 @@ from dynfuse.ops.rules import require
 from dynfuse.tracing.folding import as_content, fold
 from dynfuse.tracing.values import REFERENCE, Call, Value
 
-#: A front end may trace with run-time sizes, which answer every question or else raise.
-_SETTLED: Any = int | Bounded
-
 
 class Trace:
     def __init__(self) -> None:
@@ -30,10 +27,11 @@ class Trace:
 
     def value(self, shape: Sequence[Size], dtype: DType, call: Call | None = None) -> Value:
         """The spec reads any intricate size off the tensor. So it does a -1 that `reshape` could not see."""
-        check_limits("a tensor", tuple(size if isinstance(size, _SETTLED) else 1 for size in shape))
+        known: Any = tuple(size if isinstance(size, int | Bounded) else 1 for size in shape)
+        check_limits("a tensor", known)
         value = Value(len(self.values), (), dtype, call=call)
         value.shape = tuple(
-            size if isinstance(size, _SETTLED) or size.is_simple_size() else value.measured(axis)
+            size if isinstance(size, int | Bounded) or size.is_simple_size() else value.measured(axis)
             for axis, size in enumerate(shape)
         )
         self.values.append(value)

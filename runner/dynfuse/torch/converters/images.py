@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from dynfuse.ir.bounded import require_values
-from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.sizes import is_symbolic
 from dynfuse.torch.converters.context import Converters, NodeContext, per_axis
+from dynfuse.tracing.folding import evaluated
 from dynfuse.tracing.sampling import grid_sample
 from dynfuse.tracing.values import Value
 
@@ -61,7 +60,7 @@ def _pool(node: NodeContext, operator: str, axes: int, x: Value, **attributes: A
 class _Windows:
     """Any pooling, by gathers. Each pooled axis has a table of positions, with a row for each window."""
 
-    def __init__(self, node: NodeContext, x: Value, tables: Sequence[Array]) -> None:
+    def __init__(self, node: NodeContext, x: Value, tables: Sequence[Value]) -> None:
         """A position outside the image is padding."""
         self._node = node
         self._axes = list(range(1 - 2 * len(tables), 0, 2))
@@ -71,12 +70,21 @@ class _Windows:
             node.integers(0),
         )
         for later, (table, size) in enumerate(zip(tables[::-1], x.shape[::-1], strict=False)):
-            clamped, spread = table.clip(0, size - 1), (*table.shape, *[1] * 2 * later)
-            self._elements = node.call("gather", self._elements, node.integers(clamped), axis=-1 - 2 * later)
-            is_inside = node.trace.constant((table == clamped).reshape(spread), DType.BOOL)
-            self._inside = node.call("logical_and", self._inside, is_inside)
-            offsets = node.integers(clamped.reshape(spread) * math.prod(x.shape[x.rank - later :]))
-            self._positions = node.call("add", self._positions, offsets)
+            clamped = node.call("minimum", node.call("maximum", table, 0), size - 1)
+            spread = (*table.shape, *[1] * 2 * later)
+            is_inside = node.reshape(node.call("eq", table, clamped), spread)
+            offsets = node.call("mul", node.reshape(clamped, spread), math.prod(x.shape[x.rank - later :]))
+            self._elements = node.call("gather", self._elements, self._stored(clamped), axis=-1 - 2 * later)
+            self._inside = node.call("logical_and", self._inside, self._stored(is_inside))
+            self._positions = node.call("add", self._positions, self._stored(offsets))
+
+    def _stored(self, table: Value) -> Value:
+        """As a constant, unless it depends on run-time sizes."""
+        return (
+            table
+            if (content := evaluated(table)) is None
+            else self._node.trace.constant(content, table.dtype)
+        )
 
     def _reduced(self, operator: str, x: Value, where: Value, other: float, keepdims: bool = False) -> Value:
         chosen = self._node.call("where", where, x, other)
@@ -103,13 +111,17 @@ def _sliding_windows(node: NodeContext, x: Value, pooled: Value, axes: int, **wi
     kernel, stride, padding, dilation = (
         per_axis(window.get(name, 1), axes) for name in ("kernel", "stride", "padding", "dilation")
     )
-    counts: Any = pooled.shape[-axes:]
-    require_values([x.shape[-axes:], counts, kernel, stride, padding, dilation])
-    tables = [
-        np.arange(count)[:, None] * stride[axis] - padding[axis] + np.arange(kernel[axis]) * dilation[axis]
-        for axis, count in enumerate(counts)
-    ]
+    tables = []
+    for axis, count in enumerate(pooled.shape[-axes:]):
+        starts = node.call("sub", node.call("mul", _column(node, count), stride[axis]), padding[axis])
+        taps = node.call("mul", node.call("arange", stop=kernel[axis]), dilation[axis])
+        tables.append(node.call("add", starts, taps))
     return _Windows(node, x, tables)
+
+
+def _column(node: NodeContext, count: Any) -> Value:
+    """The windows' numbers."""
+    return node.reshape(node.call("arange", stop=count), (count, 1))
 
 
 def _max_pool(
@@ -150,14 +162,20 @@ def _average_pool(
 
 
 def _adaptive_windows(node: NodeContext, x: Value, counts: Sizes) -> _Windows:
-    require_values([x.shape[-len(counts) :], counts])
-    tables = []
+    call, tables = node.call, []
     for count, size in zip(counts, x.shape[-len(counts) :], strict=True):
-        windows = np.arange(count)[:, None]
-        starts, ends = windows * size // count, -(-(windows + 1) * size // count)
-        table = starts + np.arange((ends - starts).max(initial=1))
-        tables.append(np.where(table < ends, table, -1))
+        scaled = call("mul", _column(node, count), size)
+        starts, ends = (call("floor_div", call("add", scaled, more), count) for more in (0, size + count - 1))
+        table = call("add", starts, call("arange", stop=_widest_window(size, count)))
+        tables.append(call("where", call("lt", table, ends), table, -1))
     return _Windows(node, x, tables)
+
+
+def _widest_window(size: Any, count: int) -> Any:
+    """With run-time sizes, only a bound."""
+    if is_symbolic([size, count]):
+        return -(-size // count) + 1
+    return max([1, *(-(-(at + 1) * size // count) - at * size // count for at in range(count))])
 
 
 def _even_kernel(x: Value, counts: Sizes) -> list[Any] | None:
