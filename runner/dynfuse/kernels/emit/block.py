@@ -394,7 +394,7 @@ class Block:
         return f"clamp({value}, ({kind})0, ({kind})({self.writer.size(atom.extent - 1)}))"
 
     def _multiplied(self, index: Index, divisor: int, width: int) -> str | None:
-        """A quotient as a product with a reciprocal that the host rounds up. None if that needs over 64 bits."""
+        """A quotient as a product with a reciprocal that the host rounds up. None if that is too long."""
         most = highest(index.high)
         # The rounding then adds less than 1 / divisor, even to the greatest quotient.
         shift = (most * highest(divisor)).bit_length()

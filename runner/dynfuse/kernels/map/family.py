@@ -57,28 +57,41 @@ class MapFamily(Family[MapTiling]):
         """What they leave of the domain is computed one element at a time."""
         return Strips(self.group.rows - self.group.rows % width, width)
 
+    @property
+    def _vectors_per_run(self) -> int | None:
+        """If a CPU has an inner loop for each run, which spares every vector its divisions."""
+        return None
+
     def write(self, writer: Writer, tiling: MapTiling) -> KernelCode:
         width, threads, vectors = tiling.width, tiling.threads, tiling.vectors_per_thread
         strips = self._strips(width)
         tail = self.group.rows - strips.extent
+        indices, per_run = ["vector"], self._vectors_per_run
         if self.target.is_cpu:
             groups = ceil_div(strips.count, _CPU_VECTORS_PER_ITEM)
             positions = [variable("vector", strips.count)]
+            if per_run is not None:
+                indices = ["line", "vector"]
+                positions = [
+                    variable("line", strips.count // per_run) * per_run + variable("vector", per_run)
+                ]
         else:
             groups = ceil_div(strips.count, threads * vectors)
             first = variable("vector", (groups - 1) * threads * vectors + threads)
             positions = [first + each * threads for each in range(vectors)]
         rows = [(strips.lanes(at), strips.exists(at)) for at in positions]
-        write_map_hook(writer, self.group, "compute", "vector", width, rows)
+        write_map_hook(writer, self.group, "compute", indices, width, rows)
         if tail != 0:
             element = variable("element", tail) + strips.extent
-            write_map_hook(writer, self.group, "compute_tail", "element", 1, [(element, TRUE)])
+            write_map_hook(writer, self.group, "compute_tail", ["element"], 1, [(element, TRUE)])
         defines: dict[str, Any] = {
             "THREADS": threads,
             "VECTORS": writer.size(strips.count),
             "TAIL": writer.size(tail),
         }
         defines["VECTORS_PER_ITEM"] = _CPU_VECTORS_PER_ITEM if self.target.is_cpu else vectors
+        if per_run is not None:
+            defines["VECTORS_PER_RUN"] = writer.size(per_run)
         bands = bands_of(self.group, writer, threads * defines["VECTORS_PER_ITEM"] * width)
         launch = Launch("run", maximum(groups, 1), threads)
         return writer.finish(
@@ -92,7 +105,7 @@ class MapFamily(Family[MapTiling]):
 
 
 def write_map_hook(
-    writer: Writer, group: Group, name: str, index: str, width: int, rows: list[tuple[Index, Expr]]
+    writer: Writer, group: Group, name: str, indices: list[str], width: int, rows: list[tuple[Index, Expr]]
 ) -> None:
     """A hook that stores the group's results at each of the `rows` whose condition holds."""
     block = Block(writer, width)
@@ -104,7 +117,7 @@ def write_map_hook(
         block.read_ahead(load)
     for store, live in stores:
         block.store(store, live)
-    writer.hook(name, [index], block.take())
+    writer.hook(name, indices, block.take())
 
 
 def widest_access(offsets: Sequence[Index], name: str, extent: int, limit: int) -> int:

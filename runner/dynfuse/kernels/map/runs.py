@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dynfuse.fusion.groups import ROW
-from dynfuse.ir.bounded import typical
+from dynfuse.ir.bounded import Bounded, typical
 from dynfuse.kernels.emit.cpu_strips import RunStrips, cheapest_strips
-from dynfuse.kernels.emit.lanes import Strips
+from dynfuse.kernels.emit.lanes import Strips, ceil_div
 from dynfuse.kernels.map.family import MapFamily, MapTiling
 
 
@@ -28,3 +28,9 @@ class CpuRunMap(MapFamily):
 
     def _strips(self, width: int) -> Strips:
         return self._cheapest
+
+    @property
+    def _vectors_per_run(self) -> int | None:
+        strips = self._cheapest
+        assert isinstance(strips, RunStrips)
+        return ceil_div(strips.run, strips.size) if isinstance(strips.run, Bounded) else None

@@ -61,5 +61,5 @@ class SectionedMapFamily(Family[SectionTiling]):
             first = variable("vector", (groups - 1) * threads * per_item + threads)
             positions = [first + each * threads for each in range(per_item)]
         rows = [(strips.lanes(at), strips.exists(at)) for at in positions]
-        write_map_hook(writer, group, name, "vector", strips.size, rows)
+        write_map_hook(writer, group, name, ["vector"], strips.size, rows)
         return per_item

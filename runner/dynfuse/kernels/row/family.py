@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dynfuse.fusion.groups import COLUMN, Group
-from dynfuse.ir.bounded import highest, typical
+from dynfuse.ir.bounded import Bounded, highest, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.code import KernelCode
@@ -165,9 +165,14 @@ class RowFamily(Family[RowTiling]):
         return self._write(writer, tiling)
 
     def _write(self, writer: Writer, tiling: RowTiling, staged_steps: int = 1) -> KernelCode:
-        traversal, steps = self.traversal, round_up(self._steps(tiling), staged_steps)
-        most_kept = _MOST_KEPT_ON_CPU if self.target.is_cpu else MOST_KEPT
-        keeps_row = tiling.splits == 1 and highest(steps) * traversal.width <= most_kept
+        traversal, needed = self.traversal, self._steps(tiling)
+        steps = round_up(needed, staged_steps)
+        longest = highest(steps) * traversal.width
+        # A CPU uses only as much of its arrays as the real row needs.
+        fits_cache = (
+            typical(steps) * traversal.width <= _MOST_KEPT_ON_CPU and longest <= 2 * _MOST_KEPT_ON_CPU
+        )
+        keeps_row = tiling.splits == 1 and (fits_cache if self.target.is_cpu else longest <= MOST_KEPT)
         layout = RowLayout(
             rows=traversal.rows,
             columns=traversal.columns,
@@ -177,7 +182,7 @@ class RowFamily(Family[RowTiling]):
             rows_per_group=tiling.rows_per_group,
             splits=tiling.splits,
             steps=highest(steps) if keeps_row and not self.target.is_cpu else steps,
-            needed_steps=steps,
+            needed_steps=needed if isinstance(needed, Bounded) and tiling.splits == 1 else steps,
             staged_steps=staged_steps,
             keeps_row=keeps_row,
         )

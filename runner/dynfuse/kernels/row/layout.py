@@ -17,7 +17,7 @@ class RowLayout:
     splits: int
     #: Strips of columns that one work-item visits in a pass.
     steps: int
-    #: Fewer, if a GPU's registers are laid out for the longest row of a range.
+    #: Those that a row of run-time length needs. The rest only fill a tile, or a GPU's registers.
     needed_steps: int
     #: The steps whose staged stores fill a tile in local memory. They divide `steps`.
     staged_steps: int

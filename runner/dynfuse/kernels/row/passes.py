@@ -51,10 +51,8 @@ class _Loop:
     """For the template: statements before a loop, its body, and what follows from it."""
 
     before: str
-    #: This and the next are as `Writer.size` gives them.
+    #: As `Writer.size` gives it.
     steps: int | str = 0
-    #: If it is set, the later steps are skipped.
-    needed_steps: int | str = 0
     body: str = ""
     totals: list[_Total] = field(default_factory=list)
     waits_for_splits: bool = False
@@ -218,14 +216,11 @@ class _Passes:
         reductions, width = self._reductions(level + 1), self.layout.width
         trusted, starts = self._starting_sums(outer, level) if self._is_summarized(level) else ("", None)
         running = self._running(outer, reductions, width, prefix, starts)
-        loop = self._loop(outer, running, self.layout.steps, width, body)
+        loop = self._loop(outer, running, self.layout.needed_steps, width, body)
         loop.totals, loop.unless = self._totals(running, width, self.layout.interleave), trusted
         loop.copies = [
             self.tiles[each].copy_out() for each in self._element_stores(level) if each in self.tiles
         ]
-        if level and self.layout.needed_steps != self.layout.steps:
-            # The first pass has no such branch, so that all its loads are in flight together.
-            loop.needed_steps = self.writer.size(self.layout.needed_steps)
         # The cache still holds the end of a streamed row. Sums keep their order, and so their rounding.
         loop.is_reversed = not (self.layout.keeps_row or reductions or self.writer.target.is_cpu)
         return [loop]
@@ -259,7 +254,7 @@ class _Passes:
 
             return self._loop(outer, running, count, layout.width, body)
 
-        done, left = chunks * size, layout.steps - chunks * size
+        done, left = chunks * size, layout.needed_steps - chunks * size
         loops = (
             [loop(chunks, [variable("step", chunks) * size + each for each in range(size)])]
             if chunks != 0
@@ -309,6 +304,11 @@ class _Passes:
         return any(each.result in self.summarizer.partial_sums for each in self._reductions(level + 1))
 
     def _counted(self, reduction: Reduction) -> Expr:
+        if isinstance(self.layout.columns.extent, Bounded) and reduction.combiner in (
+            Combiner.MAX,
+            Combiner.MIN,
+        ):
+            return reduction.body  # Any step might need the mask, but a repeated element changes nothing.
         return select(self.is_fresh, reduction.body, reduction.combiner.identity(reduction.body.dtype))
 
     def _add_partials(self, outer: Block, partials: dict[Symbol, Tensor], level: int) -> _Loop:
@@ -365,7 +365,7 @@ class _Passes:
             inner.add(f"{recent.name} = {inner.vector(recent + value, width)};")
             ends_block = f"step % {_SUM_BLOCK} == {_SUM_BLOCK - 1} || step == {self.writer.size(steps - 1)}"
             inner.add(f"if ({ends_block}) {{ {total.name} += {recent.name}; {recent.name} = 0; }}")
-        return _Loop(outer.take(), self.writer.size(steps), body=inner.take())
+        return _Loop(outer.take(), self.writer.size(steps), inner.take())
 
     def _totals(self, running: dict[Symbol, Reduction], width: int, interleave: int = 1) -> list[_Total]:
         totals = []

@@ -88,6 +88,9 @@
   {{ "UNROLL " if layout.keeps_row and not target.is_cpu }}for (index_t tile = {{ range_of("tile", tile_count, each.is_reversed) }}) {
     {{ unroll }} for (index_t tile_step = 0; tile_step < {{ layout.staged_steps }}; tile_step++) {
       const index_t step = tile * {{ layout.staged_steps }} + tile_step;
+{% if each.steps is string and target.is_cpu %}
+      if (step >= {{ each.steps }}) break;
+{% endif %}
       {{ each.body | indent(6) }}
     }
 {% if barrier %}
@@ -150,10 +153,12 @@ KERNEL({{ entry }}) {
 {% if each.copies %}
 {{ staged_loop(each) }}{% elif each.steps %}
 {# A CPU unrolls only short rows, whose divisions of the step then become constants. #}
-{% set is_unrolled = layout.keeps_row and each.steps is number and (each.steps <= 16 or not target.is_cpu) %}
-  {{ "if (!%s) " % each.unless if each.unless }}{{ "UNROLL " if is_unrolled else "" if target.is_cpu else '_Pragma("unroll %d") ' % ([4, 16 // layout.width] | max) }}for (index_t step = {{ range_of("step", each.steps, each.is_reversed) }}) {
-{% if each.needed_steps %}
-    if (step >= {{ each.needed_steps }}) continue;
+{% set is_unrolled = layout.keeps_row and (not target.is_cpu or each.steps is number and each.steps <= 16) %}
+{# Registers are laid out for the longest row. The first pass skips no step, so that its loads are in flight together. #}
+{% set steps = layout.steps if is_unrolled else each.steps %}
+  {{ "if (!%s) " % each.unless if each.unless }}{{ "UNROLL " if is_unrolled else "" if target.is_cpu else '_Pragma("unroll %d") ' % ([4, 16 // layout.width] | max) }}for (index_t step = {{ range_of("step", steps, each.is_reversed) }}) {
+{% if steps != each.steps and not loop.first %}
+    if (step >= {{ each.steps }}) continue;
 {% endif %}
     {{ each.body | indent(4) }}
   }

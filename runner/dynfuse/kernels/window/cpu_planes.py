@@ -260,7 +260,8 @@ def _unwrapped(load: Load) -> Expr:
     """A prologue's indices wrap around in the padding. Within the bounds of their mask, they need not."""
     indices = load.indices
     tests = [test.index for test in conjuncts(load.mask) if isinstance(test, NonNegative)]
-    for position in {term for term in walk(tests) if isinstance(term, Variable)}:
+    positions = (term for term in walk(tests) if isinstance(term, Variable))
+    for position in sorted(positions, key=repr, reverse=True):  # The inner axes carry into the outer ones.
         own = [
             (test.stride(position.name), test.constant) for test in tests if test.variables == {position.name}
         ]
