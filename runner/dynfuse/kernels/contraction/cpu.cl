@@ -3,7 +3,7 @@
 
 {% block kernels %}
 {# With run-time sizes, a tile's arrays have room for the largest, and its loops follow the real ones. #}
-{% set height = "EVEN_TILE_M" if EVEN_TILE_M is defined else "TILE_M" %}
+{% set height, breadth = ("REAL_TILE_M", "REAL_TILE_N") if REAL_TILE_M is defined else ("TILE_M", "TILE_N") %}
 {% set depth = "depth" if PADDED_K is defined else "TILE_K" %}
 #define PANEL (MICRO_VECTORS * 16)
 {% if not transposed %}
@@ -15,8 +15,8 @@
 
 KERNEL(run) {
   const index_t tile = get_group_id(0), batch = tile / (TILES_M * TILES_N);
-  const index_t first_m = tile / TILES_N % TILES_M * {{ height }}, first_n = tile % TILES_N * TILE_N;
-  const int rows = min(M - first_m, (index_t){{ height }}), columns = min(N - first_n, (index_t)TILE_N);
+  const index_t first_m = tile / TILES_N % TILES_M * {{ height }}, first_n = tile % TILES_N * {{ breadth }};
+  const int rows = min(M - first_m, (index_t){{ height }}), columns = min(N - first_n, (index_t){{ breadth }});
   {{ type }} a[TILE_M * TILE_K] __attribute__((aligned(64))), totals[TILE_M][TILE_N] __attribute__((aligned(64)));
 {% if not packed %}
   {{ type }}16 panel[TILE_K][MICRO_VECTORS];

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from dynfuse.ir.bounded import Bounded, highest, is_multiple, known_divisor, lowest, typical
+from dynfuse.ir.bounded import Bounded, highest, is_multiple, known_divisor, lowest
 from dynfuse.ir.expr import Tensor, loads, plain_load
 from dynfuse.ir.index import Index, least, substitute, variable
 from dynfuse.ir.quantized import is_quantized
+from dynfuse.ir.sizes import maximum, minimum
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.emit.block import Block
@@ -25,6 +26,8 @@ MICRO_M = 6
 _LONGEST_RUN = 96
 #: Of a block of A along K. The block and a panel of B then stay in the second-level cache.
 _ROW_BYTES = 2304
+#: A narrower tile would copy A too often for the work that it does.
+_NARROWEST = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,14 +86,10 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
 
     def _blocking(self, most_m: int, most_n: int, tile_k: int, tiles_per_unit: int) -> CacheBlocking:
         vectors = micro_vectors(self.n, self.target)
-        panel = vectors * WIDTH
-        tile_m, tile_n = (
-            even_size(highest(self.m), most_m, MICRO_M),
-            even_size(highest(self.n), most_n, panel),
-        )
-        while (
-            typical(self.tiles(tile_m, tile_n)) < tiles_per_unit * self.target.compute_units and tile_n > 64
-        ):
+        panel, enough = vectors * WIDTH, tiles_per_unit * self.target.compute_units
+        tile_m = even_size(highest(self.m), most_m, MICRO_M)
+        tile_n = even_size(highest(self.n), most_n, panel)
+        while highest(self.tiles(tile_m, tile_n)) < enough and tile_n > _NARROWEST:
             tile_n = round_up(tile_n // 2, panel)
         return CacheBlocking(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, micro_vectors=vectors)
 
@@ -105,7 +104,9 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         row_stride = self._write_find_rows(writer, tiling) if is_transposed else 0
         is_packed = not is_transposed and self._write_b(writer, tiling)
         self.write_multiply_add(writer, WIDTH)
+        height, breadth = self._real_tile(tiling)
         defines = self.defines(writer, tile_m, tile_n) | {
+            "TILES_N": writer.size(ceil_div(self.n, breadth)),
             "TILE_K": tile_k,
             "K_TILES": writer.size(padded_k // tile_k),
             "M": writer.size(self.m),
@@ -115,15 +116,14 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
             "MICRO_VECTORS": tiling.micro_vectors,
             "THREADS": 1,
         }
-        if isinstance(self.m, Bounded):
-            defines["EVEN_TILE_M"] = writer.size(even_size(self.m, tile_m, MICRO_M))
+        if (height, breadth) != (tile_m, tile_n):
+            defines |= {"REAL_TILE_M": writer.size(height), "REAL_TILE_N": writer.size(breadth)}
         if not is_k_plain:
-            defines["PADDED_K"] = writer.size(
-                round_up(self.k, math.lcm(run.extent, WIDTH if is_transposed else 1))
-            )
+            unit = math.lcm(run.extent, WIDTH if is_transposed else 1)
+            defines["PADDED_K"] = writer.size(round_up(self.k, unit))
         schedule, launch = (
             Schedule(FamilyName.CONTRACTION, f"cpu {tile_m}x{tile_n}x{tile_k}"),
-            Launch("run", self.tiles(tile_m, tile_n), 1),
+            Launch("run", self.tiles(tile_m, breadth), 1),
         )
         values = {"type": value_type(self.node.output.dtype), "run": run, "packed": is_packed}
         values |= {"row_stride": writer.size(row_stride), "b_type": storage_type(self.b.dtype)}
@@ -133,6 +133,14 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         return writer.finish(
             "contraction/cpu.cl", schedule, [launch], defines, transposed=is_transposed, **values
         )
+
+    def _real_tile(self, tiling: CacheBlocking) -> tuple[int, int]:
+        """A tiling suits the end of a range. Smaller sizes get even tiles, and enough for every unit."""
+        if not isinstance(self.node.output.size, Bounded):
+            return tiling.tile_m, tiling.tile_n
+        across = ceil_div(2 * self.target.compute_units, self.batches * ceil_div(self.m, tiling.tile_m))
+        breadth = round_up(maximum(ceil_div(self.n, across), _NARROWEST), tiling.micro_vectors * WIDTH)
+        return even_size(self.m, tiling.tile_m, MICRO_M), minimum(breadth, tiling.tile_n)
 
     def _write_epilogue(self, writer: Writer) -> tuple[int, bool]:
         """Returns the width of its vectors, and whether `epilogue_tail` takes the columns that they leave."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dynfuse.fusion.groups import anchor_result
+from dynfuse.ir.bounded import is_multiple, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, loads, masked, non_negative, select
 from dynfuse.ir.index import Index, flatten, variable
@@ -52,7 +53,7 @@ class CpuConvolution(ContractionFamily[TilingT]):
     @cached_property
     def reads_planes(self) -> bool:
         """Whether the input's memory runs along its pixels, as NCHW does, and not along its channels."""
-        source = max(loads(self.input.image), key=lambda load: load.tensor.size, default=None)
+        source = max(loads(self.input.image), key=lambda load: typical(load.tensor.size), default=None)
         return source is not None and abs(first_step(source.offset, "channel")) != 1
 
     @cached_property
@@ -77,7 +78,7 @@ class CpuConvolution(ContractionFamily[TilingT]):
             return LineEpilogue(False, width)
 
         def write_store(name: str, width: int) -> None:
-            x = lanes_from("x", length, width, length % WIDTH == pixels % WIDTH == 0)
+            x = lanes_from("x", length, width, is_multiple(length, WIDTH) and pixels % WIDTH == 0)
             self._write_store(writer, name, x, variable("n", self.n), width)
 
         write_column_store(

@@ -17,6 +17,10 @@ KERNEL(run) {
   const index_t first_n = tile / BATCHES % TILES_N * TILE_N;
   const int columns = min(N - first_n, (index_t)TILE_N);
   float patch[PATCH_FLOATS] __attribute__((aligned(64))), totals[LINES][LENGTH * TILE_N] __attribute__((aligned(64)));
+{% if skips_overlap %}
+  // With a run-time length, most of a line's last tile may repeat its neighbour.
+  const int overlap = find_overlap(ARGUMENTS, box);
+{% endif %}
   int taps[TAPS], tap_count = 0;
   for (int tap = 0; tap < TAPS; tap++)
     if (has_tap(ARGUMENTS, batch, tap)) taps[tap_count++] = tap;
@@ -42,6 +46,9 @@ KERNEL(run) {
       _Pragma("unroll 1") for (int line = 0; line < LINES; line++) {
 {% for start, end, count in microkernels %}
         _Pragma("unroll 1") for (int x = {{ start }}; x < {{ end }}; x += {{ count }}) {
+{% if skips_overlap %}
+          if (x + {{ count }} <= overlap) continue;
+{% endif %}
           float *own = totals[line] + x * TILE_N + n;
           float{{ LANES }} acc[{{ count }}][VECTORS];
           UNROLL for (int i = 0; i < {{ count }}; i++)
@@ -67,6 +74,7 @@ KERNEL(run) {
 
   _Pragma("unroll 1") for (int n = 0; n < columns; n += STORED_COLUMNS)
     _Pragma("unroll 1") for (int line = 0; line < LINES; line++)
-      store_line(ARGUMENTS, batch, find_line(ARGUMENTS, box, line), find_x(ARGUMENTS, box), LENGTH, first_n + n, columns - n, totals[line] + n);
+{% set x, count, results = (" + overlap", " - overlap", " + overlap * TILE_N") if skips_overlap else ("", "", "") %}
+      store_line(ARGUMENTS, batch, find_line(ARGUMENTS, box, line), find_x(ARGUMENTS, box){{ x }}, LENGTH{{ count }}, first_n + n, columns - n, totals[line]{{ results }} + n);
 }
 {% endblock %}

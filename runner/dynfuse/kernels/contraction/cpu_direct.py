@@ -10,12 +10,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from dynfuse.ir.bounded import Bounded, Substitution, is_multiple, lowest
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import TRUE, Expr, Tensor
 from dynfuse.ir.index import Index, Indices, flatten, substitute, unflatten, variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.cpu import WIDTH, even_size
 from dynfuse.kernels.contraction.cpu_convolution import CpuConvolution
+from dynfuse.kernels.contraction.samples import ranked_over, samples_of
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.lanes import Strips, ceil_div, power_of_two_above, round_up, tight_width
 from dynfuse.kernels.emit.types import LANE, value_type
@@ -63,13 +65,13 @@ class CpuDirectConvolution(CpuConvolution[PatchBlocking]):
         return min(12, (24 if self.target.native_floats >= WIDTH else 12) // self._vectors)
 
     def candidates(self) -> Sequence[PatchBlocking]:
-        if not self.applies or self.input.axes[-1].results < _SHORTEST_LINE:
+        if not self.applies or lowest(self.input.axes[-1].results) < _SHORTEST_LINE:
             return []
-        return sorted(self._blockings(), key=self._cost)[:_MOST_CANDIDATES]
+        return ranked_over(samples_of(self.m), self._blockings(), self._cost)[:_MOST_CANDIDATES]
 
     @property
     def is_preferred(self) -> bool:
-        if self.input.axes[-1].results < _SHORT_LINE:
+        if lowest(self.input.axes[-1].results) < _SHORT_LINE:
             return self.reads_planes
         if self.reads_planes or self.writes_planes or self.input.has_tap is not TRUE:
             return True
@@ -87,7 +89,7 @@ class CpuDirectConvolution(CpuConvolution[PatchBlocking]):
         for sides in itertools.product(
             _sides(depth, (1, 2, 4, 8)),
             _sides(height, (1, 2, 3, 4, 6, 8, 12, 16, 32)),
-            _sides(length, (48, 96, 192, 384, 768, 1536), WIDTH if length % WIDTH == 0 else 1),
+            _sides(length, (48, 96, 192, 384, 768, 1536), WIDTH if is_multiple(length, WIDTH) else 1),
         ):
             fitting = _MOST_FLOATS // math.prod(self._reaches((*[1] * len(self.input.axes), *sides)))
             if fitting and math.prod(sides) * tile_n <= _MOST_FLOATS:
@@ -109,7 +111,7 @@ class CpuDirectConvolution(CpuConvolution[PatchBlocking]):
         boxes = math.prod(each.count for each in self._strips(tiling))
         return boxes * self.batches * ceil_div(self.n, tiling.tile_n)
 
-    def _cost(self, tiling: PatchBlocking) -> float:
+    def _cost(self, sample: Substitution, tiling: PatchBlocking) -> float:
         """Of the compute unit that finishes last."""
         strips, sides = self._strips(tiling), tiling.sides(len(self.input.axes))
         pixels, patch = math.prod(sides), math.prod(self._reaches(sides))
@@ -123,7 +125,8 @@ class CpuDirectConvolution(CpuConvolution[PatchBlocking]):
         cost = pixels * tiling.tile_n * (channels * taps + _COPY * slices) + _RUN * (reads + writes)
         cost += _COPY * patch * (slices * WIDTH if is_gathered else channels)
         cost += _WEIGHT * taps * channels * tiling.tile_n
-        return cost * (self._tiles(tiling) / self.target.compute_units + 1)
+        tiles: int = sample(self._tiles(tiling))
+        return cost * (tiles / self.target.compute_units + 1)
 
     def write(self, writer: Writer, tiling: PatchBlocking) -> KernelCode:
         axes, strips = self.input.axes, self._strips(tiling)
@@ -141,6 +144,8 @@ class CpuDirectConvolution(CpuConvolution[PatchBlocking]):
             return [sum(map(int.__mul__, at, moves)) for at in itertools.product(*map(range, shape))]
 
         self._write_places(writer, origin, sides)
+        if skips_overlap := isinstance(axes[-1].results, Bounded):
+            _write_place(writer, "find_overlap", ["box"], box[-1] * tiling.length - origin[-1])
         self.write_multiply_add(writer, self._lanes)
         defines = {
             "BATCHES": self.batches,
@@ -169,6 +174,7 @@ class CpuDirectConvolution(CpuConvolution[PatchBlocking]):
             [Launch("run", self._tiles(tiling), 1)],
             defines,
             reads_planes=self.reads_planes,
+            skips_overlap=skips_overlap,
             load_width=self._write_load(writer, origin, reaches, tiling.channels),
             weights=writer.argument(self._packed_weights(writer, tiling.channels)),
             epilogue=self.write_epilogue(writer, tiling.length, tiling.tile_n),
@@ -200,14 +206,10 @@ class CpuDirectConvolution(CpuConvolution[PatchBlocking]):
         lines = tuple(axis.results for axis in self.input.axes[:-1])
         taps = unflatten(variable("tap", math.prod(self.input.taps)), self.input.taps)
         has_tap = substitute(self.input.has_tap, {f"tap{axis}": tap for axis, tap in enumerate(taps)})
-        for name, indices, value in (
-            ("find_line", ["box", "line"], flatten(list(map(Index.__add__, origin, line)), lines)),
-            ("find_x", ["box"], origin[-1]),
-            ("has_tap", ["batch", "tap"], has_tap),
-        ):
-            block = Block(writer)
-            block.add(f"return {block.value(value)};")
-            writer.hook(name, indices, block.take(), returns="index_t")
+        own_line = flatten(list(map(Index.__add__, origin, line)), lines)
+        _write_place(writer, "find_line", ["box", "line"], own_line)
+        _write_place(writer, "find_x", ["box"], origin[-1])
+        _write_place(writer, "has_tap", ["batch", "tap"], has_tap)
 
     def _packed_weights(self, writer: Writer, channels: int) -> Tensor:
         """In the order of use."""
@@ -222,8 +224,20 @@ class CpuDirectConvolution(CpuConvolution[PatchBlocking]):
         return writer.pack(shape, DType.F32, weight)
 
 
+def _write_place(writer: Writer, name: str, indices: list[str], value: Index | Expr) -> None:
+    block = Block(writer)
+    block.add(f"return {block.value(value)};")
+    writer.hook(name, indices, block.take(), returns="index_t")
+
+
 def _sides(extent: int, limits: Sequence[int], multiple: int = 1) -> list[int]:
-    return sorted({even_size(extent, most, multiple) for most in limits})
+    if not isinstance(extent, Bounded):
+        return sorted({even_size(extent, most, multiple) for most in limits})
+    # A side must fit in the least extent, and a short one overlaps its neighbour less in the others.
+    fitting = (
+        min(most, extent.low) // multiple * multiple for most in (*limits, limits[0] // 2, limits[0] // 4)
+    )
+    return sorted(set(fitting) - {0})
 
 
 def _even_parts(extent: int, most: int) -> list[tuple[int, int, int]]:

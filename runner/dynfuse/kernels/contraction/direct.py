@@ -5,9 +5,11 @@ Here a pixel is copied once, from any memory order, and each tap reads the patch
 """
 
 import math
+from dataclasses import replace
 from functools import cached_property, reduce
 
 from dynfuse.fusion.groups import anchor_result
+from dynfuse.ir.bounded import known_divisor, typical
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import TRUE, Expr, Tensor, loads, masked, non_negative, select, within
 from dynfuse.ir.index import Index, Indices, as_index, flatten, least, substitute, unflatten, variable
@@ -43,9 +45,9 @@ _REGISTERS = 65536
 class DirectConvolution(ContractionFamily[DirectTiling]):
     def candidates(self) -> list[DirectTiling]:
         if (
-            self.n > _MOST_COLUMNS_IF_AWKWARD
+            typical(self.n) > _MOST_COLUMNS_IF_AWKWARD
             or self.group.reductions
-            or self.batches * self.m < _LEAST_ROWS_PER_UNIT * self.target.compute_units
+            or typical(self.batches * self.m) < _LEAST_ROWS_PER_UNIT * self.target.compute_units
             or not self.b.can_be_packed(self.constants)
             or not self._sliding
             or math.prod(self._input.taps) == 1
@@ -86,9 +88,9 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
 
     @cached_property
     def _problem(self) -> DirectProblem:
-        source = max(loads(self._input.image), key=lambda load: load.tensor.size, default=None)
+        source = max(loads(self._input.image), key=lambda load: typical(load.tensor.size), default=None)
         return DirectProblem(
-            axes=self._input.axes,
+            axes=tuple(replace(axis, results=typical(axis.results)) for axis in self._input.axes),
             chunks=ceil_div(self._input.channels, self._chunk_width),
             column_blocks=ceil_div(self.n, 8 * self._tiles_n),
             itemsize=self.node.operand_dtype.itemsize,
@@ -98,7 +100,9 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
 
     def write(self, writer: Writer, tiling: DirectTiling) -> KernelCode:
         problem, sides = self._problem, tiling.sides(self._problem)
-        counts = tuple(ceil_div(axis.results, side) for axis, side in zip(problem.axes, sides, strict=True))
+        counts = tuple(
+            ceil_div(axis.results, side) for axis, side in zip(self._input.axes, sides, strict=True)
+        )
         tile = unflatten(variable("tile", math.prod(counts)), counts)
         origin = tuple(index * side for index, side in zip(tile, sides, strict=True))
         patch = _Patch(problem, tiling)
@@ -222,12 +226,12 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
     def _write_store(self, writer: Writer, tiling: DirectTiling, origin: Indices) -> int:
         """The hook `store`, for a vector along the channels or the last axis. Returns its width."""
         problem, sides = self._problem, tiling.sides(self._problem)
-        pixels, columns = tuple(axis.results for axis in problem.axes), 8 * problem.column_blocks
+        pixels, columns = tuple(axis.results for axis in self._input.axes), 8 * problem.column_blocks
         if problem.writes_channels:
             widest = natural_width((store.tensor for store in self.group.stores), self.target)
             along_m, along_n = 1, math.gcd(widest, self.n, columns // 4)
         else:
-            along_m, along_n = math.gcd(width_along_m(self.group), pixels[-1], sides[-1]), 1
+            along_m, along_n = known_divisor(width_along_m(self.group), pixels[-1], sides[-1]), 1
         width = along_m * along_n
         row, column = (
             variable("row", tiling.rows // along_m),

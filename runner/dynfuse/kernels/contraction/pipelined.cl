@@ -1,9 +1,15 @@
 {% extends "contraction/tensor_core.cl" %}
 {% block run %}
+{% set k_tiles = "OWN_K_TILES" if ALL_K_TILES is defined else "K_TILES" %}
+{% if ALL_K_TILES is defined %}
+// There is always one. Knowing that, the compiler makes no path around the main loop.
+#define OWN_K_TILES max(min((uint)K_TILES, (uint)(ALL_K_TILES - work.first_k_tile)), 1u)
+
+{% endif %}
 INLINE void start_copies(TENSORS, local uint4 *shared, WorkTile work) {
   const uint thread = work_item();
   UNROLL for (uint k_tile = 0; k_tile < PREFETCH_DISTANCE; k_tile++) {
-    {{ "if (k_tile < K_TILES) " if K_TILES is string }}if (COPY_THREADS == THREADS || thread < COPY_THREADS) copy_k_tile(ARGUMENTS, shared, k_tile, work, k_tile, thread);
+    {{ "if (k_tile < OWN_K_TILES) " if ALL_K_TILES is defined }}if (COPY_THREADS == THREADS || thread < COPY_THREADS) copy_k_tile(ARGUMENTS, shared, k_tile, work, k_tile, thread);
     COMMIT_COPIES;
   }
 }
@@ -39,14 +45,14 @@ KERNEL(run) {
 {% endif %}
     float acc[MMAS_M][ACCUMULATORS];
     clear(acc);
-    _Pragma("unroll 1") for (uint k_tile = 0; k_tile < K_TILES; k_tile++) {
+    _Pragma("unroll 1") for (uint k_tile = 0; k_tile < {{ k_tiles }}; k_tile++) {
       AWAIT_COPIES(PREFETCH_DISTANCE - 1);
 {% if is_hopper %}
       start_wgmmas(acc, shared, k_tile % PIPELINE_DEPTH, thread / 128);
 {% endif %}
       // The buffer that this refills was last read before the barrier above.
       const uint ahead = k_tile + PREFETCH_DISTANCE;
-      if (ahead < K_TILES && (COPY_THREADS == THREADS || thread < COPY_THREADS))
+      if (ahead < {{ k_tiles }} && (COPY_THREADS == THREADS || thread < COPY_THREADS))
         copy_k_tile(ARGUMENTS, shared, ahead % PIPELINE_DEPTH, work, ahead, thread);
       COMMIT_COPIES;
 {% if is_hopper %}
@@ -81,6 +87,9 @@ KERNEL(run) {
 {% endif %}
 {% if partials %}
 
+{% if SPLIT_K is string %}
+    if (SPLIT_K > 1) {
+{% endif %}
     // The last work-group of a tile adds every split's partial sums, in a fixed order.
     global float4 *partials = (global float4 *){{ partials.name }} + (index_t)(number / SPLIT_K) * SPLIT_K * TILE_M * TILE_N / 4 + thread;
     UNROLL for (int i = 0; i < MMAS_M; i++)
@@ -97,6 +106,9 @@ KERNEL(run) {
           float *own = acc[i] + 4 * j;
           own[0] += partial.s0, own[1] += partial.s1, own[2] += partial.s2, own[3] += partial.s3;
         }
+{% if SPLIT_K is string %}
+    }
+{% endif %}
 {% endif %}
     store_tile(ARGUMENTS, acc, work{{ ", staged" if hooks.staged_bytes }}{{ ", exchange" if target.emulated }});
   }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from dynfuse.ir.bounded import Bounded, Substitution
+from dynfuse.ir.sizes import Size
 
 _Tiling = TypeVar("_Tiling")
 _Sample = TypeVar("_Sample")
@@ -13,7 +14,7 @@ _Sample = TypeVar("_Sample")
 _SHARES = (1, 0.875, 0.75, 0.625, 0.5, 0.375, 0.25, 0.125)
 
 
-def samples_of(*numbers: int) -> list[Substitution]:
+def samples_of(*numbers: Size) -> list[Substitution]:
     """Each makes the numbers plain. If they are plain already, there is only one."""
     parameters = {each for number in numbers if isinstance(number, Bounded) for each in number.parameters}
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import reduce
 
+from dynfuse.ir.bounded import known_divisor
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import (
     TRUE,
@@ -15,6 +16,7 @@ from dynfuse.ir.expr import (
     constant,
     masked,
     replace_loads,
+    run_time_sizes,
     select,
     within,
 )
@@ -51,7 +53,7 @@ class SlidingInput:
     @classmethod
     def of(cls, operand: Operand) -> "SlidingInput | None":
         """None unless the operand is shown to depend on each result and tap only through their position."""
-        if not operand.k_axes:
+        if not operand.k_axes or run_time_sizes(operand.k):
             return None
         pixels, (*kernel, channels) = (
             [size for _, size in each] for each in (operand.mn_axes, operand.k_axes)
@@ -68,7 +70,7 @@ class SlidingInput:
             axes.append(axis := SlidingAxis(result.high + 1, tap.high + 1, stride, dilation))
             position = variable(f"position{number}", axis.reach(axis.results))
             # By Bézout's identity, these are a result and a tap that read the position, if out of range.
-            per_tap = pow(dilation, -1, stride) if result.high and tap.high else min(tap.high, 1)
+            per_tap = pow(dilation, -1, stride) if result.summands and tap.summands else min(tap.high, 1)
             per_result = (1 - per_tap * dilation) // stride
             image = substitute(
                 image, {f"result{number}": position * per_result, f"tap{number}": position * per_tap}
@@ -124,7 +126,11 @@ def assuming(value: Expr, tests: Collection[Expr]) -> Expr:
 def _steps(matrix: Expr, result: str, tap: str) -> tuple[int, int]:
     """The stride and the dilation, without their common factor, as the first index that has both shows."""
     for term in walk([matrix]):
-        if isinstance(term, Index) and (stride := term.stride(result)) and (dilation := term.stride(tap)):
-            common = math.gcd(stride, dilation)
-            return abs(stride) // common, abs(dilation) // common
+        if isinstance(term, Index):
+            stride, dilation = (
+                known_divisor(0 if step is None else step) for step in map(term.stride, (result, tap))
+            )
+            if stride and dilation:
+                common = math.gcd(stride, dilation)
+                return stride // common, dilation // common
     return 1, 1

@@ -44,14 +44,14 @@
 typedef struct { index_t batch, m_tile, n_tile, first_k_tile; } WorkTile;
 
 // Work tiles run down bands of GROUP_M tiles, so those that run together find their operands in the L2 cache.
-INLINE WorkTile work_tile({{ "TENSORS, " if has_sizes }}uint number) {
-  const uint tile = number / SPLIT_K{{ "" if has_sizes and BATCHES == 1 else " % (TILES_M * TILES_N)" }};
+INLINE WorkTile work_tile({{ "TENSORS, " if is_ranged }}uint number) {
+  const uint tile = number / SPLIT_K{{ "" if is_ranged and BATCHES == 1 else " % (TILES_M * TILES_N)" }};
   const uint top = tile / (GROUP_M * TILES_N) * GROUP_M, within = tile % (GROUP_M * TILES_N);
   const uint height = TILES_M % GROUP_M ? min((uint)GROUP_M, TILES_M - top) : GROUP_M;
   const WorkTile work = {number / SPLIT_K / (TILES_M * TILES_N), top + within % height, within / height, number % SPLIT_K * K_TILES};
   return work;
 }
-{% if has_sizes %}
+{% if is_ranged %}
 #define work_tile(number) work_tile(ARGUMENTS, number)
 {% endif %}
 

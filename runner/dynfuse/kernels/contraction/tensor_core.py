@@ -110,12 +110,15 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             and any(tuple(map(typical, tensor.shape[-1:])) < (32,) for tensor in sources),
             is_asynchronous=bool(a_copy and b_copy),
             pieces=(CHUNK_BYTES // (a_copy or CHUNK_BYTES), CHUNK_BYTES // (b_copy or CHUNK_BYTES)),
+            is_ranged=isinstance(self.node.flops, Bounded),
         )
 
     def write(self, writer: Writer, tiling: Tiling) -> KernelCode:
-        tile_m, tile_n, split_k = tiling.tile_m, tiling.tile_n, tiling.split_k
+        tile_m, tile_n, split_k = tiling.tile_m, tiling.tile_n, self._problem.splits(tiling, self.target)
         tile_k = tiling.tile_k_bytes // self.node.operand_dtype.itemsize
-        k_tiles = ceil_div(self.k, tile_k * split_k)
+        k_tiles = ceil_div(ceil_div(self.k, tile_k), split_k)
+        # A run-time split leaves its last part short, where a fixed one pads it with zeros.
+        all_k_tiles = ceil_div(self.k, tile_k) if isinstance(split_k, Bounded) else k_tiles * split_k
         operands, launches = {"a": self.a, "b": self.b}, []
         if tiling.repacks:
             repacked, groups = write_repack(writer, list(self._to_repack.values()), tiling.threads)
@@ -124,24 +127,26 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         a = self._tile(writer, Tile("a", operands["a"], tile_m, tile_k, is_a=True))
         b = self._tile(writer, Tile("b", operands["b"], tile_n, tile_k, run=self._epilogue.run(tiling)))
         copying = WARPGROUP if tiling.consumers else copying_threads(tiling.threads)
-        asynchronous = [tile.write_copy(writer, self.batch, k_tiles * split_k, copying) for tile in (a, b)]
+        asynchronous = [tile.write_copy(writer, self.batch, all_k_tiles, copying) for tile in (a, b)]
         hooks = self._epilogue.write(writer, tiling, b)
         merge = hooks.merge
 
-        work_tiles, partials = self.tiles(tile_m, tile_n) * split_k, None
+        tiles, resident = self.tiles(tile_m, tile_n), tiling.resident_groups * self.target.compute_units
+        work_tiles, partials = tiles * split_k, None
         if merge:
             self.write_multiply_add(writer, 1)
-        elif split_k > 1:
-            partials = writer.scratch("partials", (work_tiles, tile_m, tile_n), DType.F32)
-            writer.counters(work_tiles // split_k)
-        resident = tiling.resident_groups * self.target.compute_units
+        elif split_k != 1:
+            parts = minimum(work_tiles, resident) if self._problem.is_ranged else work_tiles
+            partials = writer.scratch("partials", (parts, tile_m, tile_n), DType.F32)
+            writer.counters(minimum(tiles, parts))
         # Every work-group has a work tile, whatever the sizes.
         groups = minimum(work_tiles, resident) if tiling.is_persistent else work_tiles
         if tiling.consumers == 1:  # Equal shares take as many turns, and keep a band's work-groups in step.
             groups = ceil_div(work_tiles, ceil_div(work_tiles, resident))
         is_brief = tile_m * tile_n <= _PREFETCHING_RESULTS and typical(work_tiles) <= resident and not merge
         prefetches = is_brief and self._epilogue.write_prefetch(writer, tiling)
-        buffers, most_k_tiles = tiling.pipeline_depth, highest(k_tiles)
+        buffers = tiling.pipeline_depth
+        most_k_tiles = min(highest(k_tiles), ceil_div(highest(self._problem.k_bytes), tiling.tile_k_bytes))
         counts = {
             "TILE_M": tile_m,
             "TILE_N": tile_n,
@@ -153,6 +158,8 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             "WORK_TILES": work_tiles,
             "GROUPS": groups,
         }
+        if isinstance(k_tiles, Bounded) or isinstance(split_k, Bounded):
+            counts["ALL_K_TILES"] = all_k_tiles
         defines = {name: size_as(writer, count, "uint") for name, count in counts.items()} | {
             "THREADS": tiling.threads,
             "COPY_THREADS": copying,
@@ -168,12 +175,14 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         }
         return writer.finish(
             "contraction/warp_specialized.cl" if tiling.consumers else "contraction/pipelined.cl",
-            Schedule(FamilyName.CONTRACTION, f"{self.target.name} {tile_m}x{tile_n}x{tile_k}", split_k),
+            Schedule(
+                FamilyName.CONTRACTION, f"{self.target.name} {tile_m}x{tile_n}x{tile_k}", tiling.split_k
+            ),
             [*launches, Launch("run", groups, tiling.threads), *([merge.launch] if merge else [])],
             defines,
             a=a,
             b=b,
-            has_sizes=any(isinstance(count, Bounded) for count in counts.values()),
+            is_ranged=self._problem.is_ranged,
             has_few_columns=typical(counts["TILES_N"]) <= 8,
             takes_turns=not at_most(work_tiles, groups),
             partials=partials,

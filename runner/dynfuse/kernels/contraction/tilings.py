@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from dynfuse.ir.bounded import highest
+from dynfuse.ir.sizes import maximum, minimum
 from dynfuse.kernels.contraction.samples import ranked_over, samples_of
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES
@@ -24,7 +25,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
 #: Up to this many partial sums are added by the work-group that finishes last, and more by a second launch.
 _MOST_SPLITS_IN_ONE_LAUNCH = 16
 
-#: A split that suits the start of a range must not leave vast partial sums at its end.
+#: A merged split that suits the start of a range must not leave vast partial sums at its end.
 _MOST_SPLIT_WAVES = 16
 
 _CANDIDATES = 12
@@ -58,6 +59,8 @@ class Problem:
     is_asynchronous: bool
     #: Of A and of B: how many copies make a chunk, which is more than one if its rows are badly aligned.
     pieces: tuple[int, int] = (1, 1)
+    #: One tiling must serve a range of sizes.
+    is_ranged: bool = False
 
     @cached_property
     def samples(self) -> list["Problem"]:
@@ -73,8 +76,18 @@ class Problem:
 
     def waves(self, tile_m: int, tile_n: int, split_k: int, target: Target) -> int:
         """The work tiles of the busiest compute unit."""
-        tiles = self.batches * ceil_div(self.m, tile_m) * ceil_div(self.n, tile_n)
-        return ceil_div(tiles * split_k, target.compute_units)
+        return ceil_div(self._tiles(tile_m, tile_n) * split_k, target.compute_units)
+
+    def splits(self, tiling: "Tiling", target: Target) -> int:
+        """Over a range, a sum is split only as far as the device has room at the real size. None is empty."""
+        if not self.is_ranged or tiling.split_k == tiling.merged_splits:
+            return tiling.split_k
+        room = tiling.resident_groups * target.compute_units // self._tiles(tiling.tile_m, tiling.tile_n)
+        k_tiles = ceil_div(self.k_bytes, tiling.tile_k_bytes)
+        return ceil_div(k_tiles, ceil_div(k_tiles, minimum(tiling.split_k, maximum(room, 1))))
+
+    def _tiles(self, tile_m: int, tile_n: int) -> int:
+        return self.batches * ceil_div(self.m, tile_m) * ceil_div(self.n, tile_n)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,7 +178,7 @@ def _over_range(
         tiling
         for tiling in dict.fromkeys(tiling for each in samples for tiling in space(each, target))
         if not problem.cuts_runs(tiling.tile_n)
-        if tiling.split_k == 1
+        if tiling.merged_splits == 1
         or highest(problem.waves(tiling.tile_m, tiling.tile_n, tiling.split_k, target)) <= _MOST_SPLIT_WAVES
     ]
 
@@ -259,9 +272,9 @@ def _warp_specialized(problem: Problem, target: Target) -> Iterator[Tiling]:
 
 def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
     """The time on the busiest compute unit, less the launch. The constants were fitted on an H100."""
-    results = tiling.tile_m * tiling.tile_n
-    waves = problem.waves(tiling.tile_m, tiling.tile_n, tiling.split_k, target)
-    k_tiles = ceil_div(problem.k_bytes, tiling.tile_k_bytes * tiling.split_k)
+    results, splits = tiling.tile_m * tiling.tile_n, problem.splits(tiling, target)
+    waves = problem.waves(tiling.tile_m, tiling.tile_n, splits, target)
+    k_tiles = ceil_div(problem.k_bytes, tiling.tile_k_bytes * splits)
     # Products and copies compete for local memory's bandwidth, so their times add up.
     a_rows = min(tiling.tile_m, problem.m) * (2.2 if problem.is_im2col else 1)
     copied_rows = a_rows * problem.pieces[0] + tiling.tile_n * problem.pieces[1]
@@ -281,9 +294,9 @@ def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
         turns = ceil_div(waves, tiling.resident_groups)
         computing = max(waves * (k_tiles * k_tile + 0.3 * epilogue), turns * alone - 1)
         if tiling.merged_splits > 1:
-            computing += 4 + 2.5e-6 * tiling.split_k * problem.batches * problem.m * problem.n
-        elif tiling.split_k > 1:
-            computing += 1.9 + 7.2e-5 * tiling.split_k * results
+            computing += 4 + 2.5e-6 * splits * problem.batches * problem.m * problem.n
+        elif splits > 1:
+            computing += 1.9 + 7.2e-5 * splits * results
     streaming = 3.1e-7 * problem.traffic_bytes * (1.04 if tiling.is_persistent else 1)
     # A soft maximum: the two overlap, but never perfectly.
     return math.cbrt((1 + computing) ** 3 + streaming**3)

@@ -21,8 +21,8 @@
 #define PANEL (MICRO_VECTORS * 16)
 #define B(k, j) vload16(j, panel + (k) * PANEL)
 {% for name, axis in (("Y", y), ("X", x)) %}
-{% for field in ("results", "patches", "dilation", "side", "taps", "window", "terms", "places") %}
-#define {{ name }}_{{ field | upper }} {{ axis[field] }}
+{% for field, value in axis.items() %}
+#define {{ name }}_{{ field | upper }} {{ value }}
 {% endfor %}
 {% endfor %}
 #define TERMS (Y_TERMS * X_TERMS)
@@ -52,8 +52,8 @@ INLINE bool has_zero_taps(TENSORS, index_t batch, index_t n_tile, int k_tile) {
 {% if image %}
 
 KERNEL(interleave) {
-  const index_t spans = {{ (image.length + image.span - 1) // image.span }}, line = get_group_id(0) / spans;
-  const index_t first_x = min((index_t)(get_group_id(0) % spans * {{ image.span }}), (index_t){{ image.length - image.span }});
+  const index_t spans = {{ image.spans }}, line = get_group_id(0) / spans;
+  const index_t first_x = min((index_t)(get_group_id(0) % spans * {{ image.span }}), (index_t){{ image.last_x }});
   float planes[16][{{ image.span }}];
   _Pragma("unroll 1") for (int channel = 0; channel < 16; channel++)
     _Pragma("unroll 1") for (int start = 0; start < {{ image.span }}; start += {{ image.width }}) {

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 
 from dynfuse.fusion.groups import Store
+from dynfuse.ir.bounded import at_most, highest, known_divisor, lowest, typical
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import TRUE, Expr, Symbol, apply, non_negative, select
 from dynfuse.ir.index import Index, Indices, flatten, least, substitute, unflatten, variable
@@ -55,6 +56,10 @@ class _Axis:
         #: The products that it takes, and the sums that they go to.
         self.terms, self.places = {1: 1, 3: 4, 5: 7}[self.taps], self.side**2
 
+    def macros(self, writer: Writer) -> dict[str, int | str]:
+        names = "results", "patches", "dilation", "side", "taps", "window", "terms", "places"
+        return {name: writer.size(getattr(self, name)) for name in names}
+
     def first_result(self, patch: Index) -> Index:
         return patch // self.dilation * self.dilation * self.side + patch % self.dilation
 
@@ -75,7 +80,8 @@ class _Axis:
 
 
 def _has_a_transform(axis: SlidingAxis) -> bool:
-    return axis.taps in (3, 5) and axis.stride == 1 < axis.results and axis.dilation <= _WIDEST_DILATION
+    is_dense = axis.stride == 1 and axis.dilation <= _WIDEST_DILATION
+    return axis.taps in (3, 5) and is_dense and at_most(2, axis.results)
 
 
 class WinogradConvolution(CpuConvolution[WinogradBlocking]):
@@ -110,7 +116,7 @@ class WinogradConvolution(CpuConvolution[WinogradBlocking]):
         *_, y, x = self.input.axes
         has_transforms = _has_a_transform(x) and (y.taps == 1 or _has_a_transform(y))
         is_large = min(self.input.channels, self.n) >= WIDTH and self.input.channels % 4 == 0
-        if has_transforms and is_large and self._patch_count >= _LEAST_PATCHES:
+        if has_transforms and is_large and typical(self._patch_count) >= _LEAST_PATCHES:
             for patches, most_n, most_k in ((24, 128, 128), (48, 64, 64), (18, 256, 64)):
                 # The same room holds more patches of one line, and fewer channels of more terms.
                 most_k = most_k // 2 if self._terms > 16 else most_k
@@ -122,15 +128,16 @@ class WinogradConvolution(CpuConvolution[WinogradBlocking]):
         lanes, terms = min(self.target.native_floats, WIDTH), self._terms * self._channels
         transforms = _TERM * terms * ceil_div(self.n, self.offered[0].tile_n)
         transforms += _PLACE * self._y.places * self._x.places * self.n
-        own = self._patch_count * (terms * round_up(self.n, WIDTH) + transforms * lanes / 8)
-        own += _TRANSPOSING * self.m * self.input.channels * self.reads_planes
-        return own < 0.95 * self.m * self.k * self.n
+        m, patches = typical(self.m), typical(self._patch_count)
+        own = patches * (terms * round_up(self.n, WIDTH) + transforms * lanes / 8)
+        own += _TRANSPOSING * m * self.input.channels * self.reads_planes
+        return bool(own < 0.95 * m * self.k * self.n)
 
     def _blocking(self, most_patches: int, most_n: int, most_k: int) -> WinogradBlocking:
         vectors = micro_vectors(self.n, self.target)
-        patches = even_size(self._patch_count, most_patches, math.lcm(MICRO_M, self._x.dilation))
+        patches = even_size(highest(self._patch_count), most_patches, math.lcm(MICRO_M, self._x.dilation))
         tile_n = even_size(self.n, most_n, panel := vectors * WIDTH)
-        while self._tiles(patches, tile_n) < 2 * self.target.compute_units and tile_n > 64:
+        while typical(self._tiles(patches, tile_n)) < 2 * self.target.compute_units and tile_n > 64:
             tile_n = round_up(tile_n // 2, panel)
         unit = math.gcd(self.input.channels, WIDTH)
         sizes = [
@@ -159,12 +166,12 @@ class WinogradConvolution(CpuConvolution[WinogradBlocking]):
         defines = {
             "BATCHES": self.batches,
             "CHANNELS": self._channels,
-            "M": self._patch_count,
+            "M": writer.size(self._patch_count),
             "N": self.n,
             "TILE_M": patches,
             "TILE_N": tile_n,
             "TILE_K": tile_k,
-            "TILES_M": ceil_div(self._patch_count, patches),
+            "TILES_M": writer.size(ceil_div(self._patch_count, patches)),
             "TILES_N": ceil_div(self.n, tile_n),
             "RUN": run.extent,
             "PIECES": run.count,
@@ -177,8 +184,8 @@ class WinogradConvolution(CpuConvolution[WinogradBlocking]):
             Schedule(FamilyName.CONTRACTION, f"cpu winograd {patches}x{tile_n}x{tile_k}"),
             [image.launch, *launches] if image else launches,
             defines,
-            y=self._y,
-            x=self._x,
+            y=self._y.macros(writer),
+            x=self._x.macros(writer),
             image=image,
             epilogue=self.write_epilogue(writer, self._stored_pixels(patches), tile_n),
         )
@@ -187,8 +194,8 @@ class WinogradConvolution(CpuConvolution[WinogradBlocking]):
 
     def _stored_pixels(self, patches: int) -> int:
         """The ends of tiles and lines cut the results into runs, which are short unless they are regular."""
-        is_regular = math.gcd(2 * patches, 2 * self._x.patches, self._x.results) % WIDTH == 0
-        return WIDTH if is_regular else min(self._x.results, WIDTH // 2)
+        is_regular = known_divisor(2 * patches, 2 * self._x.patches, self._x.results) % WIDTH == 0
+        return WIDTH if is_regular else min(lowest(self._x.results), WIDTH // 2)
 
     def _write_window(self, writer: Writer, run: Strips, image: "_Interleaved | None") -> None:
         """The hook for 16 channels of the pixels that a patch reads."""
@@ -273,12 +280,12 @@ class _Interleaved:
         self._reaches = *outer, length = tuple(axis.reach(axis.results) for axis in source.axes)
         vectors, self.lines = source.channels // run.extent * run.count, math.prod(outer)
         self._copy = writer.scratch("image", (family.batches, vectors, self.lines, length, WIDTH), DType.F32)
-        self.length = length
         #: A work-item's part of a line, and the vectors that it reads that in.
-        self.span = even_size(length, _TRANSPOSED_PIXELS, 1)
+        self.span = even_size(lowest(length), _TRANSPOSED_PIXELS, 1)
         self.width = tight_width(self.span)
         self.read = column_reader(writer, DType.F32, WIDTH)
         spans = ceil_div(length, self.span)
+        self.spans, self.last_x = writer.size(spans), writer.size(length - self.span)
         self.launch = Launch("interleave", family.batches * vectors * self.lines * spans, 1)
 
         shape = family.batches, vectors, *outer

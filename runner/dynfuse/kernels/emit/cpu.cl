@@ -47,18 +47,17 @@ UNROLL for (int i = 0; i < {{ count }}; i++)
 
 {# Adds the product of `rows` rows of `a` and a panel of B to `totals`, which is where row `m + i` begins.
    Unless `has_totals` holds, they start from zero. Step `k` fetches the address `ahead`, if B is not packed.
-   A run-time M may leave any number of rows over, which are taken by powers of two. #}
+   A run-time M may leave any number of rows over. #}
 {% macro microkernels(type, totals, packed, has_totals="k_tile", ahead=none, depth="TILE_K") %}
 int m = 0;
 for (; m + MICRO_M <= rows; m += MICRO_M) {
   {{ microkernel("MICRO_M", type, totals, packed, has_totals, ahead, depth) | indent(2) }}
 }
 {%- if M is string %}
-{%- for count in (4, 2, 1) %}
+{%- for count in range(1, MICRO_M) %}
 
-if (m + {{ count }} <= rows) {
+if (m + {{ count }} == rows) {
   {{ microkernel(count, type, totals, packed, has_totals, ahead, depth) | indent(2) }}
-  m += {{ count }};
 }
 {%- endfor %}
 {%- elif M % MICRO_M %}

@@ -146,7 +146,8 @@ def _copyable_load(value: Expr, dtype: DType, width: int) -> Load | None:
 def _pointer(block: Block, load: Load) -> str:
     shift = load.offset.constant
     start = f"{block.writer.argument(load.tensor)} + {block.vector_start(load.offset - shift)[0]}"
-    return f"{start} {'-' if shift < 0 else '+'} {abs(shift)}" if shift else start
+    sign, distance = ("-", -shift) if typical(shift) < 0 else ("+", shift)
+    return start if shift == 0 else f"{start} {sign} {block.writer.size(distance)}"
 
 
 def _size(block: Block, load: Load) -> str:
