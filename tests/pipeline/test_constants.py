@@ -73,7 +73,8 @@ def first_rows(folder, **fields):
         "w": {"shape": [4, 8], "dtype": "f16", "constant": True, "data": data} | fields,
         "y": {"memory": "core"},
     }
-    return {"params": {"rows": None}, "tensors": tensors, "operators": ["y = x + exp(w[:$rows])"]}
+    formula = "y = x + exp(w[:$rows], stage=prepare)"
+    return {"params": {"rows": None}, "tensors": tensors, "operators": [formula]}
 
 
 def ones(rows):

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 
 from dynfuse.graph.model import Graph
+from dynfuse.graph.ranged import RangedGraph
 from dynfuse.ir.bounded import OpenSizeError
 from dynfuse.ir.ranges import Ranges
 from dynfuse.pipeline.fingerprint import fingerprint
@@ -21,7 +22,7 @@ from dynfuse.runtime.compilation import source_digest
 from dynfuse.spec import Spec
 from dynfuse.spec.language.sections import Lock
 from dynfuse.target import Target
-from dynfuse.tuning import pinned_choices
+from dynfuse.tuning import format1, pinned_choices
 
 if TYPE_CHECKING:
     from dynfuse.plan import Planner
@@ -117,7 +118,23 @@ class CachedPlanner:
         if not any(sources):
             return {}
         key = fingerprint("pinned", sources)
-        return self._recalled(key, _CHOICES, lambda: pinned_choices(self._planner, *sources))
+        return self._recalled(
+            key, _CHOICES, lambda: pinned_choices(self._planner, *map(self._by_problem, sources))
+        )
+
+    def _by_problem(self, stored: Mapping[str, Choice]) -> Mapping[str, Choice]:
+        """Format 1 knew only plain sizes, so its keys are those of the graph at the ends of its ranges."""
+        from dynfuse.plan import Planner
+
+        if not (self.ranges.are_open and any(map(format1.is_key, stored))):
+            return stored
+        ends = {
+            each.name: each.high
+            for size in self.ranges.sizes.values()
+            for each in getattr(size, "parameters", ())
+        }
+        graph = RangedGraph(self.graph).at(Ranges(values=ends))
+        return {**stored, **pinned_choices(Planner(graph, *self._arguments[1:]), stored)}
 
     @cached_property
     def _disk(self) -> DiskCache:

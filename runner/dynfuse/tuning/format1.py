@@ -85,12 +85,16 @@ _UNITS = {"chunks": 16}
 _ADDED = {"split_kv"}
 
 
+def is_key(key: str) -> bool:
+    return bool(_KEY.fullmatch(key))
+
+
 def matched(stored: Mapping[str, Choice], planner: "Planner") -> dict[str, Choice]:
     """The entries of format 1 among `stored`, by today's keys of the planner's kernels."""
     entries = {
         key: replace(each, configuration=in_current_words(each.configuration))
         for key, each in stored.items()
-        if _KEY.fullmatch(key)
+        if is_key(key)
     }
     if not entries:
         return {}

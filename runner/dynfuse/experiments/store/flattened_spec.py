@@ -10,6 +10,7 @@ from dynfuse.spec.data.files import HUB_SCHEME, DataFile, ShardIndex
 from dynfuse.spec.data.sources import Stored, Tokens
 from dynfuse.spec.language.params import named_entries, placed
 from dynfuse.spec.language.sections import FORMAT_VERSION
+from dynfuse.spec.resolve.run_time_sizes import listed_ends
 from dynfuse.spec.yaml.nodes import YamlNode
 
 #: Gives the path by which the mapping is to name a file.
@@ -36,7 +37,7 @@ def flatten_spec(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
         | _escaped(evaluated(spec.given_params)),
         "options": spec.options.model_dump(),
         "weights": _escaped(weights),
-        "buckets": _buckets(spec),
+        "buckets": bucket_ends(spec),
         "steps": _escaped(spec.steps.model_dump(exclude_defaults=True)),
         "tensors": _tensors(spec, weights_file, place),
         "blocks": {name: node.plain() for name, node in parts.blocks.items()},
@@ -97,13 +98,11 @@ def _tensors(spec: Spec, weights: DataFile | None, place: Place) -> dict[str, An
     return tensors
 
 
-def _buckets(spec: Spec) -> dict[str, Any]:
+def bucket_ends(spec: Spec) -> dict[str, list[int]]:
     """The mapping gives every param a value, so only these keep a run-time size in its range."""
     bounds = spec.ranges.first_bounds.items()
     ends = {name: [low - 1, high] for name, (low, high) in bounds if low < high and name in spec.params}
-    return ends | {
-        name: node.plain() for name, node in spec.definition.document.root.mapping("buckets").items()
-    }
+    return ends | listed_ends(spec.definition.document.root, spec.params)
 
 
 def _shape_with_params(spec: Spec, name: str) -> list[int | str]:

@@ -9,12 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+import numpy as np
+
 from dynfuse.errors import first_few
 from dynfuse.experiments.jobs import RunOptions
-from dynfuse.experiments.store.flattened_spec import flatten_spec, lasting_address
+from dynfuse.experiments.store.flattened_spec import bucket_ends, flatten_spec, lasting_address
 from dynfuse.experiments.store.folders import LOCK, Content, own_files
 from dynfuse.experiments.store.make_records import digest, version
 from dynfuse.graph.model import Stage
+from dynfuse.ir.dtypes import Array
 from dynfuse.plan.model import Origin, Plan
 from dynfuse.runtime import Device
 from dynfuse.runtime.compilation.cache import is_temporary
@@ -22,6 +25,7 @@ from dynfuse.spec import Spec
 from dynfuse.spec.data.files import DataFile
 from dynfuse.spec.data.sources import Stored
 from dynfuse.spec.language.sections import LOCK_VERSION, Lock
+from dynfuse.spec.resolve.dimensions import dimensions_of
 from dynfuse.spec.resolve.states import Zeros
 from dynfuse.spec.yaml.writer import write_yaml
 from dynfuse.tuning import records_of
@@ -37,7 +41,7 @@ def make_lock(spec: Spec, plans: Sequence[Plan], device: Device) -> Lock:
         inputs={
             name: source.file.sha256
             if isinstance(source := entry.source, Stored)
-            else digest(spec.load(name))
+            else digest(_filled_out(spec, name))
             for name, entry in sorted(spec.inputs.items())
             if not (entry.is_hidden or isinstance(entry.source, Zeros))
         },
@@ -46,6 +50,16 @@ def make_lock(spec: Spec, plans: Sequence[Plan], device: Device) -> Lock:
         target=plans[0].target.name.value,
         kernels=records_of({kernel.key: kernel.choice for plan in plans for kernel in plan.kernels}),
     )
+
+
+def _filled_out(spec: Spec, name: str) -> Array:
+    """The format hashes an input with its `pad` added up to the bucket of each param in its shape."""
+    array, ends = spec.load(name), bucket_ends(spec)
+    widths = [(0, 0)] * array.ndim
+    for axis, param in dimensions_of(node) if (node := spec.definition.parts.tensors.get(name)) else ():
+        size = array.shape[axis]
+        widths[axis] = 0, min((end for end in ends.get(param, ()) if end >= size), default=size) - size
+    return np.pad(array, widths, constant_values=spec.inputs[name].pad) if np.any(widths) else array
 
 
 def lock_files(

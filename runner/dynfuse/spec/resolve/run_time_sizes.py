@@ -16,11 +16,15 @@ def choose_ranges(
     root: YamlNode, params: Params, varying: Iterable[str], carried: Iterable[Carried]
 ) -> Ranges:
     """For the `varying` params, those under `buckets`, and the open axes of states."""
-    ends = {name: _read_ends(name, node, params) for name, node in root.mapping("buckets").items()}
+    ends = listed_ends(root, params)
     values = {name: _read_size(name, root, params) for name in sorted({*varying, *ends})}
     for state in carried:
         values |= {state.size_name(axis): state.tensor.shape[axis] for axis in state.open_axes}
     return Ranges.around(values, ends)
+
+
+def listed_ends(root: YamlNode, params: Params) -> dict[str, list[int]]:
+    return {name: _read_ends(name, node, params) for name, node in root.mapping("buckets").items()}
 
 
 def _read_ends(name: str, node: YamlNode, params: Params) -> list[int]:
