@@ -374,9 +374,9 @@ class Block:
         match atom:
             case Variable():
                 return f"({kind})({', '.join(map(str, range(width)))})" if atom.name == LANE else atom.name
-            case Quotient(index, Bounded() as divisor) if text := self._multiplied(index, divisor, width):
+            case Quotient(index, divisor) if text := self._multiplied(index, divisor, width):
                 return text
-            case Remainder(index, Bounded() as modulus):
+            case Remainder(index, modulus) if isinstance(modulus, Bounded):
                 quotient = self.value(Quotient(index, modulus))
                 return f"({kind})({self.names[index]}) - {quotient} * {self.writer.size(modulus)}"
             case Quotient() | Remainder():
@@ -394,11 +394,11 @@ class Block:
         return f"clamp({value}, ({kind})0, ({kind})({self.writer.size(atom.extent - 1)}))"
 
     def _multiplied(self, index: Index, divisor: int, width: int) -> str | None:
-        """A quotient as a product with a reciprocal that the host rounds up. None if that is too long."""
+        """A quotient as a product with a reciprocal that the host rounds up. None where C does as well."""
         most = highest(index.high)
         # The rounding then adds less than 1 / divisor, even to the greatest quotient.
         shift = (most * highest(divisor)).bit_length()
-        if shift > 63:
+        if shift > 63 or not isinstance(divisor, Bounded):
             return None
         factor = ceil_div(1 << shift, divisor)
         dtype = DType.U32 if highest(factor) < 1 << 32 else DType.U64

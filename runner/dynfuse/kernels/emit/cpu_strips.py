@@ -58,10 +58,12 @@ def cheapest_strips(group: Group, name: str, plain: Sequence[Strips]) -> Strips:
     ]
     instructions = _STEP + instruction_count(*group.expressions)
 
-    def cost(strips: Strips) -> float:
+    def cost(strips: Strips) -> int:
         lanes = {name: strips.lanes(variable("strip", strips.count))}
         gathers = sum(_lane_cost(substitute(offset, lanes), strips.size) for offset in offsets)
-        return typical(strips.count) * (instructions * max(strips.size, 12) // 16 + gathers * strips.size)
+        return int(typical(strips.count)) * (
+            instructions * max(strips.size, 12) // 16 + gathers * strips.size
+        )
 
     return min(choices, key=cost)
 

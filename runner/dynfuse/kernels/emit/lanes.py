@@ -34,7 +34,8 @@ def power_of_two_below(count: int) -> int:
 
 def even_side(extent: int, wanted: int, multiple: int) -> int:
     """A tile's side: the whole axis, or else a multiple that leaves little of the last tile idle."""
-    return minimum(extent, round_up(ceil_div(extent, ceil_div(extent, wanted)), multiple))
+    side: int = minimum(extent, round_up(ceil_div(extent, ceil_div(extent, wanted)), multiple))
+    return side
 
 
 def longest_side(extent: int, wanted: int, multiple: int) -> int:

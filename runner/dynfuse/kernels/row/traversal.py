@@ -69,7 +69,7 @@ def along_most_bytes(group: Group, target: Target, accesses: Iterable[Access]) -
     accesses = list(accesses)
     accesses = [each for each in accesses if COLUMN in each.offset.variables] or accesses
 
-    def contiguous_bytes(name: str) -> float:
+    def contiguous_bytes(name: str) -> int:
         return sum(_bytes(each, group) for each in accesses if abs(first_step(each.offset, name)) == 1)
 
     # Where every row reads the same strided points, a vector of rows shares each of those loads.
@@ -127,11 +127,11 @@ def along_loads(group: Group, target: Target) -> Traversal | None:
     return replace(traversal, interleave=interleave, staged=staged)
 
 
-def _bytes(access: Access, group: Group) -> float:
+def _bytes(access: Access, group: Group) -> int:
     """A table may be small, but it is read at every point of the domain."""
     tensor = access.tensor
     elements = group.rows * group.columns if looks_up(access.offset) else tensor.size
-    return typical(elements) * tensor.dtype.itemsize
+    return int(typical(elements)) * tensor.dtype.itemsize
 
 
 def _short_run(load: Load, group: Group) -> int:

@@ -183,7 +183,7 @@ class Patches:
             cycles += 2 * self.results / (width if is_vector else 1) * self._touched(moves, itemsize, _SECTOR)
         # Each step waits for its own loads, and the registers that it fills leave fewer warps to hide that.
         waiting = 1 + math.log2(steps) / 10 + (self._words(looped) + self.results) / 600
-        return cycles * waiting * typical(self.items) * (1 if self._fits(looped) else 2)
+        return cycles * waiting * int(typical(self.items)) * (1 if self._fits(looped) else 2)
 
     def _fits(self, looped: tuple[int, ...]) -> bool:
         geometry = self.geometry
