@@ -2,9 +2,11 @@ description: >
   Sentence embeddings from all-MiniLM-L6-v2 (Sentence Transformers, Apache 2.0; ONNX export by Xenova), with
   the masking, pooling and normalisation written here. It needs the hub and onnx extras. minilm.py feeds it text.
 include: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
+params: {batch_size: 3, sequence_length: 9}
 
 tensors:
   input_ids:
+    shape: [$batch_size, $sequence_length]
     dtype: i64
     data:
       values:

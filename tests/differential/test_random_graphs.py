@@ -15,7 +15,7 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.ops import OPERATORS
 from dynfuse.runtime import open_device
 from dynfuse.target import TargetName, typical_target
-from tests.support.differential import ORACLES, check_graph, check_loop, compare
+from tests.support.differential import ORACLES, check_graph, check_loop, check_sizes, compare
 from tests.support.random_graphs import MOVES, RandomGraph
 from tests.support.random_loops import Stepper, random_loop
 
@@ -39,6 +39,12 @@ def test_fused_and_unfused_agree_with_the_reference(placement):
 def test_loops_agree_with_the_reference(turn, placement):
     seed = turn * len(TargetName) + list(TargetName).index(placement["target"])
     check_loop(seed, open_device(placement["device"]), placement["target"])
+
+
+@pytest.mark.parametrize("turn", range(3))
+def test_one_plan_agrees_with_the_reference_at_several_sizes(turn, placement):
+    seed = turn * len(TargetName) + list(TargetName).index(placement["target"])
+    check_sizes(seed, open_device(placement["device"]), placement["target"])
 
 
 @pytest.mark.parametrize("seed", range(4))

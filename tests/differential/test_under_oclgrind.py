@@ -12,12 +12,14 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from dynfuse.graph.ranged import RangedGraph
 from dynfuse.kernels.code import Launch
 from dynfuse.plan import Planner
-from dynfuse.runtime import Device, open_device
+from dynfuse.runtime import ConstantStore, Device, Workload, open_device
 from dynfuse.target import TargetName
 from tests.support.family_cases import CASES, family_case
 from tests.support.kernels import run_plan
+from tests.support.random_sizes import SizedGraph, within_ranges
 
 pytestmark = pytest.mark.oclgrind
 
@@ -62,6 +64,11 @@ def test_schedules_that_count_arrivals_make_no_stray_access(tmp_path):
     assert logged(tmp_path, [], "mma", "all", "counted") == ""
 
 
+@pytest.mark.parametrize("part", PARTS)
+def test_run_time_sizes_make_no_stray_access(tmp_path, part):
+    assert logged(tmp_path, [], "sizes", str(6 * PARTS.index(part)), "6") == ""
+
+
 def kind_of(plan):
     if any("counters" in kernel.source for kernel in plan.kernels):
         return "counted"
@@ -81,10 +88,28 @@ def run_cases(device, target, part, *kinds):
     assert launched
 
 
+def run_sizes(device, seed):
+    """Each buffer has just its real size, so whatever a plan for a range touches beyond it is reported."""
+    draw, target = SizedGraph(seed), replace(device.target(TargetName.PORTABLE), compute_units=8)
+    ranged, store = RangedGraph(draw.graph), ConstantStore(device, draw.arrays.__getitem__)
+    for ranges in filter(lambda ranges: ranges.are_open, draw.other_ranges()[:3]):
+        if sample := draw.sample(ranges):
+            plan, ranges = within_ranges(ranged, ranges, lambda graph: Planner(graph, target).plan())
+            executor = Workload(device, plan.at(ranges), store).bind(
+                {x: sample[1][x] for x in draw.graph.inputs}
+            )
+            executor.launch()
+            executor.settle()
+
+
 if __name__ == "__main__":
     with mock.patch.object(Device, "check_health"):  # It needs every work-group to run.
         simulator = open_device("oclgrind")
-    if sys.argv[1:]:
+    if sys.argv[1:2] == ["sizes"]:
+        first, count = map(int, sys.argv[2:])
+        for seed in range(first, first + count):
+            run_sizes(simulator, seed)
+    elif sys.argv[1:]:
         run_cases(simulator, *sys.argv[1:])
     else:
         simulator.prober.result(_FAULTY, Launch("run", 1, 2), [], np.zeros(2, np.int32))

@@ -73,7 +73,7 @@ def test_a_stored_run_is_repeated(cli, stored, folder, command, origin):
     assert report["status"] == "passed"
     assert [kernel["origin"] for kernel in report["kernels"]] == [origin] * len(before["kernels"])
     elsewhere = ("the device differs", "the driver differs", "the release differs")
-    # Two kernels of the decoder's first step read its length from a tensor, and today's take it as an argument.
+    # Two kernels of the decoder's first step read its length from a tensor. Today's take an argument.
     stale = ["the lock is stale: it has no configuration for 2 of 8 kernels"] * (folder == "decoder")
     assert [warning for warning in report["warnings"] if not warning.startswith(elsewhere)] == stale
     assert texts_in("again") == texts_in(folder)

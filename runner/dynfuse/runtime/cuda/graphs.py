@@ -144,7 +144,7 @@ class CudaLaunchList(LaunchList):
     def resize(self, name: str, launches: Sequence[Launch], first: int, sizes: Sequence[bytes]) -> None:
         for entry, launch in zip(self._by_name[name], (x for x in launches if x.groups), strict=True):
             entry.params.grid[0] = entry.groups.value = launch.groups
-            entry.addresses[first:] = _words(sizes)
+            entry.addresses[first:] = [*_words(sizes)]
             if self._graph:
                 self._changed.add(entry)
 
