@@ -143,7 +143,8 @@ class AttentionFamily(Family[TilingT]):
         fewest, least_per_split = (
             (4 * tile_keys, 0) if self._reads_cache else (_FEWEST_SPLIT_KEYS, _LEAST_KEYS_PER_SPLIT)
         )
-        if typical(keys) < fewest or is_busy:
+        # With few queries, a split that wasn't needed costs less than one that is missing.
+        if (highest(keys) if queries <= _FEW_QUERIES else typical(keys)) < fewest or is_busy:
             return 1
         # A split that has no keys costs little.
         most: int = highest(keys) // max(least_per_split, tile_keys, 2 * min(queries, tile_queries))
