@@ -71,7 +71,7 @@ class Sizes:
     """Those of a graph's inputs."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        examples = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
+        examples = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
         #: By an input's position, and its axis unless it is an integer.
         self._terms = {
             (position, axis): number.node.expr
