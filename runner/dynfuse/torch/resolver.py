@@ -62,7 +62,7 @@ class SegmentResolver:
                 ranges = ranges.exact()  # The real sizes may suit it, and else the error names them.
                 continue
             if isinstance(outcome := self._outcomes[key], _RangedSegment):
-                return outcome.at(layouts, ranges)
+                return outcome.at({at: x for at, x in layouts.items() if self._sizes.is_ranged(at)}, ranges)
             ranges, _ = ranges.narrowed(outcome)
 
 
@@ -88,7 +88,7 @@ class _RangedSegment:
         self._edited = LRUCache[RangedGraph, RangedGraph](RESOLVED_SHAPES)
 
     def at(self, layouts: Mapping[int, Layout], ranges: Ranges) -> tuple[Specialised, Spec]:
-        """`layouts` are those of the inputs that are not weights."""
+        """`layouts` are those of the inputs that have run-time sizes."""
         promised = {input_name(at): Promised(each.stored_shape, each.dtype) for at, each in layouts.items()}
         step = Step(params={name: ranges.values[name] for name in self._ends})
         spec = self._definition.resolve({**self._bound, **promised}, step=step)
