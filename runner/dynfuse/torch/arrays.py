@@ -56,6 +56,21 @@ def _empty_in_huge_pages(*arguments: Any, **named: Any) -> torch.Tensor:
     return tensor
 
 
+def _allocator(
+    shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    if not is_on_cuda(device):
+        is_huge = math.prod(shape) * dtype.itemsize >= _LEAST_BYTES_IN_HUGE_PAGES
+        empty = _empty_in_huge_pages if is_huge and hasattr(mmap, "MADV_HUGEPAGE") else torch.empty_strided
+        return partial(empty, shape, strides, dtype=dtype, device="cpu")
+    # Inductor's allocator passes the dispatcher by, which halves its time, but it knows only the current GPU.
+    guards: Any = torch._C._dynamo.guards
+    on_current = partial(guards._empty_strided_cuda, shape, strides, dtype)
+    on_any = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    current, ordinal = torch._C._cuda_getDevice, device.index
+    return lambda: on_current() if current() == ordinal else on_any()
+
+
 class Layout:
     """A tensor as kernels see it: contiguous, with its axes in the order in which PyTorch stores them."""
 
@@ -72,15 +87,8 @@ class Layout:
         #: Whether the runtime needs a copy of any such tensor on the host.
         self.is_remote = not is_on_gpu and device.type != "cpu"
         self._alignment = CudaLauncher.alignment if is_on_gpu else 1
-        is_huge = not is_on_gpu and math.prod(shape) * dtype.itemsize >= _LEAST_BYTES_IN_HUGE_PAGES
         #: Makes a tensor that the runtime can write.
-        self.empty = partial(
-            _empty_in_huge_pages if is_huge and hasattr(mmap, "MADV_HUGEPAGE") else torch.empty_strided,
-            shape,
-            self.strides,
-            dtype=TORCH_DTYPES[dtype],
-            device=device if is_on_gpu else "cpu",
-        )
+        self.empty = _allocator(shape, self.strides, TORCH_DTYPES[dtype], device)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":

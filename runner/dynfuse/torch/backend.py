@@ -18,6 +18,7 @@ from dynfuse.torch.options import Options, read_options
 from dynfuse.torch.partition import RunSegment, partition
 from dynfuse.torch.rounding import mark_rounded_values, partition_joint_graph
 from dynfuse.torch.segment import Segment
+from dynfuse.torch.wrappers import needs_epilogue, needs_prologue
 
 
 def compile_graph(
@@ -27,9 +28,10 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """AOTAutograd removes mutation and aliasing, and derives the backward graph if there must be one."""
-    compiler = _Compiler(read_options(options or {}, mode))
+    compiler = _Compiler(read_options(options or {}, mode), graph.graph)
     edit_captured_graph(graph)
-    return aot_autograd(
+    is_plain = not needs_prologue(graph.graph)
+    wrapped = aot_autograd(
         inference_compiler=compiler.for_inference,
         fw_compiler=compiler.for_forward,
         bw_compiler=compiler.for_backward,
@@ -37,15 +39,23 @@ def compile_graph(
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(graph, examples)
+    if is_plain and (forward := compiler.self_sufficient):
+        return lambda *inputs: forward(inputs)
+    return wrapped
 
 
 class _Compiler:
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, captured: fx.Graph) -> None:
+        self._options, self._captured = options, captured
         self._warned_of: set[str] = set()
+        #: The inference graph, if it leaves AOTAutograd nothing to do after a call.
+        self.self_sufficient: Callable[[Sequence[Any]], Any] | None = None
 
     def for_inference(self, module: fx.GraphModule, _: Sequence[Any]) -> Any:
-        return self._compiled(module, _weights(module), self._options.freeze)
+        forward = self._compiled(module, _weights(module), self._options.freeze)
+        if not needs_epilogue(self._captured, module.graph, _metadata()):
+            self.self_sufficient = forward
+        return forward
 
     def for_forward(self, module: fx.GraphModule, _: Sequence[Any]) -> Any:
         return self._compiled(module, _weights(module))
@@ -71,9 +81,13 @@ class _Compiler:
             warnings.warn(f"{error}; it runs in PyTorch", stacklevel=1)
 
 
+def _metadata() -> Any:
+    """What AOTAutograd has learnt of the graph that it is compiling."""
+    return torch._guards.TracingContext.get().fw_metadata
+
+
 def _weights(module: fx.GraphModule) -> set[fx.Node]:
     """The inputs that are parameters and buffers, but for those that the graph itself changes."""
     inputs = module.graph.find_nodes(op="placeholder")
-    metadata: Any = torch._guards.TracingContext.get().fw_metadata
     copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    return {inputs[index] for index in metadata.static_input_indices} - {copy.args[0] for copy in copies}
+    return {inputs[index] for index in _metadata().static_input_indices} - {copy.args[0] for copy in copies}

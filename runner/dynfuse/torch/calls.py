@@ -52,6 +52,8 @@ class Caller:
         #: Whether calls need not wait. The first does, which also clears the prepare stage.
         self._runs_ahead = False
         self._assertion: Callable[[], object] | None = None
+        #: All that such a call does if no tensor has moved, unless it has faults to check.
+        self._repeat: Callable[[], None] | None = None
         #: Where kernels use each tensor in place. None for one that must be given again.
         self._addresses: Sequence[int | None] = [None] * len(self._names)
         self._no_addresses = self._addresses
@@ -64,6 +66,9 @@ class Caller:
             self._capture(tensors)
             return results
         current: list[int | None] = list(map(torch.Tensor.data_ptr, tensors))
+        if self._repeat and current == self._addresses and not is_apart:
+            self._repeat()
+            return results
         moved = {} if current == self._addresses else self._moved(tensors, current)
         self._addresses = self._no_addresses  # In case of a failure.
         if is_apart:
@@ -119,6 +124,7 @@ class Caller:
             executor.variables[name].read_into(self._array(name, moved[name]))
         if self._may_run_ahead:
             self._runs_ahead, self._assertion = True, _assertion(executor)
+            self._repeat = None if self._assertion else executor.launch
 
     def _capture(self, tensors: Sequence[torch.Tensor]) -> None:
         """With temporaries of its own, so that a replay may run beside other calls and other replays."""

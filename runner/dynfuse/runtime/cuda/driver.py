@@ -5,6 +5,7 @@ import functools
 import sys
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -104,6 +105,19 @@ class Driver:
         else:
             with self:
                 _call(function, *arguments, action=action)
+
+    def prepared(self, function: str, *arguments: object, action: str) -> Callable[[], None]:
+        """A `call` that one thread at a time makes again and again, at the least cost."""
+        current, own = Handle(), self._context.value
+        find_current = functools.partial(cuda_function("cuCtxGetCurrent"), current)
+        fails = functools.partial(cuda_function(function), *arguments)
+
+        def call() -> None:
+            find_current()
+            if current.value != own or fails():  # A call that fails has done nothing.
+                self.call(function, *arguments, action=action)
+
+        return call
 
     def create(self, function: str, *arguments: object, action: str | None = None) -> int:
         """Call a function whose first argument receives a handle."""

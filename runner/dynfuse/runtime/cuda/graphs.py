@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from ctypes import c_uint
 from dataclasses import dataclass
 
@@ -25,8 +25,8 @@ class _Entry:
     params: KernelNodeParams
     #: What `params.arguments` points to.
     addresses: "ctypes.Array[DevicePointer]"
-    #: The arguments of cuLaunchKernel, converted once.
-    call: tuple[object, ...]
+    #: By itself, with no graph.
+    launch: Callable[[], None]
     predecessors: list["_Entry"]
     ends_first: bool
 
@@ -42,7 +42,7 @@ class _Graph:
     def add_kernel(self, entry: _Entry, after: Sequence[object]) -> None:
         arguments = self._handle, None, 0, entry.params
         self.nodes[entry] = self._driver.create(
-            "cuGraphAddKernelNode_v2", *arguments, action=_launching(entry)
+            "cuGraphAddKernelNode_v2", *arguments, action=_launching(entry.name)
         )
         self._order(after, entry)
 
@@ -65,14 +65,13 @@ class _Graph:
         arguments = self._executable, self.nodes[entry], entry.params
         self._driver.call("cuGraphExecKernelNodeSetParams_v2", *arguments)
 
-    def instantiate(self) -> None:
+    def instantiate(self) -> Callable[[], None]:
+        """Returns what launches it, for as long as this object lives."""
         self._executable = self._driver.create(
             "cuGraphInstantiateWithFlags", self._handle, 0, action="make a graph"
         )
         self._driver.release_with(self, "cuGraphExecDestroy", self._executable)
-
-    def launch(self) -> None:
-        self._driver.call("cuGraphLaunch", self._executable, STREAM, action="launch its kernels")
+        return self._driver.prepared("cuGraphLaunch", self._executable, STREAM, action="launch its kernels")
 
 
 class CudaLaunchList(LaunchList):
@@ -81,6 +80,8 @@ class CudaLaunchList(LaunchList):
         self._entries: list[_Entry] = []
         self._by_name: defaultdict[str, list[_Entry]] = defaultdict(list)
         self._graph: _Graph | None = None
+        #: What enqueues them all: the launch of that graph, or else one for each kernel.
+        self._calls: list[Callable[[], None]] = []
         #: The launches whose arguments the graph has yet to be told.
         self._changed: set[_Entry] = set()
         #: By address: the last launch to write there, and those that have read it since.
@@ -110,12 +111,14 @@ class CudaLaunchList(LaunchList):
             params = KernelNodeParams(program.function(launch.entry), grid, block, shared_bytes, pointers)
             hazards = [self._writers[address] for address in taken if address in self._writers]
             hazards += (reader for address in changed for reader in self._readers.pop(address, ()))
-            call = (
+            call = self._driver.prepared(
+                "cuLaunchKernel",
                 Handle(params.function),
                 *map(c_uint, (*grid, *block, shared_bytes)),
                 Handle(self._stream),
                 pointers,
                 None,
+                action=_launching(name),
             )
             entry = _Entry(name, program, params, addresses, call, [], ends_first)
             self._follow(entry, hazards)
@@ -142,26 +145,30 @@ class CudaLaunchList(LaunchList):
                     self._changed.add(entry)
 
     def enqueue(self, name: str | None = None) -> None:
-        entries = self._entries if name is None else self._by_name[name]
+        if name is not None:
+            for entry in self._by_name[name]:
+                entry.launch()
+            return
+        if self._graph and self._changed:
+            for entry in self._changed:
+                self._graph.update(entry)
+            self._changed.clear()
+        self._calls = self._calls or self._recorded()
+        for call in self._calls:
+            call()
+
+    def _recorded(self) -> list[Callable[[], None]]:
+        entries = self._entries
         # A graph costs the host less than a launch and the device more, so a lone long kernel goes without.
         is_worth_a_graph = len(entries) > 1 or (entries and entries[0].module.awaits_predecessors)
         # The caller's capture can't take the launch of a graph.
-        if name is not None or not is_worth_a_graph or self._stream != STREAM:
-            for entry in entries:
-                self._driver.call("cuLaunchKernel", *entry.call, action=_launching(entry))
-            return
-        self._graph = self._graph or self._recorded()
-        for entry in self._changed:
-            self._graph.update(entry)
-        self._changed.clear()
-        self._graph.launch()
-
-    def _recorded(self) -> _Graph:
+        if not is_worth_a_graph or self._stream != STREAM:
+            return [entry.launch for entry in entries]
         graph = _Graph(self._driver)
-        for entry in self._entries:
+        for entry in entries:
             graph.add_kernel(entry, entry.predecessors)
-        graph.instantiate()
-        return graph
+        launch, self._graph = graph.instantiate(), graph
+        return [launch]
 
     def profile(self, passes: int) -> dict[str, list[float]]:
         """One kernel at a time, between events in a graph of their own, so the host's pace doesn't count."""
@@ -170,10 +177,10 @@ class CudaLaunchList(LaunchList):
         for entry in self._entries:
             graph.add_kernel(entry, events[-1:])
             events.append(graph.add_event([entry]))
-        graph.instantiate()
+        launch = graph.instantiate()
         times, milliseconds = {name: [0.0] * passes for name in self._by_name}, ctypes.c_float()
         for turn in range(passes):
-            graph.launch()
+            launch()
             self._driver.wait()
             for entry, start, end in zip(self._entries, events, events[1:], strict=False):
                 self._driver.call("cuEventElapsedTime", milliseconds, start, end)
@@ -187,5 +194,5 @@ def _may_overlap(earlier: object, later: object) -> bool:
     return later.module.awaits_predecessors and not earlier.ends_first
 
 
-def _launching(entry: _Entry) -> str:
-    return f"launch kernel '{entry.name}'"
+def _launching(kernel: str) -> str:
+    return f"launch kernel '{kernel}'"
