@@ -47,6 +47,18 @@ def test_a_plain_call_has_no_wrappers(mode, device):
     assert (result.requires_grad, result.is_inference()) == (False, mode is torch.inference_mode)
 
 
+def test_a_products_result_is_made_in_its_shape_unless_it_is_shared():
+    def shared(x, w):
+        product = x @ w
+        return product, product.view(2, 3, 4)
+
+    x, w = torch.randn(6, 8), torch.randn(8, 4)
+    alone = compiled(lambda x, w: (x @ w).view(2, 3, 4))(x, w)
+    product, view = compiled(shared)(x, w)
+    torch.testing.assert_close((alone, view), ((x @ w).view(2, 3, 4),) * 2)
+    assert (alone._base, view.data_ptr()) == (None, product.data_ptr())
+
+
 def test_a_mutated_input_gets_a_new_version():
     fast, x = compiled(in_place), torch.zeros(4)
     for calls in (1, 2):

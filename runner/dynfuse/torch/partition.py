@@ -1,11 +1,12 @@
 """Cuts a graph into segments that dynfuse runs, and the nodes between them, which PyTorch runs.
 
-A view is never a segment's result: PyTorch takes it of the tensor that it views. So results alias each other
-and the inputs as they do in eager mode. Views and sizes cost nothing, and are repeated for each reader.
+A view that could be told from a copy is never a segment's result: PyTorch takes it of the tensor that it
+views. So results alias each other and the inputs as they do in eager mode. Views and sizes cost the device
+nothing, and are repeated for each reader.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from enum import Enum, auto
 from typing import Any
 
@@ -26,6 +27,7 @@ _PLUMBING = (
     "aten.sym_storage_offset",
 )
 _KEEPING_STRIDES = [f"aten.{name}" for name in ("empty_strided", "copy", "select_scatter", "slice_scatter")]
+_RESHAPES, _PRODUCTS = ("aten.view", "aten._unsafe_view"), ("aten.mm", "aten.addmm", "aten.bmm")
 _CHECKS = ("aten._assert", "aten.sym_constrain_range", "aten._linalg_check_errors")
 
 #: Takes a segment's inputs in two parts: the weights, which come first in its graph, and the others.
@@ -71,6 +73,7 @@ def _places(graph: fx.Graph, refuse: Refuse) -> dict[fx.Node, _Place]:
         if node in with_gaps and not is_view(node):
             continue
         is_free = node.op == "get_attr" or is_view(node) or is_arithmetic(node)
+        is_free = is_free and not _only_shapes_a_product(node, places)
         try:
             rehearse(node)
             if reads_memory and not is_free and not all(map(_fills_its_memory, _tensors(node))):
@@ -80,6 +83,14 @@ def _places(graph: fx.Graph, refuse: Refuse) -> dict[fx.Node, _Place]:
             if not is_free:
                 refuse(error)
     return places
+
+
+def _only_shapes_a_product(node: fx.Node, places: Mapping[fx.Node, _Place]) -> bool:
+    """As a linear layer's result does. Nothing else can see that memory, so a call need not take the view."""
+    if operator_name(node) not in _RESHAPES or [user.op for user in node.users] != ["output"]:
+        return False
+    source = node.all_input_nodes[0]
+    return operator_name(source) in _PRODUCTS and len(source.users) == 1 and places[source] is _Place.SEGMENT
 
 
 def _returned_with_gaps(graph: fx.Graph) -> set[fx.Node]:
