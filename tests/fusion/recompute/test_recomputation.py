@@ -77,6 +77,15 @@ def test_a_short_sum_that_pairs_nothing_up_keeps_its_kernel():
     assert [kernel.results for kernel in kernels] == [("t",), ("y",)]
 
 
+@pytest.mark.parametrize(("stride", "families"), [(1, ["row"]), (2, ["contraction", "column"])])
+def test_a_strided_convolution_is_not_unrolled_into_a_pool(stride, families):
+    convolution = f"t = conv2d(x, w, stride={stride}, layout=nchw)"
+    spec = spec_of(
+        "x: f16[16, 8, 100, 100]; const w: f16[64, 8, 1, 1]", convolution, "y = mean(t, axis=[2, 3])"
+    )
+    assert [kernel.schedule.family for kernel in run_kernels(spec, "wgmma")] == families
+
+
 def test_an_epilogue_leaves_the_squares_to_the_norm_that_follows():
     spec = spec_of(
         "x: f16[200, 64]; w: f16[64, 256]",

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.inlining import MOST_STATEMENTS, Inliner
-from dynfuse.ir.expr import non_negative, select, statement_count
+from dynfuse.ir.expr import Load, non_negative, select, statement_count
 from dynfuse.ir.index import as_index, substitute
 from dynfuse.ir.nodes import Anchor, Map, Node, Reduce, axes, axis_names
 from dynfuse.ops.rules import replaced
@@ -59,10 +59,17 @@ def _unroll(inliner: Inliner, node: Node) -> bool:
     is_batched = all("i0" in load.variables for load in node.loads)
     if isinstance(node, Anchor) and is_batched and count > _MOST_BATCHED_TERMS:
         return False
+    # Nor can the pixels of a strided convolution be loaded as vectors.
+    if isinstance(node, Anchor) and any(map(_skips_elements, node.loads)):
+        return False
     if statement_count(*node.expressions) * count > MOST_STATEMENTS:
         return False
     inliner.put(Map(output, node.unrolled()), inlined)
     return True
+
+
+def _skips_elements(load: Load) -> bool:
+    return any(index.variables and index.alignment > 1 for index in load.indices[-1:])
 
 
 def _separate_components(inliner: Inliner, node: Reduce, pairwise: set[str]) -> None:
