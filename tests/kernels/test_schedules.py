@@ -58,6 +58,12 @@ def test_rows_that_straddle_sectors_are_repacked(k, entries):
     assert [launch.entry for launch in kernel.launches] == entries
 
 
+@pytest.mark.parametrize(("k", "launches"), [(1000, 2), (3000, 1)])
+def test_long_rows_may_straddle_sectors_beside_a_packed_operand(k, launches):
+    [kernel] = run_kernels(spec_of(f"a: f16[20000, {k}]; const b: f16[2048, {k}]", PRODUCT), "wgmma")
+    assert len(kernel.launches) == launches
+
+
 def test_three_channels_are_padded_and_then_copied_asynchronously():
     padding, product = run_kernels(spec_of(*STEM), "wgmma")
     assert padding.schedule.family == "map"

@@ -101,7 +101,7 @@ INLINE void store_tile(TENSORS, float acc[MMAS_M][ACCUMULATORS], WorkTile work{{
       {{ tiles.reduce_rows("acc[i] + run * %d" % (hooks.reduced_columns // 2), "first_m + i * WARPS_M * 16", "work.n_tile * runs + run", hooks.reduced_columns, b.run == hooks.run) | trim | indent(6) }}
 {% endif %}
 {% set is_interleaved = b.run == hooks.run or hooks.reduced_columns %}
-  UNROLL for (int j = 0; j < MMAS_N; j += 4)
+  UNROLL for (int j = 0; j < MMAS_N; j += {{ hooks.staged_rows[0] // 8 if hooks.staged_rows else 4 }})
 {% if tiling.stores_along_m %}
     UNROLL for (int i = 0; i < MMAS_M; i++) {
       {{ tiles.store_along_m("acc[i] + 4 * j", "work.m_tile * TILE_M + i * WARPS_M * 16 + row", "first_n + j * 8", is_interleaved, hooks.width) | trim | indent(6) }}
@@ -110,7 +110,11 @@ INLINE void store_tile(TENSORS, float acc[MMAS_M][ACCUMULATORS], WorkTile work{{
     UNROLL for (int i = 0; i < MMAS_M; i++)
       UNROLL for (int lower = 0; lower < 2; lower++) {
         const index_t m = first_m + i * WARPS_M * 16 + lower * 8;
-        {{ tiles.store_columns("acc[i] + 4 * j", "m", "first_n + j * 8", is_interleaved, hooks.width, transposes=hooks.staged_bytes, run=hooks.run) | trim | indent(8) }}
+  {% if hooks.staged_rows %}
+        {{ tiles.store_staged_rows("acc[i] + 4 * j", "m", "first_n + j * 8", is_interleaved, hooks.width, *hooks.staged_rows) | trim | indent(8) }}
+  {% else %}
+        {{ tiles.store_columns("acc[i] + 4 * j", "m", "first_n + j * 8", is_interleaved, hooks.width, run=hooks.run) | trim | indent(8) }}
+  {% endif %}
       }
 {% endif %}
 }

@@ -13,6 +13,7 @@ from dynfuse.kernels.contraction.repack import (
     LINE_BYTES,
     is_awkward,
     is_channels_first,
+    is_harmless,
     repack_gain,
     write_repack,
 )
@@ -30,23 +31,24 @@ _PREFETCHING_RESULTS = 64 * 64
 
 class TensorCoreContraction(ContractionFamily[Tiling]):
     def candidates(self) -> list[Tiling]:
-        repacking, direct = self._tilings(ranked_tilings, along_m=self._epilogue.width_along_m > 0)
+        along_m = self._epilogue.width_along_m > 0
+        repacking, direct = self._tilings(ranked_tilings, along_m, self._epilogue.staged_bytes(along_m))
         if not repacking:
             return direct
-        first, second = (repacking, direct) if max(self._repack_gains.values()) >= 1 else (direct, repacking)
+        one, *others = self._to_repack.values()
+        pays = max(self._repack_gains.values()) >= 1 and (others or not is_harmless(one))
+        first, second = (repacking, direct) if pays else (direct, repacking)
         return [first[0], *second[:2], *first[1:8], *second[2:4]]
 
     def accepts(self, tiling: Tiling) -> bool:
         """Any in the tuning space, even if the model of their time no longer favours it."""
-        spaces = (
-            self._tilings(every_tiling, along_m) for along_m in {False, self._epilogue.width_along_m > 0}
-        )
+        spaces = (self._tilings(every_tiling, *each) for each in self._epilogue.reservations)
         return super().accepts(tiling) or any(tiling in each for space in spaces for each in space)
 
     def _tilings(
-        self, space: Callable[[Problem, Target], Iterable[Tiling]], along_m: bool
+        self, space: Callable[[Problem, Target], Iterable[Tiling]], along_m: bool, staged_bytes: int
     ) -> tuple[list[Tiling], ...]:
-        problem = replace(self._problem, staged_bytes=self._epilogue.staged_bytes(along_m))
+        problem = replace(self._problem, staged_bytes=staged_bytes)
 
         def tilings(problem: Problem, repacks: bool) -> list[Tiling]:
             return [
@@ -61,7 +63,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
 
     @cached_property
     def _epilogue(self) -> TileEpilogue:
-        return TileEpilogue(self.group)
+        return TileEpilogue(self.group, self.target)
 
     @cached_property
     def _repack_gains(self) -> dict[str, float]:

@@ -4,16 +4,19 @@ import math
 from dataclasses import dataclass
 
 from dynfuse.fusion.groups import Group
-from dynfuse.kernels.contraction.tilings import Tiling
+from dynfuse.kernels.contraction.tilings import Tiling, spare_bytes
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.operands import width_along_m, write_column_prefetch, write_epilogue
 from dynfuse.kernels.emit.partials import Merge, write_results
 from dynfuse.kernels.emit.row_epilogue import after_reductions, write_row_epilogue
-from dynfuse.kernels.emit.tiles import Tile
+from dynfuse.kernels.emit.tiles import CHUNK_BYTES, Tile
 from dynfuse.kernels.emit.writer import Writer
+from dynfuse.target import Target
 
-#: Results pass through local memory in rows of 32 floats.
+#: Results that are stored along M pass through local memory in rows of 32 floats.
 _STAGED_ROW_BYTES = 32 * 4
+#: The columns of a row that a warp stages at once, and the floats from one row to the next. The best first.
+_STAGED_ROWS = ((64, 68), (32, 36), (32, 32))
 
 
 @dataclass(frozen=True)
@@ -27,16 +30,19 @@ class Hooks:
     reduced_columns: int
     reduced_runs: int
     staged_bytes: int
+    #: One of `_STAGED_ROWS`, if results pass through local memory to be stored along N.
+    staged_rows: tuple[int, int] | None
     merge: Merge | None
 
 
 class TileEpilogue:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, target: Target) -> None:
         assert group.anchor
-        self._group, self._storing = group, after_reductions(group)
+        self._group, self._storing, self._target = group, after_reductions(group), target
         n = group.anchor.output.shape[-1]
-        #: Vectors of fewer than 4 results would be scattered, so those go one to a lane, in a row.
-        self.width_along_n = math.gcd(n, 8) if n % 4 == 0 else 1
+        self.width_along_n = math.gcd(n, 8)
+        row_bytes = (n * store.tensor.dtype.itemsize for store in self._storing.stores)
+        self._stages_rows = any(each % CHUNK_BYTES or n % 4 for each in row_bytes)
         self.reduced_columns = group.columns if group.reductions else 0
         self.width_along_m = width_along_m(self._storing)
 
@@ -44,27 +50,45 @@ class TileEpilogue:
         """For each warp. The fewer warps share a transposition's padding, the more each needs."""
         if along_m:
             return 16 * _STAGED_ROW_BYTES + ceil_div(8 * _STAGED_ROW_BYTES, warps_m)
-        return 8 * _STAGED_ROW_BYTES if self.width_along_n == 1 and self._storing.stores else 0
+        return _bytes_of(_STAGED_ROWS[0]) if self._stages_rows else 0
+
+    @property
+    def reservations(self) -> set[tuple[bool, int]]:
+        """Whether a tiling stores along M, and what it may have set aside for each warp."""
+        along_n = {(False, each) for each in (0, _bytes_of(_STAGED_ROWS[-1]), self.staged_bytes(False))}
+        return along_n | {(True, self.staged_bytes(True))} if self.width_along_m else along_n
+
+    def _staged_rows(self, tiling: Tiling) -> tuple[int, int] | None:
+        """The best that the tiling has room for. A stored one may have left less than `staged_bytes`."""
+        if tiling.stores_along_m or not self._stages_rows:
+            return None
+        room = spare_bytes(tiling, self._target) // tiling.multiplying_warps
+        dividing = (each for each in _STAGED_ROWS if tiling.tile_n // tiling.warps_n % each[0] == 0)
+        return next((each for each in dividing if _bytes_of(each) <= room), None)
 
     def run(self, tiling: Tiling) -> int:
         """The adjacent columns that a lane wants. Eight words would take two stores, of half sectors each."""
-        is_direct = self.width_along_n > 1 and not (tiling.stores_along_m or self._group.reductions)
+        is_direct = not (self._staged_rows(tiling) or tiling.stores_along_m or self._group.reductions)
         return 4 if is_direct and all(each.tensor.dtype.itemsize >= 4 for each in self._group.stores) else 8
 
     def write(self, writer: Writer, tiling: Tiling, b: Tile) -> Hooks:
         tile, merge = (tiling.tile_m, tiling.tile_n), None
+        rows = self._staged_rows(tiling)
         # If B is not interleaved, shuffles make runs of 8, but words are stored in the pairs that mma gives.
         run = 8 if self.run(tiling) == 8 else b.run
         runs = write_row_epilogue(writer, self._group, *tile) if self.reduced_columns else 0
         if tiling.stores_along_m:
-            width = self.width_along_m
+            width, staged = self.width_along_m, self.staged_bytes(True, tiling.warps_m)
             write_epilogue(writer, self._storing, width, *tile, along_m=True)
         else:
-            width = min(self.width_along_n, run)
+            width, staged = min(self.width_along_n, run), _bytes_of(rows) if rows else 0
             merge = write_results(writer, self._storing, width, *tile, tiling.merged_splits, tiling.threads)
-        warps = tiling.warps_m * tiling.warps_n * max(tiling.consumers, 1)
-        staged_bytes = warps * self.staged_bytes(tiling.stores_along_m, tiling.warps_m)
-        return Hooks(width, run, self.reduced_columns, runs, staged_bytes, merge)
+        return Hooks(width, run, self.reduced_columns, runs, tiling.multiplying_warps * staged, rows, merge)
 
     def write_prefetch(self, writer: Writer, tiling: Tiling) -> bool:
         return write_column_prefetch(writer, self._storing, self.width_along_n, tiling.tile_n)
+
+
+def _bytes_of(rows: tuple[int, int]) -> int:
+    """For one warp, which stages 8 rows."""
+    return 8 * rows[1] * 4

@@ -89,9 +89,12 @@ class Tiling:
     stores_along_m: bool = False
 
     @property
+    def multiplying_warps(self) -> int:
+        return self.warps_m * self.warps_n * max(self.consumers, 1)
+
+    @property
     def threads(self) -> int:
-        multiplying = 32 * self.warps_m * self.warps_n
-        return self.consumers * multiplying + WARPGROUP if self.consumers else multiplying
+        return 32 * self.multiplying_warps + (WARPGROUP if self.consumers else 0)
 
     @property
     def merged_splits(self) -> int:
@@ -137,6 +140,12 @@ def every_tiling(problem: Problem, target: Target) -> Iterator[Tiling]:
             yield replace(
                 tiling, is_persistent=is_persistent, copies_through_l1=through_l1, pipeline_depth=buffers
             )
+
+
+def spare_bytes(tiling: Tiling, target: Target) -> int:
+    """What the pipeline leaves of a work-group's share of local memory."""
+    buffers = tiling.pipeline_depth * (tiling.tile_m + tiling.tile_n) * tiling.tile_k_bytes
+    return target.local_memory // tiling.resident_groups - _RESERVED_BYTES - buffers
 
 
 def _tile_k_bytes(problem: Problem, target: Target) -> int:

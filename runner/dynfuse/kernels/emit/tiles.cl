@@ -78,22 +78,32 @@ UNROLL for (int lower = 0; lower < 2; lower++) {
 {% endmacro %}
 
 {# Store 32 columns of row `m` from the accumulators `acc`, from column `n` on. A lane has runs of `run` adjacent ones. #}
-{% macro store_columns(acc, m, n, is_interleaved, width, factor="", transposes=false, run=8) %}
+{% macro store_columns(acc, m, n, is_interleaved, width, factor="", run=8) %}
 {{ adjacent_columns(acc, is_interleaved) -}}
 const float8 result = {{ factor }}(float8)(pairs[0], pairs[1], pairs[2], pairs[3]);
-{% if transposes %}
-// Rows of odd length allow no vectors. Through local memory, a warp's lanes still get adjacent columns.
-SYNC_WARP;
-staged[thread] = result;
-SYNC_WARP;
-UNROLL for (int each = 0; each < 8; each++)
-  epilogue(ARGUMENTS, batch, {{ m }} - lane / 4 + each, {{ n }} + lane, ((local float *)staged)[(warp * 8 + each) * 32 + lane]);
-{% else %}
 {% for first in range(0, 8, run) %}
 {% set part = "result" if run == 8 else "result.s" ~ "01234567"[first:first + run] %}
 {{ store_vector(part, run, width, m, n ~ " + lane % 4 * " ~ run ~ (" + %d" % (4 * first) if first else "")) -}}
 {% endfor %}
-{% endif %}
+{% endmacro %}
+
+{# As `store_columns`, for rows that are badly aligned. A quad's stores would fill parts of sectors, so a warp passes `columns`
+   of its 8 rows through its own part of `staged`, and its lanes store long runs. #}
+{% macro store_staged_rows(acc, m, n, is_interleaved, width, columns, pitch) %}
+const uint line_floats = {{ pitch }}, vectors = {{ columns // width }};
+local float *lines = (local float *)staged + warp * 8 * line_floats;
+SYNC_WARP;
+UNROLL for (int first = 0; first < {{ columns }}; first += 32) {
+  {{ adjacent_columns(acc ~ " + first / 2", is_interleaved) | trim | indent(2) }}
+  local float4 *own = (local float4 *)(lines + lane / 4 * line_floats + first + lane % 4 * 8);
+  own[0] = (float4)(pairs[0], pairs[1]), own[1] = (float4)(pairs[2], pairs[3]);
+}
+SYNC_WARP;
+UNROLL for (uint first = 0; first < 8 * vectors; first += 32) {
+  const uint row = first / vectors + lane / vectors, vector = first % vectors + lane % vectors;
+  const {{ vector_of("float", width) }} result = ((local {{ vector_of("float", width) }} *)(lines + row * line_floats))[vector];
+  epilogue(ARGUMENTS, batch, {{ m }} - lane / 4 + row, ({{ n }}) / {{ width }} + vector, result);
+}
 {% endmacro %}
 
 {# Store results whose memory runs along M. WARPS_M adjacent warps each bring 16 rows of the same `blocks` blocks of 8 columns,
