@@ -38,6 +38,19 @@ CASES = {
         "x: f16[1, 8, 12, 12]; s: f16[8, 1, 1]; const w: f16[8, 8, 3, 3]",
         "y = conv2d(cast(cast(x, to=f32), to=f16)[:, :, ::-1], w, padding=1, layout=nchw) * s",
     ),
+    "many outputs": (
+        "x: f16[1, 24, 9, 16]; const w: f16[56, 24, 3, 3]",
+        "y = conv2d(x, w, padding=1, layout=nchw)",
+    ),
+    "many outputs and slices": (
+        "x: f16[1, 5, 6, 7, 88]; const w: f16[40, 3, 3, 3, 88]",
+        "y = conv3d(x, w, padding=1)",
+    ),
+    "many outputs in tf32": ("x: f32[1, 12, 200]; const w: f32[44, 12, 5]", "y = conv1d(x, w, layout=ncw)"),
+    "a phase with no taps": (
+        "x: f16[1, 8, 6, 7]; const w: f16[8, 48, 2, 4]",
+        "y = conv_transpose2d(x, w, stride=[3, 2], layout=nchw)",
+    ),
     "tf32": ("x: f32[1, 3, 14, 14]; const w: f32[12, 3, 3, 3]", "y = conv2d(x, w, layout=nchw)"),
     "transposed": (
         "x: f16[1, 11, 12, 16]; const w: f16[16, 3, 3, 8]",
@@ -82,6 +95,18 @@ def test_an_infinite_pixel_meets_no_weight_that_only_pads(weights, call, placeme
     assert_close(run_plan(spec, device, plans[0], runs=1), wanted, 1e-2)
 
 
+@pytest.mark.parametrize("outputs", [64, 88])
+def test_every_wide_candidate_agrees_with_the_reference(outputs, placement):
+    if placement["target"] != "wgmma":
+        pytest.skip("only wgmma has so many outputs")
+    tensors = f"x: f16[2, 40, 9, 20]; const w: f16[{outputs}, 40, 3, 3]"
+    spec = spec_of(tensors, "y = conv2d(x, w, padding=1, layout=nchw)")
+    device, plans = direct_plans(spec, placement)
+    assert "direct wgmma" in plans[0].kernels[-1].schedule.details
+    for plan in plans:
+        assert_close(run_plan(spec, device, plan, runs=1), reference_values(spec), 1e-2)
+
+
 def test_a_small_or_a_wide_convolution_stays_an_implicit_gemm():
     def is_direct(images, outputs):
         tensors = f"x: f16[{images}, 56, 56, 64]; const w: f16[{outputs}, 3, 3, 64]"
@@ -89,3 +114,23 @@ def test_a_small_or_a_wide_convolution_stays_an_implicit_gemm():
         return "direct" in kernel.schedule.details
 
     assert [is_direct(32, 16), is_direct(1, 16), is_direct(32, 128)] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("channels", "outputs", "layout", "schedule"),
+    [
+        (64, 64, "nchw", "direct wgmma"),
+        (64, 48, "nchw", "direct mma"),
+        (16, 96, "nchw", "direct wgmma"),
+        (96, 96, "nchw", "wgmma"),
+        (32, 64, "nhwc", "direct wgmma"),
+        (64, 64, "nhwc", "wgmma"),
+    ],
+)
+def test_the_schedule_follows_the_channels_and_the_layout(channels, outputs, layout, schedule):
+    image, filters = (
+        f"{channels}, {side}" if layout == "nchw" else f"{side}, {channels}" for side in ("56, 56", "3, 3")
+    )
+    tensors = f"x: f16[32, {image}]; const w: f16[{outputs}, {filters}]"
+    (kernel,) = run_kernels(spec_of(tensors, f"y = conv2d(x, w, layout={layout})"), "wgmma")
+    assert kernel.schedule.details.startswith(schedule)

@@ -14,13 +14,17 @@ from dynfuse.ir.index import Index, Indices, as_index, flatten, least, substitut
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.contraction.direct_tilings import (
+    MOST_MMA_BLOCKS,
     DirectProblem,
     DirectTiling,
     fits,
-    patch_bytes,
+    looped_axes,
     pitches,
     ranked_tilings,
+    resident_groups,
+    shared_bytes,
     stored_shape,
+    suits_wgmma,
 )
 from dynfuse.kernels.contraction.sliding_input import SlidingAxis, SlidingInput, assuming, nonzero_tests
 from dynfuse.kernels.emit.block import Block
@@ -29,27 +33,26 @@ from dynfuse.kernels.emit.operands import width_along_m
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES, chunk_copy, ptx_type
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
+from dynfuse.target import TargetName
 
 #: Output channels to a group. With more, an implicit GEMM is as fast.
 _MOST_COLUMNS = 48
-_MOST_COLUMNS_IF_AWKWARD = 64
+#: With a short K, an implicit GEMM spends much of its time repacking an NCHW input.
+_MOST_COLUMNS_IF_REPACKED, _SHORT_K = 96, 512
 #: With fewer results for each compute unit, only split-K fills the device.
 _LEAST_ROWS_PER_UNIT = 128
-_MOST_UNROLLED_STEPS = 40
-_WIDEST_TILE = 64
-_REGISTERS = 65536
 
 
 class DirectConvolution(ContractionFamily[DirectTiling]):
     def candidates(self) -> list[DirectTiling]:
         if (
-            self.n > _MOST_COLUMNS_IF_AWKWARD
+            self.n > _MOST_COLUMNS_IF_REPACKED
             or self.group.reductions
             or self.batches * self.m < _LEAST_ROWS_PER_UNIT * self.target.compute_units
             or not self.b.can_be_packed(self.constants)
             or not self._sliding
             or math.prod(self._input.taps) == 1
-            or (self.n > _MOST_COLUMNS and not self._is_awkward)
+            or self.n > self._most_columns
             # A photo's channels would fill half a chunk, where an implicit GEMM has two pixels in each.
             or (self.batches == 1 and 2 * self._input.channels <= self._chunk_width)
         ):
@@ -60,12 +63,22 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
         return fits(self._problem, tiling, self.target)
 
     @property
-    def _is_awkward(self) -> bool:
-        """Whether an implicit GEMM would multiply taps that don't exist, or lose much to NCHW."""
+    def _most_columns(self) -> int:
+        """More where an implicit GEMM would multiply taps that don't exist, lose to NCHW, or copy slowly."""
         problem = self._problem
-        has_large_patches = len(problem.axes) > 3 and problem.chunks >= 8
-        is_channels_last = problem.reads_channels and problem.writes_channels
-        return self._input.has_tap is not TRUE or not (is_channels_last or has_large_patches)
+        is_dense = all(axis.stride == 1 for axis in problem.axes)
+        is_hopper = self.target.name is TargetName.WGMMA
+        if is_hopper and is_dense and not problem.reads_channels and self.k <= _SHORT_K:
+            return _MOST_COLUMNS_IF_REPACKED
+        is_volume, is_channels_last = (
+            len(problem.axes) > 3,
+            problem.reads_channels and problem.writes_channels,
+        )
+        if self._input.has_tap is not TRUE or not (is_channels_last or (is_volume and problem.chunks >= 8)):
+            return 8 * MOST_MMA_BLOCKS
+        # An implicit GEMM's copies are quickest in two dimensions, where each K tile lies within one tap.
+        is_gain = is_dense and suits_wgmma(problem, self.target) and (is_volume or problem.chunks % 8 > 0)
+        return 8 * MOST_MMA_BLOCKS if is_gain else _MOST_COLUMNS
 
     @cached_property
     def _sliding(self) -> SlidingInput | None:
@@ -77,23 +90,22 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
         return self._sliding
 
     @property
-    def _tiles_n(self) -> int:
-        return ceil_div(self.n, _WIDEST_TILE)
-
-    @property
     def _chunk_width(self) -> int:
         return CHUNK_BYTES // self.node.operand_dtype.itemsize
 
     @cached_property
     def _problem(self) -> DirectProblem:
         source = max(loads(self._input.image), key=lambda load: load.tensor.size, default=None)
+        names = self._input.has_tap.variables
+        skipping = (axis + 1 for axis in range(len(self._input.axes)) if f"tap{axis}" in names)
         return DirectProblem(
             axes=self._input.axes,
             chunks=ceil_div(self._input.channels, self._chunk_width),
-            column_blocks=ceil_div(self.n, 8 * self._tiles_n),
+            column_blocks=ceil_div(self.n, 8),
             itemsize=self.node.operand_dtype.itemsize,
             reads_channels=source is None or abs(first_step(source.offset, "channel")) == 1,
             writes_channels=not width_along_m(self.group),
+            skipping_axes=max(skipping, default=0),
         )
 
     def write(self, writer: Writer, tiling: DirectTiling) -> KernelCode:
@@ -105,29 +117,29 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
         slices, threads = ceil_div(problem.chunks, tiling.patch_chunks), 32 * tiling.warps
 
         items = self._write_fill(writer, patch, origin, slices)
-        looped, offsets = self._write_taps(writer, patch)
+        looped = looped_axes(problem, tiling)
+        offsets = self._write_taps(writer, patch, looped)
         width = self._write_store(writer, tiling, origin)
         run = max(width, 2) if problem.writes_channels else 2
-        weights = self._packed_weights(writer, tiling.patch_chunks, looped, run)
-        # The accumulators, the weights of this step and of later ones, and the rest.
-        registers = 4 * tiling.mmas_m * problem.column_blocks + 6 * problem.column_blocks + 24
+        weights = self._packed_weights(writer, tiling, looped, run)
         defines = {
             "BATCHES": self.batches,
-            "TILES_N": self._tiles_n,
             "THREADS": threads,
             "SLICES": slices,
             "FILL_ITEMS": items,
-            "PATCH_CHUNKS": patch_bytes(problem, tiling) // CHUNK_BYTES,
+            "PATCH_CHUNKS": shared_bytes(problem, tiling) // CHUNK_BYTES,
+            "PIPELINE_DEPTH": tiling.pipeline_depth,
             "LOOPED_TAPS": math.prod(self._input.taps[:looped]),
             "STEPS": ceil_div(len(offsets), 2),
             "MMAS_M": tiling.mmas_m,
             "MMAS_N": problem.column_blocks,
         }
-        details = f"direct mma {'x'.join(map(str, sides))}, {patch.chunks * self._chunk_width} channels"
+        instruction, channels = "wgmma" if tiling.pipeline_depth else "mma", patch.chunks * self._chunk_width
+        details = f"direct {instruction} {'x'.join(map(str, sides))}, {channels} channels"
         return writer.finish(
             "contraction/direct.cl",
             Schedule(FamilyName.CONTRACTION, details),
-            [Launch("run", self.batches * self._tiles_n * math.prod(counts), threads)],
+            [Launch("run", self.batches * math.prod(counts), threads)],
             defines,
             offsets=offsets,
             weights=writer.argument(weights),
@@ -135,7 +147,7 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
             width=width,
             run=run,
             along_channels=problem.writes_channels,
-            resident=max(1, _REGISTERS // (threads * max(registers, 96))),
+            resident=resident_groups(problem, tiling, self.target),
         )
 
     def _write_fill(self, writer: Writer, patch: "_Patch", origin: Indices, slices: int) -> int:
@@ -165,19 +177,9 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
         writer.hook("fill", ["batch", "tile", "slice", "item"], block.take(), extra="local uint4 *shared")
         return item.high + 1
 
-    def _write_taps(self, writer: Writer, patch: "_Patch") -> tuple[int, list[int]]:
-        """Hooks for the taps of the outer axes, which are a loop.
-
-        Returns how many axes those are, and the offset in the patch of each chunk that a turn multiplies.
-        """
+    def _write_taps(self, writer: Writer, patch: "_Patch", looped: int) -> list[int]:
+        """Hooks for the `looped` axes' taps. Returns the offset of each chunk that a turn multiplies."""
         taps, axes = self._input.taps, self._input.axes
-        fitting = (
-            count
-            for count in range(len(taps))
-            if math.prod(taps[count:]) * patch.chunks <= 2 * _MOST_UNROLLED_STEPS
-            and not any(f"tap{each}" in self._input.has_tap.variables for each in range(count, len(taps)))
-        )
-        looped = next(fitting, len(taps))
 
         def offset(tap: Indices, chunk: int = 0) -> Index:
             return patch.offset([index * axis.dilation for index, axis in zip(tap, axes, strict=True)], chunk)
@@ -191,27 +193,28 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
         first = [index * axis.stride for index, axis in zip(unflatten(row, patch.sides), axes, strict=True)]
         _write_value(writer, "row_offset", ["row"], patch.offset(first))
         inner = (unflatten(as_index(each), taps[looped:]) for each in range(math.prod(taps[looped:])))
-        return looped, [
+        return [
             offset((*zeros[:looped], *tap), chunk).constant for tap in inner for chunk in range(patch.chunks)
         ]
 
-    def _packed_weights(self, writer: Writer, chunks: int, looped: int, run: int) -> Tensor:
-        """As the fragments that lanes take, in the order of the main loop.
+    def _packed_weights(self, writer: Writer, tiling: DirectTiling, looped: int, run: int) -> Tensor:
+        """In the order of the main loop: as the matrices that wgmma reads, or the fragments that lanes take.
 
         Columns are interleaved, so that a lane accumulates `run` adjacent ones.
         """
         taps, channels, width = self._input.taps, self._input.channels, self._chunk_width
         turns, inner = math.prod(taps[:looped]), math.prod(taps[looped:])
+        chunks, blocks = tiling.patch_chunks, self._problem.column_blocks
         slices, steps = ceil_div(self._problem.chunks, chunks), ceil_div(inner * chunks, 2)
-        blocks = self._problem.column_blocks
-        shape = (self.batches, self._tiles_n, slices, turns, steps, blocks, 8, 4, 2, width // 4)
+        in_block = (2, 8, 4) if tiling.pipeline_depth else (8, 4, 2)
+        shape = (self.batches, slices, turns, steps, blocks, *in_block, width // 4)
 
         def weight(at: Indices) -> Expr:
-            batch, tile_n, part, turn, step, block, column, word, half, element = at
+            batch, part, turn, step, block, *place, element = at
+            half, column, word = place if tiling.pipeline_depth else (place[-1], *place[:-1])
             tap, chunk = unflatten(step * 2 + half, (inner, chunks))
             channel = (part * chunks + chunk) * width + word * (width // 4) + element
             n = (block // (run // 2) * 4 + column // 2) * run + block % (run // 2) * 2 + column % 2
-            n += tile_n * blocks * 8
             exists = within([tap, channel], (inner, channels))
             return select(
                 exists, masked(self.b.at(batch, n, (turn * inner + tap) * channels + channel), exists), 0
@@ -229,10 +232,7 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
         else:
             along_m, along_n = math.gcd(width_along_m(self.group), pixels[-1], sides[-1]), 1
         width = along_m * along_n
-        row, column = (
-            variable("row", tiling.rows // along_m),
-            variable("column", self._tiles_n * columns // along_n),
-        )
+        row, column = variable("row", tiling.rows // along_m), variable("column", columns // along_n)
         # In whole vectors, so that clamping keeps them aligned.
         in_tile, extents = ((*each[:-1], each[-1] // along_m) for each in (sides, pixels))
         at = list(map(Index.__add__, (*origin[:-1], origin[-1] // along_m), unflatten(row, in_tile)))
