@@ -211,7 +211,8 @@ def test_calls_are_in_order_with_the_current_stream():
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
 @pytest.mark.parametrize("freeze", [False, True])
-def test_a_cuda_graph_captures_a_call_and_outlives_the_compiled_function(freeze):
+def test_a_cuda_graph_captures_a_call_and_outlives_the_compiled_function(freeze, monkeypatch):
+    monkeypatch.setenv("DYNFUSE_LAUNCHER", "cuda")  # The other refuses a capture.
     layers = nn.Embedding(50, 64), nn.Conv1d(16, 32, 3), nn.LayerNorm(62), nn.Linear(62, 8)
     model, tokens = nn.Sequential(*layers).cuda(), torch.randint(50, (2, 4, 16), device="cuda")
     fast, graph, x = compiled(model, freeze=freeze), torch.cuda.CUDAGraph(), tokens[0].clone()
