@@ -41,7 +41,7 @@ def test_a_range_of_sizes_is_traced_and_planned_once(freeze, made, device):
         y = model(x)
         return y[:, -1] + y.var(1), torch.cat([y[:, 1:], x], 1).mT / x.shape[1]
 
-    shapes = (3, 20, 8), (2, 17, 8), (4, 64, 8)
+    shapes = [(2 + length % 3, length, 8) for length in (20, 17, 18, 19, 64, 33, 20, 50, 50, 17)]
     check(function, [[torch.randn(shape, device=device)] for shape in shapes], freeze=freeze)
     assert made == {"traces": 1, "plans": 1}
 

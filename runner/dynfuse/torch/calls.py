@@ -31,8 +31,14 @@ class Caller:
     """
 
     def __init__(
-        self, specialised: Specialised, spec: Spec, engine: Engine, gpus: Sequence[torch.device]
+        self,
+        specialised: Specialised,
+        spec: Spec,
+        engine: Engine,
+        gpus: Sequence[torch.device],
+        spare: "Caller | None" = None,
     ) -> None:
+        """A `spare` one will never run again. If it has the same kernels, its launches and memory are reused."""
         self._spec, self._engine, self._gpus = spec, engine, gpus
         self._launcher, self._ordinals = engine.launcher, [gpu.index for gpu in gpus]
         read = set(spec.ranged.graph.inputs)
@@ -49,9 +55,13 @@ class Caller:
             self._outputs
         )
         self._executor: Executor | None = None
+        self._spare = spare._executor if spare else None
+        self._spare_ran_ahead = bool(spare and spare._runs_ahead)
         #: Whether calls need not wait. The first does, which also clears the prepare stage.
         self._runs_ahead = False
         self._assertion: Callable[[], object] | None = None
+        #: All that such a call does if no tensor has moved, unless it has faults to check.
+        self._repeat: Callable[[], None] | None = None
         #: Where kernels use each tensor in place. None for one that must be given again.
         self._addresses: Sequence[int | None] = [None] * len(self._names)
         self._no_addresses = self._addresses
@@ -64,6 +74,9 @@ class Caller:
             self._capture(tensors)
             return results
         current: list[int | None] = list(map(torch.Tensor.data_ptr, tensors))
+        if self._repeat and current == self._addresses and not is_apart:
+            self._repeat()
+            return results
         moved = {} if current == self._addresses else self._moved(tensors, current)
         self._addresses = self._no_addresses  # In case of a failure.
         if is_apart:
@@ -103,8 +116,13 @@ class Caller:
 
     def _first_executor(self, tensors: Mapping[str, torch.Tensor]) -> Executor:
         inputs = {name: self._array(name, tensors[name]) for name in tensors.keys() - self._outputs}
-        self._executor = Executor(self._engine.workload(self._spec, inputs))
-        return self._executor
+        workload, executor, self._spare = self._engine.workload(self._spec, inputs), self._spare, None
+        if executor and executor.workload.identity is workload.identity:
+            executor.resize(workload)
+        else:
+            executor, self._spare_ran_ahead = Executor(workload), False
+        self._executor = executor
+        return executor
 
     def _array(self, name: str, tensor: torch.Tensor) -> Array | DLPackArray:
         array = self._layouts[name].array(tensor, keeps_alive=False)
@@ -112,13 +130,15 @@ class Caller:
 
     def _settle(self, executor: Executor, moved: Mapping[str, torch.Tensor]) -> None:
         try:
-            executor.settle()
+            if not (self._may_run_ahead and self._spare_ran_ahead):
+                executor.settle()
         except FaultError as error:
             raise _FaultError(error.cause) from None
         for name in self._unreached.intersection(self._outputs):
             executor.variables[name].read_into(self._array(name, moved[name]))
         if self._may_run_ahead:
             self._runs_ahead, self._assertion = True, _assertion(executor)
+            self._repeat = None if self._assertion else executor.launch
 
     def _capture(self, tensors: Sequence[torch.Tensor]) -> None:
         """With temporaries of its own, so that a replay may run beside other calls and other replays."""

@@ -66,7 +66,9 @@ class Instance:
                     if is_capturing(self._gpus):
                         raise first_call_error()
                     self._specs[signature] = self._resolver.resolve([*weights, *others], tf32)
-                self._callers[signature] = Caller(*self._specs[signature], self._engine, self._gpus)
+                _, spare = self._callers.popitem() if len(self._callers) == WARM_SHAPES else (None, None)
+                self._latest = None
+                self._callers[signature] = Caller(*self._specs[signature], self._engine, self._gpus, spare)
             self._latest = signature, self._callers[signature]
         return self._latest[1].run(weights, others)
 

@@ -247,6 +247,7 @@ def _scaled(operand: Expr, factor: float) -> Expr:
 
 
 def float_literal(value: float) -> str:
+    require_values(value)
     number: Expr = constant(value, DType.F32)
     assert isinstance(number, Constant)
     return literal(number)

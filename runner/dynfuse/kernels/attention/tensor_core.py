@@ -8,6 +8,7 @@ from dynfuse.ir.anchors import RAW_SCORE
 from dynfuse.ir.bounded import Bounded, highest, is_multiple, known_divisor, typical
 from dynfuse.ir.expr import loads
 from dynfuse.ir.index import variable
+from dynfuse.ir.sizes import is_symbolic
 from dynfuse.kernels.attention.common import AttentionFamily
 from dynfuse.kernels.code import KernelCode
 from dynfuse.kernels.emit.lanes import ceil_div, round_up
@@ -40,7 +41,8 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
     def deferred_scale(self) -> float:
         """Without a mask, a positive scale can wait until the exponential, which has a factor anyway."""
         node = self.node
-        return node.scale if node.score is RAW_SCORE and 0 < node.scale < 1 and node.factors.beta == 1 else 1
+        is_plain = node.score is RAW_SCORE and not is_symbolic(node.scale)
+        return node.scale if is_plain and 0 < node.scale < 1 and node.factors.beta == 1 else 1
 
     def _tiles(self, tiling: FlashTiling) -> tuple[Tile, Tile, Tile]:
         head_dim = round_up(self.node.head_dim, 64 if self.node.head_dim > 32 else 32)

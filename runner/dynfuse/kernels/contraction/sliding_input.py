@@ -62,7 +62,8 @@ class SlidingInput:
         k = flatten([*taps[1:], variable("channel", channels)], (*kernel, channels))
         matrix = substitute(operand.body, {"mn": flatten(results, tuple(pixels)), "k": k})
         of_taps = {"batch", *(name for tap in taps for name in tap.variables)}
-        tests = [test for test in nonzero_tests(matrix) if test.variables <= of_taps]
+        # Any other tap is there, even if it meets only padding, whose zeros make NaN of an infinite weight.
+        tests = [test for test in nonzero_tests(matrix) if {"batch"} <= test.variables <= of_taps]
         image = matrix = assuming(matrix, tests)
         axes, positions = [], {}
         for number, (result, tap) in enumerate(zip(results, taps, strict=True)):

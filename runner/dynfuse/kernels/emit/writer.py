@@ -62,12 +62,15 @@ class Writer:
         return tensor.name
 
     def size(self, number: int) -> int | str:
-        """A plain number as it is, and a run-time size as an operand of the type `index_t`."""
+        """A plain number as it is, and a run-time size as an operand. Like a literal, a small one is an int."""
         if not isinstance(number, Bounded):
             return number
         dtype = DType.I32 if self.index_type == "int" else DType.I64
         text = number.written(lambda factor: self.size_argument(number_of(factor), dtype))
-        return text if text.isidentifier() else f"({text})"
+        operand = text if text.isidentifier() else f"({text})"
+        return (
+            f"((int){operand})" if dtype is DType.I64 and max(-number.low, number.high) < 1 << 31 else operand
+        )
 
     def size_argument(self, number: Bounded, dtype: DType) -> str:
         """The name of an argument that the host computes whole."""

@@ -10,6 +10,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from dynfuse.errors import SpecError
 from dynfuse.graph.model import Stage
@@ -45,7 +46,10 @@ class Executor:
         launcher: Launcher | None = None,
     ) -> None:
         """Another `launcher` than the workload's must be able to use its buffers and programs."""
-        self.launcher, self._pool = launcher or workload.launcher, {} if pool is None else pool
+        self.launcher, self._pool = (
+            launcher or workload.launcher,
+            WeakValueDictionary() if pool is None else pool,
+        )
         #: A state and the output that holds its next value are one variable, unless their shapes differ.
         self.variables: dict[str, Variable] = {}
         #: Steps that have been launched and not settled.
