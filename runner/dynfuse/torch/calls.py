@@ -38,7 +38,7 @@ class Caller:
         gpus: Sequence[torch.device],
         spare: "Caller | None" = None,
     ) -> None:
-        """A `spare` one will never run again. If it has the same kernels, its launches and memory are reused."""
+        """A `spare` will never run again. If it has the same kernels, this takes over its executor."""
         self._spec, self._engine, self._gpus = spec, engine, gpus
         self._launcher, self._ordinals = engine.launcher, [gpu.index for gpu in gpus]
         read = set(spec.ranged.graph.inputs)
@@ -58,7 +58,7 @@ class Caller:
         self._spare = spare._executor if spare else None
         self._spare_ran_ahead = bool(spare and spare._runs_ahead)
         #: Whether calls need not wait. The first does, which also clears the prepare stage.
-        self._runs_ahead = False
+        self._runs_ahead: bool = False
         self._assertion: Callable[[], object] | None = None
         #: All that such a call does if no tensor has moved, unless it has faults to check.
         self._repeat: Callable[[], None] | None = None

@@ -62,7 +62,7 @@ class Writer:
         return tensor.name
 
     def size(self, number: int) -> int | str:
-        """A plain number as it is, and a run-time size as an operand. Like a literal, a small one is an int."""
+        """A plain number as it is, and a run-time size in C. Like a literal, a small one is an int."""
         if not isinstance(number, Bounded):
             return number
         dtype = DType.I32 if self.index_type == "int" else DType.I64
