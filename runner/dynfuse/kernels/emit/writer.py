@@ -142,6 +142,8 @@ class Writer:
                 raise OpenSizeError(Question.VALUE, number)
         if self._faults:
             self._own(Tensor("faults", (len(self._faults),), DType.I32), Role.FAULT_FLAGS)
+        if self._sizes and len(self._is_written) + len(self._sizes) > self.target.max_arguments:
+            raise OpenSizeError(Question.VALUE, next(iter(self._sizes))[0])
         # Work-items reach each other's partial sums, counters and flags, which `restrict` would deny.
         parameters = [
             f"global {'' if written else 'const '}{types.storage_type(tensor.dtype)} "
