@@ -107,6 +107,22 @@ def test_every_wide_candidate_agrees_with_the_reference(outputs, placement):
         assert_close(run_plan(spec, device, plan, runs=1), reference_values(spec), 1e-2)
 
 
+@pytest.mark.parametrize(
+    ("image", "weights", "layout", "is_direct"),
+    [
+        ("32, 128, 128, 64", "16, 3, 3, 64", "nhwc", False),
+        ("32, 128, 128, 64", "16, 5, 5, 64", "nhwc", True),
+        ("32, 128, 128, 8", "16, 3, 3, 8", "nhwc", True),
+        ("32, 64, 128, 128", "16, 64, 3, 3", "nchw", True),
+        ("8, 128, 32, 32, 32", "16, 128, 3, 3, 3", "ncdhw", False),
+    ],
+)
+def test_a_strided_convolution_is_direct_only_where_a_patch_pays(image, weights, layout, is_direct):
+    call = f"y = conv{len(layout) - 2}d(x, w, stride=2, padding=1, layout={layout})"
+    (kernel,) = run_kernels(spec_of(f"x: f16[{image}]; const w: f16[{weights}]", call), "wgmma")
+    assert ("direct" in kernel.schedule.details) == is_direct
+
+
 def test_a_small_or_a_wide_convolution_stays_an_implicit_gemm():
     def is_direct(images, outputs):
         tensors = f"x: f16[{images}, 56, 56, 64]; const w: f16[{outputs}, 3, 3, 64]"

@@ -64,6 +64,12 @@ def test_long_rows_may_straddle_sectors_beside_a_packed_operand(k, launches):
     assert len(kernel.launches) == launches
 
 
+def test_straddling_rows_get_wide_tiles_even_with_a_heavy_epilogue():
+    tensors = "a: f16[31000, 3000]; const b: f16[1024, 3000]"
+    [kernel] = run_kernels(spec_of(tensors, "y = gelu(matmul(a, b, transpose_b=true))"), "wgmma")
+    assert kernel.choice.configuration["tile_n"] == 256
+
+
 def test_three_channels_are_padded_and_then_copied_asynchronously():
     padding, product = run_kernels(spec_of(*STEM), "wgmma")
     assert padding.schedule.family == "map"

@@ -26,11 +26,12 @@ from dynfuse.kernels.contraction.direct_tilings import (
     stored_shape,
     suits_wgmma,
 )
+from dynfuse.kernels.contraction.repack import is_channels_first
 from dynfuse.kernels.contraction.sliding_input import SlidingAxis, SlidingInput, assuming, nonzero_tests
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.lanes import ceil_div, first_step, natural_width, stores_at, symbol
 from dynfuse.kernels.emit.operands import width_along_m
-from dynfuse.kernels.emit.tiles import CHUNK_BYTES, chunk_copy, ptx_type
+from dynfuse.kernels.emit.tiles import CHUNK_BYTES, chunk_copy, copy_bytes, ptx_type
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import TargetName
@@ -59,6 +60,19 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
             return []
         return ranked_tilings(self._problem, self.target)
 
+    @property
+    def is_preferred(self) -> bool:
+        """A stride leaves each pixel to few taps, and makes patches so large that they hold few channels."""
+        problem = self._problem
+        if self.target.name is not TargetName.WGMMA or self._is_dense or problem.chunks < 3:
+            return True
+        is_volume = len(problem.axes) > 3
+        if not problem.reads_channels:
+            return not (is_volume and problem.chunks >= 8 and is_channels_first(self.a))
+        reuse = math.prod(axis.taps / axis.stride for axis in problem.axes)
+        repays_a_patch = reuse > 4 and self.n <= 32 and problem.chunks < 16
+        return repays_a_patch or copy_bytes(self.a) < CHUNK_BYTES
+
     def accepts(self, tiling: DirectTiling) -> bool:
         return fits(self._problem, tiling, self.target)
 
@@ -66,9 +80,8 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
     def _most_columns(self) -> int:
         """More where an implicit GEMM would multiply taps that don't exist, lose to NCHW, or copy slowly."""
         problem = self._problem
-        is_dense = all(axis.stride == 1 for axis in problem.axes)
         is_hopper = self.target.name is TargetName.WGMMA
-        if is_hopper and is_dense and not problem.reads_channels and self.k <= _SHORT_K:
+        if is_hopper and self._is_dense and not problem.reads_channels and self.k <= _SHORT_K:
             return _MOST_COLUMNS_IF_REPACKED
         is_volume, is_channels_last = (
             len(problem.axes) > 3,
@@ -77,8 +90,14 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
         if self._input.has_tap is not TRUE or not (is_channels_last or (is_volume and problem.chunks >= 8)):
             return 8 * MOST_MMA_BLOCKS
         # An implicit GEMM's copies are quickest in two dimensions, where each K tile lies within one tap.
-        is_gain = is_dense and suits_wgmma(problem, self.target) and (is_volume or problem.chunks % 8 > 0)
+        is_gain = (
+            self._is_dense and suits_wgmma(problem, self.target) and (is_volume or problem.chunks % 8 > 0)
+        )
         return 8 * MOST_MMA_BLOCKS if is_gain else _MOST_COLUMNS
+
+    @property
+    def _is_dense(self) -> bool:
+        return all(axis.stride == 1 for axis in self._input.axes)
 
     @cached_property
     def _sliding(self) -> SlidingInput | None:

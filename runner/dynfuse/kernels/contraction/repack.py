@@ -25,7 +25,6 @@ LINE_BYTES = 128
 _SECTOR_BYTES = 32
 #: Shorter rows have sectors in common with their neighbours in the tile, so nothing is wasted.
 _LONG_ROW_BYTES = 256
-_HARMLESS_BYTES = 4096
 #: Gathering fewer elements than this is quicker than a launch.
 _LEAST_GATHERED = 1 << 18
 
@@ -45,12 +44,10 @@ def repack_gain(operand: Operand, reuse: int) -> float:
     return reuse / _BREAK_EVEN_REUSE[copy_bytes(operand) if plain_load(operand.body) else CHUNK_BYTES]
 
 
-def is_harmless(operand: Operand) -> bool:
-    """Whether its only fault is to straddle sectors, in rows so long that a product hides the cost."""
-    is_copied = plain_load(operand.body) and not operand.is_im2col and copy_bytes(operand) == CHUNK_BYTES
-    return (
-        bool(is_copied) and not operand.is_mn_major and operand.k * operand.dtype.itemsize > _HARMLESS_BYTES
-    )
+def only_straddles(operand: Operand) -> bool:
+    """Whether its tiles are plain copies along K, whose only fault is that their rows straddle sectors."""
+    is_copied = plain_load(operand.body) is not None and copy_bytes(operand) == CHUNK_BYTES
+    return is_copied and not operand.is_mn_major and is_awkward(operand)
 
 
 def is_awkward(operand: Operand) -> bool:

@@ -13,7 +13,7 @@ from dynfuse.kernels.contraction.repack import (
     LINE_BYTES,
     is_awkward,
     is_channels_first,
-    is_harmless,
+    only_straddles,
     repack_gain,
     write_repack,
 )
@@ -23,10 +23,11 @@ from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.operands import Operand
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES, Tile, copy_bytes, copying_threads, ptx_type
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.target import Target
+from dynfuse.target import Target, TargetName
 
 #: One wave of tiles up to this size prefetches its epilogue's columns. Larger tiles gained nothing by it.
 _PREFETCHING_RESULTS = 64 * 64
+_LONG_K_BYTES = 4096
 
 
 class TensorCoreContraction(ContractionFamily[Tiling]):
@@ -35,8 +36,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         repacking, direct = self._tilings(ranked_tilings, along_m, self._epilogue.staged_bytes(along_m))
         if not repacking:
             return direct
-        one, *others = self._to_repack.values()
-        pays = max(self._repack_gains.values()) >= 1 and (others or not is_harmless(one))
+        pays = max(self._repack_gains.values()) >= 1 and not self._leaves_a_straddling
         first, second = (repacking, direct) if pays else (direct, repacking)
         return [first[0], *second[:2], *first[1:8], *second[2:4]]
 
@@ -56,10 +56,8 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
                 for each in space(problem, self.target)
             ]
 
-        repacking = (
-            tilings(replace(problem, is_asynchronous=True, pieces=(1, 1)), True) if self._to_repack else []
-        )
-        return repacking, tilings(problem, False)
+        repacked = replace(problem, is_asynchronous=True, pieces=(1, 1), straddles=False)
+        return tilings(repacked, True) if self._to_repack else [], tilings(problem, False)
 
     @cached_property
     def _epilogue(self) -> TileEpilogue:
@@ -80,6 +78,13 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         gains, operands = self._repack_gains, {"a": self.a, "b": self.b}
         least = 1 if max(gains.values(), default=0) >= 1 else 0.25
         return {name: operands[name] for name, gain in gains.items() if gain >= least}
+
+    @property
+    def _leaves_a_straddling(self) -> bool:
+        """In place of a repack, where wide tiles lose less to A's straddled sectors than that would take."""
+        is_long = self.k * self.node.operand_dtype.itemsize > _LONG_K_BYTES
+        is_alone = self._to_repack.keys() == {"a"} and self._repack_gains["a"] >= 1
+        return self.target.name is TargetName.WGMMA and is_long and is_alone and only_straddles(self.a)
 
     @cached_property
     def _problem(self) -> Problem:
@@ -108,6 +113,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             and any(tensor.shape[-1:] < (32,) for tensor in sources),
             is_asynchronous=bool(a_copy and b_copy),
             pieces=(CHUNK_BYTES // (a_copy or CHUNK_BYTES), CHUNK_BYTES // (b_copy or CHUNK_BYTES)),
+            straddles=self._leaves_a_straddling,
         )
 
     def write(self, writer: Writer, tiling: Tiling) -> KernelCode:

@@ -52,6 +52,8 @@ class Problem:
     is_asynchronous: bool
     #: Of A and of B: how many copies make a chunk, which is more than one if its rows are badly aligned.
     pieces: tuple[int, int] = (1, 1)
+    #: A's chunks are whole, but its rows start inside memory's sectors.
+    straddles: bool = False
 
     def cuts_runs(self, tile_n: int) -> bool:
         return self.reduced_columns > 0 and tile_n < self.n and tile_n % self.reduced_columns > 0
@@ -243,7 +245,7 @@ def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
     waves = problem.waves(tiling.tile_m, tiling.tile_n, tiling.split_k, target)
     k_tiles = ceil_div(problem.k_bytes, tiling.tile_k_bytes * tiling.split_k)
     # Products and copies compete for local memory's bandwidth, so their times add up.
-    a_rows = min(tiling.tile_m, problem.m) * (2.2 if problem.is_im2col else 1)
+    a_rows = min(tiling.tile_m, problem.m) * (2.2 if problem.is_im2col or problem.straddles else 1)
     copied_rows = a_rows * problem.pieces[0] + tiling.tile_n * problem.pieces[1]
     k_tile = (1e-7 * results + 4.4e-6 * copied_rows) * tiling.tile_k_bytes
     epilogue = results * (2.3e-5 + 7e-7 * problem.epilogue_instructions + 3.1e-5 * problem.has_residual)
