@@ -115,15 +115,17 @@ def time_peer(trial: Trial, points: list[dict[str, int]], gpu: GpuLock) -> list[
     torch.backends.cudnn.benchmark = True
     with gpu.shared():
         model, input_at = _peer_decoder(trial) if trial.row == "1b" else _peer_network(trial)
-    compiled, times = torch.compile(model, backend=PEER_BACKEND, dynamic=True), []
-    for sizes in points:
-        run = partial(compiled, input_at(sizes))
+    compiled, wait = torch.compile(model, backend=PEER_BACKEND, dynamic=True), waiter(trial.place)
+    runs = [partial(compiled, input_at(sizes)) for sizes in points]
+    for run in runs:
         run()  # It compiles, and mostly leaves the GPU idle.
-        with gpu.exclusive():
-            runs = run, captured(run) if trial.place == "cuda" else run
-            whole, graphed = (median_us(each, waiter(trial.place), _SAMPLE_US) for each in runs)
-        times.append((whole, graphed))
-    return times
+
+    def timed(run: Callable[[], object]) -> tuple[float, float]:
+        graphed = captured(run) if trial.place == "cuda" else run
+        return median_us(run, wait, _SAMPLE_US), median_us(graphed, wait, _SAMPLE_US)
+
+    with gpu.exclusive():
+        return list(map(timed, runs))
 
 
 def _peer_network(trial: Trial) -> tuple[Any, Callable[[Mapping[str, int]], torch.Tensor]]:
