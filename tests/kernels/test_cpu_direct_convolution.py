@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from dynfuse.fusion.passes import fuse_graph
@@ -13,7 +14,7 @@ from dynfuse.kernels.emit.operands import contraction_operands
 from dynfuse.plan import Planner
 from dynfuse.runtime import open_device
 from dynfuse.target import TargetName, typical_target
-from tests.support.kernels import assert_close, reference_values, run_kernels, run_plan, spec_of
+from tests.support.kernels import assert_close, reference_values, run, run_kernels, run_plan, spec_of
 
 CASES = {
     "a photo": (
@@ -62,15 +63,24 @@ def test_it_gives_the_reference_s_results(name, native_floats, compute_units):
     assert_close(run_plan(spec, device, plan), reference_values(spec), 2e-3 if name == "halves" else 1e-5)
 
 
-@pytest.mark.parametrize(("height", "dilation"), [(1, 1), (4, 4)])
-def test_a_patch_has_no_input_for_taps_that_read_only_padding(height, dilation):
-    formula = f"y = conv2d(x, w, dilation=[{dilation}, 1], padding=[{dilation}, 0])"
-    spec = spec_of(f"x: f32[2, {height}, 9, 4]; const w: f32[8, 3, 1, 4]", formula)
+def test_a_patch_has_no_input_for_taps_that_read_only_padding():
+    spec = spec_of("x: f32[2, 1, 9, 4]; const w: f32[8, 3, 1, 4]", "y = conv2d(x, w, padding=[1, 0])")
     [group] = fuse_graph(spec.graph, typical_target(TargetName.CPU), fuse=True)
     image = SlidingInput.of(contraction_operands(group.anchor)[0])
     first = as_index(0)
     assert not loads(image.at((first, first, first), first))
-    assert loads(image.at((first, as_index(dilation), first), first))
+    assert loads(image.at((first, as_index(1), first), first))
+
+
+@pytest.mark.parametrize(("height", "dilation"), [(1, 1), (4, 4)])
+def test_an_infinite_weight_that_meets_only_padding_gives_nan(height, dilation):
+    values = [[[[np.inf] * 4], [[1] * 4], [[1] * 4]]] * 8
+    formula = f"y = conv2d(x, w, dilation=[{dilation}, 1], padding=[{dilation}, 0])"
+    weights = {"w": {"dtype": "f32", "constant": True, "data": {"values": values}}}
+    _, got = run(
+        spec_of(f"x: f32[2, {height}, 9, 4]", formula, tensors=weights), {"device": "cpu", "target": "cpu"}
+    )
+    assert np.isnan(got["y"]).all()
 
 
 def test_one_small_image_is_divided_among_the_cores():

@@ -14,6 +14,6 @@ def test_each_loads_or_is_refused_as_it_expects(path):
     spec = load(path)
     for name, entry in spec.inputs.items():
         assert spec.load(name).dtype == entry.tensor.dtype.numpy
-    results = run_reference(path) if spec.expect.tensors and not spec.is_plain else spec.graph.tensors
+    results = run_reference(path) if spec.expect.tensors and spec.has_steps else spec.graph.tensors
     for name in spec.expect.tensors:
         assert spec.expected(name).shape == results[name].shape

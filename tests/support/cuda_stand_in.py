@@ -224,7 +224,7 @@ class StandIn:
 
     def ModuleLoadData(self, module, ptx):
         head, _, source = ptx.decode().partition("\n}\n")
-        assert head.endswith("\ngriddepcontrol.wait;")
+        assert head.rstrip().endswith("\ngriddepcontrol.wait;")
         self._new(module, self._compiler._from_source(source))
 
     def ModuleGetFunction(self, function, module, entry):

@@ -39,12 +39,8 @@ def kernel(name, arguments, body, stage=Stage.RUN, **fields):
 
 
 def plan(kernels, buffers, outputs):
-    slots = {
-        stage: tuple(each.tensor.nbytes for each in buffers if each.lifetime is lifetime)
-        for stage, lifetime in ((Stage.PREPARE, Lifetime.PREPARE_ONLY), (Stage.RUN, Lifetime.TEMPORARY))
-    }
     by_name = {each.tensor.name: each for each in buffers}
-    return Plan(typical_target(TargetName.PORTABLE), tuple(kernels), by_name, slots, tuple(outputs))
+    return Plan(typical_target(TargetName.PORTABLE), tuple(kernels), by_name, tuple(outputs))
 
 
 def two_stage_plan():

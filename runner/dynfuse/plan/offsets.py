@@ -54,12 +54,12 @@ class SharedOffsets:
         return [Group(Stage.PREPARE, (), 1, 1, None, (), tuple(each), {}) for each in batches]
 
     def _generalized(self, groups: list[Group]) -> Iterator[Group]:
-        columns = list(zip(*map(_constants, groups), strict=True))
-        varying = [each for each in dict.fromkeys(map(_from_least, columns)) if any(each)]
+        columns = list(map(_from_least, zip(*map(_constants, groups), strict=True)))
+        varying = [each for each in dict.fromkeys(columns) if any(each)]
 
-        def shift(column: tuple[int, ...], member: int) -> Index:
+        def shift(distances: tuple[int, ...], member: int) -> Index:
             """From a member's own constant to one that it looks up."""
-            if not any(distances := _from_least(column)):
+            if not any(distances):
                 return as_index(0)
             step = math.gcd(*distances)
             steps = distances[member] // step
