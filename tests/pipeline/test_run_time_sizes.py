@@ -89,6 +89,19 @@ def test_bits_do_not_depend_on_the_sizes_that_came_before():
     assert len(set(results)) == 1
 
 
+def test_a_question_about_one_shape_does_not_narrow_the_ranges_of_another():
+    pipeline = dynfuse.compile(spec("y = x + z", tensors={"z": {"dtype": "f32"}}), device="cpu")
+    assert_array_equal(pipeline.run({"x": sample(7), "z": sample(7)})["y"], 2 * sample(7))
+    assert pipeline._resolver.resolve({"x": sample(7), "z": sample(1)}).ranged.has_sizes
+
+
+def test_an_operator_of_the_prepare_stage_is_named_for_its_exact_sizes():
+    pipeline = check(
+        spec("y = x + cumsum(arange(stop=$n, dtype=f32), stage=prepare)"), [(6,), (9,)], device="cpu"
+    )
+    assert pipeline._resolver.resolve({"x": sample(9)}).ranges.narrowed_by == {"n": ("cumsum",)}
+
+
 def test_memory_is_level_over_many_sizes(monkeypatch):
     pipeline = dynfuse.compile(spec("h = cumsum(x)", "y = h / max(abs(h))"), device="cpu")
     pipeline.run({"x": sample(1024)})

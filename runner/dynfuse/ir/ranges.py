@@ -64,8 +64,8 @@ class Ranges:
         """Gives a number its value in this run."""
         return Substitution(self.values)
 
-    def exact(self) -> "Ranges":
-        return self._with(self.values, {}, ())
+    def exact(self, *askers: str) -> "Ranges":
+        return self._with(self.values, {}, askers)
 
     def narrowed(self, error: OpenSizeError) -> tuple["Ranges", Mapping[str, int]]:
         """Ranges that hold the real sizes and settle the question, and what each parameter has become."""

@@ -13,7 +13,7 @@ from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.ranges import Ranges
 from dynfuse.spec import size_limits
 from dynfuse.spec.data.files import Files
-from dynfuse.spec.data.sources import Source, Stored, stored
+from dynfuse.spec.data.sources import Promised, Source, Stored, stored
 from dynfuse.spec.language.constant_expressions import Params, check_size
 from dynfuse.spec.language.document import Document
 from dynfuse.spec.language.params import named_entries, placed, resolve_params, standing_alone, substitute
@@ -74,7 +74,7 @@ class Definition:
                 size_limits.check_expansion(len(parts.operators))
         self._statements = [read_statement(self._entry(node)) for node in parts.operators]
         #: What came of building the graph for some ranges.
-        self._outcomes = LRUCache[str, list[FinishedGraph | OpenSizeError]](_KEPT_GRAPHS)
+        self._outcomes = LRUCache[str, FinishedGraph | OpenSizeError](_KEPT_GRAPHS)
 
     def _entry(self, node: YamlNode) -> YamlNode:
         if not standing_alone(node.value):
@@ -170,26 +170,40 @@ class Definition:
     ) -> tuple[FinishedGraph, Ranges]:
         """For the widest ranges that settle whatever the spec asks of its sizes. Each is built only once."""
         ranges = inputs.ranges
+        others = (settings.seed, steps.until, self._fixed_shapes(inputs)) if ranges.are_open else ()
         while ranges.are_open:
-            settled = settings.seed, steps.until, list(inputs.carried), inputs.assumed_dtype, inputs.is_early
-            key = repr(({**given, **ranges.sizes}, settled))
-            outcomes = self._outcomes.setdefault(key, [])
-            if outcomes and isinstance(outcomes[0], OpenSizeError):
-                ranges, _ = ranges.narrowed(outcomes[0])
+            key = repr(({**given, **ranges.sizes}, others))
+            if isinstance(earlier := self._outcomes.get(key), OpenSizeError):
+                ranges, _ = ranges.narrowed(earlier)
                 continue
             try:
                 ranged = self._with_ranges(inputs, given, ranges)
-                for earlier in outcomes:
-                    if isinstance(earlier, FinishedGraph) and (finished := earlier.with_inputs(ranged)):
-                        return finished, ranges
-                outcomes.append(finished := self._build_graph(ranged, settings, steps))
+                if not (finished := earlier and earlier.with_inputs(ranged)):
+                    finished = self._outcomes[key] = self._build_graph(ranged, settings, steps)
                 return finished, ranges
             except OpenSizeError as error:
-                outcomes.insert(0, error.with_traceback(None))
-            except SpecError:
+                self._outcomes[key] = error.with_traceback(None)
+            except SpecError as error:
                 # With the real sizes, the error names them. Or else there is none at those sizes.
-                ranges = ranges.exact()
+                ranges = ranges.exact(error.cause.partition(":")[0])
         return self._build_graph(self._with_ranges(inputs, given, ranges), settings, steps), ranges
+
+    def _fixed_shapes(self, inputs: Inputs) -> object:
+        """All that the arrays and the states decide of the graph, but for its run-time sizes."""
+
+        def is_declared(name: str) -> bool:
+            return name in self.parts.tensors and self.parts.tensors[name].child("shape") is not None
+
+        arrays = [
+            (name, source.dtype.value, is_declared(name) or source.shape)
+            for name, source in inputs.bound.items()
+            if isinstance(source, Promised)
+        ]
+        states = [
+            (name, [axis in each.open_axes or size for axis, size in enumerate(each.tensor.shape)])
+            for name, each in inputs.carried.items()
+        ]
+        return sorted(arrays), sorted(states), inputs.assumed_dtype, inputs.is_early
 
     def _with_ranges(self, inputs: Inputs, given: Params, ranges: Ranges) -> Inputs:
         if not ranges.are_open:
