@@ -196,7 +196,7 @@ def main() -> None:
         for row, own in points.items():
             jobs |= {f"{row} {at}": partial(time_plans, trials[row], sizes) for at, sizes in enumerate(own)}
         is_gpu, results = options.device == "gpu", {}
-        for name, result in side_by_side(jobs, is_gpu, 12 if is_gpu else 1, reuses=True):
+        for name, result in side_by_side(jobs, is_gpu, 15 if is_gpu else 1, reuses=True):
             print(f"{name}: {result}", flush=True)
             results |= {} if isinstance(result, WorkerError) else {name: result}
     for row, own in points.items():
