@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dynfuse
 from dynfuse.errors import SpecError
+from dynfuse.ir.dtypes import DType
 from dynfuse.plan import Planner
 from dynfuse.runtime.opencl.launcher import OpenClLauncher
 from tests.support.cuda_stand_in import cuda  # noqa: F401
@@ -175,3 +176,12 @@ def test_a_state_keeps_its_value_while_other_sizes_change():
             total, rows = total + sample(length).sum() + rows.sum(), 2 * rows
         assert got["total"] == total
         assert_array_equal(got["rows"], rows)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f16"])
+def test_a_size_is_an_operand_of_every_type(dtype, placement):
+    written = spec("y = maximum(x, $n) + $n", tensors={"x": {"shape": ["$n"], "dtype": dtype}})
+    pipeline = dynfuse.compile(written, **placement)
+    for length in (20, 64, 100):  # twice the last wraps around in i8
+        x = np.arange(40, 40 - length, -1).astype(DType(dtype).numpy)
+        assert_array_equal(pipeline.run({"x": x})["y"], np.maximum(x, length) + length, strict=True)

@@ -76,7 +76,8 @@ class Writer:
         """The name of an argument that the host computes whole."""
         if dtype.is_integer and not dtype.lowest <= number <= dtype.highest:
             raise OpenSizeError(Question.VALUE, number)
-        return self._sizes.setdefault((number, dtype), f"size{len(self._sizes)}")
+        held = DType.I32 if dtype.itemsize < 4 else dtype  # as kernels hold every narrow integer
+        return self._sizes.setdefault((number, held), f"size{len(self._sizes)}")
 
     def scratch(self, name: str, shape: Shape, dtype: DType) -> Tensor:
         return self._own(Tensor(f"{name}{len(self._roles)}", shape, dtype), Role.SCRATCH)
