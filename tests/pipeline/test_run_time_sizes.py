@@ -185,3 +185,14 @@ def test_a_size_is_an_operand_of_every_type(dtype, placement):
     for length in (20, 64, 100):  # twice the last wraps around in i8
         x = np.arange(40, 40 - length, -1).astype(DType(dtype).numpy)
         assert_array_equal(pipeline.run({"x": x})["y"], np.maximum(x, length) + length, strict=True)
+
+
+def test_a_cpu_reads_a_masked_pair_of_bytes():
+    tensors = {
+        "x": {"shape": [2, 1, "$n", "$n"], "dtype": "u8"},
+        "w": {"shape": [1, 1, 3, 1], "dtype": "u8", "data": {"fill": 2}},
+    }
+    written = spec("y = conv2d(x, w, stride=2, padding=same, dilation=2, layout=nchw)", tensors=tensors)
+    x = np.arange(50, dtype=np.uint8).reshape(2, 1, 5, 5)
+    got = dynfuse.compile(written, device="cpu").run({"x": x})["y"]
+    assert_array_equal(got, dynfuse.run_reference(written, {"x": x})["y"], strict=True)

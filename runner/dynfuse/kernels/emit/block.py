@@ -218,7 +218,8 @@ class Block:
             read = low if low == high else f"({kind})({low}.even, {high}.odd)"
         if LANE not in load.mask.variables:
             bits = storage.as_bits(read, tensor.dtype, width)
-            return bits if load.mask is TRUE else f"{self.value(load.mask)} ? {bits} : 0"
+            zero = f"({bits_type(tensor.dtype, width)})0"
+            return bits if load.mask is TRUE else f"{self.value(load.mask)} ? {bits} : {zero}"
         signed = storage_type(DType(f"i{8 * tensor.dtype.itemsize}"), width)
         read = f"bitselect(({kind})0, {read}, as_{kind}(convert_{signed}({self.vector(load.mask)})))"
         is_inside = self.value(non_negative(first) & non_negative(tensor.size - 1 - last))
