@@ -8,7 +8,6 @@ So code that knows nothing of them is still right. To serve a whole range, it as
 and `at_most`, `is_multiple` and `gcd` for what is certain.
 """
 
-import hashlib
 import itertools
 import math
 import operator
@@ -25,9 +24,8 @@ import numpy as np
 
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.sizes import Scalar, Symbolic, map_sizes
-from dynfuse.ir.terms import Interning
+from dynfuse.ir.terms import Interning, sorting_text
 
-_LONGEST_TEXT = 200
 #: The corners of more factors than this are too many to try.
 _MOST_CORNERED = 4
 _INTEGER_TYPES = {dtype.value: dtype for dtype in DType if dtype.is_integer}
@@ -89,8 +87,7 @@ class Factor(metaclass=Interning):
     @cached_property
     def text(self) -> str:
         """Orders factors, the same way in every process."""
-        text = repr(self)
-        return text if len(text) <= _LONGEST_TEXT else f"$<{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+        return sorting_text(self, mark="$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,8 +237,7 @@ def typical(number: Scalar) -> Any:
 
 def at_most(small: Scalar, large: Scalar) -> bool:
     """Whether that is certain."""
-    room = large - small
-    return bool((room.low if isinstance(room, Bounded) else room) >= 0)
+    return bool(lowest(large - small) >= 0)
 
 
 def is_multiple(number: int, unit: int) -> bool:
@@ -432,8 +428,8 @@ def _at_ends_of_a_factor(number: Bounded, shifted: _Terms) -> list[Any]:
     """It is extreme at the ends of a factor that it is linear in, so that `b * (16 - n) > 0` shows."""
     products = (each for each, weight in shifted.items() if weight < 0 and len(each) > 1)
     for factor in itertools.chain.from_iterable(products) if len(number.factors) <= _MOST_CORNERED else ():
-        if all(monomial.count(factor) <= 1 for monomial, _ in number.terms):
-            times, rest = divide(number, _of({(factor,): 1}))
+        if line := _linear_in(number, factor):
+            times, rest = line
             return [rest + times * end for end in (factor.low, factor.high)]
     return []
 
@@ -448,14 +444,21 @@ def _without_a_call(number: Bounded) -> Iterable[tuple[Any, int]]:
                 forms, scale = [(a, highest(a - b)), (b, highest(b - a))], 1
             case _:
                 continue
-        if all(monomial.count(factor) <= 1 for monomial, _ in number.terms):
-            times, rest = divide(number, _of({(factor,): 1}))
+        if line := _linear_in(number, factor):
+            times, rest = line
             slacks = (run_time_size(f"{factor.text} below {each!r}", 0, most) for each, most in forms)
             return [
                 (scale * rest + times * (each - slack), scale)
                 for (each, _), slack in zip(forms, slacks, strict=True)
             ]
     return []
+
+
+def _linear_in(number: Bounded, factor: Factor) -> tuple[Any, Any] | None:
+    """What multiplies the factor, and what is added to that. None if it has a higher power of the factor."""
+    if any(monomial.count(factor) > 1 for monomial, _ in number.terms):
+        return None
+    return divide(number, _of({(factor,): 1}))
 
 
 def _of_call(function: str, *operands: Scalar) -> Any:

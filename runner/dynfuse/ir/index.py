@@ -5,7 +5,6 @@ that views introduce, prove vector accesses aligned, and tell when an offset nee
 Any of its numbers may be a run-time size, and so may its bounds.
 """
 
-import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +14,7 @@ from typing import Any, cast
 from dynfuse.ir.bounded import Bounded, at_most, divide, gcd, is_multiple, known_divisor, lowest, typical
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.sizes import minimum
-from dynfuse.ir.terms import Term, TermT, rewrite
-
-_LONGEST_TEXT = 200
+from dynfuse.ir.terms import Term, TermT, rewrite, sorting_text
 
 
 class Atom(Term):
@@ -31,9 +28,7 @@ class Atom(Term):
     @cached_property
     def text(self) -> str:
         """Orders the atoms of a sum, the same way in every process."""
-        text = repr(self)
-        # Nested atoms repeat their operands, so their full text can grow exponentially.
-        return text if len(text) <= _LONGEST_TEXT else f"<{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+        return sorting_text(self)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ Narrowing depends only on the question and on the real sizes, so a size always g
 """
 
 import bisect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
@@ -27,16 +27,13 @@ def range_around(value: int, ends: Sequence[int] = ()) -> tuple[int, int]:
     """0 and 1 stand alone, since an empty axis and one that broadcasts each have rules of their own."""
     if value <= 1:
         return value, value
-    low, high = max((end for end in ends if end < value), default=1), min(_above(value, ends), default=0)
+    low = max((end for end in ends if end < value), default=1)
+    high = min((end for end in ends if end >= value), default=0)
     if not high:
         high = _GROWTH
         while high < value:
             low, high = max(low, high), high * _GROWTH
     return max(low, 1) + 1, high
-
-
-def _above(value: int, ends: Sequence[int]) -> Iterator[int]:
-    return (end for end in ends if end >= value)
 
 
 @dataclass(frozen=True)

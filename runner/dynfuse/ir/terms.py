@@ -1,9 +1,18 @@
 """What indices and expressions share: interning, and traversal without recursion."""
 
+import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any, ClassVar, TypeVar, cast
+
+_LONGEST_TEXT = 200
+
+
+def sorting_text(term: object, mark: str = "") -> str:
+    """Its `repr`, or a hash of that: nested terms repeat their operands, so it can grow exponentially."""
+    text = repr(term)
+    return text if len(text) <= _LONGEST_TEXT else f"{mark}<{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
 
 
 class Interning(type):
