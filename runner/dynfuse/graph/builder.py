@@ -1,16 +1,21 @@
 """Builds a graph one operation at a time, refusing each mistake where it is made."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from dynfuse.errors import Location, SpecError, suggestion
+from dynfuse.graph.gradients import Backpropagation
 from dynfuse.graph.model import Graph, Number, Operation, Stage
 from dynfuse.graph.operands import typed_operands
 from dynfuse.graph.untyped import Input, UntypedResults, takes_any_dtype
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import Operator, as_tuple
+from dynfuse.ops.base import Result
+from dynfuse.ops.gradients import Grad
 from dynfuse.ops.rules import require
+from dynfuse.ops.sources import Identity
 
 MAX_RANK = 8
 #: Keeps every offset in bytes well inside 64 bits.
@@ -27,14 +32,16 @@ class GraphBuilder:
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._operations: list[Operation] = []
+        self.operations: list[Operation] = []
         self._inputs: list[str] = []
         self._constants: list[str] = []
         #: For each tensor that the prepare stage cannot read, the first cause of that.
         self._varies_with: dict[str, str] = {}
         self._untyped = UntypedResults()
-        #: The untyped results that a reader has taken in another dtype.
-        self._retyped: set[str] = set()
+        #: The copies of each untyped result that a reader has taken in another dtype.
+        self._retyped: dict[str, dict[str, None]] = defaultdict(dict)
+        #: Results that are dropped if nothing reads them: those that have such copies, and a gradient's parts.
+        self._optional: set[str] = set()
 
     def add_input(self, tensor: Tensor) -> None:
         self._define([tensor])
@@ -69,19 +76,51 @@ class GraphBuilder:
         """
         declared = declared if takes_any_dtype(operator) and declared in operator.accepts.members else None
         try:
-            given = [self.tensor(operand) if isinstance(operand, str) else operand for operand in inputs]
-            if any(operand in self._untyped for operand in inputs):
-                is_run = stage is Stage.RUN or bool(self._variation(inputs))
-                dtypes = self._untyped.wanted_dtypes(operator, inputs, self.tensors, declared)
-                given = [
-                    self.read_as(each.name, dtype, is_run) if isinstance(each, Tensor) else each
-                    for each, dtype in zip(given, dtypes, strict=True)
-                ]
+            given = self._given(operator, inputs, stage, declared)
+            if isinstance(operator, Grad):
+                self._add_gradients(name, given, outputs, stage, location)
+                return
             self._append(name, operator, given, outputs, stage, location, declared)
         except SpecError as error:
             raise SpecError(f"{operator.name}: {error.cause}", location) from None
         if not declared and self.tensors[outputs[0]].dtype is DType.F32:
-            self._untyped.note(self._operations[-1], inputs, stage)
+            self._untyped.note(self.operations[-1], inputs, stage)
+
+    def count_results(self, operator: Operator, inputs: Sequence[Input], stage: Stage) -> int:
+        return len(_inferred(operator, typed_operands(operator, self._given(operator, inputs, stage, None))))
+
+    def _given(
+        self, operator: Operator, inputs: Sequence[Input], stage: Stage | None, declared: DType | None
+    ) -> list[Tensor | float | None]:
+        given = [self.tensor(operand) if isinstance(operand, str) else operand for operand in inputs]
+        if not any(operand in self._untyped for operand in inputs):
+            return given
+        is_run = stage is Stage.RUN or bool(self._variation(inputs))
+        dtypes = self._untyped.wanted_dtypes(operator, inputs, self.tensors, declared)
+        return [
+            self.read_as(each.name, dtype, is_run) if isinstance(each, Tensor) else each
+            for each, dtype in zip(given, dtypes, strict=True)
+        ]
+
+    def _add_gradients(
+        self,
+        name: str,
+        given: Sequence[Tensor | float | None],
+        outputs: Sequence[str],
+        stage: Stage | None,
+        location: Location | None,
+    ) -> None:
+        _results(Grad(), typed_operands(Grad(), given), outputs)
+        y, *xs = names = [each.name if isinstance(each, Tensor) else "" for each in given]
+        require(all(names), "y and each x must be a tensor, not a number")
+        stage = stage or (Stage.RUN if self._variation(names) else Stage.PREPARE)
+        start = len(self.operations)
+        copies = [[x, *self._retyped.get(x, ())] for x in xs]
+        gradients = Backpropagation(self, stage, location).gradients(y, copies)
+        self._optional.update(part for each in self.operations[start:] for part in each.outputs)
+        for output, gradient in zip(outputs, gradients, strict=True):
+            label = name if output == outputs[0] else f"{name}#{output}"
+            self._append(label, Identity(), [self.tensors[gradient.name]], [output], stage, location, None)
 
     def read_as(self, name: str, dtype: DType, is_run: bool) -> Tensor:
         """The tensor for a reader of this dtype. It differs only if it is untyped, and can take the dtype."""
@@ -106,7 +145,9 @@ class GraphBuilder:
                     operation.location,
                     dtype,
                 )
-        self._retyped.update(names)
+        for original, copy in names.items():
+            self._retyped[original][copy] = None
+        self._optional.update(names)
         return self.tensors[names[name]]
 
     def _append(
@@ -131,7 +172,7 @@ class GraphBuilder:
         if stage is Stage.RUN:
             for output in outputs:
                 self._varies_with[output] = variation or f"'{output}', which is computed in the run stage"
-        self._operations.append(Operation(name, operator, named, tuple(outputs), stage, location))
+        self.operations.append(Operation(name, operator, named, tuple(outputs), stage, location))
 
     def finish(
         self,
@@ -142,15 +183,15 @@ class GraphBuilder:
     ) -> Graph:
         """`states` give each state's next value, which becomes an output too."""
         states = dict(states or {})
-        written = {output for operation in self._operations for output in operation.outputs}
+        written = {output for operation in self.operations for output in operation.outputs}
         returned = tuple(dict.fromkeys([*outputs, *states.values()]))
         for name in returned:
             require(self.tensor(name).name in written, f"no operator writes '{name}', so it is not an output")
         stored = frozenset(self.tensor(name).name for name in materialized) & written
-        unread = self._read_only_in_other_dtypes({*returned, *stored})
+        unread = self._unread({*returned, *stored})
         return Graph(
             tensors={name: tensor for name, tensor in self.tensors.items() if name not in unread},
-            operations=tuple(each for each in self._operations if each.outputs[0] not in unread),
+            operations=tuple(each for each in self.operations if each.outputs[0] not in unread),
             inputs=tuple(self._inputs),
             constants=tuple(self._constants),
             outputs=returned,
@@ -159,10 +200,10 @@ class GraphBuilder:
             guard=guard,
         )
 
-    def _read_only_in_other_dtypes(self, needed: set[str]) -> set[str]:
+    def _unread(self, needed: set[str]) -> set[str]:
         unread: set[str] = set()
-        for operation in reversed(self._operations):
-            if operation.outputs[0] in self._retyped and needed.isdisjoint(operation.outputs):
+        for operation in reversed(self.operations):
+            if operation.outputs[0] in self._optional and needed.isdisjoint(operation.outputs):
                 unread.update(operation.outputs)
             else:
                 needed.update(operation.reads)
@@ -185,13 +226,17 @@ class GraphBuilder:
         self.tensors |= added
 
 
-def _results(
-    operator: Operator, operands: Sequence[Tensor | Number | None], names: Sequence[str]
-) -> list[Tensor]:
+def _inferred(operator: Operator, operands: Sequence[Tensor | Number | None]) -> tuple[Result, ...]:
     tensors = [
         Tensor(str(each.value), (), each.dtype) if isinstance(each, Number) else each for each in operands
     ]
-    results = as_tuple(operator.infer(*tensors))
+    return as_tuple(operator.infer(*tensors))
+
+
+def _results(
+    operator: Operator, operands: Sequence[Tensor | Number | None], names: Sequence[str]
+) -> list[Tensor]:
+    results = _inferred(operator, operands)
     noun = "result" if len(results) == 1 else "results"
     require(len(results) == len(names), f"gives {len(results)} {noun}, but the output names {len(names)}")
     return [Tensor(name, result.shape, result.dtype) for name, result in zip(names, results, strict=True)]

@@ -1,4 +1,4 @@
-"""What every operator defines: its attributes, its shape rule, its NumPy reference and its lowering."""
+"""What every operator defines: its attributes, shape rule, NumPy reference, lowering and gradient."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor
 from dynfuse.ir.index import Indices
 from dynfuse.ir.sizes import is_symbolic, map_sizes
+from dynfuse.ops.formulas import Formulas, Gradients
 
 T = TypeVar("T")
 
@@ -71,6 +72,13 @@ class Operator(BaseModel):
     def lower(self, build: NodeBuilder, *inputs: Any, **unused: Any) -> Tensor | tuple[Tensor, ...]:
         """The nodes. Each result is a node of its own, of the inferred shape and dtype."""
         raise NotImplementedError
+
+    def gradient(self, op: Formulas, g: Any, y: Any, *inputs: Any, **unused: Any) -> Gradients:
+        """Each operand's gradient, given `g`, that of the result `y`. Several results come as tuples.
+
+        The caller sums a gradient over broadcast axes, or broadcasts it, and casts it to its operand's dtype.
+        """
+        raise NotImplementedError(f"{self.name} has no gradient")
 
     def dtype_of_numbers(self, numbers: Sequence[float]) -> DType:
         """The dtype of operands that are all numbers, with no tensor to take one from."""

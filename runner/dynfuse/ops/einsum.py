@@ -2,9 +2,10 @@
 
 import math
 import re
+import string
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor
 from dynfuse.ir.index import Index, Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
-from dynfuse.ir.sizes import agree
+from dynfuse.ir.sizes import agree, equal
 from dynfuse.ops.base import NUMBERS, Operator, Result
-from dynfuse.ops.rules import broadcast_size, broadcasts_to, require
+from dynfuse.ops.formulas import Formulas, Value
+from dynfuse.ops.rules import broadcast_size, broadcasts_to, replaced, require
 
 _TERM = r"[A-Za-z]*(?:\.\.\.)?[A-Za-z]*"
 _EQUATION = re.compile(rf"{_TERM}(?:,{_TERM})*(?:->{_TERM})?")
@@ -60,7 +62,7 @@ class Einsum(Operator):
 
     equation: str
 
-    def _parsed(self, tensors: Sequence[Tensor]) -> tuple[list[str], str, dict[str, int]]:
+    def _parsed(self, tensors: Sequence[Tensor | Value]) -> tuple[list[str], str, dict[str, int]]:
         inputs, output = parse_equation(self.equation, [len(tensor.shape) for tensor in tensors])
         sizes: dict[str, int] = {}
         for labels, tensor in zip(inputs, tensors, strict=True):
@@ -89,6 +91,44 @@ class Einsum(Operator):
             first = algebra.product(first, factor, output + "".join(inputs[position:]))
         element = algebra.summed(first, output).element
         return build.map(algebra.shape(output), algebra.dtype, lambda at: element(_named(output, at)))
+
+    def gradient(self, op: Formulas, g: Value, y: Value, *operands: Value) -> tuple[Value, ...]:
+        """An operand's gradient is the einsum of `g` with all the others."""
+        inputs, output, sizes = self._parsed(operands)
+        unused = (letter for letter in string.ascii_letters if letter not in sizes)
+        spelt = str.maketrans({label: next(unused) for label in sizes if label in _ELLIPSIS})
+
+        def gradient_of(position: int) -> Value:
+            labels, shape = inputs[position], operands[position].shape
+            factors = [
+                (output, g),
+                *(pair for at, pair in enumerate(zip(inputs, operands)) if at != position),
+            ]
+            long = "".join(label for label, extent in zip(labels, shape, strict=True) if not equal(extent, 1))
+            kept = _among("".join(dict.fromkeys(long)), "".join(term for term, _ in factors))
+            # With its last axis in the second factor, a product is stored in the order that it is computed.
+            if len(factors) == 2 and kept[-1:] not in factors[1][0]:
+                factors.reverse()
+            equation = f"{','.join(term for term, _ in factors)}->{kept}".translate(spelt)
+            total: Value = op.einsum(*(value for _, value in factors), equation=equation)
+            return _spread(op, total, kept, labels, shape)
+
+        return tuple(map(gradient_of, range(len(operands))))
+
+
+def _spread(op: Formulas, total: Value, kept: str, labels: str, shape: Shape) -> Value:
+    """`total`, with an axis for each of `labels`. Where one repeats, only the diagonal is not zero."""
+
+    def along(axis: int) -> Any:
+        return op.arange(stop=shape[axis]).reshaped(replaced((1,) * len(shape), axis, shape[axis]))
+
+    sizes, firsts = dict(zip(kept, total.shape, strict=True)), [labels.index(label) for label in labels]
+    total = total.reshaped(
+        tuple(sizes.get(labels[at], 1) if at == first else 1 for at, first in enumerate(firsts))
+    )
+    for axis, first in enumerate(firsts):
+        total = total if axis == first else op.where(op.eq(along(axis), along(first)), total, 0)
+    return total
 
 
 def _named(labels: str, indices: Indices) -> dict[str, Index]:

@@ -16,6 +16,8 @@ from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.sizes import agree
 from dynfuse.ops.attributes import Finite
 from dynfuse.ops.base import FLOATS, NUMBERS, Operator, Result
+from dynfuse.ops.einsum import Einsum
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.rules import broadcast_shape, require, require_broadcast, require_rank, require_shape
 
 
@@ -105,6 +107,13 @@ class Matmul(Operator):
 
         return build.map(shape, a.dtype, body)
 
+    def gradient(self, op: Formulas, g: Value, y: Value, a: Value, b: Value) -> tuple[Value, ...]:
+        # As an einsum, a batch that an operand lacks is summed within the product.
+        rows, columns = "m" * (len(a.shape) > 1), "n" * (len(b.shape) > 1)
+        left = f"k{rows}" if self.transpose_a else f"{rows}k"
+        right = f"{columns}k" if self.transpose_b else f"k{columns}"
+        return Einsum(equation=f"...{left},...{right}->...{rows}{columns}").gradient(op, g, y, a, b)
+
 
 class Linear(Operator):
     """`x @ transpose(w) + bias`, where `x` is `[..., in]`, `w` is `[out, in]` and `bias` is `[out]`."""
@@ -128,6 +137,9 @@ class Linear(Operator):
         return Matmul(transpose_b=True).lower(
             build, x, w, lambda total, at: total if bias is None else total + bias.at(at[-1:])
         )
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value, w: Value, *bias: Value) -> Gradients:
+        return *Matmul(transpose_b=True).gradient(op, g, y, x, w), g
 
 
 class Gemm(Operator):
@@ -162,3 +174,7 @@ class Gemm(Operator):
             return total * self.alpha if c is None else total * self.alpha + c.broadcast_at(at) * self.beta
 
         return self._product.lower(build, a, b, finish)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, a: Value, b: Value, *c: Value) -> Gradients:
+        da, db = self._product.gradient(op, g, y, a, b)
+        return da * self.alpha, db * self.alpha, g * self.beta

@@ -23,6 +23,7 @@ from dynfuse.ir.quantized import NIBBLES, Dequantized, nibble_at
 from dynfuse.ir.sizes import agree
 from dynfuse.ops.attributes import AnyCase, Integer, Positive
 from dynfuse.ops.base import FLOATS, INTEGERS, NUMBERS, DTypeClass, Operator, Result
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.rules import replaced, require, require_shape, resolve_axis
 
 #: By bits: a group's scale is tried with its peak this many codes below zero, where there is one more code.
@@ -57,7 +58,7 @@ class Quantized(Operator):
     The last axis is cut into groups of `group` values, of which the last may be shorter. Each group shares
     one bf16 scale. At 4 bits, a few scales are tried, and the one with the least squared error is taken.
     Large weights count most in that error. Every device rounds exactly as the reference does. If a group has
-    a value that isn't finite in f32, the whole group becomes NaN.
+    a value that isn't finite in f32, the whole group becomes NaN. As with `round`, the gradient for `w` is 0.
     """
 
     name = "quantized"
@@ -120,6 +121,9 @@ class Quantized(Operator):
             return Dequantized(code, constant(0, scale.dtype), scale, w.dtype)
 
         return build.map(w.shape, w.dtype, body)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, w: Value) -> Gradients:
+        return g if self.bits == 16 else None
 
     def _scales(self, build: NodeBuilder, w: Tensor, group: int) -> Tensor:
         shape = (*w.shape[:-1], math.ceil(w.shape[-1] / group))
@@ -230,6 +234,23 @@ class Dequantize(Operator):
             return self._scaled(self._float(code) if self.format in _BYTE_FLOATS else code, at, scale, zero)
 
         return build.map(q.shape, scale.dtype, element)
+
+    def gradient(
+        self, op: Formulas, g: Value, y: Value, q: Value, scale: Value, zero: Value | None = None
+    ) -> Gradients:
+        def per_scale(terms: Value) -> Value:
+            if _is_single(scale.shape):
+                return terms
+            axis, rank = self.axis % len(q.shape), len(q.shape)
+            if not self.group:
+                return op.sum(terms, axis=replaced(range(rank), axis)).reshaped(scale.shape)
+            groups = scale.shape[axis]
+            padding = replaced([(0, 0)] * rank, axis, (0, groups * self.group - q.shape[axis]))
+            whole = op.pad(terms, pads=padding).reshaped(replaced(q.shape, axis, groups, self.group))
+            return op.sum(whole, axis=(axis + 1,))
+
+        ones = op.broadcast(op.cast(1, to=scale.dtype), shape=scale.shape)
+        return None, per_scale(g * op.apply(self, q, ones, zero)), -per_scale(g) * scale
 
     def _float(self, byte: Expr) -> Expr:
         """By way of f16, whose upper half e5m2 is."""

@@ -18,6 +18,7 @@ from tests.support.torch_oracle.unsigned import U64_FUNCTIONS
 _INDEPENDENT = {
     **{name: [1] for name in ("gather", "gather_elements", "gather_nd", "scatter_elements", "scatter_nd")},
     **{name: [0] for name in ("where", "random_uniform", "random_normal")},
+    "dropout": [1],
     "attention": [3, 4],
     "update": [2, 3],
     "dequantize": [0, 2],
@@ -39,6 +40,20 @@ class _Value(NamedTuple):
 
 def outputs_of(spec, arrays):
     """The results of a spec whose operators are mappings, in order, that each list their outputs."""
+    results = [name for entry in spec["operators"] for name in entry["output"]]
+    return _run(*_steps_of(spec, arrays), results)
+
+
+def differentiable(spec, arrays):
+    """Every tensor of such a spec, with autograd following its float inputs."""
+    steps, arrays = _steps_of(spec, arrays)
+    values = {name: _from_array(array) for name, array in arrays.items()}
+    for value in values.values():
+        value.tensor.requires_grad_(value.dtype.is_floating_point)
+    return {name: value.tensor for name, value in _evaluated(steps, values, ()).items()}
+
+
+def _steps_of(spec, arrays):
     steps = []
     inline = {name: each for name, each in spec["tensors"].items() if "data" in each}
     arrays = arrays | {name: np.array(each["data"]["values"], each["dtype"]) for name, each in inline.items()}
@@ -48,7 +63,7 @@ def outputs_of(spec, arrays):
         named = [attributes.pop(role) for role in _OPTIONAL.get(operator, ()) if role in attributes]
         attributes |= _identity(operator, spec.get("seed", 0), results[0])
         steps.append((operator, [*inputs, *named], results, attributes))
-    return _run(steps, arrays, [name for entry in spec["operators"] for name in entry["output"]])
+    return steps, arrays
 
 
 def evaluate(graph, arrays):
@@ -64,16 +79,20 @@ def evaluate(graph, arrays):
 
 
 def _identity(operator, seed, name):
-    return {"identity": f"{seed}/{name}"} if operator.startswith("random_") else {}
+    return {"identity": f"{seed}/{name}"} if operator.startswith(("random_", "dropout")) else {}
 
 
 def _run(steps, arrays, outputs):
-    values = {name: _from_array(array) for name, array in arrays.items()}
+    values = _evaluated(steps, {name: _from_array(array) for name, array in arrays.items()}, outputs)
+    return {name: _to_array(values[name]) for name in outputs}
+
+
+def _evaluated(steps, values, outputs):
     for operator, inputs, results, attributes in steps:
         operands = [values[each] if isinstance(each, str) else each for each in inputs]
         for name, value in zip(results, _apply(operator, operands, attributes), strict=True):
             values[name] = _stored(*value) if name in outputs else value
-    return {name: _to_array(values[name]) for name in outputs}
+    return values
 
 
 def _apply(name, operands, attributes):
@@ -83,6 +102,8 @@ def _apply(name, operands, attributes):
     if name == "cast" and not partners:  # The cast is a number's only rounding.
         (number,) = operands
         dtype = torch.float64 if isinstance(number, float) else torch.int64 if number < 0 else torch.uint64
+    if name in ("full", "one_hot") and not partners:
+        dtype = torch.int64 if name == "one_hot" else DTYPES[attributes.get("dtype") or "f32"]
     tensors = [
         each.tensor if isinstance(each, _Value) else _number(each, None if at in own else dtype)
         for at, each in enumerate(operands)
@@ -92,7 +113,7 @@ def _apply(name, operands, attributes):
     match name:
         case "cast":
             return [_stored(result, DTYPES[attributes["to"]])]
-        case "arange":
+        case "arange" | "one_hot":
             return [_computed(result, DTYPES[attributes.get("dtype", "i64")])]
         case "argmax" | "argmin" | "size":
             return [_Value(result, torch.int64)]

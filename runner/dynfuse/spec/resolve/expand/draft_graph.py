@@ -11,6 +11,7 @@ from dynfuse.graph.ranged import RangedGraph
 from dynfuse.ir.bounded import asked_by
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import OPERATORS, Operator
+from dynfuse.ops.gradients import Grad
 from dynfuse.spec.language.params import placed
 from dynfuse.spec.language.sections import Declaration
 from dynfuse.spec.resolve.expand.finished_graph import FinishedGraph
@@ -63,11 +64,14 @@ class DraftGraph:
         for operand in inputs:
             if isinstance(operand, str):
                 yield from self.tensor(operand, location)
-        self.expansion.add(operations=1)
         operator = operator.seeded(self.settler.seed, name)
         declared = self._top_level.get(outputs[0]) or self._local.get(outputs[0])
         dtype = declared.fields.dtype if declared else None
+        before = len(self._builder.operations)
         self._builder.add_operation(self._unique(name), operator, inputs, outputs, stage, location, dtype)
+        self.expansion.add(
+            operations=len(self._builder.operations) - before if isinstance(operator, Grad) else 1
+        )
         for output in outputs:
             self.scheduler.defined(output)
 
