@@ -40,7 +40,7 @@ class GraphBuilder:
         self._untyped = UntypedResults()
         #: The copies of each untyped result that a reader has taken in another dtype.
         self._retyped: dict[str, dict[str, None]] = defaultdict(dict)
-        #: Results that are dropped if nothing reads them: those that have such copies, and a gradient's parts.
+        #: Results that are dropped if nothing reads them: those with such copies, and a gradient's parts.
         self._optional: set[str] = set()
 
     def add_input(self, tensor: Tensor) -> None:

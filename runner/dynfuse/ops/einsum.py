@@ -102,7 +102,7 @@ class Einsum(Operator):
             labels, shape = inputs[position], operands[position].shape
             factors = [
                 (output, g),
-                *(pair for at, pair in enumerate(zip(inputs, operands)) if at != position),
+                *(pair for at, pair in enumerate(zip(inputs, operands, strict=True)) if at != position),
             ]
             long = "".join(label for label, extent in zip(labels, shape, strict=True) if not equal(extent, 1))
             kept = _among("".join(dict.fromkeys(long)), "".join(term for term, _ in factors))

@@ -4,7 +4,7 @@ These are stable for every finite input.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -19,7 +19,8 @@ from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.sizes import agree, maximum
 from dynfuse.ops.approximations import LOG2_E
 from dynfuse.ops.attributes import Epsilon, Finite, Integer, Positive
-from dynfuse.ops.base import FLOATS, Operator, Result
+from dynfuse.ops.base import FLOATS, DTypeClass, Operator, Result
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.reductions import Rows
 from dynfuse.ops.rules import replaced, require, require_broadcast, require_shape, resolve_axis
 from dynfuse.ops.views import Reshape
@@ -67,6 +68,12 @@ class Softmax(Operator):
             total.shape, total.dtype, lambda at: apply(Primitive.FAST_RECIPROCAL, total.at(at))
         )
         return build.map(x.shape, x.dtype, lambda at: weights.at(at) * inverse.broadcast_at(at))
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Gradients:
+        g = g if self.beta == 1 else g * self.beta
+        if self.log:
+            return g - op.exp(y) * op.sum(g, axis=self.axis, keepdims=True)
+        return y * (g - op.sum(g * y, axis=self.axis, keepdims=True))
 
     def lower_weights(self, build: NodeBuilder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's heaviest element, the weights relative to it, and their sum."""
@@ -164,6 +171,32 @@ def standardized_reference(x: Array, axes: tuple[int, ...], eps: float, centres:
     return np.asarray(x / np.sqrt(np.square(x).mean(axes, keepdims=True) + scaled_eps))
 
 
+def _norm_gradients(
+    op: Formulas, g: Value, x: Value, scale: Value | None, axes: tuple[int, ...], eps: float, centres: bool
+) -> tuple[Value, Value, Value]:
+    """For `x`, the scale and the bias. The last two are yet to be summed."""
+
+    def mean(value: Value) -> Any:
+        return op.mean(value, axis=axes, keepdims=True)
+
+    g, x = g.to(x.dtype.computed), x.to(x.dtype.computed)
+    x = x - mean(x) if centres else x
+    inverse = op.rsqrt(mean(x * x) + eps)
+    standardized, scaled = x * inverse, g * scale.to(g.dtype) if scale else g
+    rest = scaled - standardized * mean(scaled * standardized)
+    return (rest - mean(scaled) if centres else rest) * inverse, g * standardized, g
+
+
+def _along(vector: Value, axis: int, rank: int) -> Value:
+    """So that it broadcasts along the other axes."""
+    return vector.reshaped(replaced((1,) * rank, axis % rank, *vector.shape))
+
+
+def _per_channel(op: Formulas, terms: Value, axis: int) -> Any:
+    rank = len(terms.shape)
+    return op.sum(terms, axis=replaced(range(rank), axis % rank))
+
+
 class TrailingNorm(Operator):
     accepts = FLOATS
 
@@ -197,6 +230,13 @@ class TrailingNorm(Operator):
             return apply(Primitive.FMA, standardized(at), scale.broadcast_at(at), bias.broadcast_at(at))
 
         return build.map(x.shape, x.dtype, body)
+
+    def gradient(
+        self, op: Formulas, g: Value, y: Value, x: Value, scale: Value | None = None, *bias: Value
+    ) -> Gradients:
+        return _norm_gradients(
+            op, g, x, scale, tuple(range(len(x.shape)))[self.axis :], self.eps, self.centres
+        )
 
 
 class LayerNorm(TrailingNorm):
@@ -261,6 +301,17 @@ class ChannelNorm(Operator):
             return value if bias is None else value + bias.at([channel])
 
         return build.map(x.shape, x.dtype, body)
+
+    def gradient(
+        self, op: Formulas, g: Value, y: Value, x: Value, scale: Value | None = None, *bias: Value
+    ) -> Gradients:
+        rows, axis = self._rows(x.shape), resolve_axis(self.axis, x.shape)
+        scale = scale and scale.reshaped(replaced((1,) * len(x.shape), axis, *rows.shape[axis : axis + 2]))
+        grouped = g.reshaped(rows.shape), x.reshaped(rows.shape)
+        dx, *affine = (
+            each.reshaped(x.shape) for each in _norm_gradients(op, *grouped, scale, rows.axes, self.eps, True)
+        )
+        return dx, *(_per_channel(op, each, axis) for each in affine)
 
 
 class GroupNorm(ChannelNorm):
@@ -327,3 +378,97 @@ class BatchNorm(Operator):
             return apply(Primitive.FMA, x.at(at) - mean.at(channel), factor.at(channel), bias.at(channel))
 
         return build.map(x.shape, x.dtype, body)
+
+    def gradient(
+        self, op: Formulas, g: Value, y: Value, x: Value, scale: Value, bias: Value, mean: Value, var: Value
+    ) -> Gradients:
+        inverse, rank = op.rsqrt(var + self.eps), len(x.shape)
+        factor, dbias = scale * inverse, _per_channel(op, g, self.axis)
+        dscale = _per_channel(op, g * (x - _along(mean, self.axis, rank)), self.axis) * inverse
+        return (
+            g * _along(factor, self.axis, rank),
+            dscale,
+            dbias,
+            -dbias * factor,
+            -0.5 * dscale * factor * inverse,
+        )
+
+
+class BatchNormTraining(Operator):
+    """`batch_norm` by the batch's own statistics, as in `y, mean, var = batch_norm_training(x, scale, bias)`.
+
+    `mean` and `var` have one number per channel, and `var` is the biased variance. They are f32, or f64 for
+    an f64 `x`. `scale` and `bias` may have any float dtype. To keep running statistics, make them states.
+    """
+
+    name = "batch_norm_training"
+    operands = ("x", "scale?", "bias?")
+    accepts = FLOATS
+    independent: ClassVar[Mapping[str, DTypeClass]] = {"scale": FLOATS, "bias": FLOATS}
+
+    axis: Integer = -1
+    eps: Epsilon = 1e-5
+
+    def _rows(self, shape: Shape) -> Rows:
+        return Rows(shape, replaced(range(len(shape)), resolve_axis(self.axis, shape)))
+
+    def infer(self, x: Tensor, *affine: Tensor | None) -> tuple[Result, Result, Result]:
+        channels = self._rows(x.shape).reduced_shape(keepdims=False)
+        for role, tensor in zip(("scale", "bias"), affine, strict=False):
+            require_shape(tensor, f"for axis {self.axis} of {list(x.shape)}, {role}", channels)
+        statistic = Result(channels, x.dtype.computed)
+        return Result(x.shape, x.dtype), statistic, statistic
+
+    def reference(
+        self, x: Array, scale: Array | None = None, bias: Array | None = None
+    ) -> tuple[Array, Array, Array]:
+        rows, x = self._rows(x.shape), np.moveaxis(x, self.axis, -1)
+        mean = x.sum(others := tuple(range(x.ndim - 1))) / rows.length
+        var = np.square(x - mean).sum(others) / rows.length
+        y = (x - mean) / np.sqrt(var + self.eps) * (1 if scale is None else scale)
+        return np.moveaxis(y if bias is None else y + bias, -1, self.axis), mean, var
+
+    def lower(
+        self, build: NodeBuilder, x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        rows, dtype = self._rows(x.shape), x.dtype.computed
+
+        def averaged(element: Element) -> Tensor:
+            total = rows.reduce(build, Combiner.SUM, dtype, element, keepdims=False)
+            return build.map(total.shape, dtype, lambda at: total.at(at) / rows.length)
+
+        def centred(at: Indices) -> Expr:
+            return x.at(at) - mean.at([at[self.axis]])
+
+        def scaled_inverse(at: Indices) -> Expr:
+            inverse = apply(Primitive.RSQRT, var.at(at) + self.eps)
+            return inverse if scale is None else inverse * cast(scale.at(at), dtype)
+
+        def body(at: Indices) -> Expr:
+            channel = [at[self.axis]]
+            shift = 0 if bias is None else cast(bias.at(channel), dtype)
+            return apply(Primitive.FMA, centred(at), factor.at(channel), shift)
+
+        mean = averaged(x.at)
+        var = averaged(lambda at: centred(at) * centred(at))
+        factor = build.map(var.shape, dtype, scaled_inverse)
+        return build.map(x.shape, x.dtype, body), mean, var
+
+    def gradient(
+        self,
+        op: Formulas,
+        g: tuple[Value, Value, Value],
+        y: tuple[Value, Value, Value],
+        x: Value,
+        scale: Value | None = None,
+        *bias: Value,
+    ) -> Gradients:
+        (_, mean, var), count, rank = y, self._rows(x.shape).length, len(x.shape)
+        dy, centred = g[0].to(var.dtype), x.to(var.dtype) - _along(mean, self.axis, rank)
+        inverse = op.rsqrt(var + self.eps)
+        factor = inverse * scale.to(var.dtype) if scale else inverse
+        dbias, dscale = _per_channel(op, dy, self.axis), _per_channel(op, dy * centred, self.axis) * inverse
+        # All that is the same for a whole channel is done once, which leaves two multiply-adds to an element.
+        slope, offset = (2 * g[2] - factor * inverse * dscale) / count, (g[1] - factor * dbias) / count
+        factor, slope, offset = (_along(each, self.axis, rank) for each in (factor, slope, offset))
+        return dy * factor + (centred * slope + offset), dscale, dbias

@@ -10,7 +10,7 @@ from dynfuse.ops.base import Operator
 _MODULES = """
     arithmetic functions logic activations sources extents random_numbers views rearrangements
     gathers scatters updates reductions scans selection normalization products quantization einsum
-    attention rotary convolution transposed_convolution pooling resize gradients
+    attention attention_backward rotary convolution transposed_convolution pooling resize losses gradients
 """
 FAMILIES = tuple(import_module(f"dynfuse.ops.{name}") for name in _MODULES.split())
 
