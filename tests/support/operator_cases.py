@@ -84,7 +84,9 @@ _ELEMENTWISE_FLOORS = {
     **dict.fromkeys(["sigmoid", "silu", "softplus", "hard_swish", "leaky_relu"], RELATIVE),
     **dict.fromkeys(["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"], RELATIVE),
     **dict.fromkeys(["expm1", "log1p", "prelu", "elu", "selu", "celu", "softsign", "mish"], RELATIVE),
+    **dict.fromkeys(["log2", "log10", "atan2"], RELATIVE),
     "gelu": 1e-6,
+    "gelu_backward": 1e-3,
     "hard_sigmoid": 1,
 }
 
@@ -97,7 +99,8 @@ def _elementwise(dtype):
         "cast": [],
         "clamp": [{"min": 1, "max": 6}, {"max": 2}, {"min": 3, "max": 1}],
         "gelu": [{}, {"approximate": "tanh"}],
-        "leaky_relu": [{}, {"alpha": 2}],
+        "gelu_backward": [{}, {"approximate": "tanh"}],
+        "leaky_relu": [{}, {"alpha": 2}, {"alpha": -1}],
         "celu": [{"alpha": 2}],
     }
     for name, operator in OPERATORS.items():
@@ -130,6 +133,12 @@ def _sources():
     yield case("cast", 2**64 - 1, to="f32")
     yield case("cast", 0.1, to="f64")
     yield case("where", sample(5, dtype="bool"), 0, -inf)
+    yield case("full", 0.1, shape=[2, 3])
+    yield case("full", 2**53 + 1, shape=[2], dtype="i64")
+    yield case("full", sample(dtype="f16"), shape=[3, 2], dtype="f64")
+    yield case("one_hot", array([[0, 4], [2, 2]], "u8"), num_classes=5)
+    yield case("one_hot", array([299, 0, 7], "i64"), num_classes=300, dtype="f16")
+    yield case("one_hot", 1, num_classes=2, dtype="bool")
     yield case("add", sample(), sample(seed=1))
     yield case("add", sample(3, 0), sample(3, 1))
 
@@ -151,6 +160,9 @@ def _views(dtype):
     yield case("update", x, values, array([4, 0, 5], "u8"), array([1, 2, 0], "i64"), axis=-2)
     yield case("update", row, np.concatenate([row, row]), array(1, "i32"), 1)
     yield case("tile", x, repeats=[2, 1, 3])
+    yield case("stack", x, sample(3, 5, 7, dtype=dtype, seed=1), x, axis=-2)
+    yield case("squeeze", sample(1, 3, 1, 2, dtype=dtype), axis=[-2, 1])
+    yield case("roll", x, shift=[2, -9], axis=[0, -1])
     yield case("trilu", x, k=1)
     yield case("depth_to_space", sample(2, 3, 5, 12, dtype=dtype), block=2)
 
@@ -173,6 +185,12 @@ def _view_corners():
     yield case("gather", x, array([4, 0], "u64"), axis=1)
     yield case("gather", sample(1, 4), array([0, -1], "i64"))
     yield case("gather_nd", x, array([[[4]], [[-1]], [[0]]], "i64"), batch_dims=1)
+    yield case("stack", sample(), 2.5)
+    yield case("stack", x, axis=3)
+    yield case("squeeze", sample(1, 3, 1, 0))
+    yield case("roll", x, shift=11)
+    yield case("roll", x, shift=[1, 3], axis=[1, -2])
+    yield case("roll", sample(3, 0), shift=1, axis=1)
     yield case("trilu", x, k=-2, upper=False)
     for mode, layout in [("crd", "nchw"), ("crd", "nhwc"), ("dcr", "nchw")]:
         yield case("depth_to_space", sample(1, 18, 2, 9), block=3, mode=mode, layout=layout)
@@ -216,6 +234,10 @@ def _random_numbers():
     yield case("random_uniform", 0, shape=[])
     yield case("random_normal", array(2**40, "i64"), shape=[1000], floor=1)
     yield case("random_normal", 1, shape=[2, 0])
+    yield case("dropout", sample(3, 37), array([7], "i32"), floor=EQUAL)
+    yield case("dropout", sample(3, 37, dtype="bf16"), 3, rate=0.1, floor=RELATIVE)
+    for rate in (0, 1):
+        yield case("dropout", special_values(DType.F32), 3, rate=rate, floor=EQUAL)
 
 
 def _reductions(dtype):
@@ -226,8 +248,13 @@ def _reductions(dtype):
     yield case("min", x)
     yield case("argmax", x, axis=1, keepdims=True)
     yield case("argmin", x)
+    sparse = np.where(sample(3, 37, 5) > 0, x, np.zeros_like(x))
+    yield case("any", sparse, axis=0)
+    yield case("all", sparse, axis=[-1], keepdims=True)
     if DType(dtype).is_float:
         yield case("mean", x, axis=[1, 2], floor=1)
+        yield case("var", x, axis=1, keepdims=True, correction=0, floor=RELATIVE)
+        yield case("std", x, axis=[0, 2], floor=RELATIVE)
         yield case("l2_norm", x, axis=1, floor=RELATIVE)
         yield case("logsumexp", x, axis=[0, 2], floor=1)
     if dtype != "bool":
@@ -244,6 +271,13 @@ def _reduction_corners():
         yield case(name, rows, axis=-1)
     for name in ("sum", "mean", "prod"):
         yield case(name, sample(3, 0), axis=1)
+    for name in ("any", "all"):
+        yield case(name, array([[0, nan], [0, -0.0], [inf, nan]]), axis=1, keepdims=True)
+        yield case(name, sample(3, 0), axis=1)
+    yield case("var", rows, axis=-1, floor=RELATIVE)
+    yield case("var", sample(3, 1), axis=1)
+    yield case("var", sample(2, 333) + np.float32(1e6), axis=1, floor=RELATIVE)
+    yield case("std", array([[0.1] * 7, range(7)]), axis=1, keepdims=True, correction=0.5, floor=RELATIVE)
     yield case("max", sample(0, 3), axis=1)
     yield case("sum", sample())
     yield case("sum", sample(3, 5), axis=[])
@@ -279,6 +313,11 @@ def _normalization(dtype):
     yield case("layer_norm", x, scale, bias, floor=1)
     yield case("rms_norm", x, scale, axis=1, floor=RELATIVE)
     yield case("batch_norm", x, scale, bias, scale, abs(bias), floor=5)
+    yield case("batch_norm_training", x, scale, sample(len(bias)), results=3, floor=5)
+    yield case("batch_norm_training", sample(4, 3, 5, dtype=dtype), axis=1, eps=0.1, results=3, floor=5)
+    labels = array([[0, 36, 5], [7, 7, 20]], "i64")
+    yield case("cross_entropy", sample(2, 3, 37, dtype=dtype), labels, floor=1)
+    yield case("cross_entropy", sample(3, 5, dtype=dtype), array([4, -100, 0], "i8"), ignore=-100, floor=1)
     yield case("instance_norm", x, scale, bias, floor=1)
     yield case("group_norm", sample(2, 6, 3, 5, dtype=dtype), scale[:6], groups=2, axis=1, floor=1)
     top = float(ml_dtypes.finfo(DType(dtype).numpy).max)
@@ -379,9 +418,17 @@ def _attention(dtype):
     cache[0, 0, 3, 1], cache[1, 1, 2, 0] = inf, nan
     yield case("attention", q, k, cache, None, array([1, -2], "i64"), causal=True, floor=1)
     yield case("attention", q[:, :, :1], k, cache, sample(7, dtype="bool"), 1, floor=1)
+    yield _backward_case(q, k, v, causal="start")
     for pairs, interleaved in [(4, False), (3, True), (3, False)]:
         cos, sin = (sample(5, pairs, dtype=dtype, seed=seed) for seed in range(2))
         yield case("rotary_embedding", q, cos, sin, interleaved=interleaved, floor=3)
+
+
+def _backward_case(q, k, v, *optional, **attributes):
+    """With a log-sum-exp that keeps the weights small, and is -inf for the first query."""
+    y, dy = (sample(*q.shape[:3], v.shape[3], dtype=q.dtype.name, seed=seed) for seed in (1, 2))
+    lse = np.where(np.arange(q.shape[2]), abs(sample(*q.shape[:3])) + 2, -inf).astype(np.float32)
+    return case("attention_backward", q, k, v, y, lse, dy, *optional, floor=3, results=3, **attributes)
 
 
 def _attention_corners():
@@ -397,6 +444,10 @@ def _attention_corners():
     for values in (v, sample(1, 1, 5, 259)):
         yield case("attention", q, k, values, additive, logsumexp=True, results=2, floor=1)
     yield case("attention", q, sample(2, 2, 0, 3), sample(2, 2, 0, 4), logsumexp=True, results=2)
+    yield _backward_case(q, k, v, additive, None, sample(2, 2, 7), causal="end", scale=-0.5)
+    yield _backward_case(q, k, v, sample(2, 1, 1, 5, dtype="bool"), array([1, -4], "i64"))
+    yield _backward_case(q, k, sample(1, 1, 5, 259) / 8, additive, 1)
+    yield _backward_case(q, sample(2, 2, 0, 3), sample(2, 2, 0, 4))
 
 
 def _images(dtype):
@@ -410,6 +461,10 @@ def _images(dtype):
     if DType(dtype).is_float:
         yield case("avg_pool2d", x, kernel=[3, 2], padding=1, floor=1)
         yield case("resize", x, size=[4, 11], mode="bilinear", floor=1)
+        g, taps = sample(2, 5, 4, 6, dtype=dtype), sample(2, 5, 4, 6, dtype="u8") % 9
+        yield case("conv_weight_gradient", x, g, kernel=3, stride=2, padding=1, floor=5)
+        yield case("unpool", g, taps, size=[9, 7], kernel=3, stride=2, padding=1, floor=1)
+        yield case("resize_gradient", g, size=[3, 7], mode="bilinear", floor=1)
 
 
 def _convolution_corners():
@@ -430,6 +485,10 @@ def _convolution_corners():
     yield case("conv_transpose1d", line, sample(6, 5, 3), layout="ncw", floor=5, **spread)
     yield case("conv_transpose2d", nchw, sample(6, 1, 2, 2), layout="nchw", stride=2, groups=6, floor=5)
     yield case("conv_transpose3d", volume, sample(2, 1, 2, 3, 3), stride=[2, 1, 2], floor=5)
+    yield case("conv_transpose2d", nhwc, sample(6, 1, 1, 4), stride=[2, 1], output_padding=[1, 2], floor=5)
+    for groups in (2, 6):
+        window = {"kernel": 2, "dilation": 3, "padding": "same", "groups": groups, "layout": "ncw"}
+        yield case("conv_weight_gradient", line, sample(2, 12, 9), floor=5, **window)
 
 
 def _pooling_corners():
@@ -445,6 +504,14 @@ def _pooling_corners():
         yield case(f"{name}3d", x[None], kernel=[2, 3, 2], padding=1, layout="ncdhw", floor=1)
     for name in ("max_pool2d", "avg_pool2d"):
         yield case(name, array([1, nan, -inf, -inf, inf, 2]).reshape(1, 1, 6, 1), kernel=[1, 2])
+    ties = np.maximum(x.round(), 0)
+    yield case("max_pool2d", ties, **common)
+    yield case("max_pool1d", ties.reshape(1, 40, 6), kernel=19, stride=1)
+    yield case("argmax_pool", ties, np.ones((2, 3, 5, 3), np.float32), dtype="u8", **common)
+    line, peaks = array([-inf, -inf, 1, 1, nan, nan]).reshape(1, 6, 1), array([[[-inf], [1], [nan]]])
+    yield case("argmax_pool", line, peaks, kernel=3, stride=2, padding=1, layout="nwc")
+    for count_padding in (False, True):
+        yield case("unpool", sample(2, 3, 5, 3), size=[8, 5], count_padding=count_padding, floor=1, **common)
 
 
 def _resize_corners():
@@ -460,6 +527,12 @@ def _resize_corners():
     line = array([1, inf, 3]).reshape(1, 1, 3, 1)
     yield case("resize", line, size=[1, 5], mode="bilinear", coordinates="align_corners")
     yield case("resize", x, size=[0, 3])
+    for mode in ({"mode": "bilinear"}, {"mode": "bicubic", "cubic_a": -0.5}):
+        common = {"antialias": True, "layout": "nchw", "floor": 1, **mode}
+        yield case("resize", sample(1, 2, 23, 5), size=[4, 7], **common)
+        yield case("resize_gradient", x, size=[17, 3], **common)
+    yield case("resize_gradient", x, size=[1, 2], rounding="ceil", floor=1)
+    yield case("resize_gradient", x, size=[5, 2], scale=[0.3, 1.2], mode="bicubic", floor=1)
 
 
 _FLOATS = ["f16", "bf16", "f32", "f64"]

@@ -13,7 +13,7 @@ value, the result may or may not be NaN.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import BeforeValidator
@@ -29,6 +29,7 @@ from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.sizes import agree, is_symbolic, maximum, may
 from dynfuse.ops.attributes import Finite
 from dynfuse.ops.base import BOOL, FLOATS, INTEGERS, DTypeClass, Operator, Result, T
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.normalization import Softmax
 from dynfuse.ops.reductions import LogSumExp
 from dynfuse.ops.rules import broadcasts_to, require, require_broadcast, require_rank
@@ -54,7 +55,97 @@ def fits_one_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return is_narrow and q.dtype is not DType.F64 and all(tensor.size for tensor in (q, k, v))
 
 
-class Attention(Operator):
+class AttentionOperator(Operator):
+    """What attention and its backward pass share: the operands' shapes, and how the scores are made."""
+
+    accepts = FLOATS
+    independent: ClassVar[Mapping[str, DTypeClass]] = {
+        "mask": DTypeClass("floats or bool", FLOATS.members | BOOL.members),
+        "offset": INTEGERS,
+    }
+
+    scale: Finite | None = None
+    causal: Annotated[CausalWord, BeforeValidator(_causal_word, json_schema_input_type=bool | CausalWord)] = (
+        "false"
+    )
+
+    def mask_scores(self, scores: Array, masks: Sequence[Array]) -> Array:
+        for mask in masks:
+            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+        return scores
+
+    def mask_score(self, score: Expr, masks: Sequence[Expr]) -> Expr:
+        for mask in masks:
+            is_flag = mask.dtype is DType.BOOL
+            score = select(mask, score, -math.inf) if is_flag else score + cast(mask, score.dtype)
+        return score
+
+    def _scale(self, head_dim: int) -> Any:
+        return 1 / call("sqrt", maximum(head_dim, 1)) if self.scale is None else self.scale
+
+    def _causal_offset(self, queries: int, keys: int) -> int | None:
+        return {"false": None, "end": keys - queries}.get(self.causal, 0)
+
+    def _check(self, q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor], offset: Tensor | None) -> None:
+        for role, tensor in zip("qkv", (q, k, v), strict=True):
+            require_rank(tensor, role, 4, "[batch, heads, length, dim]")
+        shapes = f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
+        (batch, heads, queries, head_dim), (key_batch, key_heads, keys, key_dim) = q.shape, k.shape
+        require(agree(k.shape[:3], v.shape[:3]), f"k and v must agree in batch, heads and length: {shapes}")
+        require(
+            broadcasts_to((key_batch,), (batch,)) and agree(key_dim, head_dim),
+            f"q and k must agree in batch and dim: {shapes}",
+        )
+        is_grouped = agree(heads % key_heads if may(key_heads) else heads, 0)
+        require(is_grouped, f"the heads of q must be a multiple of those of k: {shapes}")
+        cause = f"causal=true needs equal lengths, not {queries} queries and {keys} keys; use start or end"
+        require(offset or self.causal != "true" or agree(queries, keys), cause)
+        is_causal = self.causal == "true" or "causal" not in self.model_fields_set
+        require(not offset or is_causal, f"offset goes with causal=true, not causal={self.causal}")
+        require_one_or_each(
+            offset, "offset", batch, f", or have one element for each of {batch} batch entries"
+        )
+        for mask in masks:
+            require_broadcast(mask, "the mask", (batch, heads, queries, keys))
+
+    def _scores_of_head(
+        self, head: tuple[int, ...], q: Array, key: Array, masks: Sequence[Array], offsets: Array | None
+    ) -> tuple[Array, int]:
+        """In NumPy, with the last key that the first query sees."""
+        queries, keys = q.shape[-2], len(key)
+        parts = [np.broadcast_to(mask, (*q.shape[:-1], keys))[head] for mask in masks]
+        scores = self.mask_scores(q[head] @ key.T * self._scale(q.shape[-1]), parts)
+        shift = self._causal_offset(queries, keys)
+        if offsets is not None:
+            shift = min(max(int(offsets.flat[head[0] % offsets.size]), -queries), keys)
+        shift = keys if shift is None else shift
+        scores[~np.tri(queries, keys, shift, dtype=bool)] = -np.inf
+        return scores, shift
+
+    def _weights_and_score_gradients(
+        self, op: Formulas, *operands: Value, mask: Value | None, offset: Value | None, dlse: Value | None
+    ) -> tuple[Value, Value]:
+        """In plain operators, which store the scores. `operands` are the backward pass's first six."""
+        q, k, v, y, lse, dy = (x.to(operands[0].dtype.computed) for x in operands)
+        (queries, head_dim), keys, by_query = q.shape[2:], k.shape[2], (*q.shape[:3], 1)
+        scores = op.matmul(q, for_each_head(k, q), transpose_b=True) * self._scale(head_dim)
+        if mask:
+            is_flag = mask.dtype is DType.BOOL
+            scores = op.where(mask, scores, -math.inf) if is_flag else scores + mask.to(q.dtype)
+        shift: Any = self._causal_offset(queries, keys)
+        if offset:
+            shift = op.reshape(op.cast(offset, to=DType.I64), shape=(math.prod(offset.shape), 1, 1, 1))
+        if shift is not None:
+            distances = op.arange(stop=keys) - op.arange(stop=queries).reshaped((queries, 1))
+            scores = op.where(distances <= shift, scores, -math.inf)
+        weights = op.exp(scores - op.where(op.eq(lse, -math.inf), math.inf, lse).reshaped(by_query))
+        delta = op.sum(dy * y, axis=-1, keepdims=True)
+        delta = delta - dlse.to(q.dtype).reshaped(by_query) if dlse else delta
+        differences = op.matmul(dy, for_each_head(v, q), transpose_b=True) - delta
+        return weights, weights * (op.where(op.eq(weights, 0), 0, differences) if offset else differences)
+
+
+class Attention(AttentionOperator):
     """`softmax(matmul(q, k, transpose_b=true) * scale + mask) @ v`.
 
     `q`, `k` and `v` are shaped `[batch, heads, length, dim]`. `k` and `v` may have fewer heads than `q`, and
@@ -77,32 +168,12 @@ class Attention(Operator):
 
     name = "attention"
     operands = ("q", "k", "v", "mask?", "offset?")
-    accepts = FLOATS
-    independent: ClassVar[Mapping[str, DTypeClass]] = {
-        "mask": DTypeClass("floats or bool", FLOATS.members | BOOL.members),
-        "offset": INTEGERS,
-    }
 
     #: The result for a query whose scores are all -inf.
     masked_row_value: ClassVar[float] = 0.0
     is_guarded: ClassVar[bool] = False
 
-    scale: Finite | None = None
-    causal: Annotated[CausalWord, BeforeValidator(_causal_word, json_schema_input_type=bool | CausalWord)] = (
-        "false"
-    )
     logsumexp: bool = False
-
-    def mask_scores(self, scores: Array, masks: Sequence[Array]) -> Array:
-        for mask in masks:
-            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-        return scores
-
-    def mask_score(self, score: Expr, masks: Sequence[Expr]) -> Expr:
-        for mask in masks:
-            is_flag = mask.dtype is DType.BOOL
-            score = select(mask, score, -math.inf) if is_flag else score + cast(mask, score.dtype)
-        return score
 
     def extra_factors(self) -> anchors.AttentionFactors:
         return anchors.NO_FACTORS
@@ -111,56 +182,24 @@ class Attention(Operator):
         mask, offset, *_ = *optional, None, None
         return [] if mask is None else [mask], offset
 
-    def _scale(self, head_dim: int) -> Any:
-        return 1 / call("sqrt", maximum(head_dim, 1)) if self.scale is None else self.scale
-
     def infer(self, q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | None) -> Result | tuple[Result, ...]:
-        masks, offset = self.masks_and_offset(optional)
-        for role, tensor in zip("qkv", (q, k, v), strict=True):
-            require_rank(tensor, role, 4, "[batch, heads, length, dim]")
-        shapes = f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
-        (batch, heads, queries, head_dim), (key_batch, key_heads, keys, key_dim) = q.shape, k.shape
-        require(agree(k.shape[:3], v.shape[:3]), f"k and v must agree in batch, heads and length: {shapes}")
-        require(
-            broadcasts_to((key_batch,), (batch,)) and agree(key_dim, head_dim),
-            f"q and k must agree in batch and dim: {shapes}",
-        )
-        is_grouped = agree(heads % key_heads if may(key_heads) else heads, 0)
-        require(is_grouped, f"the heads of q must be a multiple of those of k: {shapes}")
-        cause = f"causal=true needs equal lengths, not {queries} queries and {keys} keys; use start or end"
-        require(offset or self.causal != "true" or agree(queries, keys), cause)
-        is_causal = self.causal == "true" or "causal" not in self.model_fields_set
-        require(not offset or is_causal, f"offset goes with causal=true, not causal={self.causal}")
-        require_one_or_each(
-            offset, "offset", batch, f", or have one element for each of {batch} batch entries"
-        )
-        for mask in masks:
-            require_broadcast(mask, "the mask", (batch, heads, queries, keys))
-        result = Result((batch, heads, queries, v.shape[-1]), q.dtype)
-        return (result, Result((batch, heads, queries), q.dtype.computed)) if self.logsumexp else result
+        self._check(q, k, v, *self.masks_and_offset(optional))
+        result = Result((*q.shape[:3], v.shape[-1]), q.dtype)
+        return (result, Result(q.shape[:3], q.dtype.computed)) if self.logsumexp else result
 
     def reference(self, q: Array, k: Array, v: Array, *optional: Array | None) -> Array | tuple[Array, ...]:
         masks, offsets = self.masks_and_offset(optional)
-        queries, keys = q.shape[-2], k.shape[-2]
         factors = self.extra_factors()
         q, k = q * factors.query, k * factors.key
         result, log_totals = np.empty((*q.shape[:-1], v.shape[-1])), np.empty(q.shape[:-1])
-        shift = {"false": keys, "end": keys - queries}.get(self.causal, 0)
         # One head at a time, so that all the scores are never in memory.
         for head in np.ndindex(q.shape[:-2]):
-            key, value = (
-                x[tuple(own * x.shape[axis] // q.shape[axis] for axis, own in enumerate(head))]
-                for x in (k, v)
-            )
-            parts = [np.broadcast_to(mask, (*q.shape[:-1], keys))[head] for mask in masks]
-            scores = self.mask_scores(q[head] @ key.T * self._scale(q.shape[-1]), parts)
-            if offsets is not None:
-                shift = min(max(int(offsets.flat[head[0] % offsets.size]), -queries), keys)
-            scores[~np.tri(queries, keys, shift, dtype=bool)] = -np.inf
+            key, value = (x[shared_head(head, q, x)] for x in (k, v))
+            scores, shift = self._scores_of_head(head, q, key, masks, offsets)
             weights = Softmax(beta=factors.beta).reference(scores)
             if offsets is None:
                 result[head] = weights @ value
-            for query in range(0 if offsets is None else queries):
+            for query in range(0 if offsets is None else q.shape[-2]):
                 seen = max(shift + query + 1, 0)
                 result[head][query] = weights[query, :seen] @ value[:seen]
             result[head][np.isneginf(scores).all(-1)] = self.masked_row_value
@@ -174,9 +213,9 @@ class Attention(Operator):
         masks, offsets = self.masks_and_offset(optional)
         heads, (queries, head_dim), keys = q.shape[:-2], q.shape[-2:], k.shape[-2]
         shape = (math.prod(heads), queries, v.shape[-1])
-        offset = None if offsets or self.causal == "false" else keys - queries if self.causal == "end" else 0
-        query, key, value = (_by_head(tensor, heads) for tensor in (q, k, v))
-        cache = offsets and _Cache(offsets, heads, queries, keys)
+        offset = None if offsets else self._causal_offset(queries, keys)
+        query, key, value = (by_head(tensor, heads) for tensor in (q, k, v))
+        cache = offsets and Cache(offsets, heads, queries, keys)
         not_finite = None
         if cache and (queries != 1 or not fits_one_kernel(q, k, v)):
             not_finite = cache.not_finite(build, value, shape, v.dtype)
@@ -227,6 +266,27 @@ class Attention(Operator):
         output = build.map((*heads, *shape[1:]), q.dtype, result)
         return (output, build.map(q.shape[:-1], log_totals.dtype, log_total)) if self.logsumexp else output
 
+    def gradient(
+        self, op: Formulas, g: Any, y: Any, q: Value, k: Value, v: Value, *optional: Any
+    ) -> Gradients:
+        mask, offset, *_ = *optional, None, None
+        if self.logsumexp:
+            (y, lse), (g, dlse) = y, g
+        else:  # A transform makes one operation of this and the forward pass.
+            (_, lse), dlse = op.apply(self.with_log_sum_exp(), q, k, v, mask, offset), None
+        dlse = None if dlse and dlse.is_zero else dlse
+        attributes = {name: getattr(self, name) for name in self.model_fields_set - {"logsumexp"}}
+        dq, dk, dv = op.attention_backward(q, k, v, y, lse, g, mask, offset, dlse, **attributes)
+        if not (mask and mask.dtype.is_float):
+            return dq, dk, dv
+        _, dmask = self._weights_and_score_gradients(
+            op, q, k, v, y, lse, g, mask=mask, offset=offset, dlse=dlse
+        )
+        return dq, dk, dv, dmask
+
+    def with_log_sum_exp(self) -> Self:
+        return self.model_copy(update={"logsumexp": True})
+
     def _mix(
         self,
         build: NodeBuilder,
@@ -259,7 +319,7 @@ class Attention(Operator):
 
 
 @dataclass(frozen=True)
-class _Cache:
+class Cache:
     """Keys with an offset.
 
     A value that only some queries see is multiplied by 0 for the others, which would spread a NaN or an
@@ -298,7 +358,7 @@ class _Cache:
         return build.scan(Combiner.SUM, build.map(shape, dtype.computed, newly_seen), 1, False, False)
 
 
-def _by_head(tensor: Tensor, heads: Shape) -> OperandBody:
+def by_head(tensor: Tensor, heads: Shape) -> OperandBody:
     """Index a tensor by a query head. Where it has fewer heads or batches, neighbours share one."""
 
     def element(head: Index, position: Index, column: Index) -> Expr:
@@ -306,3 +366,18 @@ def _by_head(tensor: Tensor, heads: Shape) -> OperandBody:
         return tensor.at((*(index // (count // own) for index, count, own in sizes), position, column))
 
     return element
+
+
+def shared_head(head: tuple[int, ...], q: Array, x: Array) -> tuple[int, ...]:
+    """Which head of the keys or values `x` serves a head of `q`."""
+    return tuple(own * x.shape[axis] // q.shape[axis] for axis, own in enumerate(head))
+
+
+def for_each_head(x: Value, q: Value) -> Value:
+    """Keys or values, repeated for the heads of `q` that share them."""
+    batch, heads, *rest = x.shape
+    if heads == q.shape[1]:
+        return x
+    shape = (batch, heads, q.shape[1] // heads, *rest)
+    repeated: Value = x.op.broadcast(x.reshaped((batch, heads, 1, *rest)), shape=shape)
+    return repeated.reshaped((batch, q.shape[1], *rest))

@@ -2,7 +2,7 @@
 
 from dynfuse.graph import Graph
 from dynfuse.transforms import idioms
-from dynfuse.transforms.attention import with_attention_recognised
+from dynfuse.transforms.attention import with_attention_recognised, with_log_sum_exps_shared
 from dynfuse.transforms.batch_norm import with_batch_norms_folded
 from dynfuse.transforms.dead_code import without_dead_code
 from dynfuse.transforms.duplicates import without_duplicates
@@ -13,6 +13,7 @@ __all__ = ["rewrite_graph", "without_dead_code"]
 _PASSES = (
     # Dead and repeated readers would hide that a tensor has a single use, so they go first.
     without_dead_code,
+    with_log_sum_exps_shared,
     without_duplicates,
     idioms.with_gelus,
     idioms.with_shared_divisors,

@@ -1,9 +1,14 @@
-"""Recognises attention that is written out in parts, so that its scores are never stored."""
+"""Recognises attention that is written out in parts, so that its scores are never stored.
 
-from dynfuse.graph import Operation
+It also lets a gradient take attention's log-sum-exp from the forward pass.
+"""
+
+from dataclasses import replace
+
+from dynfuse.graph import Graph, Operation
 from dynfuse.ir.anchors import AttentionFactors
 from dynfuse.ir.dtypes import DType, Shape
-from dynfuse.ops.attention import fits_one_kernel
+from dynfuse.ops.attention import Attention, fits_one_kernel
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.functions import Tanh
 from dynfuse.ops.logic import IsNan, Where
@@ -12,7 +17,7 @@ from dynfuse.ops.products import Matmul
 from dynfuse.ops.sources import Cast
 from dynfuse.ops.views import Transpose
 from dynfuse.transforms.composed_attention import ComposedAttention, GuardedAttention, Step
-from dynfuse.transforms.editor import Operand
+from dynfuse.transforms.editor import Editor, Operand
 from dynfuse.transforms.patterns import (
     Call,
     Literal,
@@ -80,6 +85,19 @@ def with_attention_recognised(match: Match) -> Replacement:
     kind = GuardedAttention if guarded_weights in match else ComposedAttention
     operator = kind.of(scale=scale, steps=tuple(steps), factors=factors)
     return [*transposes, *match.replaced_by(operator, *operands, *masks)]
+
+
+def with_log_sum_exps_shared(graph: Graph) -> Graph:
+    """A gradient repeats attention for its log-sum-exp. With that result too, the first is a duplicate."""
+    editor = Editor(graph)
+    attentions = [(each, each.operator) for each in editor.run_stage if isinstance(each.operator, Attention)]
+    repeated = {(repr(operator), each.inputs) for each, operator in attentions if operator.logsumexp}
+    for operation, operator in attentions:
+        whole = operator.with_log_sum_exp()
+        if not operator.logsumexp and (repr(whole), operation.inputs) in repeated:
+            both = editor.derive(operation, ("result", "lse"), whole, *operation.inputs)
+            editor.substitute(operation, [replace(both, outputs=(*operation.outputs, both.outputs[1]))])
+    return editor.finish()
 
 
 def _broadcasts(shape: Shape, target: Shape) -> bool:

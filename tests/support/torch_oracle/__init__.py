@@ -19,8 +19,12 @@ _INDEPENDENT = {
     **{name: [1] for name in ("gather", "gather_elements", "gather_nd", "scatter_elements", "scatter_nd")},
     **{name: [0] for name in ("where", "random_uniform", "random_normal")},
     "dropout": [1],
+    "unpool": [1],
     "attention": [3, 4],
+    "attention_backward": [4, 6, 7, 8],
     "update": [2, 3],
+    "batch_norm_training": [1, 2],
+    "cross_entropy": [1],
     "dequantize": [0, 2],
 }
 #: Optional inputs that cases give by keyword: a null for the one that they skip, and those after it.
@@ -28,6 +32,7 @@ _OPTIONAL = {
     "layer_norm": ["scale", "bias"],
     "instance_norm": ["scale", "bias"],
     "attention": ["mask", "offset"],
+    "attention_backward": ["mask", "offset", "dlse"],
 }
 _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16)
 
@@ -113,7 +118,9 @@ def _apply(name, operands, attributes):
     match name:
         case "cast":
             return [_stored(result, DTYPES[attributes["to"]])]
-        case "arange" | "one_hot":
+        case "full" if attributes.get("dtype"):
+            return [_stored(result, DTYPES[attributes["dtype"]])]
+        case "arange" | "one_hot" | "argmax_pool":
             return [_computed(result, DTYPES[attributes.get("dtype", "i64")])]
         case "argmax" | "argmin" | "size":
             return [_Value(result, torch.int64)]
@@ -126,7 +133,12 @@ def _apply(name, operands, attributes):
                 _computed(result[0], dtype),
                 _computed(result[1], torch.promote_types(dtype, torch.float32)),
             ]
-        case "split":
+        case "batch_norm_training":
+            wide = torch.promote_types(dtype, torch.float32)
+            return [_computed(result[0], dtype), *(_computed(each, wide) for each in result[1:])]
+        case "cross_entropy":
+            return [_computed(result, torch.promote_types(dtype, torch.float32))]
+        case "split" | "attention_backward":
             return [_computed(each, dtype) for each in result]
     return [_computed(result, result.dtype if torch.bool in (dtype, result.dtype) else dtype)]
 

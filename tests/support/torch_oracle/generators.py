@@ -28,7 +28,13 @@ def _normal(counter, shape, identity):
     return (-2 * u.log()).sqrt() * torch.cos(2 * math.pi * (v - 0.5))
 
 
+def _dropout(x, counter, identity, rate=0.5):
+    is_kept = _uniform_words(counter, x.shape, identity)[0].float() >= rate
+    return x * is_kept / (1 - rate if rate < 1 else 1)
+
+
 FUNCTIONS = {
+    "dropout": _dropout,
     "random_uniform": lambda counter, shape, identity: _uniform_words(counter, shape, identity)[0],
     "random_normal": _normal,
 }

@@ -103,6 +103,16 @@ def _conv_transpose(
     return _biased(padded(whole, [(-before, extra - after) for (before, after), extra in cuts]), bias)
 
 
+def _windows(pads, spans, stride, dilation, ceil_mode, x, value, beyond):
+    """Each window's elements, along a last axis. `beyond` is for where `ceil_mode` overhangs."""
+    image = padded(padded(x, pads, value), [(0, step - 1 if ceil_mode else 0) for step in stride], beyond)
+    for axis, (span, step, gap, (before, _)) in enumerate(zip(spans, stride, dilation, pads, strict=True), 2):
+        image = image.unfold(axis, span, step)[..., ::gap]
+        if ceil_mode and (image.shape[axis] - 1) * step >= before + x.shape[axis]:
+            image = image.narrow(axis, 0, image.shape[axis] - 1)
+    return image.flatten(x.ndim)
+
+
 def _pool(
     kind,
     x,
@@ -128,20 +138,7 @@ def _pool(
         options = {"ceil_mode": ceil_mode} | ({"count_include_pad": count_padding} if kind == "avg" else {})
         pool = getattr(functional, f"{kind}_pool{x.ndim - 2}d")
         return pool(x, kernel, stride, [before for before, _ in pads], **options)
-
-    def windows(image, value, beyond):
-        """Each window's elements, along a last axis. `beyond` is for where `ceil_mode` overhangs."""
-        image = padded(
-            padded(image, pads, value), [(0, step - 1 if ceil_mode else 0) for step in stride], beyond
-        )
-        for axis, (span, step, gap, (before, _)) in enumerate(
-            zip(spans, stride, dilation, pads, strict=True), 2
-        ):
-            image = image.unfold(axis, span, step)[..., ::gap]
-            if ceil_mode and (image.shape[axis] - 1) * step >= before + x.shape[axis]:
-                image = image.narrow(axis, 0, image.shape[axis] - 1)
-        return image.flatten(x.ndim)
-
+    windows = partial(_windows, pads, spans, stride, dilation, ceil_mode)
     if kind == "max":
         lowest = -torch.inf if x.is_floating_point() else I64.min
         return windows(x, lowest, lowest).amax(-1)
@@ -195,9 +192,13 @@ def _resize(
     rounding="round_prefer_floor",
     scale=None,
     cubic_a=-0.75,
+    antialias=False,
 ):
     if not (all(size) and x.numel()):
         return x.new_empty(*x.shape[:2], *size)
+    if antialias:
+        assert coordinates == "half_pixel" and not scale and (mode == "bilinear" or cubic_a == -0.5)
+        return functional.interpolate(x, size, mode=mode, antialias=True)
     # PyTorch's `nearest` rounds in f32, and its other modes multiply an infinity by a weight of 0.
     fits_pytorch = coordinates in ("half_pixel", "align_corners") and not scale and cubic_a == -0.75
     if fits_pytorch and mode != "nearest" and x.isfinite().all():
@@ -212,6 +213,52 @@ def _resize(
         else:
             x = _interpolated(rows, positions, mode, cubic_a)
     return x
+
+
+def _transpose_of(linear, shape, g):
+    """The gradient that `g` gives the input of a linear function, which has this shape."""
+    x = g.new_zeros(shape, requires_grad=True)
+    with torch.enable_grad():
+        return torch.autograd.grad(linear(x), x, g, create_graph=g.requires_grad)[0]
+
+
+def _conv_weight_gradient(x, g, *, kernel, layout="nhwc", groups=1, **attributes):
+    def conv(w):
+        return FUNCTIONS[f"conv{x.ndim - 2}d"](x, w, layout=layout, groups=groups, **attributes)
+
+    axis, shape = layout.index("c"), _per_axis(x, kernel)
+    shape = [g.shape[axis], *shape[: axis - 1], x.shape[axis] // groups, *shape[axis - 1 :]]
+    w = g.new_zeros(shape, requires_grad=True)
+    return torch.autograd.grad(conv(w), w, g, create_graph=x.requires_grad or g.requires_grad)[0]
+
+
+def _taps(x, *, kernel, stride=None, padding=0, dilation=1, ceil_mode=False):
+    """Each window's elements, along a last axis, and which of them are inside the image."""
+    kernel, stride, dilation = (_per_axis(x, each) for each in (kernel, stride or kernel, dilation))
+    spans = _spans(kernel, dilation)
+    window = partial(_windows, _pads(x, padding, spans, stride), spans, stride, dilation, ceil_mode)
+    return window(x, 0, 0), window(torch.ones_like(x), 0, 0).bool()
+
+
+def _argmax_pool(x, y, *, channels_last, dtype=None, **window):
+    elements, is_inside = _taps(x, **window)
+    matches = (elements == (y.movedim(-1, 1) if channels_last else y)[..., None]) & is_inside
+    last_nan = elements.shape[-1] - 1 - elements.isnan().flip(-1).long().argmax(-1)
+    return last_nan.where(elements.isnan().any(-1), matches.long().argmax(-1))
+
+
+def _unpool(g, taps=None, *, channels_last, size, count_padding=False, **window):
+    def pool(x):
+        if taps is None:
+            return _pool("avg", x, channels_last=channels_last, count_padding=count_padding, **window)
+        chosen = taps.movedim(-1, 1) if channels_last else taps
+        return _taps(x, **window)[0].gather(-1, chosen[..., None])[..., 0]
+
+    return _transpose_of(pool, [*g.shape[:2], *_per_axis(g, size)], g)
+
+
+def _resize_gradient(g, *, size, **attributes):
+    return _transpose_of(partial(_resize, size=g.shape[2:], **attributes), [*g.shape[:2], *size], g)
 
 
 def _channels_transposed(x, rows, columns):
@@ -237,7 +284,11 @@ _SLIDING = {
 }
 FUNCTIONS = {
     **{f"{name}{rank}d": _in_any_layout(each) for name, each in _SLIDING.items() for rank in (1, 2, 3)},
+    "conv_weight_gradient": _conv_weight_gradient,
+    "argmax_pool": _in_any_layout(_argmax_pool),
+    "unpool": _in_any_layout(_unpool),
     "resize": _in_any_layout(_resize),
+    "resize_gradient": _in_any_layout(_resize_gradient),
     "depth_to_space": _in_any_layout(_depth_to_space),
     "space_to_depth": _in_any_layout(_space_to_depth),
 }

@@ -15,7 +15,7 @@ _SAME_IN_PYTORCH = (
     "add sub mul div pow minimum maximum neg abs floor ceil round exp log rsqrt reciprocal sin cos tanh "
     "erf tan asin acos atan sinh cosh asinh acosh atanh expm1 log1p eq ne lt le gt ge isnan isinf where "
     "bitwise_and bitwise_or bitwise_xor bitwise_not logical_and logical_or logical_xor logical_not "
-    "relu sigmoid"
+    "relu sigmoid log2 log10 atan2"
 )
 
 
@@ -33,9 +33,22 @@ def _gelu(x, approximate="none"):
     return torch.where(x < -2, x * tail, functional.gelu(x, approximate=approximate))
 
 
+def _gelu_backward(g, x, approximate="none"):
+    # PyTorch's own cancels in the tail, and gives NaN at an infinity.
+    slope = torch.func.grad(lambda t: _gelu(t, approximate).sum())(x.clamp(-1e3, 1e3))
+    return g * slope
+
+
 def _sqrt(x):
     # On some processors PyTorch's root of an f64 is off in the last bit, where the manual promises all.
-    return x.clone().apply_(lambda value: math.nan if value < 0 else math.sqrt(value))
+    root = x.sqrt()
+    root.data.copy_(x.detach().clone().apply_(lambda value: math.nan if value < 0 else math.sqrt(value)))
+    return root
+
+
+def _prelu(x, slope):
+    # PyTorch's takes a slope per channel. It applies that at 0 too, where an infinite one would give NaN.
+    return torch.where((x < 0) | ((x == 0) & slope.isfinite()), slope * x, x)
 
 
 def _selu(x, **given):
@@ -106,11 +119,11 @@ def _scatter_nd(x, indices, values, reduce="none"):
 def _reducing(function):
     """The axes are merged into one, since not all of PyTorch's reductions take several, or none."""
 
-    def reduce(x, axis=None, keepdims=False):
+    def reduce(x, axis=None, keepdims=False, **attributes):
         listed = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
         axes = sorted(each % x.ndim for each in listed)
         rows = x.movedim(axes, list(range(-len(axes), 0)))[..., None].flatten(-len(axes) - 1)
-        result = function(rows, dim=-1)
+        result = function(rows, dim=-1, **attributes)
         kept = [1 if at in axes else size for at, size in enumerate(x.shape)]
         return result.reshape(kept) if keepdims else result
 
@@ -166,6 +179,20 @@ def _batch_norm(x, scale, bias, mean, var, axis=-1, eps=1e-5):
     return result.reshape(rows.shape)[0].movedim(-1, axis)
 
 
+def _batch_norm_training(x, scale=None, bias=None, axis=-1, eps=1e-5):
+    moved = x.movedim(axis, -1)
+    rows = moved.reshape(-1, moved.shape[-1])
+    scale = torch.ones(rows.shape[1], dtype=x.dtype) if scale is None else scale
+    result = torch.batch_norm(rows, scale, bias, None, None, True, 0, eps, False)
+    return result.reshape(moved.shape).movedim(-1, axis), rows.mean(0), rows.var(0, correction=0)
+
+
+def _cross_entropy(logits, labels, ignore=-100):
+    rows = logits.reshape(-1, logits.shape[-1])
+    losses = functional.cross_entropy(rows, labels.flatten(), ignore_index=ignore, reduction="none")
+    return losses.reshape(labels.shape)
+
+
 def _matmul(a, b, transpose_a=False, transpose_b=False):
     return (a.mT if transpose_a and a.ndim > 1 else a) @ (b.mT if transpose_b and b.ndim > 1 else b)
 
@@ -219,6 +246,22 @@ def _attention(q, k, v, mask=None, offset=None, scale=None, causal=False, logsum
     return result, (products * (q.shape[3] ** -0.5 if scale is None else scale) + bias).logsumexp(-1)
 
 
+def _attention_backward(q, k, v, y, lse, dy, mask=None, offset=None, dlse=0, scale=None, causal=False):
+    """By autograd, of a sum whose gradients are attention's where `y` and `lse` are its results."""
+    queries, keys = q.shape[2], k.shape[2]
+    last = {"end": keys - queries, False: keys}.get(causal, 0) if offset is None else offset.view(-1, 1, 1, 1)
+    is_seen = torch.arange(keys) - torch.arange(queries)[:, None] <= last
+    is_seen = is_seen & (lse > -inf)[..., None] & (True if mask is None or mask.is_floating_point() else mask)
+    bias = mask if mask is not None and mask.is_floating_point() else 0
+
+    def total(q, k, v):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale) + bias - lse[..., None]
+        return (scores.where(is_seen, -inf).exp() * (dy @ v.mT - ((dy * y).sum(-1) - dlse)[..., None])).sum()
+
+    return torch.func.grad(total, (0, 1, 2))(q, k, v)
+
+
 def _rotary_embedding(x, cos, sin, interleaved=False):
     n = cos.shape[-1]
     first, second = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if interleaved else (slice(n), slice(n, 2 * n))
@@ -229,7 +272,7 @@ def _rotary_embedding(x, cos, sin, interleaved=False):
 
 FUNCTIONS = {
     **{name: getattr(torch, name) for name in _SAME_IN_PYTORCH.split()},
-    "floor_div": dividing(torch.floor_divide),
+    "floor_div": dividing(partial(torch.div, rounding_mode="floor")),
     "mod": dividing(torch.remainder),
     "trunc_div": dividing(partial(torch.div, rounding_mode="trunc")),
     "fmod": dividing(torch.fmod),
@@ -238,7 +281,7 @@ FUNCTIONS = {
     "shift_right": torch.bitwise_right_shift,
     # Activations
     "leaky_relu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
-    "prelu": lambda x, slope: torch.where(x < 0, slope * x, x),  # PyTorch's takes a slope per channel.
+    "prelu": _prelu,
     "elu": functional.elu,
     "sqrt": _sqrt,
     "selu": _selu,
@@ -248,15 +291,23 @@ FUNCTIONS = {
     "softplus": partial(functional.softplus, threshold=50),  # The default of 20 suits f32.
     "softsign": _with_limits(functional.softsign, -1, 1),
     "mish": _with_limits(functional.mish),
-    "hard_sigmoid": lambda x, alpha=0.2, beta=0.5: functional.hardsigmoid(6 * (alpha * x + beta) - 3),
+    # This has the gradient of `hardsigmoid`, which has no second one.
+    "hard_sigmoid": lambda x, alpha=0.2, beta=0.5: functional.hardtanh(alpha * x + beta, 0, 1),
     "hard_swish": _with_limits(functional.hardswish),
     "gelu": _with_limits(_gelu),
+    "gelu_backward": _gelu_backward,
     # Conversions, views and gathers
     "identity": torch.clone,
+    "stop_gradient": torch.detach,
     "size": lambda x, axis: torch.tensor(x.size(axis)),
     "cast": cast,
     "arange": _arange,
+    "full": lambda value, shape, dtype=None: (cast(value, dtype) if dtype else value).broadcast_to(shape),
+    "one_hot": lambda indices, num_classes, dtype="i64": functional.one_hot(indices, num_classes),
     "reshape": torch.reshape,
+    "squeeze": lambda x, axis=None: x.squeeze() if axis is None else x.squeeze(axis),
+    "stack": lambda *parts, axis=0: torch.stack(parts, axis),
+    "roll": lambda x, shift, axis=None: x.roll(shift) if axis is None else x.roll(shift, axis),
     "transpose": lambda x, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
     "broadcast": lambda x, shape: x.broadcast_to(shape),
     "concat": lambda *parts, axis: torch.cat(parts, axis),
@@ -274,6 +325,7 @@ FUNCTIONS = {
     "scatter_nd": _scatter_nd,
     # Reductions, running totals and selection
     **{name: _reducing(getattr(torch, name)) for name in ("sum", "mean", "prod", "logsumexp")},
+    **{name: _reducing(getattr(torch, name)) for name in ("var", "std", "any", "all")},
     "l1_norm": _reducing(lambda x, dim: x.abs().sum(dim)),
     "sum_square": _reducing(lambda x, dim: x.square().sum(dim)),
     "l2_norm": _reducing(torch.linalg.vector_norm),
@@ -292,11 +344,14 @@ FUNCTIONS = {
     "group_norm": _group_norm,
     "instance_norm": _group_norm,
     "batch_norm": _batch_norm,
+    "batch_norm_training": _batch_norm_training,
+    "cross_entropy": _cross_entropy,
     "matmul": _matmul,
     "linear": functional.linear,
     "gemm": _gemm,
     "einsum": lambda *operands, equation: torch.einsum(equation, *operands),
     "attention": _attention,
+    "attention_backward": _attention_backward,
     "update": _update,
     "rotary_embedding": _rotary_embedding,
     **images.FUNCTIONS,
