@@ -1,5 +1,7 @@
 """Every operator's kernels against its reference and against PyTorch, for each target."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -46,3 +48,11 @@ def test_an_index_out_of_range_is_an_error(dtype, strays, placement):
         with pytest.raises(dynfuse.SpecError, match="out of range"):
             pipeline.run({**inputs, "x1": array([0, stray], dtype)})
     np.testing.assert_array_equal(pipeline.run(inputs)["y0_0"], sample(5, 3)[[0, 4]])
+
+
+@pytest.mark.parametrize("stray", [5, -1, 2**32])
+def test_one_hot_refuses_an_index_outside_the_classes(stray, placement):
+    spec, inputs = spec_of([case("one_hot", array([0, stray], "i64"), num_classes=5)])
+    for run in (dynfuse.compile(spec, **placement).run, partial(dynfuse.run_reference, spec)):
+        with pytest.raises(dynfuse.SpecError, match=r"outside the .*classes"):
+            run(inputs)

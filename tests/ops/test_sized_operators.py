@@ -20,8 +20,10 @@ AXES = {"axis", "axes", "perm", "batch_dims"}
 NEED_VALUES = {
     ("conv_transpose1d", "dilation"),
     *((f"conv_transpose{rank}d", "stride") for rank in (1, 2, 3)),
+    ("dropout", "rate"),
     ("quantized", "bits"),
     ("resize", "scale"),
+    ("resize_gradient", "scale"),
     ("split", "parts"),
 }
 
@@ -71,6 +73,9 @@ RANGES = {
     "reflected": (*ROWS, "pad(x[:, :-4], pads=[[0, 0], [$n, 3]], mode=reflect)"),
     "positions": (*ROWS, "x * arange(stop=$n, dtype=f32) + cast(arange(start=$n, stop=0, step=-1), to=f32)"),
     "noise": (*ROWS, "x + random_uniform(7, shape=[3, $n])"),
+    "rolled": (*ROWS, "stack(roll(x, shift=7, axis=1), roll(x, shift=-$n), squeeze(x[None]), axis=-1)"),
+    "spread": (*ROWS, "where(any(x > 2, axis=1), std(x, axis=1), var(dropout(x, 3), axis=1) * log2($n))"),
+    "classes": (*ROWS, "one_hot(argmax(x, axis=1), num_classes=$n, dtype=f32) * full(1 / $n, shape=x.shape)"),
     "few updates": (INDEXED, {"n": (5, 16), "m": (2, 4)}, "scatter_elements(x, i, v)"),
     "levels of updates": (INDEXED, {"n": (5, 16), "m": (2, 300)}, "scatter_elements(x, i, v, reduce=add)"),
 }

@@ -53,7 +53,7 @@ def gradients_of(case, run=dynfuse.run_reference):
         total = sum((values[y] * values[f"weight_{y}"]).sum() for y in terms)
         found = torch.autograd.grad(total, [values[x] for x in xs], create_graph=True, materialize_grads=True)
         values |= zip(names, found, strict=True)
-        wanted |= {name: values[name].detach().numpy() for name in names}
+        wanted |= {name: values[name].numpy(force=True) for name in names}
         xs = [*xs, *weights]
     return run(spec, inputs), wanted
 

@@ -49,6 +49,12 @@ def test_each_shape_rule_gives_symbolic_sizes_their_plain_values(is_mixed):
         if case.operator in ("gather_nd", "scatter_nd"):
             # The length of a row of indices decides the result's rank.
             symbolic[1] = plain[1]
+        if case.operator == "squeeze":
+            # So do the sizes of the axes that it may drop.
+            shape, sizes = plain[0].shape, list(symbolic[0].shape)
+            for axis in operator.axis or range(len(shape)):
+                sizes[axis] = shape[axis]
+            symbolic = [Tensor("", tuple(sizes), plain[0].dtype)]
         got = [tuple(worth(size, **params) for size in y.shape) for y in as_tuple(operator.infer(*symbolic))]
         assert got == [y.shape for y in as_tuple(operator.infer(*plain))], str(case)
     assert {key[0] for key in seen} == OPERATORS.keys()

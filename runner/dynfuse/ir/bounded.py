@@ -32,7 +32,7 @@ _INTEGER_TYPES = {dtype.value: dtype for dtype in DType if dtype.is_integer}
 #: Each only rises or only falls with each operand, so its bounds are at the corners of theirs.
 _MONOTONIC: Mapping[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
-    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "log", "pow")},
+    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "log", "log2", "log10", "pow")},
     "div": operator.truediv,
     "floor_div": operator.floordiv,
     "minimum": min,
@@ -358,7 +358,7 @@ def _is_defined(function: str, *numbers: Any) -> bool:
         return bool(numbers[1] > 0 or numbers[1] < 0)
     if function == "pow":
         return bool(numbers[0] > 0 and abs(numbers[1]) <= 8)  # So it can't overflow.
-    return function not in ("sqrt", "log") or bool(numbers[0] > 0)
+    return function not in ("sqrt", "log", "log2", "log10") or bool(numbers[0] > 0)
 
 
 def _of_integers(function: str, a: Any, *others: Any) -> Any:

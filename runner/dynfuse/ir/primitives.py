@@ -56,6 +56,7 @@ class Primitive(StrEnum):
     ASIN = auto()
     ASINH = auto()
     ATAN = auto()
+    ATAN2 = auto()
     ATANH = auto()
     CEIL = auto()
     COPYSIGN = auto()
@@ -68,7 +69,9 @@ class Primitive(StrEnum):
     FLOOR = auto()
     FMOD = auto()
     LOG = auto()
+    LOG10 = auto()
     LOG1P = auto()
+    LOG2 = auto()
     RINT = auto()
     RSQRT = auto()
     SIN = auto()
@@ -95,8 +98,8 @@ class Primitive(StrEnum):
 
 
 _LIBRARY_CALLS = (
-    "floor_div mod pow acos acosh asin asinh atan atanh cos cosh erf erfc expm1 fmod log log1p "
-    "sin sinh tan tanh"
+    "floor_div mod pow acos acosh asin asinh atan atan2 atanh cos cosh erf erfc expm1 fmod log log10 log1p "
+    "log2 sin sinh tan tanh"
 )
 _COSTS = (
     # A GPU applies these to an operand as it reads it.

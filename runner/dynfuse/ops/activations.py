@@ -4,8 +4,9 @@ Each activation is stable for every finite input. For an infinite input, it give
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import numpy as np
 
@@ -17,11 +18,17 @@ from dynfuse.ops.approximations import LOG2_E, expm1, fast_exp, polynomial, soft
 from dynfuse.ops.attributes import AnyCase, Finite, Scalar
 from dynfuse.ops.base import NUMBERS, Result
 from dynfuse.ops.elementwise import Approximated, Elementwise
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.functions import each
 from dynfuse.ops.rules import held, require
 
+#: Every element in NumPy, one in a kernel, or a tensor in a gradient rule.
+Real = TypeVar("Real", Array, Expr, Value)
+
 #: Every gate is exactly 0 below this. Raising x to it keeps -inf * 0 from giving NaN.
 _GATE_CLOSED = -1e4
+#: Further from 0 than this, GELU's slope is exactly 0 or 1.
+_GELU_FLAT = 40
 
 #: Weighted minimax fits of log2(P(Z > t)), for a standard normal Z and 0 <= t <= _TAIL_END, from the
 #: constant term up. Both end below -150, where exp2 gives 0.
@@ -33,6 +40,16 @@ _TAIL_FOR_HALVES = (
 _TAIL_FOR_F32 = (
     -1.0, -1.1511316, -0.45901272, -0.052975554, 7.6067895e-3, -4.5300054e-4, -9.5020376e-5,
     3.0982592e-5, -4.4241074e-6, 3.7837165e-7, -1.9790656e-8, 5.843177e-10, -7.4679455e-12,
+)
+#: GELU's slope at -t is (_GELU_TROUGH - t) times 2 to the power of these fits, made in the same way.
+_GELU_TROUGH = 0.7517915246935644
+_SLOPE_FOR_HALVES = (
+    -0.58840454, -0.38008505, -0.5715784, -0.041911967, 7.5623845e-3, -7.991526e-4, 4.3838616e-5,
+    -9.525788e-7,
+)
+_SLOPE_FOR_F32 = (
+    -0.58840454, -0.38319448, -0.56058276, -0.05519704, 0.015360226, -3.3857806e-3, 5.746952e-4,
+    -7.294558e-5, 6.7107712e-6, -4.3035058e-7, 1.8127526e-8, -4.4890583e-10, 4.9388093e-12,
 )
 # fmt: on
 
@@ -70,6 +87,9 @@ class Relu(Elementwise):
     def element(self, x: Expr) -> Expr:
         return apply(Primitive.MAX, x, 0)
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return op.where(y <= 0, 0, g)
+
 
 class LeakyRelu(Elementwise):
     """`alpha * x` where `x` is negative, and `x` elsewhere."""
@@ -83,6 +103,10 @@ class LeakyRelu(Elementwise):
 
     def element(self, x: Expr) -> Expr:
         return select(x < 0, x * self.alpha, x)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        # Where the result has the same sign, x need not be kept.
+        return op.where((y if self.alpha >= 0 else x) > 0, g, g * self.alpha)
 
 
 class Prelu(Elementwise):
@@ -98,6 +122,9 @@ class Prelu(Elementwise):
     def element(self, x: Expr, slope: Expr) -> Expr:
         return select(x < 0, x * slope, x)
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value, slope: Value) -> Gradients:
+        return op.where(x > 0, g, g * slope), op.where(x > 0, 0, g * x)
+
 
 class Elu(Approximated):
     """`alpha * (exp(x) - 1)` where `x` is negative, and `x` elsewhere."""
@@ -111,6 +138,9 @@ class Elu(Approximated):
 
     def element(self, x: Expr, dtype: DType) -> Expr:
         return select(x < 0, _scaled(expm1(x, dtype), self.alpha), x)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return op.where(x <= 0, g * self.alpha * op.exp(op.where(x < 0, x, 0)), g)
 
 
 class Selu(Elu):
@@ -127,6 +157,9 @@ class Selu(Elu):
     def element(self, x: Expr, dtype: DType) -> Expr:
         return self.gamma * super().element(x, dtype)
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return super().gradient(op, g * self.gamma, y, x)
+
 
 class Celu(Elu):
     """`alpha * (exp(x / alpha) - 1)` where `x` is negative, and `x` elsewhere."""
@@ -142,6 +175,9 @@ class Celu(Elu):
 
     def element(self, x: Expr, dtype: DType) -> Expr:
         return select(x < 0, _scaled(expm1(_scaled(x, 1 / self.alpha), dtype), self.alpha), x)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return op.where(x < 0, g * op.exp(op.where(x < 0, x, 0) / self.alpha), g)
 
 
 class Clamp(Elementwise):
@@ -168,6 +204,10 @@ class Clamp(Elementwise):
             x = x if bound is None else apply(limit, x, bound)
         return x
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        g = g if self.min is None else op.where(x >= self.min, g, 0)
+        return g if self.max is None else op.where(x <= self.max, g, 0)
+
 
 class Sigmoid(Elementwise):
     """`1 / (1 + exp(-x))`."""
@@ -179,6 +219,9 @@ class Sigmoid(Elementwise):
 
     def element(self, x: Expr) -> Expr:
         return _logistic_of_power(x * -LOG2_E)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return g * (y * (1 - y))
 
 
 class Silu(Elementwise):
@@ -192,6 +235,10 @@ class Silu(Elementwise):
     def element(self, x: Expr) -> Expr:
         return _gated(x, _logistic_of_power(x * -LOG2_E))
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        gate = op.sigmoid(x)
+        return g * (gate * (1 + x * (1 - gate)))
+
 
 class Softplus(Approximated):
     """`log(1 + exp(x))`."""
@@ -203,6 +250,9 @@ class Softplus(Approximated):
 
     def element(self, x: Expr, dtype: DType) -> Expr:
         return softplus(x, dtype)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return g * op.sigmoid(x)
 
 
 class Softsign(Approximated):
@@ -216,6 +266,9 @@ class Softsign(Approximated):
     def element(self, x: Expr, dtype: DType) -> Expr:
         ratio = x * apply(Primitive.FAST_RECIPROCAL, 1 + abs(x)) if dtype.is_half else x / (1 + abs(x))
         return select(abs(x) > 1e30, apply(Primitive.COPYSIGN, 1, x), ratio)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return g / (1 + op.abs(x)) ** 2
 
 
 class Mish(Elementwise):
@@ -232,6 +285,10 @@ class Mish(Elementwise):
         numerator = power * (power + 2)
         return _gated(x, numerator * apply(Primitive.FAST_RECIPROCAL, numerator + 2))
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        gate = op.tanh(op.softplus(x))
+        return g * (gate + x * op.sigmoid(x) * (1 - gate * gate))
+
 
 class HardSigmoid(Elementwise):
     """`clamp(alpha * x + beta, min=0, max=1)`. The defaults are ONNX's; PyTorch's `alpha` is 1/6."""
@@ -247,6 +304,10 @@ class HardSigmoid(Elementwise):
     def element(self, x: Expr) -> Expr:
         return Clamp(min=0, max=1).element(apply(Primitive.FMA, x, self.alpha, self.beta))
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        line = x * self.alpha + self.beta
+        return op.where((line > 0) & (line < 1), g * self.alpha, 0)
+
 
 class HardSwish(Elementwise):
     """`x * clamp(x + 3, min=0, max=6) / 6`."""
@@ -259,6 +320,9 @@ class HardSwish(Elementwise):
     def element(self, x: Expr) -> Expr:
         raised = apply(Primitive.MAX, x, -3)
         return raised * (apply(Primitive.MIN, raised + 3, 6) * (1 / 6))
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return op.where(x <= -3, 0, op.where(x < 3, g * (x * (1 / 3) + 0.5), g))
 
 
 class Gelu(Elementwise):
@@ -289,6 +353,9 @@ class Gelu(Elementwise):
             build, [x], partial(_gelu_by_fit, _TAIL_FOR_HALVES if x.dtype.is_half else _TAIL_FOR_F32)
         )
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return op.gelu_backward(g, x, approximate=self.approximate)
+
 
 def _gelu_by_tanh(x: Expr) -> Expr:
     slope = -math.sqrt(8 / math.pi) * LOG2_E
@@ -304,3 +371,59 @@ def _gelu_by_fit(coefficients: tuple[float, ...], x: Expr) -> Expr:
     distance = apply(Primitive.MIN, abs(x), _TAIL_END)
     exponent = polynomial(coefficients, distance)
     return apply(Primitive.FMA, -distance, apply(Primitive.FAST_EXP2, exponent), select(x < 0, -0.0, x))
+
+
+class GeluBackward(Elementwise):
+    """`g` times the slope of `gelu` at `x`, which is what `grad` uses. The operands broadcast.
+
+    The slope is as accurate as `gelu` is, and costs about as much.
+    """
+
+    name = "gelu_backward"
+    operands = ("g", "x")
+
+    approximate: Annotated[Literal["none", "tanh"], AnyCase] = "none"
+
+    def reference(self, g: Array, x: Array) -> Array:
+        x = np.clip(x, -_GELU_FLAT, _GELU_FLAT)
+        if self.approximate == "tanh":
+            return np.asarray(g * _slope_by_tanh(x, _logistic_reference))
+        return np.asarray(g * _slope_by_erfc(x, partial(each, math.erfc), np.exp))
+
+    def lower(self, build: NodeBuilder, g: Tensor, x: Tensor) -> Tensor:
+        return self._map(build, [g, x], lambda factor, value: factor * self._slope(value, x.dtype))
+
+    def _slope(self, x: Expr, dtype: DType) -> Expr:
+        if self.approximate == "none" and dtype is not DType.F64:
+            return _slope_by_fit(_SLOPE_FOR_HALVES if dtype.is_half else _SLOPE_FOR_F32, x)
+        x = Clamp(min=-_GELU_FLAT, max=_GELU_FLAT).element(x)
+        if self.approximate == "tanh":
+            return _slope_by_tanh(x, Sigmoid().element)
+        return _slope_by_erfc(x, partial(apply, Primitive.ERFC), fast_exp)
+
+    def gradient(self, op: Formulas, outer: Value, y: Value, g: Value, x: Value) -> Gradients:
+        def in_parts(g: Value, x: Value) -> Value:
+            # In f16, the powers of x could overflow.
+            x = op.clamp(op.cast(x, to=y.dtype.computed), min=-_GELU_FLAT, max=_GELU_FLAT)
+            if self.approximate == "tanh":
+                return g * _slope_by_tanh(x, op.sigmoid).to(y.dtype)
+            return g * _slope_by_erfc(x, lambda t: 1 - op.erf(t), op.exp).to(y.dtype)
+
+        return op.differentiate(in_parts, outer, g, x)
+
+
+def _slope_by_tanh(x: Real, logistic: Callable[[Real], Real]) -> Real:
+    slope, square = math.sqrt(8 / math.pi), x * x
+    gate = logistic(x * (square * (slope * 0.044715) + slope))
+    return gate * (1 + (1 - gate) * (x * (square * (3 * slope * 0.044715) + slope)))
+
+
+def _slope_by_erfc(x: Real, erfc: Callable[[Real], Real], exp: Callable[[Real], Real]) -> Real:
+    return erfc(x * -math.sqrt(0.5)) * 0.5 + x * exp(x * x * -0.5) * (1 / math.sqrt(math.tau))
+
+
+def _slope_by_fit(coefficients: tuple[float, ...], x: Expr) -> Expr:
+    """The slopes at x and at -x add up to 1."""
+    distance = apply(Primitive.MIN, abs(x), _TAIL_END)
+    below = (_GELU_TROUGH - distance) * apply(Primitive.FAST_EXP2, polynomial(coefficients, distance))
+    return select(x < 0, below, 1 - below)

@@ -17,6 +17,7 @@ from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.base import ANY_DTYPE, INTEGERS, NUMBERS
 from dynfuse.ops.elementwise import Binary, Elementwise
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 
 
 class Combining(Binary):
@@ -33,6 +34,9 @@ class Add(Combining):
     name = "add"
     combiner = Combiner.SUM
 
+    def gradient(self, op: Formulas, g: Value, y: Value, a: Value, b: Value) -> Gradients:
+        return g, g
+
 
 class Sub(Binary):
     """`a - b`."""
@@ -41,6 +45,9 @@ class Sub(Binary):
     accepts = NUMBERS
     ufunc = np.subtract
 
+    def gradient(self, op: Formulas, g: Value, y: Value, a: Value, b: Value) -> Gradients:
+        return g, -g
+
 
 class Mul(Combining):
     """`a * b`. On bool it is logical and."""
@@ -48,6 +55,9 @@ class Mul(Combining):
     name = "mul"
     ufunc = np.multiply
     combiner = Combiner.PROD
+
+    def gradient(self, op: Formulas, g: Value, y: Value, a: Value, b: Value) -> Gradients:
+        return g * b, g * a
 
 
 class Div(Binary):
@@ -62,6 +72,10 @@ class Div(Binary):
             return self._map(build, [a, b], partial(apply, Primitive.DIV_BY_SHARED))
         return super().lower(build, a, b)
 
+    def gradient(self, op: Formulas, g: Value, y: Value, a: Value, b: Value) -> Gradients:
+        share = g / b
+        return share, -share * y
+
 
 class FloorDiv(Binary):
     """`a // b`: the quotient, rounded down. An integer divisor of 0 gives 0."""
@@ -70,12 +84,18 @@ class FloorDiv(Binary):
     accepts = NUMBERS
     ufunc = np.floor_divide
 
+    def gradient(self, op: Formulas, g: Value, y: Value, a: Value, b: Value) -> None:
+        return None
+
 
 class Mod(Binary):
     """`a % b`: the remainder, with the sign of `b`. An integer divisor of 0 gives 0."""
 
     name = "mod"
     accepts = NUMBERS
+
+    def gradient(self, op: Formulas, g: Value, y: Value, a: Value, b: Value) -> Gradients:
+        return g, -g * op.floor_div(a, b)
 
 
 class TruncDiv(Binary):
@@ -106,6 +126,10 @@ class Fmod(Binary):
             return floored
         return select(((a < 0) & (floored > 0)) | ((a > 0) & (floored < 0)), floored - b, floored)
 
+    def gradient(self, op: Formulas, g: Value, y: Value, a: Value, b: Value) -> Gradients:
+        quotient = a / b
+        return g, -g * op.where(quotient < 0, op.ceil(quotient), op.floor(quotient))
+
 
 class Pow(Binary):
     """`a ** b`. On integers, a negative exponent gives 0 unless the base is 1 or -1."""
@@ -130,6 +154,13 @@ class Pow(Binary):
             return self._map(build, [a], _half_power)
         return super().lower(build, a, b)
 
+    def gradient(self, op: Formulas, g: Value, y: Value, a: Value, b: Value) -> Gradients:
+        if b.number is not None:
+            return g * (b.number * a ** (b.number - 1)) if b.number else None
+        # At 0, the formulas would multiply 0 by an infinity.
+        for_base = op.where(op.eq(b, 0), 0, g * (b * a ** (b - 1)))
+        return for_base, g * op.where(op.eq(a, 0) & (b >= 0), 0, y * op.log(a))
+
 
 def _whole_power(base: Expr, exponent: int) -> Expr:
     square = base * base
@@ -141,11 +172,19 @@ def _half_power(base: Expr) -> Expr:
     return select(apply(Primitive.EQ, base, -math.inf), math.inf, abs(apply(Primitive.SQRT, base)))
 
 
+def _shared_at_ties(g: Value, a_loses: Value, b_loses: Value, is_tie: Value) -> Gradients:
+    share = g.op.where(is_tie, g * 0.5, g)
+    return g.op.where(a_loses, 0, share), g.op.where(b_loses, 0, share)
+
+
 class Minimum(Combining):
     """The lesser of `a` and `b`; NaN if either is."""
 
     name = "minimum"
     combiner = Combiner.MIN
+
+    def gradient(self, op: Formulas, g: Value, y: Value, a: Value, b: Value) -> Gradients:
+        return _shared_at_ties(g, a > b, a < b, op.eq(a, b))
 
 
 class Maximum(Combining):
@@ -153,6 +192,9 @@ class Maximum(Combining):
 
     name = "maximum"
     combiner = Combiner.MAX
+
+    def gradient(self, op: Formulas, g: Value, y: Value, a: Value, b: Value) -> Gradients:
+        return _shared_at_ties(g, a < b, a > b, op.eq(a, b))
 
 
 class Neg(Elementwise):
@@ -162,12 +204,18 @@ class Neg(Elementwise):
     accepts = NUMBERS
     ufunc = np.negative
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return -g
+
 
 class Abs(Elementwise):
     """The magnitude."""
 
     name = "abs"
     accepts = NUMBERS
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return g * op.sign(x)
 
 
 class Sign(Elementwise):
@@ -178,6 +226,9 @@ class Sign(Elementwise):
 
     def element(self, x: Expr) -> Expr:
         return select(x > 0, 1, x if x.dtype.is_unsigned else select(x < 0, -1, abs(x)))
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> None:
+        return None
 
 
 class Rounding(Elementwise):
@@ -190,6 +241,9 @@ class Rounding(Elementwise):
 
     def element(self, x: Expr) -> Expr:
         return super().element(x) if x.dtype.is_float else x
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> None:
+        return None
 
 
 class Floor(Rounding):

@@ -14,6 +14,7 @@ from dynfuse.ir.expr import FALSE, Expr, apply, cast, select
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.base import ANY_DTYPE, BITS, BOOL, INTEGERS, NUMBERS, DTypeClass
 from dynfuse.ops.elementwise import Binary, Elementwise
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 
 
 class Comparison(Binary):
@@ -187,3 +188,6 @@ class Where(Elementwise):
 
     def element(self, condition: Expr, a: Expr, b: Expr) -> Expr:
         return select(condition, a, b)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, condition: Value, a: Value, b: Value) -> Gradients:
+        return None, op.where(condition, g, 0), op.where(condition, 0, g)

@@ -1,6 +1,6 @@
 """Random numbers
 
-These operators give f32 values, which depend only on the spec's `seed`, the operator's name and `counter`.
+These operators draw f32 values, which depend only on the spec's `seed`, the operator's name and `counter`.
 `counter` is a single integer. To get new values in each step, count the steps in a state and pass that as
 `counter`. To keep the same values when you edit the spec, give the operator a `name`.
 
@@ -11,19 +11,21 @@ All of these are little-endian.
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
+from pydantic import Field
 
-from dynfuse.ir.dtypes import Array, DType
-from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value
+from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, index_value, select
 from dynfuse.ir.index import Indices, flatten
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.sizes import agree
-from dynfuse.ops.attributes import Counts
-from dynfuse.ops.base import INTEGERS, Result, SingleMap
+from dynfuse.ops.attributes import Counts, Finite
+from dynfuse.ops.base import FLOATS, INTEGERS, DTypeClass, Result, SingleMap
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.rules import require
 
 #: 32 bits, for every element in NumPy, or for one in a kernel.
@@ -71,12 +73,7 @@ def _halves(wide: Expr) -> tuple[Expr, Expr]:
     return cast(wide, DType.U32, wrap=True), cast(high, DType.U32, wrap=True)
 
 
-class RandomNumbers(SingleMap):
-    operands = ("counter",)
-    accepts = INTEGERS
-
-    shape: Counts
-
+class Seeded(SingleMap):
     #: No attribute, since it comes from the spec's seed and the operation's name.
     _key: int | None = None
 
@@ -91,28 +88,39 @@ class RandomNumbers(SingleMap):
         yield from super().__repr_args__()
         yield "key", self._key
 
-    def infer(self, counter: Tensor) -> Result:
-        is_single = all(agree(size, 1) for size in counter.shape)
-        require(is_single, f"counter must be one integer, but is shaped {list(counter.shape)}")
-        return Result(self.shape, DType.F32)
-
-    def _uniform_arrays(self, counter: Array) -> Iterator[Array]:
+    def _uniform_arrays(self, shape: Shape, counter: Array) -> Iterator[Array]:
         """Four independent draws of the whole shape."""
         assert self._key is not None
-        positions = np.arange(math.prod(self.shape), dtype=np.uint64)
+        positions = np.arange(math.prod(shape), dtype=np.uint64)
         words = (*_halves_of_array(positions), *_halves_of_array(counter.ravel().astype(np.uint64)))
         for word in philox_of_arrays(words, self._key):
-            yield (((word >> 32 - _FRACTION_BITS) + 0.5) * 2.0**-_FRACTION_BITS).reshape(self.shape)
+            yield (((word >> 32 - _FRACTION_BITS) + 0.5) * 2.0**-_FRACTION_BITS).reshape(shape)
 
-    def _uniform_elements(self, at: Indices, counter: Tensor) -> Iterator[Expr]:
+    def _uniform_elements(self, at: Indices, shape: Shape, counter: Tensor) -> Iterator[Expr]:
         """Four independent draws of one element."""
         assert self._key is not None
-        position = index_value(flatten(at, self.shape), DType.U64)
+        position = index_value(flatten(at, shape), DType.U64)
         count = cast(counter.at([0] * len(counter.shape)), DType.U64, wrap=True)
         words = (*_halves(position), *_halves(count))
         for word in _philox(words, self._key, _multiply, partial(apply, Primitive.XOR)):
             fraction = cast(apply(Primitive.SHIFT_RIGHT, word, 32 - _FRACTION_BITS), DType.F32)
             yield (fraction + 0.5) * 2.0**-_FRACTION_BITS
+
+
+def _require_single(counter: Tensor) -> None:
+    is_single = all(agree(size, 1) for size in counter.shape)
+    require(is_single, f"counter must be one integer, but is shaped {list(counter.shape)}")
+
+
+class RandomNumbers(Seeded):
+    operands = ("counter",)
+    accepts = INTEGERS
+
+    shape: Counts
+
+    def infer(self, counter: Tensor) -> Result:
+        _require_single(counter)
+        return Result(self.shape, DType.F32)
 
 
 class RandomUniform(RandomNumbers):
@@ -124,10 +132,10 @@ class RandomUniform(RandomNumbers):
     name = "random_uniform"
 
     def reference(self, counter: Array) -> Array:
-        return next(self._uniform_arrays(counter))
+        return next(self._uniform_arrays(self.shape, counter))
 
     def element_at(self, at: Indices, counter: Tensor) -> Expr:
-        return next(self._uniform_elements(at, counter))
+        return next(self._uniform_elements(at, self.shape, counter))
 
 
 class RandomNormal(RandomNumbers):
@@ -140,10 +148,47 @@ class RandomNormal(RandomNumbers):
     name = "random_normal"
 
     def reference(self, counter: Array) -> Array:
-        u, v, *_ = self._uniform_arrays(counter)
+        u, v, *_ = self._uniform_arrays(self.shape, counter)
         return np.asarray(np.sqrt(-2 * np.log(u)) * np.cos(math.tau * (v - 0.5)))
 
     def element_at(self, at: Indices, counter: Tensor) -> Expr:
-        u, v, *_ = self._uniform_elements(at, counter)
+        u, v, *_ = self._uniform_elements(at, self.shape, counter)
         radius = apply(Primitive.SQRT, -2 * apply(Primitive.LOG, u))
         return radius * apply(Primitive.COS, math.tau * (v - 0.5))
+
+
+class Dropout(Seeded):
+    """Multiplies each element by 0 with the probability `rate`, and the others by `1 / (1 - rate)`.
+
+    An element is dropped where `random_uniform`, with the same name and `counter`, is below `rate`. With
+    `rate=0` the result is `x`, and nothing is drawn. The gradient draws the same values again, so no mask is
+    stored.
+    """
+
+    name = "dropout"
+    operands = ("x", "counter")
+    accepts = FLOATS
+    independent: ClassVar[Mapping[str, DTypeClass]] = {"counter": INTEGERS}
+
+    rate: Annotated[Finite, Field(ge=0, le=1)] = 0.5
+
+    @property
+    def _scale(self) -> float:
+        return 1 / (1 - self.rate) if self.rate < 1 else 0
+
+    def infer(self, x: Tensor, counter: Tensor) -> Result:
+        _require_single(counter)
+        return Result(x.shape, x.dtype)
+
+    def reference(self, x: Array, counter: Array) -> Array:
+        is_dropped = next(self._uniform_arrays(x.shape, counter)) < np.float32(self.rate)
+        return np.asarray(x * np.where(is_dropped, 0, self._scale))
+
+    def element_at(self, at: Indices, x: Tensor, counter: Tensor) -> Expr:
+        if self.rate == 0:
+            return x.at(at)
+        is_dropped = next(self._uniform_elements(at, x.shape, counter)) < self.rate
+        return x.at(at) * select(is_dropped, 0, constant(self._scale, x.dtype))
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value, counter: Value) -> Gradients:
+        return op.apply(self, g, counter), None

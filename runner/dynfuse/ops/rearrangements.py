@@ -1,4 +1,4 @@
-"""Tiles, triangles and pixel shuffles
+"""Tiles, rolls, triangles and pixel shuffles
 
 Like views, these usually cost no kernel.
 """
@@ -10,11 +10,13 @@ import numpy as np
 
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor, non_negative, select
-from dynfuse.ir.index import Indices, flatten, unflatten
+from dynfuse.ir.index import Index, Indices, flatten, unflatten
 from dynfuse.ir.sizes import agree
-from dynfuse.ops.attributes import AnyCase, Counts, Integer, Positive
+from dynfuse.ops.along_axis import sum_of_runs
+from dynfuse.ops.attributes import AnyCase, Counts, Integer, Integers, Positive
 from dynfuse.ops.base import Result, SingleMap
-from dynfuse.ops.rules import require
+from dynfuse.ops.formulas import Formulas, Value
+from dynfuse.ops.rules import require, resolve_axis
 from dynfuse.ops.sliding import ImageLayout, Spatial, rearranged, rearranged_array
 
 
@@ -35,6 +37,47 @@ class Tile(SingleMap):
 
     def element_at(self, at: Indices, x: Tensor) -> Expr:
         return x.at([index % extent for index, extent in zip(at, x.shape, strict=True)])
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        for axis, (count, extent) in enumerate(zip(self.repeats, x.shape, strict=True)):
+            g = sum_of_runs(g, axis, count, extent)
+        return g
+
+
+class Roll(SingleMap):
+    """Moves the elements `shift` places along `axis`. Those that pass the end come back at the start.
+
+    Both may be lists of the same length. Without `axis`, the elements move in row-major order.
+    """
+
+    name = "roll"
+    only_moves = True
+
+    shift: Integers
+    axis: Integers | None = None
+
+    def infer(self, x: Tensor) -> Result:
+        axes = [None] if self.axis is None else [resolve_axis(axis, x.shape) for axis in self.axis]
+        require(len(axes) == len(self.shift), "shift needs one number for each axis, or one without axis")
+        return Result(x.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return np.roll(x, self.shift, self.axis) if self.shift else x
+
+    def element_at(self, at: Indices, x: Tensor) -> Expr:
+        if self.axis is None:
+            return x.at(unflatten(_rolled(flatten(at, x.shape), self.shift[0], x.size), x.shape))
+        source = list(at)
+        for axis, shift in zip(self.axis, self.shift, strict=True):
+            source[axis] = _rolled(source[axis], shift, x.shape[axis])
+        return x.at(source)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return op.roll(g, shift=tuple(-shift for shift in self.shift), axis=self.axis)
+
+
+def _rolled(index: Index, shift: int, extent: int) -> Index:
+    return (index + -shift % extent) % extent
 
 
 class Trilu(SingleMap):
@@ -59,6 +102,9 @@ class Trilu(SingleMap):
     def element_at(self, at: Indices, x: Tensor) -> Expr:
         above = at[-1] - at[-2] - self.k
         return select(non_negative(above if self.upper else -above), x.at(at), 0)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return op.apply(self, g)
 
 
 class PixelShuffle(Spatial, SingleMap):
@@ -107,6 +153,9 @@ class DepthToSpace(PixelShuffle):
         deep = flatten(digits, self._radices(self._split(x.shape)[2] // self.block**2))
         return x.at(self._join(batch, [index // self.block for index in pixel], deep))
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return op.space_to_depth(g, **vars(self))
+
 
 class SpaceToDepth(PixelShuffle):
     """The inverse of `depth_to_space`."""
@@ -134,3 +183,6 @@ class SpaceToDepth(PixelShuffle):
         *inside, channel = rearranged(digits, self._digits, "yxc")
         source = [index * self.block + offset for index, offset in zip(pixel, inside, strict=True)]
         return x.at(self._join(batch, source, channel))
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return op.depth_to_space(g, **vars(self))

@@ -21,9 +21,11 @@ from dynfuse.ir.float_classes import float_class, reference_product, settled_pro
 from dynfuse.ir.index import Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.sizes import maximum
 from dynfuse.ops.approximations import fast_exp
-from dynfuse.ops.attributes import Integer, Integers
+from dynfuse.ops.attributes import Finite, Integer, Integers
 from dynfuse.ops.base import FLOATS, NUMBERS, Operator, Result
+from dynfuse.ops.formulas import Formulas, Value
 from dynfuse.ops.logic import is_nan
 from dynfuse.ops.rules import require, resolve_axes
 
@@ -66,6 +68,14 @@ class Rows:
         rank = len(self.shape)
         return build.reduce(combiner, self.reduced_shape(keepdims), self.extents, dtype, body)
 
+    def centred(
+        self, build: NodeBuilder, dtype: DType, element: Callable[[Indices], Expr]
+    ) -> Callable[[Indices], Expr]:
+        """`element`, less the mean of its row."""
+        total = self.reduce(build, Combiner.SUM, dtype, element)
+        mean = build.map(total.shape, dtype, lambda at: total.at(at) / self.length)
+        return build.map(self.shape, dtype, lambda at: element(at) - mean.broadcast_at(at)).at
+
 
 def dtype_of_totals(operand: DType) -> DType:
     """That of sums and products, which would soon wrap in a narrow integer."""
@@ -79,8 +89,12 @@ class Reduction(Operator):
     axis: Integers | None = None
     keepdims: bool = False
 
-    def _rows(self, x: Tensor) -> Rows:
+    def _rows(self, x: Tensor | Value) -> Rows:
         return Rows(x.shape, tuple(sorted(resolve_axes(self.axis, x.shape))))
+
+    def _with_axes(self, reduced: Value, x: Value) -> Value:
+        """As it would be with `keepdims`."""
+        return reduced.reshaped(self._rows(x).reduced_shape())
 
     def _dtype(self, operand: DType) -> DType:
         return dtype_of_totals(operand) if self.combiner in (Combiner.SUM, Combiner.PROD) else operand
@@ -111,12 +125,20 @@ def _require_elements(rows: Rows) -> None:
     require(rows.length, f"a reduced axis of {list(rows.shape)} is empty, so there is no element to choose")
 
 
+def _as_divisor(norm: Value) -> Value:
+    """Where a norm is 0, so is its gradient."""
+    return norm.op.where(norm.op.eq(norm, 0), math.inf, norm)
+
+
 class Sum(Reduction):
     """The sum. On bool, it is the count of true elements."""
 
     name = "sum"
     combiner = Combiner.SUM
     ufunc = np.add
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return self._with_axes(g, x)
 
 
 class Mean(Sum):
@@ -134,6 +156,65 @@ class Mean(Sum):
         total = rows.reduce(build, Combiner.SUM, x.dtype.computed, x.at, self.keepdims)
         return build.map(total.shape, x.dtype, lambda at: total.at(at) / rows.length)
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return self._with_axes(g, x) / maximum(self._rows(x).length, 1)
+
+
+class Var(Sum):
+    """The variance: the sum of the squared distances from the mean, over `max(0, N - correction)`.
+
+    N is the number of elements. The default is the variance of a sample, as in PyTorch. NumPy's is that of
+    `correction=0`.
+    """
+
+    name = "var"
+    accepts = FLOATS
+
+    correction: Finite = 1
+
+    def _divisor(self, count: int) -> Any:
+        return maximum(count - self.correction, 0)
+
+    def reference(self, x: Array) -> Array:
+        count = x.size if self.axis is None else math.prod(x.shape[axis] for axis in self.axis)
+        for _ in range(2):
+            x = x - np.sum(x, self.axis, keepdims=True) / count
+        return np.asarray(super().reference(np.asarray(x * x)) / self._divisor(count))
+
+    def lower(self, build: NodeBuilder, x: Tensor) -> Tensor:
+        rows, dtype = self._rows(x), x.dtype.computed
+        distance = rows.centred(build, dtype, x.at)
+        if not x.dtype.is_half:
+            # A large mean's rounding error can rival the spread, unless the mean is wider than the data.
+            distance = rows.centred(build, dtype, distance)
+        total = rows.reduce(build, Combiner.SUM, dtype, lambda at: distance(at) * distance(at), self.keepdims)
+        divisor = self._divisor(rows.length)
+        return build.map(total.shape, x.dtype, lambda at: self._of_variance(total.at(at) / divisor))
+
+    def _of_variance(self, variance: Expr) -> Expr:
+        return variance
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        rows, wide = self._rows(x), x.to(x.dtype.computed)
+        for _ in range(1 if x.dtype.is_half else 2):
+            wide = wide - op.mean(wide, axis=rows.axes, keepdims=True)
+        return self._with_axes(g, x).to(wide.dtype) * 2 / self._divisor(rows.length) * wide
+
+
+class Std(Var):
+    """The standard deviation, which is the square root of `var`."""
+
+    name = "std"
+
+    def reference(self, x: Array) -> Array:
+        return np.sqrt(super().reference(x))
+
+    def _of_variance(self, variance: Expr) -> Expr:
+        return apply(Primitive.SQRT, variance)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return super().gradient(op, g / _as_divisor(y) * 0.5, y, x)
+
 
 class L1Norm(Sum):
     """The sum of the magnitudes."""
@@ -144,6 +225,9 @@ class L1Norm(Sum):
     def _term(self, x: Any) -> Any:
         return abs(x)
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return self._with_axes(g, x) * op.sign(x)
+
 
 class SumSquare(Sum):
     """The sum of the squares."""
@@ -153,6 +237,9 @@ class SumSquare(Sum):
 
     def _term(self, x: Any) -> Any:
         return x * x
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return self._with_axes(g, x) * 2 * x
 
 
 class L2Norm(SumSquare):
@@ -192,6 +279,9 @@ class L2Norm(SumSquare):
 
         return build.map(plain.shape, x.dtype, norm)
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return self._with_axes(g, x) * (x / self._with_axes(_as_divisor(y), x))
+
 
 class LogSumExp(Sum):
     """`log(sum(exp(x)))`, stable for every input."""
@@ -219,6 +309,12 @@ class LogSumExp(Sum):
 
         return build.map(shape, x.dtype, body)
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        wide = x.to(x.dtype.computed)
+        # In an exponent, the rounding of f16 or bf16 would cost too much.
+        total = op.apply(self, wide) if x.dtype.is_half else y
+        return self._with_axes(g, x).to(wide.dtype) * op.exp(wide - self._with_axes(total, x))
+
 
 class Prod(Reduction):
     """The product. Finite factors with a zero among them give zero, even if the others overflow."""
@@ -239,8 +335,29 @@ class Prod(Reduction):
         values, classes = multiply(x.at), multiply(lambda at: float_class(x.at(at)))
         return build.map(values.shape, x.dtype, lambda at: settled_product(values.at(at), classes.at(at)))
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        # Each element gets the product of the others. Nothing is divided, so zeros need no care.
+        gradient, factors = self._with_axes(g, x).to(x.dtype.computed), x.to(x.dtype.computed)
+        for axis in self._rows(x).axes:
+            before, after = (
+                op.cumprod(factors, axis=axis, exclusive=True, reverse=end) for end in (False, True)
+            )
+            gradient, factors = gradient * (before * after), op.prod(factors, axis=(axis,), keepdims=True)
+        return gradient
 
-class Max(Reduction):
+
+class Extreme(Reduction):
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        """Equal elements share it evenly."""
+        y, wide = self._with_axes(y, x), x.dtype.computed
+        if x.dtype.is_half:  # Otherwise, one of them might be rounded and the other not.
+            x, y = op.cast(x, to=x.dtype), op.cast(y, to=x.dtype)
+        is_chosen = op.eq(x, y).to(wide)
+        count = op.sum(is_chosen, axis=self._rows(x).axes, keepdims=True)
+        return self._with_axes(g, x).to(wide) / count * is_chosen
+
+
+class Max(Extreme):
     """The greatest element."""
 
     name = "max"
@@ -248,12 +365,33 @@ class Max(Reduction):
     ufunc = np.maximum
 
 
-class Min(Reduction):
+class Min(Extreme):
     """The least element."""
 
     name = "min"
     combiner = Combiner.MIN
     ufunc = np.minimum
+
+
+class Quantifier(Reduction):
+    def _dtype(self, operand: DType) -> DType:
+        return DType.BOOL
+
+
+class AnyTrue(Quantifier):
+    """Whether any element is true, or is a number other than 0. It is false if there are none."""
+
+    name = "any"
+    combiner = Combiner.SUM
+    ufunc = np.logical_or
+
+
+class AllTrue(Quantifier):
+    """Whether every element is true, or is a number other than 0. It is true if there are none."""
+
+    name = "all"
+    combiner = Combiner.PROD
+    ufunc = np.logical_and
 
 
 class Search(Operator):

@@ -6,7 +6,9 @@ from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor, non_negative, select
 from dynfuse.ir.index import Indices
 from dynfuse.ir.sizes import may
+from dynfuse.ops.along_axis import cut
 from dynfuse.ops.base import FLOATS, Result, SingleMap
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.rules import require, require_broadcast, require_shape
 
 
@@ -53,3 +55,11 @@ class RotaryEmbedding(SingleMap):
         cross = x.at((*outer, partner)) * sin.broadcast_at((*outer, pair))
         rotated = x.at(at) * cos.broadcast_at((*outer, pair)) + select(non_negative(-member), -cross, cross)
         return select(non_negative(2 * pairs - 1 - element), rotated, x.at(at))
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value, cos: Value, sin: Value) -> Gradients:
+        pairs, last = cos.shape[-1], len(x.shape) - 1
+        members = (
+            [(0, 2 * pairs, 2), (1, 2 * pairs, 2)] if self.interleaved else [(0, pairs), (pairs, 2 * pairs)]
+        )
+        (g1, g2), (x1, x2) = ([cut(each, last, *member) for member in members] for each in (g, x))
+        return op.apply(self, g, cos, -sin), g1 * x1 + g2 * x2, g2 * x1 - g1 * x2

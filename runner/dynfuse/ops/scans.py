@@ -9,13 +9,16 @@ from typing import ClassVar
 
 import numpy as np
 
+from dynfuse.ir.bounded import highest
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Tensor, cast
 from dynfuse.ir.float_classes import reference_product
 from dynfuse.ir.nodes import Combiner
+from dynfuse.ops.along_axis import shifted
 from dynfuse.ops.attributes import Integer
 from dynfuse.ops.base import NUMBERS, Operator, Result
+from dynfuse.ops.formulas import Formulas, Value
 from dynfuse.ops.reductions import dtype_of_totals
 from dynfuse.ops.rules import resolve_axis
 
@@ -55,6 +58,9 @@ class CumSum(RunningTotal):
     combiner = Combiner.SUM
     ufunc = np.add
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return op.cumsum(g, axis=self.axis, exclusive=self.exclusive, reverse=not self.reverse)
+
 
 class CumProd(RunningTotal):
     """The running product. After a zero it stays zero, however large the factors are, if they are finite."""
@@ -65,3 +71,16 @@ class CumProd(RunningTotal):
 
     def reference(self, x: Array) -> Array:
         return reference_product(super().reference, x)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        """The product of the elements before `i`, times `total[i] = g[i] + x[i + 1] * total[i + 1]`.
+
+        Each round doubles the reach of the totals. Nothing is divided, so zeros need no care at any order.
+        """
+        axis, ahead = resolve_axis(self.axis, x.shape), -1 if self.reverse else 1
+        x, g = x.to(x.dtype.computed), g.to(x.dtype.computed)
+        total, links = shifted(g, axis, ahead) if self.exclusive else g, shifted(x, axis, ahead)
+        for level in range(highest(x.shape[axis] - 1).bit_length()):
+            total = total + links * shifted(total, axis, ahead << level)
+            links = links * shifted(links, axis, ahead << level)
+        return op.cumprod(x, axis=axis, exclusive=True, reverse=self.reverse) * total

@@ -17,6 +17,7 @@ from dynfuse.ir.nodes import axes
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.attributes import Count, Integer
 from dynfuse.ops.base import NUMBERS, Operator, Result
+from dynfuse.ops.formulas import Formulas, Value
 from dynfuse.ops.rules import replaced, require, resolve_axis
 
 
@@ -39,6 +40,9 @@ class Sort(Operator):
     def lower(self, build: NodeBuilder, x: Tensor) -> tuple[Tensor, Tensor]:
         axis = resolve_axis(self.axis, x.shape)
         return _lowered(build, x, axis, x.shape[axis], self.descending)
+
+    def gradient(self, op: Formulas, g: tuple[Value, None], y: tuple[Value, Value], x: Value) -> Value:
+        return _put_back(g[0], y[1], x, self.axis)
 
 
 class TopK(Operator):
@@ -65,11 +69,18 @@ class TopK(Operator):
     def lower(self, build: NodeBuilder, x: Tensor) -> tuple[Tensor, Tensor]:
         return _lowered(build, x, resolve_axis(self.axis, x.shape), self.k, self.largest)
 
+    def gradient(self, op: Formulas, g: tuple[Value, None], y: tuple[Value, Value], x: Value) -> Value:
+        return _put_back(g[0], y[1], x, self.axis)
+
 
 def _results(x: Tensor, axis: int, kept: int) -> tuple[Result, Result]:
     require(x.shape[axis] <= 2**30, "the axis is too long: the limit is 2**30 elements")
     shape = replaced(x.shape, axis, kept)
     return Result(shape, x.dtype), Result(shape, DType.I64)
+
+
+def _put_back(g: Value, positions: Value, x: Value, axis: int) -> Value:
+    return g.op.scatter_elements(g.op.full(0, shape=x.shape, dtype=x.dtype), positions, g, axis=axis)
 
 
 def _reference(x: Array, axis: int, kept: int, descending: bool) -> tuple[Array, Array]:

@@ -9,14 +9,16 @@ import numpy as np
 
 from dynfuse.ir.bounded import Bounded, highest, lowest
 from dynfuse.ir.dtypes import Array, DType
-from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, index_value
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, checked, constant, index_value
 from dynfuse.ir.index import Indices
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.sizes import is_symbolic, maximum, may
-from dynfuse.ops.attributes import AnyCase, Scalar
-from dynfuse.ops.base import ANY_DTYPE, Result, SingleMap
+from dynfuse.ops.attributes import AnyCase, Positive, Scalar
+from dynfuse.ops.base import ANY_DTYPE, INTEGERS, Result, SingleMap
 from dynfuse.ops.elementwise import Elementwise
-from dynfuse.ops.rules import held, require
+from dynfuse.ops.formulas import Formulas, Value
+from dynfuse.ops.rules import held, require, require_broadcast
+from dynfuse.ops.views import Broadcast
 
 
 class Identity(Elementwise):
@@ -31,6 +33,9 @@ class Identity(Elementwise):
 
     def element(self, x: Expr) -> Expr:
         return x
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return g
 
 
 class Cast(Elementwise):
@@ -75,6 +80,67 @@ class Cast(Elementwise):
 
     def element(self, x: Expr) -> Expr:
         return cast(x, self.to, wrap=self.overflow == "wrap")
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return g
+
+
+class Full(Broadcast):
+    """A tensor of `shape` whose elements are all `value`, as in `full(0, shape=[2, 3], dtype=i32)`.
+
+    Without `dtype`, a number takes the dtype of whatever reads the result. `value` may also be a tensor that
+    broadcasts to `shape`, and is then converted as by `cast`.
+    """
+
+    name = "full"
+    operands = ("value",)
+
+    dtype: DType | None = None
+
+    @property
+    def only_moves(self) -> bool:  # type: ignore[override]
+        return self.dtype is None
+
+    def dtype_of_numbers(self, numbers: Sequence[float]) -> DType:
+        return self.dtype or super().dtype_of_numbers(numbers)
+
+    def infer(self, value: Tensor) -> Result:
+        require_broadcast(value, "value", self.shape)
+        return Result(self.shape, self.dtype or value.dtype)
+
+    def reference(self, value: Array) -> Array:
+        return super().reference(Cast(to=self.dtype).reference(value) if self.dtype else value)
+
+    def element_at(self, at: Indices, value: Tensor) -> Expr:
+        return cast(value.broadcast_at(at), self.dtype) if self.dtype else value.broadcast_at(at)
+
+
+class OneHot(SingleMap):
+    """Adds a last axis of size `num_classes`, which is 1 at the position that an index names and 0 elsewhere.
+
+    An index outside the classes raises an error when the results are collected, and so does a negative one.
+    """
+
+    name = "one_hot"
+    operands = ("indices",)
+    accepts = INTEGERS
+
+    num_classes: Positive
+    dtype: DType = DType.I64
+
+    def infer(self, indices: Tensor) -> Result:
+        return Result((*indices.shape, self.num_classes), self.dtype)
+
+    def reference(self, indices: Array) -> Array:
+        for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+            require(0 <= index < self.num_classes, f"index {index} is outside the {self.num_classes} classes")
+        return np.asarray(indices.astype(np.intp)[..., None] == np.arange(self.num_classes))
+
+    def element_at(self, at: Indices, indices: Tensor) -> Expr:
+        is_narrow = max(indices.dtype.highest, highest(self.num_classes)) <= DType.I32.highest
+        index = cast(indices.at(at[:-1]), DType.I32 if is_narrow else DType.I64)
+        is_named = cast(apply(Primitive.EQ, index, index_value(at[-1], index.dtype)), self.dtype.computed)
+        return checked(is_named, (index < 0) | (index >= self.num_classes), "an index is outside the classes")
 
 
 class Arange(SingleMap):

@@ -1,5 +1,6 @@
 """Updates"""
 
+import math
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
@@ -11,6 +12,7 @@ from dynfuse.ir.index import Index, Indices, flatten
 from dynfuse.ir.sizes import agree, may
 from dynfuse.ops.attributes import Integer
 from dynfuse.ops.base import INTEGERS, DTypeClass, Result, SingleMap
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.rules import an_axis_of, replaced, require, resolve_axis
 
 
@@ -110,3 +112,30 @@ class Update(SingleMap):
     def _checked(self, value: Expr, span: _Span, x: Tensor) -> Expr:
         message = f"update reaches outside its values, or outside {an_axis_of(x.shape[self.axis])}"
         return checked(value, ~span.fits, message)
+
+    def gradient(
+        self,
+        op: Formulas,
+        g: Value,
+        y: Value,
+        x: Value,
+        values: Value,
+        start: Value,
+        count: Value | None = None,
+    ) -> Gradients:
+        axis, rank = resolve_axis(self.axis, x.shape), len(x.shape)
+        kept = op.apply(self, g, op.full(0, shape=values.shape, dtype=g.dtype), start, count)
+        if not x.shape[axis]:
+            return kept, None
+
+        def by_entry(numbers: Value) -> Value:
+            wide: Value = op.cast(numbers, to=DType.I64)
+            return wide.reshaped((math.prod(wide.shape), *[1] * (rank - 1)))
+
+        length = values.shape[axis]
+        offsets = op.arange(stop=length).reshaped(replaced((1,) * rank, axis, length))
+        positions = by_entry(start) + offsets
+        if count:
+            positions = op.where(offsets < by_entry(count), positions, 0)
+        written = op.gather_elements(g, op.broadcast(positions, shape=values.shape), axis=axis)
+        return kept, op.where(offsets < by_entry(count), written, 0) if count else written

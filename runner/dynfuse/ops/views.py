@@ -15,10 +15,20 @@ from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ir.expr import Expr, Tensor, within
 from dynfuse.ir.index import Index, Indices, as_index, flatten, least, unflatten
-from dynfuse.ir.sizes import agree, maximum, may, minimum, where
+from dynfuse.ir.sizes import agree, equal, maximum, may, minimum, where
+from dynfuse.ops.along_axis import cut, flipped, folded, padded, spread
 from dynfuse.ops.attributes import AnyCase, Count, Counts, Integer, Integers, Positive, Scalar, listed
-from dynfuse.ops.base import Operator, Result, SingleMap
-from dynfuse.ops.rules import held, replaced, require, require_broadcast, resolve_axes, resolve_axis
+from dynfuse.ops.base import Operator, Result, SingleMap, as_tuple
+from dynfuse.ops.formulas import Formulas, Gradients, Value
+from dynfuse.ops.rules import (
+    held,
+    inverse_order,
+    replaced,
+    require,
+    require_broadcast,
+    resolve_axes,
+    resolve_axis,
+)
 
 Bounds = Annotated[
     tuple[Integer | None, ...], BeforeValidator(listed, json_schema_input_type=int | list[int | None])
@@ -52,6 +62,34 @@ class Reshape(SingleMap):
     def element_at(self, at: Indices, x: Tensor) -> Expr:
         return x.at(unflatten(flatten(at, self.infer(x).shape), x.shape))
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return g.reshaped(x.shape)
+
+
+class Squeeze(SingleMap):
+    """Drops the axes of size 1, or only those of them that `axis` names. An axis of any other size stays."""
+
+    name = "squeeze"
+    only_moves = True
+
+    axis: Integers | None = None
+
+    def _squeezed(self, shape: Shape) -> Shape:
+        axes = resolve_axes(self.axis, shape)
+        return tuple(size for axis, size in enumerate(shape) if not (axis in axes and equal(size, 1)))
+
+    def infer(self, x: Tensor) -> Result:
+        return Result(self._squeezed(x.shape), x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return x.reshape(self._squeezed(x.shape))
+
+    def element_at(self, at: Indices, x: Tensor) -> Expr:
+        return Reshape.of(shape=self._squeezed(x.shape)).element_at(at, x)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return g.reshaped(x.shape)
+
 
 class Transpose(SingleMap):
     """Axis `i` of the result is axis `perm[i]` of `x`.
@@ -81,6 +119,9 @@ class Transpose(SingleMap):
         order = self._order(x.shape)
         return x.at([at[order.index(axis)] for axis in range(len(order))])
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return op.transpose(g, perm=tuple(inverse_order(self._order(x.shape))))
+
 
 class Broadcast(SingleMap):
     """Repeats `x` to fill `shape`, by NumPy's rules."""
@@ -99,6 +140,9 @@ class Broadcast(SingleMap):
 
     def element_at(self, at: Indices, x: Tensor) -> Expr:
         return x.broadcast_at(at)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        return g
 
 
 class Concat(Operator):
@@ -139,6 +183,40 @@ class Concat(Operator):
 
         return build.map(result.shape, result.dtype, body)
 
+    def gradient(self, op: Formulas, g: Value, y: Value, *parts: Value) -> Gradients:
+        return op.split(g, sizes=tuple(part.shape[self.axis] for part in parts), axis=self.axis)
+
+
+class Stack(Concat):
+    """Joins tensors of one shape along a new axis, which is `axis` in the result."""
+
+    name = "stack"
+
+    axis: Integer = 0
+
+    def _with_new_axis(self, shape: Shape, size: int) -> Shape:
+        rank = len(shape) + 1
+        require(-rank <= self.axis < rank, f"axis {self.axis} is out of range for a result of rank {rank}")
+        axis = resolve_axis(self.axis, (size, *shape))
+        return (*shape[:axis], size, *shape[axis:])
+
+    def infer(self, *parts: Tensor) -> Result:
+        first = parts[0].shape
+        for part in parts:
+            require(agree(part.shape, first), f"cannot stack shapes {list(first)} and {list(part.shape)}")
+        return Result(self._with_new_axis(first, len(parts)), parts[0].dtype)
+
+    def reference(self, *parts: Array) -> Array:
+        return np.stack(parts, self.axis)
+
+    def lower(self, build: NodeBuilder, *parts: Tensor) -> Tensor:
+        reshape = Reshape.of(shape=self._with_new_axis(parts[0].shape, 1))
+        return Concat(axis=self.axis).lower(build, *(reshape.lower(build, part) for part in parts))
+
+    def gradient(self, op: Formulas, g: Value, y: Value, *parts: Value) -> Gradients:
+        pieces = as_tuple(op.split(g, parts=len(parts), axis=self.axis))
+        return tuple(piece.reshaped(parts[0].shape) for piece in pieces)
+
 
 class Split(Operator):
     """Cuts `x` along `axis` into `parts` equal pieces, or into pieces of the given `sizes`."""
@@ -171,6 +249,9 @@ class Split(Operator):
             Slice.of(starts=(end - size,), ends=(end,), axes=(self.axis,)).lower(build, x)
             for size, end in zip(sizes, accumulate(sizes), strict=True)
         )
+
+    def gradient(self, op: Formulas, g: Any, y: Any, x: Value) -> Value:
+        return op.concat(*as_tuple(g), axis=self.axis)
 
 
 class Slice(SingleMap):
@@ -209,6 +290,16 @@ class Slice(SingleMap):
         return x.at(
             [index * (part.step or 1) + sliced_range(extent, part)[0] for index, extent, part in parts]
         )
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        for axis, (extent, part) in enumerate(zip(x.shape, self._slices(x.shape), strict=True)):
+            step, (start, _) = part.step or 1, sliced_range(extent, part)
+            skipped = start if step > 0 else extent - 1 - start
+            if abs(step) != 1:
+                g = cut(spread(g, axis, abs(step)), axis, None, extent - skipped)
+            g = padded(g, axis, skipped, extent - skipped - g.shape[axis])
+            g = g if step > 0 else flipped(g, axis)
+        return g
 
 
 def sliced_range(extent: int, part: slice) -> tuple[Any, Any]:
@@ -268,3 +359,24 @@ class Pad(SingleMap):
         is_mirrored_once = at_most(-last, index.low) and at_most(index.high, 2 * last)
         phase = abs(index) if is_mirrored_once else index % maximum(2 * last, 1)
         return least(phase, 2 * last - phase)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+        for axis, (extent, (before, after)) in enumerate(zip(x.shape, self.pads, strict=True)):
+            g = g if before == after == 0 else self._unpadded(g, axis, before, extent)
+        return g
+
+    def _unpadded(self, g: Value, axis: int, before: int, extent: int) -> Value:
+        """Along one axis, the gradient of each new element is added to that of its source."""
+        inner, last = cut(g, axis, before, before + extent), extent - 1
+        if self.mode == "constant":
+            return inner
+        if self.mode == "edge":
+            margins = cut(g, axis, 0, before), cut(g, axis, before + extent, None)
+            first, final = (g.op.sum(margin, axis=(axis,), keepdims=True) for margin in margins)
+            return inner + padded(first, axis, 0, last) + padded(final, axis, last, 0)
+        if self.mode == "wrap" or not last:
+            return folded(g, axis, before, extent)
+        period = folded(g, axis, before, 2 * last)
+        return cut(period, axis, 0, extent) + padded(
+            flipped(cut(period, axis, extent, None), axis), axis, 1, 1
+        )

@@ -175,3 +175,50 @@ def test_refusals(formula, cause):
 def test_a_cycle_is_named_in_the_order_of_its_needs():
     error = refusal("tensors: {y: {}}\noperators:\n- y = a\n- a = b\n- b = c\n- c = a")
     assert (error.cause.rpartition(": ")[2], error.location.line) == ("a -> b -> c -> a", 4)
+
+
+@pytest.mark.parametrize(
+    ("expression", "wanted"),
+    [
+        ("2 * pi", 2 * math.pi),
+        ("clamp(x, min=pi)", math.pi),
+        ("clamp(-9 * x, min=-pi / 2)", -math.pi / 2),
+        ("$turn * x", 2 * math.pi),
+        ("$pi * pi", 3 * math.pi),
+        ("atan2(0, -1) * log2(8) * log10(100)", 6 * math.pi),
+    ],
+)
+def test_pi_is_a_number(expression, wanted):
+    spec = with_operators(f"y = {expression}", x=1.0, params={"turn": "2 * pi", "pi": 3})
+    assert values(spec)["y"] == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        with_operators("y = x * pi", tensors={"pi": {"data": {"values": 2}}}),
+        with_operators("y = x * pi", "pi = 2"),
+        with_operators({"op": "add", "inputs": ["x", "pi"], "output": "y"}, "pi = x"),
+        with_operators(
+            "y = f(x)", blocks={"f": {"inputs": ["pi"], "operators": ["z = 2 * pi"], "output": "z"}}
+        ),
+    ],
+)
+def test_a_tensor_hides_pi(spec):
+    assert values(spec)["y"] == [2, 4, 6]
+
+
+@pytest.mark.parametrize("name", ["stack", "std", "full", "log2", "dropout"])
+def test_a_block_hides_an_everyday_word(name):
+    block = {"inputs": ["a"], "params": {"by": 2}, "operators": ["b = a * $by"], "output": "b"}
+    spec = with_operators(f"y = {name}(x, by=3) + {name}(8)", blocks={name: block})
+    assert values(spec)["y"] == [19, 22, 25]
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f64", "i8"])
+def test_full_takes_the_dtype_of_its_reader_unless_it_has_one(dtype):
+    def spec(attributes):
+        return with_operators(f"y = cast(x, to={dtype}) + full(shape=x.shape, value=2{attributes})")
+
+    assert values(spec(""))["y"] == [3, 4, 5]
+    assert "must share a dtype" in refusal(spec(", dtype=f32")).cause

@@ -46,7 +46,7 @@ def _converted(dtype: DType, number: float) -> Any:
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     **{dtype.value: partial(_converted, dtype) for dtype in DType if dtype is not DType.BOOL},
     **{name: getattr(operator, name) for name in "add sub mul mod neg abs eq ne lt le gt ge xor".split()},  # noqa: SIM905
-    **{name: getattr(math, name) for name in ("floor", "ceil", "exp", "sqrt", "sin", "cos", "tanh", "erf")},
+    **{name: getattr(math, name) for name in "floor ceil exp log2 log10 sqrt sin cos tanh atan2 erf".split()},  # noqa: SIM905
     "div": operator.truediv,
     "floor_div": operator.floordiv,
     "pow": _power,
@@ -61,6 +61,9 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "maximum": lambda a, b: a if a >= b or math.isnan(a) else b,
     "where": lambda condition, a, b: a if condition else b,
 }
+
+#: Unlike `inf` and `nan`, these are no reserved words: a tensor of the same name hides one.
+CONSTANTS: Mapping[str, float] = {"pi": math.pi}
 
 
 class Computed(str):
@@ -100,6 +103,8 @@ def evaluate(code: Sequence[Instruction], params: Params) -> Any:
                 stack.append(constant(look_up(instruction.argument, params)))
             case Kind.WORD if instruction.argument in FUNCTIONS and position + 1 < len(code):
                 stack.append(instruction.argument)
+            case Kind.WORD if instruction.argument in CONSTANTS:
+                stack.append(CONSTANTS[instruction.argument])
             case Kind.CALL if isinstance(operands[0], str) and not instruction.argument:
                 stack.append(apply(operands[0], operands[1:]))
             case Kind.WORD | Kind.QUOTED:

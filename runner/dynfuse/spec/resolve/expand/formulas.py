@@ -8,6 +8,7 @@ from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops import OPERATORS, Operator
 from dynfuse.spec.language.constant_expressions import (
+    CONSTANTS,
     FUNCTIONS,
     NUMBER,
     Params,
@@ -224,9 +225,9 @@ class Evaluation:
         if name in self.names:
             local = self.names[name]
             return _Tensor(local) if isinstance(local, str) else local
-        if isinstance(value, str) and not self.draft.is_known(name):
+        if (isinstance(value, str) or name in CONSTANTS) and not self.draft.is_known(name):
             try:
-                return constant(value)
+                return constant(value if isinstance(value, str) else name)
             except SpecError:
                 return _Tensor(name)
         return _Tensor(name)
