@@ -22,6 +22,7 @@ _NO_FLOAT_RESULT = {
     "isnan",
     "isinf",
     "argmax",
+    "argmax_pool",
     "argmin",
     "size",
     "any",

@@ -11,13 +11,14 @@ from typing import ClassVar
 import numpy as np
 
 from dynfuse.ir.bounded import highest
-from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, cast, checked, lookup, select
 from dynfuse.ir.index import Index, Indices
 from dynfuse.ir.sizes import agree, may
 from dynfuse.ops.attributes import Count, Integer
 from dynfuse.ops.base import INTEGERS, DTypeClass, Result, SingleMap
-from dynfuse.ops.rules import an_axis_of, replaced, require, resolve_axis
+from dynfuse.ops.formulas import Formulas, Value
+from dynfuse.ops.rules import an_axis_of, inverse_order, replaced, require, resolve_axis
 
 
 def position_of(index: Expr, extent: int) -> tuple[Expr, Expr]:
@@ -64,6 +65,17 @@ def indexed_axis(given: int, x: Tensor, indices: Tensor) -> int:
     return axis
 
 
+def _added_to_zeros(
+    op: Formulas, scatter: str, shape: Shape, at: Value, g: Value, **attributes: int
+) -> Value:
+    zeros = op.broadcast(op.cast(0, to=g.dtype), shape=shape)
+    return op.call(scatter, zeros, at, g, reduce="add", **attributes)  # type: ignore[no-any-return]
+
+
+def _as_tensor(op: Formulas, indices: Value) -> Value:
+    return indices if indices.number is None else op.cast(indices, to=indices.dtype)
+
+
 class Picking(SingleMap):
     operands = ("x", "indices")
     independent: ClassVar[Mapping[str, DTypeClass]] = {"indices": INTEGERS}
@@ -91,6 +103,15 @@ class Gather(Picking):
         end = axis + len(indices.shape)
         return _element(x, (*at[:axis], indices.at(at[axis:end]), *at[end:]))
 
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value, indices: Value) -> Value:
+        """With the axis in front, each index names a whole slice, so the indices are sorted only once."""
+        axis, count = resolve_axis(self.axis, x.shape), math.prod(indices.shape)
+        order = (axis, *replaced(range(len(x.shape)), axis))
+        slices = op.transpose(g.reshaped(replaced(x.shape, axis, count)), perm=order)
+        rows, shape = _as_tensor(op, indices).reshaped((count, 1)), tuple(x.shape[each] for each in order)
+        totals = _added_to_zeros(op, "scatter_nd", shape, rows, slices)
+        return op.transpose(totals, perm=tuple(inverse_order(order))) if axis else totals
+
 
 class GatherElements(Picking):
     """Picks one element of `x` for each element of `indices`, as `torch.gather` does.
@@ -113,6 +134,9 @@ class GatherElements(Picking):
     def element_at(self, at: Indices, x: Tensor, indices: Tensor) -> Expr:
         axis = resolve_axis(self.axis, x.shape)
         return _element(x, (*at[:axis], indices.at(at), *at[axis + 1 :]))
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value, indices: Value) -> Value:
+        return _added_to_zeros(op, "scatter_elements", x.shape, indices, g, axis=self.axis)
 
 
 class GatherNd(Picking):
@@ -144,3 +168,12 @@ class GatherNd(Picking):
         rank = len(indices.shape) - 1
         row = [indices.at((*at[:rank], column)) for column in range(indices.shape[-1])]
         return _element(x, (*at[: self.batch_dims], *row, *at[rank:]))
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value, indices: Value) -> Value:
+        *rows, _ = indices.shape
+        batch = [
+            op.broadcast(op.arange(stop=size).reshaped((size, *[1] * (len(rows) - axis))), shape=(*rows, 1))
+            for axis, size in enumerate(rows[: self.batch_dims])
+        ]
+        whole = op.concat(*batch, indices.to(DType.I64), axis=-1) if batch else indices
+        return _added_to_zeros(op, "scatter_nd", x.shape, whole, g)

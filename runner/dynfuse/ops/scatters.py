@@ -25,6 +25,7 @@ from dynfuse.ir.index import Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ops.attributes import AnyCase, Integer
 from dynfuse.ops.base import INTEGERS, DTypeClass, Operator, Result
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.gathers import in_range, indexed_axis, out_of_range, position_of
 from dynfuse.ops.rules import replaced, require, require_broadcast, resolve_axis
 from dynfuse.ops.segments import Updates, scattered
@@ -52,6 +53,47 @@ class Scatter(Operator):
             return result
 
         return reference_product(updated, x, rows) if self.reduce == "mul" else updated(x, rows)
+
+    def _picked(self, op: Formulas, x: Value, indices: Value) -> Value:
+        """The element of `x` that each value goes to."""
+        raise NotImplementedError
+
+    def gradient(
+        self, op: Formulas, g: Value, y: Value, x: Value, indices: Value, values: Value
+    ) -> Gradients:
+        def scatter(reduce: str, old: Value, new: Value | float) -> Value:
+            return op.apply(self.model_copy(update={"reduce": reduce}), old, indices, new)  # type: ignore[no-any-return]
+
+        def picked(each: Value) -> Value:
+            return self._picked(op, each, indices)
+
+        def count(in_x: Value, in_values: Value) -> Value:
+            return scatter("add", in_x.to(DType.I32), in_values.to(DType.I32))
+
+        if self.reduce == "add":
+            return g, None, picked(g)
+        shape = picked(g).shape
+        values = op.broadcast(op.cast(values, to=g.dtype), shape=shape)
+        if self.reduce == "none":
+            turns = op.arange(stop=math.prod(shape)).reshaped(shape)
+            last = scatter("none", op.broadcast(op.cast(-1, to=DType.I64), shape=x.shape), turns)
+            return op.where(last < 0, g, 0), None, op.where(op.eq(picked(last), turns), picked(g), 0)
+        if self.reduce != "mul":
+            wins = op.eq(x, y), op.eq(values, picked(y))
+            share = g.to(g.dtype.computed) / op.maximum(count(*wins), 1).to(g.dtype.computed)
+            return op.where(wins[0], share, 0), None, op.where(wins[1], picked(share), 0)
+        # The product of a factor's fellows, without dividing by 0. A zero among them stays a factor.
+        is_zero = op.eq(x, 0), op.eq(values, 0)
+        zeros = op.where(is_zero[0], x, 0), op.where(is_zero[1], values, 0)
+        nonzeros = op.where(is_zero[0], 1, x), op.where(is_zero[1], 1, values)
+        totals = g * scatter("mul", *nonzeros), scatter("add", *zeros), count(*is_zero)
+
+        def of_fellows(own: int, product: Value, zero: Value, how_many: Value) -> Value:
+            others = how_many - is_zero[own].to(DType.I32)
+            factor = op.where(others < 1, 1, op.where(others < 2, zero - zeros[own], 0))
+            return product / nonzeros[own] * factor  # type: ignore[no-any-return]
+
+        return of_fellows(0, *totals), None, of_fellows(1, *map(picked, totals))
 
 
 def _require_sortable(updates: int, places: int) -> None:
@@ -98,6 +140,9 @@ class ScatterElements(Scatter):
         return self._with_rows(x.ravel(), targets, np.broadcast_to(values, indices.shape).ravel()).reshape(
             x.shape
         )
+
+    def _picked(self, op: Formulas, x: Value, indices: Value) -> Value:
+        return op.gather_elements(x, indices, axis=self.axis)  # type: ignore[no-any-return]
 
     def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
         if not (x.size and indices.size):
@@ -156,6 +201,10 @@ class ScatterNd(Scatter):
         width = math.prod(x.shape[depth:])
         slices = np.broadcast_to(values, (*rows, *x.shape[depth:])).reshape(-1, width)
         return self._with_rows(x.reshape(-1, width), targets.ravel(), slices).reshape(x.shape)
+
+    def _picked(self, op: Formulas, x: Value, indices: Value) -> Value:
+        *rows, depth = indices.shape
+        return op.gather_nd(x, indices) if depth else op.broadcast(x, shape=(*rows, *x.shape))  # type: ignore[no-any-return]
 
     def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
         rows, depth = indices.shape[:-1], indices.shape[-1]

@@ -1,22 +1,29 @@
 """What operators on images share: layouts, and windows that slide over any number of spatial axes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from pydantic import PlainValidator, TypeAdapter
 
 from dynfuse.ir.anchors import NamedAxes
-from dynfuse.ir.dtypes import Array, Shape
-from dynfuse.ir.expr import Tensor
-from dynfuse.ir.index import Index, Indices
-from dynfuse.ir.sizes import maximum, minimum
+from dynfuse.ir.builder import NodeBuilder, ReductionBody
+from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.expr import Expr, Tensor, non_negative, select, within
+from dynfuse.ir.index import Index, Indices, as_index, unflatten
+from dynfuse.ir.nodes import Combiner
+from dynfuse.ir.sizes import is_symbolic, maximum, minimum
 from dynfuse.ops.attributes import AnyCase, Counts
 from dynfuse.ops.base import Operator
 from dynfuse.ops.rules import require, require_rank
 
 T = TypeVar("T")
+
+#: So many terms are written out in a map, which fuses on both sides.
+_MOST_UNROLLED = 16
 
 PaddingWord = Literal["same", "valid"]
 _COUNTS: TypeAdapter[Shape] = TypeAdapter(Counts)
@@ -71,6 +78,60 @@ def sources(slides: Sequence[Slide], positions: Sequence[Index], taps: Sequence[
     return tuple(map(Slide.source, slides, positions, taps))
 
 
+class Phases:
+    """One axis of the image, as interleaved phases. The pixels of a phase all meet the same taps."""
+
+    def __init__(self, slide: Slide) -> None:
+        self.slide = slide
+        dilation = slide.stride if slide.kernel == 1 else slide.dilation
+        #: Taps reach only one in so many of the image's pixels.
+        self.gap = dilation if dilation in (1, slide.stride) else math.gcd(slide.stride, dilation)
+        self.count, self._dilation = slide.stride // self.gap, dilation // self.gap
+        #: Of each phase.
+        self.pixels, self.taps = -(-slide.extent // slide.stride), -(-slide.kernel // self.count)
+
+    def meeting(self, phase: Index, tap: Index) -> tuple[Index, Index]:
+        """How far beyond a phase's pixel a tap's window is, and its element, which the kernel may lack."""
+        reach = phase + (self.slide.before + self.gap - 1) // self.gap
+        inverse = 1 if self._dilation == 1 else pow(self._dilation, -1, self.count)
+        first, later = reach * inverse % self.count, self.taps - 1 - tap
+        shift = reach // self.count - first * self._dilation // self.count - later * self._dilation
+        return shift, first + later * self.count
+
+    def locate(self, position: Index) -> tuple[Index, Index, Expr]:
+        """The pixel and the phase of a position in the image, and whether any tap reaches it."""
+        is_met = non_negative(-((position + self.slide.before) % self.gap))
+        return position // self.slide.stride, position % self.slide.stride // self.gap, is_met
+
+
+def covering(axes: Sequence[Phases], position: Indices, taps: Indices) -> tuple[Indices, Indices, Expr]:
+    """One of the windows that read a pixel, the element of the kernel that does, and whether there is one."""
+    pixels, phases, is_met = zip(*map(Phases.locate, axes, position), strict=True)
+    shifts, elements = zip(*map(Phases.meeting, axes, phases, taps), strict=True)
+    windows = tuple(map(Index.__add__, pixels, shifts))
+    counts, kernel = zip(*((axis.slide.count, axis.slide.kernel) for axis in axes), strict=True)
+    return windows, elements, reduce(Expr.__and__, is_met) & within(windows + elements, counts + kernel)
+
+
+def combined(
+    build: NodeBuilder, combiner: Combiner, shape: Shape, extents: Shape, dtype: DType, body: ReductionBody
+) -> Tensor:
+    """As `build.reduce`, but as a map if there are few terms."""
+    if is_symbolic(extents) or math.prod(extents) > _MOST_UNROLLED:
+        return build.reduce(combiner, shape, extents, dtype, body)
+    terms = [unflatten(as_index(term), extents) for term in range(math.prod(extents))]
+    return build.map(shape, dtype, lambda at: reduce(combiner.combine, (body(at, each) for each in terms)))
+
+
+def or_zero(tensor: Tensor, indices: Sequence[Index], exists: Expr) -> Expr:
+    return select(exists, tensor.at(indices, exists), 0)
+
+
+def sides(slides: Sequence[Slide]) -> Shape:
+    """Their padding, as an attribute."""
+    return tuple(side for slide in slides for side in (slide.before, slide.after))
+
+
 def reference_taps(x: Array, slides: Sequence[Slide], fill: float) -> Iterator[tuple[Shape, Array]]:
     """For each tap of the window, what it reads of a channels-last `x` at every position."""
     # A further stride of padding covers the last window of ceil_mode.
@@ -79,6 +140,16 @@ def reference_taps(x: Array, slides: Sequence[Slide], fill: float) -> Iterator[t
     for tap in np.ndindex(*(slide.kernel for slide in slides)):
         view = padded[:, *(np.s_[k * s.dilation :: s.stride] for k, s in zip(tap, slides, strict=True))]
         yield tap, view[:, *(np.s_[: slide.count] for slide in slides)]
+
+
+def reference_spread(patches: Iterator[tuple[Shape, Array]], slides: Sequence[Slide], like: Array) -> Array:
+    """The transpose of `reference_taps`. `like` has the result's batch, channels and dtype."""
+    extents = (slide.before + slide.extent + slide.after + slide.stride for slide in slides)
+    padded = np.zeros((len(like), *extents, like.shape[-1]), like.dtype)
+    for tap, patch in patches:
+        view = padded[:, *(np.s_[k * s.dilation :: s.stride] for k, s in zip(tap, slides, strict=True))]
+        view[:, *(np.s_[: slide.count] for slide in slides)] += patch
+    return padded[:, *(np.s_[slide.before : slide.before + slide.extent] for slide in slides)]
 
 
 class Spatial(Operator):
@@ -94,6 +165,11 @@ class Spatial(Operator):
     @property
     def _channels_last(self) -> str:
         return f"n{self.spatial_axes}c"
+
+    @property
+    def _pixel_axes(self) -> Shape:
+        """All but the channels'."""
+        return tuple(axis for axis, letter in enumerate(self._layout) if letter != "c")
 
     def _split(self, items: Sequence[T]) -> tuple[T, tuple[T, ...], T]:
         """The batch, spatial and channel parts of a shape or of indices."""
@@ -166,6 +242,14 @@ class OnImages(Spatial):
 class OnVolumes(Spatial):
     spatial_axes = "dhw"
     layout: Annotated[Literal["ndhwc", "ncdhw"], AnyCase] = "ndhwc"
+
+
+class OnAnyAxes(Spatial):
+    layout: Annotated[Literal["nhwc", "nchw", "nwc", "ncw", "ndhwc", "ncdhw"], AnyCase] = "nhwc"
+
+    @property
+    def spatial_axes(self) -> str:  # type: ignore[override]
+        return self.layout[1:].replace("c", "")
 
 
 def _slide(

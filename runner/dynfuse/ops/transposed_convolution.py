@@ -9,20 +9,33 @@ The weights are laid out as `ihwo` with `nhwc`, and as `iohw` with `nchw`. Their
 """
 
 import math
-from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 
+from dynfuse.ir.bounded import require_values
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, Shape
-from dynfuse.ir.expr import Expr, Tensor, non_negative, select, within
-from dynfuse.ir.index import Index, Indices, flatten, unflatten
-from dynfuse.ir.sizes import agree, may
+from dynfuse.ir.expr import Expr, Tensor, within
+from dynfuse.ir.index import Index, Indices, as_index, flatten, unflatten
+from dynfuse.ir.nodes import Combiner
+from dynfuse.ir.sizes import agree, is_symbolic, may
 from dynfuse.ops.attributes import Counts, Positive, Positives
 from dynfuse.ops.base import NUMBERS, Result
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.rules import require, require_rank, require_shape
-from dynfuse.ops.sliding import OnImages, OnLines, OnVolumes, Slide, Spatial, rearranged_array
+from dynfuse.ops.sliding import (
+    OnImages,
+    OnLines,
+    OnVolumes,
+    Phases,
+    Slide,
+    Spatial,
+    covering,
+    or_zero,
+    rearranged_array,
+    sides,
+)
 
 
 class TransposedConvolution(Spatial):
@@ -83,10 +96,52 @@ class TransposedConvolution(Spatial):
         y = y.reshape(*y.shape[:-2], self.groups * w.shape[-1])
         return rearranged_array(y if bias is None else y + bias, self._channels_last, self._layout)
 
+    def gradient(
+        self, op: Formulas, g: Value, y: Value, x: Value, w: Value, bias: Value | None = None
+    ) -> Gradients:
+        kernel = self._split(w.shape)[1]
+        window = {"stride": self.stride, "dilation": self.dilation, "groups": self.groups}
+        window |= {"padding": sides(self._window(self._split(x.shape)[1], kernel)), "layout": self._layout}
+        dx: Value = op.call(f"conv{len(kernel)}d", g, w, **window)
+        if dx.shape != x.shape:  # An `output_padding` of a whole stride makes room for more windows.
+            x, dx = (
+                op.pad(x, pads=tuple((0, more - own) for own, more in zip(x.shape, dx.shape, strict=True))),
+                op.slice(dx, starts=(0,) * len(x.shape), ends=x.shape),
+            )
+        return dx, op.conv_weight_gradient(g, x, kernel=kernel, **window), op.sum(g, axis=self._pixel_axes)
+
     def lower(self, build: NodeBuilder, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+        require_values(self.stride)
+        extents, (_, kernel, group_outputs) = self._split(x.shape)[1], self._split(w.shape)
+        axes = list(map(Phases, self._window(extents, kernel)))
+        is_depthwise = group_outputs == 1 and self.groups != 1 and not is_symbolic(w.shape)
+        return (self._direct if is_depthwise else self._implicit_product)(build, axes, x, w, bias)
+
+    def _direct(
+        self, build: NodeBuilder, axes: list[Phases], x: Tensor, w: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """With one output to a group."""
+        group_inputs = w.shape[0] // self.groups
+
+        def product(at: Indices, tap: Indices) -> Expr:
+            image, position, group = self._split(at)
+            pixel, elements, exists = covering(axes, position, tap[:-1])
+            channel = group * group_inputs + tap[-1]
+            weight = w.padded_at(self._join(channel, elements, as_index(0)), 0)
+            return or_zero(x, self._join(image, pixel, channel), exists) * weight
+
+        shape, taps = self.infer(x, w).shape, (*(axis.taps for axis in axes), group_inputs)
+        sums = build.window(Combiner.SUM, shape, taps, x.dtype.computed, product)
+        return build.map(
+            shape, x.dtype, lambda at: sums.at(at) + bias.at([self._split(at)[2]]) if bias else sums.at(at)
+        )
+
+    def _implicit_product(
+        self, build: NodeBuilder, axes: list[Phases], x: Tensor, w: Tensor, bias: Tensor | None
+    ) -> Tensor:
         """Pixels at the same phase of the stride meet the same taps, so each phase is one convolution."""
-        (batch, extents, channels), (_, kernel, group_outputs) = self._split(x.shape), self._split(w.shape)
-        axes, group_inputs = list(map(_Phases, self._window(extents, kernel))), channels // self.groups
+        (batch, _, channels), (_, kernel, group_outputs) = self._split(x.shape), self._split(w.shape)
+        group_inputs = channels // self.groups
         phases = (self.groups, *(axis.count for axis in axes))
         pixels = (batch, *(axis.pixels for axis in axes))
         taps = (*(axis.taps for axis in axes), group_inputs)
@@ -94,28 +149,31 @@ class TransposedConvolution(Spatial):
         def meeting(matrix: Index, k: Index) -> tuple[Index, Indices, Indices, Expr]:
             """The input channel; per axis, the shift in x and the element of the kernel; if there is one."""
             (group, *phase), (*tap, channel) = unflatten(matrix, phases), unflatten(k, taps)
-            shifts, elements = zip(*map(_Phases.meeting, axes, phase, tap), strict=True)
+            shifts, elements = zip(*map(Phases.meeting, axes, phase, tap), strict=True)
             return group * group_inputs + channel, shifts, elements, within(elements, kernel)
 
         def input_at(matrix: Index, row: Index, k: Index) -> Expr:
             (channel, shifts, _, exists), (image, *pixel) = meeting(matrix, k), unflatten(row, pixels)
             source = self._join(image, list(map(Index.__add__, pixel, shifts)), channel)
-            return _or_zero(x, source, exists & within(source, x.shape))
+            return or_zero(x, source, exists & within(source, x.shape))
 
         def weight_at(matrix: Index, column: Index, k: Index) -> Expr:
             channel, _, elements, exists = meeting(matrix, k)
-            return _or_zero(w, self._join(channel, elements, column), exists)
+            return or_zero(w, self._join(channel, elements, column), exists)
 
         shape = (math.prod(phases), math.prod(pixels), group_outputs)
         sums = build.contract(
             shape, math.prod(taps), x.dtype, input_at, weight_at, **self._named(pixels, taps)
         )
+        if bias is None and any(axis.gap != 1 for axis in axes):
+            # With gaps to fill, the result is no epilogue, so the sums are stored.
+            sums = build.map(shape, x.dtype, sums.at)
 
         def body(at: Indices) -> Expr:
             image, position, output = self._split(at)
-            pixel, phase, is_met = zip(*map(_Phases.locate, axes, position), strict=True)
+            pixel, phase, is_met = zip(*map(Phases.locate, axes, position), strict=True)
             matrix, row = flatten((output // group_outputs, *phase), phases), flatten((image, *pixel), pixels)
-            total = _or_zero(sums, [matrix, row, output % group_outputs], reduce(Expr.__and__, is_met))
+            total = or_zero(sums, [matrix, row, output % group_outputs], reduce(Expr.__and__, is_met))
             return total if bias is None else total + bias.at([output])
 
         # Every phase has as many pixels as the first, so the last few may lie beyond the result.
@@ -123,34 +181,6 @@ class TransposedConvolution(Spatial):
         whole = build.map(self._join(batch, grid, self.groups * group_outputs), x.dtype, body)
         result = self.infer(x, w).shape
         return whole if whole.shape == result else build.map(result, x.dtype, whole.at)
-
-
-class _Phases:
-    """One axis of the result, as interleaved phases that are each a convolution with stride 1."""
-
-    def __init__(self, slide: Slide) -> None:
-        self.slide = slide
-        #: Taps reach only one in so many of the result's pixels.
-        self._gap = math.gcd(slide.stride, slide.dilation)
-        self.count, self._dilation = slide.stride // self._gap, slide.dilation // self._gap
-        #: Of each phase.
-        self.pixels, self.taps = -(-slide.extent // slide.stride), -(-slide.kernel // self.count)
-
-    def meeting(self, phase: Index, tap: Index) -> tuple[Index, Index]:
-        """How far beyond a phase's pixel a tap reads in x, and its element, which the kernel may lack."""
-        reach = phase + (self.slide.before + self._gap - 1) // self._gap
-        first, later = reach * pow(self._dilation, -1, self.count) % self.count, self.taps - 1 - tap
-        shift = reach // self.count - first * self._dilation // self.count - later * self._dilation
-        return shift, first + later * self.count
-
-    def locate(self, position: Index) -> tuple[Index, Index, Expr]:
-        """The pixel and the phase of a position in the result, and whether any tap reaches it."""
-        is_met = non_negative(-((position + self.slide.before) % self._gap))
-        return position // self.slide.stride, position % self.slide.stride // self._gap, is_met
-
-
-def _or_zero(tensor: Tensor, indices: Sequence[Index], exists: Expr) -> Expr:
-    return select(exists, tensor.at(indices, exists), 0)
 
 
 class ConvTranspose1d(OnLines, TransposedConvolution):
