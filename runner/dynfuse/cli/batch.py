@@ -82,8 +82,8 @@ class Batch:
     def _check_room(self) -> None:
         """Before any long work."""
         names = [folders.REPORT, folders.PAGE, folders.LOCK, *[folders.OUTPUTS] * self._options.saves_outputs]
-        for folder in self._destinations.runs.values():
-            folders.check_room(folder, "run", names)
+        for job, folder in self._destinations.runs.items():
+            folders.check_room(folder, "run", [*names, folders.WEIGHTS] if job.document.train else names)
         for folder in self._destinations.summaries:
             folders.check_room(folder, "summary", [folders.SUMMARY_TABLE, folders.SUMMARY_PAGE])
 
@@ -112,6 +112,8 @@ class Batch:
             )
             files |= {**run.sources, **lock_files(spec, run.lock, outcome.job.revisions, folder)}
             files |= run.rendered.contents
+            if weights := {name: run.outputs[name] for name in spec.trained}:
+                files[folders.WEIGHTS] = partial(folders.write_safetensors, weights)
             if self._options.saves_outputs:
                 arrays = {name: bf16_widened(array) for name, array in run.outputs.items()}
                 files[folders.OUTPUTS] = partial(folders.write_npz, arrays)

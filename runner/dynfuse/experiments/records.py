@@ -93,6 +93,18 @@ class StateRecord(Record):
     """Whether a step overwrites it. Otherwise the step writes a second buffer, and the two swap."""
 
 
+class TrainingRecord(Record):
+    """What `train` stands for. Its gradients and updates are among the operators."""
+
+    loss: str
+    optimizer: str
+    params: dict[str, Any]
+    """The optimiser's, with their defaults."""
+    clip: float | None
+    trainable: list[str]
+    """The states that it updates."""
+
+
 class SizeRecord(Record):
     """The values of a run-time size that a plan serves."""
 
@@ -131,6 +143,7 @@ class Explanation(Record):
     sizes: list[SizeRecord] = []
     states: list[StateRecord] = []
     first_step: FirstStep | None = None
+    training: TrainingRecord | None = None
 
     @property
     def all_kernels(self) -> list[KernelRecord]:

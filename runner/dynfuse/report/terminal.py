@@ -1,5 +1,6 @@
 """A run, a plan or an error, in the terminal."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +12,15 @@ from rich.table import Table
 from rich.text import Text
 
 from dynfuse.errors import Location
-from dynfuse.experiments.records import Cause, Explanation, KernelRecord, Memory, Report, StateRecord
+from dynfuse.experiments.records import (
+    Cause,
+    Explanation,
+    KernelRecord,
+    Memory,
+    Report,
+    StateRecord,
+    TrainingRecord,
+)
 from dynfuse.graph.model import Stage
 from dynfuse.report import text
 from dynfuse.report.text import counted, duration, figure, plain, printable, say
@@ -156,10 +165,23 @@ def _show_totals(console: Console, plan: Explanation) -> None:
     if plan.states:
         in_place = sum(state.in_place for state in plan.states)
         say(console, "states", f"{len(plan.states):,}, of which {in_place:,} updated in place")
+    if plan.training:
+        say(console, "train", printable(_training(plan.training, plan.states)))
     memory = _memory(plan.memory)
     if plan.first_step and _memory(plan.first_step.memory) != memory:
         memory += f" ({_memory(plan.first_step.memory)} in the first step)"
     say(console, "memory", memory)
+
+
+def _training(training: TrainingRecord, states: Sequence[StateRecord]) -> str:
+    shapes = {state.name: state.shape for state in states}
+    elements = sum(math.prod(shapes[name]) for name in training.trainable)
+    clipping = "" if training.clip is None else f", clipped to a norm of {training.clip:g}"
+    params = f", {text.assignments(training.params)}" if training.params else ""
+    return (
+        f"g = grad({training.loss}, w){clipping}; w <- {training.optimizer}(w, g{params});"
+        f" for {counted(len(training.trainable), 'tensor')} with {counted(elements, 'element')}"
+    )
 
 
 def _memory(memory: Memory) -> str:

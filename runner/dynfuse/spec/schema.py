@@ -37,6 +37,9 @@ def spec_schema() -> Schema:
     call = {"type": "object", "properties": entry["properties"], "required": entry["required"]}
     operators = {"type": ["array", "null"], "items": {"anyOf": [{**_TEXT, "pattern": r"[=$]"}, call]}}
     block = {"description": _TEXT, "params": section({}), "tensors": tensors, "operators": operators}
+    # A block that is the optimiser may have any params, and give those of the built-in ones another meaning.
+    train = {**written(sections.Train), "additionalProperties": True}
+    built_in = {key: True for model in sections.OPTIMIZERS.values() for key in model.model_fields}
     properties = {
         "version": {"enum": [sections.FORMAT_VERSION, str(sections.FORMAT_VERSION)]},
         **written(sections.Labels)["properties"],
@@ -48,6 +51,7 @@ def spec_schema() -> Schema:
         "operators": operators,
         **{key: _or_null(part) for key, part in written(sections.Settings)["properties"].items()},
         "steps": {"anyOf": [steps, steps["properties"]["count"], {"type": "null"}]},
+        "train": _or_null({**train, "properties": built_in | train["properties"]}),
         "buckets": section(written(sections.Bucket)["properties"]["sizes"]),
         "sweep": section({}),
         "lock": _or_null(written(sections.Lock)),

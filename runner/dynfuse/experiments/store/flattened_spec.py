@@ -39,6 +39,7 @@ def flatten_spec(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
         "weights": _escaped(weights),
         "buckets": bucket_ends(spec),
         "steps": _escaped(spec.steps.model_dump(exclude_defaults=True)),
+        "train": spec.training and spec.training.node.plain(),
         "tensors": _tensors(spec, weights_file, place),
         "blocks": {name: node.plain() for name, node in parts.blocks.items()},
         "operators": [node.plain() for node in parts.operators],
@@ -57,8 +58,11 @@ def _escaped(value: Any) -> Any:
 
 
 def _own_weights(spec: Spec, place: Place) -> tuple[DataFile | None, dict[str, Any]]:
-    """A spec has room for one file of weights. What it uses of shards and of includes' files is declared."""
-    for weights in spec.weights:
+    """A spec has room for one file of weights. What it uses of shards and of includes' files is declared.
+
+    So is all that a spec that trains uses, since a file of weights would override a trainable tensor's data.
+    """
+    for weights in () if spec.training else spec.weights:
         if not weights.is_included and not isinstance(file := weights.open(), ShardIndex):
             return file, weights.fields.model_dump(mode="json", exclude_none=True) | {"file": place(file)}
     return None, {}
@@ -84,7 +88,7 @@ def _tensors(spec: Spec, weights: DataFile | None, place: Place) -> dict[str, An
         tensors[_escaped(name)] = {
             "shape": (is_open and _written(node, "shape")) or _shape_with_params(spec, name),
             "dtype": entry.tensor.dtype.value,
-            "constant": entry.is_constant,
+            **({"trainable": True} if entry.is_trained else {"constant": entry.is_constant}),
             "data": data,
             **({"pad": entry.pad} if entry.pad else {}),
             **_escaped(_as_state(spec, name) | _as_result(spec, name, place)),
@@ -118,7 +122,7 @@ def _written(node: YamlNode | None, *path: str) -> Any:
 
 
 def _as_state(spec: Spec, name: str) -> dict[str, Any]:
-    state = spec.states.get(name)
+    state = None if spec.inputs[name].is_trained else spec.states.get(name)
     return {"next": state.next, "memory": "core" if state.is_core else "auxiliary"} if state else {}
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Annotated, Literal
 
+import safetensors.numpy
 from numpy.lib import format as npy
 from pydantic import BaseModel, Field, ValidationError
 
@@ -19,6 +20,7 @@ from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import Array
 
 REPORT, PAGE, LOCK, OUTPUTS = "report.json", "report.html", "spec.lock.yaml", "outputs.npz"
+WEIGHTS = "weights.safetensors"
 SUMMARY_TABLE, SUMMARY_PAGE = "summary.csv", "summary.html"
 _MANIFEST = ".dynfuse.json"
 
@@ -144,6 +146,10 @@ def _write(path: Path, content: Content) -> None:
             file.write(content.encode() if isinstance(content, str) else content)
         else:
             content(file)
+
+
+def write_safetensors(arrays: Mapping[str, Array], file: IO[bytes]) -> None:
+    file.write(safetensors.numpy.save(dict(arrays)))
 
 
 def write_npz(arrays: Mapping[str, Array], file: IO[bytes]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from dynfuse.errors import first_few
 from dynfuse.experiments.jobs import RunOptions
 from dynfuse.experiments.store.flattened_spec import bucket_ends, flatten_spec, lasting_address
-from dynfuse.experiments.store.folders import LOCK, Content, own_files
+from dynfuse.experiments.store.folders import LOCK, WEIGHTS, Content, own_files
 from dynfuse.experiments.store.make_records import digest, version
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
@@ -75,8 +75,11 @@ def lock_files(
     def place(file: DataFile) -> str:
         if not (is_temporary(file.path) or file.path.resolve() in earlier):
             return lasting_address(file)
-        copies[file.path.name] = partial(_copy, file.path)
-        return file.path.name
+        # A run that goes on from the folder's own weights is about to replace them.
+        is_replaced = spec.training and file.path.name == WEIGHTS
+        name = f"initial-{file.sha256[:12]}.safetensors" if is_replaced else file.path.name
+        copies[name] = partial(_copy, file.path)
+        return name
 
     sections, definition = flatten_spec(spec, place), spec.definition
     # A lock holds a model's graph in place of the model, so it passes on where that came from.

@@ -21,6 +21,8 @@ from dynfuse.ir.ranges import Ranges
 from dynfuse.plan.model import Plan, SizedPlan
 from dynfuse.runtime import DeviceInfo
 from dynfuse.spec import Spec
+from dynfuse.spec.language.params import resolve_params
+from dynfuse.spec.resolve.training import Training
 
 _SHOWN_IN_FULL = 64
 _SHOWN_OF_MORE = 4
@@ -137,6 +139,19 @@ def explain_plan(spec: Spec, plan: Plan, file_prefix: str = "") -> records.Expla
             )
             for name, state in spec.states.items()
         ],
+        training=_training_record(spec, spec.training) if spec.training else None,
+    )
+
+
+def _training_record(spec: Spec, training: Training) -> records.TrainingRecord:
+    fields = training.fields
+    given = {**training.params, **({} if fields.lr is None else {"lr": fields.lr})}
+    return records.TrainingRecord(
+        loss=fields.loss,
+        optimizer=training.optimizer.name,
+        params=evaluated(resolve_params(training.optimizer.params, given, {"index": 0, **spec.params})),
+        clip=fields.clip,
+        trainable=spec.trained,
     )
 
 

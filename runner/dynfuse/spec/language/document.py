@@ -19,6 +19,9 @@ from dynfuse.spec.yaml.reader import read_yaml
 
 SpecSource = str | PathLike[str] | Mapping[str, Any]
 
+#: The param that says whether a step trains.
+TRAINING = "training"
+
 
 @dataclass(frozen=True)
 class Header:
@@ -39,6 +42,16 @@ class Document:
     @property
     def origin(self) -> Origin:
         return self.root.origin
+
+    @property
+    def train(self) -> YamlNode | None:
+        node = self.root.child("train")
+        return None if node is None or node.is_null else node
+
+    @property
+    def implied_params(self) -> Params:
+        """Those that a spec may use without declaring them."""
+        return {TRAINING: self.train is not None}
 
     def check(self) -> None:
         """Refuse a document that is not a spec of this format."""
@@ -81,7 +94,7 @@ class Document:
         params: Params = given or {}
         name, tags, sweep = self.stem, [], {}
         with suppress(SpecError):
-            params = resolve_params(self.root.mapping("params"), params, {})
+            params = resolve_params(self.root.mapping("params"), params, self.implied_params)
         with suppress(SpecError):
             labels = self.labels(params)
             name, tags = labels.name or name, labels.tags

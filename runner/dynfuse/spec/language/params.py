@@ -60,6 +60,10 @@ def uses_params(node: YamlNode) -> bool:
     return any("$" in text for text in _texts(node))
 
 
+def uses_param(node: YamlNode, name: str) -> bool:
+    return any(name in text and name in Template(text).get_identifiers() for text in _texts(node))
+
+
 def uses_sizes(node: YamlNode, params: Params) -> bool:
     """Whether a param in it is a run-time size, or is computed from one."""
     return any(is_symbolic(params.get(name)) for name in _references(node))

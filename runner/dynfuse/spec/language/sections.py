@@ -22,6 +22,7 @@ Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], BeforeValidator(as_list, json_schema_input_type=Name | list[Name])]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Margin = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 def _one_source(model: Model, extras: dict[str, tuple[str, ...]]) -> None:
@@ -79,6 +80,7 @@ class Declaration(Model):
     dtype: DType | None = None
     memory: Literal["core", "auxiliary"] | None = None
     constant: bool | None = None
+    trainable: bool | None = None
     materialize: bool = False
     data: Data | None = None
     next: Name | None = None
@@ -113,13 +115,15 @@ class Weights(Model):
     """A .safetensors, shard index or .npz file whose entries are constants; dtype converts floats.
 
     With strict, each entry must be used, or match one of the patterns under ignore.
+    The entries that match a pattern under trainable are trainable.
     """
 
     file: Name
     dtype: DType | None = None
-    # These two are not written to a lock, which gives data of its own to a weight that `--input` replaced.
+    # These are not written to a lock, which gives data of its own to a weight that `--input` replaced.
     strict: bool = Field(default=False, exclude=True)
     ignore: Names = Field(default_factory=list, exclude=True)
+    trainable: Names = Field(default_factory=list, exclude=True)
 
     @field_validator("dtype")
     @classmethod
@@ -201,6 +205,39 @@ class Steps(Model):
     until: Name | None = None
 
 
+class Train(Model):
+    """Updates the trainable tensors after each step. Any other key is a param of the optimizer."""
+
+    loss: Name
+    #: sgd, adamw, or a block of the spec.
+    optimizer: Name
+    #: A number, or the name of a tensor.
+    lr: Any = None
+    clip: Annotated[float, Field(gt=0)] | None = None
+
+
+class Sgd(Model):
+    momentum: Margin | None = None
+    nesterov: bool | None = None
+    weight_decay: Margin | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.nesterov and not self.momentum:
+            raise FieldError("nesterov", "it needs a 'momentum' above 0")
+        return self
+
+
+class AdamW(Model):
+    betas: tuple[Decay, Decay] | None = None
+    eps: Margin | None = None
+    weight_decay: Margin | None = None
+
+
+#: What the params of the built-in optimisers may be. Their blocks have the defaults.
+OPTIMIZERS: dict[str, type[Model]] = {"sgd": Sgd, "adamw": AdamW}
+
+
 class Bucket(Model):
     """The values at which a run-time size's ranges end."""
 
@@ -226,5 +263,6 @@ class Entry(Call):
 BLOCK_KEYS = ("description", "inputs", "params", "tensors", "operators", "output")
 SPEC_KEYS = (
     *("version", *Labels.model_fields, *Settings.model_fields),
-    *("params", "weights", "include", "tensors", "blocks", "operators", "steps", "buckets", "sweep", "lock"),
+    *("params", "weights", "include", "tensors", "blocks", "operators"),
+    *("steps", "train", "buckets", "sweep", "lock"),
 )

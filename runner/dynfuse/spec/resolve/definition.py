@@ -24,12 +24,14 @@ from dynfuse.spec.resolve.dimensions import dimensions_of, infer_dimensions, is_
 from dynfuse.spec.resolve.expand.calls import Expander
 from dynfuse.spec.resolve.expand.draft_graph import DraftGraph
 from dynfuse.spec.resolve.expand.finished_graph import FinishedGraph
-from dynfuse.spec.resolve.expand.scheduler import Need
+from dynfuse.spec.resolve.expand.scheduler import Job, Need
+from dynfuse.spec.resolve.expand.training_step import TrainingStep
 from dynfuse.spec.resolve.includes import ModelLoader, join
 from dynfuse.spec.resolve.inputs import Inputs
 from dynfuse.spec.resolve.run_time_sizes import choose_ranges
 from dynfuse.spec.resolve.spec import Spec
 from dynfuse.spec.resolve.states import Step
+from dynfuse.spec.resolve.training import Training, read_training
 from dynfuse.spec.resolve.weights import read_weights
 from dynfuse.spec.yaml.nodes import Origin, YamlNode, from_python
 
@@ -136,6 +138,7 @@ class Definition:
             step.carried,
             assumed_dtype,
             early,
+            trains=self.document.train is not None,
         )
         finished, ranges = self._ranged_graph(inputs, given, settings, steps)
         graph, settled = finished.ranged.graph, finished.inputs
@@ -163,6 +166,7 @@ class Definition:
             outputs=finished.outputs,
             recorded=finished.recorded,
             shown=finished.shown,
+            training=self._training(params),
         )
 
     def _ranged_graph(
@@ -223,8 +227,12 @@ class Definition:
         kept += [Need(name, None) for name in self._keep]
         until = Need(steps.until, root.nearest("steps", "until").location) if steps.until else None
         jobs = Expander(draft, self._blocks, params).top_level(self._statements)
-        finished = draft.build(jobs, kept, until, root.nearest("tensors").location)
+        training = self._training(params)
+        step = Job(TrainingStep(draft, training, params).expand()) if training else None
+        finished = draft.build(jobs, step, kept, until, root.nearest("tensors").location)
         for weights in inputs.weights:
+            if training and not weights.is_included:
+                weights.refuse_idle_patterns(draft.trainable)
             if weights.fields.strict:
                 finished.check_strict(weights)
         return finished
@@ -259,6 +267,10 @@ class Definition:
             return Steps()
         written = substitute(node, params)
         return validate(Steps, written if isinstance(written, dict) else {"count": written}, node, "steps")
+
+    def _training(self, params: Params) -> Training | None:
+        node = self.document.train
+        return read_training(node, params, self._blocks) if node else None
 
     def _settings(self, params: Params) -> Settings:
         root = self.document.root

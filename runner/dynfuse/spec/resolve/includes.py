@@ -10,8 +10,15 @@ from dynfuse.errors import SpecError
 from dynfuse.spec import size_limits
 from dynfuse.spec.data.files import HUB_SCHEME, download, revisions_in_cache
 from dynfuse.spec.language.constant_expressions import Params, show
-from dynfuse.spec.language.document import Document, read_document
-from dynfuse.spec.language.params import check_param_name, placed, resolve_params, substitute, uses_params
+from dynfuse.spec.language.document import TRAINING, Document, read_document
+from dynfuse.spec.language.params import (
+    check_param_name,
+    placed,
+    resolve_params,
+    substitute,
+    uses_param,
+    uses_params,
+)
 from dynfuse.spec.language.sections import as_list
 from dynfuse.spec.yaml.nodes import Origin, YamlNode, from_python
 
@@ -38,7 +45,13 @@ class Parts:
 
 def join(document: Document, given: Params, load_model: ModelLoader | None) -> Parts:
     file = document.origin.file
-    return _Joiner(load_model).parts(document, given, (realpath(file) if file else "",))
+    joiner = _Joiner(load_model, document.implied_params)
+    parts = joiner.parts(document, given, (realpath(file) if file else "",))
+    # A spec that has nothing to do with training gains no param, and keeps its own of that name.
+    nodes = (*parts.params.values(), *parts.tensors.values(), *parts.blocks.values(), *parts.operators)
+    if document.train or (TRAINING not in parts.params and any(uses_param(each, TRAINING) for each in nodes)):
+        parts.params[TRAINING] = from_python(document.implied_params[TRAINING], document.origin)
+    return parts
 
 
 def locate_spec(name: str, folder: Path) -> tuple[Path, dict[str, str]]:
@@ -52,8 +65,9 @@ def locate_spec(name: str, folder: Path) -> tuple[Path, dict[str, str]]:
 
 
 class _Joiner:
-    def __init__(self, load_model: ModelLoader | None) -> None:
+    def __init__(self, load_model: ModelLoader | None, implied: Params) -> None:
         self.load_model = load_model
+        self.implied = implied
         self.seen: set[str] = set()
         self.revisions: dict[str, str] = {}
 
@@ -67,7 +81,8 @@ class _Joiner:
             own.weights.append(weights)
         joined = Parts()
         if include := root.child("include"):
-            params = {**resolve_params(own.params, given, {}), **given} if uses_params(include) else given
+            known = resolve_params(own.params, given, self.implied) if uses_params(include) else {}
+            params = {**known, **given}
             for position, name in enumerate(as_list(substitute(include, params))):
                 with placed(include.nearest(position)):
                     _add(joined, self.included(name, root.origin, params, chain), own)

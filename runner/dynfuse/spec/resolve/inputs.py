@@ -39,7 +39,7 @@ class Declared:
         return SpecError(f"tensor '{self.name}': {cause}", self.node.nearest(key).location)
 
     def check_writable(self) -> None:
-        for key in ("data", "constant", "next", "pad"):
+        for key in ("data", "constant", "trainable", "next", "pad"):
             if getattr(self.fields, key):
                 raise self.refusal(f"an operator writes it, so it cannot have '{key}'", key)
         for key in ("record", "show"):
@@ -48,6 +48,14 @@ class Declared:
 
     def check_unwritten(self) -> None:
         fields = self.fields
+        if fields.trainable and (fields.next or fields.constant is not None):
+            key = "next" if fields.next else "constant"
+            cause = (
+                f"it cannot have '{key}': a trainable tensor is a state with 'train', and a constant without"
+            )
+            raise self.refusal(cause, key)
+        if fields.trainable and not fields.is_core:
+            raise self.refusal("a trainable tensor is core, so it cannot be auxiliary", "memory")
         if not (fields.is_core or fields.next):
             raise self.refusal("it is auxiliary, but no operator writes it", "memory")
         if fields.next and fields.constant:
@@ -55,7 +63,7 @@ class Declared:
         if fields.record:
             hint = f"; record '{fields.next}' instead" if fields.next else ""
             raise self.refusal(f"'record' is for outputs, but no operator writes it{hint}", "record")
-        if fields.show and not (fields.next and fields.is_core):
+        if fields.show and not ((fields.next or fields.trainable) and fields.is_core):
             raise self.refusal("'show' is for outputs and core states, and this is neither", "show")
 
     def check_computed(self, tensor: Tensor, checks_shape: bool) -> None:
@@ -86,6 +94,8 @@ class Input:
     pad: float = 0
     #: Whether dynfuse added it, so that the caller knows nothing of it.
     is_hidden: bool = False
+    #: Whether an optimiser updates it.
+    is_trained: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,6 +114,8 @@ class Inputs:
     assumed_dtype: DType | None
     #: Whether the caller may yet bind more arrays.
     is_early: bool
+    #: Whether trainable tensors are states. Otherwise they are constants.
+    trains: bool = False
 
     def find_weights(self, name: str) -> WeightsFile | None:
         return next((weights for weights in self.weights if name in weights.open().keys), None)
@@ -112,7 +124,8 @@ class Inputs:
         """What the caller binds as an input is not worth a download, to see whether it is a weight too."""
         name, fields = declared.name, declared.fields
         source = self.bound.get(name)
-        for weights in self.weights if fields.data is None else ():
+        # A trainable tensor's data is only where it starts, if no saved weights have it.
+        for weights in self.weights if fields.data is None or fields.trainable else ():
             if weights.is_costly and fields.next:
                 continue
             if weights.is_costly and fields.constant is None and not isinstance(source, Held):
@@ -123,6 +136,13 @@ class Inputs:
             if name in weights.open().keys:
                 return weights
         return None
+
+    def _is_trainable(self, declared: Declared) -> bool:
+        """A file's patterns decide only where the declaration says nothing of what the tensor is."""
+        fields = declared.fields
+        if fields.trainable is not None or fields.data or fields.next or fields.constant is not None:
+            return bool(fields.trainable)
+        return any(weights.is_trainable(declared.name) for weights in self.weights)
 
     def declare(self, name: str, node: YamlNode, local_params: Params) -> Declared:
         declared = read_declaration(name, node, {**self.params, **map_sizes(self.ranges.real, local_params)})
@@ -142,44 +162,53 @@ class Inputs:
             shape = tuple(self.ranges.sizes.get(carried.size_name(axis), x) for axis, x in enumerate(shape))
         elif declared.shape and is_symbolic(declared.shape):
             shape = declared.shape
-        require_values(shape if settled.is_constant else ())
+        require_values(shape if settled.is_constant or settled.is_trained else ())
         return replace(settled.tensor, shape=shape)
 
     def settle(self, declared: Declared) -> Input:
         declared.check_unwritten()
+        is_trained = self.trains and self._is_trainable(declared)
         if carried := self.carried.get(declared.name):
-            return Input(carried.tensor, False, Zeros(), declared.node.location)
-        settled = self._settle_declared(declared)
+            return Input(carried.tensor, False, Zeros(), declared.node.location, is_trained=is_trained)
+        settled = self._settle_declared(declared, is_trained)
+        if (is_trained or declared.fields.trainable) and not settled.tensor.dtype.is_float:
+            raise declared.refusal(
+                f"only floats can be trainable, and it is {settled.tensor.dtype}", "trainable"
+            )
         if declared.fields.pad is not None:
             with placed(declared.node.nearest("pad"), f"tensor '{declared.name}': pad"):
                 Fill(declared.fields.pad).check(settled.tensor)
         return settled
 
-    def _settle_declared(self, declared: Declared) -> Input:
+    def _settle_declared(self, declared: Declared, is_trained: bool) -> Input:
         name, fields = declared.name, declared.fields
+        is_state = is_trained or bool(fields.next)
+        says_constant = not is_trained if fields.trainable else fields.constant
         if name in self.bound and not fields.is_core:
             raise declared.refusal("it is an auxiliary state, so it cannot be bound", "memory")
         weights = self._weights_of(declared)
         source = self.bound.get(name)
         with placed(declared.node.nearest("data"), f"tensor '{name}'"):
             own, own_dtype = self._own_data(declared, weights)
-            source = source or own or (Zeros() if fields.next else None)
+            source = source or own or (Zeros() if is_state else None)
             if source:
                 source = source.as_declared(fields.data, fields.shape and fields.shape[-1])
             shape = tuple(fields.shape) if fields.shape is not None else source.shape if source else None
-            assumed = DType.F32 if fields.constant else self.assumed_dtype
+            assumed = DType.F32 if says_constant else self.assumed_dtype
             dtype = fields.dtype or own_dtype or (source.dtype if source else assumed)
             if shape is None or dtype is None:
                 missing = "shape" if shape is None else "dtype"
-                refusal = SpecError if fields.constant or not fields.is_core else UnboundError
+                refusal = SpecError if says_constant or not fields.is_core else UnboundError
                 raise refusal(
                     f"no operator writes it, and it has no {missing}: declare one, or bind an array"
                 )
             tensor = Tensor(name, shape, dtype)
             if source:
                 source.check(tensor)
-        is_constant = weights is not None and not fields.next if fields.constant is None else fields.constant
-        return Input(tensor, is_constant, source, declared.node.location, fields.pad or 0)
+        is_constant = weights is not None and not is_state if says_constant is None else says_constant
+        return Input(
+            tensor, is_constant, source, declared.node.location, fields.pad or 0, is_trained=is_trained
+        )
 
     def _own_data(
         self, declared: Declared, weights: WeightsFile | None

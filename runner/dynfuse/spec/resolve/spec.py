@@ -19,6 +19,7 @@ from dynfuse.spec.language.params import placed
 from dynfuse.spec.language.sections import Expect, Options, ShowText, Steps
 from dynfuse.spec.resolve.inputs import Declared, Input
 from dynfuse.spec.resolve.states import Carried, State, Step
+from dynfuse.spec.resolve.training import Training
 from dynfuse.spec.resolve.weights import WeightsFile
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class Spec:
     recorded: tuple[str, ...]
     #: The results that have a `show`.
     shown: Mapping[str, Declared]
+    training: Training | None = None
     #: The spec of the later steps, if the first leaves a state in another shape.
     following: "Spec | None" = None
     #: What a model calls the outputs that are also its inputs, and so have other names in the graph.
@@ -125,6 +127,11 @@ class Spec:
     def results(self) -> tuple[str, ...]:
         """What a run returns: the outputs, and the core states."""
         return (*self.outputs, *(name for name, state in self.states.items() if state.is_core))
+
+    @property
+    def trained(self) -> list[str]:
+        """The states that the optimiser updates."""
+        return [name for name, entry in self.inputs.items() if entry.is_trained]
 
     def place_of_record(self, name: str) -> Location:
         return self.definition.document.root.nearest("tensors", name, "record").location

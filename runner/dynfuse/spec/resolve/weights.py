@@ -1,6 +1,6 @@
 """The files that `weights` names. An include's is opened only if a tensor may need it."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -33,6 +33,19 @@ class WeightsFile:
             if "" in file.keys:
                 raise SpecError(f"the weights must be a .safetensors or .npz file, not '{self.fields.file}'")
         return file
+
+    def is_trainable(self, name: str) -> bool:
+        return any(fnmatchcase(name, each) for each in self.fields.trainable) and name in self.open().keys
+
+    def refuse_idle_patterns(self, trainable: Collection[str]) -> None:
+        """A misspelt pattern would quietly leave its weights as they are."""
+        for position, pattern in enumerate(self.fields.trainable):
+            if not any(fnmatchcase(name, pattern) for name in trainable):
+                raise SpecError(
+                    f"weights: the trainable pattern '{pattern}' matches no entry of '{self.fields.file}'"
+                    " that the spec can train",
+                    self.node.nearest("trainable", position).location,
+                )
 
     def refuse_unused(self, used: Container[str]) -> None:
         unused = [

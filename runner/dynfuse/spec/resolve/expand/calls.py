@@ -3,16 +3,16 @@
 from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.graph.model import Stage
 from dynfuse.graph.operands import in_order
 from dynfuse.ir.bounded import asked_by
+from dynfuse.ir.expr import Tensor
 from dynfuse.ops import OPERATORS
 from dynfuse.spec import size_limits
 from dynfuse.spec.language.constant_expressions import Params, check_size
-from dynfuse.spec.language.params import named_entries, resolve_params, substitute
+from dynfuse.spec.language.params import named_entries, placed, resolve_params, substitute
 from dynfuse.spec.language.sections import BlockCall, Call, Signature
 from dynfuse.spec.language.statements import Block, Blocks, Statement
 from dynfuse.spec.language.validation import unknown, validate
@@ -20,7 +20,7 @@ from dynfuse.spec.resolve.expand.draft_graph import DraftGraph, Operand
 from dynfuse.spec.resolve.expand.formulas import Evaluation, Request, written_names
 from dynfuse.spec.resolve.expand.scheduler import Job, Resumable
 from dynfuse.spec.resolve.expand.size_forecast import Forecast
-from dynfuse.spec.yaml.nodes import YamlNode
+from dynfuse.spec.yaml.nodes import YamlNode, from_python
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Scope:
     repeats: int = 1
     #: Those of `params` that are the block's own.
     local_params: Params = field(default_factory=dict)
+    #: Within an optimiser, the weight whose shape and dtype its states have by default.
+    weight: Tensor | None = None
 
 
 @dataclass
@@ -63,6 +65,17 @@ class Expander:
         return [
             self._job(statement, written_names(statement, scope.params), scope) for statement in statements
         ]
+
+    def optimizer_call(
+        self, block: Block, weight: Tensor, gradient: str, params: Params, result: str, node: YamlNode
+    ) -> Job:
+        def run() -> Resumable[None]:
+            request = Request(block.name, [weight.name, gradient], {}, {}, [result], node.location, True)
+            scope = Scope({}, block.name, f"{result}/", depth=1, weight=weight)
+            with placed(node.nearest("optimizer"), "train"):
+                yield from self._call_block(block, request, self._given(block, params, node), None, scope)
+
+        return Job(run(), (result,), node.location)
 
     def _job(self, statement: Statement, written: list[str], scope: Scope) -> Job:
         targets = tuple(str(scope.names.get(name, name)) for name in written)
@@ -103,7 +116,10 @@ class Expander:
         stage = call.stage or site.scope.stage
         if block:
             assert isinstance(call, BlockCall)
-            inner = Scope({}, callee, f"{label}/", {}, stage, site.scope.depth + 1, site.scope.repeats)
+            outer = site.scope
+            inner = Scope(
+                {}, callee, f"{label}/", {}, stage, outer.depth + 1, outer.repeats, {}, outer.weight
+            )
             return (
                 yield from self._call_block(
                     block, request, self._given(block, attributes, node), call.repeat, inner
@@ -123,7 +139,7 @@ class Expander:
             if name not in self._draft.scheduler.writers:
                 return name
 
-    def _given(self, block: Block, attributes: dict[str, Any], node: YamlNode) -> Params:
+    def _given(self, block: Block, attributes: Params, node: YamlNode) -> Params:
         for key in attributes:
             if key not in block.params:
                 raise SpecError(
@@ -203,7 +219,8 @@ class Expander:
                     Job(draft.copy(names.get(output, output), target, location), (target,), location)
                 )
         for name, node in declared.items():
-            declaration = draft.settler.declare(prefix + name, node, scope.local_params)
+            written_out = _shaped_like(scope.weight, node) if scope.weight and node.child("next") else node
+            declaration = draft.settler.declare(prefix + name, written_out, scope.local_params)
             if name in computed:
                 draft.declare_computed(str(names[name]), declaration)
             else:
@@ -214,6 +231,11 @@ class Expander:
         if not isinstance(result, str) and not targets:
             yield from draft.copy(result, result := prefix + signature.output[0], location)
         return str(result)
+
+
+def _shaped_like(weight: Tensor, state: YamlNode) -> YamlNode:
+    defaults = from_python({"shape": weight.shape, "dtype": weight.dtype}, state.origin)
+    return replace(state, value=defaults.value | state.value)
 
 
 def _signature(block: Block, params: Params, inputs: int, results: int | None) -> Signature:

@@ -1,12 +1,12 @@
 """The graph under construction: its names, its declarations, and the jobs that are still to add to it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.graph import GraphBuilder
-from dynfuse.graph.model import Stage
+from dynfuse.graph.model import Graph, Operation, Stage
 from dynfuse.graph.ranged import RangedGraph
 from dynfuse.ir.bounded import asked_by
 from dynfuse.ir.expr import Tensor
@@ -14,10 +14,12 @@ from dynfuse.ops import OPERATORS, Operator
 from dynfuse.ops.gradients import Grad
 from dynfuse.spec.language.params import placed
 from dynfuse.spec.language.sections import Declaration
+from dynfuse.spec.resolve.expand.counters import equal_counters, without_repeats
 from dynfuse.spec.resolve.expand.finished_graph import FinishedGraph
 from dynfuse.spec.resolve.expand.scheduler import Job, Need, Resumable, Scheduler, prefixes
 from dynfuse.spec.resolve.inputs import Declared, Input, Inputs, UnboundError
 from dynfuse.spec.resolve.states import OVERRUN, State, Zeros, add_next_values, add_overrun
+from dynfuse.spec.resolve.training import PREFIX as TRAIN_PREFIX
 from dynfuse.spec.size_limits import Expansion
 
 #: A tensor's name in the graph, or a number.
@@ -42,6 +44,27 @@ class DraftGraph:
         self._unbound: dict[str, tuple[str, Location | None]] = {}
         self._operation_names: Counter[str] = Counter()
         self.expansion = Expansion()
+
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        return self._tensors
+
+    @property
+    def operations(self) -> Sequence[Operation]:
+        return self._builder.operations
+
+    @property
+    def trainable(self) -> list[str]:
+        return [name for name, entry in self.inputs.items() if entry.is_trained]
+
+    def set_next(self, weight: str, following: str) -> None:
+        self._states[weight] = State(following, True, self.inputs[weight].location)
+
+    def refuse_untrained(self, reached: Container[str]) -> None:
+        for name in self.trainable:
+            if name not in reached:
+                cause = "it is trainable, but the loss does not depend on it in a way that has a gradient"
+                raise self._declared_inputs[name].refusal(cause, "trainable")
 
     def is_known(self, name: str) -> bool:
         places = (self._tensors, self.scheduler.writers, self._top_level, self._unbound)
@@ -132,18 +155,33 @@ class DraftGraph:
         return unique
 
     def build(
-        self, statements: list[Job], kept: Sequence[Need], until: Need | None, location: Location
+        self,
+        statements: list[Job],
+        training: Job | None,
+        kept: Sequence[Need],
+        until: Need | None,
+        location: Location,
     ) -> FinishedGraph:
-        """Run the top level's statements. `kept` are outputs beside the declared ones."""
+        """Run the top level's statements, then `training`. `kept` are outputs beside the declared ones."""
+
+        def awaits_training(name: str) -> bool:
+            return training is not None and name.startswith(TRAIN_PREFIX)
+
+        def awaits_block(name: str) -> bool:
+            return awaits_training(name) or any(prefix in self.scheduler.writers for prefix in prefixes(name))
+
         self.scheduler.start(statements)
-        self._declare_top_level(wait_for_blocks=True)
-        self.scheduler.run()
+        self._declare_top_level(awaits_block)
         self._ask_for([*kept, *(Need(name, declared.node.location) for name, declared in self._undecided())])
-        self._declare_top_level(wait_for_blocks=False)
-        self.scheduler.run()
+        self._declare_top_level(awaits_training)
+        if training:
+            self.scheduler.start([training])
+            self.scheduler.run()
+            self._declare_top_level(lambda name: False)
         next_values = [Need(state.next, state.location) for state in self._states.values()]
         self._ask_for([*next_values, until] if until else next_values)
         self._refuse_unfinished()
+        self.refuse_untrained(self._states)
         return self._finish(kept, until, location)
 
     def _ask_for(self, needs: Sequence[Need]) -> None:
@@ -154,12 +192,11 @@ class DraftGraph:
         decided = (self.inputs, self._unbound, self.scheduler.writers)
         return [pair for pair in self._top_level.items() if not any(pair[0] in names for names in decided)]
 
-    def _declare_top_level(self, *, wait_for_blocks: bool) -> None:
-        writers = self.scheduler.writers
+    def _declare_top_level(self, must_wait: Callable[[str], bool]) -> None:
         for name, declared in self._undecided():
-            may_be_local = any(prefix in writers for prefix in prefixes(name))
-            if name not in self._tensors and not (wait_for_blocks and may_be_local):
+            if name not in self._tensors and not must_wait(name):
                 self._add_input(declared)
+        self.scheduler.run()
 
     def _refuse_unfinished(self) -> None:
         for need in self.scheduler.unwritten():
@@ -191,6 +228,19 @@ class DraftGraph:
         state = self._states[name]
         return replace(state, next=self._builder.read_as(state.next, self._tensors[name].dtype, True).name)
 
+    def _with_shared_counters(self, graph: Graph, states: dict[str, State], outputs: Sequence[str]) -> Graph:
+        """An optimiser is called for each weight, but counts the steps once. The repeats leave `states`."""
+        starts = {
+            name: (graph.tensors[name].shape, graph.tensors[name].dtype, repr(fields.data))
+            for name, state in states.items()
+            if name.startswith(TRAIN_PREFIX) and not state.is_core
+            if (fields := self._declared_inputs[name].fields).data is None or fields.data.fill is not None
+        }
+        repeats = equal_counters(graph, starts)
+        for name in repeats:
+            del states[name], self.inputs[name], self._declared_inputs[name]
+        return without_repeats(graph, repeats, outputs)
+
     def _finish(self, kept: Sequence[Need], until: Need | None, location: Location) -> FinishedGraph:
         computed = [(name, each) for name, each in self._top_level.items() if name not in self.inputs]
         computed += [(name, each) for name, each in self._computed if each.name not in self._top_level]
@@ -217,11 +267,12 @@ class DraftGraph:
             self._add_hidden(Input(OVERRUN, False, Zeros(), until.location or location, is_hidden=True))
             next_values[OVERRUN.name] = add_overrun(self._builder, *until)
         materialized = [name for name, declared in computed if declared.fields.materialize]
+        graph = self._builder.finish(outputs, materialized, next_values, OVERRUN.name if until else None)
+        if self.settler.trains:
+            graph = self._with_shared_counters(graph, states, outputs)
         declarations = declared_outputs | self._declared_inputs
         return FinishedGraph(
-            ranged=RangedGraph(
-                self._builder.finish(outputs, materialized, next_values, OVERRUN.name if until else None)
-            ),
+            ranged=RangedGraph(graph),
             inputs=self.inputs,
             declared_inputs=self._declared_inputs,
             sized=frozenset(name for name, each in self._declared_inputs.items() if each.has_sizes),
