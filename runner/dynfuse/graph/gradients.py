@@ -99,7 +99,9 @@ class Backpropagation(Formulas):
     def _fitted(self, gradient: Value, x: Value) -> Value:
         """In the shape and dtype of `x`. Along an axis that `x` was broadcast over, it is summed."""
         sizes = zip_longest(reversed(gradient.shape), reversed(x.shape[-len(gradient.shape) :]), fillvalue=1)
-        axes = [-place for place, (given, own) in enumerate(sizes, 1) if given != 1 and equal(own, 1)]
+        axes = [
+            -place for place, (given, own) in enumerate(sizes, 1) if given not in (1, own) and equal(own, 1)
+        ]
         if axes:
             gradient = self.sum(gradient, axis=tuple(axes[::-1]), keepdims=True)
         gradient = gradient.reshaped(gradient.shape[max(len(gradient.shape) - len(x.shape), 0) :]).to(x.dtype)

@@ -32,7 +32,10 @@ _INTEGER_TYPES = {dtype.value: dtype for dtype in DType if dtype.is_integer}
 #: Each only rises or only falls with each operand, so its bounds are at the corners of theirs.
 _MONOTONIC: Mapping[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
-    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "log", "log2", "log10", "pow")},
+    **{
+        name: getattr(math, name)
+        for name in ("floor", "ceil", "trunc", "sqrt", "log", "log2", "log10", "pow")
+    },
     "div": operator.truediv,
     "floor_div": operator.floordiv,
     "minimum": min,

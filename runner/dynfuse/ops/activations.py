@@ -6,7 +6,7 @@ Each activation is stable for every finite input. For an infinite input, it give
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from dynfuse.ops.functions import each
 from dynfuse.ops.rules import held, require
 
 #: Every element in NumPy, one in a kernel, or a tensor in a gradient rule.
-Real = TypeVar("Real", Array, Expr, Value)
+Real = Any
 
 #: Every gate is exactly 0 below this. Raising x to it keeps -inf * 0 from giving NaN.
 _GATE_CLOSED = -1e4
@@ -393,7 +393,7 @@ class GeluBackward(Elementwise):
     def lower(self, build: NodeBuilder, g: Tensor, x: Tensor) -> Tensor:
         return self._map(build, [g, x], lambda factor, value: factor * self._slope(value, x.dtype))
 
-    def _slope(self, x: Expr, dtype: DType) -> Expr:
+    def _slope(self, x: Expr, dtype: DType) -> Real:
         if self.approximate == "none" and dtype is not DType.F64:
             return _slope_by_fit(_SLOPE_FOR_HALVES if dtype.is_half else _SLOPE_FOR_F32, x)
         x = Clamp(min=-_GELU_FLAT, max=_GELU_FLAT).element(x)
@@ -402,7 +402,7 @@ class GeluBackward(Elementwise):
         return _slope_by_erfc(x, partial(apply, Primitive.ERFC), fast_exp)
 
     def gradient(self, op: Formulas, outer: Value, y: Value, g: Value, x: Value) -> Gradients:
-        def in_parts(g: Value, x: Value) -> Value:
+        def in_parts(g: Value, x: Value) -> Real:
             # In f16, the powers of x could overflow.
             x = op.clamp(op.cast(x, to=y.dtype.computed), min=-_GELU_FLAT, max=_GELU_FLAT)
             if self.approximate == "tanh":

@@ -13,7 +13,7 @@ _MOST_ADDED = 3
 
 
 def cut(x: Value, axis: int, start: int | None, end: int | None, step: int = 1) -> Value:
-    if not start and end in (None, x.shape[axis]) and step == 1:
+    if start in (None, 0) and end in (None, x.shape[axis]) and step == 1:
         return x
     return x.op.slice(x, starts=(start,), ends=(end,), axes=(axis,), steps=(step,))
 
@@ -53,7 +53,7 @@ def sum_of_runs(x: Value, axis: int, count: int, length: int) -> Value:
     """The sum of the `count` equally long runs that the axis consists of."""
     if count in range(1, _MOST_ADDED + 1):
         return reduce(x.op.add, (cut(x, axis, run * length, (run + 1) * length) for run in range(count)))
-    total: Value = x.op.sum(_in_runs(x, axis, count, length), axis=(1,))
+    total = x.op.sum(_in_runs(x, axis, count, length), axis=(1,))
     return total.reshaped(replaced(x.shape, axis, length))
 
 

@@ -276,7 +276,7 @@ class Attention(AttentionOperator):
             (_, lse), dlse = op.apply(self.with_log_sum_exp(), q, k, v, mask, offset), None
         dlse = None if dlse and dlse.is_zero else dlse
         attributes = {name: getattr(self, name) for name in self.model_fields_set - {"logsumexp"}}
-        dq, dk, dv = op.attention_backward(q, k, v, y, lse, g, mask, offset, dlse, **attributes)
+        dq, dk, dv = op.call("attention_backward", q, k, v, y, lse, g, mask, offset, dlse, **attributes)
         if not (mask and mask.dtype.is_float):
             return dq, dk, dv
         _, dmask = self._weights_and_score_gradients(

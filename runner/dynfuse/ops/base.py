@@ -73,7 +73,7 @@ class Operator(BaseModel):
         """The nodes. Each result is a node of its own, of the inferred shape and dtype."""
         raise NotImplementedError
 
-    def gradient(self, op: Formulas, g: Any, y: Any, *inputs: Any, **unused: Any) -> Gradients:
+    def gradient(self, op: Formulas, g: Any, y: Any, /, *inputs: Any, **unused: Any) -> Gradients:
         """Each operand's gradient, given `g`, that of the result `y`. Several results come as tuples.
 
         The caller sums a gradient over broadcast axes, or broadcasts it, and casts it to its operand's dtype.

@@ -55,9 +55,12 @@ Gradients = Value | tuple[Value | None, ...] | None
 
 
 class Formulas:
-    """`op.sum(x, axis=0)` adds an operation, just as `sum(x, axis=0)` does in a spec."""
+    """`op.sum(x, axis=0)` adds an operation, just as `sum(x, axis=0)` does in a spec.
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    An operator with several results is called with `op.call`.
+    """
+
+    def __getattr__(self, name: str) -> Callable[..., Value]:
         return partial(self.call, name)
 
     def call(self, name: str, /, *operands: Value | float | None, **attributes: Any) -> Any:

@@ -112,7 +112,7 @@ class MaxPooling(Pooling):
     def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
         is_small = highest(math.prod(self._per_axis(self.kernel, "kernel"))) <= DType.U8.highest
         taps = op.argmax_pool(x, y, dtype=DType.U8 if is_small else DType.I32, **self._attributes)
-        return op.unpool(g, taps, size=self._split(x.shape)[1], **self._attributes)  # type: ignore[no-any-return]
+        return op.unpool(g, taps, size=self._split(x.shape)[1], **self._attributes)
 
 
 class Averaging(Pooling):
@@ -166,7 +166,7 @@ class AveragePooling(Averaging):
 
     def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
         size = self._split(x.shape)[1]
-        return op.unpool(g, size=size, count_padding=self.count_padding, **self._attributes)  # type: ignore[no-any-return]
+        return op.unpool(g, size=size, count_padding=self.count_padding, **self._attributes)
 
 
 class MaxPool2d(OnImages, MaxPooling):
@@ -328,7 +328,7 @@ class Unpool(OnAnyAxes, Averaging):
             offsets += position * math.prod(padded.shape[axis + 1 : self._pixel_axes[-1] + 1])
             rest = op.floor_div(rest, slide.kernel)
         lines = (self._as_line(padded), self._as_line(offsets))
-        return op.gather_elements(*lines, axis=self._pixel_axes[1]).reshaped(given.shape)  # type: ignore[no-any-return]
+        return op.gather_elements(*lines, axis=self._pixel_axes[1]).reshaped(given.shape)
 
     def _as_line(self, x: Value) -> Value:
         """With its spatial axes merged."""

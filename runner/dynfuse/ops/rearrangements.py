@@ -104,7 +104,7 @@ class Trilu(SingleMap):
         return select(non_negative(above if self.upper else -above), x.at(at), 0)
 
     def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
-        return op.apply(self, g)
+        return op.trilu(g, **vars(self))
 
 
 class PixelShuffle(Spatial, SingleMap):

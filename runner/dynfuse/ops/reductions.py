@@ -157,7 +157,8 @@ class Mean(Sum):
         return build.map(total.shape, x.dtype, lambda at: total.at(at) / rows.length)
 
     def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
-        return self._with_axes(g, x) / maximum(self._rows(x).length, 1)
+        count: int = maximum(self._rows(x).length, 1)
+        return self._with_axes(g, x) / count
 
 
 class Var(Sum):
@@ -172,8 +173,8 @@ class Var(Sum):
 
     correction: Finite = 1
 
-    def _divisor(self, count: int) -> Any:
-        return maximum(count - self.correction, 0)
+    def _divisor(self, count: int) -> float:
+        return maximum(count - self.correction, 0)  # type: ignore[no-any-return]
 
     def reference(self, x: Array) -> Array:
         count = x.size if self.axis is None else math.prod(x.shape[axis] for axis in self.axis)

@@ -91,7 +91,7 @@ class Scatter(Operator):
         def of_fellows(own: int, product: Value, zero: Value, how_many: Value) -> Value:
             others = how_many - is_zero[own].to(DType.I32)
             factor = op.where(others < 1, 1, op.where(others < 2, zero - zeros[own], 0))
-            return product / nonzeros[own] * factor  # type: ignore[no-any-return]
+            return product / nonzeros[own] * factor
 
         return of_fellows(0, *totals), None, of_fellows(1, *map(picked, totals))
 
@@ -142,7 +142,7 @@ class ScatterElements(Scatter):
         )
 
     def _picked(self, op: Formulas, x: Value, indices: Value) -> Value:
-        return op.gather_elements(x, indices, axis=self.axis)  # type: ignore[no-any-return]
+        return op.gather_elements(x, indices, axis=self.axis)
 
     def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
         if not (x.size and indices.size):
@@ -204,7 +204,7 @@ class ScatterNd(Scatter):
 
     def _picked(self, op: Formulas, x: Value, indices: Value) -> Value:
         *rows, depth = indices.shape
-        return op.gather_nd(x, indices) if depth else op.broadcast(x, shape=(*rows, *x.shape))  # type: ignore[no-any-return]
+        return op.gather_nd(x, indices) if depth else op.broadcast(x, shape=(*rows, *x.shape))
 
     def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
         rows, depth = indices.shape[:-1], indices.shape[-1]

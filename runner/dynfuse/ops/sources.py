@@ -16,7 +16,7 @@ from dynfuse.ir.sizes import is_symbolic, maximum, may
 from dynfuse.ops.attributes import AnyCase, Positive, Scalar
 from dynfuse.ops.base import ANY_DTYPE, INTEGERS, Result, SingleMap
 from dynfuse.ops.elementwise import Elementwise
-from dynfuse.ops.formulas import Formulas, Value
+from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.rules import held, require, require_broadcast
 from dynfuse.ops.views import Broadcast
 
@@ -34,7 +34,7 @@ class Identity(Elementwise):
     def element(self, x: Expr) -> Expr:
         return x
 
-    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Value:
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value) -> Gradients:
         return g
 
 

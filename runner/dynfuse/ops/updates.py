@@ -129,7 +129,7 @@ class Update(SingleMap):
             return kept, None
 
         def by_entry(numbers: Value) -> Value:
-            wide: Value = op.cast(numbers, to=DType.I64)
+            wide = op.cast(numbers, to=DType.I64)
             return wide.reshaped((math.prod(wide.shape), *[1] * (rank - 1)))
 
         length = values.shape[axis]
