@@ -156,9 +156,11 @@ def _normalizing(function):
         shape = x.shape[axis:]
         if x.numel():
             # Rows whose squares would overflow f64 are scaled down, to where `eps` still counts for nothing.
-            peak = x.nan_to_num(0, 0, 0).abs().amax(list(range(-len(shape), 0)), keepdim=True)
+            peak = x.detach().nan_to_num(0, 0, 0).abs().amax(list(range(-len(shape), 0)), keepdim=True)
             x = x * (2.0**400 / peak).clamp(max=1)
-        return function(x, shape, *(None if each is None else each.expand(shape) for each in affine), eps=eps)
+        # With a bias and no scale, PyTorch has no second gradient.
+        given = (x.new_ones(()) if each is None else each for each in affine)
+        return function(x, shape, *(each.expand(shape) for each in given), eps=eps)
 
     return normalize
 
@@ -166,17 +168,15 @@ def _normalizing(function):
 def _group_norm(x, scale=None, bias=None, axis=-1, eps=1e-5, groups=None):
     if not x.numel():
         return x
+    scale = x.new_ones(x.shape[axis]) if scale is None else scale
     # Unlike `functional.group_norm`, this takes groups of one element.
     result = torch.group_norm(x.movedim(axis, 1).contiguous(), groups or x.shape[axis], scale, bias, eps)
     return result.movedim(1, axis)
 
 
 def _batch_norm(x, scale, bias, mean, var, axis=-1, eps=1e-5):
-    if not x.numel():
-        return x
-    rows = x.movedim(axis, -1)[None]
-    result = functional.batch_norm(rows.flatten(0, -2), mean, var, scale, bias, eps=eps)
-    return result.reshape(rows.shape)[0].movedim(-1, axis)
+    """By its formula, since PyTorch's own has no gradient for the statistics."""
+    return ((x.movedim(axis, -1) - mean) / (var + eps).sqrt() * scale + bias).movedim(-1, axis)
 
 
 def _batch_norm_training(x, scale=None, bias=None, axis=-1, eps=1e-5):
