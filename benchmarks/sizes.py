@@ -111,11 +111,11 @@ def _prefill(trial: Trial, sizes: Mapping[str, int]) -> Callable[[Any], dynfuse.
 
 def time_peer(trial: Trial, points: list[dict[str, int]], gpu: GpuLock) -> list[tuple[float, float]]:
     """At each of the sizes: a whole call, and the same under a CUDA graph if there is a GPU."""
-    configure_torch()
+    configure_torch(freezes=trial.row != "1b")
     torch.backends.cudnn.benchmark = True
     with gpu.shared():
-        model, input_at = _peer_decoder(trial) if trial.row == "1b" else _peer_network(trial)
-    compiled, wait = torch.compile(model, backend=PEER_BACKEND, dynamic=True), waiter(trial.place)
+        compiled, input_at = _peer_decoder(trial) if trial.row == "1b" else _peer_network(trial)
+    wait = waiter(trial.place)
     runs = [partial(compiled, input_at(sizes)) for sizes in points]
     for run in runs:
         run()  # It compiles, and mostly leaves the GPU idle.
@@ -128,6 +128,10 @@ def time_peer(trial: Trial, points: list[dict[str, int]], gpu: GpuLock) -> list[
         return list(map(timed, runs))
 
 
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, backend=PEER_BACKEND, dynamic=True)
+
+
 def _peer_network(trial: Trial) -> tuple[Any, Callable[[Mapping[str, int]], torch.Tensor]]:
     row = ROWS[trial.row]
     sample = draw(row, row.load(trial.params), trial.place)
@@ -136,10 +140,11 @@ def _peer_network(trial: Trial) -> tuple[Any, Callable[[Mapping[str, int]], torc
         graph, like = row.load({**trial.params, **sizes}).graph, sample.inputs[0]
         return torch.randn(graph.tensors[graph.inputs[0]].shape, dtype=like.dtype, device=like.device)
 
-    return sample.model(), input_at
+    return _compiled(sample.model()), input_at
 
 
 def _peer_decoder(trial: Trial) -> tuple[Any, Callable[[Mapping[str, int]], torch.Tensor]]:
+    """The whole model takes minutes to compile. So all layers share one's code, and are not frozen."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     sizes = trial.decoder.model
@@ -155,8 +160,19 @@ def _peer_decoder(trial: Trial) -> tuple[Any, Callable[[Mapping[str, int]], torc
     with torch.device(trial.place):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
+    @_compiled
+    def embedded(tokens: torch.Tensor) -> Any:
+        x = model.model.embed_tokens(tokens)
+        return x, model.model.rotary_emb(x, torch.arange(tokens.shape[1], device=tokens.device)[None])
+
+    decoded = _compiled(lambda layer, x, angles: layer(x, position_embeddings=angles))
+    chosen = _compiled(lambda x: model.lm_head(model.model.norm(x[:, -1])).argmax(-1))
+
     def first_token(tokens: torch.Tensor) -> Any:
-        return model(tokens, logits_to_keep=1, use_cache=False).logits.argmax(-1)
+        x, angles = embedded(tokens)
+        for layer in model.model.layers:
+            x = decoded(layer, x, angles)
+        return chosen(x)
 
     return first_token, lambda at: torch.randint(sizes.vocabulary, (1, at["length"]), device=trial.place)
 

@@ -11,7 +11,7 @@ from dynfuse.errors import DeviceError
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.terms import Term, walk
-from dynfuse.kernels.code import CODE_FIELD, Configuration, KernelCode
+from dynfuse.kernels.code import CODE_FIELD, Configuration, KernelCode, Spans
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.families import families_of
 from dynfuse.kernels.family import Family
@@ -52,10 +52,18 @@ class Blueprint:
 
     @cached_property
     def candidates(self) -> tuple[Configuration, ...]:
-        """Those of the first family that has any for the group."""
+        return tuple(map(_configuration, self._preferred.offered))
+
+    @cached_property
+    def variants(self) -> list[tuple[Configuration, Spans]]:
+        return [(_configuration(tiling), spans) for tiling, spans in self._preferred.variants().items()]
+
+    @cached_property
+    def _preferred(self) -> Family[Any]:
+        """The first family that has any candidates for the group."""
         for family in self._families():
             if family.offered and family.is_preferred:
-                return tuple(map(_configuration, family.offered))
+                return family
         target = self.target
         raise DeviceError(
             f"a kernel has no {target.name} schedule for work-groups of {target.max_work_group} and "

@@ -10,8 +10,12 @@ from dynfuse.ir.expr import Tensor
 
 #: A family's tiling as plain data, which is opaque outside the family, and stored as JSON.
 Configuration = Mapping[str, int]
+#: Parts of a kernel's ranges of sizes. Each is known by the least and the most FLOPs that are done there.
+Spans = tuple[tuple[int, int], ...]
 #: A kernel's key is its problem's name, this, and the hash of its code.
 CODE_FIELD = " code="
+#: The name of that argument in a source.
+FAULT_FLAGS = "faults"
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """What every kernel family offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, fields
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.expr import Tensor
-from dynfuse.kernels.code import Configuration, KernelCode
+from dynfuse.kernels.code import Configuration, KernelCode, Spans
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import Target
 
@@ -31,6 +31,10 @@ class Family(ABC, Generic[TilingT]):
     def offered(self) -> list[TilingT]:
         """The candidates, without repeats. With none, the family doesn't apply to the group."""
         return list(dict.fromkeys(self.candidates()))
+
+    def variants(self) -> Mapping[TilingT, Spans]:
+        """The candidates that replace the default at some run-time sizes."""
+        return {}
 
     @property
     def is_preferred(self) -> bool:

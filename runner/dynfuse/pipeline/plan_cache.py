@@ -16,7 +16,7 @@ from dynfuse.ir.bounded import OpenSizeError
 from dynfuse.ir.ranges import Ranges
 from dynfuse.pipeline.fingerprint import fingerprint
 from dynfuse.pipeline.stored_sizes import SizeTable, StoredSize, restored_sizes
-from dynfuse.plan.model import Choice, Origin, Plan
+from dynfuse.plan.model import Choice, Kernel, Origin, Plan
 from dynfuse.runtime import DiskCache
 from dynfuse.runtime.compilation import source_digest
 from dynfuse.spec import Spec
@@ -45,17 +45,21 @@ class _StoredPlan:
     @classmethod
     def of(cls, plan: Plan) -> "_StoredPlan":
         positions: dict[str, int] = {}
-        kernels = tuple(
-            replace(kernel, source=str(positions.setdefault(kernel.source, len(positions))))
-            for kernel in plan.kernels
-        )
+        plan = _with_sources(plan, lambda source: str(positions.setdefault(source, len(positions))))
         table = SizeTable()
-        return cls(replace(plan, kernels=kernels).with_sizes(table.add), tuple(positions), tuple(table.rows))
+        return cls(plan.with_sizes(table.add), tuple(positions), tuple(table.rows))
 
     def restored(self) -> Plan:
-        kernels = (replace(kernel, source=self.sources[int(kernel.source)]) for kernel in self.plan.kernels)
-        plan, sizes = replace(self.plan, kernels=tuple(kernels)), restored_sizes(self.sizes)
+        plan, sizes = _with_sources(self.plan, lambda at: self.sources[int(at)]), restored_sizes(self.sizes)
         return plan.with_sizes(lambda number: sizes[-1 - number] if number < 0 else number) if sizes else plan
+
+
+def _with_sources(plan: Plan, change: Callable[[str], str]) -> Plan:
+    def changed(kernel: Kernel) -> Kernel:
+        variants = tuple(replace(each, source=change(each.source)) for each in kernel.variants)
+        return replace(kernel, source=change(kernel.source), variants=variants)
+
+    return replace(plan, kernels=tuple(map(changed, plan.kernels)))
 
 
 _PLANS = TypeAdapter(_StoredPlan)

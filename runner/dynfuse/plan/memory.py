@@ -23,7 +23,7 @@ def assign_memory(
 ) -> dict[str, Buffer]:
     spans: dict[str, tuple[int, int]] = {}
     for position, kernel in enumerate(kernels):
-        for name in kernel.arguments:
+        for name in (name for form in kernel.forms for name in form.arguments):
             spans[name] = (spans.get(name, (position,))[0], position)
 
     lifetimes = dict.fromkeys(graph.inputs, Lifetime.INPUT) | dict.fromkeys(

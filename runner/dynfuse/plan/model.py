@@ -10,7 +10,7 @@ from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Stage
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.ranges import Ranges
-from dynfuse.kernels.code import Configuration, Launch, Schedule, SizeArgument
+from dynfuse.kernels.code import Configuration, Launch, Schedule, SizeArgument, Spans
 from dynfuse.plan.readable import readable_source
 from dynfuse.target import Target
 
@@ -77,6 +77,20 @@ class Arithmetic(StrEnum):
 
 
 @dataclass(frozen=True)
+class Variant:
+    """Another tiling of a kernel, for some of its run-time sizes. Its other fields replace the kernel's."""
+
+    spans: Spans
+    choice: Choice
+    schedule: Schedule
+    source: str
+    launches: tuple[Launch, ...]
+    arguments: tuple[str, ...]
+    scratch: tuple[str, ...]
+    sizes: tuple[SizeArgument, ...]
+
+
+@dataclass(frozen=True)
 class Kernel:
     name: str
     stage: Stage
@@ -113,14 +127,32 @@ class Kernel:
     #: It packs or folds live weights, which later kernels may start to read before their other arguments.
     makes_weights: bool = False
     sizes: tuple[SizeArgument, ...] = ()
+    variants: tuple[Variant, ...] = ()
 
     def with_sizes(self, change: Callable[[Any], Any]) -> "Kernel":
-        changed = {
-            "launches": tuple([Launch(x.entry, change(x.groups), x.group_size) for x in self.launches]),
-            "sizes": tuple([SizeArgument(change(x.value), x.dtype) for x in self.sizes]),
-            "bytes_moved": change(self.bytes_moved),
-            "flops": change(self.flops),
-        }
+        return self._with(
+            **_launch_with_sizes(self, change),
+            bytes_moved=change(self.bytes_moved),
+            flops=change(self.flops),
+            variants=tuple([replace(each, **_launch_with_sizes(each, change)) for each in self.variants]),
+        )
+
+    def at(self, real: Callable[[Any], Any]) -> "Kernel":
+        """At the real sizes, with the tiling that serves them."""
+        flops = real(self.flops)
+        serving = (x for x in self.variants for least, most in x.spans if least <= flops <= most)
+        return (self._as(next(serving, None)) if self.variants else self).with_sizes(real)
+
+    @property
+    def forms(self) -> list["Kernel"]:
+        """All that may run in its place."""
+        return [self, *map(self._as, self.variants)]
+
+    def _as(self, variant: Variant | None) -> "Kernel":
+        own = {name: value for name, value in vars(variant).items() if name != "spans"} if variant else {}
+        return self._with(**own, variants=())
+
+    def _with(self, **changed: Any) -> "Kernel":
         kernel = object.__new__(Kernel)  # Each new size pays for this, and `replace` is five times slower.
         vars(kernel).update(vars(self), **changed)
         return kernel
@@ -129,6 +161,13 @@ class Kernel:
     def readable_source(self) -> str:
         """The same program for people, with the spec's names."""
         return readable_source(self.source, self.tensors, self.labels)
+
+
+def _launch_with_sizes(code: Kernel | Variant, change: Callable[[Any], Any]) -> dict[str, Any]:
+    return {
+        "launches": tuple([Launch(x.entry, change(x.groups), x.group_size) for x in code.launches]),
+        "sizes": tuple([SizeArgument(change(x.value), x.dtype) for x in code.sizes]),
+    }
 
 
 @dataclass(frozen=True)
@@ -160,7 +199,10 @@ class Plan:
 
     def with_sizes(self, change: Callable[[Any], Any]) -> "Plan":
         """With `change` applied to each number that may be a run-time size."""
-        kernels = tuple(each.with_sizes(change) if each.stage is Stage.RUN else each for each in self.kernels)
+        return self._with_sizes(change, Kernel.with_sizes)
+
+    def _with_sizes(self, change: Callable[[Any], Any], sized: Callable[[Kernel, Any], Kernel]) -> "Plan":
+        kernels = tuple(sized(each, change) if each.stage is Stage.RUN else each for each in self.kernels)
         buffers = {
             name: Buffer(
                 each.tensor.with_sizes(change), each.lifetime, each.span, each.slot, each.content_key
@@ -174,12 +216,16 @@ class Plan:
         """At the real sizes. Its kernels serve all the others of its ranges too."""
         if not ranges.sizes:
             return self
-        ranged = self.ranged if isinstance(self, SizedPlan) else self
-        real = ranged.with_sizes(ranges.real) if ranges.are_open else ranged
+        ranged = self.for_all_sizes
+        real = ranged._with_sizes(ranges.real, Kernel.at) if ranges.are_open else ranged
         parts = {
             each.name: getattr(self if each.name == "warnings" else real, each.name) for each in fields(Plan)
         }
         return SizedPlan(**parts, ranged=ranged, ranges=ranges)
+
+    @property
+    def for_all_sizes(self) -> "Plan":
+        return self.ranged if isinstance(self, SizedPlan) else self
 
     def stage_kernels(self, stage: Stage) -> list[Kernel]:
         return [kernel for kernel in self.kernels if kernel.stage is stage]

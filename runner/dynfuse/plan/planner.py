@@ -11,11 +11,11 @@ from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.bounded import OpenSizeError, asked_by
 from dynfuse.ir.expr import Tensor
 from dynfuse.kernels.blueprint import Blueprint
-from dynfuse.kernels.code import Configuration, KernelCode, Role
+from dynfuse.kernels.code import FAULT_FLAGS, Configuration, KernelCode, Role
 from dynfuse.plan.describe import arithmetic, bytes_moved, operator_names
 from dynfuse.plan.live_weights import EarlyWork, made_of_weights, worth_packing
 from dynfuse.plan.memory import assign_memory
-from dynfuse.plan.model import Buffer, Choice, Kernel, Lifetime, Origin, Plan
+from dynfuse.plan.model import Buffer, Choice, Kernel, Lifetime, Origin, Plan, Variant
 from dynfuse.plan.offsets import SharedOffsets
 from dynfuse.plan.order import in_order
 from dynfuse.target import Target
@@ -40,6 +40,16 @@ class _Draft:
             name += "'"
         self.tensors[name] = replace(tensor, name=name)
         return self.tensors[name]
+
+    def declare_own(self, code: KernelCode, kernel: str, flags: Tensor | None = None) -> dict[str, Tensor]:
+        """Its scratch memory, counters and flags, by their names in its source. The `flags` may exist."""
+        own = {}
+        for tensor, role in code.arguments.items():
+            if role is not Role.TENSOR:
+                shared = flags if role is Role.FAULT_FLAGS else None
+                own[tensor.name] = declared = shared or self.declare(tensor, f"{kernel}#{tensor.name}")
+                self.state.update([] if role is Role.SCRATCH else [declared.name])
+        return own
 
 
 class Planner:
@@ -113,10 +123,7 @@ class Planner:
             return self._add(draft, group, blueprint, {**choices, blueprint.key: default})
 
         actual = dict(zip(blueprint.names, group.tensors, strict=True))
-        own = {tensor: role for tensor, role in code.arguments.items() if role is not Role.TENSOR}
-        actual |= {tensor.name: draft.declare(tensor, f"{name}#{tensor.name}") for tensor in own}
-        zeroed = {role: actual[tensor.name].name for tensor, role in own.items() if role is not Role.SCRATCH}
-        draft.state.update(zeroed.values())
+        actual |= (own := draft.declare_own(code, name))
         for pack in code.packs:
             actual[pack.stores[0].tensor.name] = self._add_packing(draft, pack, actual, choices)
 
@@ -127,7 +134,7 @@ class Planner:
             for position, result in enumerate(results):
                 identity = repr((code.source, sources, position))
                 draft.content_keys[result] = hashlib.sha256(identity.encode()).hexdigest()
-        operators = operator_names(group, self._order)
+        operators, is_default = operator_names(group, self._order), choice.origin is Origin.DEFAULT
         # Fusion knows nothing of packed constants or shared offsets.
         prepared = filter(draft.content_keys.__contains__, arguments if group.stage is Stage.RUN else ())
         boundaries = {**dict.fromkeys(prepared, Reason.PREPARED), **group.boundaries}
@@ -141,13 +148,15 @@ class Planner:
                     each: boundaries[each] for each in arguments if each in boundaries and each not in results
                 },
                 source=code.source,
-                tensors={each.name: actual[each.name].name for each in code.arguments if each not in own},
+                tensors={
+                    each.name: actual[each.name].name for each in code.arguments if each.name not in own
+                },
                 labels=tuple(self._labels[each] for each in operators),
                 launches=code.launches,
                 arguments=arguments,
                 results=results,
-                scratch=tuple(actual[tensor.name].name for tensor in own),
-                fault_buffer=zeroed.get(Role.FAULT_FLAGS),
+                scratch=tuple(tensor.name for tensor in own.values()),
+                fault_buffer=own[FAULT_FLAGS].name if code.faults else None,
                 faults=tuple(f"{message} (in '{name}')" for message in code.faults),
                 bytes_moved=bytes_moved(group, code),
                 flops=group.flops - code.saved_flops,
@@ -158,8 +167,31 @@ class Planner:
                 work_varies=bool(group.anchor and group.anchor.work_varies),
                 makes_weights=any(self._is_weight(draft, each) for each in results),
                 sizes=code.sizes,
+                variants=tuple(self._variants(draft, blueprint, name, actual)) if is_default else (),
             )
         )
+
+    def _variants(
+        self, draft: _Draft, blueprint: Blueprint, name: str, actual: Mapping[str, Tensor]
+    ) -> Iterator[Variant]:
+        """They share the default's tensors, packed constants and fault flags, but not its other memory."""
+        default = self._written(blueprint, blueprint.candidates[0])
+        for configuration, spans in blueprint.variants:
+            code = self._written(blueprint, configuration)
+            if code and default and _shared_parts(code) == _shared_parts(default):
+                own = draft.declare_own(code, name, actual.get(FAULT_FLAGS))
+                yield Variant(
+                    spans=spans,
+                    choice=Choice(configuration, Origin.DEFAULT),
+                    schedule=code.schedule,
+                    source=code.source,
+                    launches=code.launches,
+                    arguments=tuple(
+                        (own.get(each.name) or actual[each.name]).name for each in code.arguments
+                    ),
+                    scratch=tuple(tensor.name for tensor in own.values()),
+                    sizes=code.sizes,
+                )
 
     def _is_weight(self, draft: _Draft, name: str) -> bool:
         return name in self._live or any(pack.name == name for pack in draft.live_packs.values())
@@ -193,6 +225,11 @@ class Planner:
                     raise
                 self._code[entry] = None  # The default has settled the ranges, and this doesn't serve them.
         return self._code[entry]
+
+
+def _shared_parts(code: KernelCode) -> object:
+    tensors = {tensor for tensor, role in code.arguments.items() if role is Role.TENSOR}
+    return tensors, code.faults, [[store.value for store in pack.stores] for pack in code.packs]
 
 
 def _constants(graph: Graph, groups: list[Group]) -> frozenset[str]:

@@ -30,7 +30,7 @@ def choose_plan(
     default_plan = planner.plan({})
     choices = dict(pinned)
     unknown: dict[str, Kernel] = {}
-    for key, kernel in tunable_kernels(default_plan).items():
+    for key, kernel in tunable_kernels(default_plan.for_all_sizes).items():
         if key in pinned:
             continue
         if remembered := cache.read(_cache_key(kernel)):

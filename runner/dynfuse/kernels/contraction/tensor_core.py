@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
-from dynfuse.ir.bounded import Bounded, at_most, highest, typical
+from dynfuse.ir.bounded import Bounded, at_most, highest, lowest, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import instruction_count, loads
 from dynfuse.ir.quantized import is_quantized
 from dynfuse.ir.sizes import minimum
-from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule, Spans
 from dynfuse.kernels.contraction.common import ContractionFamily, size_as
 from dynfuse.kernels.contraction.repack import (
     LINE_BYTES,
@@ -20,7 +20,14 @@ from dynfuse.kernels.contraction.repack import (
     write_repack,
 )
 from dynfuse.kernels.contraction.tensor_core_epilogue import TileEpilogue
-from dynfuse.kernels.contraction.tilings import WARPGROUP, Problem, Tiling, every_tiling, ranked_tilings
+from dynfuse.kernels.contraction.tilings import (
+    WARPGROUP,
+    Problem,
+    Tiling,
+    every_tiling,
+    ranked_tilings,
+    tilings_by_size,
+)
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.operands import Operand
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES, Tile, copy_bytes, copying_threads, ptx_type
@@ -31,25 +38,41 @@ from dynfuse.target import Target, TargetName
 _PREFETCHING_RESULTS = 64 * 64
 _LONG_K_BYTES = 4096
 
+_Space = Callable[[Problem, Target], Iterable[Tiling]]
+
 
 class TensorCoreContraction(ContractionFamily[Tiling]):
     def candidates(self) -> list[Tiling]:
+        first, second = self._likelier_first(ranked_tilings)
+        ranked = [first[0], *second[:2], *first[1:8], *second[2:4]] if second else first
+        return [*ranked, *self._by_size]
+
+    def variants(self) -> dict[Tiling, Spans]:
+        """Each sample's tiling also serves the sizes between it and the one before."""
+        spans: dict[Tiling, Spans] = {}
+        least, itemsize = 0, self.node.operand_dtype.itemsize
+        for tiling, each in zip(self._by_size, self._problem.samples, strict=False):
+            most = 2 * each.batches * each.m * each.n * each.k_bytes // itemsize
+            spans[tiling], least = (*spans.get(tiling, ()), (least, most)), most + 1
+        return {tiling: own for tiling, own in spans.items() if tiling != self.offered[0]}
+
+    @cached_property
+    def _by_size(self) -> list[Tiling]:
+        return self._likelier_first(tilings_by_size)[0]
+
+    def _likelier_first(self, space: _Space) -> tuple[list[Tiling], list[Tiling]]:
+        """Those that repack, and those that don't."""
         along_m = self._epilogue.width_along_m > 0
-        repacking, direct = self._tilings(ranked_tilings, along_m, self._epilogue.staged_bytes(along_m))
-        if not repacking:
-            return direct
-        pays = max(self._repack_gains.values()) >= 1 and not self._leaves_a_straddling
-        first, second = (repacking, direct) if pays else (direct, repacking)
-        return [first[0], *second[:2], *first[1:8], *second[2:4]]
+        repacking, direct = self._tilings(space, along_m, self._epilogue.staged_bytes(along_m))
+        pays = repacking and max(self._repack_gains.values()) >= 1 and not self._leaves_a_straddling
+        return (repacking, direct) if pays else (direct, repacking)
 
     def accepts(self, tiling: Tiling) -> bool:
         """Any in the tuning space, even if the model of their time no longer favours it."""
         spaces = (self._tilings(every_tiling, *each) for each in self._epilogue.reservations)
         return super().accepts(tiling) or any(tiling in each for space in spaces for each in space)
 
-    def _tilings(
-        self, space: Callable[[Problem, Target], Iterable[Tiling]], along_m: bool, staged_bytes: int
-    ) -> tuple[list[Tiling], ...]:
+    def _tilings(self, space: _Space, along_m: bool, staged_bytes: int) -> tuple[list[Tiling], ...]:
         problem = replace(self._problem, staged_bytes=staged_bytes)
 
         def tilings(problem: Problem, repacks: bool) -> list[Tiling]:
@@ -151,7 +174,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         groups = minimum(work_tiles, resident) if tiling.is_persistent else work_tiles
         if tiling.consumers == 1:  # Equal shares take as many turns, and keep a band's work-groups in step.
             groups = ceil_div(work_tiles, ceil_div(work_tiles, resident))
-        is_brief = tile_m * tile_n <= _PREFETCHING_RESULTS and typical(work_tiles) <= resident and not merge
+        is_brief = tile_m * tile_n <= _PREFETCHING_RESULTS and lowest(work_tiles) <= resident and not merge
         prefetches = is_brief and self._epilogue.write_prefetch(writer, tiling)
         buffers = tiling.pipeline_depth
         most_k_tiles = min(highest(k_tiles), ceil_div(highest(self._problem.k_bytes), tiling.tile_k_bytes))

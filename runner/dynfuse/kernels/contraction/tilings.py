@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from dynfuse.ir.bounded import highest
+from dynfuse.ir.bounded import Bounded, highest, lowest
 from dynfuse.ir.sizes import maximum, minimum
-from dynfuse.kernels.contraction.samples import ranked_over, samples_of
+from dynfuse.kernels.contraction.samples import best_of_a_few, ranked_over, round_values, samples_of
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES
 from dynfuse.target import Target, TargetName
@@ -35,6 +35,7 @@ _REGISTERS = 65536
 #: Of each work-group's local memory, for the driver and for barriers.
 _RESERVED_BYTES = 2048
 WARPGROUP = 128
+_EXTENTS = ("batches", "m", "n", "k_bytes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +66,22 @@ class Problem:
     is_ranged: bool = False
 
     @cached_property
+    def ranged_extents(self) -> dict[str, Bounded]:
+        extents = {name: getattr(self, name) for name in _EXTENTS}
+        return {name: extent for name, extent in extents.items() if isinstance(extent, Bounded)}
+
+    @cached_property
     def samples(self) -> list["Problem"]:
         """The same at a few plain sizes, which is all that the model of time takes."""
-        sizes = {name: getattr(self, name) for name in ("batches", "m", "n", "k_bytes", "traffic_bytes")}
+        if len(self.ranged_extents) == 1:
+            ((name, extent),) = self.ranged_extents.items()
+            least, most = lowest(self.traffic_bytes), highest(self.traffic_bytes)
+            slope = (most - least) / (extent.high - extent.low)
+            return [
+                replace(self, **{name: value, "traffic_bytes": least + int(slope * (value - extent.low))})
+                for value in round_values(extent)
+            ]
+        sizes = {name: getattr(self, name) for name in (*_EXTENTS, "traffic_bytes")}
         return [
             replace(self, **{name: sample(size) for name, size in sizes.items()})
             for sample in samples_of(*sizes.values())
@@ -159,6 +173,17 @@ def ranked_tilings(problem: Problem, target: Target) -> list[Tiling]:
     if problem.is_im2col:
         variations.append(replace(best[0], copies_through_l1=not best[0].copies_through_l1))
     chosen = [*best, *variations, *pipelined[4:]][:_CANDIDATES]
+    return [_with_long_k_tiles(problem, tiling, target) for tiling in chosen]
+
+
+def tilings_by_size(problem: Problem, target: Target) -> list[Tiling]:
+    """One for each of the samples, if they differ in one extent. Then the work alone tells what suits."""
+    if len(problem.ranged_extents) != 1:
+        return []
+    tilings = [
+        each for space in (_pipelined, _warp_specialized) for each in _over_range(space, problem, target)
+    ]
+    chosen = best_of_a_few(problem.samples, tilings, partial(_microseconds, target=target))
     return [_with_long_k_tiles(problem, tiling, target) for tiling in chosen]
 
 
@@ -293,14 +318,16 @@ def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
     epilogue = results * (2.3e-5 + 7e-7 * problem.epilogue_instructions + 3.1e-5 * problem.has_residual)
     if tiling.consumers == 2 and results > 160 * WARPGROUP:
         epilogue *= 1.7  # The accumulators leave it too few registers to have many loads in flight.
+    # Over a range, a tiling that relies on two work tiles to cover each other's waits may have only one.
+    is_underfilled = problem.is_ranged and waves < max(tiling.consumers, tiling.resident_groups)
     if tiling.consumers:
-        main_loop = k_tiles * k_tile
+        main_loop = k_tiles * (k_tile + 0.07 * is_underfilled)
         turns = ceil_div(waves, tiling.consumers)
         computing = max(waves * main_loop + epilogue, turns * (main_loop + epilogue))
     else:
         k_tile += 0.07
         # A computed operand passes through registers, so each of its tiles waits for memory.
-        latency = 0.2 / tiling.pipeline_depth if problem.is_asynchronous else 0.6
+        latency = (1.5 if is_underfilled else 0.2) / tiling.pipeline_depth if problem.is_asynchronous else 0.6
         alone = 1 + k_tiles * max(k_tile, latency) + epilogue
         turns = ceil_div(waves, tiling.resident_groups)
         computing = max(waves * (k_tiles * k_tile + 0.3 * epilogue), turns * alone - 1)

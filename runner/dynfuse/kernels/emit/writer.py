@@ -15,7 +15,7 @@ from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, run_time_sizes
 from dynfuse.ir.index import Index, Indices, flatten, unflatten, variable
 from dynfuse.ir.terms import walk
-from dynfuse.kernels.code import KernelCode, Launch, Role, Schedule, SizeArgument
+from dynfuse.kernels.code import FAULT_FLAGS, KernelCode, Launch, Role, Schedule, SizeArgument
 from dynfuse.kernels.emit import types
 from dynfuse.kernels.ptx_marks import HOPPER_MARK, OVERLAP_MARK, RESIDENT_MARK
 from dynfuse.target import Target, TargetName, Workaround
@@ -92,7 +92,7 @@ class Writer:
         return tensor
 
     def fault_flag(self, message: str) -> str:
-        return f"faults[{self._faults.setdefault(message, len(self._faults))}]"
+        return f"{FAULT_FLAGS}[{self._faults.setdefault(message, len(self._faults))}]"
 
     def pack(
         self, shape: Shape, dtype: DType, body: Callable[[Indices], Expr], unrolled: Collection[int] = ()
@@ -142,7 +142,7 @@ class Writer:
             if isinstance(number, Bounded):
                 raise OpenSizeError(Question.VALUE, number)
         if self._faults:
-            self._own(Tensor("faults", (len(self._faults),), DType.I32), Role.FAULT_FLAGS)
+            self._own(Tensor(FAULT_FLAGS, (len(self._faults),), DType.I32), Role.FAULT_FLAGS)
         if self._sizes and len(self._is_written) + len(self._sizes) > self.target.max_arguments:
             raise OpenSizeError(Question.VALUE, next(iter(self._sizes))[0])
         # Work-items reach each other's partial sums, counters and flags, which `restrict` would deny.

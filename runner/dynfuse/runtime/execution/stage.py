@@ -1,8 +1,9 @@
 """One stage's kernels, with memory of their own."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+
+from cachetools import FIFOCache
 
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import Array
@@ -13,6 +14,48 @@ from dynfuse.runtime.launcher import Buffer, Launcher, LoadedProgram
 
 #: As a float this is NaN, so a value that no kernel wrote can't pass for a result.
 POISON = 0xFF
+#: The real sizes choose among the kernels' variants. The lists for so many such choices are kept.
+_KEPT_LISTS = 16
+
+
+class _Launches:
+    """A list of launches, and the kernels as it was last told of them."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        kernels: Sequence[Kernel],
+        programs: Mapping[str, LoadedProgram],
+        buffers: Mapping[str, Buffer],
+    ) -> None:
+        self.list, self._kernels = launcher.launch_list(), kernels
+        #: By buffer, the kernels that take it, and as which argument.
+        self._takers: dict[str, list[tuple[str, int]]] = {}
+        for kernel in kernels:
+            for position, name in enumerate(kernel.arguments):
+                self._takers.setdefault(name, []).append((kernel.name, position))
+            written = [
+                at for at, name in enumerate(kernel.arguments) if name in kernel.results + kernel.scratch
+            ]
+            self.list.add(
+                kernel.name,
+                programs[kernel.source],
+                kernel.launches,
+                [buffers[name] for name in kernel.arguments],
+                written,
+                kernel.makes_weights,
+                _scalars(kernel),
+            )
+
+    def resize(self, kernels: Sequence[Kernel]) -> None:
+        for old, new in zip(self._kernels, kernels, strict=True):
+            if (old.launches, old.sizes) != (new.launches, new.sizes):
+                self.list.resize(new.name, new.launches, len(new.arguments), _scalars(new))
+        self._kernels = kernels
+
+    def replace(self, name: str, buffer: Buffer) -> None:
+        for kernel, position in self._takers.get(name, ()):
+            self.list.set_argument(kernel, position, buffer)
 
 
 class BoundStage:
@@ -27,38 +70,30 @@ class BoundStage:
         programs: Mapping[str, LoadedProgram],
         given: Mapping[str, Buffer],
     ) -> None:
-        self.kernels = kernels
         self.flags = FaultFlags(launcher, [each for each in kernels if each.fault_buffer not in given])
         self.buffers = {**self.flags.buffers, **given}
-        self.launches = launcher.launch_list()
         #: For tests: memory that a run must write first is made to hold no plausible value.
         self.poisons = os.environ.get("DYNFUSE_POISON") == "1"
-        self._launcher = launcher
+        self._launcher, self._programs = launcher, programs
         self._plan = plan
         self._stage, self._slot_sizes = stage, list(plan.slots[stage])
         #: Of the counters that it has allocated.
         self._counter_sizes: dict[str, int] = {}
         self._slots: dict[int, Buffer] = {}
-        #: By buffer, the kernels that take it, and as which argument.
-        self._takers: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
-        for kernel in kernels:
-            for position, name in enumerate(kernel.arguments):
-                self._takers[name].append((kernel.name, position))
-                if name not in self.buffers:
-                    self.buffers[name] = self._allocate(name)
-            written = [
-                at for at, name in enumerate(kernel.arguments) if name in kernel.results + kernel.scratch
-            ]
-            program, arguments = programs[kernel.source], [self.buffers[name] for name in kernel.arguments]
-            self.launches.add(
-                kernel.name,
-                program,
-                kernel.launches,
-                arguments,
-                written,
-                kernel.makes_weights,
-                _scalars(kernel),
-            )
+        #: The buffers that it has allocated.
+        self._own: list[str] = []
+        self._lists = FIFOCache[tuple[str, ...], _Launches](_KEPT_LISTS)
+        self._use(kernels)
+
+    def _use(self, kernels: Sequence[Kernel]) -> None:
+        if known := self._lists.get(sources := tuple(kernel.source for kernel in kernels)):
+            known.resize(kernels)
+        else:
+            for name in (name for kernel in kernels for name in kernel.arguments if name not in self.buffers):
+                self.buffers[name] = self._allocate(name)
+                self._own.append(name)
+            self._lists[sources] = _Launches(self._launcher, kernels, self._programs, self.buffers)
+        self.kernels, self.launches = kernels, self._lists[sources].list
 
     def _allocate(self, name: str) -> Buffer:
         planned = self._plan.buffers[name]
@@ -77,10 +112,7 @@ class BoundStage:
         kernels = plan.stage_kernels(self._stage)
         if _empty_launches(kernels) != _empty_launches(self.kernels):
             return False
-        for old, new in zip(self.kernels, kernels, strict=True):
-            if (old.launches, old.sizes) != (new.launches, new.sizes):
-                self.launches.resize(new.name, new.launches, len(new.arguments), _scalars(new))
-        self.kernels, self._plan = kernels, plan
+        self._plan = plan
         outgrown = [
             name for name, size in self._counter_sizes.items() if plan.buffers[name].tensor.nbytes > size
         ]
@@ -89,17 +121,18 @@ class BoundStage:
             if nbytes > self._slot_sizes[slot]:
                 self._slot_sizes[slot] = with_headroom(nbytes)
                 self._slots.pop(slot, None)
-                outgrown += (name for name in self._takers if plan.buffers[name].slot == slot)
+                outgrown += (name for name in self._own if plan.buffers[name].slot == slot)
         self.buffers |= dict.fromkeys(outgrown)  # So that the old memory and the new are not both held.
         for name in outgrown:
             self.replace(name, self._allocate(name))
+        self._use(kernels)
         return True
 
     def replace(self, name: str, buffer: Buffer) -> None:
         if buffer is not self.buffers[name]:
             self.buffers[name] = buffer
-            for kernel, position in self._takers[name]:
-                self.launches.set_argument(kernel, position, buffer)
+            for launches in self._lists.values():
+                launches.replace(name, buffer)
 
     def poison(self, names: Iterable[str], slots: bool = True) -> None:
         for name in names:
@@ -119,5 +152,5 @@ def _scalars(kernel: Kernel) -> list[bytes]:
     return [each.dtype.numpy.type(each.value).tobytes() for each in kernel.sizes]
 
 
-def _empty_launches(kernels: Sequence[Kernel]) -> list[bool]:
-    return [not launch.groups for kernel in kernels for launch in kernel.launches]
+def _empty_launches(kernels: Sequence[Kernel]) -> list[tuple[str, str]]:
+    return [(kernel.name, each.entry) for kernel in kernels for each in kernel.launches if not each.groups]

@@ -30,7 +30,8 @@ class Workload:
         self.identity = object()
         with constants.lock:
             stage = PrepareStage(plan, constants)
-            self.programs = self._build([*stage.kernels, *plan.stage_kernels(Stage.RUN)], progress)
+            forms = (form for each in plan.for_all_sizes.stage_kernels(Stage.RUN) for form in each.forms)
+            self.programs = self._build([*stage.kernels, *forms], progress)
             #: Keeps the buffers in the constant store.
             self._residents = stage.run(self.programs)
         #: Microseconds by kernel name; 0 for a kernel whose results another workload had made.
