@@ -10,8 +10,8 @@ RESNET = SPECS / "examples" / "resnet18.yaml"
 JOBS = [
     job
     for path in find_specs([SPECS / "examples", SPECS / "regression"])
-    # These download their networks. They have tests of their own, here, in tests/onnx and in tests/examples.
-    if path.stem not in ("resnet18", "minilm", "llama", "sampling", "whisper")
+    # These download their networks, or take long. They have tests here, in tests/onnx and in tests/examples.
+    if path.stem not in ("resnet18", "minilm", "llama", "sampling", "whisper", "physics_informed")
     for job in jobs_of(path, Overrides())
 ]
 

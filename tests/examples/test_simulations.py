@@ -1,4 +1,4 @@
-"""waves.yaml and conjugate_gradients.yaml, against physics and linear algebra."""
+"""The examples that solve equations, against physics and linear algebra."""
 
 import numpy as np
 
@@ -17,6 +17,11 @@ def test_the_first_dark_fringe_lies_where_the_paths_differ_by_half_a_wave():
     dark = 100 + np.argmin(brightness[100:130])
     assert abs(dark - np.argmin(abs(detour - 14 / 2))) <= 1
     assert brightness[dark] < brightness[100] / 20
+
+
+def test_a_physics_informed_network_finds_the_springs_motion():
+    outputs = dynfuse.compile(SPECS / "examples" / "physics_informed.yaml", device="cpu").run()
+    assert outputs["error"] < 0.005 and outputs["loss"][-1] < outputs["loss"][0] / 1e5
 
 
 def test_conjugate_gradients_stop_at_the_solution():
