@@ -11,13 +11,14 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks.publish.page import publish, tables
+from benchmarks.publish.page import publish, tables, training_table
 from benchmarks.publish.survey import summary
-from benchmarks.results import RecordedPeers, Results
+from benchmarks.results import Contender, RecordedPeers, Results
 from benchmarks.rows.cards import Card
 from benchmarks.rows.survey.suites import Suite, Through
 from benchmarks.rows.table import GROUPS, ROOT, ROWS, SPECS, select
-from dynfuse.errors import DynfuseError
+from benchmarks.rows.training import TRAINING_ROWS
+from dynfuse.errors import DynfuseError, suggestion
 from dynfuse.spec import read_value
 from dynfuse.target import TargetName
 from dynfuse.tuning import read_tuning, write_tuning
@@ -204,6 +205,49 @@ def survey(
         measured = run_survey(settings, chosen)
     print(summary(measured))
     raise typer.Exit(bool(measured.failures))
+
+
+@app.command()
+def training(
+    names: Annotated[
+        list[str] | None, typer.Argument(help=f"Rows, of: {', '.join(TRAINING_ROWS)}. Default: all.")
+    ] = None,
+    contenders: Annotated[
+        list[Contender] | None,
+        typer.Option("--only", help="Default: all. A peer that is left out is taken from earlier results."),
+    ] = None,
+    device: Annotated[DeviceType, typer.Option(help="A CPU runs smaller batches, in f32.")] = DeviceType.GPU,
+    target: Annotated[TargetName | None, typer.Option(help="Force a schedule on the specs.")] = None,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps' losses and bits are checked.")] = 200,
+    profile: Annotated[bool, typer.Option("--profile", help="Print the specs' kernels by kind.")] = False,
+    seconds: Annotated[
+        float | None, typer.Option(min=0, help="Stop then, and keep what has finished.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Default: one for each core for a GPU, and 1 for a CPU.")
+    ] = None,
+    assignments: Assignments = None,
+    out: Out = OUT,
+) -> None:
+    """Time whole training steps beside PyTorch's, and check their losses and that their bits repeat."""
+    deadline = None if seconds is None else time.monotonic() + seconds
+    for name in set(names or ()).difference(TRAINING_ROWS):
+        raise typer.BadParameter(f"unknown row '{name}'{suggestion(name, TRAINING_ROWS)}")
+    from benchmarks.measure.training.session import Settings, run_training
+
+    out.mkdir(parents=True, exist_ok=True)
+    chosen, params = contenders or list(Contender), _read_params(assignments)
+    settings = Settings(out, chosen, device.value, target, params, steps, profile, workers, deadline)
+    rows = [TRAINING_ROWS[name] for name in dict.fromkeys(names or TRAINING_ROWS)]
+    measured = run_training(settings, rows, Results.resume(RESULTS))
+    faults = [
+        f"{label}: {contender}: {fault}"
+        for label, row in measured.items()
+        for contender in chosen
+        if (fault := row.runs[contender].error or row.fault(contender))
+    ]
+    print("", training_table(measured), *faults, sep="\n")
+    raise typer.Exit(bool(faults))
 
 
 @app.command()

@@ -1,13 +1,14 @@
 """The benchmark's results, as they are stored."""
 
+import math
 import statistics
 import zlib
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, computed_field
 
 from benchmarks.rows.table import ROWS, Row
 from dynfuse.graph import Stage
@@ -15,6 +16,7 @@ from dynfuse.plan.model import Origin, Plan
 
 FROZEN_PEER = "frozen compile"
 SLOW_RATIO = 0.9
+MOST_LOSS_GAP = 0.03
 
 
 class Machine(BaseModel):
@@ -213,6 +215,89 @@ class Survey(BaseModel):
         return Survey(machine=self.machine, programs=dict(sorted(programs.items())))
 
 
+class Contender(StrEnum):
+    """What takes a training row's steps: its spec, or its PyTorch model in one of three ways."""
+
+    SPEC = "spec"
+    BACKEND = "backend"
+    COMPILE = "compile"
+    EAGER = "eager"
+
+
+#: Stored as one line of text.
+Curve = Annotated[
+    list[float],
+    BeforeValidator(lambda curve: curve.split() if isinstance(curve, str) else curve),
+    PlainSerializer(lambda curve: " ".join(f"{each:.5g}" for each in curve)),
+]
+
+
+class TrainingRun(BaseModel):
+    """A run with an error has no time."""
+
+    machine: str
+    error: str | None = None
+    time_us: float | None = None
+    compile_s: float | None = None
+    peak_bytes: int | None = None
+    launches: int | None = None
+    #: Of the first steps, from the spec's initial weights.
+    losses: Curve | None = None
+    #: Of the results of two runs of those steps.
+    digests: list[str] | None = None
+    #: The backend's warnings of operators that it left to PyTorch.
+    fell_back: list[str] | None = None
+    profile: list[str] = Field(default=[], exclude=True)
+
+
+class Training(BaseModel):
+    """One training row on one device."""
+
+    device: str
+    runs: dict[Contender, TrainingRun] = {}
+
+    @property
+    def peers(self) -> dict[Contender, TrainingRun]:
+        """Those that were timed, with eager mode first."""
+        runs = {name: self.runs.get(name) for name in (Contender.EAGER, Contender.COMPILE)}
+        return {name: run for name, run in runs.items() if run and run.time_us}
+
+    @property
+    def best_peer(self) -> TrainingRun | None:
+        return min(self.peers.values(), key=lambda run: run.time_us or 0, default=None)
+
+    def loss_gap(self, contender: Contender) -> float | None:
+        """The area between its losses and the first peer's, as a share of the area under the peer's."""
+        run, peer = self.runs.get(contender), next(iter(self.peers.values()), None)
+        if not (run and run.losses and peer and peer.losses):
+            return None
+        pairs = list(zip(run.losses, peer.losses, strict=False))
+        return sum(abs(own - wanted) for own, wanted in pairs) / sum(wanted for _, wanted in pairs)
+
+    def fault(self, contender: Contender) -> str | None:
+        """Why a time does not count. Rounding sends any two runs apart, so the peers' gap sets the limit."""
+        run, gap = self.runs.get(contender), self.loss_gap(contender)
+        if run and not all(map(math.isfinite, run.losses or ())):
+            return "a loss is not finite"
+        if run and len(set(run.digests or ())) > 1:
+            return "two runs end with different bits"
+        most = max(MOST_LOSS_GAP, 2 * (self.loss_gap(Contender.COMPILE) or 0))
+        return (
+            f"its losses differ from PyTorch's by {gap:.1%}, over {most:.1%}" if gap and gap > most else None
+        )
+
+    def ratio(self, contender: Contender) -> float | None:
+        run, peer = self.runs.get(contender), self.best_peer
+        if run and run.time_us and peer and peer.time_us and not self.fault(contender):
+            return peer.time_us / run.time_us
+        return None
+
+    def merged(self, newer: "Training") -> "Training":
+        """Another device's runs replace them all."""
+        runs = self.runs | newer.runs if newer.device == self.device else newer.runs
+        return Training(device=newer.device, runs=runs)
+
+
 class _Stored(BaseModel):
     format: Literal[1] = 1
 
@@ -239,12 +324,15 @@ class Results(_Stored):
     token_rates: TokenRates | None = None
     #: By suite, front end and type of device, as in `layers through torch on a GPU`.
     surveys: dict[str, Survey] = {}
+    #: By row and type of device, as in `mlp on a GPU`, before any changed params.
+    training: dict[str, Training] = {}
 
     def write(self, path: Path) -> None:
         self.rows = {name: self.rows[name] for name in ROWS if name in self.rows}
         used = {run.machine for runs in self.rows.values() for run in runs.values()}
         used |= {self.startup.machine} if self.startup else set()
         used |= {survey.machine for survey in self.surveys.values()}
+        used |= {run.machine for row in self.training.values() for run in row.runs.values()}
         self.machines = {name: machine for name, machine in self.machines.items() if name in used}
         super().write(path)
 
@@ -254,6 +342,8 @@ class Results(_Stored):
             self.rows.setdefault(name, {}).update(runs)
         for label, survey in newer.surveys.items():
             self.surveys[label] = self.surveys.get(label, survey).merged(survey)
+        for label, row in newer.training.items():
+            self.training[label] = self.training.get(label, row).merged(row)
         self.perplexity = newer.perplexity or self.perplexity
         self.token_rates = newer.token_rates or self.token_rates
         if newer.startup:

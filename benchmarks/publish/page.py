@@ -5,15 +5,17 @@ The page marks where each goes: `<!-- begin NAME -->` and `<!-- end NAME -->`, w
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import jinja2
 
+from benchmarks.publish import training
 from benchmarks.publish.survey import outcome_counts
-from benchmarks.results import FROZEN_PEER, SLOW_RATIO, Perplexity, Results, Run, TokenRates
+from benchmarks.results import FROZEN_PEER, SLOW_RATIO, Perplexity, Results, Run, TokenRates, Training
 from benchmarks.rows.cards import Card
 from benchmarks.rows.table import ROWS, Row, select
+from benchmarks.rows.training import TRAINING_ROWS
 from dynfuse.errors import Location, SpecError
 
 _CHART = "performance.svg"
@@ -50,6 +52,8 @@ def tables(results: Results) -> dict[str, str]:
         "backend_cpu": _backend(results, "cpu", "compile"),
         "everyday": _ratios(results, select(["everyday"]), ["default"]),
         "generation": _ratios(results, select(["generation"]), ["default"]),
+        "training_gpu": _published_training(results, "GPU"),
+        "training_cpu": _published_training(results, "CPU"),
         "survey": _surveys(results),
         "cards": _ratios(results, select(["cards"]), [f"{card} default" for card in Card]),
         "portable": _ratios(results, select(["main", "cards"]), forced),
@@ -129,6 +133,15 @@ def _backend(results: Results, device_type: str, peer: str) -> str:
 
 def _beside(own_us: float, *peers_us: float) -> list[str]:
     return [f"{own_us:,.0f}", *(cell for us in peers_us for cell in (f"{us:,.0f}", f"{us / own_us:.2f}"))]
+
+
+def training_table(rows: Mapping[str, Training]) -> str:
+    return _table(training.HEAD, training.table_lines(rows))
+
+
+def _published_training(results: Results, device_type: str) -> str:
+    rows = {name: results.training.get(f"{name} on a {device_type}") for name in TRAINING_ROWS}
+    return training_table({name: row for name, row in rows.items() if row})
 
 
 def _surveys(results: Results) -> str:

@@ -131,11 +131,12 @@ def profile_by_kind(kernels: Sequence[Kernel], times: Mapping[str, float]) -> li
     kinds: dict[str, list[Kernel]] = {}
     for kernel in kernels:
         kinds.setdefault(kernel.key, []).append(kernel)
-    lines = ["  all us count  each us    GB/s  schedule, the first kernel, configuration"]
+    lines = ["  all us count  each us    GB/s TFLOP/s  schedule, the first kernel, configuration"]
     for alike in kinds.values():
         first, total = alike[0], max(sum(times[kernel.name] for kernel in alike), 1e-3)
         rate = sum(kernel.bytes_moved for kernel in alike) / total / 1e3
+        teraflops = sum(kernel.flops for kernel in alike) / total / 1e6
         settings = " ".join(f"{name}={value}" for name, value in first.choice.configuration.items())
-        figures = f"{total:8.1f} {len(alike):5} {total / len(alike):8.1f} {rate:7.0f}"
+        figures = f"{total:8.1f} {len(alike):5} {total / len(alike):8.1f} {rate:7.0f} {teraflops:7.1f}"
         lines.append(f"{figures}  {first.schedule}  {first.name}  {settings}".rstrip())
     return [*lines, f"{sum(times[kernel.name] for kernel in kernels):8.1f} {len(kernels):5}  in kernels"]
