@@ -9,6 +9,21 @@ STENCIL = " + ".join(
     for i, j, k in itertools.product(range(3), range(3), (0, 2))
 )
 
+
+def _attention_backward(results, dtype, heads, queries, keys, dims, mask="", causal="false"):
+    """`heads` has the batch and the heads of q and of k. The forward pass's results are made up."""
+    (batch, own, shared), (dim, value_dim) = heads, dims
+    of_queries, of_keys = f"{dtype}[{batch}, {own}, {queries}", f"{dtype}[{batch}, {shared}, {keys}"
+    return (
+        f"q: {of_queries}, {dim}]; k: {of_keys}, {dim}]; v: {of_keys}, {value_dim}]; "
+        f"o: {of_queries}, {value_dim}]; g: {of_queries}, {value_dim}]; "
+        f"lse: f32[{batch}, {own}, {queries}]" + (mask and f"; m: {mask}"),
+        f"{results} = attention_backward(q / 4, k, v, o, lse / 4 + 5, g, {mask and 'm, '}causal={causal})",
+    )
+
+
+_DQ, _DK, _DV, _DKV = "y, dk, dv", "dq, y, dv", "dq, dk, y", "dq, y, y2"
+
 #: By name: tensor declarations, then formulas.
 CASES = {
     "map-tail": ("a: f32[67, 131]; b: f16[131]", "y = floor(a * 4) + cast(b, to=f32)"),
@@ -122,6 +137,14 @@ CASES = {
         "x: f16[2, 9, 9, 16]; const w: f16[40, 3, 3, 16]; r: f16[2, 5, 5, 40]",
         "y = relu(conv2d(x, w, stride=2, padding=1) + r)",
     ),
+    "convolution-missing-taps": (
+        "g: f16[2, 5, 4, 64]; w: f16[64, 3, 3, 24]",
+        "y = conv_transpose2d(g, w, stride=2, padding=1, output_padding=1)",
+    ),
+    "convolution-weight-gradient": (
+        "x: f16[4, 15, 16, 8]; g: f16[4, 8, 8, 24]",
+        "y = conv_weight_gradient(x, g, kernel=3, stride=2, padding=1)",
+    ),
     "convolution-nchw": (
         "x: f16[1, 6, 9, 10]; const w: f16[12, 3, 3, 3]",
         "y = conv2d(x, w, padding=1, groups=2, layout=nchw)",
@@ -213,6 +236,11 @@ CASES = {
         "q: bf16[2, 3, 1, 16]; k: bf16[2, 1, 801, 16]; v: bf16[2, 1, 801, 12]; m: bool[2, 3, 1, 1]",
         "y, lse = attention(q, k, v, m, logsumexp=true)",
     ),
+    "attention-dq": _attention_backward(_DQ, "f16", (1, 2, 1), 70, 45, (20, 10), causal="end"),
+    "attention-dq-masked": _attention_backward(_DQ, "f32", (2, 1, 1), 9, 67, (8, 72), "bool[2, 1, 1, 67]"),
+    "attention-dkv": _attention_backward(_DKV, "bf16", (1, 2, 1), 45, 70, (64, 64), causal="start"),
+    "attention-dkv-biased": _attention_backward(_DKV, "f16", (1, 1, 1), 37, 9, (7, 24), "f16[37, 9]"),
+    "attention-dv": _attention_backward(_DV, "f16", (1, 1, 1), 5, 33, (16, 136), causal="end"),
     "attention-f32": (
         "q: f32[1, 1, 40, 256]; k: f32[1, 1, 40, 256]; v: f32[1, 1, 40, 256]",
         "y = attention(q, k, v)",
@@ -247,6 +275,18 @@ LARGE_CASES = {
         "y = conv2d(x, w, b, padding=1, layout=nchw)",
     ),
     "stem": ("x: f16[4, 224, 224, 3]; const w: f16[64, 7, 7, 3]", "y = conv2d(x, w, stride=2, padding=3)"),
+    "stem-weight-gradient": (
+        "x: f16[4, 224, 224, 3]; g: f16[4, 112, 112, 64]",
+        "y = conv_weight_gradient(x, g, kernel=7, stride=2, padding=3)",
+    ),
+    "convolution-large-weight-gradient": (
+        "x: bf16[21, 27, 27, 72]; g: bf16[21, 27, 27, 136]",
+        "y = conv_weight_gradient(x, g, kernel=3, padding=1)",
+    ),
+    "convolution-large-missing-taps": (
+        "g: bf16[24, 27, 27, 128]; w: bf16[128, 3, 3, 136]",
+        "y = conv_transpose2d(g, w, stride=2, padding=1, output_padding=1)",
+    ),
     "convolution-large-direct": (
         "x: bf16[9, 75, 75, 96]; const w: bf16[48, 5, 5, 96]",
         "y = conv2d(x, w, padding=2, dilation=2)",
@@ -267,6 +307,11 @@ LARGE_CASES = {
         "q: f16[1, 8, 1, 128]; k: f16[1, 2, 20000, 128]; v: f16[1, 2, 20000, 128]",
         "y = attention(q, k, v)",
     ),
+    "attention-large-dq": _attention_backward(_DQ, "f16", (2, 4, 2), 1000, 1100, (128, 128), causal="end"),
+    "attention-large-dkv": _attention_backward(_DKV, "f16", (2, 8, 4), 500, 700, (128, 128), causal="end"),
+    "attention-large-dkv-full": _attention_backward(_DKV, "f16", (2, 4, 1), 1024, 640, (64, 64)),
+    "attention-wide-dq": _attention_backward(_DQ, "f16", (1, 2, 2), 300, 300, (256, 256), causal="true"),
+    "attention-wide-dk": _attention_backward(_DK, "f16", (1, 2, 2), 300, 300, (256, 256), causal="true"),
     "attention-large-f32": (
         "q: f32[2, 12, 900, 64]; k: f32[2, 12, 900, 64]; v: f32[2, 12, 900, 64]",
         "y = attention(q, k, v, causal=true)",
@@ -288,5 +333,5 @@ def family_case(name):
     tf32 = name.endswith("tf32")
     is_exact = name == "map-tail" or not (tf32 or "f16" in declarations)
     rtol = 1e-4 if is_exact else 5e-2 if "bf16" in declarations else 1e-2
-    outputs = "y lse" if "logsumexp" in name else "y"
+    outputs = "y lse" if "logsumexp" in name else "y y2" if "dkv" in name else "y"
     return spec_of(declarations, *formulas, outputs=outputs, options={"tf32": tf32}), rtol

@@ -425,9 +425,11 @@ def _attention(dtype):
 
 
 def _backward_case(q, k, v, *optional, **attributes):
-    """With a log-sum-exp that keeps the weights small, and is -inf for the first query."""
+    """With a log-sum-exp that keeps the weights small, and is -inf for queries that see no key."""
     y, dy = (sample(*q.shape[:3], v.shape[3], dtype=q.dtype.name, seed=seed) for seed in (1, 2))
-    lse = np.where(np.arange(q.shape[2]), abs(sample(*q.shape[:3])) + 2, -inf).astype(np.float32)
+    lse = abs(sample(*q.shape[:3])) + 2
+    if attributes.get("causal") == "end":
+        lse[..., : q.shape[2] - k.shape[2]] = -inf
     return case("attention_backward", q, k, v, y, lse, dy, *optional, floor=3, results=3, **attributes)
 
 

@@ -137,13 +137,27 @@ class Contraction(Anchor):
     def may_use_tf32(self) -> bool:
         return self.operand_dtype is DType.F32
 
+    @property
+    def stores_once(self) -> bool:
+        return not self._is_thin
+
+    @property
+    def _is_thin(self) -> bool:
+        return any(at_most(side + 1, _THINNEST_TILED) for side in self.output.shape[1:])
+
+    @property
+    def sums_columns(self) -> bool:
+        """Fewer columns suit other families, and fewer rows are summed as soon by one kernel."""
+        batches, m, n = self.output.shape
+        is_wide = isinstance(n, int) and n >= _NARROW_CONVOLUTION and n % 8 == 0
+        return self.operand_dtype.is_half and is_wide and at_most(64, m) and typical(batches * m) >= 1024
+
     def reducible_columns(self, widest_tile: int, compute_units: int, tf32: bool) -> list[int]:
         batches, m, n = self.output.shape
         is_narrow = self.operand_dtype.is_half or (tf32 and self.may_use_tf32)
         elements_of_a = typical(m * self.k * (batches if "i0" in self.a.variables else 1))
         repeats_a = all(2 * typical(load.tensor.size) <= elements_of_a for load in loads(self.a))
-        is_thin = at_most(m + 1, _THINNEST_TILED) or at_most(n + 1, _THINNEST_TILED)
-        if not is_narrow or is_thin or (repeats_a and typical(n) <= _NARROW_CONVOLUTION):
+        if not is_narrow or self._is_thin or (repeats_a and typical(n) <= _NARROW_CONVOLUTION):
             return []
         # Whole runs make fewer tiles, which must still fill the device unless each is brief.
         return [
@@ -178,6 +192,20 @@ class AttentionFactors(NamedTuple):
 
 
 NO_FACTORS = AttentionFactors()
+
+
+def _twice_the_scores(queries: int, keys: int, causal_offset: int | None) -> int:
+    """Of one head, without those that a causal mask hides."""
+
+    def with_endless_keys(offset: int) -> int:
+        """Each query would see one more than the query before it."""
+        before: int = maximum(offset, 0)
+        last: int = maximum(offset + queries, 0)
+        return last * (last + 1) - before * (before + 1)
+
+    if causal_offset is None:
+        return 2 * queries * keys
+    return with_endless_keys(causal_offset) - with_endless_keys(causal_offset - keys)
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,17 +257,7 @@ class Attention(Anchor):
     @property
     def flops(self) -> int:
         heads, queries, value_dim = self.output.shape
-        if self.causal_offset is None:
-            return 2 * heads * queries * self.keys * (self.head_dim + value_dim)
-
-        def twice_the_pairs(offset: int) -> int:
-            """If the keys had no end, each query would see one more than the query before it."""
-            before: int = maximum(offset, 0)
-            last: int = maximum(offset + queries, 0)
-            return last * (last + 1) - before * (before + 1)
-
-        seen = twice_the_pairs(self.causal_offset) - twice_the_pairs(self.causal_offset - self.keys)
-        return heads * seen * (self.head_dim + value_dim)
+        return heads * _twice_the_scores(queries, self.keys, self.causal_offset) * (self.head_dim + value_dim)
 
     @property
     def problem(self) -> Problem:
@@ -247,13 +265,7 @@ class Attention(Anchor):
         sizes: dict[str, object] = {"heads": heads, "queries": queries, "keys": self.keys}
         sizes |= {"head_dim": self.head_dim, "value_dim": value_dim, "math": self.operand_dtype}
         sizes["causal"] = "no" if self.causal_offset is None and self.offset is None else "yes"
-        operands = {
-            "q": ([self.query], {"dim": "r1", "queries": "i1"}),
-            "k": ([self.key], {"dim": "r1", "keys": "r0"}),
-            "v": ([self.value], {"dim": "i2", "keys": "r0"}),
-            "mask": ([self.score], {"keys": "r0", "queries": "i1"}),
-        }
-        return Problem("attention", sizes, operands)
+        return Problem("attention", sizes, _attention_operands(self))
 
     @property
     def matrix_dtype(self) -> DType:
@@ -266,3 +278,94 @@ class Attention(Anchor):
     @property
     def work_varies(self) -> bool:
         return self.key_limit is not None or self.offset is not None
+
+
+#: The side result of attention's backward pass by key, shaped as its output but for the last size.
+VALUE_GRADIENT = "value_gradient"
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionBackward(Anchor):
+    """The gradient of attention's queries, or `by_key` that of its keys, without the factor `scale`.
+
+    Its variables are those of `Attention`, whatever its own output's axes are. With the weights
+    P = exp(score - log_sum_exp), the scores' gradient is dS = P * (gradient @ value^T - delta). The output is
+    dS @ key, or else dS^T @ query, and VALUE_GRADIENT is P^T @ gradient.
+
+    By key, the output may have fewer heads. Each then sums adjacent heads that share their keys and values.
+    """
+
+    query: Expr
+    key: Expr
+    value: Expr
+    #: That of attention's result.
+    gradient: Expr
+    log_sum_exp: Expr
+    delta: Expr
+    score: Expr
+    heads: int
+    queries: int
+    keys: int
+    value_dim: int
+    scale: float
+    causal_offset: int | None
+    operand_dtype: DType
+    by_key: bool
+    #: Whether dS is 0 wherever P is, even if the value there is NaN.
+    reads_cache: bool
+
+    #: For heads that are wider, the registers hold only one of the two gradients by key.
+    MAX_DIM_OF_BOTH: ClassVar[int] = 128
+
+    @property
+    def head_dim(self) -> int:
+        return self.output.shape[2]
+
+    @property
+    def evaluations(self) -> list[Evaluation]:
+        rows, columns = (self.keys, self.queries) if self.by_key else (self.queries, self.keys)
+        held = self.output.shape[0] * rows, 0
+        streamed = self.heads * columns * math.ceil(typical(rows) / _TILE), _SYNCHRONOUS_COPY
+        of_queries, of_keys = (streamed, held) if self.by_key else (held, streamed)
+        operands = [
+            (self.query, self.head_dim, of_queries),
+            (self.key, self.head_dim, of_keys),
+            (self.value, self.value_dim, of_keys),
+            (self.gradient, self.value_dim, of_queries),
+            (self.log_sum_exp, 1, of_queries),
+            (self.delta, 1, of_queries),
+        ]
+        return [
+            *(Evaluation(body, width * times, overhead) for body, width, (times, overhead) in operands),
+            Evaluation(self.score, self.heads * self.queries * self.keys),
+        ]
+
+    @property
+    def flops(self) -> int:
+        widths = 2 * self.head_dim + (1 + self.by_key) * self.value_dim
+        return self.heads * _twice_the_scores(self.queries, self.keys, self.causal_offset) * widths
+
+    @property
+    def problem(self) -> Problem:
+        sizes: dict[str, object] = {"heads": self.heads, "queries": self.queries, "keys": self.keys}
+        sizes |= {"head_dim": self.head_dim, "value_dim": self.value_dim, "math": self.operand_dtype}
+        sizes["causal"] = "no" if self.causal_offset is None else "yes"
+        operands = _attention_operands(self) | {"dy": ([self.gradient], {"dim": "i2", "queries": "i1"})}
+        return Problem("attention_dkv" if self.by_key else "attention_dq", sizes, operands)
+
+    @property
+    def matrix_dtype(self) -> DType:
+        return self.operand_dtype
+
+    @property
+    def may_skip_loads(self) -> bool:
+        return self.causal_offset is not None
+
+
+def _attention_operands(node: Attention | AttentionBackward) -> dict[str, tuple[list[Expr], dict[str, str]]]:
+    return {
+        "q": ([node.query], {"dim": "r1", "queries": "i1"}),
+        "k": ([node.key], {"dim": "r1", "keys": "r0"}),
+        "v": ([node.value], {"dim": "i2", "keys": "r0"}),
+        "mask": ([node.score], {"keys": "r0", "queries": "i1"}),
+    }

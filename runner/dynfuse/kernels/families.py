@@ -4,13 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dynfuse.fusion.groups import Group
-from dynfuse.ir.anchors import Attention, Contraction, Scan, Sort, Window
+from dynfuse.ir.anchors import Attention, AttentionBackward, Contraction, Scan, Sort, Window
 from dynfuse.ir.nodes import Map, Node, Reduce
 from dynfuse.ir.skinny import SkinnyProducts
 from dynfuse.kernels.attention.cpu import CpuAttention
 from dynfuse.kernels.attention.decode_cpu import CpuDecodeAttention
 from dynfuse.kernels.attention.tensor_core import TensorCoreAttention
 from dynfuse.kernels.attention.tiled import TiledAttention
+from dynfuse.kernels.attention_backward.cpu import CpuAttentionBackward
+from dynfuse.kernels.attention_backward.tensor_core import TensorCoreAttentionBackward
+from dynfuse.kernels.attention_backward.tiled import TiledAttentionBackward
 from dynfuse.kernels.contraction.cpu import CpuContraction
 from dynfuse.kernels.contraction.cpu_direct import CpuDirectConvolution
 from dynfuse.kernels.contraction.direct import DirectConvolution
@@ -68,6 +71,11 @@ _FAMILIES: dict[type[Node], Families] = {
         cpu=[CpuDecodeAttention, CpuAttention],
         gpu=[TiledAttention],
         tensor_cores=[TensorCoreAttention, TiledAttention],
+    ),
+    AttentionBackward: Families(
+        cpu=[CpuAttentionBackward],
+        gpu=[TiledAttentionBackward],
+        tensor_cores=[TensorCoreAttentionBackward, TiledAttentionBackward],
     ),
 }
 

@@ -80,10 +80,10 @@ class AttentionOperator(Operator):
             score = select(mask, score, -math.inf) if is_flag else score + cast(mask, score.dtype)
         return score
 
-    def _scale(self, head_dim: int) -> Any:
+    def scale_for(self, head_dim: int) -> Any:
         return 1 / call("sqrt", maximum(head_dim, 1)) if self.scale is None else self.scale
 
-    def _causal_offset(self, queries: int, keys: int) -> int | None:
+    def causal_offset(self, queries: int, keys: int) -> int | None:
         return {"false": None, "end": keys - queries}.get(self.causal, 0)
 
     def _check(self, q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor], offset: Tensor | None) -> None:
@@ -114,8 +114,8 @@ class AttentionOperator(Operator):
         """In NumPy, with the last key that the first query sees."""
         queries, keys = q.shape[-2], len(key)
         parts = [np.broadcast_to(mask, (*q.shape[:-1], keys))[head] for mask in masks]
-        scores = self.mask_scores(q[head] @ key.T * self._scale(q.shape[-1]), parts)
-        shift = self._causal_offset(queries, keys)
+        scores = self.mask_scores(q[head] @ key.T * self.scale_for(q.shape[-1]), parts)
+        shift = self.causal_offset(queries, keys)
         if offsets is not None:
             shift = min(max(int(offsets.flat[head[0] % offsets.size]), -queries), keys)
         shift = keys if shift is None else shift
@@ -128,11 +128,11 @@ class AttentionOperator(Operator):
         """In plain operators, which store the scores. `operands` are the backward pass's first six."""
         q, k, v, y, lse, dy = (x.to(operands[0].dtype.computed) for x in operands)
         (queries, head_dim), keys, by_query = q.shape[2:], k.shape[2], (*q.shape[:3], 1)
-        scores = op.matmul(q, for_each_head(k, q), transpose_b=True) * self._scale(head_dim)
+        scores = op.matmul(q, for_each_head(k, q), transpose_b=True) * self.scale_for(head_dim)
         if mask:
             is_flag = mask.dtype is DType.BOOL
             scores = op.where(mask, scores, -math.inf) if is_flag else scores + mask.to(q.dtype)
-        shift: Any = self._causal_offset(queries, keys)
+        shift: Any = self.causal_offset(queries, keys)
         if offset:
             shift = op.reshape(op.cast(offset, to=DType.I64), shape=(math.prod(offset.shape), 1, 1, 1))
         if shift is not None:
@@ -213,7 +213,7 @@ class Attention(AttentionOperator):
         masks, offsets = self.masks_and_offset(optional)
         heads, (queries, head_dim), keys = q.shape[:-2], q.shape[-2:], k.shape[-2]
         shape = (math.prod(heads), queries, v.shape[-1])
-        offset = None if offsets else self._causal_offset(queries, keys)
+        offset = None if offsets else self.causal_offset(queries, keys)
         query, key, value = (by_head(tensor, heads) for tensor in (q, k, v))
         cache = offsets and Cache(offsets, heads, queries, keys)
         not_finite = None
@@ -226,7 +226,7 @@ class Attention(AttentionOperator):
             return self.mask_score(score, [mask.broadcast_at(at) for mask in masks])
 
         def score_at(products: Tensor, at: Indices) -> Expr:
-            score = masked(products.at(at) * self._scale(head_dim), *at)
+            score = masked(products.at(at) * self.scale_for(head_dim), *at)
             if cache:
                 return select(index_value(at[2] - at[1], DType.I32) <= cache.offset(at[0]), score, -math.inf)
             return score if offset is None else select(non_negative(at[1] + offset - at[2]), score, -math.inf)
@@ -241,7 +241,7 @@ class Attention(AttentionOperator):
                 score=masked(anchors.RAW_SCORE, head, row, position),
                 keys=keys,
                 head_dim=head_dim,
-                scale=self._scale(head_dim),
+                scale=self.scale_for(head_dim),
                 causal_offset=offset,
                 masked_row_value=self.masked_row_value,
                 operand_dtype=q.dtype,

@@ -2,21 +2,34 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
-from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir import anchors
+from dynfuse.ir.bounded import typical
+from dynfuse.ir.builder import NodeBuilder, OperandBody
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value, masked, non_negative, select
 from dynfuse.ir.index import Index, Indices, flatten, unflatten
-from dynfuse.ir.nodes import Combiner
+from dynfuse.ir.nodes import Combiner, axes
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.sizes import maximum
-from dynfuse.ops.attention import AttentionOperator, Cache, by_head, for_each_head, shared_head
+from dynfuse.ops.attention import (
+    AttentionOperator,
+    Cache,
+    by_head,
+    fits_one_kernel,
+    for_each_head,
+    shared_head,
+)
 from dynfuse.ops.base import FLOATS, DTypeClass, Result
 from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.rules import require_shape
+
+#: With fewer keys than this in all, heads that share them have work-groups of their own, to fill a GPU.
+_FEWEST_KEYS, _MANY_QUERIES = 16384, 512
 
 
 class AttentionBackward(AttentionOperator):
@@ -26,7 +39,8 @@ class AttentionBackward(AttentionOperator):
     gradients. The other inputs and the attributes are those that `attention` had.
 
     It computes the softmax again as `exp(s - lse)`, and stores no scores, except in f64 or when `dim` is
-    above 256.
+    above 256. If a float mask adds a huge negative number to all of a query's scores, `lse` is too coarse
+    for that, as in PyTorch's fused kernels. Hide such a query's keys with -inf or with a bool mask instead.
     """
 
     name = "attention_backward"
@@ -54,7 +68,7 @@ class AttentionBackward(AttentionOperator):
             shared = shared_head(head, q, k)
             scores, shift = self._scores_of_head(head, q, k[shared], [] if mask is None else [mask], offsets)
             weights = np.exp(scores - lse[head][:, None])
-            gradients = weights * (dy[head] @ v[shared].T - delta[head][:, None]) * self._scale(q.shape[3])
+            gradients = weights * (dy[head] @ v[shared].T - delta[head][:, None]) * self.scale_for(q.shape[3])
             seen = None
             if offsets is not None:
                 gradients[weights == 0], seen = 0, shift + q.shape[2]
@@ -65,74 +79,14 @@ class AttentionBackward(AttentionOperator):
 
     def lower(self, build: NodeBuilder, *inputs: Any) -> tuple[Tensor, ...]:
         q, k, v, y, lse, dy, mask, offsets, dlse, *_ = *inputs, None, None, None
-        heads, (queries, head_dim), (keys, value_dim) = q.shape[:2], q.shape[2:], v.shape[2:]
-        count, wide, scale = math.prod(heads), q.dtype.computed, self._scale(head_dim)
-        query, key, value, gradient = (by_head(tensor, heads) for tensor in (q, k, v, dy))
-        offset = None if offsets else self._causal_offset(queries, keys)
-        cache = offsets and Cache(offsets, heads, queries, keys)
         dots = build.reduce(
-            Combiner.SUM, lse.shape, (value_dim,), wide, lambda at, r: dy.at((*at, *r)) * y.at((*at, *r))
+            Combiner.SUM, lse.shape, v.shape[3:], q.dtype.computed, lambda at, r: dy.at(at + r) * y.at(at + r)
         )
-
-        def of_query(tensor: Tensor, head: Index, row: Index) -> Expr:
-            return cast(tensor.at((*unflatten(head, heads), row)), wide)
-
-        def delta(head: Index, row: Index) -> Expr:
-            return (
-                of_query(dots, head, row) - of_query(dlse, head, row) if dlse else of_query(dots, head, row)
-            )
-
-        def log_total(head: Index, row: Index) -> Expr:
-            """A query that sees no key gets weights of 0."""
-            given = of_query(lse, head, row)
-            return select(apply(Primitive.EQ, given, -math.inf), math.inf, given)
-
-        def score(raw: Expr, head: Index, row: Index, position: Index) -> Expr:
-            masks = [mask.broadcast_at((*unflatten(head, heads), row, position))] if mask else []
-            if cache:
-                masks.append(index_value(position - row, DType.I32) <= cache.offset(head))
-            return self.mask_score(raw, masks)
-
-        def seen_key(head: Index, position: Index, column: Index) -> Expr:
-            """The rest of a cache may hold anything."""
-            if not cache:
-                return key(head, position, column)
-            is_seen = index_value(position - queries, DType.I32) < cache.offset(head)
-            return select(is_seen, masked(key(head, position, column), is_seen), 0)
-
-        def weight(products: Tensor, at: Indices) -> Expr:
-            own = score(products.at(at) * scale, *at)
-            own = own if offset is None else select(non_negative(at[1] + offset - at[2]), own, -math.inf)
-            return apply(Primitive.EXP, own - log_total(*at[:2]))
-
-        def score_gradient(at: Indices) -> Expr:
-            own = weights.at(at) * (weight_gradients.at(at) - delta(*at[:2]))
-            return select(apply(Primitive.EQ, weights.at(at), 0), 0, own) if cache else own
-
-        pairs = (count, queries, keys)
-        products = build.contract(pairs, head_dim, q.dtype, query, key)
-        weights = build.map(pairs, wide, lambda at: weight(products, at))
-        weight_gradients = build.contract(pairs, value_dim, q.dtype, gradient, value)
-        gradients = build.map(pairs, wide, score_gradient)
-        dq = build.contract(
-            (count, queries, head_dim),
-            keys,
-            q.dtype,
-            lambda *at: gradients.at(at),
-            lambda head, column, position: seen_key(head, position, column),
-        )
-        dk, dv = (
-            build.contract(
-                (count, keys, width),
-                queries,
-                q.dtype,
-                lambda head, position, row, a=a: a.at((head, row, position)),  # type: ignore[misc]
-                lambda head, column, row, b=b: b(head, row, column),  # type: ignore[misc]
-            )
-            for a, b, width in ((gradients, query, head_dim), (weights, gradient, value_dim))
-        )
-        results = zip((dq, dk, dv), (q, k, v), (scale, scale, 1), strict=True)
-        return tuple(_summed(build, parts, heads, like, factor) for parts, like, factor in results)
+        delta = dots
+        if dlse:
+            delta = build.map(dots.shape, dots.dtype, lambda at: dots.at(at) - cast(dlse.at(at), dots.dtype))
+        lowering = _Lowering(self, build, q, k, v, dy, lse, delta, mask, offsets)
+        return lowering.fused() if fits_one_kernel(q, k, v) else lowering.in_parts()
 
     def gradient(self, op: Formulas, g: Any, y: Any, *inputs: Any) -> Gradients:
         def in_parts(*operands: Any) -> tuple[Value, ...]:
@@ -140,7 +94,7 @@ class AttentionBackward(AttentionOperator):
             weights, gradients = self._weights_and_score_gradients(
                 op, q, k, v, y, lse, dy, mask=mask, offset=offset, dlse=dlse
             )
-            gradients, wide = gradients * self._scale(q.shape[3]), weights.dtype
+            gradients, wide = gradients * self.scale_for(q.shape[3]), weights.dtype
             dq = op.matmul(gradients, for_each_head(k.to(wide), q))
             dk = op.matmul(gradients, q.to(wide), transpose_a=True)
             dv = op.matmul(weights, dy.to(wide), transpose_a=True)
@@ -149,24 +103,143 @@ class AttentionBackward(AttentionOperator):
         return op.differentiate(in_parts, g, *inputs)
 
 
+@dataclass
+class _Lowering:
+    """Its methods take a head of `q`, counted over the whole batch."""
+
+    operator: AttentionBackward
+    build: NodeBuilder
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    dy: Tensor
+    lse: Tensor
+    delta: Tensor
+    mask: Tensor | None
+    offsets: Tensor | None
+
+    def __post_init__(self) -> None:
+        self.heads, (self.queries, self.head_dim) = self.q.shape[:2], self.q.shape[2:]
+        self.keys, self.value_dim = self.v.shape[2:]
+        self.query, self.key, self.value, self.gradient = (
+            by_head(tensor, self.heads) for tensor in (self.q, self.k, self.v, self.dy)
+        )
+        self.scale = self.operator.scale_for(self.head_dim)
+        self.cache = self.offsets and Cache(self.offsets, self.heads, self.queries, self.keys)
+        self.causal_offset = None if self.cache else self.operator.causal_offset(self.queries, self.keys)
+
+    def fused(self) -> tuple[Tensor, ...]:
+        build, count = self.build, math.prod(self.heads)
+        head, row, column = axes((count, self.queries, self.value_dim))
+        position, element = axes((self.keys, self.head_dim), "r")
+        node = anchors.AttentionBackward(
+            build.tensor((count, self.queries, self.head_dim), DType.F32),
+            query=self.query(head, row, element),
+            key=self._seen_key(head, position, element),
+            value=self.value(head, position, column),
+            gradient=self.gradient(head, row, column),
+            log_sum_exp=self._of_query(self.lse, head, row),
+            delta=self._of_query(self.delta, head, row),
+            score=self._score(anchors.RAW_SCORE, head, row, position),
+            heads=count,
+            queries=self.queries,
+            keys=self.keys,
+            value_dim=self.value_dim,
+            scale=self.scale,
+            causal_offset=self.causal_offset,
+            operand_dtype=self.q.dtype,
+            by_key=False,
+            reads_cache=bool(self.cache),
+        )
+        dq = self._summed(build.add(node), self.heads, self.q, self.scale)
+        heads = self.heads[0], self.k.shape[1]
+        if typical(self.queries) >= _MANY_QUERIES and typical(math.prod(heads) * self.keys) < _FEWEST_KEYS:
+            heads = self.heads
+
+        def by_key() -> Tensor:
+            output = build.tensor((math.prod(heads), self.keys, self.head_dim), DType.F32)
+            return build.add(replace(node, output=output, key=self.key(head, position, element), by_key=True))
+
+        dk = by_key()
+        source = dk if max(self.head_dim, self.value_dim) <= node.MAX_DIM_OF_BOTH else by_key()
+        dv = build.side_result(source, anchors.VALUE_GRADIENT, (*dk.shape[:2], self.value_dim), DType.F32)
+        return dq, self._summed(dk, heads, self.k, self.scale), self._summed(dv, heads, self.v, 1)
+
+    def in_parts(self) -> tuple[Tensor, ...]:
+        """Five products, with the scores in memory."""
+        build, dtype = self.build, self.q.dtype
+        count, *_ = shape = math.prod(self.heads), self.queries, self.keys
+
+        def weight(at: Indices) -> Expr:
+            score, lse = self._score(products.at(at) * self.scale, *at), self._of_query(self.lse, *at[:2])
+            if self.causal_offset is not None:
+                score = select(non_negative(at[1] + self.causal_offset - at[2]), score, -math.inf)
+            return apply(Primitive.EXP, score - select(apply(Primitive.EQ, lse, -math.inf), math.inf, lse))
+
+        def score_gradient(at: Indices) -> Expr:
+            own = weights.at(at) * (weight_gradients.at(at) - self._of_query(self.delta, *at[:2]))
+            return select(apply(Primitive.EQ, weights.at(at), 0), 0, own) if self.cache else own
+
+        def by_key(factors: Tensor, operand: OperandBody, width: int) -> Tensor:
+            return build.contract(
+                (count, self.keys, width),
+                self.queries,
+                dtype,
+                lambda head, position, row: factors.at((head, row, position)),
+                lambda head, column, row: operand(head, row, column),
+            )
+
+        products = build.contract(shape, self.head_dim, dtype, self.query, self.key)
+        weights = build.map(shape, dtype.computed, weight)
+        weight_gradients = build.contract(shape, self.value_dim, dtype, self.gradient, self.value)
+        gradients = build.map(shape, dtype.computed, score_gradient)
+        dq = build.contract(
+            (count, self.queries, self.head_dim),
+            self.keys,
+            dtype,
+            lambda *at: gradients.at(at),
+            lambda head, column, position: self._seen_key(head, position, column),
+        )
+        return (
+            self._summed(dq, self.heads, self.q, self.scale),
+            self._summed(by_key(gradients, self.query, self.head_dim), self.heads, self.k, self.scale),
+            self._summed(by_key(weights, self.gradient, self.value_dim), self.heads, self.v, 1),
+        )
+
+    def _of_query(self, tensor: Tensor, head: Index, row: Index) -> Expr:
+        return cast(tensor.at((*unflatten(head, self.heads), row)), self.q.dtype.computed)
+
+    def _score(self, raw: Expr, head: Index, row: Index, position: Index) -> Expr:
+        masks = [self.mask.broadcast_at((*unflatten(head, self.heads), row, position))] if self.mask else []
+        if self.cache:
+            masks.append(index_value(position - row, DType.I32) <= self.cache.offset(head))
+        return self.operator.mask_score(raw, masks)
+
+    def _seen_key(self, head: Index, position: Index, column: Index) -> Expr:
+        """The rest of a cache may hold anything."""
+        if not self.cache:
+            return self.key(head, position, column)
+        is_seen = index_value(position - self.queries, DType.I32) < self.cache.offset(head)
+        return select(is_seen, masked(self.key(head, position, column), is_seen), 0)
+
+    def _summed(self, parts: Tensor, heads: Shape, like: Tensor, factor: float) -> Tensor:
+        """The gradient of `like`, from a part for each of `heads`."""
+        sharers = _sharers(heads, like.shape)
+
+        def part(at: Indices, within: Indices) -> Expr:
+            head = [own * count + each for own, count, each in zip(at, sharers, within, strict=False)]
+            return parts.at((flatten(head, heads), *at[2:]))
+
+        total = self.build.reduce(Combiner.SUM, like.shape, sharers, parts.dtype, part)
+        return self.build.map(
+            like.shape, like.dtype, total.at if factor == 1 else lambda at: total.at(at) * factor
+        )
+
+
 def _sharers(heads: Shape, shape: Shape) -> Shape:
     """How many of `heads`, along the batch and along the heads, share each head of a tensor."""
     return tuple(
         1 if count == own else count // maximum(own, 1) for count, own in zip(heads, shape, strict=False)
-    )
-
-
-def _summed(build: NodeBuilder, parts: Tensor, heads: Shape, like: Tensor, factor: float) -> Tensor:
-    """The gradient of `like`, from a part for each of `heads`."""
-    sharers = _sharers(heads, like.shape)
-
-    def part(at: Indices, within: Indices) -> Expr:
-        head = [own * count + each for own, count, each in zip(at, sharers, within, strict=False)]
-        return parts.at((flatten(head, heads), *at[2:]))
-
-    total = build.reduce(Combiner.SUM, like.shape, sharers, parts.dtype, part)
-    return build.map(
-        like.shape, like.dtype, lambda at: total.at(at) if factor == 1 else total.at(at) * factor
     )
 
 

@@ -63,6 +63,14 @@ class Concatenations:
             if not isinstance(domain.seed, Map)
             for name in domain.members
         }
+        #: Those that no epilogue can be, as of attention's gradients, and that a reduction would store too.
+        self._of_several_results = {
+            name
+            for (_, name), reason in partition.refusals.items()
+            if reason is Reason.SEVERAL_RESULTS and name in results and name in partition.stored
+            if isinstance(lowered.origins[name].operator, Concat)
+        }
+        results -= self._of_several_results
         for name, node in lowered.nodes.items():
             origin = lowered.origins[name]
             if isinstance(origin.operator, Concat) and origin.stage is Stage.RUN and isinstance(node, Map):
@@ -104,9 +112,9 @@ class Concatenations:
     def kept_apart(self) -> NodeGraph:
         """The graph, with nothing fused across these concatenations. The same object if there are none."""
         lowered = self._lowered
-        if not self._parts:
+        if not (joined := {each.name for each in self._parts} | self._of_several_results):
             return lowered
-        barriers = {each.name: Reason.CONCATENATED for each in self._parts} | dict(lowered.barriers)
+        barriers = dict.fromkeys(joined, Reason.CONCATENATED) | dict(lowered.barriers)
         stored = lowered.stored.union(barriers, (each.name for each in self._homes))
         return replace(lowered, stored=stored, barriers=barriers)
 

@@ -189,11 +189,15 @@ class AttentionFamily(Family[TilingT]):
     def _heads_in_band(self) -> int:
         """Under a causal mask, as many as have their keys and values in the L2 cache together."""
         head_bytes = self.node.keys * (self.node.head_dim + self.value_dim) * self.node.operand_dtype.itemsize
-        most = max(1, _BAND_BYTES // typical(head_bytes)) if self.node.may_skip_loads else 1
-        counts = _divisors(self.heads, most)
-        # A band may span a run-time batch too.
-        counts += [count * self.heads // known_divisor(self.heads) for count in counts]
-        return max((count for count in counts if typical(count) <= most), key=typical)
+        return heads_in_band(self.heads, head_bytes) if self.node.may_skip_loads else 1
+
+
+def heads_in_band(heads: int, head_bytes: int) -> int:
+    most = max(1, _BAND_BYTES // typical(head_bytes))
+    counts = _divisors(heads, most)
+    # A band may span a run-time batch too.
+    counts += [count * heads // known_divisor(heads) for count in counts]
+    return max((count for count in counts if typical(count) <= most), key=typical)
 
 
 def _divisors(number: int, most: int) -> list[int]:

@@ -1,13 +1,17 @@
 {# Operand tiles for tensor cores: how they are laid out, filled and read. #}
 
-{% macro define(tile) %}
+{% macro swizzle(tile) %}
 {% set name, panel = tile.name, tile.panel %}
-#define {{ name | upper }}_BYTES {{ tile.nbytes }}
 // Panels of {{ panel * 16 }}-byte rows. The XOR puts the same chunk of eight rows in different banks.
 INLINE uint {{ name }}_swizzle(uint row, uint chunk) {
   return (chunk / {{ panel }} * {{ tile.rows }} + row) * {{ panel * 16 }} + ((chunk ^ row / {{ 8 // panel }}) % {{ panel }}) * 16;
 }
+{% endmacro %}
 
+{% macro define(tile) %}
+{% set name, panel = tile.name, tile.panel %}
+#define {{ name | upper }}_BYTES {{ tile.nbytes }}
+{{ swizzle(tile) }}
 INLINE void fill_{{ name }}(TENSORS, local uint4 *shared, uint to, index_t batch, index_t mn_tile, index_t k_tile, uint thread) {
 {% set pieces = 16 // tile.piece_bytes %}
   const uint row = thread % COPY_THREADS / {{ panel * pieces }}, chunk = thread % {{ panel * pieces }};
@@ -15,7 +19,11 @@ INLINE void fill_{{ name }}(TENSORS, local uint4 *shared, uint to, index_t batch
   copy_{{ name }}(ARGUMENTS, batch, mn_tile, k_tile, row, chunk, shared, to + {{ name }}_swizzle(row, {{ within }});
 }
 
-{% if is_hopper %}
+{{ descriptor(tile) if is_hopper else fragment(tile) -}}
+{% endmacro %}
+
+{% macro descriptor(tile) %}
+{% set name, panel = tile.name, tile.panel %}
 // How wgmma finds the tile from `mn` on, at the `slice`th 32 bytes of K: an address, two strides, a swizzle.
 INLINE ulong {{ name }}_descriptor(local uint4 *shared, uint from, uint mn, uint slice) {
   {% if tile.transposed %}
@@ -26,7 +34,10 @@ INLINE ulong {{ name }}_descriptor(local uint4 *shared, uint from, uint mn, uint
   const uint address = (uint)(size_t)shared / 16 % (1 << 14) + from / 16 + offset / 16;
   return upsample({{ panel * 8 }}u | {{ {8: 1, 4: 2, 2: 3}[panel] }}u << 30, address + ({{ tile.rows * panel if tile.transposed else 1 }}u << 16));
 }
-{% else %}
+{% endmacro %}
+
+{% macro fragment(tile) %}
+{% set name = tile.name %}
 // The 16 rows of A or columns of B from `mn` on, at the `slice`th 32 bytes of K, in the order that mma takes them.
 {% set mn_half, k_half = ("lane / 8 % 2", "lane / 16") if tile.is_a else ("lane / 16", "lane / 8 % 2") %}
 #define {{ name }}_fragment(from, mn, slice) \
@@ -35,7 +46,6 @@ INLINE ulong {{ name }}_descriptor(local uint4 *shared, uint from, uint mn, uint
   {% else %}
   load_matrices(shared, (from) + {{ name }}_swizzle((mn) + {{ mn_half }} * 8 + lane % 8, (slice) * 2 + {{ k_half }}))
   {% endif %}
-{% endif %}
 {% endmacro %}
 
 {# Declare `pairs`, a lane's 8 columns of the 32 in the accumulators `acc`. `lower` picks row r + 8 rather than r. #}
@@ -78,12 +88,12 @@ UNROLL for (int lower = 0; lower < 2; lower++) {
 {% endmacro %}
 
 {# Store 32 columns of row `m` from the accumulators `acc`, from column `n` on. A lane has runs of `run` adjacent ones. #}
-{% macro store_columns(acc, m, n, is_interleaved, width, factor="", run=8) %}
+{% macro store_columns(acc, m, n, is_interleaved, width, factor="", run=8, hook="epilogue") %}
 {{ adjacent_columns(acc, is_interleaved) -}}
 const float8 result = {{ factor }}(float8)(pairs[0], pairs[1], pairs[2], pairs[3]);
 {% for first in range(0, 8, run) %}
 {% set part = "result" if run == 8 else "result.s" ~ "01234567"[first:first + run] %}
-{{ store_vector(part, run, width, m, n ~ " + lane % 4 * " ~ run ~ (" + %d" % (4 * first) if first else "")) -}}
+{{ store_vector(part, run, width, m, n ~ " + lane % 4 * " ~ run ~ (" + %d" % (4 * first) if first else ""), hook) -}}
 {% endfor %}
 {% endmacro %}
 
@@ -131,8 +141,8 @@ UNROLL for (uint first = 0; first < {{ 8 * blocks }}; first += {{ 2 * width }}) 
 {% endmacro %}
 
 {# Pass `count` adjacent results to the epilogue, which takes `width` at a time. #}
-{% macro store_vector(result, count, width, m, n) %}
+{% macro store_vector(result, count, width, m, n, hook="epilogue") %}
 {% for piece in range(count // width) %}
-epilogue(ARGUMENTS, batch, {{ m }}, ({{ n }}) / {{ width }}{{ " + %d" % piece if piece }}, {{ result }}{{ ".s" ~ "01234567"[piece * width:(piece + 1) * width] if width < count }});
+{{ hook }}(ARGUMENTS, batch, {{ m }}, ({{ n }}) / {{ width }}{{ " + %d" % piece if piece }}, {{ result }}{{ ".s" ~ "01234567"[piece * width:(piece + 1) * width] if width < count }});
 {% endfor %}
 {% endmacro %}
