@@ -55,7 +55,9 @@ def inline_views(lowered: NodeGraph) -> NodeGraph:
         node = orders.reduced_in_order(node)
         if isinstance(node, Map) and _is_view(node) and not _interleaves_for_crop(node, lowered):
             # Reading through an output would have its source stored a second time.
-            is_kept = name in lowered.barriers or (name in lowered.stored and _renames(node, nodes))
+            is_kept = name in lowered.barriers or (
+                name in lowered.stored and (_renames(node, nodes) or _is_only_use(node, lowered))
+            )
             views.update({} if is_kept else {node.output: node})
         elif reordered := orders.reorder(node):
             node, view = reordered
@@ -86,6 +88,19 @@ def _renames(view: Map, nodes: Mapping[str, Node]) -> bool:
         and nodes[load.tensor.name].sets_memory_order
         and (load.tensor.size, load.tensor.dtype) == (output.size, output.dtype)
         and load.offset is flatten(axes(output.shape), output.shape)
+    )
+
+
+def _is_only_use(view: Map, lowered: NodeGraph) -> bool:
+    """Whether it has all of a result that nothing else reads, with the same innermost axis."""
+    load, output = view.body, view.output
+    return (
+        isinstance(load, Load)
+        and load.tensor.name in lowered.nodes
+        and load.tensor.name not in lowered.stored
+        and [*lowered.readers[load.tensor.name]] == [output.name]
+        and (load.tensor.size, load.tensor.dtype) == (output.size, output.dtype)
+        and load.offset.stride(f"i{len(output.shape) - 1}") == 1
     )
 
 
