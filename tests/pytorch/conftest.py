@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from dynfuse.torch.segment import Segment
+
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
@@ -15,3 +17,16 @@ def device(request):
         pytest.skip("PyTorch has no GPU")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield torch.device(request.param)
+
+
+@pytest.fixture
+def segments(monkeypatch):
+    """Each call of a segment."""
+    calls, run = [], Segment.run
+
+    def recording(segment, *inputs):
+        calls.append(segment)
+        return run(segment, *inputs)
+
+    monkeypatch.setattr(Segment, "run", recording)
+    return calls

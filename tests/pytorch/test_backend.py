@@ -126,8 +126,7 @@ def test_attention_gives_its_gradient_the_log_sum_exp_without_storing_scores(spe
         return functional.scaled_dot_product_attention(q, k, k, is_visible, enable_gqa=True).square().sum()
 
     inputs = [torch.randn(2, heads, 9, 8, requires_grad=True) for heads in (4, 2)]
-    with pytest.warns(UserWarning, match="attention_for_cpu_backward"):
-        got = torch.autograd.grad(compiled(function, strict=False)(*inputs), inputs)
+    got = torch.autograd.grad(compiled(function)(*inputs), inputs)
     assert_matches(got, torch.autograd.grad(function(*inputs), inputs))
     assert "logsumexp=true" in specs[0]
     assert "matmul(" not in specs[0]

@@ -224,11 +224,10 @@ class Mixed(nn.Module):
         return functional.cross_entropy(self.layer(self.images(x).flatten(2).mT).mean(1), labels)
 
 
-@pytest.mark.filterwarnings("ignore:dynfuse cannot run")
 def test_training(device):
     twins = [Mixed().to(device)]
     twins.append(copy.deepcopy(twins[0]))
-    steps = [(compiled(twins[0], strict=False), twins[0]), (twins[1], twins[1])]
+    steps = [(compiled(twins[0]), twins[0]), (twins[1], twins[1])]
     for _ in range(2):
         images, labels, seen = torch.randn(2, 3, 8, 8, device=device), torch.tensor([1, 5], device=device), []
         for forward, model in steps:

@@ -3,6 +3,7 @@
 python -m tests.support.opinfo > docs/pytorch-coverage.md    # a few samples of every entry
 python -m tests.support.opinfo --samples 1000 sort topk       # all the samples of some
 python -m tests.support.opinfo --dynamic sort topk            # with run-time sizes
+python -m tests.support.opinfo --gradients sort topk          # only their gradients
 """
 
 import argparse
@@ -23,17 +24,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from dynfuse.torch.lowering import UnsupportedError
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "i64": torch.int64, "bool": torch.bool}
-SAMPLES = 3
+SAMPLES, GRADIENT_SAMPLES = 3, 2
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 #: PyTorch leaves open which of equal elements these point to.
 _SELECTIONS = ("topk", "kthvalue", "median", "nanmedian")
 UNTRACEABLE = "torch.compile itself cannot trace a sample"
 NO_SAMPLES = "it has no sample in these dtypes on a CPU"
+NO_GRADIENT = "it has no gradient in f32 on a CPU"
 #: Common entries whose other samples pass, by the refusal that they meet.
 _ONE_ARGUMENT_LACKING = {
     ("nn.functional.embedding", "`aten.embedding_renorm`"): "max_norm",
-    ("nn.functional.multi_head_attention_forward", "`aten.native_dropout`"): "dropout_p",
-    ("nn.functional.scaled_dot_product_attention", "`aten.native_dropout`"): "dropout_p",
 }
 
 _PAGE = """\
@@ -69,32 +69,69 @@ Outside strict mode, whatever dynfuse refuses runs in PyTorch.
 {rows}
 """
 
+_GRADIENTS = """
+## Gradients
+
+PyTorch can differentiate {total} of the entries in f32 on a CPU. **{passed} have right gradients** through
+the backend in strict mode, so dynfuse runs both their forward and their backward graph. None has wrong ones.
+
+Each entry gets {samples} samples in f32, drawn with a fixed seed, and passes only if all of them do. Every
+result is weighted by random numbers, and the gradient of each input is compared with that of eager mode's
+autograd, within the same tolerance as a result. Both start from one seed, so dropout drops the same elements.
+
+### Entries with right gradients
+
+{names}
+
+### Entries whose gradients are refused
+
+| why | entries |
+|---|---|
+{rows}
+"""
+
 
 @cache
 def entries():
     with warnings.catch_warnings(action="ignore"):
         from torch.testing._internal import common_methods_invocations as database
-    # It seeds the generator in a way that can't be traced. In strict mode nothing draws from that.
+    # It seeds the generator in a way that can't be traced, so `_evaluated` does that instead.
     database.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
     return {entry.full_name: entry for entry in database.op_db}
 
 
-def _samples(entry, dtype, count):
+def _samples(entry, dtype, count, gradients):
     torch.manual_seed(0)
-    samples = list(entry.sample_inputs("cpu", dtype))
+    samples = list(entry.sample_inputs("cpu", dtype, requires_grad=gradients))
     return random.Random(f"{entry.full_name} {dtype}").sample(samples, min(count, len(samples)))
 
 
 def _copied(arguments):
     """With their strides, so that a tensor with gaps keeps them."""
-    return tree_map_only(torch.Tensor, lambda x: x.detach().__deepcopy__({}), arguments)
+    return tree_map_only(
+        torch.Tensor, lambda x: x.detach().__deepcopy__({}).requires_grad_(x.requires_grad), arguments
+    )
 
 
 def _widened(arguments):
     arguments = tree_map_only(torch.dtype, lambda x: torch.float64 if x.is_floating_point else x, arguments)
-    return tree_map_only(
-        torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, _copied(arguments)
+    return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, arguments)
+
+
+def _evaluated(function, arguments, gradients):
+    """Its results, or else the gradients of its inputs."""
+    arguments = _copied(arguments)
+    torch.manual_seed(0)
+    results = tree_leaves(function(*arguments))
+    if not gradients:
+        return results
+    inputs, results = (
+        [x for x in tree_leaves(each) if getattr(x, "requires_grad", False)] for each in (arguments, results)
     )
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in results]
+    assert results, "no result has a gradient"
+    return torch.autograd.grad(results, inputs, weights, materialize_grads=True)
 
 
 def _is_close(got, wanted):
@@ -111,7 +148,7 @@ def _compare(entry, arguments, results, wanted, exact):
             assert got == eager, f"{got}, not {eager}"
             continue
         assert (got.shape, got.dtype) == (eager.shape, eager.dtype), f"{got!r}, not {eager!r}"
-        if entry.name in _SELECTIONS and place:
+        if entry.name in _SELECTIONS and not got.is_floating_point() and place:
             assert _points_to(arguments[0], got, results[0]), (
                 f"the positions {got} are not those of the values"
             )
@@ -132,7 +169,7 @@ def _points_to(x, positions, values):
     return not values.numel()
 
 
-def _sample_refusal(entry, sample, dynamic):
+def _sample_refusal(entry, sample, dynamic, gradients):
     operator, arguments = entry.get_op(), (sample.input, sample.args, sample.kwargs)
 
     def function(x, args, kwargs):
@@ -140,10 +177,11 @@ def _sample_refusal(entry, sample, dynamic):
 
     def compiled(**settings):
         torch.compiler.reset()
-        return torch.compile(function, fullgraph=True, dynamic=dynamic, **settings)(*_copied(arguments))
+        fast = torch.compile(function, fullgraph=True, dynamic=dynamic, **settings)
+        return _evaluated(fast, arguments, gradients)
 
     try:
-        wanted = tree_leaves(function(*_copied(arguments)))
+        wanted = _evaluated(function, arguments, gradients)
     except (RuntimeError, AssertionError):
         return NO_SAMPLES
     try:
@@ -158,9 +196,7 @@ def _sample_refusal(entry, sample, dynamic):
         except (TorchDynamoException, RuntimeError, AssertionError):
             return UNTRACEABLE
         raise
-    _compare(
-        entry, arguments, tree_leaves(results), wanted, lambda: tree_leaves(function(*_widened(arguments)))
-    )
+    _compare(entry, arguments, results, wanted, lambda: _evaluated(function, _widened(arguments), gradients))
     return None
 
 
@@ -186,18 +222,19 @@ def _check_errors(entry):
             )
 
 
-def refusal(name, count=SAMPLES, dtypes=DTYPES, dynamic=False):
+def refusal(name, count=SAMPLES, dtypes=DTYPES, dynamic=False, gradients=False):
     """None if the entry passes. A wrong result or a crash is raised, even after a refusal."""
     entry, reasons, has_run = entries()[name], [], False
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  # It logs each error.
-    with warnings.catch_warnings(action="ignore"):
-        _check_errors(entry)
+    if not gradients:
+        with warnings.catch_warnings(action="ignore"):
+            _check_errors(entry)
     for label in dtypes:
         is_supported = entry.supports_dtype(DTYPES[label], "cpu")
-        for sample in _samples(entry, DTYPES[label], count) if is_supported else ():
+        for sample in _samples(entry, DTYPES[label], count, gradients) if is_supported else ():
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    reason = _sample_refusal(entry, sample, dynamic)
+                    reason = _sample_refusal(entry, sample, dynamic, gradients)
             except Exception as error:
                 error.add_note(f"{name} in {label}: {sample.summary()}")
                 raise
@@ -205,6 +242,14 @@ def refusal(name, count=SAMPLES, dtypes=DTYPES, dynamic=False):
             if reason not in (None, NO_SAMPLES):
                 reasons.append(reason)
     return reasons[0] if reasons else None if has_run else NO_SAMPLES
+
+
+def gradient_refusal(name, count=GRADIENT_SAMPLES, dynamic=False):
+    entry = entries()[name]
+    if not (entry.supports_autograd and torch.float32 in entry.supported_backward_dtypes("cpu")):
+        return NO_GRADIENT
+    reason = refusal(name, count, ["f32"], dynamic, gradients=True)
+    return NO_GRADIENT if reason == NO_SAMPLES else reason
 
 
 def _grouped(name, reason):
@@ -219,12 +264,13 @@ def _grouped(name, reason):
     return reason.replace("` ", "`: ")
 
 
-def coverage_page(refusals, samples):
+def section(template, refusals, samples):
+    refusals = {name: reason for name, reason in refusals.items() if reason != NO_GRADIENT}
     groups = defaultdict(list)
     for name, reason in sorted(refusals.items()):
         groups[reason and _grouped(name, reason)].append(f"`{name}`")
     passed = groups.pop(None, [])
-    return _PAGE.format(
+    return template.format(
         total=len(refusals),
         version=torch.__version__.rpartition(".")[0],
         passed=len(passed),
@@ -237,17 +283,22 @@ def coverage_page(refusals, samples):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help="entries; by default, all")
-    parser.add_argument("--samples", type=int, default=SAMPLES, help="for each entry and dtype")
+    parser.add_argument("--samples", type=int, help="for each entry and dtype")
     parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
     parser.add_argument("--dynamic", action="store_true", help="make the sizes and integers symbolic")
+    parser.add_argument("--gradients", action="store_true", help="check only gradients")
     given = parser.parse_args()
-    names, refusals = given.names or list(entries()), {}
+    names = given.names or list(entries())
+    sweeps = [] if given.gradients else [(_PAGE, refusal, SAMPLES)]
+    sweeps += [(_GRADIENTS, gradient_refusal, GRADIENT_SAMPLES)]
     with ProcessPoolExecutor(given.processes, multiprocessing.get_context("spawn")) as pool:
-        reasons = pool.map(partial(refusal, count=given.samples, dynamic=given.dynamic), names)
-        for name, reason in zip(names, reasons, strict=True):
-            refusals[name] = reason
-            print(f"{name}: {reason or 'passed'}", file=sys.stderr)
-    print(coverage_page(refusals, given.samples), end="")
+        for template, check, usual in sweeps:
+            count, refusals = given.samples or usual, {}
+            reasons = pool.map(partial(check, count=count, dynamic=given.dynamic), names)
+            for name, reason in zip(names, reasons, strict=True):
+                refusals[name] = reason
+                print(f"{name}: {reason or 'passed'}", file=sys.stderr)
+            print(section(template, refusals, count), end="")
 
 
 if __name__ == "__main__":

@@ -13,11 +13,14 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from dynfuse.torch.captured import edit_captured_graph
 from dynfuse.torch.decompositions import decompositions
+from dynfuse.torch.draws import free_draws
+from dynfuse.torch.joint import partition_joint_graph
 from dynfuse.torch.lowering import UnsupportedError
 from dynfuse.torch.options import Options, read_options
 from dynfuse.torch.partition import RunSegment, partition
-from dynfuse.torch.rounding import mark_rounded_values, partition_joint_graph
+from dynfuse.torch.rounding import mark_rounded_values
 from dynfuse.torch.segment import Segment
+from dynfuse.torch.tensors import overwritten_input
 from dynfuse.torch.wrappers import needs_epilogue, needs_prologue
 
 
@@ -67,6 +70,7 @@ class _Compiler:
         def segment(part: fx.GraphModule) -> RunSegment:
             return Segment(part, replace(self._options, freeze=freeze), self._refuse).run
 
+        free_draws(module.graph)
         mark_rounded_values(module.graph)
         with unset_fake_temporarily():  # The graph's own constants are read.
             forward: Any = partial(partition(module, weights, segment, self._refuse).forward)
@@ -89,5 +93,5 @@ def _metadata() -> Any:
 def _weights(module: fx.GraphModule) -> set[fx.Node]:
     """The inputs that are parameters and buffers, but for those that the graph itself changes."""
     inputs = module.graph.find_nodes(op="placeholder")
-    copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    return {inputs[index] for index in _metadata().static_input_indices} - {copy.args[0] for copy in copies}
+    static = {inputs[index] for index in _metadata().static_input_indices}
+    return static.difference(map(overwritten_input, module.graph.nodes))

@@ -14,9 +14,10 @@ from dynfuse.pipeline import Engine
 from dynfuse.runtime import Executor, FaultError
 from dynfuse.runtime.cuda.launcher import CudaLauncher
 from dynfuse.runtime.dlpack import HOST, DLPackArray
+from dynfuse.runtime.launcher import Launcher
 from dynfuse.spec import Spec
 from dynfuse.torch import streams
-from dynfuse.torch.arrays import addresses, allocate, picker
+from dynfuse.torch.arrays import Layout, addresses, allocate, picker
 from dynfuse.torch.specs import Specialised, input_name
 
 
@@ -66,7 +67,7 @@ class Caller:
         self._addresses: Sequence[int | None] = [None] * len(self._names)
         self._no_addresses = self._addresses
 
-    def run(self, weights: Sequence[torch.Tensor], others: Sequence[Any]) -> list[torch.Tensor]:
+    def run(self, weights: Sequence[torch.Tensor], others: Sequence[Any]) -> Sequence[torch.Tensor]:
         results = list(map(operator.call, self._allocators))
         tensors = [*self._pick_inputs((*weights, *others)), *results]
         is_apart = any(map(streams.current_stream, self._ordinals))
@@ -120,13 +121,12 @@ class Caller:
         if executor and executor.workload.identity is workload.identity:
             executor.resize(workload)
         else:
-            executor, self._spare_ran_ahead = Executor(workload), False
+            executor, self._spare_ran_ahead = Executor(workload, swaps=False), False
         self._executor = executor
         return executor
 
     def _array(self, name: str, tensor: torch.Tensor) -> Array | DLPackArray:
-        array = self._layouts[name].array(tensor, keeps_alive=False)
-        return array.view() if array.device == HOST and name in self._unreached else array
+        return runtime_array(tensor, self._layouts[name], self._launcher)
 
     def _settle(self, executor: Executor, moved: Mapping[str, torch.Tensor]) -> None:
         try:
@@ -156,13 +156,19 @@ class Caller:
         launcher = self._launcher.capturing(
             streams.current_stream(gpu.index), partial(allocate, gpu), workload
         )
-        executor = Executor(workload, launcher=launcher)
+        executor = Executor(workload, launcher=launcher, swaps=False)
         readable = [self._layouts[name].readable(x) for name, x in zip(self._names, tensors, strict=True)]
         for name, address in zip(self._names, addresses(readable), strict=True):
             executor.bind_address(name, address)
         executor.launch()
         if assertion := _assertion(executor):
             assertion()
+
+
+def runtime_array(tensor: torch.Tensor, layout: Layout, launcher: Launcher) -> Array | DLPackArray:
+    """It doesn't keep the tensor alive."""
+    array = layout.array(tensor, keeps_alive=False)
+    return array.view() if array.device == HOST and layout.place != launcher.place else array
 
 
 def _assertion(executor: Executor) -> Callable[[], object] | None:

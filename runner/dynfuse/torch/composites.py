@@ -11,6 +11,9 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
+#: As a loss's `reduction`.
+_MEAN = 1
+
 
 def _floats(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
     """Two operands in the dtype that they are computed in, and the result's dtype."""
@@ -117,6 +120,20 @@ def _distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None = None) 
     return torch.linalg.vector_norm(differences, p if x.shape[-1] else 2, -1)  # type: ignore[no-any-return]
 
 
+def _distances_gradient(g: Tensor, x: Tensor, y: Tensor, p: float, distances: Tensor) -> Tensor:
+    """For `x`. Equal coordinates have none."""
+    differences, distances = x[..., :, None, :] - y[..., None, :, :], distances[..., None]
+    shares = differences.abs() / distances
+    slopes = (
+        differences.abs() == distances
+        if p == math.inf
+        else shares ** (p - 1)
+        if p
+        else torch.zeros_like(shares)
+    )
+    return (g[..., None] * torch.where(differences == 0, 0, differences.sign() * slopes)).sum(-2)
+
+
 def _trilinear(x: Tensor, y: Tensor, z: Tensor, *axes: Any) -> Tensor:
     """`axes` has those that each factor lacks, and then those that are summed."""
     factors = [x, y, z]
@@ -155,6 +172,31 @@ def _diagonal_scatter(x: Tensor, values: Tensor, offset: int = 0, dim1: int = 0,
     return aten.copy(x, _put(x, positions, values.to(x.dtype)))  # type: ignore[no-any-return]
 
 
+def _loss_gradient(
+    g: Tensor, x: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
+) -> Tensor:
+    """Of `nll_loss`. PyTorch's decomposition scatters into zeros, which would all be stored."""
+    axis = min(x.dim() - 1, 1)
+    g = g / total if reduction == _MEAN else g.unsqueeze(axis) if g.dim() else g
+    labels = labels.unsqueeze(axis) if axis else labels.reshape(1)
+    counts = labels != ignored
+    g = g if weight is None else g * weight[torch.where(counts, labels, 0)]
+    classes = torch.arange(x.shape[axis], dtype=torch.int32, device=x.device)
+    is_hit = classes.view(-1, *[1] * (x.dim() - 1 - axis)) == labels.int()
+    return torch.where(is_hit, torch.where(counts, -g, 0), 0)
+
+
+def _shrinking_gradient(g: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where((x >= -limit) & (x <= limit), 0, g)
+
+
+def _masked_scatter_gradient(g: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
+    """Elements outside the mask go to one spare place."""
+    mask, count = mask.expand_as(g).flatten(), math.prod(shape)
+    places = torch.where(mask, mask.cumsum(0) - 1, count)
+    return g.new_zeros(count + 1).scatter(0, places, g.flatten())[:count].reshape(shape).clone()
+
+
 COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.atan2.default: _atan2,
     aten.hypot.default: _hypot,
@@ -172,6 +214,7 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.searchsorted.Scalar: _search_sorted,
     aten.bucketize.Tensor: lambda x, bounds, **options: _search_sorted(bounds, x, **options),
     aten._cdist_forward.default: _distances,
+    aten._cdist_backward.default: _distances_gradient,
     aten._trilinear.default: _trilinear,
     aten.addbmm.default: _summed_products,
     aten.take.default: lambda x, positions: aten.index(x.flatten(), [positions]),
@@ -179,4 +222,9 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.index_reduce.default: _index_reduce,
     aten.masked_scatter.default: _masked_scatter,
     aten.diagonal_scatter.default: _diagonal_scatter,
+    aten.nll_loss_backward.default: _loss_gradient,
+    aten.nll_loss2d_backward.default: _loss_gradient,
+    aten.hardshrink_backward.default: _shrinking_gradient,
+    aten.softshrink_backward.default: _shrinking_gradient,
+    aten.masked_scatter_backward.default: _masked_scatter_gradient,
 }

@@ -10,16 +10,17 @@ from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from dynfuse.ops.rules import replaced
-from dynfuse.torch import composites, fused_layers
+from dynfuse.torch import composites, foreach, fused_layers
 from dynfuse.torch.converters import find_converter
 
 #: PyTorch has decompositions for these, but leaves them out of its core set.
 _BEYOND_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm as_strided_copy
-    dist ldexp linalg_vector_norm narrow_copy new_empty_strided permute_copy
+    batch_norm_backward dist ldexp linalg_vector_norm narrow_copy new_empty_strided permute_copy
     tril_indices triu_indices unbind_copy view_copy
 """
+_BATCH_NORM = torch.ops.aten._native_batch_norm_legit_functional.default
 _NORMS = "native_layer_norm native_group_norm _native_batch_norm_legit_no_training"
 #: These draw from PyTorch's generator. Whole, they give the numbers that eager mode does.
 _RANDOM = ("aten.bernoulli",)
@@ -31,7 +32,7 @@ Table = dict[Any, Callable[..., Any]]
 @cache
 def decompositions() -> Table:
     table: Table = {**core_aten_decompositions(), **_named(_BEYOND_CORE), **composites.COMPOSITES}
-    table |= fused_layers.FUSED_LAYERS
+    table |= fused_layers.FUSED_LAYERS | foreach.FOREACH
     table |= {
         each: partial(_along_an_axis, table[each]) for each in _named("index_add index_copy") if each in table
     }
@@ -39,6 +40,7 @@ def decompositions() -> Table:
     table |= {each: partial(_unpooled, table[each]) for each in _named("max_unpool2d max_unpool3d")}
     kept_whole = [each for each in table if find_converter(each) or str(each).startswith(_RANDOM)]
     norms = {norm: partial(_if_eps_is_negative, each) for norm, each in _named(_NORMS).items()}
+    norms[_BATCH_NORM] = partial(_batch_norm, table[_BATCH_NORM])
     return {operator: table[operator] for operator in table.keys() - kept_whole} | norms
 
 
@@ -49,6 +51,24 @@ def _named(names: str) -> Table:
 def _if_eps_is_negative(decomposition: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     """PyTorch allows that, and dynfuse's norms don't."""
     return decomposition(*arguments, **named) if arguments[-1] < 0 else NotImplemented
+
+
+def _batch_norm(
+    decomposition: Callable[..., Any], x: Tensor, scale: Tensor | None, bias: Tensor | None, *rest: Any
+) -> Any:
+    """The statistics stay one operator. The rest is arithmetic, which the backward graph may do again."""
+    *_, is_training, _, eps = rest
+    if not is_training or eps < 0:
+        return decomposition(x, scale, bias, *rest)
+    if (weight := bias if scale is None else scale) is None:
+        return NotImplemented
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    # On a CPU, PyTorch would trace the statistics in x's dtype, though eager mode gives them the weights'.
+    _, mean, inverse, *running = _BATCH_NORM(wide if x.is_cpu else x, None, None, *rest)
+    shape = [-1, *[1] * (x.dim() - 2)]
+    y = (wide - mean.view(shape)) * (inverse if scale is None else inverse * scale).view(shape)
+    statistics = (each.to(weight.dtype) if x.is_cpu else each for each in (mean, inverse))
+    return (y if bias is None else y + bias.view(shape)).to(x.dtype), *statistics, *running
 
 
 def _along_an_axis(

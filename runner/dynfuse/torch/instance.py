@@ -20,6 +20,7 @@ from dynfuse.spec.data.sources import Held, Promised, Source
 from dynfuse.torch.arrays import Layout, is_on_cuda
 from dynfuse.torch.calls import Caller
 from dynfuse.torch.options import Options
+from dynfuse.torch.overwriting import OverwritingCaller
 from dynfuse.torch.resolver import TF32, SegmentResolver
 from dynfuse.torch.specs import Specialised, input_name
 from dynfuse.torch.streams import first_call_error, in_order_with_current_stream, is_capturing
@@ -56,7 +57,7 @@ class Instance:
         self._callers = LRUCache[object, Caller](WARM_SHAPES)
         self._latest: tuple[object, Caller] | None = None
 
-    def run(self, weights: Sequence[torch.Tensor], others: Sequence[Any]) -> list[torch.Tensor]:
+    def run(self, weights: Sequence[torch.Tensor], others: Sequence[Any]) -> Sequence[torch.Tensor]:
         tf32 = _current_tf32() if self._gpus else (False, False)
         # Dynamo guards the weights' shapes and strides.
         signature = tf32, *[(x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in others]
@@ -68,9 +69,15 @@ class Instance:
                     self._specs[signature] = self._resolver.resolve([*weights, *others], tf32)
                 _, spare = self._callers.popitem() if len(self._callers) == WARM_SHAPES else (None, None)
                 self._latest = None
-                self._callers[signature] = Caller(*self._specs[signature], self._engine, self._gpus, spare)
+                self._callers[signature] = self._caller(*self._specs[signature], spare, [*weights, *others])
             self._latest = signature, self._callers[signature]
         return self._latest[1].run(weights, others)
+
+    def _caller(
+        self, specialised: Specialised, spec: Spec, spare: Caller | None, inputs: Sequence[Any]
+    ) -> Caller:
+        arguments = specialised, spec, self._engine, self._gpus, spare
+        return OverwritingCaller(*arguments, inputs) if specialised.overwrites else Caller(*arguments)
 
     def _freeze(self, weights: Sequence[torch.Tensor], device: Device) -> dict[Tensor, Loan]:
         """Make constants of them. Returns those that kernels read where they are."""

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -31,8 +31,16 @@ class UnsupportedError(SpecError):
         super().__init__(f"dynfuse cannot run {self.operator}: {reason}")
 
 
-def lower(trace: Trace, nodes: Iterable[fx.Node], given: Mapping[fx.Node, Any]) -> dict[fx.Node, Any]:
-    """Each node's `Value`, list of them, or number. `given` has those of the nodes that they read."""
+def lower(
+    trace: Trace,
+    nodes: Iterable[fx.Node],
+    given: Mapping[fx.Node, Any],
+    stored: Callable[[fx.Node, Any], Any] = lambda _, value: value,
+) -> dict[fx.Node, Any]:
+    """Each node's `Value`, list of them, or number. `given` has those of the nodes that they read.
+
+    `stored` may give a node's readers another value in place of its own.
+    """
     values = dict(given)
     for node in nodes:
         try:
@@ -40,6 +48,7 @@ def lower(trace: Trace, nodes: Iterable[fx.Node], given: Mapping[fx.Node, Any]) 
                 values[node] = value = _converted(NodeContext(trace, node, values))
                 if node.meta.get(IS_ROUNDED) and not value.operands("cast"):
                     values[node] = trace.call("cast", value, to=value.dtype)
+                values[node] = stored(node, values[node])
         except SpecError as error:
             raise UnsupportedError(node, error.cause) from None
         except ValidationError as error:
@@ -111,6 +120,6 @@ def _converted(context: NodeContext) -> Any:
 
 
 def _as_expected(trace: Trace, result: Any, example: Any) -> Any:
-    if not isinstance(result, Value):
-        return result
+    if example is None or not isinstance(result, Value):  # A gradient that is not wanted has no example.
+        return None if example is None else result
     return trace.cast(result, read_dtype(example.dtype))

@@ -2,11 +2,11 @@
 
 A view that could be told from a copy is never a segment's result: PyTorch takes it of the tensor that it
 views. So results alias each other and the inputs as they do in eager mode. Views and sizes cost the device
-nothing, and are repeated for each reader.
+nothing, and are repeated for each reader. The copy into a changed input joins the segment that computes it.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
 from enum import Enum, auto
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from dynfuse.torch.arrays import picker
+from dynfuse.torch.draws import is_draw, is_no_fallback
 from dynfuse.torch.lowering import UnsupportedError, is_arithmetic, rehearse
-from dynfuse.torch.tensors import is_dense, is_view, operator_name
+from dynfuse.torch.tensors import is_dense, is_view, operator_name, overwritten_input
 
 #: These pass data to or from the caller, or check it. Leaving them to PyTorch is no fallback.
 _PLUMBING = (
@@ -52,11 +53,21 @@ def partition(
     for node in module.graph.nodes:
         if places[node] is _Place.SEGMENT and node.target is not operator.getitem:
             run |= dict.fromkeys([node, *(user for user in node.users if user.target is operator.getitem)])
+        elif overwritten_input(node) and _needs(node, run, places):
+            run[node] = None
         elif places[node] is _Place.PYTORCH and node.op != "placeholder":
-            outer.add_segment(list(run))
+            if not is_draw(node) or _needs(node, run, places):
+                outer.add_segment(list(run))
+                run.clear()
             outer.copied(node)
-            run.clear()
     return fx.GraphModule(module, outer.graph)
+
+
+def _needs(node: fx.Node, run: Container[fx.Node], places: Mapping[fx.Node, _Place]) -> bool:
+    return any(
+        _needs(each, run, places) if places[each] is _Place.EITHER else each in run
+        for each in node.all_input_nodes
+    )
 
 
 def _places(graph: fx.Graph, refuse: Refuse) -> dict[fx.Node, _Place]:
@@ -70,7 +81,7 @@ def _places(graph: fx.Graph, refuse: Refuse) -> dict[fx.Node, _Place]:
         places[node] = _Place.PYTORCH
         if node.op in ("placeholder", "output") or operator_name(node).startswith(_PLUMBING + _CHECKS):
             continue
-        if node in with_gaps and not is_view(node):
+        if is_no_fallback(node) or (node in with_gaps and not is_view(node)):
             continue
         is_free = node.op == "get_attr" or is_view(node) or is_arithmetic(node)
         is_free = is_free and not _only_shapes_a_product(node, places)
@@ -137,7 +148,7 @@ class _OuterGraph:
 
     def add_segment(self, computed: list[fx.Node]) -> None:
         members = set(computed)
-        results = [node for node in computed if self._is_read_outside(node, members)]
+        results = [x for x in computed if overwritten_input(x) or self._is_read_outside(x, members)]
         if not results:
             return
         nodes = self._with_free_sources(computed)
@@ -161,7 +172,8 @@ class _OuterGraph:
 
         call = self.graph.call_function(segment, (self._inputs, *map(self.copied, inputs[len(weights) :])))
         for place, node in enumerate(results):
-            self._copies[node] = self.graph.call_function(operator.getitem, (call, place))
+            if node.users:
+                self._copies[node] = self.graph.call_function(operator.getitem, (call, place))
 
     def _is_read_outside(self, node: fx.Node, members: Set[fx.Node]) -> bool:
         return any(

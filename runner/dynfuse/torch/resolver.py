@@ -102,4 +102,6 @@ class _RangedSegment:
         live = frozenset(map(input_name, range(self._weights))).intersection(graph.inputs)
         convolutions = (each.name for each in graph.operations if isinstance(each.operator, _CONVOLUTIONS))
         tf32 = dict.fromkeys(convolutions, self._tf32_convolutions)
-        return RangedGraph(replace(graph, live_weights=live, tf32=tf32))
+        overwritten = {input_name(at): name for name, at in self._specialised.overwrites.items()}
+        states = {state: overwritten[state] for state in graph.inputs if state in overwritten}
+        return RangedGraph(replace(graph, live_weights=live, tf32=tf32, states=states))

@@ -5,37 +5,30 @@ compared, ranked or rounded to a whole number: then the result jumps.
 """
 
 import operator
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch.partitioners import default_partition
-from torch.utils.checkpoint import CheckpointPolicy
 
-from dynfuse.torch.tensors import is_view, operator_name
+from dynfuse.torch.tensors import aten_names, is_view, operator_name
 
 #: A key of a node's `meta`.
 IS_ROUNDED = "dynfuse_is_rounded"
 
-
-def _named(names: str) -> set[str]:
-    return {name if "." in name else f"aten.{name}" for name in names.split()}
-
-
-_JUMPS = _named("""
+_JUMPS = aten_names("""
     eq ne lt le gt ge isinf floor ceil round trunc sign fmod remainder floor_divide
     argmax argmin any logical_and logical_not logical_or logical_xor
 """)
-_CASTS = _named("_to_copy prims.convert_element_type copy")
+_CASTS = aten_names("_to_copy prims.convert_element_type copy")
 #: Each result is one of the elements that they read, and may be compared with them elsewhere.
-_PEAKS = _named("amax amin max min max_pool2d_with_indices max_pool3d_with_indices")
-_RANKS = _named("sort topk")
-_MOVES = _named("""
+_PEAKS = aten_names("amax amin max min max_pool2d_with_indices max_pool3d_with_indices") | {
+    "max_pool_with_taps"
+}
+_RANKS = aten_names("sort topk")
+_MOVES = aten_names("""
     cat clone constant_pad_nd flip gather index index_put index_select repeat scatter select_scatter
     slice_scatter _unsafe_view _unsafe_index
 """)
-_EXACT = _CASTS | _named("abs clone neg")
+_EXACT = _CASTS | aten_names("abs clone gather neg")
 
 
 def mark_rounded_values(graph: fx.Graph) -> None:
@@ -75,16 +68,14 @@ def _is_half(node: fx.Node) -> bool:
     return getattr(node.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16)
 
 
-def partition_joint_graph(module: fx.GraphModule, inputs: Sequence[Any], **named: Any) -> Any:
-    """A peak's gradient goes to the elements that equal it, so a checkpoint saves them along with it.
+def compared_values(node: fx.Node) -> list[fx.Node]:
+    """If it asks whether two tensors of floats are equal, the nodes that compute their elements."""
+    if node.target not in (torch.ops.aten.eq.Tensor, torch.ops.aten.ne.Tensor):
+        return []
+    return [_source(each) for each in node.all_input_nodes if each.meta["val"].is_floating_point()]
 
-    Computed again by another kernel, they could all differ from it in the last bit.
-    """
-    for peak in module.graph.nodes:
-        if operator_name(peak) in _PEAKS | _RANKS and "recompute" not in peak.meta:
-            source = peak.all_input_nodes[0]
-            while is_view(source) or operator_name(source) in _EXACT:
-                source = source.all_input_nodes[-1]
-            if "recompute" in source.meta:
-                source.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return default_partition(module, inputs, **named)
+
+def _source(node: fx.Node) -> fx.Node:
+    while is_view(node) or node.target is operator.getitem or operator_name(node) in _EXACT:
+        node = node.all_input_nodes[-1 if operator_name(node) == "aten.copy" else 0]
+    return node

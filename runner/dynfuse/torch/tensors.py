@@ -1,6 +1,8 @@
 """Reads the facts of a PyTorch tensor that has been traced, without fixing its symbolic sizes."""
 
 import operator
+from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -54,10 +56,27 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
+def per_axis(numbers: int | Sequence[int], axes: int) -> list[int]:
+    """One number stands for all."""
+    listed = [numbers] if isinstance(numbers, int) else list(numbers)
+    return listed * axes if len(listed) == 1 else listed
+
+
+def aten_names(names: str) -> set[str]:
+    """As `operator_name` gives them. A name with a dot has its own namespace."""
+    return {name if "." in name else f"aten.{name}" for name in names.split()}
+
+
 def operator_name(node: fx.Node) -> str:
     """Without its overload. An operator with side effects is an argument of a wrapper."""
     inner = next((each for each in node.args if isinstance(each, torch._ops.OpOverload)), node.target)
-    return str(getattr(inner, "overloadpacket", inner))
+    return inner.__name__ if isinstance(inner, FunctionType) else str(getattr(inner, "overloadpacket", inner))
+
+
+def overwritten_input(node: fx.Node) -> fx.Node | None:
+    """AOTAutograd ends a graph with a copy into each input that it changes."""
+    target: Any = node.args[0] if node.target is torch.ops.aten.copy_.default else None
+    return target if target and target.op == "placeholder" else None
 
 
 def is_view(node: fx.Node) -> bool:

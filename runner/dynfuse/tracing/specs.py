@@ -8,7 +8,7 @@ from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.sizes import Size
 from dynfuse.tracing.formulas import Writer, escaped, formula, unused
 from dynfuse.tracing.trace import Trace
-from dynfuse.tracing.values import Call, Value
+from dynfuse.tracing.values import Value
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,7 @@ def finish(trace: Trace, outputs: Mapping[str, Value], precision: DType | None =
     written: dict[Value, str] = {}
     for name, value in outputs.items():
         if value.call is None or value in written:
-            # An operator must write each output, so this one is never folded.
-            call = Call("identity", (value,), {})
-            call.results.append(value := trace.value(value.shape, value.dtype, call))
+            value = trace.copy(value)  # An operator must write each output.
         value.name = unused(name, {*input_names, *outputs}) if name in input_names else name
         written[value] = name
     writer.write(trace.values, list(trace.inputs), list(written))

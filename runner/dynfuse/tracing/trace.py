@@ -85,6 +85,12 @@ class Trace:
         call.results = [self.value(result.shape, result.dtype, call) for result in results]
         return call.results
 
+    def copy(self, x: Value) -> Value:
+        """The result of a call, even if `x` is a constant."""
+        call = Call("identity", (x,), {})
+        call.results.append(copy := self.value(x.shape, x.dtype, call))
+        return copy
+
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         if tuple(shape) == x.shape:
             return x

@@ -44,8 +44,13 @@ class Executor:
         workload: "Workload",
         pool: MutableMapping[Tensor, Variable] | None = None,
         launcher: Launcher | None = None,
+        swaps: bool = True,
     ) -> None:
-        """Another `launcher` than the workload's must be able to use its buffers and programs."""
+        """Another `launcher` than the workload's must be able to use its buffers and programs.
+
+        Unless it `swaps` sides, a next value that is not written in place is an output like any other.
+        """
+        self._swaps = swaps
         self.launcher, self._pool = (
             launcher or workload.launcher,
             WeakValueDictionary() if pool is None else pool,
@@ -76,7 +81,8 @@ class Executor:
     def _take(self, workload: "Workload") -> None:
         self.workload, self.plan, plan = workload, workload.plan, workload.plan
         self.inputs = [name for name, buffer in plan.buffers.items() if buffer.lifetime is Lifetime.INPUT]
-        states, self.variables = {holder: state for state, holder in plan.states.items()}, {}
+        states = {holder: state for state, holder in plan.states.items()} if self._swaps else plan.in_place
+        self.variables = {}
         for name in (*self.inputs, *plan.outputs):
             planned = plan.buffers[name].tensor
             tensor = Tensor(states.get(name, name), planned.shape, planned.dtype)
@@ -132,6 +138,8 @@ class Executor:
         if variable.nbytes:
             variable.adopt(self.launcher.at(address, variable.nbytes))
             self._set_argument(name)
+            if name in self.plan.states:
+                self._set_argument(self.plan.states[name])
 
     def release(self) -> None:
         """After settling, let go of the caller's arrays. They must be bound again."""

@@ -3,11 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from dynfuse.torch.converters import assignments, elementwise, images, indexing, layers, reductions, shaping
+from dynfuse.torch.converters import (
+    assignments,
+    elementwise,
+    gradients,
+    images,
+    indexing,
+    layers,
+    reductions,
+    shaping,
+)
 
 _CONVERTERS = {
     name: converter
-    for family in (assignments, elementwise, images, indexing, layers, reductions, shaping)
+    for family in (assignments, elementwise, gradients, images, indexing, layers, reductions, shaping)
     for name, converter in family.CONVERTERS.items()
 }
 
@@ -15,4 +24,4 @@ _CONVERTERS = {
 def find_converter(operator: object) -> Callable[..., Any] | None:
     """For an overload, such as `aten.add.Tensor`."""
     name = str(operator).removeprefix("aten.")
-    return _CONVERTERS.get(name) or _CONVERTERS.get(name.rpartition(".")[0])
+    return _CONVERTERS.get(operator) or _CONVERTERS.get(name) or _CONVERTERS.get(name.rpartition(".")[0])

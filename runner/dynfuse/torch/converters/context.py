@@ -15,9 +15,10 @@ from dynfuse.torch.tensors import read_dtype
 from dynfuse.tracing.trace import Trace
 from dynfuse.tracing.values import Value
 
-#: By an ATen operator's name, with its overload if the others differ. Each takes a `NodeContext` and then
-#: the node's arguments. Its results are cast to the dtypes that PyTorch expects; an unused one may be None.
-Converters = Mapping[str, Callable[..., Any]]
+#: By an ATen operator's name, with its overload if the others differ, or by a function that stands for one.
+#: Each takes a `NodeContext` and then the node's arguments. Its results are cast to the dtypes that PyTorch
+#: expects; an unused one may be None.
+Converters = Mapping[Any, Callable[..., Any]]
 Operand = Value | Scalar
 
 
@@ -85,9 +86,3 @@ def _held(number: Any, dtype: DType) -> Any:
         require_values(number)
     with np.errstate(over="ignore"):
         return np.array(number).astype(dtype.numpy).item()
-
-
-def per_axis(numbers: int | Sequence[int], axes: int) -> list[int]:
-    """One number stands for all."""
-    listed = [numbers] if isinstance(numbers, int) else list(numbers)
-    return listed * axes if len(listed) == 1 else listed

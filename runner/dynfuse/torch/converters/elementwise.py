@@ -37,6 +37,11 @@ def _add(operator: str, node: NodeContext, x: Operand, y: Operand, alpha: Operan
     return node.call(operator, x, node.call("mul", y, alpha))
 
 
+def _multiply_and_add(node: NodeContext, *operands: Operand) -> Value:
+    x, y, addend = (node.widened(node.operand(each, node.dtype)) for each in operands)
+    return node.call("add", node.call("mul", x, y), addend)
+
+
 def _divide(node: NodeContext, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return _scaling("div", node, x, y)
@@ -163,6 +168,7 @@ CONVERTERS: Converters = {
     **{name: partial(_test, name) for name in ("isnan", "isinf")},
     "remainder": partial(_selecting, "mod"),
     "mul": partial(_scaling, "mul"),
+    "prims.fma": _multiply_and_add,
     "div": _divide,
     "true_divide": _divide,
     "floor_divide": partial(_divide, rounding_mode="floor"),

@@ -7,7 +7,9 @@ from typing import Any
 
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.sizes import is_symbolic
-from dynfuse.torch.converters.context import Converters, NodeContext, per_axis
+from dynfuse.torch.converters.context import Converters, NodeContext
+from dynfuse.torch.pools import Window, max_pool_with_taps, unpool
+from dynfuse.torch.tensors import per_axis
 from dynfuse.tracing.folding import evaluated
 from dynfuse.tracing.sampling import grid_sample
 from dynfuse.tracing.values import Value
@@ -51,10 +53,14 @@ def _convolution(
     )
 
 
+def _batched(node: NodeContext, operator: str, axes: int, *images: Value, **attributes: Any) -> Value:
+    batches = (node.reshape(x, (1, *x.shape)[-axes - 2 :]) for x in images)
+    y = node.call(operator, *batches, layout=_LAYOUTS[axes], **attributes)
+    return node.reshape(y, y.shape[-images[0].rank :])
+
+
 def _pool(node: NodeContext, operator: str, axes: int, x: Value, **attributes: Any) -> Value:
-    batched = node.reshape(x, (1, *x.shape)[-axes - 2 :])
-    y = node.call(f"{operator}{axes}d", batched, layout=_LAYOUTS[axes], **attributes)
-    return node.reshape(y, y.shape[-x.rank :])
+    return _batched(node, f"{operator}{axes}d", axes, x, **attributes)
 
 
 class _Windows:
@@ -141,6 +147,22 @@ def _max_pool(
     return [y, _sliding_windows(node, x, y, axes, padding=padding, **window).argmax()]
 
 
+def _window_attributes(window: Window) -> dict[str, Any]:
+    given = dict(zip(("kernel", "stride", "padding", "dilation", "ceil_mode"), window, strict=True))
+    return given | {"padding": _both_sides(given["padding"], len(given["kernel"]))}
+
+
+def _max_pool_with_taps(node: NodeContext, x: Value, window: Window) -> list[Value]:
+    axes, attributes = len(window[0]), _window_attributes(window)
+    y = _pool(node, "max_pool", axes, x, **attributes)
+    return [y, _batched(node, "argmax_pool", axes, x, y, dtype=DType.U8, **attributes)]
+
+
+def _unpool(node: NodeContext, g: Value, taps: Value, shape: Sizes, _: Sizes, window: Window) -> Value:
+    axes = len(window[0])
+    return _batched(node, "unpool", axes, g, taps, size=list(shape[-axes:]), **_window_attributes(window))
+
+
 def _average_pool(
     axes: int,
     node: NodeContext,
@@ -216,5 +238,7 @@ _POOLS: Converters = {
 CONVERTERS: Converters = {
     **dict.fromkeys(("convolution", "_convolution"), _convolution),
     **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
+    max_pool_with_taps: _max_pool_with_taps,
+    unpool: _unpool,
     **{name.format(axes): partial(pool, axes) for name, pool in _POOLS.items() for axes in (2, 3)},
 }

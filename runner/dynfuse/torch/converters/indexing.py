@@ -36,9 +36,21 @@ def _index_select(node: NodeContext, x: Value, dim: int, indices: Value) -> Valu
     return picked if x.rank else node.reshape(picked, ())
 
 
+def _cross_entropy(node: NodeContext, x: Value, dim: int, labels: Value) -> Value | None:
+    """If one element is picked from each row of a log-softmax that nothing else reads."""
+    source, attributes = node.node.all_input_nodes[0], x.call.attributes if x.call else {}
+    if not (x.operands("softmax") and attributes["log"] and len(source.users) == 1):
+        return None
+    if not attributes["axis"] % x.rank == dim % x.rank == x.rank - 1 or labels.shape != (*x.shape[:-1], 1):
+        return None
+    return node.call("cross_entropy", *x.operands("softmax"), node.reshape(labels, x.shape[:-1]))
+
+
 def _gather(node: NodeContext, x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Value:
     if not math.prod(indices.shape):
         return node.full(indices.shape, 0, x.dtype)
+    if loss := _cross_entropy(node, x, dim, indices):
+        return node.reshape(node.call("neg", loss), indices.shape)
     indices = _from_the_start(node, indices, x, dim)
     picked = node.call("gather_elements", node.with_an_axis(x), node.with_an_axis(indices), axis=dim)
     return node.reshape(picked, indices.shape)
@@ -166,6 +178,13 @@ def _in_memory(node: NodeContext, x: Value, example: torch.Tensor) -> Value:
     return node.reshape(node.transpose(x, memory_order(example)), [math.prod(x.shape)])
 
 
+def _is_in_order(shape: Sequence[int], strides: Sequence[int], flat: Value) -> bool:
+    """Whether the strides only reshape it, as they do around the global pool of a channels-last image."""
+    inner = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    are_dense = (size == 1 or stride == own for size, stride, own in zip(shape, strides, inner, strict=True))
+    return all(are_dense) and (math.prod(shape),) == flat.shape
+
+
 def _as_strided(
     node: NodeContext, x: Value, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
 ) -> Value:
@@ -174,6 +193,8 @@ def _as_strided(
     is_computed = isinstance(source, fx.Node) and source.op == "call_function" and not is_view(source)
     require(offset is None or is_computed, "its offset counts from memory outside its input")
     flat = _in_memory(node, x, node.example(0))
+    if not offset and _is_in_order(shape, strides, flat):
+        return node.reshape(flat, shape)
     last = (offset or 0) + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     require(last < flat.shape[0] or 0 in shape, "it reaches memory outside its input")
     return node.call("gather", flat, _positions(node, shape, strides, offset or 0))
@@ -189,10 +210,12 @@ def _as_strided_scatter(
 ) -> Value:
     example, count = node.example(0), [math.prod(shape)]
     require(str(example.storage_offset()) == "0", "its offset counts from memory outside its input")
-    positions = node.reshape(_positions(node, shape, strides, offset or 0), count)
-    flat = _scatter(node, _in_memory(node, x, example), 0, positions, node.reshape(values, count))
+    flat, values = _in_memory(node, x, example), node.reshape(values, count)
+    if offset or not _is_in_order(shape, strides, flat):
+        positions = node.reshape(_positions(node, shape, strides, offset or 0), count)
+        values = _scatter(node, flat, 0, positions, values)
     order = memory_order(example)
-    return node.transpose(node.reshape(flat, [x.shape[axis] for axis in order]), inverse_order(order))
+    return node.transpose(node.reshape(values, [x.shape[axis] for axis in order]), inverse_order(order))
 
 
 def _unfold(node: NodeContext, x: Value, dim: int, size: int, step: int) -> Value:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import ml_dtypes
 
-from dynfuse.ops.rules import require
+from dynfuse.ops.rules import replaced, require
 from dynfuse.torch.converters.context import Converters, NodeContext
-from dynfuse.torch.converters.masks import hides_nothing
+from dynfuse.torch.converters.masks import needed_mask
 from dynfuse.torch.converters.reductions import moments
 from dynfuse.tracing.values import Value
 
@@ -113,6 +115,21 @@ def _batch_norm(
     return [y, mean, node.call("rsqrt", node.call("add", node.widened(variance), eps))]
 
 
+def _batch_statistics(node: NodeContext, x: Value, _: None, __: None, *rest: Any) -> Results:
+    """A batch norm in training, with no scale or bias. Its last results are the next running statistics."""
+    *running, _is_training, momentum, eps = rest
+    y, mean, variance = node.trace.results("batch_norm_training", x, axis=1, eps=eps)
+    count = math.prod(replaced(x.shape, 1))
+    unbiased = node.call("div", node.call("mul", variance, count), count - 1)
+    following = (
+        node.call(
+            "add", node.call("mul", new, momentum), node.call("mul", node.cast(old, new.dtype), 1 - momentum)
+        )
+        for old, new in zip(running, (mean, unbiased), strict=True)
+    )
+    return [y, mean, node.call("rsqrt", node.call("add", variance, eps)), *following]
+
+
 def _attention(
     node: NodeContext,
     q: Value,
@@ -122,11 +139,19 @@ def _attention(
     dropout: float,
     causal: str | None,
     scale: float | None,
-    logsumexp: bool | None = None,
+    alignment: int = 1,
 ) -> Results:
+    """The second result is the log-sum-exp, whose length is a multiple of the `alignment`."""
     require(not dropout, "dropout draws from PyTorch's generator")
-    mask = None if mask is None or hides_nothing(mask) else mask
-    return [*node.trace.results("attention", q, k, v, mask, scale=scale, causal=causal, logsumexp=logsumexp)]
+    operands = q, k, v, needed_mask(mask)
+    if not node.is_used(1):
+        return [node.call("attention", *operands, scale=scale, causal=causal)]
+    y, lse = node.trace.results("attention", *operands, scale=scale, causal=causal, logsumexp=True)
+    # PyTorch's gradient wants 0 for a query that sees no key.
+    lse = node.call("where", node.call("eq", lse, -math.inf), 0, lse)
+    if (missing := -q.shape[2] % alignment) != 0:
+        lse = node.call("pad", lse, pads=[[0, 0], [0, 0], [0, missing]])
+    return [y, node.reshape(lse, (*lse.shape, 1)[: node.node.meta["val"][1].dim()])]
 
 
 def _cpu_attention(
@@ -139,10 +164,7 @@ def _cpu_attention(
     attn_mask: Value | None = None,
     scale: float | None = None,
 ) -> Results:
-    causal = "start" if is_causal else None
-    y, *totals = _attention(node, q, k, v, attn_mask, dropout, causal, scale, node.is_used(1) or None)
-    # PyTorch's gradient wants a log-sum-exp of 0 for a query that sees no key.
-    return [y, *(node.call("where", node.call("eq", each, -math.inf), 0, each) for each in totals)]
+    return _attention(node, q, k, v, attn_mask, dropout, "start" if is_causal else None, scale)
 
 
 def _flash_attention(
@@ -159,6 +181,7 @@ def _flash_attention(
 
 
 def _biased_attention(
+    alignment: int,
     node: NodeContext,
     q: Value,
     k: Value,
@@ -170,7 +193,7 @@ def _biased_attention(
     __: bool = False,
     scale: float | None = None,
 ) -> Results:
-    return _attention(node, q, k, v, mask, dropout, "start" if is_causal else None, scale)
+    return _attention(node, q, k, v, mask, dropout, "start" if is_causal else None, scale, alignment)
 
 
 CONVERTERS: Converters = {
@@ -180,8 +203,9 @@ CONVERTERS: Converters = {
     "_fused_rms_norm": _rms_norm,
     "native_group_norm": _group_norm,
     "_native_batch_norm_legit_no_training": _batch_norm,
+    "_native_batch_norm_legit_functional": _batch_statistics,
     "_scaled_dot_product_flash_attention_for_cpu": _cpu_attention,
     "_scaled_dot_product_flash_attention.default": _flash_attention,
-    "_scaled_dot_product_efficient_attention": _biased_attention,
-    "_scaled_dot_product_cudnn_attention": _biased_attention,
+    "_scaled_dot_product_efficient_attention": partial(_biased_attention, 32),
+    "_scaled_dot_product_cudnn_attention": partial(_biased_attention, 1),
 }

@@ -8,8 +8,8 @@ from dynfuse.tracing.values import Value
 _REARRANGING = ("broadcast", "reshape", "transpose", "slice", "tile")
 
 
-def hides_nothing(mask: Value) -> bool:
-    return _only_element(mask) == (1 if mask.dtype is DType.BOOL else 0)
+def needed_mask(mask: Value | None) -> Value | None:
+    return None if mask is None or _only_element(mask) == (1 if mask.dtype is DType.BOOL else 0) else mask
 
 
 def _only_element(value: Value) -> Scalar | None:

@@ -27,6 +27,10 @@ def _convert(node: NodeContext, x: Value, *_: object, **__: object) -> Value:
     return node.cast(x, DType.I64) if is_narrowed else x
 
 
+def _copy(node: NodeContext, x: Value, source: Value, _: bool = False) -> Value:
+    return node.trace.broadcast(_convert(node, source), x.shape)
+
+
 def _reshape(node: NodeContext, x: Value, shape: Sequence[int], *_: object) -> Value:
     known = math.prod(size for size in shape if size != -1)
     shape = [math.prod(x.shape) // known if size == -1 else size for size in shape]
@@ -151,7 +155,7 @@ CONVERTERS: Converters = {
         for axes in (1, 2, 3)
     },
     "view.dtype": _view_as_dtype,
-    "copy": lambda node, x, source, _=False: node.trace.broadcast(_convert(node, source), x.shape),
+    **dict.fromkeys(("copy", "copy_"), _copy),
     "squeeze": _squeeze,
     "unsqueeze": _unsqueeze,
     "permute": lambda node, x, order: node.transpose(x, order),
