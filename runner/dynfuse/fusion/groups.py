@@ -24,6 +24,9 @@ ROW = "row"
 COLUMN = "column"
 #: What an anchor's output is called, among its side results.
 MAIN_RESULT = "result"
+#: What a store follows if its value is a term for each element of the result, and it holds their sums over
+#: runs of rows. Only its offset then runs over its own tensor.
+COLUMN_SUMS = "column sums"
 
 
 def anchor_result(dtype: DType, name: str = MAIN_RESULT) -> Symbol:
@@ -82,6 +85,16 @@ class Group:
         """Whether its anchor's epilogue has reductions."""
         terms = walk(each.body for each in self.reductions)
         return self.anchor is not None and anchor_result(self.anchor.output.dtype) in terms
+
+    @cached_property
+    def overwrites(self) -> bool:
+        """Whether it replaces elements that it reads."""
+        places = {(store.tensor, store.offset) for store in self.stores}
+        return any((load.tensor, load.offset) in places for load in self.loads)
+
+    @property
+    def column_sums(self) -> list[Store]:
+        return [store for store in self.stores if store.follows == COLUMN_SUMS]
 
     @cached_property
     def loads(self) -> list[Load]:

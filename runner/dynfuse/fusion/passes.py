@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from dynfuse.fusion.attribution import attribution
 from dynfuse.fusion.groups import Group, constant_tensors
+from dynfuse.fusion.grow.column_sums import ColumnSum, summed_in_epilogues, with_column_sums
 from dynfuse.fusion.grow.composition import compose_groups
 from dynfuse.fusion.grow.concatenation import Concatenations
 from dynfuse.fusion.grow.partial_reductions import with_partial_reductions
@@ -18,7 +19,10 @@ from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.pairwise import unroll_pairwise
 from dynfuse.fusion.recompute.passed_on import recompute_passed_on
 from dynfuse.fusion.recompute.prologues import inline_prologues
+from dynfuse.fusion.recompute.twins import without_twin_stores
+from dynfuse.fusion.state.eager_updates import with_eager_updates
 from dynfuse.fusion.state.guard import guarded
+from dynfuse.fusion.state.overwrites import with_states_overwritten
 from dynfuse.fusion.state.updates import Hazards, chains_of_updates
 from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.bounded import typical
@@ -38,12 +42,11 @@ def fuse_graph(graph: Graph, target: Target, fuse: bool, tf32: bool = False) -> 
     chains = chains_of_updates(graph)
     while True:
         lowered = with_key_limits(inline_views(lower(graph, target, fuse, chains.values())), graph)
-        groups = _groups(lowered, graph, target, fuse, tf32)
-        if not chains:
-            return guarded(groups, graph)
-        hazards = Hazards(groups, chains)
-        if not hazards.unsafe:
-            return guarded(hazards.in_place(graph.tensors), graph)
+        groups = with_eager_updates(_groups(lowered, graph, target, fuse, tf32), graph)
+        hazards = Hazards(groups, chains) if chains else None
+        if not (hazards and hazards.unsafe):
+            groups = hazards.in_place(graph.tensors) if hazards else groups
+            return guarded(with_states_overwritten(groups, graph) if fuse else groups, graph)
         tried = {
             state: each.weakened() if state in hazards.unsafe else each for state, each in chains.items()
         }
@@ -73,6 +76,9 @@ def _groups(lowered: NodeGraph, graph: Graph, target: Target, fuse: bool, tf32: 
     parts = partitioned(lowered)
     if not fuse:
         return grouped(lowered, parts)[0]
+    sums: list[ColumnSum] = []
+    if target.widest_tile:
+        lowered, parts, sums = with_column_sums(lowered, parts, partitioned)
     given, concatenations = lowered, Concatenations(lowered, parts)
     if (apart := concatenations.kept_apart()) is not lowered:
         lowered, parts = apart, partitioned(apart)
@@ -84,11 +90,12 @@ def _groups(lowered: NodeGraph, graph: Graph, target: Target, fuse: bool, tf32: 
         recomputing = grouped(edited, partitioned(edited))
         if _is_better(recomputing[0], groups):
             groups, with_operations = recomputing
+    groups = without_twin_stores(concatenations.in_place(groups), lowered.stored)
     groups = with_skinny_products(
-        concatenations.in_place(groups), lowered.stored, target, constant_tensors(graph, groups), max_tensors
+        groups, lowered.stored, target, constant_tensors(graph, groups), max_tensors
     )
     groups = with_forwarded_stores(groups, given, max_tensors, with_operations)
-    return with_parts_reduced_apart(groups, target.launch_bytes)
+    return with_parts_reduced_apart(summed_in_epilogues(groups, sums), target.launch_bytes)
 
 
 def _is_better(new: list[Group], old: list[Group]) -> bool:

@@ -435,6 +435,8 @@ def _folded(primitive: Primitive, dtype: DType, operands: tuple[Expr, ...]) -> E
     first, last = operands[0], operands[-1]
     if primitive is Primitive.SELECT and isinstance(first, Constant):
         return operands[1] if first is TRUE else last
+    if primitive in _ROUNDINGS and isinstance(first, Apply) and first.primitive is primitive:
+        return first
     if primitive in _ROUNDINGS and (rounded := first.with_rounding(_ROUNDINGS[primitive])):
         return rounded
     if primitive is Primitive.NOT and first in (TRUE, FALSE):

@@ -33,6 +33,10 @@ def each_term(body: Expr, extents: Shape) -> list[Expr]:
     return [substitute(body, dict(zip(names, position, strict=True))) for position in positions]
 
 
+#: See `Anchor.sums_columns`.
+SUMMED_ROWS = 64
+
+
 class Combiner(StrEnum):
     SUM = auto()
     PROD = auto()
@@ -205,6 +209,16 @@ class Anchor(Node, ABC):
 
     @property
     def may_use_tf32(self) -> bool:
+        return False
+
+    @property
+    def stores_once(self) -> bool:
+        """Whether the families that suit it never repeat an element's epilogue, as overlapping tiles do."""
+        return False
+
+    @property
+    def sums_columns(self) -> bool:
+        """Whether, on tensor cores, its epilogue can sum runs of `SUMMED_ROWS` down its result's columns."""
         return False
 
     def reducible_columns(self, widest_tile: int, compute_units: int, tf32: bool) -> list[int]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, fields
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.expr import Tensor
@@ -17,6 +17,9 @@ TilingT = TypeVar("TilingT")
 
 
 class Family(ABC, Generic[TilingT]):
+    #: Whether it never repeats an element's stores, and so can take a group that overwrites what it reads.
+    stores_once: ClassVar[bool] = False
+
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         self.group = group
         self.target = target

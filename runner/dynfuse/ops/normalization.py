@@ -446,11 +446,23 @@ class BatchNormTraining(Operator):
 
         def body(at: Indices) -> Expr:
             channel = [at[self.axis]]
-            shift = 0 if bias is None else cast(bias.at(channel), dtype)
-            return apply(Primitive.FMA, centred(at), factor.at(channel), shift)
+            # With no FMA it has the same bits on every evaluation, so a pool or a gradient may recompute it.
+            scaled = centred(at) * factor.at(channel)
+            return scaled if bias is None else scaled + cast(bias.at(channel), dtype)
 
         mean = averaged(x.at)
-        var = averaged(lambda at: centred(at) * centred(at))
+        if x.dtype.is_half:
+            # Both sums can then be taken where x is computed. What cancels is less than rounding x costs.
+            squares = averaged(lambda at: x.at(at) * x.at(at))
+            var = build.map(
+                mean.shape,
+                dtype,
+                lambda at: apply(
+                    Primitive.MAX, apply(Primitive.FMA, -mean.at(at), mean.at(at), squares.at(at)), 0
+                ),
+            )
+        else:
+            var = averaged(lambda at: centred(at) * centred(at))
         factor = build.map(var.shape, dtype, scaled_inverse)
         return build.map(x.shape, x.dtype, body), mean, var
 

@@ -3,7 +3,7 @@
 import pytest
 
 from dynfuse.errors import DynfuseError
-from tests.support.kernels import assert_close, reference_values, run, run_kernels, spec_of
+from tests.support.kernels import assert_close, plan_of, reference_values, run, run_kernels, spec_of
 
 LOGITS = "x: f32[40, 1031]; t: i32[40, 1]"
 PICK = "y = gather_elements(l, t, axis=1)"
@@ -99,3 +99,26 @@ def test_an_epilogue_leaves_the_squares_to_the_norm_that_follows():
 def test_an_output_that_is_read_again_is_stored_once():
     spec = spec_of("x: f32[13, 40]; w: f32[40, 40]", "h = x @ w", "y = h @ w", outputs="h y")
     assert run_kernels(spec)[0].results == ("h",)
+
+
+def test_a_value_and_its_cast_to_the_same_dtype_are_stored_once(placement):
+    spec = spec_of(
+        "x: f16[6, 40, 32]; w: f16[32, 32]",
+        "h = softmax(x)",
+        "y = cast(h, to=f16) @ w",
+        "z = h @ transpose(w)",
+        outputs="y z",
+    )
+    plan, results = run(spec, placement)
+    assert len(next(kernel for kernel in plan.kernels if "h" in kernel.operators).results) == 1
+    assert_close(results, reference_values(spec), 1e-2)
+
+
+def test_a_norms_gradient_passes_through_memory_only_in_the_products_dtype():
+    spec = spec_of(
+        "x: f32[4096, 512]; scale: f32[512]; w: bf16[512, 512]; g: bf16[4096, 512]",
+        "y, z = grad(sum(linear(cast(layer_norm(x, scale), to=bf16), w) * g), x, scale)",
+        outputs="y z",
+    )
+    large = [each for each in plan_of(spec, "wgmma").buffers.values() if each.tensor.size == 4096 * 512]
+    assert {each.tensor.dtype for each in large if each.slot is not None} == {"bf16"}

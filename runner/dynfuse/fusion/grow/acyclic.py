@@ -1,7 +1,9 @@
 """A dependency graph whose vertices can be merged without ever making a cycle."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Generic, TypeVar
+import heapq
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from graphlib import TopologicalSorter
+from typing import Any, Generic, TypeVar
 
 Vertex = TypeVar("Vertex", bound=Hashable)
 
@@ -15,6 +17,17 @@ def reachable(start: Vertex, neighbours: Callable[[Vertex], Iterable[Vertex]]) -
         found |= fresh
         stack += fresh
     return found
+
+
+def in_order(earlier: Sequence[Collection[int]], urgency: Callable[[int], Any] = int) -> Iterator[int]:
+    """Each position after its `earlier` ones. Of those that are ready, the least by `urgency` goes first."""
+    sorter, ready = TopologicalSorter(dict(enumerate(earlier))), list[tuple[Any, int]]()
+    sorter.prepare()
+    while sorter:
+        for position in sorter.get_ready():
+            heapq.heappush(ready, (urgency(position), position))
+        yield (position := heapq.heappop(ready)[1])
+        sorter.done(position)
 
 
 class MergingGraph(Generic[Vertex]):

@@ -120,7 +120,7 @@ class Domain:
         for load in node.loads:
             if producer := self.members.get(load.tensor.name):
                 yield _solve(node, load, producer.offset, None if size == load.tensor.size else column)
-        for offset in self._whole_reads(node.output.name):
+        for offset in (*self._whole_reads(node.output.name), *self._reads_by_row(node)):
             yield offset * self.columns + column if isinstance(node, Reduce) else offset
         for load in node.loads:
             if load.tensor.size == size:
@@ -132,6 +132,14 @@ class Domain:
         for member, load in self.reads.get(name, []):
             offset = member.offset_read(load)
             if _solve(member.node, load, offset) is not None:
+                yield offset
+
+    def _reads_by_row(self, node: Node) -> Iterator[Index]:
+        """The offsets of members' loads that give each row its own element of a node's tensor."""
+        for member, load in self.reads.get(node.output.name, []) if node.output.size == self.rows else ():
+            offset = member.offset_read(load)
+            is_by_row = load.mask is TRUE and offset.variables == {ROW} and offset.high + 1 == self.rows
+            if is_by_row and invert(offset, self.rows, offset) is not None:
                 yield offset
 
     def _is_in_place(self, member: Member) -> bool:

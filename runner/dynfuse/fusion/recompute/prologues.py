@@ -3,7 +3,7 @@
 Costs are in bytes of memory traffic. Only distinct (tensor, index) loads count, since equal ones are shared.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
@@ -15,7 +15,9 @@ from dynfuse.ir.digits import invert
 from dynfuse.ir.expr import (
     Expr,
     Load,
+    Put,
     Tensor,
+    cast,
     instruction_count,
     loads,
     masked,
@@ -50,7 +52,8 @@ def inline_prologues(
     for position, group in enumerate(groups):
         if group.anchor or group.reductions:
             continue
-        kept = []
+        kept, originals = [], group.stores
+        group = replace(group, stores=tuple(_as_stored(each, compared) for each in originals))
         # A group's stores have terms in common, so they are counted together.
         fragile = [
             each
@@ -63,16 +66,16 @@ def inline_prologues(
             for reader in readers.get(store.tensor, ())
             for load in groups[reader].loads
         )
-        for store in group.stores:
+        for store, original in zip(group.stores, originals, strict=True):
             name, positions = store.tensor.name, sorted(readers.get(store.tensor, ()))
             if name in lowered.stored or any(groups[each].stage is not group.stage for each in positions):
-                kept.append(store)
+                kept.append(original)
             elif reason := (
                 Reason.COMPARED
                 if evaluations > 1 and store in fragile
                 else _objection(group, store, [groups[each] for each in positions], max_tensors, launch_bytes)
             ):
-                kept.append(store)
+                kept.append(original)
                 for each in positions:
                     groups[each] = replace(groups[each], boundaries={**groups[each].boundaries, name: reason})
             else:
@@ -82,6 +85,15 @@ def inline_prologues(
                     readers[load.tensor].update(positions)
         groups[position] = replace(group, stores=tuple(kept))
     return [group for group in groups if group.stores]
+
+
+def _as_stored(store: Store, compared: Container[str]) -> Store:
+    """With the rounding that memory would do, if that gives a tensor that is compared a single value."""
+    tensor = store.tensor
+    if tensor.name not in compared or isinstance(store.value, Put) or is_reproducible(tensor, store.value):
+        return store
+    rounded = cast(store.value, tensor.dtype)
+    return replace(store, value=rounded) if is_reproducible(tensor, rounded) else store
 
 
 def with_prologue(reader: Group, producer: Group, store: Store) -> Group:

@@ -6,7 +6,7 @@ scalars, and f16 is rounded only where it is stored. That is harmless until the 
 """
 
 from dynfuse.fusion.node_graph import NodeGraph
-from dynfuse.ir.expr import Apply, Expr, Tensor
+from dynfuse.ir.expr import Apply, Expr, Tensor, cast
 from dynfuse.ir.nodes import Map
 from dynfuse.ir.terms import walk
 from dynfuse.ops.arithmetic import FloorDiv, Fmod, Mod, Rounding, Sign, TruncDiv
@@ -37,6 +37,6 @@ def compared_tensors(lowered: NodeGraph) -> set[str]:
 
 def is_reproducible(tensor: Tensor, value: Expr) -> bool:
     """Whether every evaluation gives the bits that would be stored."""
-    exact = _NEVER_ROUNDED if tensor.dtype.is_half else _CORRECTLY_ROUNDED
+    is_rounded = not tensor.dtype.is_half or cast(value, tensor.dtype) is value
     applied = (term for term in walk([value]) if isinstance(term, Apply) and term.dtype.is_float)
-    return all(term.primitive in exact for term in applied)
+    return all(term.primitive in (_CORRECTLY_ROUNDED if is_rounded else _NEVER_ROUNDED) for term in applied)

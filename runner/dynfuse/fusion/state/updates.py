@@ -5,13 +5,12 @@ stand-in for the whole result, which orders the readers after that store. Once g
 dropped. That is legal only if every reader of the old value can run before the store.
 """
 
-import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from dynfuse.fusion.groups import Group
-from dynfuse.fusion.grow.acyclic import reachable
+from dynfuse.fusion.grow.acyclic import in_order, reachable
 from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Graph, Operation, Stage
 from dynfuse.ir.builder import NodeBuilder
@@ -112,18 +111,8 @@ class Hazards:
             boundaries = {**group.boundaries, **dict.fromkeys(wholes, Reason.UPDATED)}
             return replace(group.renamed(lambda each: homes.get(each, each)), boundaries=boundaries)
 
-        return [moved(self._groups[position]) for position in self._order() if position not in stand_ins]
-
-    def _order(self) -> Iterable[int]:
-        """As near to the given one as it can be."""
-        waiting = [0] * len(self._groups)
-        for later in self._later:
-            for position in later:
-                waiting[position] += 1
-        ready = [position for position, count in enumerate(waiting) if not count]
-        while ready:
-            yield (position := heapq.heappop(ready))
-            for following in self._later[position]:
-                waiting[following] -= 1
-                if not waiting[following]:
-                    heapq.heappush(ready, following)
+        earlier: list[set[int]] = [set() for _ in self._groups]
+        for position, later in enumerate(self._later):
+            for each in later:
+                earlier[each].add(position)
+        return [moved(self._groups[position]) for position in in_order(earlier) if position not in stand_ins]

@@ -1,10 +1,13 @@
 """What the contraction families have in common."""
 
+from functools import cached_property
+
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.anchors import Contraction
 from dynfuse.ir.expr import Symbol, Tensor, apply
 from dynfuse.ir.index import variable
 from dynfuse.ir.primitives import Primitive
+from dynfuse.kernels.contraction.missing_taps import MissingTaps
 from dynfuse.kernels.emit.block import write_function
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.operands import contraction_operands
@@ -28,6 +31,10 @@ class ContractionFamily(Family[TilingT]):
         (self.batches, self.m, self.n), self.k = self.node.output.shape, self.node.k
         self.a, self.b = contraction_operands(self.node)
         self.batch = variable("batch", self.batches)
+
+    @cached_property
+    def missing_taps(self) -> MissingTaps | None:
+        return MissingTaps.of(self.a)
 
     def tiles(self, tile_m: int, tile_n: int) -> int:
         return self.batches * ceil_div(self.m, tile_m) * ceil_div(self.n, tile_n)

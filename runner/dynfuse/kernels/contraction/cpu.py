@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dynfuse.ir.bounded import Bounded, highest, is_multiple, known_divisor, lowest
@@ -16,6 +16,7 @@ from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.cpu_columns import column_reader
 from dynfuse.kernels.emit.lanes import Strips, ceil_div, first_step, power_of_two_below, round_up
 from dynfuse.kernels.emit.operands import lanes_of, write_epilogue
+from dynfuse.kernels.emit.partials import write_results
 from dynfuse.kernels.emit.types import LANE, storage_type, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import Target
@@ -37,6 +38,7 @@ class CacheBlocking:
     tile_k: int
     #: The microkernel's columns, in vectors.
     micro_vectors: int
+    split_k: int = 1
 
 
 def even_size(extent: int, most: int, multiple: int) -> int:
@@ -53,6 +55,8 @@ def _along_runs(run: Strips, k: int) -> Index:
 
 
 class CpuContraction(ContractionFamily[CacheBlocking]):
+    stores_once = True
+
     @cached_property
     def _run(self) -> Strips:
         """How A's K is cut so that it loads as vectors. With few channels, a run is a row of a window."""
@@ -78,9 +82,33 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         stays = is_quantized(self.b.body) or not self.b.can_be_packed(self.constants)
         return stays and set(steps) <= {0, 1} and not self.b.is_mn_major
 
+    @cached_property
+    def _reads_columns_of_a(self) -> bool:
+        """Whether A loads as vectors only along M, as in a weight's gradient."""
+        value = substitute(self.a.body, {"mn": lanes_of("m_vector", ceil_div(self.m, WIDTH), WIDTH)})
+        return self.a.is_mn_major and all(load.offset.stride(LANE) in (0, 1) for load in loads(value))
+
+    @property
+    def _may_split(self) -> bool:
+        """A weight's gradient may have too few tiles for the cores, and a long K."""
+        is_plain = not isinstance(self.node.flops, Bounded) and self.node.output.dtype.is_float
+        return is_plain and self._reads_columns_of_a and self.b.is_mn_major
+
     def candidates(self) -> Iterator[CacheBlocking]:
         most_k, k = _ROW_BYTES // max(self.node.output.dtype.itemsize, 4), highest(self.k)
-        yield self._blocking(96, 256, even_size(k, most_k, self._longest_run(self.k).extent), 2)
+        tile_k = even_size(k, most_k, self._longest_run(self.k).extent)
+        if (taps := self.missing_taps) and taps.channels % (4 * WIDTH) == 0:
+            within_taps = (
+                each for each in range(4 * WIDTH, most_k + 1, 4 * WIDTH) if taps.channels % each == 0
+            )
+            yield self._blocking(96, 256, max(within_taps), 2)
+        if self._may_split:
+            # Both operands are copied for each tile, so tiles stay large.
+            whole, k_tiles = self._blocking(144, 256, tile_k, 0), ceil_div(k, tile_k)
+            wanted = ceil_div(4 * self.target.compute_units, self.tiles(whole.tile_m, whole.tile_n))
+            if wanted <= k_tiles:
+                yield replace(whole, split_k=ceil_div(k_tiles, k_tiles // wanted))
+        yield self._blocking(96, 256, tile_k, 2)
         for most_m, most_n, most_k in ((96, 256, 192), (48, 256, 256), (96, 128, 384), (192, 128, 128)):
             yield self._blocking(most_m, most_n, even_size(k, most_k, self._run.extent), 4)
 
@@ -97,8 +125,12 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         tile_m, tile_n, tile_k = tiling.tile_m, tiling.tile_n, tiling.tile_k
         padded_k, is_k_plain = round_up(self.k, tile_k), not isinstance(self.k, Bounded)
         run = self._longest_run(tile_k if is_k_plain else known_divisor(self.k, tile_k))
-        at = self.batch, variable("m", self.m), _along_runs(run, padded_k)
-        self.a.write_load(writer, "a", ["batch", "m", "run", "piece"], at, run.size)
+        if transposes_a := self._reads_columns_of_a and tile_k % WIDTH == 0:
+            at = self.batch, variable("m", self.m) + variable(LANE, WIDTH), variable("k", padded_k)
+            self.a.write_load(writer, "a", ["batch", "m", "k"], at, WIDTH)
+        else:
+            at = self.batch, variable("m", self.m), _along_runs(run, padded_k)
+            self.a.write_load(writer, "a", ["batch", "m", "run", "piece"], at, run.size)
         if is_transposed := self._reads_rows_of_b and tile_k % WIDTH == 0:
             self._write_rows_of_b(writer, tiling)
         row_stride = self._write_find_rows(writer, tiling) if is_transposed else 0
@@ -116,22 +148,35 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
             "MICRO_VECTORS": tiling.micro_vectors,
             "THREADS": 1,
         }
+        if self.missing_taps:
+            defines |= self.missing_taps.write(writer, tile_k)
         if (height, breadth) != (tile_m, tile_n):
             defines |= {"REAL_TILE_M": writer.size(height), "REAL_TILE_N": writer.size(breadth)}
         if not is_k_plain:
-            unit = math.lcm(run.extent, WIDTH if is_transposed else 1)
+            unit = math.lcm(run.extent, WIDTH if is_transposed or transposes_a else 1)
             defines["PADDED_K"] = writer.size(round_up(self.k, unit))
-        schedule, launch = (
-            Schedule(FamilyName.CONTRACTION, f"cpu {tile_m}x{tile_n}x{tile_k}"),
-            Launch("run", self.tiles(tile_m, breadth), 1),
-        )
+        schedule = Schedule(FamilyName.CONTRACTION, f"cpu {tile_m}x{tile_n}x{tile_k}", tiling.split_k)
+        launches = [Launch("run", self.tiles(tile_m, breadth) * tiling.split_k, 1)]
         values = {"type": value_type(self.node.output.dtype), "run": run, "packed": is_packed}
         values |= {"row_stride": writer.size(row_stride), "b_type": storage_type(self.b.dtype)}
-        values["width"], values["has_tail"] = self._write_epilogue(writer)
-        if is_transposed:
+        values |= {"transposes_a": transposes_a, "merge": None, "has_tail": False}
+        if tiling.split_k == 1:
+            values["width"], values["has_tail"] = self._write_epilogue(writer)
+        else:
+            width = values["width"] = known_divisor(self.n, WIDTH)
+            merge = values["merge"] = write_results(
+                writer, self.group, width, 1, width, tiling.split_k, 1, width
+            )
+            assert merge
+            launches.append(merge.launch)
+            defines |= {
+                "BATCHES": self.batches,
+                "SPLIT_K_TILES": ceil_div(padded_k // tile_k, tiling.split_k),
+            }
+        if is_transposed or transposes_a:
             values["read_columns"] = column_reader(writer, self.node.output.dtype, WIDTH)
         return writer.finish(
-            "contraction/cpu.cl", schedule, [launch], defines, transposed=is_transposed, **values
+            "contraction/cpu.cl", schedule, launches, defines, transposed=is_transposed, **values
         )
 
     def _real_tile(self, tiling: CacheBlocking) -> tuple[int, int]:

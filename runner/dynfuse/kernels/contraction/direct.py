@@ -51,6 +51,7 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
         if (
             typical(self.n) > _MOST_COLUMNS_IF_REPACKED
             or self.group.reductions
+            or self.group.column_sums
             or typical(self.batches * self.m) < _LEAST_ROWS_PER_UNIT * self.target.compute_units
             or not self.b.can_be_packed(self.constants)
             or not self._sliding

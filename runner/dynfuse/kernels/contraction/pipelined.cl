@@ -1,7 +1,10 @@
 {% extends "contraction/tensor_core.cl" %}
 {% block run %}
-{% set k_tiles = "OWN_K_TILES" if ALL_K_TILES is defined else "K_TILES" %}
-{% if ALL_K_TILES is defined %}
+{% set k_tiles = "OWN_K_TILES" if ALL_K_TILES is defined or TAPS is defined else "K_TILES" %}
+{% if TAPS is defined %}
+#define OWN_K_TILES count_k_tiles(ARGUMENTS, work.batch)
+
+{% elif ALL_K_TILES is defined %}
 // There is always one. Knowing that, the compiler makes no path around the main loop.
 #define OWN_K_TILES max(min((uint)K_TILES, (uint)(ALL_K_TILES - work.first_k_tile)), 1u)
 
@@ -9,7 +12,7 @@
 INLINE void start_copies(TENSORS, local uint4 *shared, WorkTile work) {
   const uint thread = work_item();
   UNROLL for (uint k_tile = 0; k_tile < PREFETCH_DISTANCE; k_tile++) {
-    {{ "if (k_tile < OWN_K_TILES) " if ALL_K_TILES is defined }}if (COPY_THREADS == THREADS || thread < COPY_THREADS) copy_k_tile(ARGUMENTS, shared, k_tile, work, k_tile, thread);
+    {{ "if (k_tile < OWN_K_TILES) " if k_tiles != "K_TILES" }}if (COPY_THREADS == THREADS || thread < COPY_THREADS) copy_k_tile(ARGUMENTS, shared, k_tile, work, k_tile, thread);
     COMMIT_COPIES;
   }
 }

@@ -11,17 +11,21 @@
 #}
 {% extends "emit/base.cl" %}
 {% import "emit/ptx.cl" as ptx with context %}
+{% import "emit/column_sums.cl" as sums with context %}
 {% import "emit/partials.cl" as merges with context %}
 {% import "emit/tiles.cl" as tiles with context %}
 
 {% block instructions %}
-{{ ptx.shuffle() if b.run < hooks.run or hooks.reduced_columns or target.emulated }}
+{{ ptx.shuffle() if b.run < hooks.run or hooks.reduced_columns or hooks.column_sums or target.emulated }}
 {{- ptx.arrival() if partials }}
 {{ ptx.work_item() }}
 {{ ptx.mbarriers() if CONSUMERS }}
 {{- ptx.copies(tiling.copies_through_l1, [a, b]) }}
 {% if prefetches %}
 {{ ptx.prefetches() }}
+{% endif %}
+{% if prefetches_residuals %}
+#define PREFETCH_L2(at) asm volatile("prefetch.global.L2 [%0];" :: "l"(at))
 {% endif %}
 {% if is_hopper %}
 {{ ptx.wgmma_ordering() }}
@@ -39,12 +43,16 @@
 {{ tiles.define(b) }}
 #define BUFFER_BYTES (A_BYTES + B_BYTES)
 #define ACCUMULATORS (MMAS_N * 4)
-#define GROUP_M {{ 1 if has_few_columns else 16 if TILE_N >= 2 * TILE_M else 8 }}
+#define GROUP_M {{ 1 if runs_along_n else 16 if TILE_N >= 2 * TILE_M else 8 }}
 
 typedef struct { index_t batch, m_tile, n_tile, first_k_tile; } WorkTile;
 
 // Work tiles run down bands of GROUP_M tiles, so those that run together find their operands in the L2 cache.
 INLINE WorkTile work_tile({{ "TENSORS, " if is_ranged }}uint number) {
+{% if has_splits_apart %}
+  // Neighbours take the same part of K, and so read the same operands together.
+  number = number % (BATCHES * TILES_M * TILES_N) * SPLIT_K + number / (BATCHES * TILES_M * TILES_N);
+{% endif %}
   const uint tile = number / SPLIT_K{{ "" if is_ranged and BATCHES == 1 else " % (TILES_M * TILES_N)" }};
   const uint top = tile / (GROUP_M * TILES_N) * GROUP_M, within = tile % (GROUP_M * TILES_N);
   const uint height = TILES_M % GROUP_M ? min((uint)GROUP_M, TILES_M - top) : GROUP_M;
@@ -55,7 +63,20 @@ INLINE WorkTile work_tile({{ "TENSORS, " if is_ranged }}uint number) {
 #define work_tile(number) work_tile(ARGUMENTS, number)
 {% endif %}
 
+{% if TAPS is defined %}
+// Only the K tiles of the taps that a batch has are counted, and copied.
+INLINE uint count_k_tiles(TENSORS, index_t batch) {
+  uint taps = 0;
+  UNROLL for (uint tap = 0; tap < TAPS; tap++) taps += has_tap(ARGUMENTS, batch, tap);
+  return max(taps, 1u) * TAP_K_TILES;
+}
+
+{% endif %}
 INLINE void copy_k_tile(TENSORS, local uint4 *shared, uint buffer, WorkTile work, uint k_tile, uint thread) {
+{% if TAPS is defined %}
+  UNROLL for (uint tap = 0; tap < TAPS - 1; tap++)
+    if (k_tile >= tap * TAP_K_TILES && !has_tap(ARGUMENTS, work.batch, tap)) k_tile += TAP_K_TILES;
+{% endif %}
   fill_a(ARGUMENTS, shared, buffer * BUFFER_BYTES, work.batch, work.m_tile, work.first_k_tile + k_tile, thread);
   fill_b(ARGUMENTS, shared, buffer * BUFFER_BYTES + A_BYTES, work.batch, work.n_tile, work.first_k_tile + k_tile, thread);
 }
@@ -85,8 +106,8 @@ INLINE void finish_wgmmas(float acc[MMAS_M][ACCUMULATORS]) {
 }
 
 {% endif %}
-{% if tiling.stores_along_m %}
-{{ tiles.staging() -}}
+{% if tiling.stores_along_m or hooks.column_sums %}
+{{ sums.define() if hooks.column_sums else tiles.staging() -}}
 {% if CONSUMERS %}
 #define SYNC_WARPS_M asm volatile("bar.sync %0, %1;" :: "r"(3 + thread / (WARPS_M * 32)), "n"(WARPS_M * 32) : "memory")
 {% else %}
@@ -97,6 +118,9 @@ INLINE void store_tile(TENSORS, float acc[MMAS_M][ACCUMULATORS], WorkTile work{{
   const uint thread = work_item(), lane = thread % 32, warp = thread / 32;
   const index_t batch = {{ "work.first_k_tile / K_TILES * BATCHES + " if merge }}work.batch, first_m = work.m_tile * TILE_M + warp % WARPS_M * 16 + lane / 4;
   const index_t first_n = work.n_tile * TILE_N + warp / WARPS_M % WARPS_N * MMAS_N * 8;
+{% if hooks.column_sums %}
+  {{ sums.store_and_sum(hooks.column_sums, b.run == hooks.run) | trim | indent(2) }}
+{% else %}
 {% if hooks.reduced_columns %}
   const int runs = {{ hooks.reduced_runs }};
   UNROLL for (int run = 0; run < runs; run++)
@@ -119,6 +143,7 @@ INLINE void store_tile(TENSORS, float acc[MMAS_M][ACCUMULATORS], WorkTile work{{
         {{ tiles.store_columns("acc[i] + 4 * j", "m", "first_n + j * 8", is_interleaved, hooks.width, run=hooks.run) | trim | indent(8) }}
   {% endif %}
       }
+{% endif %}
 {% endif %}
 }
 

@@ -29,7 +29,7 @@ from dynfuse.kernels.contraction.tilings import (
     tilings_by_size,
 )
 from dynfuse.kernels.emit.lanes import ceil_div
-from dynfuse.kernels.emit.operands import Operand
+from dynfuse.kernels.emit.operands import Operand, write_residual_prefetch
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES, Tile, copy_bytes, copying_threads, ptx_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import Target, TargetName
@@ -42,6 +42,8 @@ _Space = Callable[[Problem, Target], Iterable[Tiling]]
 
 
 class TensorCoreContraction(ContractionFamily[Tiling]):
+    stores_once = True
+
     def candidates(self) -> list[Tiling]:
         first, second = self._likelier_first(ranked_tilings)
         ranked = [first[0], *second[:2], *first[1:8], *second[2:4]] if second else first
@@ -115,9 +117,14 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
     def _problem(self) -> Problem:
         itemsize, values = self.node.operand_dtype.itemsize, [store.value for store in self.group.stores]
         values += [each.combiner.combine(each.result, each.body) for each in self.group.reductions]
-        sources = {load.tensor for load in loads(self.node.a)}
-        a_bytes = self.a.batches * self.m * self.k * itemsize
         a_copy, b_copy = map(self._copy_bytes, (self.a, self.b))
+        taps, is_mn_major = self.missing_taps, self.a.is_mn_major and self.b.is_mn_major
+        # A strided convolution reads only a part of its input.
+        most_bytes = {
+            load.tensor: each.batches * each.mn * each.k * itemsize
+            for each in (self.a, self.b)[: 1 + is_mn_major]
+            for load in loads(each.body)
+        }
         return Problem(
             batches=self.batches,
             m=self.m,
@@ -125,7 +132,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             k_bytes=self.k * itemsize,
             traffic_bytes=self.group.bytes_stored
             + sum(
-                minimum(tensor.nbytes, a_bytes) if tensor in sources else tensor.nbytes
+                minimum(tensor.nbytes, most_bytes[tensor]) if tensor in most_bytes else tensor.nbytes
                 for tensor in {load.tensor for load in self.group.loads}
             ),
             epilogue_instructions=instruction_count(*values),
@@ -134,14 +141,16 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             ),
             staged_bytes=self._epilogue.staged_bytes(along_m=False),
             reduced_columns=self._epilogue.reduced_columns,
+            sums_columns=bool(self.group.column_sums),
             is_im2col=self.a.is_im2col,
-            repeats_within_tile=self.a.is_im2col
-            and not is_channels_first(self.a)
-            and any(tuple(map(typical, tensor.shape[-1:])) < (32,) for tensor in sources),
+            repeats_within_tile=_has_few_channels(self.a, 31)
+            or (is_mn_major and _has_few_channels(self.b, 64)),
             is_asynchronous=bool(a_copy and b_copy),
             pieces=(CHUNK_BYTES // (a_copy or CHUNK_BYTES), CHUNK_BYTES // (b_copy or CHUNK_BYTES)),
             is_ranged=isinstance(self.node.flops, Bounded),
             straddles=self._leaves_a_straddling,
+            is_mn_major=is_mn_major,
+            density=taps.density if taps and taps.channels * itemsize % LINE_BYTES == 0 else 1,
         )
 
     def write(self, writer: Writer, tiling: Tiling) -> KernelCode:
@@ -164,9 +173,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
 
         tiles, resident = self.tiles(tile_m, tile_n), tiling.resident_groups * self.target.compute_units
         work_tiles, partials = tiles * split_k, None
-        if merge:
-            self.write_multiply_add(writer, 1)
-        elif split_k != 1:
+        if split_k != 1 and not merge:
             parts = minimum(work_tiles, resident) if self._problem.is_ranged else work_tiles
             partials = writer.scratch("partials", (parts, tile_m, tile_n), DType.F32)
             writer.counters(minimum(tiles, parts))
@@ -176,6 +183,10 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             groups = ceil_div(work_tiles, ceil_div(work_tiles, resident))
         is_brief = tile_m * tile_n <= _PREFETCHING_RESULTS and lowest(work_tiles) <= resident and not merge
         prefetches = is_brief and self._epilogue.write_prefetch(writer, tiling)
+        # With one work tile each, no main loop hides an epilogue that updates weights.
+        is_one_wave = at_most(work_tiles, groups)
+        is_exposed = tiling.consumers and self._problem.is_mn_major and is_one_wave and not merge
+        prefetches_residuals = is_exposed and write_residual_prefetch(writer, self.group, tile_m, tile_n)
         buffers = tiling.pipeline_depth
         most_k_tiles = min(highest(k_tiles), ceil_div(highest(self._problem.k_bytes), tiling.tile_k_bytes))
         counts = {
@@ -191,6 +202,8 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         }
         if isinstance(k_tiles, Bounded) or isinstance(split_k, Bounded):
             counts["ALL_K_TILES"] = all_k_tiles
+        elif self.missing_taps and split_k == 1:
+            counts |= self.missing_taps.write(writer, tile_k)
         defines = {name: size_as(writer, count, "uint") for name, count in counts.items()} | {
             "THREADS": tiling.threads,
             "COPY_THREADS": copying,
@@ -214,16 +227,28 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             a=a,
             b=b,
             is_ranged=self._problem.is_ranged,
-            has_few_columns=typical(counts["TILES_N"]) <= 8,
-            takes_turns=not at_most(work_tiles, groups),
+            runs_along_n=self._runs_along_n(tiling, is_one_wave),
+            has_splits_apart=merge and self._problem.is_mn_major,
+            takes_turns=not is_one_wave,
             partials=partials,
             merge=merge,
             prefetches=prefetches,
+            prefetches_residuals=prefetches_residuals,
             is_asynchronous=all(asynchronous),
             type=ptx_type(self.node.operand_dtype),
             hooks=hooks,
             width_along_n=self._epilogue.width_along_n,
         )
+
+    def _runs_along_n(self, tiling: Tiling, is_one_wave: bool) -> bool:
+        """Whether successive work tiles lie side by side, rather than down a band."""
+        rows, columns = (
+            typical(ceil_div(*each)) for each in ((self.m, tiling.tile_m), (self.n, tiling.tile_n))
+        )
+        if not (is_one_wave and self._problem.is_mn_major):
+            return bool(columns <= 8)
+        shares_lines = tiling.tile_n * self.node.operand_dtype.itemsize % LINE_BYTES > 0
+        return bool(shares_lines or columns <= rows)
 
     def _copy_bytes(self, operand: Operand) -> int:
         return CHUNK_BYTES if operand.can_be_packed(self.constants) else copy_bytes(operand)
@@ -238,3 +263,9 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         if operand.is_transposed:
             return replace(k_major, transposed=True, run=2)
         return k_major
+
+
+def _has_few_channels(operand: Operand, most: int) -> bool:
+    """Whether it is a convolution's input, of which a tile holds the same pixels for several taps."""
+    rows = (tuple(map(typical, load.tensor.shape[-1:])) for load in loads(operand.body))
+    return operand.is_im2col and not is_channels_first(operand) and any(row <= (most,) for row in rows)

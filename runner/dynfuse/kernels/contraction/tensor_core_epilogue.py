@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.bounded import highest, is_multiple, known_divisor
 from dynfuse.kernels.contraction.tilings import Tiling, spare_bytes
+from dynfuse.kernels.emit.column_sums import STAGED_BYTES, write_column_sums
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.operands import width_along_m, write_column_prefetch, write_epilogue
 from dynfuse.kernels.emit.partials import Merge, write_results
@@ -33,6 +34,7 @@ class Hooks:
     #: One of `_STAGED_ROWS`, if results pass through local memory to be stored along N.
     staged_rows: tuple[int, int] | None
     merge: Merge | None
+    column_sums: int = 0
 
 
 class TileEpilogue:
@@ -42,14 +44,16 @@ class TileEpilogue:
         n = group.anchor.output.shape[-1]
         self.width_along_n = known_divisor(n, 8)
         row_bytes = (n * store.tensor.dtype.itemsize for store in self._storing.stores)
-        self._stages_rows = not all(
+        self._stages_rows = not group.column_sums and not all(
             is_multiple(each, CHUNK_BYTES) and is_multiple(n, 4) for each in row_bytes
         )
         self.reduced_columns = highest(group.columns) if group.reductions else 0
-        self.width_along_m = width_along_m(self._storing)
+        self.width_along_m = 0 if group.column_sums else width_along_m(self._storing)
 
     def staged_bytes(self, along_m: bool, warps_m: int = 2) -> int:
         """For each warp. The fewer warps share a transposition's padding, the more each needs."""
+        if self._group.column_sums:
+            return STAGED_BYTES
         if along_m:
             return 16 * _STAGED_ROW_BYTES + ceil_div(8 * _STAGED_ROW_BYTES, warps_m)
         return _bytes_of(_STAGED_ROWS[0]) if self._stages_rows else 0
@@ -57,6 +61,8 @@ class TileEpilogue:
     @property
     def reservations(self) -> set[tuple[bool, int]]:
         """Whether a tiling stores along M, and what it may have set aside for each warp."""
+        if self._group.column_sums:
+            return {(False, STAGED_BYTES)}
         along_n = {(False, each) for each in (0, _bytes_of(_STAGED_ROWS[-1]), self.staged_bytes(False))}
         return along_n | {(True, self.staged_bytes(True))} if self.width_along_m else along_n
 
@@ -70,11 +76,19 @@ class TileEpilogue:
 
     def run(self, tiling: Tiling) -> int:
         """The adjacent columns that a lane wants. Eight words would take two stores, of half sectors each."""
-        is_direct = not (self._staged_rows(tiling) or tiling.stores_along_m or self._group.reductions)
-        return 4 if is_direct and all(each.tensor.dtype.itemsize >= 4 for each in self._group.stores) else 8
+        reduces = self._group.reductions or self._group.column_sums
+        is_direct = not (self._staged_rows(tiling) or tiling.stores_along_m or reduces)
+        has_words = tiling.merged_splits > 1 or all(
+            each.tensor.dtype.itemsize >= 4 for each in self._group.stores
+        )
+        return 4 if is_direct and has_words else 8
 
     def write(self, writer: Writer, tiling: Tiling, b: Tile) -> Hooks:
         tile, merge = (tiling.tile_m, tiling.tile_n), None
+        if self._group.column_sums:
+            write_epilogue(writer, self._group, 8, *tile)
+            staged = max(tiling.consumers, 1) * tiling.tile_m // 16 * tiling.tile_n * 4
+            return Hooks(8, 8, 0, 0, staged, None, None, write_column_sums(writer, self._group, *tile))
         rows = self._staged_rows(tiling)
         # If B is not interleaved, shuffles make runs of 8, but words are stored in the pairs that mma gives.
         run = 8 if self.run(tiling) == 8 else b.run
@@ -84,7 +98,8 @@ class TileEpilogue:
             write_epilogue(writer, self._storing, width, *tile, along_m=True)
         else:
             width, staged = min(self.width_along_n, run), _bytes_of(rows) if rows else 0
-            merge = write_results(writer, self._storing, width, *tile, tiling.merged_splits, tiling.threads)
+            merging = tiling.merged_splits, tiling.threads, min(self.width_along_n, 4)
+            merge = write_results(writer, self._storing, width, *tile, *merging)
         return Hooks(width, run, self.reduced_columns, runs, tiling.multiplying_warps * staged, rows, merge)
 
     def write_prefetch(self, writer: Writer, tiling: Tiling) -> bool:

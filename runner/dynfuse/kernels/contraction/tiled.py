@@ -47,8 +47,10 @@ _BUSY_THREADS = 640
 
 
 class TiledContraction(ContractionFamily[RegisterTiling]):
+    stores_once = True
+
     def candidates(self) -> list[RegisterTiling]:
-        if self.group.reductions:
+        if self.group.reductions or self.group.column_sums:
             return []
         needs_smallest = (
             typical(self.m) <= 16 or self.target.max_work_group <= 32 or not any(map(self._fits, _TILINGS))

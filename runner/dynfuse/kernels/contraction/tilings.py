@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from dynfuse.ir.bounded import Bounded, highest, lowest
+from dynfuse.ir.nodes import SUMMED_ROWS
 from dynfuse.ir.sizes import maximum, minimum
 from dynfuse.kernels.contraction.samples import best_of_a_few, ranked_over, round_values, samples_of
 from dynfuse.kernels.emit.lanes import ceil_div
@@ -19,6 +20,9 @@ _PING_PONG_TILES = [(128, 192), (192, 128), (128, 160), (128, 128), (64, 256), (
 _PING_PONG_TILES += [(128, 64), (256, 32)]
 _WGMMA_TILES = [*_COOPERATIVE_TILES, (128, 160), (128, 128), (256, 64), (128, 96), (128, 64), (64, 128)]
 _WGMMA_TILES += [(64, 96), (128, 32), (64, 64), (64, 32)]
+#: Where a sum is split among cooperative work-groups, each has only one work tile.
+_SPLIT_TILES = [*_COOPERATIVE_TILES, (192, 192), (128, 160), (192, 96), (128, 128), (64, 256), (64, 192)]
+_SPLIT_TILES += [(256, 64), (128, 64), (64, 128)]
 _MMA_TILES = [(128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (32, 64)]
 _EMULATED_TILES = [(64, 64), (32, 32)]
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
@@ -53,6 +57,8 @@ class Problem:
     staged_bytes: int
     #: If the epilogue reduces, the length of its runs along N. The sums of each run must end in one warp.
     reduced_columns: int
+    #: The epilogue sums runs of rows, so a tile must hold whole runs and be finished by its own warps.
+    sums_columns: bool = False
     #: A's elements repeat, as a convolution's do; and they do so within one tile, as with few channels.
     is_im2col: bool
     repeats_within_tile: bool
@@ -62,6 +68,10 @@ class Problem:
     pieces: tuple[int, int] = (1, 1)
     #: A's chunks are whole, but its rows start inside memory's sectors.
     straddles: bool = False
+    #: Both operands are contiguous along M and N, as in a weight's gradient.
+    is_mn_major: bool = False
+    #: The share of the K tiles that a main loop doesn't skip, unless it is split.
+    density: float = 1
     #: One tiling must serve a range of sizes.
     is_ranged: bool = False
 
@@ -101,6 +111,12 @@ class Problem:
         room = tiling.resident_groups * target.compute_units // self._tiles(tiling.tile_m, tiling.tile_n)
         k_tiles = ceil_div(self.k_bytes, tiling.tile_k_bytes)
         return ceil_div(k_tiles, ceil_div(k_tiles, minimum(tiling.split_k, maximum(room, 1))))
+
+    def filling_splits(self, tile_m: int, tile_n: int, target: Target) -> list[int]:
+        """For a weight's gradient, whose K is long: those that give each unit one work tile, or two."""
+        k_tiles, tiles = ceil_div(self.k_bytes, _tile_k_bytes(self, target)), self._tiles(tile_m, tile_n)
+        most = (max(waves * target.compute_units // tiles, 1) for waves in (1, 2) if self.is_mn_major)
+        return [ceil_div(k_tiles, ceil_div(k_tiles, each)) for each in most]
 
     def _tiles(self, tile_m: int, tile_n: int) -> int:
         return self.batches * ceil_div(self.m, tile_m) * ceil_div(self.n, tile_n)
@@ -142,7 +158,7 @@ class Tiling:
 
     @property
     def merged_splits(self) -> int:
-        return self.split_k if self.split_k > _MOST_SPLITS_IN_ONE_LAUNCH else 1
+        return self.split_k if self.consumers or self.split_k > _MOST_SPLITS_IN_ONE_LAUNCH else 1
 
     @property
     def register_split(self) -> tuple[int, int] | None:
@@ -208,6 +224,7 @@ def _over_range(
         tiling
         for tiling in dict.fromkeys(tiling for each in samples for tiling in space(each, target))
         if not problem.cuts_runs(tiling.tile_n)
+        if not problem.sums_columns or (tiling.tile_m % SUMMED_ROWS == 0 and tiling.merged_splits == 1)
         if tiling.merged_splits == 1
         or highest(problem.waves(tiling.tile_m, tiling.tile_n, tiling.split_k, target)) <= _MOST_SPLIT_WAVES
     ]
@@ -243,7 +260,8 @@ def _k_tiles_that_fit(problem: Problem, rows: int, warps: int, resident_groups: 
 def _pipelined(problem: Problem, target: Target) -> Iterator[Tiling]:
     is_hopper, tile_k_bytes = target.name is TargetName.WGMMA, _tile_k_bytes(problem, target)
     tiles = _EMULATED_TILES if target.emulated else _WGMMA_TILES if is_hopper else _MMA_TILES
-    for (tile_m, tile_n), split_k in itertools.product(tiles, _SPLITS):
+    splits = ((tile, each) for tile in tiles for each in (*_SPLITS, *problem.filling_splits(*tile, target)))
+    for (tile_m, tile_n), split_k in splits:
         warps_m, warps_n = _warps(problem, tile_m, tile_n, target)
         k_tiles = ceil_div(problem.k_bytes, tile_k_bytes * split_k)
         waves = problem.waves(tile_m, tile_n, split_k, target)
@@ -290,7 +308,12 @@ def _warp_specialized(problem: Problem, target: Target) -> Iterator[Tiling]:
         return
     needs_l1 = problem.repeats_within_tile or max(problem.pieces) > 1
     for consumers, tiles in ((1, _COOPERATIVE_TILES), (2, _PING_PONG_TILES)):
-        for tile_m, tile_n in tiles:
+        splits = [(tile, 1) for tile in tiles]
+        if consumers == 1 and not problem.reduced_columns:
+            splits += [
+                (tile, each) for tile in _SPLIT_TILES for each in problem.filling_splits(*tile, target)
+            ]
+        for (tile_m, tile_n), split_k in splits:
             warps = _warps(problem, tile_m, tile_n, target)[0] if consumers == 1 else 4
             fitting = _k_tiles_that_fit(problem, tile_m + tile_n, warps * consumers, 1, target)
             if fitting >= 3 and (problem.waves(tile_m, tile_n, 1, target) >= consumers or tile_m == 64):
@@ -301,6 +324,7 @@ def _warp_specialized(problem: Problem, target: Target) -> Iterator[Tiling]:
                     tile_k_bytes=_tile_k_bytes(problem, target),
                     # What the pipeline leaves of local memory is the L1 cache.
                     pipeline_depth=min(fitting, 4 if needs_l1 else 8),
+                    split_k=split_k,
                     copies_through_l1=problem.repeats_within_tile,
                     consumers=consumers,
                 )
@@ -310,11 +334,14 @@ def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
     """The time on the busiest compute unit, less the launch. The constants were fitted on an H100."""
     results, splits = tiling.tile_m * tiling.tile_n, problem.splits(tiling, target)
     waves = problem.waves(tiling.tile_m, tiling.tile_n, splits, target)
-    k_tiles = ceil_div(problem.k_bytes, tiling.tile_k_bytes * splits)
+    density = problem.density if splits == 1 else 1
+    k_tiles = ceil_div(problem.k_bytes, tiling.tile_k_bytes * splits) * density
     # Products and copies compete for local memory's bandwidth, so their times add up.
     a_rows = min(tiling.tile_m, problem.m) * (2.2 if problem.is_im2col or problem.straddles else 1)
     copied_rows = a_rows * problem.pieces[0] + tiling.tile_n * problem.pieces[1]
-    k_tile = (1e-7 * results + 4.4e-6 * copied_rows) * tiling.tile_k_bytes
+    # A transposed A takes longer to read than a narrow tile takes to multiply.
+    products = tiling.tile_m * max(tiling.tile_n, 80 * problem.is_mn_major)
+    k_tile = (1e-7 * products + 4.4e-6 * copied_rows) * tiling.tile_k_bytes
     epilogue = results * (2.3e-5 + 7e-7 * problem.epilogue_instructions + 3.1e-5 * problem.has_residual)
     if tiling.consumers == 2 and results > 160 * WARPGROUP:
         epilogue *= 1.7  # The accumulators leave it too few registers to have many loads in flight.
@@ -322,6 +349,7 @@ def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
     is_underfilled = problem.is_ranged and waves < max(tiling.consumers, tiling.resident_groups)
     if tiling.consumers:
         main_loop = k_tiles * (k_tile + 0.07 * is_underfilled)
+        epilogue *= 1 + is_underfilled  # Half the warps do it all.
         turns = ceil_div(waves, tiling.consumers)
         computing = max(waves * main_loop + epilogue, turns * (main_loop + epilogue))
     else:
@@ -331,10 +359,12 @@ def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
         alone = 1 + k_tiles * max(k_tile, latency) + epilogue
         turns = ceil_div(waves, tiling.resident_groups)
         computing = max(waves * (k_tiles * k_tile + 0.3 * epilogue), turns * alone - 1)
-        if tiling.merged_splits > 1:
-            computing += 4 + 2.5e-6 * splits * problem.batches * problem.m * problem.n
-        elif splits > 1:
-            computing += 1.9 + 7.2e-5 * splits * results
+    merging = (1.9 + 7.2e-5 * splits * results) * (splits > 1)
+    if tiling.merged_splits > 1:
+        partial_sums = splits * problem.batches * problem.m * problem.n
+        merging = 4 + (1.5e-6 if problem.is_mn_major else 2.5e-6) * partial_sums
     streaming = 3.1e-7 * problem.traffic_bytes * (1.04 if tiling.is_persistent else 1)
     # A soft maximum: the two overlap, but never perfectly.
-    return math.cbrt((1 + computing) ** 3 + streaming**3)
+    if problem.is_mn_major:  # Its work-groups all end together, so nothing overlaps their merge.
+        return math.cbrt((1 + computing) ** 3 + (3.2e-7 * problem.traffic_bytes) ** 3) + merging
+    return math.cbrt((1 + computing + merging) ** 3 + streaming**3)

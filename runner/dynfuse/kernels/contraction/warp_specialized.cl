@@ -1,6 +1,7 @@
 {% extends "contraction/tensor_core.cl" %}
 {% block run %}
 #define CONSUMER_THREADS (WARPS_M * 32)
+#define K_TILES_OF(number) {{ "count_k_tiles(ARGUMENTS, work_tile(number).batch)" if TAPS is defined else "K_TILES" }}
 
 // The producer warpgroup only copies, and runs on into the next work tile. Consumers only multiply and store.
 // Two consumers take work tiles in turn, so one's epilogue overlaps the other's main loop.
@@ -27,12 +28,18 @@ KERNEL(run) {
     _Pragma("unroll 1") for (uint number = get_group_id(0); number < WORK_TILES; number += GROUPS) {
       const WorkTile work = work_tile(number);
       const uint thread = work_item();
-      _Pragma("unroll 1") for (uint k_tile = 0; k_tile < K_TILES; k_tile++) {
+      _Pragma("unroll 1") for (uint k_tile = 0; k_tile < K_TILES_OF(number); k_tile++) {
         await_phase(empty + buffer, phase);
         copy_k_tile(ARGUMENTS, shared, buffer, work, k_tile, thread);
         arrive_after_copies(full + buffer);
 {% if not is_asynchronous %}
         arrive(full + buffer);  // for the chunks that were stored from registers
+{% endif %}
+{% if prefetches_residuals %}
+        // Over the last K tiles, ask for each 32 columns that the epilogue will read, 32 of them at a time.
+        const uint run = (K_TILES - 1 - k_tile) * 32 + thread;
+        if (thread < 32 && run < TILE_M * TILE_N / 32)
+          prefetch_residuals(ARGUMENTS, work.batch, work.m_tile * TILE_M + run / (TILE_N / 32), work.n_tile * TILE_N + run % (TILE_N / 32) * 32);
 {% endif %}
         if (++buffer == PIPELINE_DEPTH) buffer = 0, phase ^= 1;
       }
@@ -44,16 +51,23 @@ KERNEL(run) {
 {% endif %}
     const uint consumer = warpgroup / (CONSUMER_THREADS / 128);
     const bool is_first_lane = get_local_id(0) % 32 == 0;
+{% if TAPS is defined %}
+    uint passed = consumer ? K_TILES_OF(get_group_id(0)) : 0;  // K tiles, by both consumers.
+{% endif %}
     _Pragma("unroll 1") for (uint turn = consumer; get_group_id(0) + turn * GROUPS < WORK_TILES; turn += CONSUMERS) {
       const uint number = get_group_id(0) + turn * GROUPS;
-      uint buffer = turn * K_TILES % PIPELINE_DEPTH, phase = turn * K_TILES / PIPELINE_DEPTH % 2, previous = 0;
+{% set passed = "passed" if TAPS is defined else "turn * K_TILES" %}
+      uint buffer = {{ passed }} % PIPELINE_DEPTH, phase = {{ passed }} / PIPELINE_DEPTH % 2, previous = 0;
+{% if TAPS is defined %}
+      UNROLL for (uint later = 0; later < CONSUMERS; later++) passed += K_TILES_OF(number + later * GROUPS);
+{% endif %}
       float acc[MMAS_M][ACCUMULATORS];
       clear(acc);
 {% if CONSUMERS > 1 %}
       // A phase is one bit, so a consumer may not look at the buffers until the other has passed its last K tile.
       if (turn) asm volatile("bar.sync %0, %1;" :: "r"(1 + consumer), "n"(2 * CONSUMER_THREADS) : "memory");
 {% endif %}
-      _Pragma("unroll 1") for (uint k_tile = 0; k_tile < K_TILES; k_tile++) {
+      _Pragma("unroll 1") for (uint k_tile = 0; k_tile < K_TILES_OF(number); k_tile++) {
         await_phase(full + buffer, phase);
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         start_wgmmas(acc, shared, buffer, warpgroup);

@@ -7,7 +7,9 @@
 #define GROUP_RESULTS (THREADS / THREADS_PER_RESULT)
 
 KERNEL(merge) {
+{% if merge.threads_per_result > 1 %}
   local partial_t totals[THREADS];
+{% endif %}
 {% if releases | default(false) %}
   RELEASE_SUCCESSORS;
 {% endif %}
@@ -17,10 +19,14 @@ KERNEL(merge) {
   partial_t total = load_partial(ARGUMENTS, first, result);
   _Pragma("unroll 8") for (uint split = first + THREADS_PER_RESULT; split < {{ splits }}; split += THREADS_PER_RESULT)
     total = combined(total, load_partial(ARGUMENTS, split, result));
+{% if merge.threads_per_result > 1 %}
   totals[thread] = total;
   barrier(CLK_LOCAL_MEM_FENCE);
+{% endif %}
   if (first == 0 && own == result) {
+{% if merge.threads_per_result > 1 %}
     UNROLL for (int other = 1; other < THREADS_PER_RESULT; other++) total = combined(total, totals[thread + other * GROUP_RESULTS]);
+{% endif %}
     merged_epilogue(ARGUMENTS, result / {{ matrix }}, result / {{ n }} % {{ m }}, result % {{ n }}, RESULT_OF(total));
 {% if finish_row %}
     const index_t batch = result / {{ matrix }}, m = result / {{ n }} % {{ m }};
@@ -31,11 +37,11 @@ KERNEL(merge) {
 {% endmacro %}
 
 {% macro sums(merge, type) %}
-typedef {{ type }} partial_t;
+typedef {{ vector_of(type, merge.width) }} partial_t;
 #define RESULT_OF(total) (total)
-#define combined(a, b) multiply_add(a, 1, b)
+#define combined(a, b) {{ "((a) + (b))" if type in ("float", "double") else "multiply_add(a, 1, b)" }}
 INLINE partial_t load_partial(TENSORS, index_t split, index_t result) {
-  return {{ merge.partials.name }}[(size_t)split * {{ merge.sizes.results }} + result];
+  return ((global const partial_t *){{ merge.partials.name }})[(size_t)split * {{ merge.sizes.results }} + result];
 }
 {{ kernel(merge) }}
 {% endmacro %}

@@ -24,6 +24,8 @@ _SPLITS_PER_THREAD = 4
 class Merge:
     #: Shaped (splits, batches, M, N).
     partials: Tensor
+    #: Of the vectors that it takes for its results.
+    width: int
     threads_per_result: int
     launch: Launch
     #: As the template writes them, since they may be run-time sizes.
@@ -31,7 +33,14 @@ class Merge:
 
 
 def write_results(
-    writer: Writer, group: Group, width: int, tile_m: int, tile_n: int, splits: int, threads: int
+    writer: Writer,
+    group: Group,
+    width: int,
+    tile_m: int,
+    tile_n: int,
+    splits: int,
+    threads: int,
+    merged_width: int = 1,
 ) -> Merge | None:
     """The hook `epilogue`. Where there are splits, its batch is `split * batches + batch`.
 
@@ -50,17 +59,12 @@ def write_results(
         stores=(Store(partials, variable(ROW, partials.size), anchor_result(result.dtype)),),
     )
     write_epilogue(writer, storing, width, tile_m, tile_n)
-    write_epilogue(writer, group, 1, 1, 1, name="merged_epilogue")
+    write_epilogue(writer, group, merged_width, 1, merged_width, name="merged_epilogue")
+    n, results = n // merged_width, batches * m * (n // merged_width)
     per_result = min(
-        power_of_two_above(ceil_div(lowest(splits), _SPLITS_PER_THREAD)), threads // _ADJACENT_RESULTS
+        power_of_two_above(ceil_div(lowest(splits), _SPLITS_PER_THREAD)), ceil_div(threads, _ADJACENT_RESULTS)
     )
-    launch = Launch("merge", ceil_div(result.size, threads // per_result), threads)
-    sizes = {
-        "splits": splits,
-        "m": m,
-        "n": n,
-        "matrix": m * n,
-        "results": result.size,
-        "last": result.size - 1,
-    }
-    return Merge(partials, per_result, launch, {name: writer.size(each) for name, each in sizes.items()})
+    launch = Launch("merge", ceil_div(results, threads // per_result), threads)
+    sizes = {"splits": splits, "m": m, "n": n, "matrix": m * n, "results": results, "last": results - 1}
+    written = {name: writer.size(each) for name, each in sizes.items()}
+    return Merge(partials, merged_width, per_result, launch, written)

@@ -28,6 +28,8 @@ class MapTiling:
 
 
 class MapFamily(Family[MapTiling]):
+    stores_once = True
+
     def candidates(self) -> Iterator[MapTiling]:
         width = min(
             natural_width(self.group.tensors, self.target), power_of_two_below(typical(self.group.rows))

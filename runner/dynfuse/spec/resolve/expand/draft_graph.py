@@ -270,6 +270,7 @@ class DraftGraph:
         graph = self._builder.finish(outputs, materialized, next_values, OVERRUN.name if until else None)
         if self.settler.trains:
             graph = self._with_shared_counters(graph, states, outputs)
+            graph = replace(graph, live_weights=frozenset(self.trainable))
         declarations = declared_outputs | self._declared_inputs
         return FinishedGraph(
             ranged=RangedGraph(graph),
