@@ -116,7 +116,7 @@ class _Recomputer:
         return saving
 
     def _only_for(self, name: str, repeated: set[str], domain: Domain) -> bool:
-        """Whether all that the group computes from a tensor is among the `repeated` maps, after earlier edits."""
+        """Whether all that the group now computes from a tensor is among the `repeated` maps."""
 
         def readers(source: str) -> list[str]:
             return [member for member in domain.members if source in self.inliner.nodes[member].inputs]
