@@ -209,10 +209,12 @@ def main() -> None:
         jobs: dict[str, Job] = {
             row: partial(time_peer, trials[row], points[row]) for row in points if not options.no_peers
         }
-        for row, own in points.items():
-            jobs |= {f"{row} {at}": partial(time_plans, trials[row], sizes) for at, sizes in enumerate(own)}
+        # Neighbouring sizes share a range. They start far apart, so that only the first builds its kernels.
+        for at in sorted(range(options.points), key=lambda at: at % 3):
+            for row in (row for row in points if at < len(points[row])):
+                jobs[f"{row} {at}"] = partial(time_plans, trials[row], points[row][at])
         is_gpu, results = options.device == "gpu", {}
-        for name, result in side_by_side(jobs, is_gpu, 15 if is_gpu else 1, reuses=True):
+        for name, result in side_by_side(jobs, is_gpu, 18 if is_gpu else 1, reuses=True):
             print(f"{name}: {result}", flush=True)
             results |= {} if isinstance(result, WorkerError) else {name: result}
     for row, own in points.items():
