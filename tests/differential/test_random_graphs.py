@@ -15,9 +15,16 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.ops import OPERATORS
 from dynfuse.runtime import open_device
 from dynfuse.target import TargetName, typical_target
-from tests.support.differential import ORACLES, check_graph, check_loop, check_sizes, compare
+from tests.support.differential import ORACLES, check_gradients, check_graph, check_loop, check_sizes, compare
+from tests.support.random_gradients import (
+    GradientGraph,
+    compare_with_autograd,
+    differentiate,
+    random_gradient_graph,
+)
 from tests.support.random_graphs import MOVES, RandomGraph
 from tests.support.random_loops import Stepper, random_loop
+from tests.support.random_moves import attend, convolve, pool, resize
 
 
 def test_fused_and_unfused_agree_with_the_reference(placement):
@@ -45,6 +52,19 @@ def test_loops_agree_with_the_reference(turn, placement):
 def test_one_plan_agrees_with_the_reference_at_several_sizes(turn, placement):
     seed = turn * len(TargetName) + list(TargetName).index(placement["target"])
     check_sizes(seed, open_device(placement["device"]), placement["target"])
+
+
+@pytest.mark.parametrize("turn", range(2))
+def test_gradients_agree_with_the_reference(turn, placement):
+    seed = turn * len(TargetName) + list(TargetName).index(placement["target"])
+    check_gradients(seed, open_device(placement["device"]), placement["target"])
+
+
+def test_gradients_agree_with_autograd():
+    draws = [random_gradient_graph(seed) for seed in range(16)]
+    for draw in draws:
+        compare_with_autograd(draw)
+    assert {len(draw.gradients) for draw in draws} == {1, 2}
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -110,7 +130,12 @@ def test_the_default_oracle_needs_no_pytorch(pytestconfig):
 
 
 def test_the_moves_cover_the_registry():
-    drawn = set()
+    # Some operators are drawn only as parts of a gradient.
+    draw = GradientGraph(0)
+    for move in (convolve, pool, resize, attend) * 12:
+        draw.attempt(move, draw.fresh((2, 4, 4, 4), DType.F32))
+        draw.attempt(differentiate, [*draw.values][-1])
+    drawn = draw.operators | {each.operator.name for each in draw.operations_for(draw.gradients)}
     for seed in range(300):
         draw = RandomGraph(seed)
         for move, weight in MOVES.items():

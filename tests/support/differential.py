@@ -30,6 +30,12 @@ from dynfuse.plan.model import Choice
 from dynfuse.runtime import ConstantStore, WorkGroupError, Workload, list_devices, open_device
 from dynfuse.runtime.compilation import source_digest
 from dynfuse.target import TargetName
+from tests.support.random_gradients import (
+    compare_with_autograd,
+    random_gradient_graph,
+    reference_of,
+    written_spec,
+)
 from tests.support.random_graphs import RandomGraph
 from tests.support.random_loops import Stepper, random_loop
 from tests.support.random_sizes import SizedGraph, within_ranges
@@ -96,8 +102,8 @@ def _evaluate_in_torch(graph, arrays):
 ORACLES = {"numpy": reference.evaluate, "torch": _evaluate_in_torch}
 
 
-def check_graph(seed, device, target, oracle="numpy"):
-    draw = graph_for(device, seed)
+def check_graph(seed, device, target, oracle="numpy", draw=None):
+    draw = draw or graph_for(device, seed)
     tolerances = {name: draw.values[name].tolerance(draw.noise) for name in draw.graph.outputs}
     notes = [f"graph {seed}, target {target}, oracle {oracle}", str(draw)]
     try:
@@ -119,9 +125,9 @@ def check_graph(seed, device, target, oracle="numpy"):
         raise
 
 
-def check_sizes(seed, device, target, oracle="numpy"):
+def check_sizes(seed, device, target, oracle="numpy", draw=None):
     """One graph with run-time sizes, at several of them."""
-    draw = graph_for(device, seed, SizedGraph)
+    draw = draw or graph_for(device, seed, SizedGraph)
     fuse, ranged = draw.chance(0.85), RangedGraph(draw.graph)
     notes = [f"sized graph {seed}, target {target}, oracle {oracle}, fuse {fuse}", str(draw)]
 
@@ -153,6 +159,23 @@ def check_sizes(seed, device, target, oracle="numpy"):
     except Exception as failure:
         failure.add_note("\n".join(notes))
         raise
+
+
+def check_gradients(seed, device, target, oracle="numpy"):
+    """The kernels against the reference. With PyTorch as the oracle, the reference against autograd too."""
+    draw = graph_for(device, seed, random_gradient_graph)
+    try:
+        # At plain sizes, the rules may write other operations.
+        for name, got in reference_of(*written_spec(draw)).items() if isinstance(draw, SizedGraph) else ():
+            compare(
+                name, got, draw.values[name].array.astype(got.dtype), draw.values[name].tolerance(draw.noise)
+            )
+        if oracle == "torch":
+            compare_with_autograd(draw)
+    except Exception as failure:
+        failure.add_note(f"gradients {seed}, oracle {oracle}\n{draw}")
+        raise
+    (check_sizes if isinstance(draw, SizedGraph) else check_graph)(seed, device, target, draw=draw)
 
 
 def check_loop(seed, device, target, oracle="numpy"):
@@ -215,7 +238,7 @@ def _compare_runs(draw, got, wanted, tolerances):
         compare(name, got[name], returned(name, wanted), returned(name, tolerances))
 
 
-CHECKS = {"graph": check_graph, "loop": check_loop, "sizes": check_sizes}
+CHECKS = {"graph": check_graph, "loop": check_loop, "sizes": check_sizes, "gradients": check_gradients}
 
 
 def compare(name, got, wanted, tolerance):
@@ -253,7 +276,7 @@ def main():
     parser.add_argument("count", type=int, help="the number of graphs")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--targets", default="cpu,portable,mma", help="the graphs take turns among these")
-    parser.add_argument("--kinds", default="graph,loop,sizes", help="and among these")
+    parser.add_argument("--kinds", default="graph,loop,sizes,gradients", help="and among these")
     parser.add_argument("--oracle", choices=ORACLES, default="numpy", help="what gives the right values")
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+from collections import ChainMap
 
 import numpy as np
 
@@ -34,8 +35,11 @@ class RandomGraph:
         self.random = random.Random(seed)
         self.noise = np.random.default_rng(seed)
         self.values = {}
-        #: For each operation: its operator's name, its inputs and its attributes, as the move gave them.
+        #: For each operation: its operator's name, inputs and attributes, as the move gave them; its results.
         self.calls = {}
+        self.results = {}
+        #: The values of the tensors that `grad` has added on its way, which no move reads.
+        self._parts = {}
         #: Tensors that a move has found finite, and relies on.
         self.finite = set()
         self._sketch = Sketch()
@@ -148,20 +152,37 @@ class RandomGraph:
 
     def op(self, operator, *inputs, results=1, **attributes):
         stage = Stage.RUN if self.chance(0.03) else None
+        known = set(self._sketch.builder.tensors)
         try:
             outputs = self._sketch.op(operator, *inputs, results=results, stage=stage, **attributes)
         except ValueError as refusal:  # Of an attribute, by pydantic.
             raise SpecError(str(refusal)) from None
         graph = self._sketch.graph()
-        if any(highest(graph.tensors[name].size) > 2 * MOST_ELEMENTS for name in as_tuple(outputs)):
+        names = list(as_tuple(outputs))
+        found = self._new_values(graph, names, known)
+        self.values |= {name: found.pop(name) for name in names}
+        self._parts |= found
+        self.calls[names[0]], self.results[names[0]] = (operator, inputs, attributes), names
+        self._computed += [name for name in names if results == 1 or self.chance(0.8)]
+        self._latest = self.pick(names)
+        return outputs
+
+    def _new_values(self, graph, names, known):
+        """Of these results, and of the tensors that they need beside those that were `known` before."""
+        values = ChainMap({}, self.values, self._parts)
+        new = [name for each in graph.operations_for(names) for name in each.outputs if name not in known]
+        if any(highest(graph.tensors[name].size) > 2 * MOST_ELEMENTS for name in new):
             raise UnpredictableError
         graph = self._real(graph)
-        operation = graph.operations[-1]
-        self.values |= results_of(graph, operation, self.values, self.noise)
-        self.calls[operation.name] = operator, inputs, attributes
-        self._computed += [name for name in as_tuple(outputs) if results == 1 or self.chance(0.8)]
-        self._latest = self.pick(operation.outputs)
-        return outputs
+        for operation in graph.operations_for(names):
+            if operation.outputs[0] not in known:
+                values.update(results_of(graph, operation, values, self.noise))
+        if not all(self.admits(values[name]) for name in new):
+            raise UnpredictableError
+        return values.maps[0]
+
+    def admits(self, value):
+        return True
 
     def _real(self, graph):
         return graph

@@ -101,7 +101,8 @@ def elementwise(draw, x):
     ]
     operands = [partner(draw, x, each) for each in own]
     operands[draw.pick(position for position, each in enumerate(own) if each is dtype)] = x
-    variants = {"clamp": [{"min": 0, "max": 2}, {"max": 1}], "gelu": [{}, {"approximate": "tanh"}]}
+    variants = {"clamp": [{"min": 0, "max": 2}, {"max": 1}]}
+    variants |= dict.fromkeys(["gelu", "gelu_backward"], ({}, {"approximate": "tanh"}))
     draw.op(operator.name, *operands, **draw.pick(variants.get(operator.name, [{}])))
 
 
@@ -181,7 +182,7 @@ def split(draw, x):
 def pad(draw, x):
     pads = [draw.pick([[0, 0], [0, 0], [1, 1], [0, 3], [2, 0], [8, 8]]) for _ in draw.shape(x)]
     pads[-1:] = [[draw.or_sized(side) for side in pair] for pair in pads[-1:]]
-    mode = draw.pick(["constant", "constant", "edge", "reflect", *["wrap"] * is_symbolic(draw.shape(x))])
+    mode = draw.pick(["constant", "constant", "edge", "reflect", "wrap"])
     draw.op("pad", x, pads=pads, mode=mode, value=draw.pick([0, 0, 1]))
 
 
@@ -191,6 +192,30 @@ def concat(draw, x):
     sizes = [draw.pick([shape[axis], draw.any_size()]) for _ in range(draw.pick([1, 1, 2, 3]))]
     parts = [x, *(draw.operand(with_size(shape, axis, size), draw.dtype(x)) for size in sizes)]
     draw.op("concat", *draw.random.sample(parts, len(parts)), axis=axis)
+
+
+@move(1)
+def stack(draw, x):
+    shape, dtype = draw.shape(x), draw.dtype(x)
+    parts = [x, *(draw.operand(shape, dtype) for _ in range(draw.pick([0, 1, 2])))]
+    parts += [draw.op("full", 1, shape=shape, dtype=dtype.value)] if draw.chance(0.3) else []
+    draw.op("stack", *draw.random.sample(parts, len(parts)), axis=draw.random.randint(-1, len(shape)))
+
+
+@move(2)
+def classify(draw, x):
+    need(draw.shape(x) and draw.shape(x)[-1])
+    *rows, classes = draw.shape(x)
+    labels = draw.fresh(rows, draw.pick([DType.I32, DType.I64]), low=0, high=classes)
+    if draw.chance(0.4):
+        draw.op("mul", x, draw.op("one_hot", labels, num_classes=classes, dtype=draw.dtype(x).value))
+    else:
+        draw.op("cross_entropy", x, labels, **draw.pick([{}, {"ignore": 0}]))
+
+
+@move(2)
+def drop_out(draw, x):
+    draw.op("dropout", x, draw.operand((), DType.I32), rate=draw.pick([0.5, 0.5, 0.1, 0]))
 
 
 @move(3)
@@ -334,6 +359,13 @@ def batch_norm(draw, x, axis=None):
     shape, dtype = (draw.shape(x)[axis],), draw.dtype(x)
     statistics = [draw.fresh(shape, dtype, True, low, 4) for low in (1, -3, -3, 1)]
     return draw.op("batch_norm", x, *statistics, axis=axis)
+
+
+@move(2)
+def normalize_by_the_batch(draw, x):
+    axis = any_axis(draw, x)
+    affine = [draw.operand((draw.shape(x)[axis],), draw.dtype(x)) for _ in range(draw.pick([0, 1, 2, 2]))]
+    draw.op("batch_norm_training", x, *affine, axis=axis, results=3)
 
 
 @move(7)
@@ -570,6 +602,7 @@ def rearrange(draw, x):
     axis = any_axis(draw, x)
     variants = {
         "tile": {"repeats": [draw.or_sized(draw.pick([1, 1, 2, 3])) for _ in draw.shape(x)]},
+        "roll": {"shift": draw.or_sized(draw.pick([1, -3, 8])), "axis": draw.pick([axis, axis, None])},
         "trilu": {"k": draw.or_sized(draw.pick([0, 1, -2]), lambda n: 3 - n), "upper": draw.chance(0.5)},
         "depth_to_space": {"block": 2, "layout": draw.pick(["nhwc", "nchw"])},
         "space_to_depth": {"block": 2, "layout": draw.pick(["nhwc", "nchw"])},

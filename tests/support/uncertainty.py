@@ -20,26 +20,32 @@ def names(text):
 
 _VIEWS = names(
     "reshape transpose broadcast concat split slice pad gather identity where cast "
-    "tile trilu depth_to_space space_to_depth gather_elements gather_nd scatter_none update"
+    "tile trilu depth_to_space space_to_depth gather_elements gather_nd scatter_none update "
+    "stack squeeze roll full stop_gradient"
 )
 _CORRECTLY_ROUNDED = names(
     "add sub mul div sqrt neg abs minimum maximum relu clamp max min max_pool1d max_pool2d max_pool3d "
-    "scatter_max scatter_min random_uniform dequantize"
+    "scatter_max scatter_min random_uniform dequantize dropout"
 )
 _STEPS = names("floor ceil round sign sort top_k quantized")
 _SUMS = names(
     "sum cumsum matmul linear gemm einsum conv1d conv2d conv3d "
-    "conv_transpose1d conv_transpose2d conv_transpose3d scatter_add"
+    "conv_transpose1d conv_transpose2d conv_transpose3d scatter_add conv_weight_gradient"
 )
 #: These round or approximate at the precision of a storage type inside.
-_COARSE = names("attention gelu")
+_COARSE = names("attention attention_backward gelu gelu_backward")
 #: These may read a tensor that is not exact, if its errors are far too small to change what they choose.
 _SELECTIONS = names("sort top_k argmax argmin")
+#: Likewise, these may tell on which side of a kink it lies, as gradients do.
+_COMPARISONS = names("lt le gt ge eq sign argmax_pool")
+_EXTREMES = names("max min max_pool1d max_pool2d max_pool3d")
 #: Otherwise, only these may.
 _CONTINUOUS = (_VIEWS | _CORRECTLY_ROUNDED | _SUMS | _COARSE) | names(
     "exp log rsqrt reciprocal sin cos tanh erf leaky_relu sigmoid silu softplus hard_swish "
     "mean prod softmax layer_norm rms_norm group_norm avg_pool1d avg_pool2d avg_pool3d resize "
-    "batch_norm rotary_embedding"
+    "batch_norm batch_norm_training instance_norm rotary_embedding log2 log10 pow expm1 log1p sinh cosh atan "
+    "prelu elu selu celu softsign mish hard_sigmoid var std l1_norm sum_square l2_norm logsumexp "
+    "cumprod unpool resize_gradient cross_entropy"
 )
 
 _SHADOWS = 8
@@ -100,8 +106,46 @@ def results_of(graph, operation, values, random):
         return _SKIPPED if given is None else values[given]
 
     dtypes = [graph.tensors[name].dtype for name in operation.outputs]
-    results = _results(operation.operator, list(map(operand, operation.inputs)), dtypes, random)
-    return dict(zip(operation.outputs, results, strict=True))
+    operator, inputs = operation.operator, list(map(operand, operation.inputs))
+    if operator.name in _COMPARISONS and any(each.shadows for each in inputs):
+        with np.errstate(all="ignore"):
+            _require_same_side(graph, operation, operand, random)
+        inputs = [Value(each.array, each.dtype) for each in inputs]
+    return dict(zip(operation.outputs, _results(operator, inputs, dtypes, random), strict=True))
+
+
+def _require_same_side(graph, operation, operand, random):
+    writers = {name: each for each in graph.operations for name in each.outputs}
+
+    def behind(name, *passed):
+        while (writer := writers.get(name)) and writer.operator.name in passed:
+            name = writer.inputs[0]
+        return name
+
+    # The zeros of a relu hide how near to its kink they were.
+    first = behind(operation.inputs[0], *["relu"] * (operation.operator.name == "le"))
+    inputs, compare = [operand(each) for each in (first, *operation.inputs[1:])], operation.operator.reference
+    extreme = writers.get(behind(operation.inputs[-1], "reshape", "cast"))
+    if extreme and extreme.operator.name in _EXTREMES and extreme.inputs[0] == behind(first, "cast"):
+        # An extreme has the very error of the element that it was chosen from.
+        choose, shape = extreme.operator.reference, inputs.pop().array.shape
+
+        def compare(x):
+            return operation.operator.reference(x, choose(x).reshape(shape))
+
+    elif operation.operator.name == "eq":
+        compare = np.greater  # Values that never meet exactly may still cross.
+    wanted = compare(*(each.array for each in inputs))
+    for strayed in zip(*(_strayed(each, random) for each in inputs), strict=True):
+        if not _same(compare(*strayed), wanted):
+            raise UnpredictableError
+
+
+def _strayed(x, random):
+    """Copies whose errors are far greater than any that can happen."""
+    for shadow in x.read(random):
+        for gain in (16, -16):
+            yield np.where(np.isfinite(x.array), x.array + gain * (shadow - x.array), x.array)
 
 
 def _results(operator, inputs, dtypes, random):
@@ -132,11 +176,9 @@ def _results(operator, inputs, dtypes, random):
 
 
 def _require_same_positions(operator, x, positions, random):
-    for shadow in x.read(random):
-        for gain in (16, -16):
-            strayed = np.where(np.isfinite(x.array), x.array + gain * (shadow - x.array), x.array)
-            if not _same(as_tuple(operator.reference(strayed))[-1], positions):
-                raise UnpredictableError
+    for strayed in _strayed(x, random):
+        if not _same(as_tuple(operator.reference(strayed))[-1], positions):
+            raise UnpredictableError
 
 
 def _evaluated(operator, arrays, dtypes):

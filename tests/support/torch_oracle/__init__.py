@@ -55,7 +55,19 @@ def differentiable(spec, arrays):
     values = {name: _from_array(array) for name, array in arrays.items()}
     for value in values.values():
         value.tensor.requires_grad_(value.dtype.is_floating_point)
-    return {name: value.tensor for name, value in _evaluated(steps, values, ()).items()}
+    for step in steps:
+        operator, inputs, results, _ = step
+        if operator == "grad":
+            y, *xs = (values[name].tensor for name in inputs)
+            found = torch.autograd.grad(y.sum(), xs, create_graph=True, materialize_grads=True)
+            values |= {name: _Value(each, each.dtype) for name, each in zip(results, found, strict=True)}
+        else:
+            _evaluated([step], values, ())
+        # A result that is one of its inputs, or that depends on none, can have a gradient of its own too.
+        for name in results:
+            if values[name].dtype.is_floating_point:
+                values[name] = values[name]._replace(tensor=values[name].tensor.clone().requires_grad_())
+    return {name: value.tensor for name, value in values.items()}
 
 
 def _steps_of(spec, arrays):

@@ -75,6 +75,7 @@ def _conv(
         w = w.movedim([weight_layout.index("o"), weight_layout.index("i")], [0, 1])
     elif channels_last:
         w = w.movedim(-1, 1)
+    w = w.clone(memory_format=torch.contiguous_format)  # PyTorch's gradient refuses some strides.
     stride, dilation = _per_axis(x, stride), _per_axis(x, dilation)
     spans = _spans(w.shape[2:], dilation)
     pads = _pads(x, padding, spans, stride)
@@ -141,7 +142,7 @@ def _pool(
     windows = partial(_windows, pads, spans, stride, dilation, ceil_mode)
     if kind == "max":
         lowest = -torch.inf if x.is_floating_point() else I64.min
-        return windows(x, lowest, lowest).amax(-1)
+        return windows(x, lowest, lowest).max(-1).values  # Unlike `amax`, this picks one of a tie.
     return windows(x, 0, 0).sum(-1) / windows(torch.ones_like(x), count_padding, 0).sum(-1)
 
 

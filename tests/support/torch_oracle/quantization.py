@@ -25,7 +25,9 @@ def _rounded_groups(values, bits):
 def _quantized(w, bits=8, group=32):
     if bits == 16 or not w.numel():
         return w
-    return torch.cat([_rounded_groups(each, bits) for each in w.float().split(group, -1)], -1).double()
+    return torch.cat(
+        [_rounded_groups(each, bits) for each in w.detach().float().split(group, -1)], -1
+    ).double()
 
 
 def _dequantize(q, scale, zero=None, axis=-1, group=None, format="int"):
