@@ -13,7 +13,7 @@ import numpy as np
 from dynfuse.ir.bounded import at_most, is_multiple, typical
 from dynfuse.ir.builder import NodeBuilder, OperandBody
 from dynfuse.ir.dtypes import Array, Shape
-from dynfuse.ir.expr import TRUE, Expr, Tensor, within
+from dynfuse.ir.expr import TRUE, Expr, Tensor, masked, select, within
 from dynfuse.ir.index import Index, Indices, as_index, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.sizes import agree, is_symbolic, may
@@ -43,6 +43,8 @@ _DIRECT_OUTPUT_LIMIT = 4
 _CHUNK = 8
 #: Gathering fewer taps than this one by one is quicker than a kernel that pads the channels.
 _WORTH_PADDING = 1 << 22
+#: The most rows and columns that one work-item sums for a depthwise filter's gradient.
+_BLOCK_OF_PIXELS = 4, 128
 
 
 class Filtering(Spatial):
@@ -264,6 +266,12 @@ class Convolution(Filtering):
         return taps, (input_at, weight_at)
 
 
+def _even_side(extent: int, most: int) -> int:
+    """The least side that needs no more blocks."""
+    extent = max(typical(extent), 1)
+    return math.ceil(extent / math.ceil(extent / most))
+
+
 def _in_layout(op: Formulas, x: Value, layout: str, wanted: str) -> Value:
     return x if layout == wanted else op.transpose(x, perm=tuple(map(layout.index, wanted)))
 
@@ -353,13 +361,26 @@ class ConvWeightGradient(OnAnyAxes, Filtering):
         return build.map(self.infer(x, g).shape, x.dtype, body)
 
     def _direct(self, build: NodeBuilder, x: Tensor, g: Tensor) -> Callable[[Index, Indices], Expr]:
+        """With one input to a group. A window sums each block of pixels, where the taps share their loads."""
         (batch, counts, outputs), taps = self._split(g.shape), self._taps(x)
+        pixels, dtype = (batch, *counts), x.dtype.computed
+        block = tuple(map(_even_side, counts[::-1], _BLOCK_OF_PIXELS[::-1]))[::-1]
+        sides = (*[1] * (len(pixels) - len(block)), *block)
+        grid = tuple(-(-count // side) for count, side in zip(pixels, sides, strict=True))
 
-        def product(at: Indices, pixel: Indices) -> Expr:
-            read = self._input_at(x, taps, pixel, at[-1] // (outputs // self.groups), at[:-1])
-            return read * g.at(self._join(pixel[0], pixel[1:], at[-1]))
+        def product(at: Indices, own: Indices) -> Expr:
+            corner, (*tap, output) = unflatten(at[0], grid), at[1:]
+            own = (*[as_index(0)] * (len(sides) - len(own)), *own)
+            pixel = [first * side + rest for first, side, rest in zip(corner, sides, own, strict=True)]
+            read = self._input_at(x, taps, pixel, output // (outputs // self.groups), tuple(tap))
+            is_pixel = within(pixel, pixels)
+            given = or_zero(g, self._join(pixel[0], pixel[1:], output), is_pixel)
+            return select(is_pixel, masked(read, is_pixel), 0) * given
 
-        sums = build.reduce(Combiner.SUM, (*taps, outputs), (batch, *counts), x.dtype.computed, product)
+        parts = build.window(Combiner.SUM, (math.prod(grid), *taps, outputs), block, dtype, product)
+        sums = build.reduce(
+            Combiner.SUM, parts.shape[1:], parts.shape[:1], dtype, lambda at, part: parts.at(part + at)
+        )
         return lambda output, tap: sums.at((*tap, output))
 
     def _implicit_product(self, build: NodeBuilder, x: Tensor, g: Tensor) -> Callable[[Index, Indices], Expr]:
@@ -369,15 +390,12 @@ class ConvWeightGradient(OnAnyAxes, Filtering):
         if self._repays_padding(build, x, pixels, taps):
             taps, padded_at = self._padded_input(build, x, taps)
 
-        def pixel_of(k: Index) -> Indices:
-            return unflatten(k, pixels)
-
         def gradient_at(group: Index, row: Index, k: Index) -> Expr:
-            image, *position = pixel_of(k)
+            image, *position = unflatten(k, pixels)
             return g.at(self._join(image, position, group * group_outputs + row))
 
         def input_at(group: Index, column: Index, k: Index) -> Expr:
-            pixel, tap = pixel_of(k), unflatten(column, taps)
+            pixel, tap = unflatten(k, pixels), unflatten(column, taps)
             return padded_at(pixel, tap, TRUE) if padded_at else self._input_at(x, taps, pixel, group, tap)
 
         shape = (self.groups, group_outputs, math.prod(taps))

@@ -312,7 +312,9 @@ class Unpool(OnAnyAxes, Averaging):
             return select(exists & apply(Primitive.EQ, chosen, own), g.at(source, exists), 0)
 
         turns = tuple(axis.taps for axis in axes)
-        return combined(build, Combiner.SUM, self.infer(g, taps).shape, turns, g.dtype, term)
+        # Where windows overlap, a patch of pixels shares its loads. With one term, either gives a map.
+        combine = build.reduce if is_symbolic(turns) else build.window
+        return combine(Combiner.SUM, self.infer(g, taps).shape, turns, g.dtype, term)
 
     def gradient(self, op: Formulas, g: Value, y: Value, given: Value, taps: Value | None = None) -> Value:
         slides = self._window(self._per_axis(self.size, "size"))

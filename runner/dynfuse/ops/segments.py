@@ -7,6 +7,8 @@
 4. A place combines one result from each level: the end of its segment, and then, while the segment reaches
    further back, the end of the block before.
 
+Where updates are whole rows, the first level is only computed at the ends of segments and of blocks.
+
 With blocks of 4, the segment of target 5 has the total `g + h + i + j`, which is `ij + gh`:
 
     targets   0  0  2   2  |  2  2   5  5  |  5  5
@@ -16,13 +18,25 @@ With blocks of 4, the segment of target 5 has the total `g + h + i + j`, which i
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 
-from dynfuse.ir.bounded import at_most, highest
+from dynfuse.ir.bounded import at_most, highest, typical
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import DType, Shape
-from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, index_value, lookup, non_negative, select
+from dynfuse.ir.expr import (
+    Expr,
+    Tensor,
+    apply,
+    cast,
+    constant,
+    index_value,
+    lookup,
+    masked,
+    non_negative,
+    select,
+)
 from dynfuse.ir.float_classes import float_class, settled_product
-from dynfuse.ir.index import Index, Indices, as_index, least
+from dynfuse.ir.index import Index, Indices, as_index, greatest, least
 from dynfuse.ir.nodes import Combiner, axes
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.sizes import maximum
@@ -36,6 +50,8 @@ _MOST_UNSORTED = 8
 _SEARCH_STEPS_PER_KERNEL = 7
 _BLOCK_BITS = 4
 _BLOCK = 1 << _BLOCK_BITS
+#: Updates of so many values, such as an embedding's rows, are read where they are, and only once.
+_WIDE = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,7 +188,7 @@ class _Level:
     def key(self, at: Indices) -> Expr:
         return self.order.key(replaced(at, 1, (at[1] + 1) * self.span - 1))
 
-    def scan(self, build: NodeBuilder, items: Tensor, combiner: Combiner) -> Tensor:
+    def scan(self, build: NodeBuilder, items: Tensor, combiner: Combiner) -> Element:
         block = min(_BLOCK, highest(self.count))
 
         def running_total(at: Indices) -> Expr:
@@ -185,36 +201,73 @@ class _Level:
             return total
 
         whole_blocks = -(-self.count // block) * block
-        return build.map(replaced(items.shape, 1, whole_blocks), items.dtype.computed, running_total)
+        totals = build.map(replaced(items.shape, 1, whole_blocks), items.dtype.computed, running_total)
+        build.materialized.add(totals)
+        return totals.at
+
+
+def _totals_in_blocks(
+    build: NodeBuilder, level: _Level, value: Element, dtype: DType, combiner: Combiner
+) -> Element:
+    """As `scan` of the updates, but only right where a segment or a block ends, and not stored."""
+    block = min(_BLOCK, highest(level.count))
+
+    def length(at: Indices) -> Expr:
+        """Of the run of one target that ends here; 0 if none does."""
+        rank, key = at[1], level.key(at)
+        is_last = non_negative(rank % block + 1 - block) | non_negative(rank + 1 - level.count)
+        total = constant(1, DType.I32)
+        for distance in range(1, block):
+            is_same = apply(Primitive.EQ, level.key(replaced(at, 1, rank - distance)), key)
+            total += cast(non_negative(rank % block - distance) & is_same, DType.I32)
+        return select(is_last | apply(Primitive.NE, level.key(replaced(at, 1, rank + 1)), key), total, 0)
+
+    lengths = build.map(level.order.updates.shape(level.count)[:3], DType.I32, length)
+    build.materialized.add(lengths)
+
+    def total(at: Indices) -> Expr:
+        def term(distance: int) -> Expr:
+            joins, there = lengths.at(at[:3]) > distance, replaced(at, 1, greatest(at[1] - distance, 0))
+            return select(joins, masked(value(there), joins), combiner.identity(dtype))
+
+        return reduce(combiner.combine, map(term, reversed(range(block))))
+
+    return total
 
 
 def _totals(build: NodeBuilder, order: _Sorted, value: Element, dtype: DType, combiner: Combiner) -> _Applied:
-    level = _Level(order, span=1, count=order.updates.count)
-    items = build.map(order.updates.shape(level.count), dtype.computed, value)
-    build.materialized.add(items)
-    scans = {level: level.scan(build, items, combiner)}
+    updates, dtype = order.updates, dtype.computed
+    level = _Level(order, span=1, count=updates.count)
+
+    def stored(count: int, element: Element) -> Tensor:
+        build.materialized.add(tensor := build.map(updates.shape(count), dtype, element))
+        return tensor
+
+    if typical(updates.width) < _WIDE:
+        scans = {level: level.scan(build, stored(level.count, value), combiner)}
+    else:
+        totals = _totals_in_blocks(build, level, value, dtype, combiner)
+        # A few places do better to find their own totals than to have one stored for every update.
+        is_crowded = 2 * typical(order.ends.shape[1]) <= typical(level.count)
+        scans = {level: totals if is_crowded else stored(level.count, totals).at}
     while highest(level.count) > _BLOCK:
         # No segment reaches back to the end of the last block.
         count = maximum((level.count - 1) // _BLOCK, 1)
-        below, level = scans[level], _Level(order, level.span * _BLOCK, count)
-        scans[level] = level.scan(build, _block_ends(build, below, level.count), combiner)
-    build.materialized.update(scans.values())
+        ends = _block_ends(build, updates.shape(count), dtype, scans[level], level.count)
+        level = _Level(order, level.span * _BLOCK, count)
+        scans[level] = level.scan(build, ends, combiner)
 
     def applied(at: Indices, result: Expr) -> Expr:
         end = order.ends.at(at[:3])
         for level, scan in scans.items():
             there = replaced(at, 1, lookup(end, level.count))
             joins = (end >= 0) & apply(Primitive.EQ, level.key(there), order.key_of_place(at[1]))
-            result = select(joins, combiner.combine(result, scan.at(there)), result)
+            result = select(joins, combiner.combine(result, masked(scan(there), joins)), result)
             end = apply(Primitive.SHIFT_RIGHT, end, _BLOCK_BITS) - 1
         return result
 
     return applied
 
 
-def _block_ends(build: NodeBuilder, scan: Tensor, count: int) -> Tensor:
-    return build.map(
-        replaced(scan.shape, 1, count),
-        scan.dtype,
-        lambda at: scan.at(replaced(at, 1, (at[1] + 1) * _BLOCK - 1)),
-    )
+def _block_ends(build: NodeBuilder, shape: Shape, dtype: DType, scan: Element, count: int) -> Tensor:
+    return build.map(shape, dtype, lambda at: scan(replaced(at, 1, least((at[1] + 1) * _BLOCK, count) - 1)))

@@ -24,9 +24,6 @@
 {% if prefetches %}
 {{ ptx.prefetches() }}
 {% endif %}
-{% if prefetches_residuals %}
-#define PREFETCH_L2(at) asm volatile("prefetch.global.L2 [%0];" :: "l"(at))
-{% endif %}
 {% if is_hopper %}
 {{ ptx.wgmma_ordering() }}
 {{ ptx.wgmma("wgmma", type, a, b) }}

@@ -29,7 +29,7 @@ from dynfuse.kernels.contraction.tilings import (
     tilings_by_size,
 )
 from dynfuse.kernels.emit.lanes import ceil_div
-from dynfuse.kernels.emit.operands import Operand, write_residual_prefetch
+from dynfuse.kernels.emit.operands import Operand
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES, Tile, copy_bytes, copying_threads, ptx_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import Target, TargetName
@@ -183,10 +183,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             groups = ceil_div(work_tiles, ceil_div(work_tiles, resident))
         is_brief = tile_m * tile_n <= _PREFETCHING_RESULTS and lowest(work_tiles) <= resident and not merge
         prefetches = is_brief and self._epilogue.write_prefetch(writer, tiling)
-        # With one work tile each, no main loop hides an epilogue that updates weights.
         is_one_wave = at_most(work_tiles, groups)
-        is_exposed = tiling.consumers and self._problem.is_mn_major and is_one_wave and not merge
-        prefetches_residuals = is_exposed and write_residual_prefetch(writer, self.group, tile_m, tile_n)
         buffers = tiling.pipeline_depth
         most_k_tiles = min(highest(k_tiles), ceil_div(highest(self._problem.k_bytes), tiling.tile_k_bytes))
         counts = {
@@ -233,7 +230,6 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             partials=partials,
             merge=merge,
             prefetches=prefetches,
-            prefetches_residuals=prefetches_residuals,
             is_asynchronous=all(asynchronous),
             type=ptx_type(self.node.operand_dtype),
             hooks=hooks,

@@ -35,12 +35,6 @@ KERNEL(run) {
 {% if not is_asynchronous %}
         arrive(full + buffer);  // for the chunks that were stored from registers
 {% endif %}
-{% if prefetches_residuals %}
-        // Over the last K tiles, ask for each 32 columns that the epilogue will read, 32 of them at a time.
-        const uint run = (K_TILES - 1 - k_tile) * 32 + thread;
-        if (thread < 32 && run < TILE_M * TILE_N / 32)
-          prefetch_residuals(ARGUMENTS, work.batch, work.m_tile * TILE_M + run / (TILE_N / 32), work.n_tile * TILE_N + run % (TILE_N / 32) * 32);
-{% endif %}
         if (++buffer == PIPELINE_DEPTH) buffer = 0, phase ^= 1;
       }
     }

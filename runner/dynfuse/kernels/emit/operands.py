@@ -201,18 +201,6 @@ def write_column_prefetch(writer: Writer, group: Group, width: int, tile_n: int)
     return bool(body)
 
 
-def write_residual_prefetch(writer: Writer, group: Group, tile_m: int, tile_n: int) -> bool:
-    """The hook `prefetch_residuals(batch, m, n_vector)`, for all that the epilogue reads for one result."""
-    block = Block(writer)
-    stores, _ = _epilogue_stores(group, 1, tile_m, tile_n)
-    for load in loads(*(store.value for store in stores)):
-        if load.mask is TRUE and {"m", "n_vector"} <= load.variables and not looks_up(load.offset):
-            block.add(f"PREFETCH_L2({writer.argument(load.tensor)} + ({block.value(load.offset)}));")
-    if body := block.take():
-        writer.hook("prefetch_residuals", ["batch", "m", "n_vector"], body)
-    return bool(body)
-
-
 def _result_axes(along_m: bool) -> tuple[str, str]:
     return ("m_vector", "n") if along_m else ("m", "n_vector")
 

@@ -52,6 +52,7 @@ class WindowFamily(Family[WindowTiling]):
             half = max(width // 2, 1)
             sizes = [(half, 4, 4), (half, 2, 4), (half, 4, 2), (half, 7, 2), (half, 7, 1), (width, 2, 2)]
             sizes += [(width, 4, 1), (width, 1, 4), (width, 4, 2), (width, 2, 1), (width, 1, 1), (half, 2, 2)]
+            sizes = [(half, 7, 1), *sizes] if self._reads_window_again else sizes
             tilings = [
                 WindowTiling(width=i, patch_height=j, patch_width=k, threads=threads) for i, j, k in sizes
             ]
@@ -64,6 +65,13 @@ class WindowFamily(Family[WindowTiling]):
             return int(min(typical(self.node.output.size) // results, self.target.compute_units * 512))
 
         return sorted(tilings, key=fill, reverse=True)[:_MOST_CANDIDATES]
+
+    @property
+    def _reads_window_again(self) -> bool:
+        """Whether the epilogue does, as `argmax_pool` does. A patch's inputs then stay in registers."""
+        sources = {load.tensor for load in self.node.loads}
+        reads = loads(*(store.value for store in self.group.stores))
+        return sum(load.tensor in sources for load in reads) >= self.node.terms
 
     def _patch_on_a_cpu(self) -> tuple[int, int]:
         """Two rows share their weights and most of their inputs, but only AVX-512 has registers for them."""
@@ -89,7 +97,7 @@ class WindowFamily(Family[WindowTiling]):
             tiling = WindowTiling(
                 width=width, patch_height=height, patch_width=length, threads=threads, channel_run=run
             )
-            if width * height * length <= _MOST_RESULTS and self.accepts(tiling):
+            if width * height * length <= _MOST_RESULTS >> self._reads_window_again and self.accepts(tiling):
                 yield Patches(geometry, tiling)
 
     def accepts(self, tiling: WindowTiling) -> bool:
