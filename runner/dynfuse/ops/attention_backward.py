@@ -152,7 +152,7 @@ class _Lowering:
             reads_cache=bool(self.cache),
         )
         dq = self._summed(build.add(node), self.heads, self.q, self.scale)
-        heads = self.heads[0], self.k.shape[1]
+        heads: Shape = self.heads[0], self.k.shape[1]
         if typical(self.queries) >= _MANY_QUERIES and typical(math.prod(heads) * self.keys) < _FEWEST_KEYS:
             heads = self.heads
 

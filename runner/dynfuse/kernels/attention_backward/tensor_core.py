@@ -17,7 +17,7 @@ from dynfuse.target import TargetName
 
 #: (rows, columns). A warp has 16 rows. Small work-groups let one's exponentials overlap another's products.
 _WGMMA_SHAPES = [(64, 64), (128, 64), (64, 32), (128, 32), (64, 16)]
-_MMA_SHAPES = [(64, 32), (64, 64), (128, 32), (64, 16), (32, 16)]
+_MMA_SHAPES = [(64, 64), (64, 32), (128, 32), (64, 16), (32, 16)]
 _EMULATED_SHAPES = [(32, 32), (32, 16), (16, 16)]
 
 

@@ -12,7 +12,7 @@ from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.writer import Writer
 
 #: (rows, columns, rows per thread). The widest heads fit 16 KB of local memory only with the last.
-_SHAPES = [(64, 32, 4), (64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 16, 1), (16, 8, 1), (8, 8, 2), (2, 4, 1)]
+_SHAPES = [(64, 32, 4), (32, 32, 2), (64, 32, 2), (32, 16, 2), (16, 16, 1), (16, 8, 1), (8, 8, 2), (2, 4, 1)]
 _MOST_ACCUMULATORS = 64
 
 
