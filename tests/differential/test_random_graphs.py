@@ -24,7 +24,7 @@ from tests.support.random_gradients import (
 )
 from tests.support.random_graphs import MOVES, RandomGraph
 from tests.support.random_loops import Stepper, random_loop
-from tests.support.random_moves import attend, convolve, pool, resize
+from tests.support.random_moves import any_operator, attend, convolve, elementwise, pool, resize
 
 
 def test_fused_and_unfused_agree_with_the_reference(placement):
@@ -130,15 +130,16 @@ def test_the_default_oracle_needs_no_pytorch(pytestconfig):
 
 
 def test_the_moves_cover_the_registry():
-    # Some operators are drawn only as parts of a gradient.
-    draw = GradientGraph(0)
-    for move in (convolve, pool, resize, attend) * 12:
-        draw.attempt(move, draw.fresh((2, 4, 4, 4), DType.F32))
-        draw.attempt(differentiate, [*draw.values][-1])
-    drawn = draw.operators | {each.operator.name for each in draw.operations_for(draw.gradients)}
+    drawn = set()
     for seed in range(300):
+        # Some operators are drawn only as parts of a gradient.
+        draw = GradientGraph(seed)
+        for move in (convolve, pool, resize, attend):
+            draw.attempt(move, draw.fresh((2, 4, 4, 4), DType.F32))
+            draw.attempt(differentiate, [*draw.values][-1])
+        drawn |= draw.operators | {each.operator.name for each in draw.operations_for(draw.gradients)}
         draw = RandomGraph(seed)
-        for move, weight in MOVES.items():
+        for move, weight in (MOVES | {elementwise: 200, any_operator: 60}).items():
             for _ in range(weight):
                 shape = (2, 4, 4, 4, 4)[: draw.pick([2, 3, 4, 4, 5])]
                 draw.attempt(

@@ -136,21 +136,15 @@ def _rescaled(build: NodeBuilder, x: Tensor, rows: Rows, eps: float) -> Rescaled
     return Rescaled(scaled.at, scaled_eps)
 
 
-def _centred(build: NodeBuilder, rows: Rows, dtype: DType, element: Element) -> Element:
-    total = rows.reduce(build, Combiner.SUM, dtype, element)
-    mean = build.map(total.shape, dtype, lambda at: total.at(at) / rows.length)
-    return build.map(rows.shape, dtype, lambda at: element(at) - mean.broadcast_at(at)).at
-
-
 def lower_standardized(build: NodeBuilder, x: Tensor, rows: Rows, eps: float, centres: bool) -> Element:
     """`x`, less each row's mean if it `centres`, over the root of the mean square plus `eps`."""
     dtype = x.dtype.computed
     element, row_eps = _rescaled(build, x, rows, eps)
     if centres:
-        element = _centred(build, rows, dtype, element)
+        element = rows.centred(build, dtype, element)
     if centres and not x.dtype.is_half:
         # A large mean's rounding error can rival the spread, unless the mean is wider than the data.
-        element = _centred(build, rows, dtype, element)
+        element = rows.centred(build, dtype, element)
     squares = rows.reduce(build, Combiner.SUM, dtype, lambda at: element(at) * element(at))
     inverse = build.map(
         squares.shape,
