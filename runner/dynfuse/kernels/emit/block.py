@@ -21,6 +21,7 @@ from dynfuse.ir.expr import (
     Symbol,
     conjuncts,
     is_conjunction,
+    looks_up,
     non_negative,
     plain_load,
 )
@@ -93,7 +94,8 @@ def sharing_lanes(offset: Index, width: int) -> int:
 
 def has_fixed_lanes(offset: Index) -> bool:
     """Whether each lane is always the same distance from the first."""
-    return all(atom.variables == {LANE} for atom, _ in offset.summands if LANE in atom.variables)
+    varying = (atom for atom, _ in offset.summands if LANE in atom.variables)
+    return all(atom.variables == {LANE} and not looks_up(atom) for atom in varying)
 
 
 class Block:
