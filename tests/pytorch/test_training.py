@@ -108,6 +108,22 @@ def test_the_gradients_of_cuda_s_attention_operators(kernel, has_mask, is_causal
     assert len(segments) == 2
 
 
+def test_a_row_that_a_finite_mask_hides_has_the_gradient_of_the_math_path(device):
+    """PyTorch's fused kernels weigh each of its keys with 1."""
+    q, k, v = (torch.randn(1, 2, 8, 8, device=device, requires_grad=True) for _ in range(3))
+    mask = torch.randn(8, 8, device=device)
+    mask[0], mask[1] = -1e9, torch.finfo(mask.dtype).min
+
+    def written_out(q, k, v, mask):
+        return (q @ k.mT / 8**0.5 + mask).softmax(-1) @ v
+
+    def function(q, k, v, mask):
+        return functional.scaled_dot_product_attention(q, k, v, mask)
+
+    assert_same_gradients(function, q, k, v, mask.requires_grad_(), eager=written_out)
+    assert_same_gradients(function, q, k, v, mask.detach(), eager=written_out)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -162,6 +178,24 @@ def test_a_max_pool_s_taps_are_the_same_if_it_falls_back(device):
     g = torch.linspace(-1, 2, y.numel()).view(y.shape).to(y)
     assert_matches([pooled, pools.unpool(g, taps, x.shape, [0, 1, 2, 3], window)], [y, wanted])
     assert_matches(saved_by(lambda x: functional.max_pool2d(x, *window), x), [taps])
+
+
+def test_a_network_with_its_channels_first_saves_them_last(device):
+    first, second = (nn.Conv2d(4, 4, 3).to(device) for _ in range(2))
+
+    def function(x):
+        return second(first(x).relu())
+
+    def with_a_fallback(x):
+        return second((y := first(x) + 5).lgamma().view(-1).view(y.shape))
+
+    x = torch.randn(2, 4, 7, 7, device=device, requires_grad=True)
+    (image,) = (each for each in saved_by(function, x) if each.shape == (2, 4, 5, 5))
+    assert image.is_contiguous(memory_format=torch.channels_last)
+    assert_same_gradients(function, x)
+    with pytest.warns(UserWarning, match="it runs in PyTorch"):
+        got = with_gradients(compiled(with_a_fallback, strict=False), x)
+    assert_matches(got, with_gradients(with_a_fallback, x))
 
 
 def test_parts_of_a_tensor_are_saved_as_the_whole(device):

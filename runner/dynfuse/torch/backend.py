@@ -18,6 +18,7 @@ from dynfuse.torch.joint import partition_joint_graph
 from dynfuse.torch.lowering import UnsupportedError
 from dynfuse.torch.options import Options, read_options
 from dynfuse.torch.partition import RunSegment, partition
+from dynfuse.torch.resolver import IS_SAVED_WEIGHT
 from dynfuse.torch.rounding import mark_rounded_values
 from dynfuse.torch.segment import Segment
 from dynfuse.torch.tensors import overwritten_input
@@ -51,6 +52,8 @@ class _Compiler:
     def __init__(self, options: Options, captured: fx.Graph) -> None:
         self._options, self._captured = options, captured
         self._warned_of: set[str] = set()
+        #: By their names in the forward and the backward graph.
+        self._saved_weights: set[str] = set()
         #: The inference graph, if it leaves AOTAutograd nothing to do after a call.
         self.self_sufficient: Callable[[Sequence[Any]], Any] | None = None
 
@@ -61,9 +64,14 @@ class _Compiler:
         return forward
 
     def for_forward(self, module: fx.GraphModule, _: Sequence[Any]) -> Any:
-        return self._compiled(module, _weights(module))
+        weights = _weights(module)
+        self._saved_weights = {node.name for node in _with_casts(weights)}
+        return self._compiled(module, weights)
 
     def for_backward(self, module: fx.GraphModule, _: Sequence[Any]) -> Any:
+        # Dynamo doesn't guard these, since a hook may have replaced them.
+        for node in module.graph.find_nodes(op="placeholder"):
+            node.meta[IS_SAVED_WEIGHT] = node.name in self._saved_weights
         return self._compiled(module, set())
 
     def _compiled(self, module: fx.GraphModule, weights: set[fx.Node], freeze: bool = False) -> Any:
@@ -88,6 +96,12 @@ class _Compiler:
 def _metadata() -> Any:
     """What AOTAutograd has learnt of the graph that it is compiling."""
     return torch._guards.TracingContext.get().fw_metadata
+
+
+def _with_casts(weights: set[fx.Node]) -> set[fx.Node]:
+    return weights | {
+        cast for x in weights for cast in x.users if cast.target is torch.ops.aten._to_copy.default
+    }
 
 
 def _weights(module: fx.GraphModule) -> set[fx.Node]:

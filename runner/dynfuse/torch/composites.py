@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 aten = torch.ops.aten
 
@@ -160,7 +161,7 @@ def _index_reduce(
 
 
 def _masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Any:
-    if not values.numel():
+    if not guard_or_false(values.numel() > 0):  # The count may come from data.
         return NotImplemented
     x, mask = torch.broadcast_tensors(x, mask)  # type: ignore[no-untyped-call]
     ranks = (mask.flatten().cumsum(0) - 1).clamp(min=0).reshape(x.shape)

@@ -16,7 +16,7 @@ _SAME_NAME = """
 _FOR_ONE_TENSOR: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in _SAME_NAME.split()},
     "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
-    "addcmul": lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value),
+    "addcmul": lambda x, a, b, value=1: torch.add(x, a * b, alpha=value),
     "copy": aten.copy,
     "maximum": torch.clamp_min,
     "minimum": torch.clamp_max,

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from dynfuse.torch.edits import inserted, named_arguments
 from dynfuse.torch.pools import save_taps
 from dynfuse.torch.rounding import compared_values
+from dynfuse.torch.saved_images import save_channels_last
 from dynfuse.torch.tensors import is_view, operator_name, overwritten_input
 
 aten = torch.ops.aten
@@ -38,8 +39,13 @@ def partition_joint_graph(module: fx.GraphModule, inputs: Sequence[Any], **named
         for source in _never_recomputed(node):
             source.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     # Its search for common subexpressions would merge two draws of `randn_like`. A saved view may have gaps.
-    with config.patch(cse=False, recompute_views=True):
-        return min_cut_rematerialization_partition(module, inputs, **named)
+    # What a batch norm makes of a saved tensor is cheap to make again, though its statistics come between.
+    with config.patch(cse=False, recompute_views=True, ban_recompute_used_far_apart=False):
+        forward, backward = min_cut_rematerialization_partition(module, inputs, **named)
+    save_channels_last(forward.graph, backward.graph, named["num_fwd_outputs"])
+    forward.recompile()
+    backward.recompile()
+    return forward, backward
 
 
 def _as_known_view(node: fx.Node) -> None:

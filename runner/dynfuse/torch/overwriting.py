@@ -1,5 +1,6 @@
 """Calls of a segment that changes its inputs, as an optimiser's step does."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -42,9 +43,14 @@ class OverwritingCaller(Caller):
         self._usable: tuple[int, ...] = ()
         # These pick from the inputs, followed by the new tensors.
         positions = {name: position for position, name in enumerate(new, len(inputs))}
-        copied = [name for name in new if name in overwrites]
-        self._pick_targets = picker([overwrites[name] for name in copied])
-        self._pick_sources = picker([positions[name] for name in copied])
+        # PyTorch copies a list in one launch only if its tensors have one dtype and one device.
+        alike = defaultdict[object, list[str]](list)
+        for name in filter(overwrites.__contains__, new):
+            alike[new[name].dtype, new[name].device].append(name)
+        self._copied = [
+            (picker([overwrites[name] for name in names]), picker([positions[name] for name in names]))
+            for names in alike.values()
+        ]
         self._pick_results = picker([{**positions, **overwrites}[name] for name in outputs])
 
     def run(self, weights: Sequence[torch.Tensor], others: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -52,8 +58,10 @@ class OverwritingCaller(Caller):
         copies = self._copies_of_unusable(inputs)
         given = [copies.get(position, x) for position, x in enumerate(inputs)] if copies else inputs
         tensors = [*inputs, *super().run((), given)]
-        if targets := [*self._pick_targets(tensors), *map(inputs.__getitem__, copies)]:
-            torch._foreach_copy_(targets, [*self._pick_sources(tensors), *copies.values()])
+        for pick_targets, pick_sources in self._copied:
+            torch._foreach_copy_(list(pick_targets(tensors)), list(pick_sources(tensors)))
+        for position, copy in copies.items():
+            inputs[position].copy_(copy)
         return self._pick_results(tensors)
 
     def _copies_of_unusable(self, inputs: Sequence[Any]) -> dict[int, torch.Tensor]:

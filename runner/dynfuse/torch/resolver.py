@@ -9,7 +9,8 @@ from cachetools import LRUCache
 from torch import fx
 
 from dynfuse.graph.ranged import RangedGraph
-from dynfuse.ir.bounded import Bounded, OpenSizeError
+from dynfuse.ir.bounded import Bounded
+from dynfuse.ir.outcomes import Outcomes
 from dynfuse.ir.ranges import Ranges
 from dynfuse.ops.convolution import Convolution
 from dynfuse.ops.transposed_convolution import TransposedConvolution
@@ -25,15 +26,21 @@ from dynfuse.torch.specs import Specialised, input_name, specialise
 _CONVOLUTIONS = Convolution, TransposedConvolution
 #: Whether products may use it, and convolutions.
 TF32 = tuple[bool, bool]
+#: A key of a node's `meta`, for an input of a backward graph that kernels may pack.
+IS_SAVED_WEIGHT = "dynfuse_is_saved_weight"
 
 
 class SegmentResolver:
     def __init__(self, graph: fx.Graph, weights: int, frozen: Mapping[str, Source]) -> None:
         """The first so many inputs are `weights`."""
         self._graph, self._weights, self._sizes = graph, weights, Sizes(graph)
+        self._live = frozenset(
+            input_name(position)
+            for position, node in enumerate(graph.find_nodes(op="placeholder"))
+            if position < weights or node.meta.get(IS_SAVED_WEIGHT)
+        )
         self._constants = dict(frozen)
-        #: What came of tracing for some ranges.
-        self._outcomes = LRUCache[object, _RangedSegment | OpenSizeError](RESOLVED_SHAPES)
+        self._traces = Outcomes[_RangedSegment](RESOLVED_SHAPES, refusals=(UnsupportedError,))
 
     def resolve(self, inputs: Sequence[Any], tf32: TF32) -> tuple[Specialised, Spec]:
         """For the widest ranges that settle whatever the converters ask of the sizes."""
@@ -44,36 +51,30 @@ class SegmentResolver:
         ]
         ranges, roles = self._sizes.read(inputs)
         kind = repr((tf32, roles, fixed, [each.order for each in layouts.values()]))
-        while True:
-            key = kind, *ranges.sizes.values()
-            try:
-                if key not in self._outcomes:
-                    specialised = specialise(
-                        self._graph, inputs, self._sizes.within(inputs, ranges, roles), ranges
-                    )
-                    self._outcomes[key] = _RangedSegment(
-                        specialised, ranges, self._constants, self._weights, tf32
-                    )
-            except OpenSizeError as error:
-                self._outcomes[key] = error.with_traceback(None)
-            except UnsupportedError:
-                if not ranges.are_open:
-                    raise
-                ranges = ranges.exact()  # The real sizes may suit it, and else the error names them.
-                continue
-            if isinstance(outcome := self._outcomes[key], _RangedSegment):
-                return outcome.at({at: x for at, x in layouts.items() if self._sizes.is_ranged(at)}, ranges)
-            ranges, _ = ranges.narrowed(outcome)
+
+        def traced(ranges: Ranges, earlier: _RangedSegment | None) -> _RangedSegment:
+            if earlier:
+                return earlier
+            specialised = specialise(self._graph, inputs, self._sizes.within(inputs, ranges, roles), ranges)
+            return _RangedSegment(specialised, ranges, self._constants, self._live, tf32)
+
+        segment, ranges = self._traces.widest(ranges, kind, traced)
+        return segment.at({at: x for at, x in layouts.items() if self._sizes.is_ranged(at)}, ranges)
 
 
 class _RangedSegment:
     """A trace as a spec, whose params have the ranges that it was traced for."""
 
     def __init__(
-        self, specialised: Specialised, ranges: Ranges, constants: dict[str, Source], weights: int, tf32: TF32
+        self,
+        specialised: Specialised,
+        ranges: Ranges,
+        constants: dict[str, Source],
+        live: frozenset[str],
+        tf32: TF32,
     ) -> None:
-        """It adds its own to the `constants`, which all ranges share."""
-        self._specialised, self._weights, self._tf32_convolutions = specialised, weights, tf32[1]
+        """It adds its own to the `constants`, which all ranges share. `live` names the weights."""
+        self._specialised, self._live, self._tf32_convolutions = specialised, live, tf32[1]
         for name, array in specialised.traced.weights.items():
             constants.setdefault(name, Held(array))
         document = specialised.traced.spec()
@@ -99,7 +100,7 @@ class _RangedSegment:
     def _with_settings(self, ranged: RangedGraph) -> RangedGraph:
         """Those that a spec has no words for."""
         graph = ranged.graph
-        live = frozenset(map(input_name, range(self._weights))).intersection(graph.inputs)
+        live = self._live.intersection(graph.inputs)
         convolutions = (each.name for each in graph.operations if isinstance(each.operator, _CONVOLUTIONS))
         tf32 = dict.fromkeys(convolutions, self._tf32_convolutions)
         overwritten = {input_name(at): name for name, at in self._specialised.overwrites.items()}

@@ -38,7 +38,8 @@ def mark_rounded_values(graph: fx.Graph) -> None:
         if _jumps(node) or (node in exact and _passes_values_on(node)):
             exact.update(node.all_input_nodes)
     for node in exact:
-        node.meta[IS_ROUNDED] = _is_half(node) and node.op == "call_function" and not is_view(node)
+        computes = node.op == "call_function" and not is_view(node) and operator_name(node) != "aten.clone"
+        node.meta[IS_ROUNDED] = computes and _is_half(node)
 
 
 def _jumps(node: fx.Node) -> bool:

@@ -25,6 +25,9 @@ def _selecting(operator: str, node: NodeContext, *operands: Operand) -> Value:
 
 def _scaling(operator: str, node: NodeContext, x: Operand, y: Operand) -> Value:
     """A scalar tensor doesn't widen the result, but keeps its precision, as a number does."""
+    if isinstance(x, Value) and x.operands("broadcast") and not isinstance(y, Value):
+        # As in a mean's gradient. A broadcast leaves the memory order of what follows to the other operands.
+        return node.trace.broadcast(_scaling(operator, node, x.operands("broadcast")[0], y), x.shape)
     if node.dtype.is_half and isinstance(y, Value) and not y.rank and y.dtype is not node.dtype:
         return node.call(operator, node.operand(x, DType.F32), node.cast(y, DType.F32))
     return _promoted(operator, node, x, y)
