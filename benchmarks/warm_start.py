@@ -29,8 +29,17 @@ for length in range(5, 45, 2):
     pipeline.run({"input_ids": np.arange(2000, 2000 + length)[None]})
 print("done", flush=True)
 """
+_EMBED_BATCH = """
+import sys
+import numpy as np
+import dynfuse
+
+dynfuse.compile(sys.argv[1]).run({"input_ids": np.random.default_rng(0).integers(1000, 9000, (500, 20))})
+print("done", flush=True)
+"""
 #: Python's arguments. The clock stops at the first byte on standard output.
 _CASES = {
+    "MiniLM on 500 sentences": ["-c", _EMBED_BATCH, _EXAMPLES / "minilm.yaml"],
     "MiniLM on 20 sentence lengths": ["-c", _EMBED_SENTENCES, _EXAMPLES / "minilm.yaml"],
     "SmolLM2's first token": ["-m", "dynfuse.cli", "run", _EXAMPLES / "llama.yaml", "--repeat", "1"],
 }

@@ -177,11 +177,10 @@ def test_a_branch_on_a_size_is_taken_for_each_shape(model):
 
 @pytest.mark.parametrize(
     ("text", "plans"),
-    [("(float[n, 3] x) => (float[n, 3] y) { y = MatMul(x, w) }", 2), (BRANCH, 3)],
+    [("(float[n, 3] x) => (float[n, 3] y) { y = MatMul(x, w) }", 1), (BRANCH, 3)],
     ids=["general", "by size"],
 )
 def test_an_included_model_serves_a_range_unless_it_branches_on_its_size(model, text, plans):
-    """`compile` also plans the first of them for its default size."""
     model = saved(text, w=sample(3, 3))
     pipeline = dynfuse.compile({"include": "net.onnx", "buckets": {"n": [4]}}, device="cpu")
     for rows in (2, 3, 4):

@@ -155,6 +155,16 @@ def test_a_param_at_its_default_keeps_the_plan_that_compiling_made():
     assert plans(pipeline) == 1 and not pipeline._resolver.resolve({"x": sample(9)}).ranges.sizes
 
 
+def test_a_default_size_is_built_only_once_it_is_asked_for():
+    written = spec("y = -x", params={"n": 3})
+    pipeline = dynfuse.compile(written, device="cpu")
+    assert plans(pipeline) == 0
+    assert_array_equal(pipeline.run({"x": sample(3)})["y"], -sample(3))
+    assert plans(pipeline) == plans(dynfuse.compile(written, {"n": 3}, device="cpu")) == 1
+    with pytest.raises(SpecError, match="out of range"):
+        dynfuse.compile(spec("y = x[5]", params={"n": 3}), device="cpu")
+
+
 def test_a_plan_for_a_range_comes_from_the_cache(monkeypatch):
     written = spec("y = x[::2] / sqrt($n)")
     check(written, [(20,)], device="cpu")

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,8 @@ _MOST_BYTES = 2 << 30
 _LARGEST_MODEL = _MOST_BYTES // 4
 #: A larger weight is an entry of its own, which the imports for other sizes share.
 _LARGEST_INLINE = 16 << 10
+
+_writers: set[threading.Thread] = set()
 
 
 class ImportCache:
@@ -48,6 +52,9 @@ class ImportCache:
             self._locations, self._whole = locations, self._digest(locations)
 
     def read(self, assumed: Assumptions) -> Imported | None:
+        for thread in _writers.copy():
+            thread.join()
+            _writers.discard(thread)
         if not (self._whole and (entry := self._imports.read(self._key(assumed)))):
             return None
         fields = json.loads(entry)
@@ -62,6 +69,13 @@ class ImportCache:
         )
 
     def write(self, assumed: Assumptions, imported: Imported) -> None:
+        """In the background, since it is mostly hashing, which takes about as long as the import did."""
+        unchanging = replace(imported, weights=dict(imported.weights))
+        thread = threading.Thread(target=self._write, args=(self._key(assumed), unchanging))
+        thread.start()
+        _writers.add(thread)
+
+    def _write(self, key: str, imported: Imported) -> None:
         """Only what was imported from the very files, and by the very code, that the key names."""
         if (
             not self._whole
@@ -72,7 +86,7 @@ class ImportCache:
         weights = {name: self._written(array) for name, array in imported.weights.items()}
         fields = vars(imported) | {"weights": weights, "constants": list(imported.constants), "replaced": []}
         with suppress(TypeError):  # Protobuf gives bytes for a name that is not UTF-8.
-            self._imports.write(self._key(assumed), json.dumps(fields).encode())
+            self._imports.write(key, json.dumps(fields).encode())
 
     def _key(self, assumed: Assumptions) -> str:
         values = {name: value.tobytes().hex() for name, value in assumed.values.items()}

@@ -14,13 +14,14 @@ from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline.arguments import check_flags, named_arrays
 from dynfuse.pipeline.arrays import on_host, without_static
 from dynfuse.pipeline.binding import Binding
+from dynfuse.pipeline.collector import collector_paused
 from dynfuse.pipeline.engine import Engine, locked_target, read_target
 from dynfuse.pipeline.engines import Engines
 from dynfuse.pipeline.evaluation import evaluate_spec
 from dynfuse.pipeline.loop import Loop
 from dynfuse.pipeline.models import ModelDefinition, read_spec_or_model
 from dynfuse.pipeline.resolver import Resolver
-from dynfuse.spec import SpecSource
+from dynfuse.spec import Definition, Spec, SpecSource
 from dynfuse.tuning import read_tuning
 
 __all__ = ["Binding", "Loop", "Pipeline", "compile", "run_reference"]
@@ -38,12 +39,13 @@ def compile(
     tuning: str | PathLike[str] | None = None,
     launcher: str | None = None,
 ) -> "Pipeline":
-    """Compile a spec, given as a path or a mapping. Any other shape compiles when it is first run."""
+    """Compile a spec, given as a path or a mapping. Sizes that arrays decide compile when first run."""
     check_argument("device", device, str | Integral | None, "text or an index")
     check_argument("target", target, str | None, "text")
     check_argument("tuning", tuning, str | PathLike | None, "a path")
     check_argument("launcher", launcher, str | None, "text")
     check_flags(fuse=fuse, tune=tune)
+    runtime.start_opening(device)
     resolver = _resolver(spec, params, constants)
     early = resolver.resolve_early()
     target_name, forced = read_target(target), runtime.read_launcher(launcher)
@@ -53,11 +55,21 @@ def compile(
     engines = Engines(
         opened, forced, lambda name: Engine(opened, target_name, fuse, tune, choices, launcher=name)
     )
-    # Tuning measures on real inputs, so without data it waits for them.
-    if early and not (tune and any(entry.source is None for entry in early.inputs.values())):
-        for step in early.distinct_steps:
-            engines.for_arrays().workload(step, {})
+    if early:
+        _build_default(resolver.definition, early, engines.for_arrays(), tune)
     return Pipeline(resolver, engines)
+
+
+def _build_default(definition: Definition, default: Spec, engine: Engine, tune: bool) -> None:
+    """Unless arrays may bring other sizes. Tuning builds it anyway, once all its inputs have data."""
+    if tune and any(entry.source is None for entry in default.inputs.values()):
+        return
+    is_wanted = tune or not definition.has_free_sizes(default)
+    for step in default.distinct_steps:
+        for name in step.ranged.graph.constants:
+            step.source(name)  # It refuses one that is not bound.
+        if is_wanted:
+            engine.workload(step, {})
 
 
 def run_reference(
@@ -73,6 +85,7 @@ def run_reference(
     return resolved.aliased(evaluate_spec(resolved, arrays))
 
 
+@collector_paused()
 def _resolver(
     spec: SpecSource, params: Mapping[str, Any] | None, constants: Mapping[str, Any] | None
 ) -> Resolver:

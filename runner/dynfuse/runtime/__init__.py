@@ -8,7 +8,7 @@ from dynfuse.runtime.devices.capacity import WorkGroupError
 from dynfuse.runtime.devices.device import Device
 from dynfuse.runtime.devices.discovery import DeviceInfo, list_devices
 from dynfuse.runtime.devices.probes.ceilings import Ceilings, measure_ceilings
-from dynfuse.runtime.devices.selection import open_device
+from dynfuse.runtime.devices.selection import open_device, start_opening
 from dynfuse.runtime.execution.constant_store import ConstantStore
 from dynfuse.runtime.execution.executor import Executor
 from dynfuse.runtime.execution.faults import FaultError
@@ -33,4 +33,5 @@ __all__ = [
     "measure_ceilings",
     "open_device",
     "read_launcher",
+    "start_opening",
 ]

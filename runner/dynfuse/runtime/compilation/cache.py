@@ -72,8 +72,8 @@ class DiskCache:
     def write(self, key: str, value: bytes) -> None:
         path = self._path(key)
         with suppress(SpecError, OSError):
-            with replacing(path) as draft:
-                draft.write_bytes(_checksum(path, value) + value)
+            with replacing(path) as draft, draft.open("wb") as file:
+                file.writelines([_checksum(path, value), value])
             if self._most_bytes:
                 _trim(path.parent, self._most_bytes)
 

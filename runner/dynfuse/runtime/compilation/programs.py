@@ -25,6 +25,8 @@ _Program = TypeVar("_Program", covariant=True)
 #: Those that stay in memory from before the latest build. Each may take megabytes.
 _SPARE_PROGRAMS = 64
 _MOST_WORKERS = 16
+#: Starting one costs no more than so many builds. So with no idle core, workers at most double the time.
+_BUILDS_PER_WORKER = 8
 #: A worker's context takes about half a gigabyte of a GPU, and workers should leave most of it free.
 _DEVICE_BYTES_PER_WORKER = 2 << 30
 #: Builds redirect standard error, which belongs to the whole process.
@@ -101,11 +103,8 @@ class Programs(Generic[_Program]):
     def _worker_count(self, missing: int) -> int:
         if not self._compiler.gives_binaries:
             return 0
-        # Starting a worker costs about as much as this many builds. So on a host with no idle core,
-        # the workers at most double the time.
-        start_cost = 8 if self._info.type == "gpu" else 24
         by_memory = self._info.memory // _DEVICE_BYTES_PER_WORKER
-        return min(missing // start_cost, usable_cores() - 1, by_memory, _MOST_WORKERS)
+        return min(missing // _BUILDS_PER_WORKER, usable_cores() - 1, by_memory, _MOST_WORKERS)
 
     def _load(self, source: str, binary: bytes | None) -> bool:
         if binary:

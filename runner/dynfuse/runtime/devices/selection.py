@@ -2,6 +2,7 @@
 
 import os
 import threading
+from contextlib import suppress
 
 from dynfuse.errors import DeviceError
 from dynfuse.runtime.cuda.driver import device_uuid, reclaim_idle_memory
@@ -42,6 +43,17 @@ def open_device(selector: str | int | None = None) -> Device:
             device.notes.extend(problem for problem in problems if problem not in device.notes)
             return device
         raise DeviceError("\n".join([*problems, _WHAT_TO_INSTALL]))
+
+
+def start_opening(selector: str | int | None) -> None:
+    """Lets the driver start while the caller does other work. `open_device` waits, and tells of failure."""
+
+    def attempt() -> None:
+        with suppress(DeviceError):
+            open_device(selector)
+
+    if not _opened:
+        threading.Thread(target=attempt).start()
 
 
 def _new_device(info: DeviceInfo) -> Device:
