@@ -147,7 +147,7 @@ def test_narrowing_settles_its_question_and_keeps_the_real_sizes(question, numbe
     found = set()
     for a in range(17, 65):
         ranges = Ranges.around({"a": a, "b": 20}, {})
-        narrower, _ = ranges.narrowed(OpenSizeError(question, number(**ranges.sizes)))
+        narrower = ranges.narrowed(OpenSizeError(question, number(**ranges.sizes)))
         assert not question.is_open_for(number(**narrower.sizes))
         assert {name: narrower.real(size) for name, size in narrower.sizes.items()} == {"a": a, "b": 20}
         found.add(tuple(narrower.sizes.values()))

@@ -148,19 +148,18 @@ def _is_well_formed(graph):
     return True
 
 
-def within_ranges(ranged, ranges, make, questions=None):
+def within_ranges(ranged, ranges, make, places=None):
     """What `make` gives for the widest ranges that it can serve, and those ranges."""
-    while True:
-        if "made" not in ranged.open_questions:
-            try:
-                ranged.open_questions["made"] = make(ranged.graph)
-            except OpenSizeError as error:
-                ranged.open_questions["made"] = error
-        if not isinstance(made := ranged.open_questions["made"], OpenSizeError):
-            return made, ranges
-        if questions is not None:
-            questions.append(made)
-        ranged, ranges = ranged.narrowed(ranges, made)
+
+    def made(graph, _):
+        try:
+            return make(graph)
+        except OpenSizeError as error:
+            if places is not None:
+                places.append(place_of(error))
+            raise
+
+    return ranged.widest(ranges, "made", made)
 
 
 def place_of(error):
@@ -191,7 +190,7 @@ def main():
         except Exception:
             print(f"seed {seed} on {target.name}: {traceback.format_exc(limit=-3)}")
         whole += not questions
-        for place in set(map(place_of, questions)):
+        for place in set(questions):
             places[place] += 1
             seeds[place] = seed
     for place, count in places.most_common():

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-
-from cachetools import LRUCache
+from typing import Any, TypeVar
 
 from dynfuse.graph.model import Graph, Number, Operation
-from dynfuse.ir.bounded import OpenSizeError, Substitution
+from dynfuse.ir.bounded import Substitution
+from dynfuse.ir.outcomes import Outcomes
 from dynfuse.ir.ranges import Ranges
 from dynfuse.ir.sizes import is_symbolic
 
-_KEPT_NARROWINGS = 32
+_KEPT_OUTCOMES = 64
+_Made = TypeVar("_Made")
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,19 +20,26 @@ class RangedGraph:
     """All the sizes of its ranges share it, and with it whatever has been learnt of it."""
 
     graph: Graph
-    #: For each way of planning it that has been tried, the question that its ranges left open, if any.
-    open_questions: dict[Hashable, OpenSizeError | None] = field(default_factory=dict)
-    _narrower: LRUCache[Hashable, "RangedGraph"] = field(default_factory=lambda: LRUCache(_KEPT_NARROWINGS))
+    _outcomes: Outcomes[Any] = field(default_factory=lambda: Outcomes(_KEPT_OUTCOMES))
 
     def at(self, ranges: Ranges) -> Graph:
         """At the real sizes."""
         return self._with_sizes(ranges.real)
 
-    def narrowed(self, ranges: Ranges, error: OpenSizeError) -> tuple["RangedGraph", Ranges]:
-        ranges, changes = ranges.narrowed(error)
-        if (key := tuple(changes.items())) not in self._narrower:
-            self._narrower[key] = RangedGraph(self._with_sizes(Substitution(changes)))
-        return self._narrower[key], ranges
+    def widest(
+        self, ranges: Ranges, kind: Hashable, make: Callable[[Graph, Ranges], _Made]
+    ) -> tuple[_Made, Ranges]:
+        """What `make` gives for the widest of its `ranges` that it can serve. Each `kind` is made once."""
+
+        def made(narrower: Ranges, earlier: _Made | None) -> _Made:
+            if earlier is not None:
+                return earlier
+            graph = self.graph
+            for changes in narrower.changes[len(ranges.changes) :]:
+                graph = RangedGraph(graph)._with_sizes(Substitution(changes))
+            return make(graph, narrower)
+
+        return self._outcomes.widest(ranges, kind, made)
 
     @property
     def has_sizes(self) -> bool:

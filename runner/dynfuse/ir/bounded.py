@@ -12,7 +12,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -20,32 +20,27 @@ from functools import cached_property, lru_cache, reduce
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
-import numpy as np
-
+from dynfuse.ir.bounds import bounds
 from dynfuse.ir.dtypes import DType
+from dynfuse.ir.polynomials import (
+    MONOTONIC,
+    Call,
+    Factor,
+    OrderedTerms,
+    Parameter,
+    Polynomial,
+    Terms,
+    added,
+    divided,
+    factors_of,
+    in_order,
+    multiplied,
+    terms_of,
+)
 from dynfuse.ir.sizes import Scalar, Symbolic, map_sizes
-from dynfuse.ir.terms import Interning, sorting_text
+from dynfuse.ir.terms import Interning
 
-#: The corners of more factors than this are too many to try.
-_MOST_CORNERED = 4
 _INTEGER_TYPES = {dtype.value: dtype for dtype in DType if dtype.is_integer}
-#: Each only rises or only falls with each operand, so its bounds are at the corners of theirs.
-_MONOTONIC: Mapping[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
-    **{
-        name: getattr(math, name)
-        for name in ("floor", "ceil", "trunc", "sqrt", "log", "log2", "log10", "pow")
-    },
-    "div": operator.truediv,
-    "floor_div": operator.floordiv,
-    "minimum": min,
-    "maximum": max,
-    "round": round,
-    "f32": lambda value: float(np.float32(value)),
-    "f64": float,
-}
-
-
 _BINARY = ("add", "sub", "mul", "div", "floor_div", "pow", "minimum", "maximum")
 
 
@@ -81,59 +76,15 @@ def asked_by(*operations: str) -> Iterator[None]:
         raise
 
 
-class Factor(metaclass=Interning):
-    """What a polynomial is made of. The host computes each, and a kernel takes it as an argument."""
-
-    low: Any
-    high: Any
-
-    @cached_property
-    def text(self) -> str:
-        """Orders factors, the same way in every process."""
-        return sorting_text(self, mark="$")
-
-
 @dataclass(frozen=True, eq=False)
-class Parameter(Factor):
-    name: str
-    low: int
-    high: int
-
-    def __repr__(self) -> str:
-        return f"${self.name}<{self.low}..{self.high}>"
-
-
-@dataclass(frozen=True, eq=False)
-class Call(Factor):
-    function: str
-    operands: tuple[Scalar, ...]
-    #: So that interning tells 2 from 2.0.
-    types: tuple[type, ...]
-
-    def __post_init__(self) -> None:
-        corners = itertools.product(*((lowest(each), highest(each)) for each in self.operands))
-        values = list(itertools.starmap(_MONOTONIC[self.function], corners))
-        object.__setattr__(self, "low", min(values))
-        object.__setattr__(self, "high", max(values))
-
-    def __repr__(self) -> str:
-        return f"{self.function}({', '.join(map(repr, self.operands))})"
-
-
-#: Factors in the order of their text. The constant term has none.
-Monomial = tuple[Factor, ...]
-_Terms = Mapping[Monomial, int]
-
-
-@dataclass(frozen=True, eq=False)
-class Bounded(Symbolic, metaclass=Interning):
+class Bounded(Symbolic, Polynomial, metaclass=Interning):
     """A float is always a single factor, so that it rounds as it would if its operands were plain."""
 
-    terms: tuple[tuple[Monomial, int], ...]
+    terms: OrderedTerms
 
     @cached_property
     def factors(self) -> list[Factor]:
-        return list(dict.fromkeys(factor for monomial, _ in self.terms for factor in monomial))
+        return factors_of(self.terms)
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -150,7 +101,7 @@ class Bounded(Symbolic, metaclass=Interning):
 
     @cached_property
     def _bounds(self) -> tuple[Any, Any]:
-        return _bounds(self) if self.is_whole else (self.factors[0].low, self.factors[0].high)
+        return bounds(self.terms) if self.is_whole else (self.factors[0].low, self.factors[0].high)
 
     @property
     def low(self) -> Any:
@@ -171,7 +122,11 @@ class Bounded(Symbolic, metaclass=Interning):
         return Substitution({each.name: max(each.low, each.high // 2) for each in self.parameters})(self)
 
     def apply(self, function: str, *numbers: Any) -> Any:
-        if not all(isinstance(each, int | Bounded | Real) for each in numbers):
+        if _USUAL_TYPES.issuperset(
+            map(type, numbers)
+        ):  # Asking abstract classes would take most of the time.
+            return _applied(function, *numbers)
+        if not all(isinstance(each, Bounded | Real) for each in numbers):
             return NotImplemented
         return _applied(function, *(int(each) if isinstance(each, Integral) else each for each in numbers))
 
@@ -216,6 +171,9 @@ class Bounded(Symbolic, metaclass=Interning):
         return self.text
 
 
+_USUAL_TYPES = frozenset([int, float, Bounded])
+
+
 def run_time_size(name: str, low: int, high: int) -> Any:
     return number_of(Parameter(name, low, high))
 
@@ -252,7 +210,7 @@ def is_multiple(number: int, unit: int) -> bool:
 
 def known_divisor(*numbers: int) -> int:
     """The greatest plain number that surely divides them all."""
-    weights = (_terms(each).values() if isinstance(each, Bounded) else (each,) for each in numbers)
+    weights = (terms_of(each).values() if isinstance(each, Bounded) else (each,) for each in numbers)
     return math.gcd(*itertools.chain.from_iterable(weights))
 
 
@@ -261,7 +219,7 @@ def gcd(*numbers: int) -> int:
     plain, others = known_divisor(*numbers), [each for each in numbers if each != 0]
     if not (others and all(isinstance(each, Bounded) for each in others)):
         return plain
-    shared = reduce(operator.and_, (Counter(monomial) for each in others for monomial in _terms(each)))
+    shared = reduce(operator.and_, (Counter(monomial) for each in others for monomial in terms_of(each)))
     parts = (each // known_divisor(each) for each in others)
     candidates = (*(sign * each for each in parts for sign in (1, -1)), _of({tuple(shared.elements()): 1}))
     fitting = (each for each in candidates if lowest(each) > 0 and all(is_multiple(x, each) for x in others))
@@ -271,21 +229,7 @@ def gcd(*numbers: int) -> int:
 @lru_cache(maxsize=4096)
 def divide(number: int, unit: int) -> tuple[Any, Any]:
     """A quotient and a remainder as polynomials have them. The remainder may have any sign and size."""
-    left, divisor = dict(_terms(number)), _terms(unit)
-    lead, quotient, remainder = max(divisor, key=_rank), dict[Monomial, int](), dict[Monomial, int]()
-    while left:
-        monomial = max(left, key=_rank)
-        own, wanted = Counter(monomial), Counter(lead)
-        if (
-            not wanted <= own
-            or (monomial and left[monomial] % divisor[lead])
-            or not left[monomial] // divisor[lead]
-        ):
-            remainder[monomial] = left.pop(monomial)
-            continue
-        step = {tuple((own - wanted).elements()): left[monomial] // divisor[lead]}
-        quotient |= step
-        left = _sum(left, _product(step, divisor), -1)
+    quotient, remainder = divided(terms_of(number), terms_of(unit))
     return _of(quotient), _of(remainder)
 
 
@@ -317,7 +261,7 @@ def call(function: str, *numbers: Scalar) -> Any:
     """One of the functions that a `Call` may have."""
     if any(isinstance(each, Bounded) for each in numbers):
         return _applied(function, *numbers)
-    return _MONOTONIC[function](*numbers)
+    return MONOTONIC[function](*numbers)
 
 
 def _ask(question: Question, number: Any) -> bool:
@@ -351,7 +295,7 @@ def _applied(function: str, a: Any, *others: Any) -> Any:
     is_known = len(numbers) == 1 + (function in _BINARY) and all(
         math.isfinite(each) for each in numbers if isinstance(each, float)
     )
-    if function in _MONOTONIC and is_known and _is_defined(function, *numbers):
+    if function in MONOTONIC and is_known and _is_defined(function, *numbers):
         return _of_call(function, *numbers)
     raise OpenSizeError(Question.VALUE, next(each for each in numbers if isinstance(each, Bounded)))
 
@@ -367,9 +311,9 @@ def _is_defined(function: str, *numbers: Any) -> bool:
 def _of_integers(function: str, a: Any, *others: Any) -> Any:
     match function, others:
         case "add" | "sub", [b]:
-            return _of(_sum(_terms(a), _terms(b), 1 if function == "add" else -1))
+            return _of(added(terms_of(a), terms_of(b), 1 if function == "add" else -1))
         case "mul", [b]:
-            return _of(_product(_terms(a), _terms(b)))
+            return _of(multiplied(terms_of(a), terms_of(b)))
         case "neg", []:
             return a * -1
         case "floor" | "ceil" | "round" | "trunc", []:
@@ -411,59 +355,6 @@ def _floor(number: Any, unit: Any) -> Any:
     return whole + _of_call("floor_div", rest, unit)
 
 
-def _bounds(number: Bounded) -> tuple[int, int]:
-    # Counted from their lowest values, factors are never negative, and what they have in common cancels.
-    shifted: _Terms = {}
-    for monomial, weight in number.terms:
-        parts = ({(factor,): 1, (): factor.low} for factor in monomial)
-        shifted = _sum(shifted, reduce(_product, parts, {(): 1}), weight)
-    spans = [weight * math.prod(x.high - x.low for x in each) for each, weight in shifted.items() if each]
-    low, high = (shifted.get((), 0) + sum(end(span, 0) for span in spans) for end in (min, max))
-    if len(number.factors) > 1:
-        for loosened, scale in _without_a_call(number):
-            low, high = max(low, -(-lowest(loosened) // scale)), min(high, highest(loosened) // scale)
-    if low <= 0 <= high and (ends := _at_ends_of_a_factor(number, shifted)):
-        low, high = max(low, min(map(lowest, ends))), min(high, max(map(highest, ends)))
-    return low, high
-
-
-def _at_ends_of_a_factor(number: Bounded, shifted: _Terms) -> list[Any]:
-    """It is extreme at the ends of a factor that it is linear in, so that `b * (16 - n) > 0` shows."""
-    products = (each for each, weight in shifted.items() if weight < 0 and len(each) > 1)
-    for factor in itertools.chain.from_iterable(products) if len(number.factors) <= _MOST_CORNERED else ():
-        if line := _linear_in(number, factor):
-            times, rest = line
-            return [rest + times * end for end in (factor.low, factor.high)]
-    return []
-
-
-def _without_a_call(number: Bounded) -> Iterable[tuple[Any, int]]:
-    """Multiples of it in which one call is its operand less some slack, so that `2 * (n // 2) <= n` shows."""
-    for factor in number.factors:
-        match factor:
-            case Call("floor_div", (operand, int(scale))):
-                forms = [(operand, scale - 1)]
-            case Call("minimum", (a, b)):
-                forms, scale = [(a, highest(a - b)), (b, highest(b - a))], 1
-            case _:
-                continue
-        if line := _linear_in(number, factor):
-            times, rest = line
-            slacks = (run_time_size(f"{factor.text} below {each!r}", 0, most) for each, most in forms)
-            return [
-                (scale * rest + times * (each - slack), scale)
-                for (each, _), slack in zip(forms, slacks, strict=True)
-            ]
-    return []
-
-
-def _linear_in(number: Bounded, factor: Factor) -> tuple[Any, Any] | None:
-    """What multiplies the factor, and what is added to that. None if it has a higher power of the factor."""
-    if any(monomial.count(factor) > 1 for monomial, _ in number.terms):
-        return None
-    return divide(number, _of({(factor,): 1}))
-
-
 def _of_call(function: str, *operands: Scalar) -> Any:
     return number_of(Call(function, operands, tuple(map(type, operands))))
 
@@ -472,27 +363,6 @@ def number_of(factor: Factor) -> Any:
     return factor.low if factor.low == factor.high else Bounded((((factor,), 1),))
 
 
-def _of(terms: _Terms) -> Any:
-    kept = sorted(((each, weight) for each, weight in terms.items() if weight), key=lambda x: _rank(x[0]))
-    return Bounded(tuple(reversed(kept))) if kept and kept[-1][0] else terms.get((), 0)
-
-
-def _terms(number: Any) -> _Terms:
-    return dict(number.terms) if isinstance(number, Bounded) else {(): int(number)} if number else {}
-
-
-def _rank(monomial: Monomial) -> tuple[int, list[str]]:
-    return len(monomial), [factor.text for factor in monomial]
-
-
-def _sum(left: _Terms, right: _Terms, factor: int) -> dict[Monomial, int]:
-    total = {**left, **{each: left.get(each, 0) + factor * weight for each, weight in right.items()}}
-    return {each: weight for each, weight in total.items() if weight}
-
-
-def _product(left: _Terms, right: _Terms) -> _Terms:
-    total: dict[Monomial, int] = {}
-    for (one, weight), (other, factor) in itertools.product(left.items(), right.items()):
-        monomial = tuple(sorted(one + other, key=lambda each: each.text))
-        total[monomial] = total.get(monomial, 0) + weight * factor
-    return total
+def _of(terms: Terms) -> Any:
+    kept = in_order(terms)
+    return Bounded(kept) if kept and kept[0][0] else terms.get((), 0)

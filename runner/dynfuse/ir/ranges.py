@@ -11,12 +11,12 @@ from functools import cached_property, lru_cache
 from dynfuse.ir.bounded import (
     Bounded,
     OpenSizeError,
-    Parameter,
     Question,
     Substitution,
     divide,
     run_time_size,
 )
+from dynfuse.ir.polynomials import Parameter
 
 #: Unless a spec says where its ranges end, they end at the powers of this.
 _GROWTH = 4
@@ -46,6 +46,8 @@ class Ranges:
     values: Mapping[str, int] = field(default_factory=dict)
     #: For each size whose range has narrowed, the operations that made it so.
     narrowed_by: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: For each narrowing so far, what some parameters became.
+    changes: tuple[Mapping[str, int], ...] = ()
 
     @classmethod
     def around(cls, values: Mapping[str, int], ends: Mapping[str, Sequence[int]]) -> "Ranges":
@@ -64,10 +66,9 @@ class Ranges:
     def exact(self, *askers: str) -> "Ranges":
         return self._with(self.values, {}, askers)
 
-    def narrowed(self, error: OpenSizeError) -> tuple["Ranges", Mapping[str, int]]:
-        """Ranges that hold the real sizes and settle the question, and what each parameter has become."""
-        changes, values = _narrowing(error.question, error.number, self.values)
-        return self._with(changes, values, error.askers), changes
+    def narrowed(self, error: OpenSizeError) -> "Ranges":
+        """Ranges that hold the real sizes and settle the question."""
+        return self._with(*_narrowing(error.question, error.number, self.values), error.askers)
 
     def _with(
         self, changes: Mapping[str, int], values: Mapping[str, int], askers: tuple[str, ...]
@@ -78,7 +79,8 @@ class Ranges:
             for name, size in sizes.items()
             if size != self.sizes[name] and askers
         }
-        return Ranges(sizes, self.first_bounds, {**self.values, **values}, {**self.narrowed_by, **blamed})
+        values, blamed = {**self.values, **values}, {**self.narrowed_by, **blamed}
+        return Ranges(sizes, self.first_bounds, values, blamed, (*self.changes, changes))
 
 
 def _narrowing(

@@ -12,8 +12,8 @@ from pydantic_core import PydanticSerializationError
 
 from dynfuse.graph.model import Graph
 from dynfuse.graph.ranged import RangedGraph
-from dynfuse.ir.bounded import OpenSizeError
 from dynfuse.ir.ranges import Ranges
+from dynfuse.pipeline.collector import collector_paused
 from dynfuse.pipeline.fingerprint import fingerprint
 from dynfuse.pipeline.stored_sizes import SizeTable, StoredSize, restored_sizes
 from dynfuse.plan.model import Choice, Kernel, Origin, Plan
@@ -87,22 +87,19 @@ class CachedPlanner:
 
         `fuse` overrides the spec's option.
         """
-        ranged, ranges = spec.ranged, spec.ranges
         settings = target, spec.options.fuse if fuse is None else fuse, spec.options.tf32
-        while True:
-            planner = cls(ranged.graph, *settings, ranges)
-            if ranged.has_sizes and settings not in ranged.open_questions:
-                ranged.open_questions[settings] = planner._open_question()
-            if (question := ranged.open_questions.get(settings)) is None:
-                return planner
-            ranged, ranges = ranged.narrowed(ranges, question)
+        planner = None
 
-    def _open_question(self) -> OpenSizeError | None:
-        try:
-            self._ranged_plan({})
-        except OpenSizeError as error:
-            return error.with_traceback(None)
-        return None
+        def planned(graph: Graph, ranges: Ranges) -> Graph:
+            """Only the graph is remembered, since a planner is large."""
+            nonlocal planner
+            planner = cls(graph, *settings, ranges)
+            if ranges.are_open:
+                planner._ranged_plan({})
+            return graph
+
+        graph, ranges = spec.ranged.widest(spec.ranges, settings, planned)
+        return planner if planner and planner.graph is graph else cls(graph, *settings, ranges)
 
     def plan(self, choices: Mapping[str, Choice]) -> Plan:
         return self._ranged_plan(choices).at(self.ranges)
@@ -151,6 +148,7 @@ class CachedPlanner:
 
         return Planner(*self._arguments)
 
+    @collector_paused()
     def _recalled(self, key: str, adapter: TypeAdapter[_Value], make: Callable[[], _Value]) -> _Value:
         if entry := self._disk.read(key):
             with suppress(zlib.error, ValidationError):

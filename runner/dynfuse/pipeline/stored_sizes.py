@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dynfuse.ir.bounded import Bounded, Call, Parameter, call, number_of
+from dynfuse.ir.bounded import Bounded, call, number_of
+from dynfuse.ir.polynomials import Call, Parameter
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from dynfuse.ir.bounded import Bounded, Factor, Parameter
+from dynfuse.ir.bounded import Bounded
 from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ir.polynomials import Factor, Parameter
 from dynfuse.ops import OPERATORS
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.rules import require

@@ -5,11 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cachetools import LRUCache
-
 from dynfuse.errors import SpecError
-from dynfuse.ir.bounded import OpenSizeError
 from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.outcomes import Outcomes
 from dynfuse.ir.ranges import Ranges
 from dynfuse.spec import size_limits
 from dynfuse.spec.data.files import Files
@@ -75,8 +73,7 @@ class Definition:
             with placed(excess[0]):
                 size_limits.check_expansion(len(parts.operators))
         self._statements = [read_statement(self._entry(node)) for node in parts.operators]
-        #: What came of building the graph for some ranges.
-        self._outcomes = LRUCache[str, FinishedGraph | OpenSizeError](_KEPT_GRAPHS)
+        self._graphs = Outcomes[FinishedGraph](_KEPT_GRAPHS, refusals=(SpecError,))
 
     def _entry(self, node: YamlNode) -> YamlNode:
         if not standing_alone(node.value):
@@ -173,24 +170,17 @@ class Definition:
         self, inputs: Inputs, given: Params, settings: Settings, steps: Steps
     ) -> tuple[FinishedGraph, Ranges]:
         """For the widest ranges that settle whatever the spec asks of its sizes. Each is built only once."""
-        ranges = inputs.ranges
-        others = (settings.seed, steps.until, self._fixed_shapes(inputs)) if ranges.are_open else ()
-        while ranges.are_open:
-            key = repr(({**given, **ranges.sizes}, others))
-            if isinstance(earlier := self._outcomes.get(key), OpenSizeError):
-                ranges, _ = ranges.narrowed(earlier)
-                continue
-            try:
-                ranged = self._with_ranges(inputs, given, ranges)
-                if not (finished := earlier and earlier.with_inputs(ranged)):
-                    finished = self._outcomes[key] = self._build_graph(ranged, settings, steps)
-                return finished, ranges
-            except OpenSizeError as error:
-                self._outcomes[key] = error.with_traceback(None)
-            except SpecError as error:
-                # With the real sizes, the error names them. Or else there is none at those sizes.
-                ranges = ranges.exact(error.cause.partition(":")[0])
-        return self._build_graph(self._with_ranges(inputs, given, ranges), settings, steps), ranges
+
+        def built(ranges: Ranges, earlier: FinishedGraph | None) -> FinishedGraph:
+            ranged = self._with_ranges(inputs, given, ranges)
+            reused = earlier.with_inputs(ranged) if earlier and ranges.are_open else None
+            return reused or self._build_graph(ranged, settings, steps)
+
+        if not inputs.ranges.are_open:
+            return built(inputs.ranges, None), inputs.ranges
+        fixed = {name: value for name, value in given.items() if name not in inputs.ranges.sizes}
+        kind = repr((fixed, settings.seed, steps.until, self._fixed_shapes(inputs)))
+        return self._graphs.widest(inputs.ranges, kind, built)
 
     def _fixed_shapes(self, inputs: Inputs) -> object:
         """All that the arrays and the states decide of the graph, but for its run-time sizes."""
@@ -251,6 +241,12 @@ class Definition:
             name for name in {*from_arrays, *step.varying} if not is_equal(known.get(name), given[name])
         )
         return given, params, choose_ranges(self.document.root, params, varying, step.carried.values())
+
+    def has_free_sizes(self, spec: Spec) -> bool:
+        """Whether arrays may give the inputs of a resolved spec other sizes than it has."""
+        nodes = named_entries(self.document.root, self.parts.tensors, spec.params)
+        declared = (nodes[name] for name in spec.ranged.graph.inputs if name in nodes)
+        return any(param not in self._given for node in declared for _, param in dimensions_of(node))
 
     def fits_declaration(self, first: Spec, state: str, shape: Shape) -> bool:
         """Whether a state of a resolved spec could have been bound to an array of this shape."""

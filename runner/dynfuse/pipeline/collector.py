@@ -1,0 +1,17 @@
+"""Pauses Python's collector of cycles, which would take a tenth of the time to read and plan a model."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For brief work that makes many objects and keeps most. The others are freed by their counts."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
