@@ -55,7 +55,8 @@ def test_an_operator_serves_a_range_or_asks_about_it():
             real = RangedGraph(graph).at(Ranges({"n": SIZE}, {"n": BOUNDS}, {"n": value}))
             assert [real.tensors[name].shape for name in real.outputs] == shapes_of(sized.at(value))
     assert need_values == NEED_VALUES
-    assert OPERATORS.keys() - served == {"quantized"}  # It takes only constants.
+    # The first takes only constants, and the second is never lowered.
+    assert OPERATORS.keys() - served == {"quantized", "grad"}
 
 
 PHOTO = "x: f32[1, $h, $w, 3]", {"h": (5, 64), "w": (17, 64)}

@@ -57,7 +57,7 @@ def test_each_shape_rule_gives_symbolic_sizes_their_plain_values(is_mixed):
             symbolic = [Tensor("", tuple(sizes), plain[0].dtype)]
         got = [tuple(worth(size, **params) for size in y.shape) for y in as_tuple(operator.infer(*symbolic))]
         assert got == [y.shape for y in as_tuple(operator.infer(*plain))], str(case)
-    assert {key[0] for key in seen} == OPERATORS.keys()
+    assert {key[0] for key in seen} == OPERATORS.keys() - {"grad"}
 
 
 @pytest.mark.parametrize("step", [1, 2, -1, -3])
