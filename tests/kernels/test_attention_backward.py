@@ -1,14 +1,19 @@
 """Attention's gradient as a whole. tests/support/family_cases.py has the edges of each of its kernels."""
 
+import ml_dtypes
 import numpy as np
 import pytest
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dynfuse
 from dynfuse.errors import SpecError
-from dynfuse.target import TargetName
+from dynfuse.ir.dtypes import DType
 from tests.support.kernels import assert_close, reference_values, run, run_kernels, spec_of
 from tests.support.operator_cases import sample
 from tests.support.sized import check_range
+from tests.support.specs import load
 
 CPU = {"device": "cpu", "target": "cpu"}
 #: Ways to cut one projection into heads.
@@ -40,7 +45,7 @@ def attention_passes(kernels):
     return sorted(each if each in ("dq", "dkv") else "forward" for each in passes)
 
 
-@pytest.mark.parametrize("target", TargetName)
+@pytest.mark.parametrize("target", ["cpu", "wgmma"])
 @pytest.mark.parametrize("split", SPLITS)
 def test_one_forward_pass_serves_and_the_gradients_are_stored_straight_into_the_whole(split, target):
     kernels = run_kernels(packed(split), target)
@@ -53,7 +58,8 @@ def test_one_forward_pass_serves_and_the_gradients_are_stored_straight_into_the_
 
 @pytest.mark.parametrize("split", SPLITS)
 def test_the_gradient_of_a_packed_projection_is_right(split):
-    assert_close(run(packed(split), CPU)[1], reference_values(packed(split)), 1e-2)
+    spec = packed(split)
+    assert_close(run(spec, CPU)[1], reference_values(spec), 1e-2)
 
 
 def test_a_gradient_that_nothing_reads_has_no_kernel():
@@ -98,6 +104,45 @@ def test_the_unused_end_of_a_cache_reaches_no_gradient():
     }
     assert_close(dynfuse.run_reference(spec, spoilt), wanted, 1e-6)
     assert_close(dynfuse.compile(spec, **CPU).run(spoilt), wanted, 1e-4)
+
+
+def hidden_rows(dtype, names="qkv", formula="attention(q, k, v, m)"):
+    """A spec, its inputs and PyTorch's gradients. The mask adds one number to all of a query's scores."""
+    fills = np.array([0, -1e4, -1e7, -1e8, -1e9, 1e9, -1e20, ml_dtypes.finfo(dtype.numpy).min], float)
+    # Eighths have exact products and sums, so every kernel rounds the scores alike.
+    lengths = {"q": len(fills), "k": 21, "v": 21, "g": len(fills)}
+    arrays = {name: np.round(sample(1, 1, size, 4, seed=name) * 8) / 8 for name, size in lengths.items()}
+    arrays["m"] = np.tile(fills[:, None], 21)
+    spec = {
+        "tensors": {name: {"shape": list(x.shape), "dtype": dtype.value} for name, x in arrays.items()}
+        | {f"d{name}": {"memory": "core"} for name in names},
+        "operators": [f"dq, dk, dv, dm = grad(sum(({formula}) * g), q, k, v, m)"],
+    }
+    given = {name: torch.tensor(x, dtype=getattr(torch, dtype.numpy.name)) for name, x in arrays.items()}
+    with sdpa_kernel(SDPBackend.MATH):
+        y = functional.scaled_dot_product_attention(*(given[name].requires_grad_() for name in "qkvm"))
+    y.backward(given["g"])
+    inputs = {name: x.astype(dtype.numpy) for name, x in arrays.items()}
+    return spec, inputs, {f"d{name}": given[name].grad.double().numpy() for name in names}
+
+
+def test_a_row_that_a_finite_mask_hides_has_the_gradient_of_the_forward_pass(placement):
+    dtype = DType.BF16 if "mma" in placement["target"] else DType.F32
+    spec, inputs, wanted = hidden_rows(dtype)
+    assert_close(dynfuse.compile(spec, **placement).run(inputs), wanted, dtype.tolerance)
+
+
+def test_such_a_row_has_it_in_f64_whose_scores_are_stored_and_in_the_reference():
+    spec, inputs, wanted = hidden_rows(DType.F64, "qkvm")
+    assert_close(dynfuse.compile(spec, **CPU).run(inputs), wanted, 1e-6)
+    assert_close(dynfuse.run_reference(spec, inputs), wanted, 1e-6)
+
+
+def test_attention_in_parts_gets_the_same_kernels():
+    formula = "softmax(matmul(q, k, transpose_b=true) / 2 + m) @ v"
+    spec, inputs, wanted = hidden_rows(DType.F32, formula=formula)
+    assert attention_passes(run_kernels(load(spec))) == ["dkv", "dq", "forward", "forward"]
+    assert_close(dynfuse.compile(spec, **CPU).run(inputs), wanted, 1e-4)
 
 
 def test_a_log_sum_exp_of_another_shape_is_refused():

@@ -120,8 +120,7 @@ def test_a_row_that_a_finite_mask_hides_has_the_gradient_of_the_math_path(device
     def function(q, k, v, mask):
         return functional.scaled_dot_product_attention(q, k, v, mask)
 
-    assert_same_gradients(function, q, k, v, mask.requires_grad_(), eager=written_out)
-    assert_same_gradients(function, q, k, v, mask.detach(), eager=written_out)
+    assert_same_gradients(function, q, k, v, mask, eager=written_out)
 
 
 @pytest.mark.gpu

@@ -238,8 +238,7 @@ CASES = {
     ),
     "attention-dq": _attention_backward(_DQ, "f16", (1, 2, 1), 70, 45, (20, 10), causal="end"),
     "attention-dq-masked": _attention_backward(_DQ, "f32", (2, 1, 1), 9, 67, (8, 72), "bool[2, 1, 1, 67]"),
-    "attention-dkv": _attention_backward(_DKV, "bf16", (1, 2, 1), 45, 70, (64, 64), causal="start"),
-    "attention-dkv-biased": _attention_backward(_DKV, "f16", (1, 1, 1), 37, 9, (7, 24), "f16[37, 9]"),
+    "attention-dkv": _attention_backward(_DKV, "bf16", (1, 2, 1), 45, 70, (64, 7), causal="start"),
     "attention-dv": _attention_backward(_DV, "f16", (1, 1, 1), 5, 33, (16, 136), causal="end"),
     "attention-f32": (
         "q: f32[1, 1, 40, 256]; k: f32[1, 1, 40, 256]; v: f32[1, 1, 40, 256]",
@@ -310,6 +309,7 @@ LARGE_CASES = {
     "attention-large-dq": _attention_backward(_DQ, "f16", (2, 4, 2), 1000, 1100, (128, 128), causal="end"),
     "attention-large-dkv": _attention_backward(_DKV, "f16", (2, 8, 4), 500, 700, (128, 128), causal="end"),
     "attention-large-dkv-full": _attention_backward(_DKV, "f16", (2, 4, 1), 1024, 640, (64, 64)),
+    "attention-dkv-biased": _attention_backward(_DKV, "f16", (2, 4, 2), 370, 90, (7, 24), "f16[370, 90]"),
     "attention-wide-dq": _attention_backward(_DQ, "f16", (1, 2, 2), 300, 300, (256, 256), causal="true"),
     "attention-wide-dk": _attention_backward(_DK, "f16", (1, 2, 2), 300, 300, (256, 256), causal="true"),
     "attention-large-f32": (

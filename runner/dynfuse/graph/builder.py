@@ -42,6 +42,7 @@ class GraphBuilder:
         self._retyped: dict[str, dict[str, None]] = defaultdict(dict)
         #: Results that are dropped if nothing reads them: those with such copies, and a gradient's parts.
         self._optional: set[str] = set()
+        self._grads: list[Operation] = []
 
     def add_input(self, tensor: Tensor) -> None:
         self._define([tensor])
@@ -114,6 +115,8 @@ class GraphBuilder:
         y, *xs = names = [each.name if isinstance(each, Tensor) else "" for each in given]
         require(all(names), "y and each x must be a tensor, not a number")
         stage = stage or (Stage.RUN if self._variation(names) else Stage.PREPARE)
+        if not any(each in self._untyped for each in names):  # Only this builder knows their copies.
+            self._grads.append(Operation(name, Grad(), tuple(names), tuple(outputs), stage, location))
         start = len(self.operations)
         copies = [[x, *self._retyped.get(x, ())] for x in xs]
         gradients = Backpropagation(self, stage, location).gradients(y, copies)
@@ -198,6 +201,7 @@ class GraphBuilder:
             materialized=stored,
             states=states,
             guard=guard,
+            grads=tuple(self._grads),
         )
 
     def _unread(self, needed: set[str]) -> set[str]:

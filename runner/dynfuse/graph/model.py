@@ -72,6 +72,8 @@ class Graph:
     live_weights: frozenset[str] = frozenset()
     #: Whether an operation may use TF32, for those that don't follow the spec's option.
     tf32: Mapping[str, bool] = field(default_factory=dict)
+    #: Each `grad` as it was written, for a rewrite to expand again. `operations` has its expansion.
+    grads: tuple[Operation, ...] = ()
 
     def operations_for(self, names: Iterable[str]) -> list[Operation]:
         """The operations that these tensors depend on, in order."""

@@ -5,6 +5,11 @@ kernel as the operator does. Between the product and the softmax, it may apply m
 to eight uses of `add`, `sub`, `mul`, `div`, `where` and `tanh`. A `cast` there prevents this fusion.
 PyTorch's guard after the softmax, `where(isnan(p), 0, p)`, also becomes part of the kernel.
 
+Under `grad`, the parts get the operator's kernels if `q`, `k` and `v` have four axes, and the scores are only
+scaled and then have at most one tensor added. A query whose scores are all -inf may then get the operator's
+gradient of 0 in place of NaN. In other cases, or if a gradient is asked for a tensor between the two
+products, the scores are stored.
+
 If a constant mask hides the last keys from a query, the kernel skips them, as it does with `causal`. A float
 mask hides a key if it is -inf there, or the lowest number of its dtype. If a hidden key has an infinite
 value, the result may or may not be NaN.
@@ -44,7 +49,7 @@ def _causal_word(value: Any) -> str:
 CausalWord = Literal["false", "true", "start", "end"]
 
 
-def _log_sum_exp(scores: Array) -> Array:
+def log_sum_exp(scores: Array) -> Array:
     """As with softmax, an infinite score makes its row NaN."""
     return np.where(np.isposinf(scores).any(-1), np.nan, LogSumExp(axis=-1).reference(scores))
 
@@ -139,6 +144,9 @@ class AttentionOperator(Operator):
             distances = op.arange(stop=keys) - op.arange(stop=queries).reshaped((queries, 1))
             scores = op.where(distances <= shift, scores, -math.inf)
         weights = op.exp(scores - op.where(op.eq(lse, -math.inf), math.inf, lse).reshaped(by_query))
+        if mask and mask.dtype.is_float:  # It may make `lse` too large to be exact.
+            total = op.sum(weights, axis=-1, keepdims=True)
+            weights = weights / op.where(op.eq(total, 0), 1, total)
         delta = op.sum(dy * y, axis=-1, keepdims=True)
         delta = delta - dlse.to(q.dtype).reshaped(by_query) if dlse else delta
         differences = op.matmul(dy, for_each_head(v, q), transpose_b=True) - delta
@@ -184,8 +192,11 @@ class Attention(AttentionOperator):
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | None) -> Result | tuple[Result, ...]:
         self._check(q, k, v, *self.masks_and_offset(optional))
-        result = Result((*q.shape[:3], v.shape[-1]), q.dtype)
-        return (result, Result(q.shape[:3], q.dtype.computed)) if self.logsumexp else result
+        return self._results(q, v)
+
+    def _results(self, q: Tensor, v: Tensor) -> Result | tuple[Result, ...]:
+        result = Result((*q.shape[:-1], v.shape[-1]), q.dtype)
+        return (result, Result(q.shape[:-1], q.dtype.computed)) if self.logsumexp else result
 
     def reference(self, q: Array, k: Array, v: Array, *optional: Array | None) -> Array | tuple[Array, ...]:
         masks, offsets = self.masks_and_offset(optional)
@@ -204,7 +215,7 @@ class Attention(AttentionOperator):
                 result[head][query] = weights[query, :seen] @ value[:seen]
             result[head][np.isneginf(scores).all(-1)] = self.masked_row_value
             if self.logsumexp:
-                log_totals[head] = _log_sum_exp(scores)
+                log_totals[head] = log_sum_exp(scores)
         return (result, log_totals) if self.logsumexp else result
 
     def lower(
@@ -275,7 +286,7 @@ class Attention(AttentionOperator):
         else:  # A transform makes one operation of this and the forward pass.
             (_, lse), dlse = op.apply(self.with_log_sum_exp(), q, k, v, mask, offset), None
         dlse = None if dlse and dlse.is_zero else dlse
-        attributes = {name: getattr(self, name) for name in self.model_fields_set - {"logsumexp"}}
+        attributes = {name: getattr(self, name) for name in self.model_fields_set & {"scale", "causal"}}
         dq, dk, dv = op.call("attention_backward", q, k, v, y, lse, g, mask, offset, dlse, **attributes)
         if not (mask and mask.dtype.is_float):
             return dq, dk, dv

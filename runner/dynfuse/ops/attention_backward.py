@@ -11,7 +11,7 @@ from dynfuse.ir import anchors
 from dynfuse.ir.bounded import typical
 from dynfuse.ir.builder import NodeBuilder, OperandBody
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value, masked, non_negative, select
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, index_value, masked, non_negative, select
 from dynfuse.ir.index import Index, Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner, axes
 from dynfuse.ir.primitives import Primitive
@@ -22,10 +22,12 @@ from dynfuse.ops.attention import (
     by_head,
     fits_one_kernel,
     for_each_head,
+    log_sum_exp,
     shared_head,
 )
 from dynfuse.ops.base import FLOATS, DTypeClass, Result
 from dynfuse.ops.formulas import Formulas, Gradients, Value
+from dynfuse.ops.reductions import LogSumExp
 from dynfuse.ops.rules import require_shape
 
 #: With fewer keys than this in all, heads that share them have work-groups of their own, to fill a GPU.
@@ -39,8 +41,8 @@ class AttentionBackward(AttentionOperator):
     gradients. The other inputs and the attributes are those that `attention` had.
 
     It computes the softmax again as `exp(s - lse)`, and stores no scores, except in f64 or when `dim` is
-    above 256. If a float mask adds a huge negative number to all of a query's scores, `lse` is too coarse
-    for that, as in PyTorch's fused kernels. Hide such a query's keys with -inf or with a bool mask instead.
+    above 256. A float mask can make `lse` too large to be exact, so with one, a further pass over the keys
+    finds the sum of each query's weights, and they are divided by it.
     """
 
     name = "attention_backward"
@@ -63,11 +65,14 @@ class AttentionBackward(AttentionOperator):
     def reference(self, *inputs: Any) -> tuple[Array, ...]:
         q, k, v, y, lse, dy, mask, offsets, dlse, *_ = *inputs, None, None, None
         dq, dk, dv = (np.zeros(x.shape) for x in (q, k, v))
-        lse, delta = np.where(np.isneginf(lse), np.inf, lse), (dy * y).sum(-1) - (0 if dlse is None else dlse)
+        lse, delta = _as_origin(lse), (dy * y).sum(-1) - (0 if dlse is None else dlse)
         for head in np.ndindex(q.shape[:2]):
             shared = shared_head(head, q, k)
             scores, shift = self._scores_of_head(head, q, k[shared], [] if mask is None else [mask], offsets)
-            weights = np.exp(scores - lse[head][:, None])
+            scores -= lse[head][:, None]
+            if mask is not None and mask.dtype != bool:
+                scores -= _as_origin(log_sum_exp(scores))[:, None]
+            weights = np.exp(scores)
             gradients = weights * (dy[head] @ v[shared].T - delta[head][:, None]) * self.scale_for(q.shape[3])
             seen = None
             if offsets is not None:
@@ -127,6 +132,8 @@ class _Lowering:
         self.scale = self.operator.scale_for(self.head_dim)
         self.cache = self.offsets and Cache(self.offsets, self.heads, self.queries, self.keys)
         self.causal_offset = None if self.cache else self.operator.causal_offset(self.queries, self.keys)
+        # Beside a mask of -1e9, `lse` has lost the logarithm of the sum. The scores less `lse` still have it.
+        self.is_recentred = bool(self.mask and self.mask.dtype.is_float)
 
     def fused(self) -> tuple[Tensor, ...]:
         build, count = self.build, math.prod(self.heads)
@@ -151,6 +158,8 @@ class _Lowering:
             by_key=False,
             reads_cache=bool(self.cache),
         )
+        if self.is_recentred:
+            node = replace(node, log_sum_exp=self._log_sum_exp(node).at((head, row)))
         dq = self._summed(build.add(node), self.heads, self.q, self.scale)
         heads: Shape = self.heads[0], self.k.shape[1]
         if typical(self.queries) >= _MANY_QUERIES and typical(math.prod(heads) * self.keys) < _FEWEST_KEYS:
@@ -170,11 +179,13 @@ class _Lowering:
         build, dtype = self.build, self.q.dtype
         count, *_ = shape = math.prod(self.heads), self.queries, self.keys
 
+        def score(at: Indices) -> Expr:
+            own, offset = self._score(products.at(at) * self.scale, *at), self.causal_offset
+            return own if offset is None else select(non_negative(at[1] + offset - at[2]), own, -math.inf)
+
         def weight(at: Indices) -> Expr:
-            score, lse = self._score(products.at(at) * self.scale, *at), self._of_query(self.lse, *at[:2])
-            if self.causal_offset is not None:
-                score = select(non_negative(at[1] + self.causal_offset - at[2]), score, -math.inf)
-            return apply(Primitive.EXP, score - select(apply(Primitive.EQ, lse, -math.inf), math.inf, lse))
+            lse = rest.at(at[:2]) if rest else self._of_query(self.lse, *at[:2])
+            return apply(Primitive.EXP, _less(scores.at(at), lse))
 
         def score_gradient(at: Indices) -> Expr:
             own = weights.at(at) * (weight_gradients.at(at) - self._of_query(self.delta, *at[:2]))
@@ -190,6 +201,8 @@ class _Lowering:
             )
 
         products = build.contract(shape, self.head_dim, dtype, self.query, self.key)
+        scores = build.map(shape, dtype.computed, score)
+        rest = LogSumExp(axis=-1).lower(build, scores) if self.is_recentred else None
         weights = build.map(shape, dtype.computed, weight)
         weight_gradients = build.contract(shape, self.value_dim, dtype, self.gradient, self.value)
         gradients = build.map(shape, dtype.computed, score_gradient)
@@ -206,6 +219,24 @@ class _Lowering:
             self._summed(by_key(weights, self.gradient, self.value_dim), self.heads, self.v, 1),
         )
 
+    def _log_sum_exp(self, node: anchors.AttentionBackward) -> Tensor:
+        """Of its scores, by a forward pass that has no values."""
+        forward = anchors.Attention(
+            self.build.tensor((node.heads, node.queries, 1), DType.F32),
+            query=node.query,
+            key=node.key,
+            value=constant(0, node.value.dtype),
+            score=node.score,
+            keys=node.keys,
+            head_dim=node.head_dim,
+            scale=node.scale,
+            causal_offset=node.causal_offset,
+            masked_row_value=0,
+            operand_dtype=node.operand_dtype,
+        )
+        mixed = self.build.add(forward)
+        return self.build.side_result(mixed, anchors.LOG_SUM_EXP, mixed.shape[:2], DType.F32)
+
     def _of_query(self, tensor: Tensor, head: Index, row: Index) -> Expr:
         return cast(tensor.at((*unflatten(head, self.heads), row)), self.q.dtype.computed)
 
@@ -213,7 +244,8 @@ class _Lowering:
         masks = [self.mask.broadcast_at((*unflatten(head, self.heads), row, position))] if self.mask else []
         if self.cache:
             masks.append(index_value(position - row, DType.I32) <= self.cache.offset(head))
-        return self.operator.mask_score(raw, masks)
+        score = self.operator.mask_score(raw, masks)
+        return _less(score, self._of_query(self.lse, head, row)) if self.is_recentred else score
 
     def _seen_key(self, head: Index, position: Index, column: Index) -> Expr:
         """The rest of a cache may hold anything."""
@@ -234,6 +266,15 @@ class _Lowering:
         return self.build.map(
             like.shape, like.dtype, total.at if factor == 1 else lambda at: total.at(at) * factor
         )
+
+
+def _as_origin(lse: Array) -> Array:
+    """A query that sees no key gets weights of 0."""
+    return np.where(np.isneginf(lse), np.inf, lse)
+
+
+def _less(score: Expr, lse: Expr) -> Expr:
+    return score - select(apply(Primitive.EQ, lse, -math.inf), math.inf, lse)
 
 
 def _sharers(heads: Shape, shape: Shape) -> Shape:

@@ -6,12 +6,15 @@ from dynfuse.transforms.attention import with_attention_recognised, with_log_sum
 from dynfuse.transforms.batch_norm import with_batch_norms_folded
 from dynfuse.transforms.dead_code import without_dead_code
 from dynfuse.transforms.duplicates import without_duplicates
+from dynfuse.transforms.gradients import with_attention_differentiated_whole
 from dynfuse.transforms.siblings import with_siblings_merged
 
 __all__ = ["rewrite_graph", "without_dead_code"]
 
 _PASSES = (
-    # Dead and repeated readers would hide that a tensor has a single use, so they go first.
+    # It needs each `grad`'s operands, which the others may drop or merge.
+    with_attention_differentiated_whole,
+    # Dead and repeated readers would hide that a tensor has a single use, so they go early.
     without_dead_code,
     with_log_sum_exps_shared,
     without_duplicates,

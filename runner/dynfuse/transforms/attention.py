@@ -6,8 +6,9 @@ It also lets a gradient take attention's log-sum-exp from the forward pass.
 from dataclasses import replace
 
 from dynfuse.graph import Graph, Operation
-from dynfuse.ir.anchors import AttentionFactors
+from dynfuse.ir.anchors import NO_FACTORS, AttentionFactors
 from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ops.arithmetic import Add
 from dynfuse.ops.attention import Attention, fits_one_kernel
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.functions import Tanh
@@ -55,8 +56,7 @@ guarded_weights = Call(Where, Call(IsNan, weights), Literal(0), weights)
 attention = Call(Matmul, weights | guarded_weights, v, transpose_a=False)
 
 
-@rule(attention)
-def with_attention_recognised(match: Match) -> Replacement:
+def _as_one_operator(match: Match) -> Replacement:
     editor, dtype, rank = match.editor, match.tensor(q).dtype, len(match.tensor(q).shape)
     beta, axis = match.operator(softmax).beta, match.operator(softmax).axis
     scale = scaled_product.factor(match)
@@ -85,6 +85,25 @@ def with_attention_recognised(match: Match) -> Replacement:
     kind = GuardedAttention if guarded_weights in match else ComposedAttention
     operator = kind.of(scale=scale, steps=tuple(steps), factors=factors)
     return [*transposes, *match.replaced_by(operator, *operands, *masks)]
+
+
+with_attention_recognised = rule(attention)(_as_one_operator)
+
+
+@rule(attention)
+def with_differentiable_attention_recognised(match: Match) -> Replacement:
+    """Only what `attention_backward` can take. Factors of q and k stay outside, in a shorter match."""
+    if not (replacement := _as_one_operator(match)):
+        return None
+    operator, (query, key, value, *masks) = replacement[-1].operator, replacement[-1].inputs
+    assert isinstance(operator, ComposedAttention)
+    widening = Cast(to=match.tensor(q).dtype.computed)
+    steps = [type(step.operator) for step in operator.steps if step.operator != widening]
+    query_shape, key_shape, value_shape = (match.editor.tensor(x).shape for x in (query, key, value))
+    is_plain = (
+        operator.factors == NO_FACTORS and steps in ([], [Add]) and all(isinstance(x, str) for x in masks)
+    )
+    return replacement if is_plain and len(query_shape) == 4 and key_shape[:3] == value_shape[:3] else None
 
 
 def with_log_sum_exps_shared(graph: Graph) -> Graph:

@@ -10,6 +10,7 @@ import numpy as np
 from dynfuse.ir.anchors import AttentionFactors
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Expr, Tensor
+from dynfuse.ops import as_tuple
 from dynfuse.ops.attention import Attention
 from dynfuse.ops.base import Result
 from dynfuse.ops.elementwise import Elementwise
@@ -38,8 +39,8 @@ class ComposedAttention(Attention):
     steps: tuple[Step, ...] = ()
     factors: AttentionFactors
 
-    def infer(self, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor | None) -> Result:
-        return Result((*q.shape[:-1], v.shape[-1]), q.dtype)
+    def infer(self, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor | None) -> Result | tuple[Result, ...]:
+        return self._results(q, v)
 
     def masks_and_offset(self, optional: Sequence[T | None]) -> tuple[list[T], T | None]:
         return [mask for mask in optional if mask is not None], None
@@ -70,6 +71,7 @@ class GuardedAttention(ComposedAttention):
 
     is_guarded = True
 
-    def reference(self, q: Array, k: Array, v: Array, *masks: Array | None) -> Array:
-        unguarded = super().reference(q, k, v, *masks)
-        return np.where(np.isnan(unguarded), (0 * v).sum(-2, keepdims=True), unguarded)
+    def reference(self, q: Array, k: Array, v: Array, *masks: Array | None) -> Array | tuple[Array, ...]:
+        unguarded, *lse = as_tuple(super().reference(q, k, v, *masks))
+        guarded = np.where(np.isnan(unguarded), (0 * v).sum(-2, keepdims=True), unguarded)
+        return (guarded, *lse) if lse else guarded

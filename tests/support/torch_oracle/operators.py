@@ -254,10 +254,19 @@ def _attention_backward(q, k, v, y, lse, dy, mask=None, offset=None, dlse=0, sca
     is_seen = is_seen & (lse > -inf)[..., None] & (True if mask is None or mask.is_floating_point() else mask)
     bias = mask if mask is not None and mask.is_floating_point() else 0
 
+    def for_each_head(x):
+        return x.repeat_interleave(q.shape[1] // x.shape[1], 1)
+
+    def weights(q, k):
+        scores = q @ for_each_head(k).mT * (q.shape[3] ** -0.5 if scale is None else scale) + bias
+        return (scores - lse[..., None]).where(is_seen, -inf).exp()
+
+    sums = weights(q, k).sum(-1, keepdim=True)
+    divisor = sums.where(sums > 0, 1) if torch.is_tensor(bias) else 1
+
     def total(q, k, v):
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale) + bias - lse[..., None]
-        return (scores.where(is_seen, -inf).exp() * (dy @ v.mT - ((dy * y).sum(-1) - dlse)[..., None])).sum()
+        differences = dy @ for_each_head(v).mT - ((dy * y).sum(-1) - dlse)[..., None]
+        return (weights(q, k) / divisor * differences).sum()
 
     return torch.func.grad(total, (0, 1, 2))(q, k, v)
 
