@@ -87,10 +87,10 @@ class Group:
         return self.anchor is not None and anchor_result(self.anchor.output.dtype) in terms
 
     @cached_property
-    def overwrites(self) -> bool:
-        """Whether it replaces elements that it reads."""
+    def overwritten(self) -> list[Tensor]:
+        """The tensors whose elements it reads and then replaces."""
         places = {(store.tensor, store.offset) for store in self.stores}
-        return any((load.tensor, load.offset) in places for load in self.loads)
+        return [load.tensor for load in self.loads if (load.tensor, load.offset) in places]
 
     @property
     def column_sums(self) -> list[Store]:

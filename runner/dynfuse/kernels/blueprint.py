@@ -82,7 +82,7 @@ class Blueprint:
         is_narrow = self.tf32 or (anchor and anchor.matrix_dtype and anchor.matrix_dtype.is_half)
         on_gpu = families.tensor_cores if is_narrow and self.target.has_tensor_cores else families.gpu
         for kind in families.cpu if self.target.is_cpu else on_gpu:
-            if self.group.overwrites and not kind.stores_once:
+            if self.group.overwritten and not kind.stores_once:
                 continue
             if kind not in self._made:
                 self._made[kind] = kind(self.group, self.target, self.constants)

@@ -358,8 +358,12 @@ class Gelu(Elementwise):
 
 
 def _gelu_by_tanh(x: Expr) -> Expr:
+    return _gated(x, _gate_by_tanh(x))
+
+
+def _gate_by_tanh(x: Expr) -> Expr:
     slope = -math.sqrt(8 / math.pi) * LOG2_E
-    return _gated(x, _logistic_of_power(x * apply(Primitive.FMA, x * x, slope * 0.044715, slope)))
+    return _logistic_of_power(x * apply(Primitive.FMA, x * x, slope * 0.044715, slope))
 
 
 def _gelu_by_erfc(x: Expr) -> Expr:
@@ -398,7 +402,9 @@ class GeluBackward(Elementwise):
             return _slope_by_fit(_SLOPE_FOR_HALVES if dtype.is_half else _SLOPE_FOR_F32, x)
         x = Clamp(min=-_GELU_FLAT, max=_GELU_FLAT).element(x)
         if self.approximate == "tanh":
-            return _slope_by_tanh(x, Sigmoid().element)
+            gate, slope = _gate_by_tanh(x), math.sqrt(8 / math.pi)
+            inner = x * apply(Primitive.FMA, x * x, 3 * slope * 0.044715, slope)
+            return apply(Primitive.FMA, apply(Primitive.FMA, -gate, gate, gate), inner, gate)
         return _slope_by_erfc(x, partial(apply, Primitive.ERFC), fast_exp)
 
     def gradient(self, op: Formulas, outer: Value, y: Value, g: Value, x: Value) -> Gradients:

@@ -8,7 +8,7 @@ import numpy as np
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, checked, index_value, select
-from dynfuse.ir.index import Indices
+from dynfuse.ir.index import Indices, as_index
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.attributes import Integer
@@ -61,7 +61,7 @@ class CrossEntropy(Operator):
         chosen = rows.reduce(build, Combiner.SUM, dtype, if_labelled)
 
         def loss(at: Indices) -> Expr:
-            row, label = (*at, 0), cast(labels.at(at), DType.I64)
+            row, label = (*at, as_index(0)), cast(labels.at(at), DType.I64)
             value = apply(Primitive.LOG, total.at(row)) + (peak.at(row) - chosen.at(row))
             is_bad = (label < 0) | (label >= rows.length)
             if self.ignore is not None:

@@ -185,6 +185,8 @@ class Arange(SingleMap):
     def element_at(self, at: Indices) -> Expr:
         if self.dtype.is_float:
             return apply(Primitive.FMA, index_value(at[0], self.dtype), self.step, self.start)
+        if (self.start, self.step, self.dtype) == (0, 1, DType.I32):
+            return index_value(at[0], self.dtype)
         # In wrapping arithmetic, since a step need not fit the dtype that the values do.
         start, step = map(_wrapped, (self.start, self.step))
         return cast(index_value(at[0], DType.U64) * step + start, self.dtype, wrap=True)

@@ -7,7 +7,7 @@ from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
 from dynfuse.ir.expr import Expr, Symbol, cast, replace_loads
 from dynfuse.ir.index import substitute
-from dynfuse.ir.nodes import Anchor, Map, Reduce, SideResult
+from dynfuse.ir.nodes import Anchor, Combiner, Map, Reduce, SideResult
 
 
 def compose_groups(lowered: NodeGraph, partition: Partition) -> list[Group]:
@@ -18,7 +18,7 @@ def _group(lowered: NodeGraph, partition: Partition, domain: Domain) -> Group:
     names = sorted(domain.members, key=lowered.positions.__getitem__)
     anchor: Anchor | None = None
     values: dict[str, Expr] = {}
-    reductions: list[Reduction] = []
+    reductions: dict[tuple[Combiner, Expr], Reduction] = {}
     stores: list[Store] = []
     for name in names:
         member = domain.members[name]
@@ -34,8 +34,10 @@ def _group(lowered: NodeGraph, partition: Partition, domain: Domain) -> Group:
             value = replace_loads(placed, lambda load: values.get(load.tensor.name, load))
             if isinstance(node, Reduce):
                 result = Symbol(f"total{len(reductions)}", dtype.computed, frozenset([ROW]))
-                reductions.append(Reduction(result, node.combiner, value))
-                value = result
+                # A loss and its gradient each take the same softmax.
+                value = reductions.setdefault(
+                    (node.combiner, value), Reduction(result, node.combiner, value)
+                ).result
         if name in partition.stored:
             follows = member.side_result.name if member.side_result else MAIN_RESULT
             stores.append(Store(node.output, member.offset, value, follows))
@@ -53,7 +55,7 @@ def _group(lowered: NodeGraph, partition: Partition, domain: Domain) -> Group:
         if source in lowered.nodes and source not in values
     }
     stage = lowered.origins[names[0]].stage
-    parts = (anchor, tuple(reductions), tuple(stores))
+    parts = (anchor, tuple(reductions.values()), tuple(stores))
     return Group(stage, (), domain.rows, domain.columns, *parts, boundaries)
 
 

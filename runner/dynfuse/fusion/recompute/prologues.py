@@ -3,7 +3,7 @@
 Costs are in bytes of memory traffic. Only distinct (tensor, index) loads count, since equal ones are shared.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
@@ -44,6 +44,7 @@ def inline_prologues(
     lowered: NodeGraph, groups: list[Group], max_tensors: int, launch_bytes: int
 ) -> list[Group]:
     groups, compared = list(groups), compared_tensors(lowered)
+    limits = max_tensors, launch_bytes
     readers: dict[Tensor, set[int]] = {}
     for position, group in enumerate(groups):
         for load in group.loads:
@@ -66,14 +67,29 @@ def inline_prologues(
             for reader in readers.get(store.tensor, ())
             for load in groups[reader].loads
         )
+        positions_of = {store.tensor: sorted(readers.get(store.tensor, ())) for store in group.stores}
+        fixed = [
+            store
+            for store in group.stores
+            if store.tensor.name in lowered.stored
+            or any(groups[each].stage is not group.stage for each in positions_of[store.tensor])
+        ]
+        staying = fixed + [
+            store
+            for store in group.stores
+            if len(group.stores) > 1
+            and store not in fixed
+            and _objection(group, store, [groups[each] for each in positions_of[store.tensor]], [], *limits)
+        ]
         for store, original in zip(group.stores, originals, strict=True):
-            name, positions = store.tensor.name, sorted(readers.get(store.tensor, ()))
-            if name in lowered.stored or any(groups[each].stage is not group.stage for each in positions):
+            name, positions = store.tensor.name, positions_of[store.tensor]
+            others = [each for each in staying if each is not store]
+            if store in fixed:
                 kept.append(original)
             elif reason := (
                 Reason.COMPARED
                 if evaluations > 1 and store in fragile
-                else _objection(group, store, [groups[each] for each in positions], max_tensors, launch_bytes)
+                else _objection(group, store, [groups[each] for each in positions], others, *limits)
             ):
                 kept.append(original)
                 for each in positions:
@@ -111,8 +127,14 @@ def with_prologue(reader: Group, producer: Group, store: Store) -> Group:
 
 
 def _objection(
-    producer: Group, store: Store, readers: list[Group], max_tensors: int, launch_bytes: int
+    producer: Group,
+    store: Store,
+    readers: list[Group],
+    staying: list[Store],
+    max_tensors: int,
+    launch_bytes: int,
 ) -> Reason | None:
+    """`staying` are the producer's other stores that need its kernel in any case."""
     tensor, sources = store.tensor, {load.tensor for load in loads(store.value)}
     if invert(store.offset, producer.rows, store.offset) is None:
         return Reason.OTHER_ORDER
@@ -124,8 +146,15 @@ def _objection(
     if len(readers) > _MANY_READERS and instructions > _FEW_INSTRUCTIONS:
         return Reason.COSTLY
     size, nbytes = typical(tensor.size), typical(tensor.nbytes)
-    source_bytes = sum(min(typical(source.size), size) * source.dtype.itemsize for source in sources)
-    stored_cost = launch_bytes + source_bytes + nbytes + instructions * size / INSTRUCTIONS_PER_BYTE
+
+    def source_bytes(beside: Iterable[Load]) -> int:
+        unread = sources.difference(load.tensor for load in beside)
+        return sum(min(typical(source.size), size) * source.dtype.itemsize for source in unread)
+
+    values = [each.value for each in staying]
+    own_instructions = instruction_count(store.value, *values) - instruction_count(*values)
+    stored_cost = source_bytes(loads(*values)) + nbytes + own_instructions * size / INSTRUCTIONS_PER_BYTE
+    stored_cost += 0 if staying else launch_bytes
     inlined_cost, more_loads = 0.0, max(len(loads(store.value)) - 1, 0)
     for reader in readers:
         uses = list(_uses(reader, tensor))
@@ -138,7 +167,9 @@ def _objection(
         fraction = min(1.0, sum(typical(use.times) for use in uses) / size)
         work = sum(typical(use.times) * (instructions + use.overhead) for use in uses)
         stored_cost += fraction * nbytes
-        inlined_cost += fraction * source_bytes + work / INSTRUCTIONS_PER_BYTE
+        inlined_cost += (
+            fraction * source_bytes(reader.loads if staying else ()) + work / INSTRUCTIONS_PER_BYTE
+        )
     return Reason.COSTLY if inlined_cost > stored_cost else None
 
 

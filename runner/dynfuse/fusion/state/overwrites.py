@@ -46,4 +46,4 @@ def _may_overwrite(group: Group, store: Store, state: Tensor) -> bool:
         return anchor.stores_once and read not in anchor.loads
     # Otherwise the map would be faster in tiles or patches, which overlap.
     large = (load for load in group.loads if typical(8 * load.tensor.size - group.rows) >= 0)
-    return all(each.offset is store.offset for each in (*large, *group.stores))
+    return {*(each.offset for each in large), *(each.offset for each in group.stores)} == {store.offset}

@@ -41,7 +41,7 @@ from dynfuse.target import TargetName
 #: Output channels to a group. With more, an implicit GEMM is as fast.
 _MOST_COLUMNS = 48
 #: With a short K, an implicit GEMM spends much of its time repacking an NCHW input.
-_MOST_COLUMNS_IF_REPACKED, _SHORT_K = 96, 512
+MOST_COLUMNS_IF_REPACKED, _SHORT_K = 96, 512
 #: With fewer results for each compute unit, only split-K fills the device.
 _LEAST_ROWS_PER_UNIT = 128
 
@@ -49,7 +49,7 @@ _LEAST_ROWS_PER_UNIT = 128
 class DirectConvolution(ContractionFamily[DirectTiling]):
     def candidates(self) -> list[DirectTiling]:
         if (
-            typical(self.n) > _MOST_COLUMNS_IF_REPACKED
+            typical(self.n) > MOST_COLUMNS_IF_REPACKED
             or self.group.reductions
             or self.group.column_sums
             or typical(self.batches * self.m) < _LEAST_ROWS_PER_UNIT * self.target.compute_units
@@ -85,7 +85,7 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
         problem = self._problem
         is_hopper = self.target.name is TargetName.WGMMA
         if is_hopper and self._is_dense and not problem.reads_channels and self.k <= _SHORT_K:
-            return _MOST_COLUMNS_IF_REPACKED
+            return MOST_COLUMNS_IF_REPACKED
         is_volume, is_channels_last = (
             len(problem.axes) > 3,
             problem.reads_channels and problem.writes_channels,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.bounded import highest, is_multiple, known_divisor
 from dynfuse.kernels.contraction.tilings import Tiling, spare_bytes
-from dynfuse.kernels.emit.column_sums import STAGED_BYTES, write_column_sums
+from dynfuse.kernels.emit.column_sums import STAGED_BYTES, write_sum_stores, write_summing_epilogue
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.operands import width_along_m, write_column_prefetch, write_epilogue
 from dynfuse.kernels.emit.partials import Merge, write_results
@@ -76,6 +76,8 @@ class TileEpilogue:
 
     def run(self, tiling: Tiling) -> int:
         """The adjacent columns that a lane wants. Eight words would take two stores, of half sectors each."""
+        if self._group.overwritten and tiling.merged_splits == 1:
+            return 8  # Each vector waits for its own loads, so they should be few.
         reduces = self._group.reductions or self._group.column_sums
         is_direct = not (self._staged_rows(tiling) or tiling.stores_along_m or reduces)
         has_words = tiling.merged_splits > 1 or all(
@@ -86,9 +88,10 @@ class TileEpilogue:
     def write(self, writer: Writer, tiling: Tiling, b: Tile) -> Hooks:
         tile, merge = (tiling.tile_m, tiling.tile_n), None
         if self._group.column_sums:
-            write_epilogue(writer, self._group, 8, *tile)
+            write_summing_epilogue(writer, self._group, *tile, tiling.warps_m)
+            write_sum_stores(writer, self._group, *tile)
             staged = max(tiling.consumers, 1) * tiling.tile_m // 16 * tiling.tile_n * 4
-            return Hooks(8, 8, 0, 0, staged, None, None, write_column_sums(writer, self._group, *tile))
+            return Hooks(8, 8, 0, 0, staged, None, None, len(self._group.column_sums))
         rows = self._staged_rows(tiling)
         # If B is not interleaved, shuffles make runs of 8, but words are stored in the pairs that mma gives.
         run = 8 if self.run(tiling) == 8 else b.run

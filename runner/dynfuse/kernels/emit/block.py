@@ -19,6 +19,7 @@ from dynfuse.ir.expr import (
     Put,
     SizeValue,
     Symbol,
+    cast,
     conjuncts,
     is_conjunction,
     looks_up,
@@ -166,7 +167,9 @@ class Block:
         put, dtype = store.put, store.tensor.dtype
         width = max(self.width_of(store.offset), self.width_of(put.mask))
         pointer, mask = self.writer.argument(store.tensor, written=True), live & put.mask
-        bits = storage.encode(self.writer, self.vector(put.value, width), dtype, width)
+        bits = storage.encode(
+            self.writer, self.vector(_before_rounding(put.value, dtype), width), dtype, width
+        )
         guard = "" if mask is TRUE else f"if ({self.value(mask)}) "
         if width == 1:
             self.add(f"{guard}{pointer}[{self.value(put.offset)}] = {bits};")
@@ -412,6 +415,14 @@ class Block:
         if bits > 64:
             return f"convert_{kind}(mul_hi({operand} << {64 - shift}, ({wide})({name})))"
         return f"convert_{kind}({operand} * ({wide})({name}) >> {shift})"
+
+
+def _before_rounding(value: Expr, dtype: DType) -> Expr:
+    """A store rounds in any case."""
+    operand = value.operands[0] if isinstance(value, Apply) else value
+    return (
+        operand if dtype.is_half and operand.dtype is DType.F32 and cast(operand, dtype) is value else value
+    )
 
 
 def _suffix(number: int) -> str:

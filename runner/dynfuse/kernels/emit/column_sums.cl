@@ -19,17 +19,18 @@ INLINE float sum_over_rows(float8 terms, uint lane{{ ", local uint *exchange" if
 {# The body of `store_tile`, for an epilogue with `count` sums. #}
 {% macro store_and_sum(count, is_interleaved) %}
 float totals[{{ count }}][MMAS_M][MMAS_N / 4];
-UNROLL for (int j = 0; j < MMAS_N; j += 4)
-  UNROLL for (int i = 0; i < MMAS_M; i++) {
-    float8 terms[2][{{ count }}];
+UNROLL for (int j = 0; j < MMAS_N; j += 4) {
+  float8 results[MMAS_M * 2], terms[MMAS_M * {{ count }}];
+  UNROLL for (int i = 0; i < MMAS_M; i++)
     UNROLL for (int lower = 0; lower < 2; lower++) {
       {{ tiles.adjacent_columns("acc[i] + 4 * j", is_interleaved) | trim | indent(6) }}
-      const float8 result = (float8)(pairs[0], pairs[1], pairs[2], pairs[3]);
-      epilogue(ARGUMENTS, batch, first_m + i * WARPS_M * 16 + lower * 8, first_n / 8 + j + lane % 4, result, terms[lower]);
+      results[2 * i + lower] = (float8)(pairs[0], pairs[1], pairs[2], pairs[3]);
     }
+  epilogue(ARGUMENTS, batch, first_m, first_n / 8 + j + lane % 4, results, terms);
+  UNROLL for (int i = 0; i < MMAS_M; i++)
     UNROLL for (int sum = 0; sum < {{ count }}; sum++)
-      totals[sum][i][j / 4] = sum_over_rows(terms[0][sum] + terms[1][sum], lane{{ ", exchange" if target.emulated }});
-  }
+      totals[sum][i][j / 4] = sum_over_rows(terms[i * {{ count }} + sum], lane{{ ", exchange" if target.emulated }});
+}
 // A line for each 16 rows of the tile.
 const uint sharing = WARPS_M * WARPS_N * 32, results = TILE_M / 64 * TILE_N;
 local float *lines = (local float *)staged + thread / sharing * 4 * results;

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from dynfuse.fusion.groups import COLUMN_SUMS, MAIN_RESULT, Group, Store, anchor_result
+from dynfuse.fusion.groups import Group, Store, anchor_result
 from dynfuse.ir.anchors import Contraction, NamedAxes
 from dynfuse.ir.bounded import is_multiple, typical
 from dynfuse.ir.dtypes import DType
@@ -147,18 +147,18 @@ def write_epilogue(
 ) -> None:
     """The hook `epilogue(batch, m, n_vector, result)`. It ignores what lies beyond the edges.
 
-    With vectors `along_m`, it is `epilogue(batch, m_vector, n, result)`. If the group sums its columns, the
-    hook also fills `terms`, with a vector for each sum.
+    With vectors `along_m`, it is `epilogue(batch, m_vector, n, result)`.
     """
     block = Block(writer, width)
     stores, exists = _epilogue_stores(group, width, tile_m, tile_n, along_m)
+    # The compiler won't move these past a store, so each would wait for memory in turn.
+    for load in loads(*(store.value for store in stores)):
+        if load.tensor in group.overwritten:
+            block.value(load)
     for store in stores:
         block.store(store, exists)
-    for number, store in enumerate(_epilogue_stores(group, width, tile_m, tile_n, along_m, COLUMN_SUMS)[0]):
-        block.add(f"terms[{number}] = {block.vector(select(exists, store.value, 0))};")
     assert group.anchor
-    kind = value_type(group.anchor.output.dtype, width)
-    extra = f"{kind} result" + f", {kind} *terms" * bool(group.column_sums)
+    extra = f"{value_type(group.anchor.output.dtype, width)} result"
     writer.hook(name, ["batch", *_result_axes(along_m)], block.take(), extra=extra)
 
 
@@ -206,7 +206,7 @@ def _result_axes(along_m: bool) -> tuple[str, str]:
 
 
 def _epilogue_stores(
-    group: Group, width: int, tile_m: int, tile_n: int, along_m: bool = False, follows: str = MAIN_RESULT
+    group: Group, width: int, tile_m: int, tile_n: int, along_m: bool = False
 ) -> tuple[list[Store], Expr]:
     """Over the hook's variables, and whether those are within the edges."""
     assert group.anchor
@@ -216,7 +216,7 @@ def _epilogue_stores(
     row, column = map(variable, _result_axes(along_m), counts)
     offset = flatten([variable("batch", batches), rows.lanes(row), columns.lanes(column)], shape)
     result = anchor_result(group.anchor.output.dtype)
-    stores = stores_at(group, offset, {result: symbol("result", result, width > 1)}, follows)
+    stores = stores_at(group, offset, {result: symbol("result", result, width > 1)})
     return stores, rows.exists(row) & columns.exists(column)
 
 
