@@ -20,8 +20,9 @@ def with_attention_differentiated_whole(graph: Graph) -> Graph:
     recognised = with_differentiable_attention_recognised(unexpanded)
     if recognised is unexpanded:
         return graph
-    builder, written = GraphBuilder(), {each.name: type(each.operator) for each in graph.operations}
-    builder.tensors = {name: tensor for name, tensor in recognised.tensors.items() if name not in grads}
+    # The old parts keep their names, so that no new tensor is mistaken for one of the reference's.
+    builder, known = GraphBuilder(), {**graph.tensors, **recognised.tensors}
+    builder.tensors = {name: tensor for name, tensor in known.items() if name not in grads}
     for each in recognised.operations:
         if not isinstance(each.operator, Grad):
             builder.operations.append(each)
@@ -29,8 +30,5 @@ def with_attention_differentiated_whole(graph: Graph) -> Graph:
         start = len(builder.operations)
         builder.add_operation(each.name, each.operator, each.reads, each.outputs, each.stage, each.location)
         # Plans name only the operations of the graph as it was given.
-        builder.operations[start:] = [
-            part if written.get(part.name) is type(part.operator) else replace(part, name=each.name)
-            for part in builder.operations[start:]
-        ]
+        builder.operations[start:] = [replace(part, name=each.name) for part in builder.operations[start:]]
     return replace(recognised, tensors=builder.tensors, operations=tuple(builder.operations))

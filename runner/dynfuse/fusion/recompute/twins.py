@@ -39,7 +39,7 @@ def without_twin_stores(groups: list[Group], stored: Container[str]) -> list[Gro
             )
         twins: dict[object, Store] = {}
         # A later store is the more likely to have the order that a product wants.
-        for store in sorted(group.stores[::-1], key=lambda each: each.tensor.name not in stored):
+        for store in sorted(group.stores, key=lambda each: each.tensor.name in stored)[::-1]:
             tensor = store.tensor
             if isinstance(store.value, Put) or store.elements != tensor.size:
                 continue
