@@ -146,6 +146,18 @@ def test_a_replay_reads_the_tensors_of_the_captured_call(cuda):
     assert_matches(results, function(x))
 
 
+def test_a_changed_input_is_overwritten_by_calls_and_by_replays(cuda):
+    fast, x = compiled(lambda x: x.mul_(2)), torch.randn(1 << 15)
+    wanted = x * 16
+    for _ in range(2):
+        fast(x)
+    with cuda.capture() as graph:
+        fast(x)
+    graph.replay()
+    graph.replay()
+    assert_matches(x, wanted)
+
+
 def test_a_captured_graph_holds_the_constants_and_no_temporaries_of_other_calls(cuda):
     model, x = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Conv2d(8, 8, 3)), torch.randn(1, 4, 8, 8)
     launcher, before = open_device().launcher(), cuda.free_bytes

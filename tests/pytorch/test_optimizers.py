@@ -83,7 +83,7 @@ def replace(x, y):
 def test_a_changed_input_is_what_eager_mode_leaves(function, view, device):
     fast = compiled(function)
     for _ in range(2):
-        ours = [torch.randn(7, 10, device=device) for _ in range(2)]
+        ours = [torch.randn(7, 6002, device=device) for _ in range(2)]  # Large enough to be overwritten.
         eager = copy.deepcopy(ours)
         for _ in range(2):
             assert_matches([fast(*map(view, ours)), ours], [function(*map(view, eager)), eager])
@@ -92,7 +92,7 @@ def test_a_changed_input_is_what_eager_mode_leaves(function, view, device):
 @pytest.mark.parametrize("options", [{"dynamic": True}, {"tune": True}])
 def test_an_input_is_changed_once_in_a_call(options, device):
     fast = compiled(decay, **options)
-    for length in (20, 24, 20) if "dynamic" in options else (20,):
+    for length in (20_000, 24_000, 20_000) if "dynamic" in options else (20_000,):
         x, y = torch.randn(length, device=device), torch.randn(length, device=device)
         wanted = x / 2 + y
         fast(x, y)
@@ -100,9 +100,9 @@ def test_an_input_is_changed_once_in_a_call(options, device):
 
 
 def test_autograd_notices_that_a_weight_was_overwritten(device):
-    weight = torch.randn(8, device=device, requires_grad=True)
+    weight = torch.randn(1 << 15, device=device, requires_grad=True)
     loss = weight.square().sum()
     with torch.no_grad():
-        compiled(decay)(weight, torch.ones(8, device=device))
+        compiled(decay)(weight, torch.ones_like(weight))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()

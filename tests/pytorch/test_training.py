@@ -22,9 +22,9 @@ def with_gradients(function, *inputs):
     return result, torch.autograd.grad(result, [x for x in inputs if x.requires_grad], weights)
 
 
-def assert_same_gradients(function, *inputs, eager=None):
+def assert_same_gradients(function, *inputs, eager=None, dynamic=None):
     """Whatever their strides, which differ among PyTorch's own kernels."""
-    got, wanted = (with_gradients(each, *inputs) for each in (compiled(function), eager or function))
+    got, wanted = (with_gradients(each, *inputs) for each in (compiled(function, dynamic), eager or function))
     assert_matches(*([x.contiguous() for x in (y, *gradients)] for y, gradients in (got, wanted)))
 
 
@@ -133,9 +133,20 @@ def test_attention_trains_whichever_kernel_pytorch_would_choose(kernel, dynamic,
 
     inputs = [torch.randn(2, 3, 136, 64, device="cuda").bfloat16().requires_grad_() for _ in range(3)]
     with sdpa_kernel(getattr(SDPBackend, kernel)):
-        got, wanted = (with_gradients(each, *inputs) for each in (compiled(function, dynamic), function))
-    assert_matches(got, wanted)
+        assert_same_gradients(function, *inputs, dynamic=dynamic)
     assert len(segments) == 2
+
+
+def test_cuda_s_attention_at_lengths_that_change(device):
+    def function(q):
+        return flash(q, q, q, None, True) + efficient(q, q, q, None, True)
+
+    def eager(q):
+        return 2 * functional.scaled_dot_product_attention(q, q, q, is_causal=True, scale=0.5)
+
+    for length in 20, 40:
+        q = (torch.randn(1, 1, length, 8, device=device) / 2).half().requires_grad_()
+        assert_same_gradients(function, q, eager=eager, dynamic=True)
 
 
 def test_cudnn_s_batch_norm(device):
@@ -149,13 +160,17 @@ def test_cudnn_s_batch_norm(device):
     assert_matches(ours, eager)
 
 
-def test_a_cross_entropy_saves_its_logits_as_they_were_computed(device):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cross_entropy_saves_its_logits_as_they_were_computed(dtype, device):
     def loss(x, w, labels):
-        return functional.cross_entropy((x @ w).float().flatten(0, 1), labels, ignore_index=3)
+        logs = (x @ w).to(dtype).flatten(0, 1).log_softmax(1)
+        return functional.nll_loss(logs.float(), labels, ignore_index=3)
 
     x, w = (torch.randn(shape, device=device).bfloat16().requires_grad_() for shape in ((2, 3, 4), (4, 50)))
     labels = torch.arange(6, device=device)
-    assert [each.dtype for each in saved_by(loss, x, w, labels) if each.numel() == 300] == [torch.bfloat16]
+    assert_matches(
+        [each for each in saved_by(loss, x, w, labels) if each.numel() == 300], [(x @ w).flatten(0, 1)]
+    )
     with pytest.raises(IndexError, match="label is out of range"):
         torch.compiler.reset()
         compiled(loss)(x, w, labels - 1)
@@ -235,9 +250,7 @@ def test_a_checkpoint_of_a_pool_and_a_loss(device):
 
 def test_a_convolutional_step_at_sizes_that_change(device, segments):
     model = convolutional()[0].to(device)
-    fast = compiled(model, dynamic=True)
     for batch, side in (5, 20), (6, 22):
         x = torch.randn(batch, 3, side, side, device=device, requires_grad=True)
-        got, wanted = (with_gradients(each, x) for each in (fast, model))
-        assert_matches([got[0], got[1][0].contiguous()], [wanted[0], wanted[1][0].contiguous()])
+        assert_same_gradients(model, x, dynamic=True)
     assert len(segments) == 4

@@ -30,6 +30,7 @@ _TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 2e-3, to
 _SELECTIONS = ("topk", "kthvalue", "median", "nanmedian")
 UNTRACEABLE = "torch.compile itself cannot trace a sample"
 NO_SAMPLES = "it has no sample in these dtypes on a CPU"
+ILL_CONDITIONED = "a sample misses the tolerance, though it is nearer to the f64 result than eager mode is"
 NO_GRADIENT = "it has no gradient in f32 on a CPU"
 #: Common entries whose other samples pass, by the refusal that they meet.
 _ONE_ARGUMENT_LACKING = {
@@ -142,6 +143,8 @@ def _is_close(got, wanted):
 
 
 def _compare(entry, arguments, results, wanted, exact):
+    """None if they agree. A wrong result is raised."""
+    reason = None
     assert len(results) == len(wanted), f"{len(results)} results, not {len(wanted)}"
     for place, (got, eager) in enumerate(zip(results, wanted, strict=True)):
         if not isinstance(eager, torch.Tensor):
@@ -153,8 +156,13 @@ def _compare(entry, arguments, results, wanted, exact):
                 f"the positions {got} are not those of the values"
             )
         elif "empty" not in entry.name and not (is_close := _is_close(got, eager)).all():
-            is_close |= _is_close(got, exact()[place])
-            assert is_close.all(), f"result {place} has {got[~is_close][:4]}, not {eager[~is_close][:4]}"
+            is_close |= _is_close(got, truth := exact()[place])
+            is_wrong = ~is_close
+            if got.is_floating_point():
+                is_wrong &= ~((got - truth).abs() < (eager - truth).abs())
+            assert not is_wrong.any(), f"result {place} has {got[is_wrong][:4]}, not {eager[is_wrong][:4]}"
+            reason = reason if is_close.all() else ILL_CONDITIONED
+    return reason
 
 
 def _points_to(x, positions, values):
@@ -196,8 +204,9 @@ def _sample_refusal(entry, sample, dynamic, gradients):
         except (TorchDynamoException, RuntimeError, AssertionError):
             return UNTRACEABLE
         raise
-    _compare(entry, arguments, results, wanted, lambda: _evaluated(function, _widened(arguments), gradients))
-    return None
+    return _compare(
+        entry, arguments, results, wanted, lambda: _evaluated(function, _widened(arguments), gradients)
+    )
 
 
 def _check_errors(entry):

@@ -86,8 +86,16 @@ def _running_extreme(wins: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: i
 
 
 def _log_cumsum_exp(x: Tensor, dim: int) -> Tensor:
+    """Each total is kept apart from its peak, so that a large peak rounds it only once."""
+
+    def combine(*runs: Sequence[Tensor]) -> list[Tensor]:
+        peak = torch.maximum(runs[0][0], runs[1][0])
+        earlier, later = (torch.where(own == peak, total, total * (own - peak).exp()) for own, total in runs)
+        return [peak, earlier + later]
+
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return _scan(lambda a, b: [torch.logaddexp(a[0], b[0])], [wide], dim)[0].to(x.dtype)
+    peaks, totals = _scan(combine, [wide, torch.ones_like(wide)], dim)
+    return (peaks + totals.log()).to(x.dtype)
 
 
 def _search_sorted(

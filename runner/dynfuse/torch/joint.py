@@ -38,9 +38,11 @@ def partition_joint_graph(module: fx.GraphModule, inputs: Sequence[Any], **named
     for node in graph.nodes:
         for source in _never_recomputed(node):
             source.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    # Its search for common subexpressions would merge two draws of `randn_like`. A saved view may have gaps.
     # What a batch norm makes of a saved tensor is cheap to make again, though its statistics come between.
-    with config.patch(cse=False, recompute_views=True, ban_recompute_used_far_apart=False):
+    # Without that heuristic, a transformer would add up its residual stream again.
+    bans_far_uses = not any("batch_norm" in operator_name(node) for node in graph.nodes)
+    # The search for common subexpressions would merge two draws of `randn_like`. A saved view may have gaps.
+    with config.patch(cse=False, recompute_views=True, ban_recompute_used_far_apart=bans_far_uses):
         forward, backward = min_cut_rematerialization_partition(module, inputs, **named)
     save_channels_last(forward.graph, backward.graph, named["num_fwd_outputs"])
     forward.recompile()
@@ -110,11 +112,14 @@ def _layout(node: fx.Node) -> str:
 
 def _recomputed_for_a_loss(node: fx.Node) -> list[fx.Node]:
     """A cross-entropy saves its logits, as narrow as they were computed, and never stores their softmax."""
-    found = []
-    if node.target is aten.gather.default and node.all_input_nodes[0].target is aten._log_softmax.default:
-        found = [node.all_input_nodes[0]]
-        while is_view(source := found[-1].all_input_nodes[0]) or _widens(source):
-            found.append(source)
+    if node.target is not aten.gather.default:
+        return []
+    table = node.all_input_nodes[0]
+    found = [table.all_input_nodes[0] if _widens(table) else table]
+    if found[0].target is not aten._log_softmax.default:
+        return []
+    while is_view(source := found[-1].all_input_nodes[0]) or _widens(source):
+        found.append(source)
     return [each for each in found if "recompute" not in each.meta]
 
 

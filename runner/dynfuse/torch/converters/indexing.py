@@ -38,7 +38,10 @@ def _index_select(node: NodeContext, x: Value, dim: int, indices: Value) -> Valu
 
 def _cross_entropy(node: NodeContext, x: Value, dim: int, labels: Value) -> Value | None:
     """If one element is picked from each row of a log-softmax that nothing else reads."""
-    source, attributes = node.node.all_input_nodes[0], x.call.attributes if x.call else {}
+    source = node.node.all_input_nodes[0]
+    if x.operands("cast") and x.dtype is x.operands("cast")[0].dtype.computed:  # As autocast adds.
+        (x,) = x.operands("cast")
+    attributes = x.call.attributes if x.call else {}
     if not (x.operands("softmax") and attributes["log"] and len(source.users) == 1):
         return None
     if not attributes["axis"] % x.rank == dim % x.rank == x.rank - 1 or labels.shape != (*x.shape[:-1], 1):

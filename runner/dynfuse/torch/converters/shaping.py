@@ -148,7 +148,7 @@ CONVERTERS: Converters = {
     **dict.fromkeys(("_to_copy", "prims.convert_element_type"), _convert),
     **dict.fromkeys(("view.default", "_unsafe_view", "_reshape_alias"), _reshape),
     **dict.fromkeys(("t", "transpose.int"), _swap),
-    **dict.fromkeys(("empty", "empty_strided", "empty_permuted"), _empty),
+    **dict.fromkeys(("empty", "empty_strided", "empty_permuted", "_efficientzerotensor"), _empty),
     **{
         f"{name}_pad{axes}d": partial(_pad, mode)
         for name, mode in _PADDING_MODES.items()
