@@ -25,7 +25,7 @@ _VIEWS = names(
 )
 _CORRECTLY_ROUNDED = names(
     "add sub mul div sqrt neg abs minimum maximum relu clamp max min max_pool1d max_pool2d max_pool3d "
-    "scatter_max scatter_min random_uniform dequantize dropout"
+    "scatter_max scatter_min random_uniform dequantize"
 )
 _STEPS = names("floor ceil round sign sort top_k quantized")
 _SUMS = names(
@@ -45,7 +45,7 @@ _CONTINUOUS = (_VIEWS | _CORRECTLY_ROUNDED | _SUMS | _COARSE) | names(
     "mean prod softmax layer_norm rms_norm group_norm avg_pool1d avg_pool2d avg_pool3d resize "
     "batch_norm batch_norm_training instance_norm rotary_embedding log2 log10 pow expm1 log1p sinh cosh atan "
     "prelu elu selu celu softsign mish hard_sigmoid var std l1_norm sum_square l2_norm logsumexp "
-    "cumprod unpool resize_gradient cross_entropy"
+    "dropout cumprod unpool resize_gradient cross_entropy"
 )
 
 _SHADOWS = 8

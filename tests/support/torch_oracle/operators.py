@@ -183,7 +183,7 @@ def _batch_norm_training(x, scale=None, bias=None, axis=-1, eps=1e-5):
     moved = x.movedim(axis, -1)
     rows = moved[None].flatten(0, -2)
     scale = torch.ones(rows.shape[1], dtype=x.dtype) if scale is None else scale
-    result = torch.batch_norm(rows, scale, bias, None, None, True, 0, eps, False)
+    result = torch.batch_norm(rows, scale, bias, None, None, True, 0, eps, False) if x.numel() else rows
     return result.reshape(moved.shape).movedim(-1, axis), rows.mean(0), rows.var(0, correction=0)
 
 
