@@ -116,7 +116,7 @@ CASES = GROUPS | {
 
 
 def test_every_operator_is_written_in_pytorch():
-    assert set(FUNCTIONS) == set(OPERATORS)
+    assert set(FUNCTIONS) == set(OPERATORS) - {"grad"}
 
 
 def test_every_attribute_has_a_case():

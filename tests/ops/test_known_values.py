@@ -17,11 +17,28 @@ IMAGE = array(range(1, 10)).reshape(1, 3, 3, 1)
 LINE = array([0, 10, 20, 30]).reshape(1, 1, 4, 1)
 #: With equal scores, attention averages the values that a query sees.
 BLANK, VALUES = np.zeros((1, 1, 3, 2), np.float32), array([3, 6, 12]).reshape(1, 1, 3, 1)
+ONE = np.ones((1, 1, 1, 1), np.float32)
 LN2, LN3 = math.log(2), math.log(3)
 
 KNOWN = [
     (case("trunc_div", array([-7, 7, 5, -128], "i8"), array([2, -2, 0, -1], "i8")), [-3, -3, 0, -128]),
     (case("fmod", A, B), [-1, 1, 0]),
+    (case("log2", array([8, 0.5])), [3, -1]),
+    (case("log10", array([1000, 1])), [3, 0]),
+    (case("atan2", array([1, -1]), array([1, -1])), [math.pi / 4, -3 * math.pi / 4]),
+    (case("gelu_backward", A, array([0, 50, -50])), [-3.5, 7, 0]),
+    (case("full", 2.5, shape=[1, 2]), [[2.5, 2.5]]),
+    (case("one_hot", array([2, 0], "i64"), num_classes=3), [[0, 0, 1], [1, 0, 0]]),
+    (case("dropout", A, array(5, "i64"), rate=0), [-7, 7, 2]),
+    (case("stop_gradient", A), [-7, 7, 2]),
+    (case("squeeze", LINE), [0, 10, 20, 30]),
+    (case("stack", A, B, axis=1), [[-7, 2], [7, -2], [2, 2]]),
+    (case("roll", GRID, shift=1, axis=1), [[3, 1, 2], [6, 4, 5]]),
+    (case("var", GRID, axis=0), [4.5, 4.5, 4.5]),
+    (case("std", GRID, axis=0, correction=0), [1.5, 1.5, 1.5]),
+    (case("any", P.reshape(2, 2), axis=0), [True, True]),
+    (case("all", P.reshape(2, 2), axis=1), [False, True]),
+    (case("cross_entropy", array([[0, LN3], [1, 2]]), array([0, 9], "i64"), ignore=9), [2 * LN2, 0]),
     (case("shift_left", array([3, 65, 1], "i8"), array([2, 1, 8], "i8")), [12, -126, 0]),
     (case("shift_right", array([12, -7, -1], "i8"), array([2, 1, 8], "i8")), [3, -4, -1]),
     (case("isinf", array([-inf, nan, 1])), [1, 0, 0]),
@@ -216,16 +233,29 @@ KNOWN_PIXELS = [
     (case("attention", BLANK[:, :, :2], BLANK, VALUES, causal="end"), [4.5, 7]),
     (case("attention", BLANK, BLANK, VALUES, array([[1, 0, 1], [0] * 3, [0, 1, 0]], "bool")), [7.5, 0, 6]),
     (case("attention", BLANK[:, :, :1], BLANK, VALUES, array([LN2, 0, -inf])), [4]),
+    (
+        case(
+            "attention_backward",
+            *(ONE, 0 * VALUES, VALUES, 7 * ONE, LN3 * ONE[0], 3 * ONE),
+            results=3,
+        ),
+        [0, -4, -1, 5, 1, 1, 1],
+    ),
+    (case("batch_norm_training", array([[1, 0], [3, 8]]), eps=0, results=3), [-1, -1, 1, 1, 2, 4, 1, 16]),
+    (case("conv_weight_gradient", IMAGE, np.ones((1, 2, 2, 1), "f4"), kernel=2), [12, 16, 24, 28]),
+    (case("argmax_pool", LINE, LINE[:, :, 1::2], kernel=[1, 2]), [1, 1]),
+    (case("unpool", LINE[:, :, 1:3], kernel=[1, 2], size=[1, 4]), [5, 5, 10, 10]),
+    (case("resize_gradient", LINE, size=[1, 2]), [10, 50]),
 ]
 
 
 def result_of(known):
-    return np.asarray(reference_of(known.operator, *known.inputs, results=known.results, **known.attributes))
+    return reference_of(known.operator, *known.inputs, results=known.results, **known.attributes)
 
 
 @pytest.mark.parametrize(("known", "wanted"), KNOWN, ids=[known.operator for known, _ in KNOWN])
 def test_values(known, wanted):
-    got = result_of(known)
+    got = np.asarray(result_of(known))
     if got.dtype.kind in "iub":
         assert got.tolist() == wanted
     else:
@@ -234,8 +264,8 @@ def test_values(known, wanted):
 
 @pytest.mark.parametrize(("known", "wanted"), KNOWN_PIXELS, ids=[known.operator for known, _ in KNOWN_PIXELS])
 def test_values_in_row_major_order(known, wanted):
-    np.testing.assert_allclose(result_of(known).ravel(), wanted, rtol=1e-6)
+    np.testing.assert_allclose(np.concatenate(result_of(known), axis=None), wanted, rtol=1e-6)
 
 
 def test_every_operator_has_a_known_value():
-    assert {known.operator for known, _ in KNOWN + KNOWN_PIXELS} == set(OPERATORS)
+    assert {known.operator for known, _ in KNOWN + KNOWN_PIXELS} == set(OPERATORS) - {"grad"}

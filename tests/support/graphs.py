@@ -77,6 +77,7 @@ def rewritten(sketch, *outputs, materialized=()):
         assert stages.keys().isdisjoint(operation.outputs)
         stages |= dict.fromkeys(operation.outputs, operation.stage)
     assert stages.keys() == result.tensors.keys()
+    assert {each.name for each in result.operations} <= {each.name for each in graph.operations}
     got, wanted = (evaluate(each, sketch.arrays, keep=materialized) for each in (result, graph))
     for name in wanted:
         np.testing.assert_allclose(got[name], wanted[name], rtol=1e-5, atol=1e-5, strict=True)

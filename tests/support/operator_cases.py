@@ -511,6 +511,11 @@ def _pooling_corners():
     yield case("max_pool2d", ties, **common)
     yield case("max_pool1d", ties.reshape(1, 40, 6), kernel=19, stride=1)
     yield case("argmax_pool", ties, np.ones((2, 3, 5, 3), np.float32), dtype="u8", **common)
+    spaced = {"kernel": 2, "stride": 1, "dilation": 2, "layout": "nchw"}
+    yield case("argmax_pool", ties, np.ones((2, 3, 6, 3), np.float32), **spaced)
+    yield case(
+        "unpool", sample(2, 3, 6, 3), sample(2, 3, 6, 3, dtype="u8") % 4, size=[8, 5], floor=1, **spaced
+    )
     line, peaks = array([-inf, -inf, 1, 1, nan, nan]).reshape(1, 6, 1), array([[[-inf], [1], [nan]]])
     yield case("argmax_pool", line, peaks, kernel=3, stride=2, padding=1, layout="nwc")
     for count_padding in (False, True):
@@ -534,7 +539,7 @@ def _resize_corners():
         common = {"antialias": True, "layout": "nchw", "floor": 1, **mode}
         yield case("resize", sample(1, 2, 23, 5), size=[4, 7], **common)
         yield case("resize_gradient", x, size=[17, 3], **common)
-    yield case("resize_gradient", x, size=[1, 2], rounding="ceil", floor=1)
+    yield case("resize_gradient", x, size=[1, 2], rounding="ceil", coordinates="asymmetric", floor=1)
     yield case("resize_gradient", x, size=[5, 2], scale=[0.3, 1.2], mode="bicubic", floor=1)
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.rows.table import GROUPS, ROWS, SPECS, select
+from benchmarks.rows.training import TRAINING_ROWS
 from dynfuse.errors import SpecError
 from dynfuse.reference import evaluate
 
@@ -19,7 +20,8 @@ def sample_and_reference(row):
 
 
 def test_every_spec_is_a_row_that_loads():
-    assert {row.path() for row in WRITTEN} == set(SPECS.rglob("*.yaml"))
+    training = {SPECS / "training/layers.yaml", *(row.path for row in TRAINING_ROWS.values())}
+    assert {row.path() for row in WRITTEN} | training == set(SPECS.rglob("*.yaml"))
     assert all(row.load().graph.outputs for row in WRITTEN)
     kinds = {group: len({row.kind for row in select([group])}) for group in GROUPS}
     assert kinds == {"main": 16, "variants": 10, "imported": 8, "everyday": 12, "generation": 5, "cpu": 6}

@@ -30,14 +30,14 @@ def write_summing_epilogue(writer: Writer, group: Group, tile_m: int, tile_n: in
     terms: list[list[Expr]] = []
     for number, row in enumerate(first_row + shift for shift in shifts):
         offset = flatten([variable("batch", batches), rows.lanes(row), columns.lanes(column)], shape)
-        own = {_RESULT: symbol(f"results[{number}]", _RESULT, is_vector=True)}
+        own: dict[Expr, Expr] = {_RESULT: symbol(f"results[{number}]", _RESULT, is_vector=True)}
         exists = rows.exists(row) & columns.exists(column)
         stores += ((store, exists) for store in stores_at(group, offset, own))
         terms.append([select(exists, each.value, 0) for each in stores_at(group, offset, own, COLUMN_SUMS)])
     pairs = zip(terms[::2], terms[1::2], strict=True)
     sums = [a + b for pair in pairs for a, b in zip(*pair, strict=True)]
     block = Block(writer, _WIDTH)
-    # The compiler won't move a load past a shuffle, so they are all issued first, and wait together.
+    # The rows share what they read for each column, and their other loads are in flight together.
     for load in loads(*(store.value for store, _ in stores), *sums):
         block.value(load)
     for store, exists in stores:

@@ -41,7 +41,7 @@ typedef {{ vector_of(type, merge.width) }} partial_t;
 #define RESULT_OF(total) (total)
 #define combined(a, b) {{ "((a) + (b))" if type in ("float", "double") else "multiply_add(a, 1, b)" }}
 INLINE partial_t load_partial(TENSORS, index_t split, index_t result) {
-  return ((global const partial_t *){{ merge.partials.name }})[(size_t)split * {{ merge.sizes.results }} + result];
+  return {{ "((global const partial_t *)%s)" % merge.partials.name if merge.width > 1 else merge.partials.name }}[(size_t)split * {{ merge.sizes.results }} + result];
 }
 {{ kernel(merge) }}
 {% endmacro %}
