@@ -20,6 +20,7 @@ def time_spec(trial: Trial, gpu: GpuLock) -> TrainingRun:
     """It is a worker's job."""
     start = time.perf_counter()
     loop = dynfuse.compile(trial.row.path, trial.params, trial.device_type, target=trial.target).loop()
+    loop.stream()  # This builds the kernels, and takes no step.
     compile_s = time.perf_counter() - start
     with gpu.shared():
         first = loop.run(steps=trial.steps)

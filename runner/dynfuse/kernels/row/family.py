@@ -85,6 +85,8 @@ class RowFamily(Family[RowTiling]):
         if is_long and most >= 1024 and summarized_sums(self.group) and not self._stores_elements:
             # It is read once in any case, and smaller work-groups overlap each other's barriers.
             yield self._tiling(most // 2, 1)
+        if most >= 1024 and row_count >= 8 * self.target.compute_units and self._crowds_registers:
+            yield self._tiling(most // 4, 1)
         if self._stores_elements and width > 1 and 2 <= column_count <= 5 and wanted == 1:
             # One work-item's vector would fill only half of a sector of memory.
             yield self._tiling(2, max(1, min(128, most) // 2))
@@ -97,6 +99,12 @@ class RowFamily(Family[RowTiling]):
                 yield self._tiling(per_row, max(1, min(threads, most) // per_row))
         if column_count > 8 * most or (columns > 16 * most and summarized_sums(self.group)):
             yield from (self._tiling(per_row, 1) for per_row in (most // 2, most // 4))
+
+    @property
+    def _crowds_registers(self) -> bool:
+        """Whether reading a row twice beats keeping it, as for a loss's gradient over a large vocabulary."""
+        is_tight = 3 * MOST_KEPT // 4 < typical(self.group.columns) / 1024 <= MOST_KEPT
+        return is_tight and len(self.group.reductions) > 2 and bool(summarized_sums(self.group))
 
     @property
     def _is_bound_by_memory(self) -> bool:

@@ -150,9 +150,9 @@ def _log_sigmoid(node: NodeContext, x: Value) -> tuple[Value, Value]:
 
 
 _SAME_NAME = """
-    abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor gelu log log1p mish neg reciprocal
-    relu rsqrt sigmoid silu sin sinh sqrt tan tanh bitwise_and bitwise_not bitwise_or bitwise_xor logical_and
-    logical_not logical_or logical_xor
+    abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor gelu gelu_backward log log1p mish
+    neg reciprocal relu rsqrt sigmoid silu sin sinh sqrt tan tanh bitwise_and bitwise_not bitwise_or
+    bitwise_xor logical_and logical_not logical_or logical_xor
 """
 _OTHER_NAME = {
     "bitwise_left_shift": "shift_left",
