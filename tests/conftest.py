@@ -7,7 +7,6 @@ import pytest
 
 from dynfuse.errors import DynfuseError
 from dynfuse.runtime import open_device
-from dynfuse.runtime.compilation import programs
 from dynfuse.target import TargetName
 
 pytest_plugins = ["tests.support.commands", "tests.support.cuda_stand_in"]
@@ -18,9 +17,6 @@ os.environ["DYNFUSE_CACHE_DIR"] = _cache.name
 os.environ["DYNFUSE_POISON"] = "1"
 # Mesa lists its device only if asked.
 os.environ.setdefault("RUSTICL_ENABLE", "llvmpipe")
-# Tests that run side by side leave no core to a build worker, whose start would only cost time.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    programs.usable_cores = lambda: 1
 
 PLACEMENTS = [pytest.param(("cpu", name), id=name) for name in ("cpu", "portable", "mma")] + [
     pytest.param(("gpu", name), id=f"gpu-{name}", marks=pytest.mark.gpu)
