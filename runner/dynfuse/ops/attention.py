@@ -35,9 +35,9 @@ from dynfuse.ir.sizes import agree, is_symbolic, maximum, may
 from dynfuse.ops.attributes import Finite
 from dynfuse.ops.base import BOOL, FLOATS, INTEGERS, DTypeClass, Operator, Result, T
 from dynfuse.ops.formulas import Formulas, Gradients, Value
-from dynfuse.ops.normalization import Softmax
 from dynfuse.ops.reductions import LogSumExp
 from dynfuse.ops.rules import broadcasts_to, require, require_broadcast, require_rank
+from dynfuse.ops.softmax import Softmax
 from dynfuse.ops.updates import for_batch_entry, require_one_or_each
 
 

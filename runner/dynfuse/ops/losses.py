@@ -14,9 +14,9 @@ from dynfuse.ir.primitives import Primitive
 from dynfuse.ops.attributes import Integer
 from dynfuse.ops.base import FLOATS, INTEGERS, DTypeClass, Operator, Result
 from dynfuse.ops.formulas import Formulas, Value
-from dynfuse.ops.normalization import Softmax
 from dynfuse.ops.reductions import Rows
 from dynfuse.ops.rules import an_axis_of, held, require, require_shape
+from dynfuse.ops.softmax import Softmax
 
 
 class CrossEntropy(Operator):

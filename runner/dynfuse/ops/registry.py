@@ -9,7 +9,7 @@ from dynfuse.ops.base import Operator
 #: In the manual's order. A module's docstring heads its section there.
 _MODULES = """
     arithmetic functions logic activations sources extents random_numbers views rearrangements
-    gathers scatters updates reductions scans selection normalization products quantization einsum
+    gathers scatters updates reductions scans selection softmax normalization products quantization einsum
     attention attention_backward rotary convolution transposed_convolution pooling resize losses gradients
 """
 FAMILIES = tuple(import_module(f"dynfuse.ops.{name}") for name in _MODULES.split())

@@ -13,8 +13,8 @@ from dynfuse.ops.attention import Attention, fits_one_kernel
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.functions import Tanh
 from dynfuse.ops.logic import IsNan, Where
-from dynfuse.ops.normalization import Softmax
 from dynfuse.ops.products import Matmul
+from dynfuse.ops.softmax import Softmax
 from dynfuse.ops.sources import Cast
 from dynfuse.ops.views import Transpose
 from dynfuse.transforms.composed_attention import ComposedAttention, GuardedAttention, Step

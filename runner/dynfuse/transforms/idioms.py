@@ -12,9 +12,10 @@ from dynfuse.ir.sizes import is_symbolic
 from dynfuse.ops.activations import Gelu
 from dynfuse.ops.arithmetic import Add, Div, Mul, Pow
 from dynfuse.ops.functions import Erf, Exp, Log, Sqrt, Tanh
-from dynfuse.ops.normalization import LayerNorm, Softmax
+from dynfuse.ops.normalization import LayerNorm
 from dynfuse.ops.products import Linear
 from dynfuse.ops.reductions import Max, Mean, Sum
+from dynfuse.ops.softmax import Softmax
 from dynfuse.ops.sources import Cast
 from dynfuse.ops.views import Broadcast
 from dynfuse.transforms.editor import Operand, absorbing

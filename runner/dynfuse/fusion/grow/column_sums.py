@@ -79,18 +79,20 @@ def _keeps_columns(member: Member, domain: Domain) -> bool:
 
 def _split(node: Node, homes: Mapping[str, Domain]) -> ColumnSum | None:
     assert isinstance(node, Reduce)
-    if node.combiner is not Combiner.SUM or node.body.dtype is not DType.F32:
-        return None
     output, columns = node.output, node.output.size
+    producers = filter(None, map(homes.get, node.inputs))
+    domains = [
+        each for each in producers if each.seed.output.shape[-1:] == (columns,) and _sums_columns(each)
+    ]
+    if not domains or node.combiner is not Combiner.SUM or node.body.dtype is not DType.F32:
+        return None
     origin = output.made_for or output.name
     tensor = Tensor(f"{output.name}#terms", (node.terms, columns), DType.F32, made_for=origin)
     row, column = axes(tensor.shape)
     names = axis_names(len(node.extents), "r") + axis_names(len(output.shape))
     at = dict(zip(names, unflatten(row, node.extents) + unflatten(column, output.shape), strict=True))
     terms = Map(tensor, substitute(node.body, at))
-    for domain in filter(None, map(homes.get, node.inputs)):
-        if domain.seed.output.shape[-1:] != (columns,) or not _sums_columns(domain):
-            continue
+    for domain in domains:
         if isinstance(member := domain.place(terms), Member) and _keeps_columns(member, domain):
             batches, m, _ = domain.seed.output.shape
             count = batches * ((m + SUMMED_ROWS - 1) // SUMMED_ROWS)

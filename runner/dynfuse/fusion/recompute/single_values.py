@@ -10,7 +10,7 @@ from dynfuse.ir.expr import Apply, Expr, Tensor, cast
 from dynfuse.ir.nodes import Map
 from dynfuse.ir.terms import walk
 from dynfuse.ops.arithmetic import FloorDiv, Fmod, Mod, Rounding, Sign, TruncDiv
-from dynfuse.ops.normalization import Softmax
+from dynfuse.ops.softmax import Softmax
 
 #: Beside those with integer or bool results. Softmax subtracts a row's peak from the peak itself.
 _DISCONTINUOUS = (FloorDiv, Fmod, Mod, Rounding, Sign, Softmax, TruncDiv)
