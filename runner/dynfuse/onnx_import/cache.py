@@ -69,13 +69,6 @@ class ImportCache:
         )
 
     def write(self, assumed: Assumptions, imported: Imported) -> None:
-        """In the background, since it is mostly hashing, which takes about as long as the import did."""
-        unchanging = replace(imported, weights=dict(imported.weights))
-        thread = threading.Thread(target=self._write, args=(self._key(assumed), unchanging))
-        thread.start()
-        _writers.add(thread)
-
-    def _write(self, key: str, imported: Imported) -> None:
         """Only what was imported from the very files, and by the very code, that the key names."""
         if (
             not self._whole
@@ -83,6 +76,13 @@ class ImportCache:
             or source_digest.COMPILER.has_changed()
         ):
             return
+        # The rest reads no file of the user's, so it can outlast the call. It takes about as long as the import.
+        unchanging = replace(imported, weights=dict(imported.weights))
+        thread = threading.Thread(target=self._write, args=(self._key(assumed), unchanging))
+        thread.start()
+        _writers.add(thread)
+
+    def _write(self, key: str, imported: Imported) -> None:
         weights = {name: self._written(array) for name, array in imported.weights.items()}
         fields = vars(imported) | {"weights": weights, "constants": list(imported.constants), "replaced": []}
         with suppress(TypeError):  # Protobuf gives bytes for a name that is not UTF-8.
