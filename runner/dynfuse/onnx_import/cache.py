@@ -76,7 +76,7 @@ class ImportCache:
             or source_digest.COMPILER.has_changed()
         ):
             return
-        # The rest reads no file of the user's, so it can outlast the call. It takes about as long as the import.
+        # The rest takes about as long as the import, and may outlast the call: it reads no model file.
         unchanging = replace(imported, weights=dict(imported.weights))
         thread = threading.Thread(target=self._write, args=(self._key(assumed), unchanging))
         thread.start()

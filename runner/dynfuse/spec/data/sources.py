@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -17,6 +18,31 @@ from dynfuse.spec.data.formats import AS_STORED, Wanted
 from dynfuse.spec.language.constant_expressions import show
 from dynfuse.spec.language.sections import Data
 from dynfuse.spec.yaml.nodes import YamlNode
+
+
+class Examples(Protocol):
+    """A data set, read a few examples at a time. Any number of threads may read at once."""
+
+    #: Whether reading them all at once is cheap, as it is for an array. Otherwise they always stream.
+    is_array: bool
+
+    def shape_of(self, example: int) -> Shape: ...
+
+    def take(self, examples: Array) -> Array:
+        """Those at these positions, which have one shape, along a new first axis in the tensor's dtype."""
+
+
+@dataclass(frozen=True)
+class ArrayExamples:
+    array: Array
+    dtype: DType
+    is_array: bool = True
+
+    def shape_of(self, example: int) -> Shape:
+        return self.array.shape[1:]
+
+    def take(self, examples: Array) -> Array:
+        return convert(self.array.take(examples, axis=0), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -41,6 +67,15 @@ class Source(ABC):
     def stamp(self) -> Hashable:
         """Changes if the elements may have."""
         return None
+
+    @property
+    def varying_axes(self) -> tuple[int, ...]:
+        """Those along which its examples differ. `shape` then has the first example's sizes."""
+        return ()
+
+    def examples(self, tensor: Tensor) -> Examples:
+        """The data set that lies along the tensor's first axis."""
+        return ArrayExamples(self.load(tensor), tensor.dtype)
 
     def load(self, tensor: Tensor) -> Array:
         """The elements in the tensor's dtype and row-major order. They may be shared: do not write."""

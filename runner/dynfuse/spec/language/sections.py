@@ -23,6 +23,8 @@ Names = Annotated[list[Name], BeforeValidator(as_list, json_schema_input_type=Na
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Margin = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+#: Which way a metric is better.
+Goal = Literal["min", "max"]
 
 
 def _one_source(model: Model, extras: dict[str, tuple[str, ...]]) -> None:
@@ -73,6 +75,12 @@ class ShowText(Model):
     text: Name
 
 
+class Record(Model):
+    """Keeps an output's value in steps 0, every, 2 * every and so on."""
+
+    every: PositiveInt
+
+
 class Declaration(Model):
     """A tensor. It is an input if no operator writes it, and an output if one does and its memory is core."""
 
@@ -84,7 +92,9 @@ class Declaration(Model):
     materialize: bool = False
     data: Data | None = None
     next: Name | None = None
-    record: bool = False
+    record: bool | Record = False
+    collect: bool = False
+    metric: Goal | None = None
     pad: bool | int | float | None = None
     show: Literal["image"] | ShowText | None = None
 
@@ -159,12 +169,28 @@ class Expected(Tolerance):
         return self
 
 
+class Bounds(Model):
+    """What a metric must reach: on the validation examples, if there are any."""
+
+    at_least: Finite | None = None
+    at_most: Finite | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.at_least is None and self.at_most is None:
+            raise ValueError("give at_least, at_most or both")
+        if self.at_least is not None and self.at_most is not None and self.at_least > self.at_most:
+            raise FieldError("at_most", f"it is below at_least, {self.at_least}, so no run could pass")
+        return self
+
+
 class Expect(Model):
     """What makes a run pass."""
 
     reference: Tolerance | bool = False
     max_kernels: NonNegativeInt | None = None
     tensors: dict[str, Expected] = Field(default_factory=dict)
+    metrics: dict[str, Bounds] = Field(default_factory=dict)
     error: Name | None = None
 
 
