@@ -9,7 +9,7 @@ from dynfuse.spec import Spec
 from dynfuse.spec.data.files import HUB_SCHEME, DataFile, ShardIndex
 from dynfuse.spec.data.sources import Stored, Tokens
 from dynfuse.spec.language.params import named_entries, placed
-from dynfuse.spec.language.sections import FORMAT_VERSION
+from dynfuse.spec.language.sections import FORMAT_VERSION, Data
 from dynfuse.spec.resolve.run_time_sizes import listed_ends
 from dynfuse.spec.yaml.nodes import YamlNode
 
@@ -76,8 +76,10 @@ def _tensors(spec: Spec, weights: DataFile | None, place: Place) -> dict[str, An
     for name, entry in spec.inputs.items():
         source, node = entry.source, declared.get(name)
         if isinstance(source, Stored) and (node or (source.file, source.key) != (weights, name)):
-            fields = {"file": place(source.file), "key": source.key, "rate": source.wanted.rate}
-            data = _escaped({key: value for key, value in fields.items() if value})
+            wanted = source.wanted
+            fields = Data(file=place(source.file), key=source.key or None, rate=wanted.rate)
+            fields = fields.model_copy(update={"columns": wanted.columns})
+            data = _escaped(fields.model_dump(mode="json", by_alias=True, exclude_none=True))
         elif isinstance(source, Tokens):
             text = _written(node, "data", "text") or _escaped(source.texts)
             data = {"text": text, "tokenizer": _escaped(place(source.file))}

@@ -86,6 +86,10 @@ class DataFile:
     def is_sound(self) -> bool:
         return _FORMATS.get(self.path.suffix.lower()) is Sound
 
+    @property
+    def is_table(self) -> bool:
+        return _FORMATS.get(self.path.suffix.lower()) is Table
+
     def describe(self, key: str, wanted: Wanted = AS_STORED) -> tuple[Shape, DType]:
         with self._reading():
             return self._format.describe(key, wanted)

@@ -17,6 +17,7 @@ from safetensors import safe_open
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.data.conversion import convert, dtype_of
+from dynfuse.spec.language.sections import Columns
 
 _CHUNK_ELEMENTS = 1 << 16
 
@@ -30,6 +31,8 @@ class Wanted:
     rate: int | None = None
     #: Whether an image is to keep its transparency, as a fourth channel.
     alpha: bool = False
+    #: Of a table.
+    columns: Columns | None = None
 
 
 AS_STORED = Wanted()

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -61,7 +62,7 @@ class Source(ABC):
             raise SpecError(f"its shape is {list(tensor.shape)}, but its data's is {list(self.shape or ())}")
 
     def as_declared(self, data: Data | None, last_extent: object) -> "Source":
-        """A sound follows the `rate` of its tensor's own data, and an image the channels of its shape."""
+        """A file follows the `rate` and `columns` of its tensor's own data, and the channels of its shape."""
         return self
 
     def stamp(self) -> Hashable:
@@ -177,13 +178,23 @@ class Random(Source):
 
 @dataclass(frozen=True)
 class Stored(Source):
-    """An entry of a file."""
+    """An entry of a file. It is described late, since a table may make no sense without its `columns`."""
 
-    shape: Shape = field()
-    dtype: DType = field()
     file: DataFile
     key: str
     wanted: Wanted = AS_STORED
+
+    @cached_property
+    def _described(self) -> tuple[Shape, DType]:
+        return self.file.describe(self.key, self.wanted)
+
+    @property  # type: ignore[misc]
+    def shape(self) -> Shape:
+        return self._described[0]
+
+    @property  # type: ignore[misc]
+    def dtype(self) -> DType:
+        return self._described[1]
 
     def check(self, tensor: Tensor) -> None:
         if self.shape != tensor.shape:
@@ -192,10 +203,12 @@ class Stored(Source):
             )
 
     def as_declared(self, data: Data | None, last_extent: object) -> "Stored":
-        wanted = Wanted(rate=data.rate if data and self.file.is_sound else None, alpha=last_extent == 4)
-        if wanted == self.wanted:
-            return self
-        return replace(self, shape=self.file.describe(self.key, wanted)[0], wanted=wanted)
+        wanted = Wanted(
+            rate=data.rate if data and self.file.is_sound else None,
+            alpha=last_extent == 4,
+            columns=data.columns if data and self.file.is_table else None,
+        )
+        return self if wanted == self.wanted else replace(self, wanted=wanted)
 
     def stamp(self) -> Hashable:
         return self.file.stamp()
@@ -250,8 +263,7 @@ def tokenized(texts: str | list[str], file: TokenizerFile, pad: float, location:
 
 def stored(file: DataFile, key: str | None, tensor: str, location: Location | None = None) -> Stored:
     key = file.choose_key(key, tensor)
-    holder = file.holder(key)
-    return Stored(*holder.describe(key), holder, key, location=location)
+    return Stored(file.holder(key), key, location=location)
 
 
 def inline(values: object, location: Location) -> Held | Values:
@@ -270,7 +282,9 @@ def open_source(data: Data, node: YamlNode, tensor: str, seed: int, files: Files
         file = files.open(data.file, node.origin.folder)
         if data.rate and not file.is_sound:
             raise SpecError(f"'rate' is for sound files, and '{file.name}' is not one")
-        return stored(file, data.key, tensor, node.location)
+        if data.columns and not file.is_table:
+            raise SpecError(f"'columns' is for .csv and .tsv files, and '{file.name}' is not one")
+        return stored(file, data.key, tensor, node.location).as_declared(data, None)
     if data.random is not None:
         return Random(data, seed, location=node.location)
     if data.fill is not None:

@@ -1,13 +1,10 @@
-"""CSV and TSV files of numbers, as [rows, columns]. What could be read in two ways is refused."""
+"""The numbers of CSV and TSV files, as [rows, columns]. What could be read in two ways is refused."""
 
-import csv
-import io
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +12,18 @@ from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.data.formats import Format, Wanted
 from dynfuse.spec.data.numerals import DECIMAL_COMMA, DECIMAL_POINT, is_number
+from dynfuse.spec.data.table_columns import (
+    Row,
+    column_names,
+    find_header,
+    nameless,
+    names_in,
+    positions_of,
+    refuse_shifted_cells,
+    split,
+)
 from dynfuse.spec.language.constant_expressions import show
+from dynfuse.spec.language.sections import Columns
 
 _DECLARED_SEPARATOR = re.compile(r'\A"?sep=([^\n])"?[,;\t]*$', re.IGNORECASE | re.MULTILINE)
 #: Python's csv module, on Windows, doubles the carriage return unless it is told not to.
@@ -28,61 +36,87 @@ _NAME_THE_SEPARATOR = (
 )
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
-
-    @property
-    def has_number(self) -> bool:
-        return any(map(is_number, self.filled))
-
-    @property
-    def is_comment(self) -> bool:
-        return " ".join(self.filled).startswith("# ")
-
-
 class Table(Format):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        # Only names can hold other characters, and those are skipped.
+        # Only names and text can hold other characters, and those are skipped.
         text = _LINE_END.sub("\n", path.read_bytes().decode("utf-8-sig", errors="replace"))
         if "\0" in text:
             raise SpecError("it is not text in UTF-8; save it as 'CSV UTF-8'")
         declared = _DECLARED_SEPARATOR.match(text)
-        separator = declared[1] if declared else _find_separator(text, path.suffix.lower())
-        all_rows = _split(text[declared.end() :] if declared else text, separator)
-        header, self._rows = _part_header(all_rows)
-        if separator == "," and not declared:
-            _refuse_decimal_commas(header, self._rows)
-        if not header:
-            _refuse_column_numbers(self._rows)
-        self._columns = _find_columns(header, self._rows)
-        if len(self._columns) == 1:
-            _refuse_gaps(all_rows, header, self._rows, text.split("\n"))
-        self._cells = [
-            cell for row in self._rows for cell in row.cells[self._columns.start : self._columns.stop]
-        ]
-        #: Each distinct cell, as Python writes its number.
-        self._numbers = self._read_numbers(separator)
+        self._declared = declared[1] if declared else None
+        self._text = text[declared.end() :] if declared else text
+        self._rows_by_separator: dict[str, list[Row]] = {}
+        self._selections: dict[Columns | None, _Numbers] = {}
 
     def describe(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
-        return (len(self._rows), len(self._columns)), DType.F32
+        rows, columns = self._select(wanted.columns).shape
+        return (rows,) if isinstance(wanted.columns, str) else (rows, columns), DType.F32
 
     def read(self, key: str, wanted: Wanted) -> Array:
         shape, dtype = self.describe(key, wanted)
-        dtype = wanted.dtype or dtype
+        return self._select(wanted.columns).read(wanted.dtype or dtype).reshape(shape)
+
+    def _select(self, columns: Columns | None) -> "_Numbers":
+        if columns not in self._selections:
+            self._selections[columns] = self._named(columns) if columns and names_in(columns) else self._all()
+        return self._selections[columns]
+
+    def _rows(self, separator: str) -> list[Row]:
+        if separator not in self._rows_by_separator:
+            self._rows_by_separator[separator] = list(split(self._text, separator))
+        return self._rows_by_separator[separator]
+
+    def _all(self) -> "_Numbers":
+        separator = self._declared or _find_separator(self._text, self.path.suffix.lower())
+        all_rows = self._rows(separator)
+        header, rows = _part_header(all_rows)
+        if separator == "," and not self._declared:
+            _refuse_decimal_commas(header, rows)
+        if not header:
+            _refuse_column_numbers(rows)
+        columns = _find_columns(header, rows)
+        if len(columns) == 1:
+            _refuse_gaps(all_rows, header, rows, self._text.split("\n"))
+        return _Numbers(rows, columns, separator)
+
+    def _named(self, columns: Columns) -> "_Numbers":
+        """Text may hold any separator and any word, so the names tell which line is the header."""
+        usual = self._declared or ("\t" if self.path.suffix.lower() == ".tsv" else ",")
+        separator, header = find_header(self._text, self._declared or f"{usual}\t;|, ", names_in(columns))
+        all_rows = self._rows(separator)
+        _refuse_data_in_titles([row for row in all_rows if row.line < header.line], header)
+        rows = [row for row in all_rows if row.line > header.line and any(row.cells)]
+        if not rows:
+            raise SpecError(f"it has no rows below the names in line {header.line}")
+        refuse_shifted_cells(self._text, separator, header, rows)
+        if len(header.filled) == 1:
+            _refuse_gaps(all_rows, header, rows, self._text.split("\n"))
+        return _Numbers(rows, positions_of(columns, header, rows), separator, column_names(header))
+
+
+class _Numbers:
+    """Some columns of a table."""
+
+    def __init__(
+        self, rows: list[Row], columns: Sequence[int], separator: str, names: Sequence[str] = ()
+    ) -> None:
+        self._rows, self._columns, self._names = rows, columns, names
+        self.shape = len(rows), len(columns)
+        self._cells = [row.cells[column] for row in rows for column in columns]
+        #: Each distinct cell, as Python writes its number.
+        self._numbers = self._read_numbers(separator)
+
+    def read(self, dtype: DType) -> Array:
         numbers = [*self._numbers.values()]
         held = _floats(numbers, dtype) if dtype.is_float else [_whole(number, dtype) for number in numbers]
         values = dict(zip(self._numbers, held, strict=True))
-        if misfit := self._first(lambda cell: values[cell] is None):
+        if None in held:
             raise SpecError(
-                f"{misfit} does not fit {dtype}; declare a dtype that holds it, such as f64 or i64"
+                f"{self._first(lambda cell: values[cell] is None)} does not fit {dtype};"
+                " declare a dtype that holds it, such as f64 or i64"
             )
-        return np.array([values[cell] for cell in self._cells], dtype.numpy).reshape(shape)
+        return np.array([values[cell] for cell in self._cells], dtype.numpy)
 
     def _read_numbers(self, separator: str) -> dict[str, str]:
         """In the one notation that fits every cell."""
@@ -92,7 +126,9 @@ class Table(Format):
             return point
         comma = {cell: number for cell in cells if (number := DECIMAL_COMMA.read(cell))}
         if stray := self._first(lambda cell: cell not in point and cell not in comma):
-            raise SpecError(f"{stray} is not a number; write one, or nan, or remove its row or column")
+            raise SpecError(
+                f"{stray} is not a number; write one, or nan, or remove its row, or choose other 'columns'"
+            )
         needs_comma = self._first(lambda cell: cell not in point)
         needs_point = self._first(lambda cell: cell not in comma)
         if needs_comma and needs_point:
@@ -112,8 +148,9 @@ class Table(Format):
         """Such a cell's place and text."""
         for position, cell in enumerate(self._cells):
             if is_wanted(cell):
-                row, column = divmod(position, len(self._columns))
-                return f"line {self._rows[row].line}, column {self._columns[column] + 1}: {show(cell)}"
+                row, column = self._rows[position // self.shape[1]], self._columns[position % self.shape[1]]
+                name = show(self._names[column]) if self._names else column + 1
+                return f"line {row.line}, column {name}: {show(cell)}"
         return None
 
 
@@ -130,12 +167,7 @@ def _find_separator(text: str, suffix: str) -> str:
     return "\t" if suffix == ".tsv" else ","
 
 
-def _split(text: str, separator: str) -> list[_Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    return [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-
-
-def _part_header(all_rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
+def _part_header(all_rows: list[Row]) -> tuple[Row | None, list[Row]]:
     """The header is the last row of names above the numbers. The rows before it are titles."""
     rows = [row for row in all_rows if row.filled]
     header, start = None, 0
@@ -154,7 +186,7 @@ def _part_header(all_rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
     return header, rows[start:]
 
 
-def _refuse_data_in_titles(titles: list[_Row], header: _Row) -> None:
+def _refuse_data_in_titles(titles: list[Row], header: Row) -> None:
     """Only a note such as 'Rate,1000' may have a number: under no header, and set off by an empty row."""
     last_gap = max((row.line for row in titles if not row.filled), default=0)
     is_under_header = False
@@ -168,7 +200,7 @@ def _refuse_data_in_titles(titles: list[_Row], header: _Row) -> None:
             )
 
 
-def _refuse_column_numbers(rows: list[_Row]) -> None:
+def _refuse_column_numbers(rows: list[Row]) -> None:
     """pandas writes 0, 1, 2 as the header of columns that have no names."""
     (line, cells), below = rows[0], [cell for row in rows[1:] for cell in row.cells]
     counting = [*map(str, range(2 * len(cells)))]
@@ -181,15 +213,15 @@ def _refuse_column_numbers(rows: list[_Row]) -> None:
         )
 
 
-def _refuse_gaps(all_rows: list[_Row], header: _Row | None, rows: list[_Row], lines: list[str]) -> None:
+def _refuse_gaps(all_rows: list[Row], header: Row | None, rows: list[Row], lines: list[str]) -> None:
     """In a single column, a missing value leaves an empty row. pandas writes it as a pair of quotes."""
     first, last = header.line if header else rows[0].line, rows[-1].line
-    for line, cells in all_rows[all_rows.index(header) if header else 0 :]:
+    for line, cells in (row for row in all_rows if not header or row.line > header.line):
         if not any(cells) and (first < line < last or lines[line - 1] == '""'):
             raise SpecError(f"line {line} is empty; write nan if a value is missing, or else remove the line")
 
 
-def _refuse_decimal_commas(header: _Row | None, rows: list[_Row]) -> None:
+def _refuse_decimal_commas(header: Row | None, rows: list[Row]) -> None:
     """In a single column, no separator tells 1,5 or 1 500 from two numbers."""
     if not all(all(row.cells) and DECIMAL_COMMA.read(",".join(row.cells)) for row in rows):
         return
@@ -201,7 +233,7 @@ def _refuse_decimal_commas(header: _Row | None, rows: list[_Row]) -> None:
             raise SpecError(f"line {line}: '{','.join(cells)}' is ambiguous; {_NAME_THE_SEPARATOR}")
 
 
-def _find_columns(header: _Row | None, rows: list[_Row]) -> range:
+def _find_columns(header: Row | None, rows: list[Row]) -> range:
     """Without the empty ones on either side. Every row must fill them."""
     # NumPy starts its header with a #.
     named = (
@@ -214,10 +246,7 @@ def _find_columns(header: _Row | None, rows: list[_Row]) -> range:
     used = filled.union(named) if len(named) > 1 else filled
     columns = range(min(used), max(used) + 1)
     if header and named and named[0] > columns.start and len(named) == len(columns) - 1:
-        raise SpecError(
-            f"line {header.line}: column {columns.start + 1} has no name, so it may only number the rows;"
-            " name it, or remove it (in pandas, with index=False)"
-        )
+        raise nameless(header, columns.start)
     for line, cells in rows:
         if len(cells) < columns.stop:
             hint = f", or {_NAME_THE_SEPARATOR}" if len(columns) == 2 else ""

@@ -38,6 +38,18 @@ def _one_source(model: Model, extras: dict[str, tuple[str, ...]]) -> None:
                 raise FieldError(field, f"'{field}' goes with '{owner}', not with '{given[0]}'", in_key=True)
 
 
+class OtherColumns(Model):
+    """All of a table's columns but these."""
+
+    excepted: Annotated[
+        tuple[Name, ...], BeforeValidator(as_list, json_schema_input_type=Name | list[Name])
+    ] = Field(alias="except")
+
+
+#: One name gives a tensor of [rows], and the others one of [rows, columns].
+Columns = Name | Annotated[tuple[Name, ...], Field(min_length=1)] | OtherColumns
+
+
 class Data(Model):
     """Where a tensor's elements come from: one of values, fill, random, file and text."""
 
@@ -51,15 +63,16 @@ class Data(Model):
     file: Name | None = None
     key: str | None = None
     rate: Annotated[int, Field(gt=0, le=size_limits.SAMPLE_RATE)] | None = None
+    columns: Columns | None = None
     text: str | Annotated[list[str], Field(min_length=1)] | None = None
     tokenizer: Name | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         random = ("mean", "std", "low", "high")
+        reading = ("key", "rate", "columns")
         _one_source(
-            self,
-            {"values": (), "fill": (), "random": random, "file": ("key", "rate"), "text": ("tokenizer",)},
+            self, {"values": (), "fill": (), "random": random, "file": reading, "text": ("tokenizer",)}
         )
         if self.text is not None and self.tokenizer is None:
             raise FieldError("text", "'text' needs a 'tokenizer': a tokenizer.json file", in_key=True)

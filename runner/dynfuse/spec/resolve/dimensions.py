@@ -5,6 +5,7 @@ from contextlib import suppress
 from string import Template
 
 from dynfuse.errors import SpecError
+from dynfuse.ir.dtypes import Shape
 from dynfuse.spec.data.files import Files
 from dynfuse.spec.data.sources import Source, open_source
 from dynfuse.spec.language.constant_expressions import Params, constant, show
@@ -35,9 +36,7 @@ def infer_dimensions(
         dimensions = [(axis, param) for axis, param in dimensions_of(node) if param in parts.params]
         if not dimensions or name in skipped:
             continue
-        data = _read_data(node, params)
-        source = bound.get(name) or (data and _file_or_text(name, data, node.nearest("data"), files))
-        shape = source.as_declared(data, _last_extent(node, params)).shape if source else None
+        shape = _shape_of_data(name, node, params, bound.get(name), files)
         if shape is None:
             continue
         written = node.nearest("shape")
@@ -85,12 +84,16 @@ def _read_data(declaration: YamlNode, params: Params) -> Data | None:
     return None
 
 
-def _file_or_text(name: str, data: Data, node: YamlNode, files: Files) -> Source | None:
+def _shape_of_data(
+    name: str, declaration: YamlNode, params: Params, bound: Source | None, files: Files
+) -> Shape | None:
+    data, node = _read_data(declaration, params), declaration.nearest("data")
     try:
-        return open_source(data, node, name, 0, files)
+        source = bound or (data and open_source(data, node, name, 0, files))
+        return source.as_declared(data, _last_extent(declaration, params)).shape if source else None
     except SpecError as error:
         # A dimension that lacks its value would hide this fault. The caller may yet bind a text's ids.
-        refusal = SpecError if data.text is None else UnboundError
+        refusal = UnboundError if data and data.text is not None and not bound else SpecError
         raise refusal(f"tensor '{name}': {error.cause}", node.location) from None
 
 
