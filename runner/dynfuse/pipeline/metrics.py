@@ -38,8 +38,12 @@ class MetricHistory:
     def value(self, name: str) -> float:
         """The mean over the latest epoch's examples. Without batches, an epoch is one step."""
         start = (self.length - 1) // self.steps_per_epoch * self.steps_per_epoch
+        return self.mean(name, start, self.length)
+
+    def mean(self, name: str, start: int, end: int) -> float:
+        """Over the examples of these steps."""
         with np.errstate(all="ignore"):
-            return float(np.average(self.curve(name)[start:], weights=self._rows[start : self.length, 0]))
+            return float(np.average(self.curve(name)[start:end], weights=self._rows[start:end, 0]))
 
     def validation(self, name: str) -> float | None:
         """That of the latest validation, if there has been one."""
