@@ -2,18 +2,28 @@
 
 import json
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 
 from dynfuse.errors import DeviceError, DynfuseError, Location
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import DType
 from dynfuse.plan.model import Arithmetic, Lifetime, Origin
+from dynfuse.spec.language.sections import Goal
 from dynfuse.target import TargetName
 
 #: Between the tensor and the reason, in each of `boundaries`.
 STORED_BECAUSE = " is stored because "
+#: The name of the check that a run fails by diverging.
+DIVERGED = "diverged"
+
+#: JSON has no numbers for what isn't finite.
+AnyFloat = Annotated[
+    float, WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]})
+]
+#: The steps that had been taken, and a metric's value then.
+Point = tuple[int, float]
 
 
 class Record(BaseModel):
@@ -105,6 +115,14 @@ class TrainingRecord(Record):
     """The states that it updates."""
 
 
+class BatchesRecord(Record):
+    size: int
+    examples: int
+    """Those of an epoch, which leaves out the validation examples."""
+    validation_examples: int
+    steps_per_epoch: int
+
+
 class SizeRecord(Record):
     """The values of a run-time size that a plan serves."""
 
@@ -144,6 +162,7 @@ class Explanation(Record):
     states: list[StateRecord] = []
     first_step: FirstStep | None = None
     training: TrainingRecord | None = None
+    batches: BatchesRecord | None = None
 
     @property
     def all_kernels(self) -> list[KernelRecord]:
@@ -203,6 +222,34 @@ class StepTimes(Record):
     """Of the later steps, or of the only one."""
 
 
+class Metric(Record):
+    goal: Goal
+    value: AnyFloat
+    """That of the last step or, with batches, the mean over the last epoch's examples."""
+    validation: AnyFloat | None
+    """The mean over the validation examples, if there are any."""
+
+    @property
+    def score(self) -> float:
+        """What counts."""
+        return self.value if self.validation is None else self.validation
+
+    @property
+    def cost(self) -> float:
+        """Less is better."""
+        return self.score if self.goal == "min" else -self.score
+
+
+class Curve(Record):
+    """Each list has at most 500 pairs: the steps taken so far, and a value. All values are finite."""
+
+    training: list[Point]
+    """The mean over the steps since the pair before."""
+    epochs: list[Point] = []
+    """The same over whole epochs, if there are batches."""
+    validation: list[Point] = []
+
+
 class Check(Record):
     name: str
     passed: bool
@@ -213,7 +260,7 @@ class FirstMismatch(Record):
     """The search for the cause of a failed check."""
 
     kernel: str | None
-    """The first kernel whose result differs from the reference; null if all agree with it."""
+    """The first kernel whose result differs from the reference, or isn't finite; null if there is none."""
     detail: str
     tensor: str | None = None
     """That result."""
@@ -249,6 +296,12 @@ class Report(Explanation):
     """The versions of the software, and the host."""
     timing: Timing = Timing()
     steps: StepTimes | None = None
+    examples_per_second: float | None = None
+    """Of a run with batches. The time of validation counts, but its examples don't."""
+    metrics: dict[str, Metric] = {}
+    """In the order of their declarations."""
+    curves: dict[str, Curve] = {}
+    """Of the metrics and the training loss, if the run took several steps."""
     checks: list[Check]
     departure: FirstMismatch | None = None
     outputs: list[OutputRecord] = []
@@ -261,6 +314,10 @@ class Report(Explanation):
     def loop(self) -> StepTimes | None:
         """`steps`, unless the run was one plain pass."""
         return self.steps if self.steps and (self.states or self.steps.taken > 1) else None
+
+    @property
+    def has_diverged(self) -> bool:
+        return any(check.name == DIVERGED for check in self.checks)
 
     @property
     def exit_status(self) -> int:

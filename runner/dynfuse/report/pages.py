@@ -13,7 +13,7 @@ from markupsafe import Markup
 from rich.filesize import decimal
 
 from dynfuse.experiments.records import Report
-from dynfuse.report import text
+from dynfuse.report import plots, text
 from dynfuse.report.bottlenecks import Budget
 from dynfuse.report.catalogue import Catalogue
 from dynfuse.report.flow import Flow
@@ -40,6 +40,9 @@ _FILTERS = (
     text.rate,
     text.percent,
     text.size_range,
+    text.score,
+    text.batching,
+    plots.training_line,
 )
 _TEMPLATES.filters |= {function.__name__: function for function in _FILTERS}
 _TEMPLATES.filters |= {"bytes": decimal, "share_of": lambda part, whole: f"{100 * part / (whole or 1):.3f}%"}
@@ -64,6 +67,7 @@ def report_page(
         report=report,
         summary_link=summary_link,
         pictures=embedded,
+        plot_of=plots.plot_of_run,
         catalogue=Catalogue(report),
         budget=budget,
         roofline=Roofline(budget.limits.values(), ceilings) if ceilings and budget.limits else None,

@@ -1,12 +1,13 @@
 """One run among several, with the figures that it is compared by."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dynfuse.experiments.jobs import Job, evaluated, value_text
-from dynfuse.experiments.records import Refusal, Report, StepTimes
+from dynfuse.experiments.records import Metric, Refusal, Report, StepTimes
 
 MEASURES: dict[str, Callable[[Report], Any]] = {
     "median_us": lambda report: report.timing.median_us,
@@ -45,6 +46,20 @@ class Row:
     @property
     def steps(self) -> StepTimes | None:
         return self.result.loop if isinstance(self.result, Report) else None
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        return self.result.metrics if isinstance(self.result, Report) else {}
+
+    @property
+    def has_diverged(self) -> bool:
+        return isinstance(self.result, Report) and self.result.has_diverged
+
+    def score(self, metric: str) -> float | None:
+        """A run that diverged has none to compare, even where a metric has stayed finite."""
+        if metric not in self.metrics:
+            return None
+        return math.nan if self.has_diverged else self.metrics[metric].score
 
     @property
     def problem(self) -> str:

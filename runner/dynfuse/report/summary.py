@@ -2,10 +2,10 @@
 
 import csv
 import io
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from dynfuse.experiments.jobs import evaluated, value_text
 from dynfuse.experiments.records import Refusal, Report
 from dynfuse.experiments.store.folders import PAGE
 from dynfuse.report import text
+from dynfuse.report.overlays import MetricCharts
 from dynfuse.report.pages import render
 from dynfuse.report.rows import MEASURES, Row
-from dynfuse.report.standings import Standings
+from dynfuse.report.standings import goals_of, ranked, sweeps_of
 from dynfuse.report.terminal import show_error, show_findings
 
 _BAR_CELLS = 16
@@ -35,25 +36,36 @@ def tally(rows: Sequence[Row]) -> str:
 
 
 def show_summary(console: Console, rows: Sequence[Row]) -> None:
-    has_steps = any(row.steps for row in rows)
+    has_steps, metrics = any(row.steps for row in rows), list(goals_of(rows))
+    winners = [(sweep.best, sweep.metric) for sweep in sweeps_of(rows) if sweep.best and sweep.metric]
     table = text.new_table(
-        "run", "status", numbers=("kernels", *["steps", "per step"] * has_steps, "time", "")
+        "run", "status", numbers=(*metrics, "kernels", *["steps", "per step"] * has_steps, "time", "")
     )
     table.columns[-1].justify = "left"
     longest = max(row.measures["median_us"] or 0 for row in rows)
-    for row in rows:
+    for row in ranked(rows):
         status, kernels, median = row.result.status, row.measures["kernels"], row.measures["median_us"]
         steps = [f"{row.steps.taken:,}", text.duration(row.steps.median_us)] if row.steps else ["", ""]
         table.add_row(
             text.plain(row.label),
             Text(status, text.STATUS_STYLES[status]),
+            *(_score(row.score(name)) for name in metrics),
             "" if kernels is None else str(kernels),
             *steps * has_steps,
             text.duration(median),
-            Text("■" * max(round(_BAR_CELLS * median / longest), 1) if median else "", "cyan"),
+            Text(
+                "■" * max(round(_BAR_CELLS * median / longest), 1) if median and not metrics else "", "cyan"
+            ),
         )
     console.print(table)
     console.print()
+    for row, name in winners:
+        score = text.score(row.metrics[name].score)
+        text.say(console, "best", text.printable(f"{row.label}: {name} {score}"), "bold green")
+
+
+def _score(score: float | None) -> Text:
+    return Text() if score is None else Text(text.score(score), "bold" if math.isfinite(score) else "red")
 
 
 def show_problems(console: Console, errors: Console, rows: Sequence[Row]) -> None:
@@ -68,13 +80,14 @@ def show_problems(console: Console, errors: Console, rows: Sequence[Row]) -> Non
 
 
 def summary_page(rows: Sequence[Row], root: Path) -> str:
-    points = (row for row in rows if row.job.point)
     names = {row.job.spec_name for row in rows}
     return render(
         "summary.html.jinja",
         title=text.counted(len(names), "spec") if len(names) > 1 else rows[0].job.spec_name,
         tally=tally(rows),
-        sweeps=[Standings(list(own)) for _, own in groupby(points, lambda row: id(row.job.document))],
+        sweeps=sweeps_of(rows),
+        goals_of=goals_of,
+        charts_of=MetricCharts,
         singles=[row for row in rows if not row.job.point],
         reports=[row.result for row in rows if isinstance(row.result, Report)],
         link=lambda row: f"{row.place(root)}/{PAGE}",
@@ -84,18 +97,19 @@ def summary_page(rows: Sequence[Row], root: Path) -> str:
 def summary_csv(rows: Sequence[Row], root: Path) -> str:
     swept = list(dict.fromkeys(name for row in rows for name in row.job.point))
     of_steps = _STEP_MEASURES if any(row.steps for row in rows) else {}
-    fixed = ("status", *MEASURES, "folder", "problem", *of_steps)
+    fixed, metrics = (*MEASURES, "folder", "problem", *of_steps), list(goals_of(rows))
+    taken = ("name", "status", *fixed)
+    params = [f"params.{name}" if name in (*taken, *metrics) else name for name in swept]
+    scores = [f"metrics.{name}" if name in taken else name for name in metrics]
     output = io.StringIO()
     writer = csv.writer(output)
-    writer.writerow(
-        ["name", *(f"params.{name}" if name in ("name", *fixed) else name for name in swept), *fixed]
-    )
-    for row in rows:
+    writer.writerow(map(_cell, ["name", *params, "status", *scores, *fixed]))
+    for row in ranked(rows):
         point = [evaluated(row.job.point.get(name)) for name in swept]
         measures = map(_rounded, row.measures.values())
         steps = [row.steps and _rounded(getattr(row.steps, field)) for field in of_steps.values()]
-        cells = [row.job.header.name, *point, row.result.status, *measures, row.place(root), row.problem]
-        writer.writerow(map(_cell, [*cells, *steps]))
+        cells = [row.job.header.name, *point, row.result.status, *map(row.score, metrics), *measures]
+        writer.writerow(map(_cell, [*cells, row.place(root), row.problem, *steps]))
     return output.getvalue()
 
 

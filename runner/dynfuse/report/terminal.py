@@ -8,15 +8,18 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.filesize import decimal
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from dynfuse.errors import Location
 from dynfuse.experiments.records import (
     Cause,
+    Curve,
     Explanation,
     KernelRecord,
     Memory,
+    Metric,
     Report,
     StateRecord,
     TrainingRecord,
@@ -33,6 +36,8 @@ _EXCERPT_WIDTH = 100
 
 def show_report(console: Console, report: Report) -> None:
     _show_heading(console, report)
+    if report.metrics:
+        console.print(Padding(metric_table(report.metrics, report.curves), (1, 0), expand=False))
     if device := report.device:
         say(
             console,
@@ -47,6 +52,8 @@ def show_report(console: Console, report: Report) -> None:
         say(console, "time", f"{speed}compiled in {timing.compile_s:.2f} s")
         if steps := report.loop:
             say(console, "steps", f"{steps.taken:,}: {text.pace(steps)}")
+        if report.examples_per_second:
+            say(console, "examples", f"{figure(report.examples_per_second)} a second")
         if report.run_kernels:
             console.print()
             console.print(_kernel_table(report))
@@ -61,6 +68,25 @@ def show_report(console: Console, report: Report) -> None:
     if report.outputs[_MOST_OUTPUTS:]:
         say(console, "output", f"and {len(report.outputs) - _MOST_OUTPUTS} more")
     show_findings(console, report)
+
+
+def metric_table(metrics: Mapping[str, Metric], curves: Mapping[str, Curve]) -> Table:
+    """What counts is bold."""
+    is_validated = any(metric.validation is not None for metric in metrics.values())
+    table = text.new_table(
+        "metric", "goal", numbers=["training", "validation"] if is_validated else ["value"]
+    )
+    table.add_column(no_wrap=True, overflow="crop")
+    for name, metric in metrics.items():
+        line = [value for _, value in curves[name].training] if name in curves else []
+        table.add_row(
+            plain(name, "cyan"),
+            Text(metric.goal, "dim"),
+            *[text.score(metric.value)] * is_validated,
+            Text(text.score(metric.score), "bold" if math.isfinite(metric.score) else "bold red"),
+            Text(text.sparkline(line) if line[1:] else "", "cyan"),
+        )
+    return table
 
 
 def show_findings(console: Console, report: Report, passes: bool = True) -> None:
@@ -167,6 +193,8 @@ def _show_totals(console: Console, plan: Explanation) -> None:
         say(console, "states", f"{len(plan.states):,}, of which {in_place:,} updated in place")
     if plan.training:
         say(console, "train", printable(_training(plan.training, plan.states)))
+    if plan.batches:
+        say(console, "batches", text.batching(plan.batches))
     memory = _memory(plan.memory)
     if plan.first_step and _memory(plan.first_step.memory) != memory:
         memory += f" ({_memory(plan.first_step.memory)} in the first step)"

@@ -3,20 +3,23 @@
 import math
 import os
 import re
+import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from dynfuse.experiments.jobs import value_text
-from dynfuse.experiments.records import Check, Explanation, SizeRecord, StepTimes
+from dynfuse.experiments.records import BatchesRecord, Check, Explanation, SizeRecord, StepTimes
 
 #: Control characters, stray surrogates, and the marks that reorder the text around them.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 _PREFIXES = ("", "k", "M", "G", "T", "P")
+_SPARKS, _SPARK_CELLS = "▁▂▃▄▅▆▇█", 24
 STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red"}
 
 
@@ -79,6 +82,16 @@ def rate(per_second: float, unit: str) -> str:
     return f"{figure(per_second / 1000**power)} {_PREFIXES[power]}{unit}/s"
 
 
+def score(value: float) -> str:
+    """Four significant digits."""
+    return f"{value:,.0f}" if 999.95 <= abs(value) < 1e7 else f"{value:#.4g}"
+
+
+def sparkline(values: Sequence[float]) -> str:
+    means = [statistics.fmean(part) for part in np.array_split(values, min(len(values), _SPARK_CELLS))]
+    return "".join(_SPARKS[round(level)] for level in np.interp(means, [min(means), max(means)], [0, 7]))
+
+
 def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
@@ -94,6 +107,14 @@ def pace(steps: StepTimes) -> str:
     if steps.taken == 1:
         return first
     return f"{first}, then {duration(steps.median_us)} each ({figure(1e6 / steps.median_us)} a second)"
+
+
+def batching(batches: BatchesRecord) -> str:
+    held_out = f"; {batches.validation_examples:,} more to validate on" * bool(batches.validation_examples)
+    return (
+        f"{counted(batches.examples, 'example')} in batches of {batches.size:,}, "
+        f"so {counted(batches.steps_per_epoch, 'step')} to an epoch{held_out}"
+    )
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,15 +1,18 @@
 """What differs between two runs, or between two sweeps point by point."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from dynfuse.errors import Location, SpecError
 from dynfuse.experiments.diagnose.tolerances import compare_arrays, compare_with_baseline
 from dynfuse.experiments.jobs import point_label, value_text
-from dynfuse.experiments.records import Check, OutputRecord, Record, Report, Timing
+from dynfuse.experiments.records import DIVERGED, Check, OutputRecord, Record, Report, Timing
 from dynfuse.experiments.store.folders import LOCK, OUTPUTS, REPORT, visible_below
 from dynfuse.experiments.store.outdated import NOTE, is_marked
 from dynfuse.experiments.store.report_reader import read_report
@@ -118,7 +121,9 @@ def _compare_runs(
         for key in before | after
         if before.get(key) != after.get(key)
     ]
-    checks = [_compare_output(output, first, second, tolerance) for output in first.report.outputs]
+    checks = [_compare_metric(name, first.report, second.report, tolerance) for name in first.report.metrics]
+    checks += [check for check in second.report.checks if check.name == DIVERGED]
+    checks += [_compare_output(output, first, second, tolerance) for output in first.report.outputs]
     timings = first.report.timing, second.report.timing
     old, new = (timing.median_us for timing in timings)
     slowdown = new / old if old and new else None
@@ -172,6 +177,31 @@ def _compared_values(run: _SavedRun) -> dict[tuple[Any, str], str]:
         for section in sections
         for name, value in sections[section].items()
     }
+
+
+def _compare_metric(name: str, first: Report, second: Report, tolerance: Tolerance) -> Check:
+    """It may get better by any amount, and worse within the tolerance."""
+    label, old, new = f"metric {name}", first.metrics[name], second.metrics.get(name)
+    if new is None:
+        return Check(name=label, passed=False, detail="the second run has no such metric")
+    if (old.goal, old.validation is None) != (new.goal, new.validation is None):
+        cause = (
+            "it has another goal in the second run" if old.goal != new.goal else "only one run validates it"
+        )
+        return Check(name=label, passed=False, detail=cause)
+    change = f"{old.score:.6g} -> {new.score:.6g}{' in validation' * (new.validation is not None)}"
+    if second.has_diverged or not math.isfinite(new.score):
+        return Check(name=label, passed=False, detail=f"{change}, and the second run diverged")
+    if first.has_diverged or not math.isfinite(old.score):
+        return Check(name=label, passed=True, detail=f"{change}, and the first run diverged")
+    if new.cost <= old.cost:
+        return Check(
+            name=label, passed=True, detail=f"{change}, {'better' if new.cost < old.cost else 'equal'}"
+        )
+    rtol = max((each.rtol for each in (*first.outputs, *second.outputs) if each.name == name), default=0)
+    is_close = compare_arrays(np.array(new.score), np.array(old.score), tolerance, rtol).passed
+    detail = f"{change}, worse by {new.cost - old.cost:.3g}{', which is within the tolerance' * is_close}"
+    return Check(name=label, passed=is_close, detail=detail)
 
 
 def _compare_output(output: OutputRecord, first: _SavedRun, second: _SavedRun, tolerance: Tolerance) -> Check:
