@@ -11,8 +11,10 @@ from urllib.parse import unquote
 
 from dynfuse.errors import SpecError, suggestion
 from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.spec.data.file_sets import FileSet
 from dynfuse.spec.data.formats import AS_STORED, Format, Npy, Npz, Safetensors, Wanted
 from dynfuse.spec.data.images import Netpbm, Picture, Png
+from dynfuse.spec.data.rows import Rows, stamp_of
 from dynfuse.spec.data.sounds import Sound
 from dynfuse.spec.data.tables import Table
 from dynfuse.spec.data.texts import Tokenizer
@@ -47,6 +49,10 @@ _FORMATS: dict[str, Callable[[Path], Format]] = {
     ".tsv": Table,
     **dict.fromkeys(_SOUNDS, Sound),
     **dict.fromkeys(_PICTURES, _open_picture),
+}
+_KINDS = {
+    suffix: {_open_picture: "images", Sound: "sounds", Table: "tables"}.get(reader, "arrays")
+    for suffix, reader in _FORMATS.items()
 }
 
 
@@ -83,12 +89,9 @@ class DataFile:
         raise SpecError(f"'{self.name}'{advice}: {unknown('key', wanted, self.keys)}")
 
     @property
-    def is_sound(self) -> bool:
-        return _FORMATS.get(self.path.suffix.lower()) is Sound
-
-    @property
-    def is_table(self) -> bool:
-        return _FORMATS.get(self.path.suffix.lower()) is Table
+    def kind(self) -> str:
+        """Images, sounds, tables or arrays."""
+        return _KINDS.get(self.path.suffix.lower(), "arrays")
 
     def describe(self, key: str, wanted: Wanted = AS_STORED) -> tuple[Shape, DType]:
         with self._reading():
@@ -98,11 +101,18 @@ class DataFile:
         with self._reading():
             return self._format.read(key, wanted)
 
-    def stamp(self) -> tuple[int, int]:
-        """Changes when the file is written."""
+    def peek(self, key: str, wanted: Wanted) -> tuple[Shape, DType, str]:
+        """The shape, the dtype and the units, with as little decoding as can be."""
         with self._reading():
-            status = self.path.stat()
-        return status.st_mtime_ns, status.st_size
+            return *self._format.peek(key, wanted), self._format.units(wanted)
+
+    def rows(self, key: str) -> Rows | None:
+        with self._reading():
+            return self._format.rows(key)
+
+    def stamp(self) -> tuple[int, int]:
+        with self._reading():
+            return stamp_of(self.path)
 
     @cached_property
     def sha256(self) -> str:
@@ -166,6 +176,7 @@ class Files:
         self._pinned = pinned_revisions
         self._opened: dict[tuple[str, Path], DataFile] = {}
         self._tokenizers: dict[tuple[str, Path], TokenizerFile] = {}
+        self._sets: dict[tuple[str, Path], FileSet] = {}
         #: The commit behind each hf:// address that has been opened.
         self.revisions: dict[str, str] = {}
         #: The hub is asked once where a branch is, which also keeps a model's files to one commit.
@@ -188,6 +199,14 @@ class Files:
             ShardIndex(name, path, open_shard) if is_index else DataFile(name, path)
         )
         return file
+
+    def open_set(self, name: str, folder: Path) -> FileSet:
+        """`name` is a glob or a folder."""
+        if name.startswith(HUB_SCHEME):
+            raise SpecError(f"'{name}' is on the hub, but 'files' must be on this computer; download them")
+        if (name, folder) not in self._sets:
+            self._sets[name, folder] = FileSet(name, folder, _KINDS)
+        return self._sets[name, folder]
 
     def open_tokenizer(self, name: str, folder: Path) -> TokenizerFile:
         if (name, folder) not in self._tokenizers:

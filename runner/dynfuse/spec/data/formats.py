@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -17,9 +18,11 @@ from safetensors import safe_open
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.data.conversion import convert, dtype_of
+from dynfuse.spec.data.rows import Rows
 from dynfuse.spec.language.sections import Columns
 
 _CHUNK_ELEMENTS = 1 << 16
+_ZIP_MEMBER_HEADER = struct.Struct("<26xHH")
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,27 @@ class Format(ABC):
     def read(self, key: str, wanted: Wanted) -> Array:
         """The caller converts the array, if it does not come in the wanted dtype."""
 
+    def peek(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
+        """As `describe`, for one of many files. It may miss damage that only decoding shows."""
+        return self.describe(key, wanted)
+
+    def units(self, wanted: Wanted) -> str:
+        """What the files of a data set must share, for their numbers to mean the same."""
+        return ""
+
+    def rows(self, key: str) -> Rows | None:
+        """None if the array can only be read whole."""
+        return None
+
 
 class Npy(Format):
     def describe(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
         with self.path.open("rb") as file:
             return _npy_header(file, self.path.stat().st_size)
+
+    def rows(self, key: str) -> Rows | None:
+        with self.path.open("rb") as file:
+            return _npy_rows(self.path, file)
 
     def read(self, key: str, wanted: Wanted) -> Array:
         with self.path.open("rb") as file:
@@ -77,14 +96,34 @@ class Npz(Format):
         with zipfile.ZipFile(self.path) as archive, archive.open(f"{key}.npy") as file:
             return _npy_header(file, self.keys[key].file_size)
 
+    def rows(self, key: str) -> Rows | None:
+        with zipfile.ZipFile(self.path) as archive:
+            member = archive.getinfo(f"{key}.npy")
+        if member.compress_type != zipfile.ZIP_STORED:
+            return None
+        with self.path.open("rb") as file:
+            # The member's header ends with the lengths of two fields, which lie between it and the data.
+            file.seek(member.header_offset)
+            file.seek(sum(_ZIP_MEMBER_HEADER.unpack(file.read(_ZIP_MEMBER_HEADER.size))), os.SEEK_CUR)
+            return _npy_rows(self.path, file)
+
     def read(self, key: str, wanted: Wanted) -> Array:
         with zipfile.ZipFile(self.path) as archive, archive.open(f"{key}.npy") as file:
             return npy.read_array(file, allow_pickle=False)
 
 
-def _npy_header(file: IO[bytes], size: int) -> tuple[Shape, DType]:
+def _npy_fields(file: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any]]:
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, _, stored = read_header(file)
+    return read_header(file)
+
+
+def _npy_rows(path: Path, file: IO[bytes]) -> Rows | None:
+    shape, is_column_major, stored = _npy_fields(file)
+    return None if is_column_major else Rows(path, file.tell(), shape, stored)
+
+
+def _npy_header(file: IO[bytes], size: int) -> tuple[Shape, DType]:
+    shape, _, stored = _npy_fields(file)
     dtype = dtype_of(stored)
     wanted = int(np.prod(shape, dtype=object)) * dtype.itemsize
     if size - file.tell() < wanted:
@@ -108,16 +147,25 @@ class Safetensors(Format):
     def read(self, key: str, wanted: Wanted) -> Array:
         """Floats are converted a chunk at a time, which the library can't do, so no weight is held twice."""
         with self.path.open("rb") as file:
-            entry = _parsed_header(file.read(int.from_bytes(file.read(8), "little")))[key]
-            stored = DType(entry["dtype"].lower())
+            shape, stored = _seek_entry(file, key)
             dtype = wanted.dtype if wanted.dtype and wanted.dtype.is_float and stored.is_float else stored
-            array = np.empty(entry["shape"], dtype.numpy)
-            file.seek(entry["data_offsets"][0], os.SEEK_CUR)
+            array = np.empty(shape, dtype.numpy)
             for start in range(0, array.size, _CHUNK_ELEMENTS):
                 part = array.reshape(-1)[start : start + _CHUNK_ELEMENTS]
                 chunk = np.frombuffer(file.read(part.size * stored.itemsize), stored.numpy, part.size)
                 part[:] = convert(chunk, dtype)
         return array
+
+    def rows(self, key: str) -> Rows:
+        with self.path.open("rb") as file:
+            shape, stored = _seek_entry(file, key)
+            return Rows(self.path, file.tell(), shape, stored.numpy)
+
+
+def _seek_entry(file: IO[bytes], key: str) -> tuple[Shape, DType]:
+    entry = _parsed_header(file.read(int.from_bytes(file.read(8), "little")))[key]
+    file.seek(entry["data_offsets"][0], os.SEEK_CUR)
+    return tuple(entry["shape"]), DType(entry["dtype"].lower())
 
 
 @lru_cache(maxsize=8)

@@ -1,5 +1,7 @@
 """Images, upright and as RGB or RGBA. Samples of 16 bits keep their values."""
 
+import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -14,11 +16,41 @@ from dynfuse.spec.data.formats import Format, Wanted
 
 _PNG_BIT_DEPTH_OFFSET = 24
 _PNG_GREY_WITH_ALPHA = 4
+#: The first chunk's name, and the width, height and bit depth.
+_PNG_HEADER = struct.Struct(">12x4sIIB")
+_PNG_END = b"IEND\xaeB`\x82"
+#: The chunks that may turn it, or make it an animation.
+_PNG_EXTRAS = (b"eXIf", b"Raw profile type", b"XML:com.adobe.xmp", b"exif\0", b"acTL")
+_JPEG_END = b"\xff\xd9"
+ORIENTATION_TAG = 274
+#: The orientations in which rows and columns change places.
+TURNED = (5, 6, 7, 8)
 
 
 class Picture(Format):
     def describe(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
         return (*self._samples.shape[:2], 4 if wanted.alpha else 3), dtype_of(self._samples.dtype)
+
+    def peek(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
+        if self._plain_size is None:
+            return self.describe(key, wanted)
+        return (*self._plain_size, 4 if wanted.alpha else 3), DType.U8
+
+    def units(self, wanted: Wanted) -> str:
+        return f"samples of {self.peek('', wanted)[1]}"
+
+    @cached_property
+    def _plain_size(self) -> tuple[int, int] | None:
+        """The upright height and width, if the header gives them, for 8 bits and with no sign of damage."""
+        with self._opened() as image:
+            if image.format not in ("JPEG", "MPO", "WEBP"):
+                return None
+            is_turned = image.getexif().get(ORIENTATION_TAG) in TURNED
+            if image.format in ("JPEG", "MPO"):
+                image.fp.seek(-len(_JPEG_END), os.SEEK_END)
+                if image.fp.read() != _JPEG_END:
+                    return None
+            return (image.width, image.height) if is_turned else (image.height, image.width)
 
     def read(self, key: str, wanted: Wanted) -> Array:
         colours, alpha = _split_alpha(self._samples)
@@ -79,6 +111,15 @@ class Picture(Format):
 
 
 class Png(Picture):
+    @cached_property
+    def _plain_size(self) -> tuple[int, int] | None:
+        """Pillow would decode the image, to look for EXIF data behind it."""
+        content = self.path.read_bytes()
+        if not content.endswith(_PNG_END) or any(extra in content for extra in _PNG_EXTRAS):
+            return None
+        chunk, width, height, bits = _PNG_HEADER.unpack_from(content)
+        return (height, width) if chunk == b"IHDR" and bits <= 8 else None
+
     def _decode(self) -> Array:
         bits, colour_type = np.fromfile(self.path, np.uint8, 2, offset=_PNG_BIT_DEPTH_OFFSET).tolist()
         with self._opened() as image:

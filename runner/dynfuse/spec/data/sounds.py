@@ -34,7 +34,18 @@ class Sound(Format):
 
     def describe(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
         header = self._header
-        frames = header.frames if header.format in _WAVS else len(self._decompressed)
+        return self._described(header.frames if header.format in _WAVS else len(self._decompressed), wanted)
+
+    def peek(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
+        if self._header.format == "FLAC" and self._header.frames != _UNKNOWN_FRAMES:
+            return self._described(self._header.frames, wanted)
+        return self.describe(key, wanted)
+
+    def units(self, wanted: Wanted) -> str:
+        return f"{wanted.rate or self._header.samplerate} frames a second"
+
+    def _described(self, frames: int, wanted: Wanted) -> tuple[Shape, DType]:
+        header = self._header
         shape = (-(-frames * (wanted.rate or header.samplerate) // header.samplerate), header.channels)
         return shape, DType.F64 if header.subtype == "DOUBLE" else DType.F32
 

@@ -2,10 +2,12 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Protocol
+from functools import cached_property, partial
+from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -14,36 +16,15 @@ from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Tensor
 from dynfuse.spec.data import random
 from dynfuse.spec.data.conversion import convert, dtype_of, read_numbers, round_numbers
-from dynfuse.spec.data.files import DataFile, Files, TokenizerFile
+from dynfuse.spec.data.examples import ArrayExamples, Examples, ExplainedExamples
+from dynfuse.spec.data.file_examples import FileExamples, survey
+from dynfuse.spec.data.file_sets import FileSet, is_glob_or_folder
+from dynfuse.spec.data.files import HUB_SCHEME, DataFile, Files, TokenizerFile
 from dynfuse.spec.data.formats import AS_STORED, Wanted
+from dynfuse.spec.data.rows import changed
 from dynfuse.spec.language.constant_expressions import show
 from dynfuse.spec.language.sections import Data
 from dynfuse.spec.yaml.nodes import YamlNode
-
-
-class Examples(Protocol):
-    """A data set, read a few examples at a time. Any number of threads may read at once."""
-
-    #: Whether reading them all at once is cheap, as it is for an array. Otherwise they always stream.
-    is_array: bool
-
-    def shape_of(self, example: int) -> Shape: ...
-
-    def take(self, examples: Array) -> Array:
-        """Those at these positions, which have one shape, along a new first axis in the tensor's dtype."""
-
-
-@dataclass(frozen=True)
-class ArrayExamples:
-    array: Array
-    dtype: DType
-    is_array: bool = True
-
-    def shape_of(self, example: int) -> Shape:
-        return self.array.shape[1:]
-
-    def take(self, examples: Array) -> Array:
-        return convert(self.array.take(examples, axis=0), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -76,12 +57,21 @@ class Source(ABC):
 
     def examples(self, tensor: Tensor) -> Examples:
         """The data set that lies along the tensor's first axis."""
-        return ArrayExamples(self.load(tensor), tensor.dtype)
+        with self._explained(tensor):
+            return ExplainedExamples(self._examples(tensor), partial(self._explained, tensor))
+
+    def _examples(self, tensor: Tensor) -> Examples:
+        return ArrayExamples(self._load(tensor), tensor.dtype)
 
     def load(self, tensor: Tensor) -> Array:
         """The elements in the tensor's dtype and row-major order. They may be shared: do not write."""
-        try:
+        with self._explained(tensor):
             return self._load(tensor)
+
+    @contextmanager
+    def _explained(self, tensor: Tensor) -> Iterator[None]:
+        try:
+            yield
         except SpecError as error:
             raise SpecError(f"tensor '{tensor.name}': {error.cause}", self.location) from error.__cause__
         except MemoryError:
@@ -122,6 +112,9 @@ class Held(Source):
 
     def _load(self, tensor: Tensor) -> Array:
         return convert(self.array, tensor.dtype)
+
+    def _examples(self, tensor: Tensor) -> Examples:
+        return ArrayExamples(self.array, tensor.dtype)
 
 
 @dataclass(frozen=True)
@@ -203,11 +196,7 @@ class Stored(Source):
             )
 
     def as_declared(self, data: Data | None, last_extent: object) -> "Stored":
-        wanted = Wanted(
-            rate=data.rate if data and self.file.is_sound else None,
-            alpha=last_extent == 4,
-            columns=data.columns if data and self.file.is_table else None,
-        )
+        wanted = _wanted(self.file.kind, data, last_extent)
         return self if wanted == self.wanted else replace(self, wanted=wanted)
 
     def stamp(self) -> Hashable:
@@ -218,6 +207,65 @@ class Stored(Source):
         if array.shape != self.shape:
             raise SpecError(f"'{self.file.name}' has changed since the spec was compiled")
         return convert(array, tensor.dtype)
+
+    def _examples(self, tensor: Tensor) -> Examples:
+        rows = self.file.rows(self.key)
+        if rows and rows.shape != self.shape:
+            raise changed(self.file.name)
+        return ArrayExamples(rows, tensor.dtype) if rows and rows.are_separate else super()._examples(tensor)
+
+
+@dataclass(frozen=True)
+class Stacked(Source):
+    """An entry of each of several files, along a new first axis."""
+
+    files: FileSet
+    key: str | None
+    tensor: str
+    wanted: Wanted = AS_STORED
+
+    @property
+    def _survey(self) -> FileExamples:
+        reading = self.key, self.tensor, self.wanted
+        if reading not in self.files.surveys:
+            self.files.surveys[reading] = survey(self.files, *reading)
+        return cast(FileExamples, self.files.surveys[reading])
+
+    @property  # type: ignore[misc]
+    def shape(self) -> Shape:
+        return len(self.files), *self._survey.shape_of(0)
+
+    @property  # type: ignore[misc]
+    def dtype(self) -> DType:
+        return self._survey.dtype
+
+    @property
+    def varying_axes(self) -> tuple[int, ...]:
+        return self._survey.varying_axes
+
+    def check(self, tensor: Tensor) -> None:
+        if self.shape != tensor.shape:
+            raise SpecError(
+                f"its shape is {list(tensor.shape)}, but the files of '{self.files.name}' make it"
+                f" {list(self.shape)}"
+            )
+
+    def as_declared(self, data: Data | None, last_extent: object) -> "Stacked":
+        return replace(self, wanted=_wanted(self.files.kind, data, last_extent))
+
+    def _load(self, tensor: Tensor) -> Array:
+        return self._examples(tensor).take(np.arange(len(self.files)))
+
+    def _examples(self, tensor: Tensor) -> Examples:
+        return replace(self._survey, dtype=tensor.dtype)
+
+
+def _wanted(kind: str, data: Data | None, last_extent: object) -> Wanted:
+    return Wanted(
+        rate=data.rate if data and kind == "sounds" else None,
+        alpha=kind == "images" and last_extent == 4,
+        columns=data.columns if data and kind == "tables" else None,
+    )
 
 
 @dataclass(frozen=True)
@@ -266,6 +314,14 @@ def stored(file: DataFile, key: str | None, tensor: str, location: Location | No
     return Stored(file.holder(key), key, location=location)
 
 
+def named_source(name: str, tensor: str, files: Files) -> Stored | Stacked:
+    """A file, a glob or a folder, relative to the working directory."""
+    folder = Path.cwd()
+    if not name.startswith(HUB_SCHEME) and is_glob_or_folder(name, folder / name):
+        return Stacked(files.open_set(name, folder), None, tensor)
+    return stored(files.open(name, folder), None, tensor)
+
+
 def inline(values: object, location: Location) -> Held | Values:
     if isinstance(values, np.ndarray):
         return Held(values, location=location)
@@ -279,14 +335,24 @@ def open_source(data: Data, node: YamlNode, tensor: str, seed: int, files: Files
             data.text, files.open_tokenizer(data.tokenizer, node.origin.folder), pad, node.location
         )
     if data.file is not None:
+        if "*" in data.file and not (node.origin.folder / data.file).exists():
+            raise SpecError(f"'file' takes one file; for a glob such as '{data.file}', use 'files'")
         file = files.open(data.file, node.origin.folder)
-        if data.rate and not file.is_sound:
-            raise SpecError(f"'rate' is for sound files, and '{file.name}' is not one")
-        if data.columns and not file.is_table:
-            raise SpecError(f"'columns' is for .csv and .tsv files, and '{file.name}' is not one")
+        _refuse_idle_keys(data, file.kind, file.name)
         return stored(file, data.key, tensor, node.location).as_declared(data, None)
+    if data.files is not None:
+        file_set = files.open_set(data.files, node.origin.folder)
+        _refuse_idle_keys(data, file_set.kind, file_set.name_of(0))
+        return Stacked(file_set, data.key, tensor, location=node.location).as_declared(data, None)
     if data.random is not None:
         return Random(data, seed, location=node.location)
     if data.fill is not None:
         return Fill(data.fill, location=node.location)
     return inline(data.values, node.location)
+
+
+def _refuse_idle_keys(data: Data, kind: str, name: str) -> None:
+    if data.rate and kind != "sounds":
+        raise SpecError(f"'rate' is for sound files, and '{name}' is not one")
+    if data.columns and kind != "tables":
+        raise SpecError(f"'columns' is for .csv and .tsv files, and '{name}' is not one")

@@ -57,6 +57,10 @@ class Table(Format):
         shape, dtype = self.describe(key, wanted)
         return self._select(wanted.columns).read(wanted.dtype or dtype).reshape(shape)
 
+    def units(self, wanted: Wanted) -> str:
+        names = self._select(wanted.columns).names
+        return f"the columns {', '.join(names)}" if names else ""
+
     def _select(self, columns: Columns | None) -> "_Numbers":
         if columns not in self._selections:
             self._selections[columns] = self._named(columns) if columns and names_in(columns) else self._all()
@@ -99,9 +103,11 @@ class _Numbers:
     """Some columns of a table."""
 
     def __init__(
-        self, rows: list[Row], columns: Sequence[int], separator: str, names: Sequence[str] = ()
+        self, rows: list[Row], columns: Sequence[int], separator: str, header: Sequence[str] = ()
     ) -> None:
-        self._rows, self._columns, self._names = rows, columns, names
+        self._rows, self._columns = rows, columns
+        #: Empty unless the columns were chosen by their names.
+        self.names = [header[column] for column in columns] if header else []
         self.shape = len(rows), len(columns)
         self._cells = [row.cells[column] for row in rows for column in columns]
         #: Each distinct cell, as Python writes its number.
@@ -148,9 +154,9 @@ class _Numbers:
         """Such a cell's place and text."""
         for position, cell in enumerate(self._cells):
             if is_wanted(cell):
-                row, column = self._rows[position // self.shape[1]], self._columns[position % self.shape[1]]
-                name = show(self._names[column]) if self._names else column + 1
-                return f"line {row.line}, column {name}: {show(cell)}"
+                row, column = divmod(position, len(self._columns))
+                name = show(self.names[column]) if self.names else self._columns[column] + 1
+                return f"line {self._rows[row].line}, column {name}: {show(cell)}"
         return None
 
 

@@ -1,5 +1,6 @@
 """TIFF images. Pillow reads those of 8 bits, and tifffile most of the deeper ones."""
 
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,7 @@ import numpy as np
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array
-from dynfuse.spec.data.images import Picture, full_scale, rounded, too_many
-
-_ORIENTATION_TAG = 274
+from dynfuse.spec.data.images import ORIENTATION_TAG, TURNED, Picture, full_scale, rounded, too_many
 
 
 class Tiff(Picture):
@@ -36,6 +35,10 @@ class Tiff(Picture):
             raise SpecError(
                 f"it has {page.samplesperpixel} channels, not all of them colours or alpha; save them as .npy"
             )
+
+    @cached_property
+    def _plain_size(self) -> None:
+        """Pillow cannot open every TIFF."""
 
     @property
     def _white(self) -> float:
@@ -68,7 +71,7 @@ class Tiff(Picture):
                     f"its zero is white, but {samples.dtype} has no black; save it with zero as black"
                 )
             samples[..., 0] = self._white - samples[..., 0]
-        return _upright(samples, page.tags.valueof(_ORIENTATION_TAG, 1))
+        return _upright(samples, page.tags.valueof(ORIENTATION_TAG, 1))
 
     def _is_common_lzw(self) -> bool:
         """As OpenCV and photo editors save 16 bits. Pillow reads these, so they need no extra."""
@@ -114,6 +117,6 @@ class Tiff(Picture):
 
 
 def _upright(samples: Array, orientation: int) -> Array:
-    if orientation in (5, 6, 7, 8):
+    if orientation in TURNED:
         samples = samples.swapaxes(0, 1)
     return samples[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
