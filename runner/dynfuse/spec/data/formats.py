@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -20,6 +20,9 @@ from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.data.conversion import convert, dtype_of
 from dynfuse.spec.data.rows import Rows
 from dynfuse.spec.language.sections import Columns
+
+if TYPE_CHECKING:
+    from dynfuse.spec.data.files import TokenizerFile
 
 _CHUNK_ELEMENTS = 1 << 16
 _ZIP_MEMBER_HEADER = struct.Struct("<26xHH")
@@ -36,6 +39,9 @@ class Wanted:
     alpha: bool = False
     #: Of a table.
     columns: Columns | None = None
+    #: Of a text: what makes its tokens, and how many of them are a row.
+    tokenizer: "TokenizerFile | None" = None
+    window: int | None = None
 
 
 AS_STORED = Wanted()

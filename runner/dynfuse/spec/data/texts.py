@@ -1,4 +1,4 @@
-"""Text to token ids and back, by a tokenizer.json."""
+"""Text to token ids and back, by a tokenizer.json or as bytes."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -48,6 +48,22 @@ class Tokenizer:
             return str(self._tokenizer.decode(known))
         tokens = [str(self._tokenizer.id_to_token(token)) for token in known]
         return str(self._tokenizer.decoder.decode(_with_valid_bytes(tokens)))
+
+
+class ByteTokenizer(Tokenizer):
+    """Each byte of a text's UTF-8 is a token. It needs no file and no library."""
+
+    def __init__(self) -> None:
+        pass
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def knows(self, token: int) -> bool:
+        return 0 <= token < 256
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(filter(self.knows, ids)).decode(errors="replace")
 
 
 def _with_valid_bytes(tokens: Iterable[str]) -> list[str]:

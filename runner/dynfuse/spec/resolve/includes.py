@@ -26,7 +26,7 @@ from dynfuse.spec.yaml.nodes import Origin, YamlNode, from_python
 ModelLoader = Callable[[Path], Mapping[str, Any]]
 
 _NAMED = ("params", "tensors", "blocks")
-_PATHS = (("data", "file"), ("data", "tokenizer"), ("show", "text"))
+_PATHS = (("data", "file"), ("data", "files"), ("data", "tokenizer"), ("show", "text"))
 
 
 @dataclass
