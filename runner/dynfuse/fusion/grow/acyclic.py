@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 Vertex = TypeVar("Vertex", bound=Hashable)
 
 
-def reachable(start: Vertex, neighbours: Callable[[Vertex], Iterable[Vertex]]) -> set[Vertex]:
-    """The ends of all the paths from `start` that have at least one step."""
+def reachable(starts: Iterable[Vertex], neighbours: Callable[[Vertex], Iterable[Vertex]]) -> set[Vertex]:
+    """The ends of all the paths from `starts` that have at least one step."""
     found: set[Vertex] = set()
-    stack = [start]
+    stack = list(starts)
     while stack:
         fresh = set(neighbours(stack.pop())) - found
         found |= fresh
@@ -67,5 +67,5 @@ class MergingGraph(Generic[Vertex]):
         return True
 
     def _reachable(self, start: Vertex, edges: Mapping[Vertex, set[Vertex]], ranks: range) -> list[Vertex]:
-        found = reachable(start, lambda name: (each for each in edges[name] if self.rank[each] in ranks))
+        found = reachable([start], lambda name: (each for each in edges[name] if self.rank[each] in ranks))
         return sorted(found, key=self.rank.__getitem__)

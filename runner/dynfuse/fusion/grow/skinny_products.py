@@ -11,10 +11,10 @@ Each of these is one kernel. A norm is recomputed by every work-group, siblings 
 and an epilogue may combine two products.
 """
 
-from collections import defaultdict
 from collections.abc import Container, Hashable, Iterator
 from dataclasses import replace
 
+from dynfuse.fusion.dependencies import Dependencies
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.grow.acyclic import MergingGraph
 from dynfuse.fusion.grow.skinny_bundles import Bundle
@@ -37,18 +37,8 @@ class _Gathering:
         self._groups, self._stored, self._max_tensors = dict(enumerate(groups)), stored, max_tensors
         self._bundles: dict[int, Bundle] = {}
         self._homes = {position: position for position in self._groups}
-        self._readers: dict[Tensor, set[int]] = defaultdict(set)
-        self._sources: dict[int, list[int]] = {}
-        writers: dict[str, list[int]] = defaultdict(list)
-        for position, group in self._groups.items():
-            self._sources[position] = sorted(
-                {each for load in group.loads for each in writers[load.tensor.name]}
-            )
-            for load in group.loads:
-                self._readers[load.tensor].add(position)
-            for store in group.stores:
-                writers[store.tensor.name].append(position)
-        self._graph = MergingGraph(self._sources)
+        self._dependencies = Dependencies(groups)
+        self._graph = MergingGraph(dict(enumerate(self._dependencies.producers)))
 
     def run(self, target: Target, constants: set[Tensor]) -> list[Group]:
         latest: dict[Hashable, int] = {}
@@ -92,7 +82,8 @@ class _Gathering:
                 return
 
     def _producers(self, position: int) -> Iterator[int]:
-        return iter(dict.fromkeys(self._homes[each] for each in self._sources[position]))
+        producers = sorted(self._dependencies.producers[position])
+        return iter(dict.fromkeys(self._homes[each] for each in producers))
 
     def _private_to(self, home: int) -> set[Tensor]:
         """What no other kernel reads."""
@@ -100,7 +91,7 @@ class _Gathering:
             load.tensor
             for load in self._groups[home].loads
             if load.tensor.name not in self._stored
-            and all(self._homes[each] == home for each in self._readers[load.tensor])
+            and all(self._homes[each] == home for each in self._dependencies.readers[load.tensor.name])
         }
 
     def _merge(self, home: int, position: int, bundle: Bundle | None) -> bool:

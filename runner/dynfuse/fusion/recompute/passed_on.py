@@ -121,4 +121,4 @@ class _Recomputer:
         def readers(source: str) -> list[str]:
             return [member for member in domain.members if source in self.inliner.nodes[member].inputs]
 
-        return reachable(name, readers) <= repeated
+        return reachable([name], readers) <= repeated

@@ -6,6 +6,7 @@ Costs are in bytes of memory traffic. Only distinct (tensor, index) loads count,
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 
+from dynfuse.fusion.dependencies import Dependencies
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
@@ -45,10 +46,7 @@ def inline_prologues(
 ) -> list[Group]:
     groups, compared = list(groups), compared_tensors(lowered)
     limits = max_tensors, launch_bytes
-    readers: dict[Tensor, set[int]] = {}
-    for position, group in enumerate(groups):
-        for load in group.loads:
-            readers.setdefault(load.tensor, set()).add(position)
+    readers = Dependencies(groups).readers
 
     for position, group in enumerate(groups):
         if group.anchor or group.reductions:
@@ -64,10 +62,10 @@ def inline_prologues(
         evaluations = sum(
             load.tensor == store.tensor
             for store in fragile
-            for reader in readers.get(store.tensor, ())
+            for reader in readers[store.tensor.name]
             for load in groups[reader].loads
         )
-        positions_of = {store.tensor: sorted(readers.get(store.tensor, ())) for store in group.stores}
+        positions_of = {store.tensor: sorted(readers[store.tensor.name]) for store in group.stores}
         fixed = [
             store
             for store in group.stores
@@ -98,7 +96,7 @@ def inline_prologues(
                 for each in positions:
                     groups[each] = with_prologue(groups[each], group, store)
                 for load in loads(store.value):
-                    readers[load.tensor].update(positions)
+                    readers[load.tensor.name].update(positions)
         groups[position] = replace(group, stores=tuple(kept))
     return [group for group in groups if group.stores]
 

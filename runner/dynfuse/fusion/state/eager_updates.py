@@ -3,8 +3,7 @@
 An optimiser's formulas come last in a spec. Left there, they would keep every layer's gradient until the end.
 """
 
-from collections import defaultdict
-
+from dynfuse.fusion.dependencies import Dependencies
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.grow.acyclic import in_order
 from dynfuse.graph.model import Graph, Stage
@@ -19,16 +18,12 @@ def with_eager_updates(groups: list[Group], graph: Graph) -> list[Group]:
     if not graph.live_weights.intersection(graph.states):
         return groups
     states = {holder: state for state, holder in graph.states.items()}
-    writers, readers = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
-    earlier: list[set[int]] = [set() for _ in groups]
-    for position, group in enumerate(groups):
-        for load in group.loads:
-            earlier[position] |= writers[load.tensor.name]
-            readers[load.tensor.name].add(position)
-        for name in {store.tensor.name for store in group.stores}:
-            overwritten = readers[states[name]] if name in states else set()
-            earlier[position] |= (writers[name] | overwritten) - {position}
-            writers[name].add(position)
+    dependencies = Dependencies(groups)
+    earlier = dependencies.producers
+    for name, writers in dependencies.writers.items():
+        users = writers | dependencies.readers[states[name]] if name in states else writers
+        for writer in writers:
+            earlier[writer].update(each for each in users if each < writer)
 
     def urgency(position: int) -> tuple[bool, bool, int]:
         group = groups[position]

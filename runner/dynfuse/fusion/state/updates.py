@@ -5,10 +5,10 @@ stand-in for the whole result, which orders the readers after that store. Once g
 dropped. That is legal only if every reader of the old value can run before the store.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from dynfuse.fusion.dependencies import Dependencies
 from dynfuse.fusion.groups import Group
 from dynfuse.fusion.grow.acyclic import in_order, reachable
 from dynfuse.fusion.reasons import Reason
@@ -68,28 +68,19 @@ class Hazards:
     def __init__(self, groups: list[Group], chains: Mapping[str, InPlace]) -> None:
         self._groups = groups
         self._chains = chains
-        self._writers: dict[str, list[int]] = defaultdict(list)
-        self._later: list[set[int]] = [set() for _ in groups]
-        readers: dict[str, set[int]] = defaultdict(set)
-        for position, group in enumerate(groups):
-            for load in group.loads:
-                readers[load.tensor.name].add(position)
-                for writer in self._writers[load.tensor.name]:
-                    self._later[writer].add(position)
-            for name in {store.tensor.name for store in group.stores}:
-                self._writers[name].append(position)
+        dependencies = Dependencies(groups)
+        self._writers, self._earlier = dependencies.writers, dependencies.producers
 
         #: The states that some kernel would read after they are overwritten.
         self.unsafe: set[str] = set()
         for state, chain in chains.items():
             for update in chain.updates:
                 old, (writer,) = str(update.inputs[0]), self._writers[self._written(update).name]
-                earlier = readers[old].union(self._writers[old])
-                if earlier and earlier & {writer, *reachable(writer, self._later.__getitem__)}:
+                users = dependencies.readers[old] | self._writers[old]
+                if writer in users or writer in reachable(users, self._earlier.__getitem__):
                     self.unsafe.add(state)
                     break
-                for position in earlier:
-                    self._later[position].add(writer)
+                self._earlier[writer] |= users
 
     def _written(self, update: Operation) -> Tensor:
         (stand_in,) = self._writers[update.outputs[0]]
@@ -111,8 +102,4 @@ class Hazards:
             boundaries = {**group.boundaries, **dict.fromkeys(wholes, Reason.UPDATED)}
             return replace(group.renamed(lambda each: homes.get(each, each)), boundaries=boundaries)
 
-        earlier: list[set[int]] = [set() for _ in self._groups]
-        for position, later in enumerate(self._later):
-            for each in later:
-                earlier[each].add(position)
-        return [moved(self._groups[position]) for position in in_order(earlier) if position not in stand_ins]
+        return [moved(self._groups[each]) for each in in_order(self._earlier) if each not in stand_ins]
