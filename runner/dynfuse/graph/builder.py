@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from dynfuse.errors import Location, SpecError, suggestion
 from dynfuse.graph.gradients import Backpropagation
@@ -12,7 +13,6 @@ from dynfuse.graph.untyped import Input, UntypedResults, takes_any_dtype
 from dynfuse.ir.dtypes import DType, Shape
 from dynfuse.ir.expr import Tensor
 from dynfuse.ops import Operator, as_tuple
-from dynfuse.ops.base import Result
 from dynfuse.ops.gradients import Grad
 from dynfuse.ops.rules import require
 from dynfuse.ops.sources import Identity
@@ -20,6 +20,9 @@ from dynfuse.ops.sources import Identity
 MAX_RANK = 8
 #: Keeps every offset in bytes well inside 64 bits.
 MAX_ELEMENTS = 2**56
+
+#: The names of an operation's results, or a supply from which it takes as many as it needs.
+Names = Sequence[str] | Iterator[str]
 
 
 def check_limits(subject: str, shape: Shape) -> None:
@@ -66,7 +69,7 @@ class GraphBuilder:
         name: str,
         operator: Operator,
         inputs: Sequence[Input],
-        outputs: Sequence[str],
+        outputs: Names,
         stage: Stage | None = None,
         location: Location | None = None,
         declared: DType | None = None,
@@ -79,16 +82,15 @@ class GraphBuilder:
         try:
             given = self._given(operator, inputs, stage, declared)
             if isinstance(operator, Grad):
+                assert isinstance(outputs, Sequence)
                 self._add_gradients(name, given, outputs, stage, location)
                 return
             self._append(name, operator, given, outputs, stage, location, declared)
         except SpecError as error:
             raise SpecError(f"{operator.name}: {error.cause}", location) from None
-        if not declared and self.tensors[outputs[0]].dtype is DType.F32:
-            self._untyped.note(self.operations[-1], inputs, stage)
-
-    def count_results(self, operator: Operator, inputs: Sequence[Input], stage: Stage) -> int:
-        return len(_inferred(operator, typed_operands(operator, self._given(operator, inputs, stage, None))))
+        operation = self.operations[-1]
+        if not declared and self.tensors[operation.outputs[0]].dtype is DType.F32:
+            self._untyped.note(operation, inputs, stage)
 
     def _given(
         self, operator: Operator, inputs: Sequence[Input], stage: Stage | None, declared: DType | None
@@ -158,7 +160,7 @@ class GraphBuilder:
         name: str,
         operator: Operator,
         given: Sequence[Tensor | float | None],
-        outputs: Sequence[str],
+        names: Names,
         stage: Stage | None,
         location: Location | None,
         of_numbers: DType | None,
@@ -170,12 +172,13 @@ class GraphBuilder:
             variation = "a run-time size"
         require(not (variation and stage is Stage.PREPARE), f"stage is prepare, but it needs {variation}")
         require(not (variation and operator.needs_constants), f"takes a constant, but needs {variation}")
-        self._define(_results(operator, operands, outputs))
+        self._define(results := _results(operator, operands, names))
+        outputs = tuple(result.name for result in results)
         stage = stage or (Stage.RUN if variation else Stage.PREPARE)
         if stage is Stage.RUN:
             for output in outputs:
                 self._varies_with[output] = variation or f"'{output}', which is computed in the run stage"
-        self.operations.append(Operation(name, operator, named, tuple(outputs), stage, location))
+        self.operations.append(Operation(name, operator, named, outputs, stage, location))
 
     def finish(
         self,
@@ -230,17 +233,13 @@ class GraphBuilder:
         self.tensors |= added
 
 
-def _inferred(operator: Operator, operands: Sequence[Tensor | Number | None]) -> tuple[Result, ...]:
+def _results(operator: Operator, operands: Sequence[Tensor | Number | None], names: Names) -> list[Tensor]:
     tensors = [
         Tensor(str(each.value), (), each.dtype) if isinstance(each, Number) else each for each in operands
     ]
-    return as_tuple(operator.infer(*tensors))
-
-
-def _results(
-    operator: Operator, operands: Sequence[Tensor | Number | None], names: Sequence[str]
-) -> list[Tensor]:
-    results = _inferred(operator, operands)
+    results = as_tuple(operator.infer(*tensors))
+    if isinstance(names, Iterator):
+        names = list(islice(names, len(results)))
     noun = "result" if len(results) == 1 else "results"
     require(len(results) == len(names), f"gives {len(results)} {noun}, but the output names {len(names)}")
     return [Tensor(name, result.shape, result.dtype) for name, result in zip(names, results, strict=True)]

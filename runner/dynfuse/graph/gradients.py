@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, Any
 
 from dynfuse.errors import Location
@@ -45,11 +45,10 @@ class Backpropagation(Formulas):
         inputs = [(x.name if x.number is None else x.number) if isinstance(x, Value) else x for x in operands]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        outputs = [
-            self._new_name() for _ in range(self._builder.count_results(operator, inputs, self._stage))
-        ]
-        self._builder.add_operation(outputs[0], operator, inputs, outputs, self._stage, self._location)
-        return _unwrapped(map(self._value, outputs))
+        name = self._new_name()
+        outputs = chain([name], iter(self._new_name, None))
+        self._builder.add_operation(name, operator, inputs, outputs, self._stage, self._location)
+        return _unwrapped(map(self._value, self._builder.operations[-1].outputs))
 
     def differentiate(self, function: Callable[..., Any], g: Any, *operands: Value | None) -> Gradients:
         # Copies keep the operands apart, though one may be another, or be computed from it.
