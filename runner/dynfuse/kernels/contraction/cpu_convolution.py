@@ -1,27 +1,17 @@
-"""What a CPU's convolutions have in common: their input as an image, and their results as lines of pixels."""
+"""What a CPU's convolutions have in common: their weights, and their results as lines of pixels."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from dynfuse.fusion.groups import anchor_result
-from dynfuse.ir.bounded import is_multiple, typical
+from dynfuse.ir.bounded import is_multiple
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, loads, masked, non_negative, select
+from dynfuse.ir.expr import Expr, masked, non_negative, select
 from dynfuse.ir.index import Index, flatten, variable
-from dynfuse.kernels.contraction.common import ContractionFamily
+from dynfuse.kernels.contraction.convolution import ConvolutionFamily
 from dynfuse.kernels.contraction.cpu import WIDTH
-from dynfuse.kernels.contraction.sliding_input import SlidingInput
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.cpu_columns import write_column_store
-from dynfuse.kernels.emit.lanes import (
-    first_step,
-    lanes_from,
-    power_of_two_below,
-    stores_at,
-    symbol,
-    tight_width,
-)
-from dynfuse.kernels.emit.operands import width_along_m
+from dynfuse.kernels.emit.lanes import lanes_from, power_of_two_below, stores_at, symbol, tight_width
 from dynfuse.kernels.emit.types import value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import TilingT
@@ -35,30 +25,11 @@ class LineEpilogue:
     width: int
 
 
-class CpuConvolution(ContractionFamily[TilingT]):
-    @cached_property
-    def _sliding(self) -> SlidingInput | None:
-        return SlidingInput.of(self.a)
-
+class CpuConvolution(ConvolutionFamily[TilingT]):
     @property
     def applies(self) -> bool:
         is_f32 = self.node.output.dtype is DType.F32
         return is_f32 and self.b.can_be_packed(self.constants) and self._sliding is not None
-
-    @property
-    def input(self) -> SlidingInput:
-        assert self._sliding
-        return self._sliding
-
-    @cached_property
-    def reads_planes(self) -> bool:
-        """Whether the input's memory runs along its pixels, as NCHW does, and not along its channels."""
-        source = max(loads(self.input.image), key=lambda load: typical(load.tensor.size), default=None)
-        return source is not None and abs(first_step(source.offset, "channel")) != 1
-
-    @cached_property
-    def writes_planes(self) -> bool:
-        return width_along_m(self.group) > 0
 
     def weight_at(self, batch: Index, n: Index, tap: Index, channel: Index) -> Expr:
         """Zero beyond the last column or channel."""

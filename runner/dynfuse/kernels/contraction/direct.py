@@ -11,10 +11,10 @@ from functools import cached_property, reduce
 from dynfuse.fusion.groups import anchor_result
 from dynfuse.ir.bounded import known_divisor, typical
 from dynfuse.ir.dtypes import Shape
-from dynfuse.ir.expr import TRUE, Expr, Tensor, loads, masked, non_negative, select, within
+from dynfuse.ir.expr import TRUE, Expr, Tensor, masked, non_negative, select, within
 from dynfuse.ir.index import Index, Indices, as_index, flatten, least, substitute, unflatten, variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
-from dynfuse.kernels.contraction.common import ContractionFamily
+from dynfuse.kernels.contraction.convolution import ConvolutionFamily
 from dynfuse.kernels.contraction.direct_tilings import (
     MOST_MMA_BLOCKS,
     DirectProblem,
@@ -29,9 +29,9 @@ from dynfuse.kernels.contraction.direct_tilings import (
     suits_wgmma,
 )
 from dynfuse.kernels.contraction.repack import is_channels_first
-from dynfuse.kernels.contraction.sliding_input import SlidingAxis, SlidingInput, assuming, nonzero_tests
+from dynfuse.kernels.contraction.sliding_input import SlidingAxis, assuming, nonzero_tests
 from dynfuse.kernels.emit.block import Block
-from dynfuse.kernels.emit.lanes import ceil_div, first_step, natural_width, stores_at, symbol
+from dynfuse.kernels.emit.lanes import ceil_div, natural_width, stores_at, symbol
 from dynfuse.kernels.emit.operands import width_along_m
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES, chunk_copy, copy_bytes, ptx_type
 from dynfuse.kernels.emit.types import LANE, value_type
@@ -46,7 +46,7 @@ MOST_COLUMNS_IF_REPACKED, _SHORT_K = 96, 512
 _LEAST_ROWS_PER_UNIT = 128
 
 
-class DirectConvolution(ContractionFamily[DirectTiling]):
+class DirectConvolution(ConvolutionFamily[DirectTiling]):
     def candidates(self) -> list[DirectTiling]:
         if (
             typical(self.n) > MOST_COLUMNS_IF_REPACKED
@@ -55,10 +55,10 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
             or typical(self.batches * self.m) < _LEAST_ROWS_PER_UNIT * self.target.compute_units
             or not self.b.can_be_packed(self.constants)
             or not self._sliding
-            or math.prod(self._input.taps) == 1
+            or math.prod(self.input.taps) == 1
             or typical(self.n) > self._most_columns
             # A photo's channels would fill half a chunk, where an implicit GEMM has two pixels in each.
-            or (self.batches == 1 and 2 * self._input.channels <= self._chunk_width)
+            or (self.batches == 1 and 2 * self.input.channels <= self._chunk_width)
         ):
             return []
         return ranked_tilings(self._problem, self.target)
@@ -90,7 +90,7 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
             len(problem.axes) > 3,
             problem.reads_channels and problem.writes_channels,
         )
-        if self._input.has_tap is not TRUE or not (is_channels_last or (is_volume and problem.chunks >= 8)):
+        if self.input.has_tap is not TRUE or not (is_channels_last or (is_volume and problem.chunks >= 8)):
             return 8 * MOST_MMA_BLOCKS
         # An implicit GEMM's copies are quickest in two dimensions, where each K tile lies within one tap.
         is_gain = (
@@ -100,16 +100,7 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
 
     @property
     def _is_dense(self) -> bool:
-        return all(axis.stride == 1 for axis in self._input.axes)
-
-    @cached_property
-    def _sliding(self) -> SlidingInput | None:
-        return SlidingInput.of(self.a)
-
-    @property
-    def _input(self) -> SlidingInput:
-        assert self._sliding
-        return self._sliding
+        return all(axis.stride == 1 for axis in self.input.axes)
 
     @property
     def _chunk_width(self) -> int:
@@ -117,23 +108,22 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
 
     @cached_property
     def _problem(self) -> DirectProblem:
-        source = max(loads(self._input.image), key=lambda load: typical(load.tensor.size), default=None)
-        names = self._input.has_tap.variables
-        skipping = (axis + 1 for axis in range(len(self._input.axes)) if f"tap{axis}" in names)
+        names = self.input.has_tap.variables
+        skipping = (axis + 1 for axis in range(len(self.input.axes)) if f"tap{axis}" in names)
         return DirectProblem(
-            axes=tuple(replace(axis, results=typical(axis.results)) for axis in self._input.axes),
-            chunks=ceil_div(self._input.channels, self._chunk_width),
+            axes=tuple(replace(axis, results=typical(axis.results)) for axis in self.input.axes),
+            chunks=ceil_div(self.input.channels, self._chunk_width),
             column_blocks=ceil_div(self.n, 8),
             itemsize=self.node.operand_dtype.itemsize,
-            reads_channels=source is None or abs(first_step(source.offset, "channel")) == 1,
-            writes_channels=not width_along_m(self.group),
+            reads_channels=not self.reads_planes,
+            writes_channels=not self.writes_planes,
             skipping_axes=max(skipping, default=0),
         )
 
     def write(self, writer: Writer, tiling: DirectTiling) -> KernelCode:
         problem, sides = self._problem, tiling.sides(self._problem)
         counts = tuple(
-            ceil_div(axis.results, side) for axis, side in zip(self._input.axes, sides, strict=True)
+            ceil_div(axis.results, side) for axis, side in zip(self.input.axes, sides, strict=True)
         )
         tile = unflatten(variable("tile", math.prod(counts)), counts)
         origin = tuple(index * side for index, side in zip(tile, sides, strict=True))
@@ -153,7 +143,7 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
             "FILL_ITEMS": items,
             "PATCH_CHUNKS": shared_bytes(problem, tiling) // CHUNK_BYTES,
             "PIPELINE_DEPTH": tiling.pipeline_depth,
-            "LOOPED_TAPS": math.prod(self._input.taps[:looped]),
+            "LOOPED_TAPS": math.prod(self.input.taps[:looped]),
             "STEPS": ceil_div(len(offsets), 2),
             "MMAS_M": tiling.mmas_m,
             "MMAS_N": problem.column_blocks,
@@ -181,13 +171,13 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
         sharing = 1 if not self._problem.reads_channels else 4 if chunks % 4 == 0 else chunks
         item = variable("item", math.prod(patch.shape) * sharing)
         *place, first = unflatten(item, (*patch.shape, sharing))
-        starts = (start * axis.stride for start, axis in zip(origin, self._input.axes, strict=True))
+        starts = (start * axis.stride for start, axis in zip(origin, self.input.axes, strict=True))
         positions, block = tuple(map(Index.__add__, starts, place)), Block(writer, width)
         values = {}
         for chunk in (first + later for later in range(0, chunks, sharing)):
             channels = (variable("slice", slices) * chunks + chunk) * width + variable(LANE, width)
             to = block.value(patch.offset(place, chunk))
-            values[to] = self._input.at(positions, channels)
+            values[to] = self.input.at(positions, channels)
         # One test for padding, and the loads before the stores, so that all of them are in flight together.
         of_pixel = {"batch", "tile", "item"} if sharing == 1 else set()
         one, *others = map(nonzero_tests, values.values())
@@ -203,13 +193,13 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
 
     def _write_taps(self, writer: Writer, patch: "_Patch", looped: int) -> list[int]:
         """Hooks for the `looped` axes' taps. Returns the offset of each chunk that a turn multiplies."""
-        taps, axes = self._input.taps, self._input.axes
+        taps, axes = self.input.taps, self.input.axes
 
         def offset(tap: Indices, chunk: int = 0) -> Index:
             return patch.offset([index * axis.dilation for index, axis in zip(tap, axes, strict=True)], chunk)
 
         outer = unflatten(variable("looped", math.prod(taps[:looped])), taps[:looped])
-        has_tap = substitute(self._input.has_tap, {f"tap{each}": index for each, index in enumerate(outer)})
+        has_tap = substitute(self.input.has_tap, {f"tap{each}": index for each, index in enumerate(outer)})
         zeros = [as_index(0)] * len(taps)
         _write_value(writer, "has_tap", ["batch", "looped"], has_tap)
         _write_value(writer, "tap_offset", ["looped"], offset((*outer, *zeros[looped:])))
@@ -226,7 +216,7 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
 
         Columns are interleaved, so that a lane accumulates `run` adjacent ones.
         """
-        taps, channels, width = self._input.taps, self._input.channels, self._chunk_width
+        taps, channels, width = self.input.taps, self.input.channels, self._chunk_width
         turns, inner = math.prod(taps[:looped]), math.prod(taps[looped:])
         chunks, blocks = tiling.patch_chunks, self._problem.column_blocks
         slices, steps = ceil_div(self._problem.chunks, chunks), ceil_div(inner * chunks, 2)
@@ -249,7 +239,7 @@ class DirectConvolution(ContractionFamily[DirectTiling]):
     def _write_store(self, writer: Writer, tiling: DirectTiling, origin: Indices) -> int:
         """The hook `store`, for a vector along the channels or the last axis. Returns its width."""
         problem, sides = self._problem, tiling.sides(self._problem)
-        pixels, columns = tuple(axis.results for axis in self._input.axes), 8 * problem.column_blocks
+        pixels, columns = tuple(axis.results for axis in self.input.axes), 8 * problem.column_blocks
         if problem.writes_channels:
             widest = natural_width((store.tensor for store in self.group.stores), self.target)
             along_m, along_n = 1, math.gcd(widest, self.n, columns // 4)
