@@ -16,29 +16,11 @@ aten = torch.ops.aten
 _MEAN = 1
 
 
-def _floats(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
-    """Two operands in the dtype that they are computed in, and the result's dtype."""
+def _hypot(x: Tensor, y: Tensor) -> Tensor:
     promoted = torch.result_type(x, y)
     dtype = promoted if promoted.is_floating_point else torch.get_default_dtype()
     wide = torch.promote_types(dtype, torch.float32)
-    return x.to(wide), y.to(wide), dtype
-
-
-def _is_negative(x: Tensor) -> Tensor:
-    """-0.0 is."""
-    return (x < 0) | (1 / x < 0)
-
-
-def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    y, x, dtype = _floats(y, x)
-    # 0 / 0 and inf / inf have angles too.
-    slope = torch.where(y == 0, 0, torch.where(y.abs() == x.abs(), 1, (y / x).abs()))
-    angle = torch.where(x.isnan(), x, torch.where(_is_negative(x), math.pi - slope.atan(), slope.atan()))
-    return torch.where(_is_negative(y), -angle, angle).to(dtype)
-
-
-def _hypot(x: Tensor, y: Tensor) -> Tensor:
-    x, y, dtype = _floats(x, y)
+    x, y = x.to(wide), y.to(wide)
     longer, shorter = torch.maximum(x.abs(), y.abs()), torch.minimum(x.abs(), y.abs())
     length = torch.where(longer == 0, 0, longer * (1 + (shorter / longer).square()).sqrt())
     return torch.where(x.isinf() | y.isinf(), math.inf, length).to(dtype)
@@ -207,7 +189,6 @@ def _masked_scatter_gradient(g: Tensor, mask: Tensor, shape: Sequence[int]) -> T
 
 
 COMPOSITES: dict[Any, Callable[..., Any]] = {
-    aten.atan2.default: _atan2,
     aten.hypot.default: _hypot,
     aten.fmax.default: partial(_ignoring_nan, torch.maximum),
     aten.fmin.default: partial(_ignoring_nan, torch.minimum),

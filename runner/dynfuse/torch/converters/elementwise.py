@@ -1,6 +1,5 @@
 """Elementwise operators, with PyTorch's type promotion written out as casts."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -76,10 +75,10 @@ def _power(node: NodeContext, x: Operand, y: Operand) -> Value:
     return _promoted("pow", node, x, y)
 
 
-def _logarithm(base: float, node: NodeContext, x: Value) -> Value:
+def _logarithm(base: int, node: NodeContext, x: Value) -> Value:
     """A power of the base gives a whole number, even where `pow` misses it by an ulp, as NVIDIA's does."""
     x = node.cast(x, node.dtype.computed)
-    estimate = node.call("div", node.call("log", x), math.log(base))
+    estimate = node.call(f"log{base}", x)
     whole = node.call("round", estimate)
     miss = node.call("abs", node.call("sub", node.call("div", node.call("pow", base, whole), x), 1))
     # Next to 1, an ulp of x is the whole logarithm.
@@ -150,8 +149,8 @@ def _log_sigmoid(node: NodeContext, x: Value) -> tuple[Value, Value]:
 
 
 _SAME_NAME = """
-    abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor gelu gelu_backward log log1p mish
-    neg reciprocal relu rsqrt sigmoid silu sin sinh sqrt tan tanh bitwise_and bitwise_not bitwise_or
+    abs acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor gelu gelu_backward log log1p
+    mish neg reciprocal relu rsqrt sigmoid silu sin sinh sqrt tan tanh bitwise_and bitwise_not bitwise_or
     bitwise_xor logical_and logical_not logical_or logical_xor
 """
 _OTHER_NAME = {

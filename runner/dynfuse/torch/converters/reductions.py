@@ -33,8 +33,7 @@ def _any(node: NodeContext, x: Value, dims: Dims = None, keepdim: bool = False) 
     flags = node.cast(x, DType.BOOL)
     if dims is not None and not isinstance(dims, int) and not dims:
         return flags
-    operator = "max" if math.prod(x.shape) else "sum"
-    return node.cast(_reduced(operator, node, flags, dims, keepdim), DType.BOOL)
+    return _reduced("any", node, flags, dims, keepdim)
 
 
 def _position(
@@ -50,7 +49,10 @@ def _extreme(operator: str, node: NodeContext, x: Value, dim: int, keepdim: bool
 
 
 def moments(node: NodeContext, x: Value, dims: Dims, correction: float = 0) -> tuple[Value, Value]:
-    """The variance and the mean, with the reduced axes kept."""
+    """The variance and the mean, with the reduced axes kept.
+
+    The operator `var` centres f32 twice, which takes a long row one more pass.
+    """
     x = node.widened(x)
     count = math.prod(x.shape[axis] for axis in _axes(x, dims))
     mean = _reduced("mean", node, x, dims, True)
