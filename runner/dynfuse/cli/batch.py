@@ -70,7 +70,7 @@ class Batch:
 
     def _run_here(self, job: Job, bars: Bars, writer: ProseWriter | None) -> Outcome:
         try:
-            return run_job(job, self._options, bars.step, writer.write if writer else None)
+            return run_job(job, self._options, bars.step, writer.write if writer else None, bars.show_metrics)
         finally:
             # An error or Ctrl-C may have cut a text short.
             if writer:
@@ -112,7 +112,9 @@ class Batch:
             )
             files |= {**run.sources, **lock_files(spec, run.lock, outcome.job.revisions, folder)}
             files |= run.rendered.contents
-            if weights := {name: run.outputs[name] for name in spec.trained}:
+            if report.has_diverged and spec.trained:
+                report = _with_earlier_weights(report, folder, files)
+            elif weights := {name: run.outputs[name] for name in spec.trained}:
                 files[folders.WEIGHTS] = partial(folders.write_safetensors, weights)
             if self._options.saves_outputs:
                 arrays = {name: bf16_widened(array) for name, array in run.outputs.items()}
@@ -191,6 +193,15 @@ class Batch:
                 yield
         except DynfuseError as error:
             self._refusals.append(Refusal.of(error))
+
+
+def _with_earlier_weights(report: Report, folder: Path, files: dict[str, folders.Content]) -> Report:
+    """A run that diverged has no weights worth saving, so those that its folder has are added to `files`."""
+    warning = "no weights were saved"
+    if (earlier := folder / folders.WEIGHTS).is_file():
+        files[folders.WEIGHTS] = earlier.read_bytes()
+        warning += f", so {folders.WEIGHTS} is still that of an earlier run"
+    return report.model_copy(update={"warnings": [*report.warnings, warning]})
 
 
 def _as_json(row: Row) -> dict[str, object]:

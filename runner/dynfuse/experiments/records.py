@@ -142,8 +142,15 @@ class FirstStep(Record):
     memory: Memory
 
 
+class BatchStep(Record):
+    """The plan for an epoch's last batch, if that is smaller, or for validation."""
+
+    validates: bool
+    kernels: list[KernelRecord]
+
+
 class Explanation(Record):
-    """A spec's plan; of a spec with steps, that of the last step."""
+    """A spec's plan; of a spec with steps, that of the last step, or with batches that of a full one."""
 
     format: Literal[2] = 2
     name: str
@@ -163,10 +170,12 @@ class Explanation(Record):
     first_step: FirstStep | None = None
     training: TrainingRecord | None = None
     batches: BatchesRecord | None = None
+    other_steps: list[BatchStep] = []
 
     @property
     def all_kernels(self) -> list[KernelRecord]:
-        return [*(self.first_step.kernels if self.first_step else ()), *self.kernels]
+        others = (kernel for step in self.other_steps for kernel in step.kernels)
+        return [*(self.first_step.kernels if self.first_step else ()), *self.kernels, *others]
 
     @property
     def run_kernels(self) -> list[KernelRecord]:
@@ -207,7 +216,10 @@ class Timing(Record):
     samples_us: list[float] = []
     """Each is the host's clock for one run, of all its steps. Single steps are averaged over a few runs."""
     step_batches: list[tuple[int, float]] = []
-    """Of the run of steps with the median time: each batch's steps, and the microseconds for one of them."""
+    """Of the run of steps with the median time: each burst's steps, and the microseconds for one of them.
+
+    A long run's bursts are joined, to leave at most 200.
+    """
 
     def overlaps(self, other: "Timing") -> bool:
         """Whether the two are within each other's spread."""

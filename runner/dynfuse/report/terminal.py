@@ -8,7 +8,6 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.filesize import decimal
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -24,6 +23,7 @@ from dynfuse.experiments.records import (
     StateRecord,
     TrainingRecord,
 )
+from dynfuse.experiments.store.folders import WEIGHTS
 from dynfuse.graph.model import Stage
 from dynfuse.report import text
 from dynfuse.report.text import counted, duration, figure, plain, printable, say
@@ -37,7 +37,9 @@ _EXCERPT_WIDTH = 100
 def show_report(console: Console, report: Report) -> None:
     _show_heading(console, report)
     if report.metrics:
-        console.print(Padding(metric_table(report.metrics, report.curves), (1, 0), expand=False))
+        console.print()
+        console.print(metric_table(report.metrics, report.curves))
+        console.print()
     if device := report.device:
         say(
             console,
@@ -58,16 +60,25 @@ def show_report(console: Console, report: Report) -> None:
             console.print()
             console.print(_kernel_table(report))
         console.print()
-    for output in report.outputs[:_MOST_OUTPUTS]:
+    _show_outputs(console, report)
+    show_findings(console, report)
+
+
+def _show_outputs(console: Console, report: Report) -> None:
+    """The metrics have been shown, and the weights' elements would push them off the screen."""
+    weights = report.training.trainable if report.training and report.metrics else []
+    outputs = [each for each in report.outputs if each.file or each.name not in (*report.metrics, *weights)]
+    for output in outputs[:_MOST_OUTPUTS]:
         heading = f"{printable(output.name)}: {output.dtype}{output.shape}"
         if output.file:
             say(console, "output", f"{heading}, shown in {printable(output.file)}")
             continue
         separator = "\n" if "\n" in output.preview or len(output.preview) > 56 else " "
         say(console, "output", f"{heading} ={separator}{output.preview}")
-    if report.outputs[_MOST_OUTPUTS:]:
-        say(console, "output", f"and {len(report.outputs) - _MOST_OUTPUTS} more")
-    show_findings(console, report)
+    if outputs[_MOST_OUTPUTS:]:
+        say(console, "output", f"and {len(outputs) - _MOST_OUTPUTS} more")
+    if weights and not report.has_diverged:
+        say(console, "weights", f"{counted(len(weights), 'tensor')}, in {WEIGHTS}")
 
 
 def metric_table(metrics: Mapping[str, Metric], curves: Mapping[str, Curve]) -> Table:
@@ -113,6 +124,9 @@ def show_explanation(console: Console, plan: Explanation, sources: Sequence[str]
         _show_step(console, plan.first_step.states, plan.first_step.kernels, kinds, by_file)
         console.print(Text("\nThe later steps", "bold underline"))
     _show_step(console, plan.states, plan.kernels, kinds, by_file)
+    for step in plan.other_steps:
+        console.print(Text("\nValidation" if step.validates else "\nAn epoch's last batch", "bold underline"))
+        _show_step(console, (), step.kernels, kinds, by_file)
     for warning in plan.warnings:
         say(console, "warning", warning, "yellow")
 

@@ -15,10 +15,11 @@ from dynfuse.experiments.diagnose.tolerances import (
     default_rtols,
     has_nothing_finite,
 )
-from dynfuse.experiments.records import Check, FirstMismatch
+from dynfuse.experiments.records import Check, FirstMismatch, Metric
 from dynfuse.graph.model import Stage
-from dynfuse.ir.dtypes import Array
+from dynfuse.ir.dtypes import Array, DType
 from dynfuse.pipeline import Engine, evaluate_spec
+from dynfuse.pipeline.tally import VALIDATION
 from dynfuse.runtime import Progress
 from dynfuse.spec import Spec
 from dynfuse.spec.language.sections import Tolerance
@@ -32,11 +33,28 @@ def error_check(wanted: str, cause: str | None) -> Check:
     return Check(name="error", passed=False, detail=f"it should be refused with '{wanted}', but {outcome}")
 
 
+def metric_check(spec: Spec, name: str, metric: Metric) -> Check:
+    score, bounds = metric.score, spec.expect.metrics[name]
+    # In f32, an accuracy of 9 in 10 is a little below 0.9.
+    rounding = abs(score) * 2**-23 if spec.graph.tensors[name].dtype is DType.F32 else 0
+    passed, limits = True, []
+    if bounds.at_least is not None:
+        passed &= score + rounding >= bounds.at_least
+        limits.append(f"at least {bounds.at_least}")
+    if bounds.at_most is not None:
+        passed &= score - rounding <= bounds.at_most
+        limits.append(f"at most {bounds.at_most}")
+    found = f"{score:.7g}{' in validation' * (metric.validation is not None)}"
+    detail = f"{found}, {'which is' if passed else 'but it should be'} {' and '.join(limits)}"
+    return Check(name=f"metric {name}", passed=passed, detail=detail)
+
+
 class Expectations:
     """The expected tensors are read at once, so that a missing file is refused before any long work."""
 
     def __init__(self, spec: Spec, recording: bool) -> None:
         self.rtols = default_rtols(spec.graph, spec.options.tf32)
+        self.rtols |= {VALIDATION + name: self.rtols[name] for name in spec.metrics}
         self._spec = spec
         self._tolerance = given if isinstance(given := spec.expect.reference, Tolerance) else Tolerance()
         self._wanted = {
@@ -56,7 +74,10 @@ class Expectations:
     def check(
         self, engine: Engine, results: Mapping[str, Array], taken: int, progress: Progress
     ) -> tuple[list[Check], FirstMismatch | None]:
-        """The checks of a run of `taken` steps and, if a result fails one, the search for the cause."""
+        """The checks of a run of `taken` steps and, if a result fails one, the search for the cause.
+
+        The `results` are as Python returns them, with the metrics of the last validation.
+        """
         spec, expect = self._spec, self._spec.expect
         comparisons: list[tuple[str, str, Array, Tolerance]] = [
             ("tensor", name, array, expect.tensors[name]) for name, array in self._wanted.items()

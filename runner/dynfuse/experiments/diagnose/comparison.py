@@ -184,16 +184,16 @@ def _compare_metric(name: str, first: Report, second: Report, tolerance: Toleran
     label, old, new = f"metric {name}", first.metrics[name], second.metrics.get(name)
     if new is None:
         return Check(name=label, passed=False, detail="the second run has no such metric")
-    if (old.goal, old.validation is None) != (new.goal, new.validation is None):
-        cause = (
-            "it has another goal in the second run" if old.goal != new.goal else "only one run validates it"
-        )
-        return Check(name=label, passed=False, detail=cause)
     change = f"{old.score:.6g} -> {new.score:.6g}{' in validation' * (new.validation is not None)}"
     if second.has_diverged or not math.isfinite(new.score):
         return Check(name=label, passed=False, detail=f"{change}, and the second run diverged")
     if first.has_diverged or not math.isfinite(old.score):
         return Check(name=label, passed=True, detail=f"{change}, and the first run diverged")
+    if (old.goal, old.validation is None) != (new.goal, new.validation is None):
+        cause = (
+            "it has another goal in the second run" if old.goal != new.goal else "only one run validates it"
+        )
+        return Check(name=label, passed=False, detail=cause)
     if new.cost <= old.cost:
         return Check(
             name=label, passed=True, detail=f"{change}, {'better' if new.cost < old.cost else 'equal'}"

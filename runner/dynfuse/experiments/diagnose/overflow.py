@@ -18,15 +18,8 @@ def find_overflow(
     """The first overflow that reaches one of the `suspects` through tensors that are not finite."""
     if not suspects:
         return None
-    operations = graph.operations_for(suspects)
-    names = [name for each in operations for name in (*each.reads, *each.outputs)]
-    values = reference.evaluate(graph, data, keep=names)
-    reached, first = set(suspects), None
-    for operation in reversed(operations):
-        for name in operation.outputs:
-            if name in reached and not is_finite(values[name]):
-                reached.update(operation.reads)
-                first = (operation, name) if overflows(operation, name, values) else first
+    path, values = trace_non_finite(graph, data, suspects)
+    first = next((each for each in path if overflows(*each, values)), None)
     if first is None:
         return None
     operation, name = first
@@ -36,8 +29,28 @@ def find_overflow(
         f"'{operation.name}' ({operation.operator.name}) overflows {dtype}, which ends at {largest:g}: "
         f"{count:,} of {array.size:,} elements become infinite. Scale its inputs down, or use a wider dtype"
     )
-    kernel = next((each.name for each in plan.kernels if operation.name in each.operators), None)
+    kernel = kernel_of(operation, plan)
     return FirstMismatch(kernel=kernel, detail=detail, tensor=name, operator=kernel and operation.name)
+
+
+def trace_non_finite(
+    graph: Graph, data: Mapping[str, Array], suspects: Collection[str]
+) -> tuple[list[tuple[Operation, str]], dict[str, Array]]:
+    """The results that aren't finite and lead to the `suspects`, in order; and the reference's values."""
+    operations = graph.operations_for(suspects)
+    names = [name for each in operations for name in (*each.reads, *each.outputs)]
+    values = reference.evaluate(graph, data, keep=names)
+    reached, path = set(suspects), []
+    for operation in reversed(operations):
+        for name in operation.outputs:
+            if name in reached and not is_finite(values[name]):
+                reached.update(operation.reads)
+                path.append((operation, name))
+    return path[::-1], values
+
+
+def kernel_of(operation: Operation, plan: Plan) -> str | None:
+    return next((each.name for each in plan.kernels if operation.name in each.operators), None)
 
 
 def overflows(operation: Operation, name: str, values: Mapping[str, Array]) -> bool:

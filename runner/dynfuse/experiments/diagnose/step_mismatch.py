@@ -24,35 +24,32 @@ def find_step_mismatch(
     If the run `is_spoilt` by infinities or NaNs, an overflow counts even though the reference shares it.
     """
     count = min(taken, _MOST_STEPS)
-    states: dict[str, Array] = {}
-    phases = [(spec, range(1)), (spec.later, range(1, count))]
-    for step, numbers in phases[:count]:
+    stepper, earlier = engine.stepper(), None
+    stepper.start(spec, {})
+    for number in range(count):
+        progress("Looking for the cause", number, count)
+        step, inputs = stepper.upcoming, stepper.next_inputs()
         graph, workload = step.graph, engine.workload(step)
-        rtols = default_rtols(graph, step.options.tf32)
-        data = {name: step.load(name) for name in step.inputs if name not in states}
-        prepared: dict[str, Array] = {}
-        for number in numbers:
-            progress("Looking for the cause", number, count)
-            data |= states
-            inputs = {name: data[name] for name in graph.inputs}
-            executor = workload.bind(inputs)
-            executor.launch()
-            got, wanted = executor.outputs(), reference.evaluate(graph, data, prepared=prepared)
-            found = None
-            if wrong := [
-                name
-                for name in got
-                if not compare_arrays(got[name], wanted[name], tolerance, rtols[name]).passed
-            ]:
-                fresh = workload.bind(inputs)  # The step may have overwritten the other's states.
-                found = find_first_mismatch(graph, data, fresh, wrong, tolerance, rtols)
-            elif is_spoilt:
-                infinite = [name for name in got if not is_finite(got[name])]
-                found = find_overflow(graph, data, workload.plan, infinite)
-            if found and found.tensor:
-                found = with_first_operator(found, step, data, engine, tolerance)
-                detail = f"in step {number + 1:,}, {found.detail}"
-                return found.model_copy(update={"detail": detail, "step": number + 1})
-            states = {name: got[holder] for name, holder in graph.states.items()}
+        if step is not earlier:
+            earlier, rtols = step, default_rtols(graph, step.options.tf32)
+            constants, prepared = {name: step.load(name) for name in graph.constants}, dict[str, Array]()
+        data = constants | inputs
+        executor = workload.bind(inputs)
+        executor.launch()
+        got, wanted = executor.outputs(), reference.evaluate(graph, data, prepared=prepared)
+        found = None
+        if wrong := [
+            name for name in got if not compare_arrays(got[name], wanted[name], tolerance, rtols[name]).passed
+        ]:
+            fresh = workload.bind(inputs)  # The step may have overwritten the other's states.
+            found = find_first_mismatch(graph, data, fresh, wrong, tolerance, rtols)
+        elif is_spoilt:
+            infinite = [name for name in got if not is_finite(got[name])]
+            found = find_overflow(graph, data, workload.plan, infinite)
+        if found and found.tensor:
+            found = with_first_operator(found, step, data, engine, tolerance)
+            detail = f"in step {number + 1:,}, {found.detail}"
+            return found.model_copy(update={"detail": detail, "step": number + 1})
+        stepper.run(1, gathers=False)
     scope = "each step" if count == taken else f"each of the first {count} steps"
     return FirstMismatch(kernel=None, detail=f"{scope} agrees with the reference, given the same states")

@@ -6,12 +6,15 @@ from dataclasses import asdict, dataclass, field, replace
 
 from dynfuse.errors import DynfuseError
 from dynfuse.experiments import records
-from dynfuse.experiments.diagnose.checks import Expectations
+from dynfuse.experiments.diagnose.checks import Expectations, metric_check
+from dynfuse.experiments.diagnose.divergence import find_divergence
 from dynfuse.experiments.jobs import RunOptions
 from dynfuse.experiments.run.measurement import measure
+from dynfuse.experiments.run.metric_watch import OnMetrics
 from dynfuse.experiments.run.rendering import OnText, Rendered, Renderer
 from dynfuse.experiments.store import make_records
 from dynfuse.experiments.store.locks import lock_differences, make_lock
+from dynfuse.experiments.store.metric_records import describe_curves, describe_metrics
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline import Engine, locked_target
@@ -37,7 +40,11 @@ class Run:
 
 
 def execute(
-    spec: Spec, options: RunOptions, progress: Progress | None = None, on_text: OnText | None = None
+    spec: Spec,
+    options: RunOptions,
+    progress: Progress | None = None,
+    on_text: OnText | None = None,
+    on_metrics: OnMetrics | None = None,
 ) -> Run:
     progress = progress or (lambda label, done, total: None)
     spec = _with_random_data_cached(spec, {})
@@ -55,16 +62,25 @@ def execute(
     plans = [engine.workload(step).plan for step in spec.distinct_steps]
     compile_seconds = time.perf_counter() - start
 
-    measured = measure(spec, engine, options.repeat, progress, renderer)
+    measured = measure(spec, engine, options.repeat, progress, renderer, on_metrics)
     results, samples, taken = measured.results, measured.samples, measured.steps.taken
     device_record = _describe_device(device, engine.launcher.name, with_ceilings=bool(samples))
 
     progress("Checking", 0, 0)
-    checks, first_mismatch = expectations.check(engine, results, taken, progress)
+    metrics = describe_metrics(spec, measured.tally.history, is_final=True)
+    first_mismatch: records.FirstMismatch | None
+    if divergence := measured.divergence:
+        checks = [records.Check(name=records.DIVERGED, passed=False, detail=divergence.detail)]
+        first_mismatch = find_divergence(spec, engine, divergence, None, progress)
+    else:
+        returned = results | measured.tally.validation_results()
+        checks, first_mismatch = expectations.check(engine, returned, taken, progress)
+        checks = [*(metric_check(spec, name, metrics[name]) for name in spec.expect.metrics), *checks]
     rendered = renderer.render(results)
     lock = make_lock(spec, plans, device)
     changes = lock_differences(spec, plans, lock)
-    explanation = make_records.explain_steps(spec, plans[:taken])
+    used_plans = plans if spec.batches else plans[:taken]
+    explanation = make_records.explain_steps(spec, used_plans)
     times = measured.kernel_times
     report = records.Report(
         **dict(
@@ -84,6 +100,9 @@ def execute(
             step_batches=measured.step_batches,
         ),
         steps=measured.steps,
+        examples_per_second=_examples_per_second(explanation.batches, taken, samples),
+        metrics=metrics,
+        curves=describe_curves(measured.tally.history),
         checks=checks,
         departure=first_mismatch,
         outputs=[
@@ -93,7 +112,16 @@ def execute(
             for name, array in results.items()
         ],
     )
-    return Run(report, results, make_records.kernel_sources(explanation, plans[:taken]), lock, rendered)
+    return Run(report, results, make_records.kernel_sources(explanation, used_plans), lock, rendered)
+
+
+def _examples_per_second(
+    batches: records.BatchesRecord | None, taken: int, samples: list[float]
+) -> float | None:
+    if not (batches and samples):
+        return None
+    epochs, steps = divmod(taken, batches.steps_per_epoch)
+    return (epochs * batches.examples + steps * batches.size) * 1e6 / statistics.median(samples)
 
 
 def _describe_device(device: Device, launcher: LauncherName, with_ceilings: bool) -> records.DeviceRecord:

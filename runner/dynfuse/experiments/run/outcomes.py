@@ -12,6 +12,7 @@ from dynfuse.experiments.jobs import Job, RunOptions, evaluated
 from dynfuse.experiments.records import Refusal, Report
 from dynfuse.experiments.run.execution import Run, execute
 from dynfuse.experiments.run.kept_tensors import deciding_run, specs_to_run
+from dynfuse.experiments.run.metric_watch import OnMetrics
 from dynfuse.experiments.run.rendering import OnText
 from dynfuse.experiments.store.make_records import environment
 from dynfuse.runtime import Progress
@@ -30,14 +31,18 @@ class Outcome:
 
 
 def run_job(
-    job: Job, options: RunOptions, progress: Progress | None = None, on_text: OnText | None = None
+    job: Job,
+    options: RunOptions,
+    progress: Progress | None = None,
+    on_text: OnText | None = None,
+    on_metrics: OnMetrics | None = None,
 ) -> Outcome:
     if progress:
         progress("Reading", 0, 0)
     try:
         with as_dynfuse_errors():
             spec, *others = specs = specs_to_run(job)
-            runs = [execute(spec, options, progress, on_text)]
+            runs = [execute(spec, options, progress, on_text, on_metrics)]
             runs += [execute(other, options, progress) for other in others]
             return outcome_of_runs(job, specs, runs)
     except DynfuseError as error:

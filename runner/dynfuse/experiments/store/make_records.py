@@ -22,6 +22,7 @@ from dynfuse.plan.model import Plan, SizedPlan
 from dynfuse.runtime import DeviceInfo
 from dynfuse.spec import Spec
 from dynfuse.spec.language.params import resolve_params
+from dynfuse.spec.resolve.batches import Batches
 from dynfuse.spec.resolve.training import Training
 
 _SHOWN_IN_FULL = 64
@@ -29,7 +30,9 @@ _SHOWN_OF_MORE = 4
 
 
 def explain_steps(spec: Spec, plans: Sequence[Plan]) -> records.Explanation:
-    """`plans` are the first step's and, if the steps after it have another, theirs."""
+    """`plans` are those of the spec's `distinct_steps`, or the first alone."""
+    if spec.batches:
+        return _explain_batches(spec, spec.batches, plans)
     if len(plans) == 1:
         return explain_plan(spec, plans[0])
     first, later = explain_plan(spec, plans[0], "first-"), explain_plan(spec.later, plans[1])
@@ -43,9 +46,36 @@ def explain_steps(spec: Spec, plans: Sequence[Plan]) -> records.Explanation:
     )
 
 
+def _explain_batches(spec: Spec, batches: Batches, plans: Sequence[Plan]) -> records.Explanation:
+    full, others = explain_plan(spec, plans[0]), []
+    warnings, steps = list(full.warnings), spec.distinct_steps
+    for index in _distinct(plans)[1:]:
+        batch = steps[index].batch
+        assert batch
+        prefix = f"{'validation' if batch.validates else 'last'}-{batch.size}-"
+        other = explain_plan(steps[index], plans[index], prefix)
+        others.append(records.BatchStep(validates=batch.validates, kernels=other.kernels))
+        warnings += other.warnings
+    record = records.BatchesRecord(
+        size=batches.fields.size,
+        examples=batches.count,
+        validation_examples=batches.validation_count,
+        steps_per_epoch=batches.steps_per_epoch,
+    )
+    return full.model_copy(
+        update={"batches": record, "other_steps": others, "warnings": list(dict.fromkeys(warnings))}
+    )
+
+
+def _distinct(plans: Sequence[Plan]) -> list[int]:
+    """Their positions. After the first, batches of two sizes may have the same kernels."""
+    sources = [[kernel.readable_source for kernel in plan.kernels] for plan in plans]
+    return [index for index, own in enumerate(sources) if own not in sources[1:index]]
+
+
 def kernel_sources(explanation: records.Explanation, plans: Sequence[Plan]) -> dict[str, str]:
     """By `KernelRecord.source_file`."""
-    kernels = (kernel for plan in plans for kernel in plan.kernels)
+    kernels = (kernel for index in _distinct(plans) for kernel in plans[index].kernels)
     return {
         record.source_file: kernel.readable_source
         for record, kernel in zip(explanation.all_kernels, kernels, strict=True)
