@@ -85,6 +85,14 @@ def without_static(spec: Spec, arrays: Arrays) -> dict[str, Array | DeviceArray]
     return {name: array for name, array in arrays.items() if name not in spec.static_inputs}
 
 
+def data_sets(spec: Spec, arrays: Arrays) -> dict[str, Array]:
+    return on_host({name: arrays[name] for name in spec.data_sets if name in arrays})
+
+
+def without_data_sets(spec: Spec, arrays: Arrays) -> Arrays:
+    return {name: array for name, array in arrays.items() if name not in spec.data_sets}
+
+
 def bindable_input(spec: Spec, name: str) -> Input:
     entry = spec.inputs.get(name)
     if entry is None or entry.is_constant or entry.is_hidden:
@@ -97,8 +105,10 @@ def bindable_input(spec: Spec, name: str) -> Input:
 
 
 def load_inputs(spec: Spec, arrays: Arrays | None = None) -> dict[str, Array | DeviceArray]:
-    """Every input: from `arrays`, or else from its data."""
-    fitted = fit_inputs(spec, arrays or {})
+    """Every input: from `arrays`, or else from its data. Of a data set, it is the first batch."""
+    sets = data_sets(spec, arrays or {})
+    fitted = fit_inputs(spec, without_data_sets(spec, arrays or {}))
+    fitted |= {name: spec.inputs[name].first_batch(Held(array)) for name, array in sets.items()}
     return {name: fitted[name] if name in fitted else spec.load(name) for name in spec.graph.inputs}
 
 

@@ -21,6 +21,8 @@ class Binding:
     """
 
     def __init__(self, spec: Spec, engines: Engines, inputs: Arrays, outputs: Arrays) -> None:
+        if spec.batches:
+            raise spec.batches.refusal("a binding cannot feed them; use run() or loop()")
         for name, array in outputs.items():
             _check_output(spec, name, array)
         self._spec, self._engines, self._outputs = spec, engines, outputs
@@ -126,6 +128,6 @@ def _check_output(spec: Spec, name: str, array: Array | DeviceArray) -> None:
         raise SpecError(f"'{name}' cannot be bound to an array, since its length depends on 'until'")
     last = spec.later if spec.steps.count > 1 else spec
     shape = (spec.later if name in spec.states else last).graph.tensors[name].shape
-    stack = (spec.steps.count,) if name in spec.recorded else ()
+    stack = (-(-spec.steps.count // spec.recorded[name]),) if name in spec.recorded else ()
     check_array(Tensor(name, (*stack, *shape), spec.graph.tensors[name].dtype), array)
     check_writable(name, array)

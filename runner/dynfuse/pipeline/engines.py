@@ -41,7 +41,7 @@ class Engines:
         else:  # It has nothing to batch or record.
             stepper.executor.launch()
             stepper.settle()
-        results = exported(stepper.results, stepper.launcher, on_device)
+        results = exported(stepper.returned, stepper.launcher, on_device)
         # OpenCL's kernel arguments would keep the caller's arrays alive.
         if not any(isinstance(array, OpenClArray) for array in arrays.values()):
             stepper.release()

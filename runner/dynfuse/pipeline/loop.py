@@ -26,7 +26,9 @@ class Loop:
     def __init__(self, resolver: Resolver, engines: Engines, inputs: Arrays) -> None:
         self._resolver = resolver
         self._engines = engines
-        self._inputs = snapshot(inputs)
+        # A data set may be far too large to copy.
+        sets = {name: inputs[name] for name in resolver.definition.data_sets if name in inputs}
+        self._inputs = {**snapshot({x: inputs[x] for x in inputs if x not in sets}), **sets}
         #: None if it depends on arrays that the first run brings.
         self._first: Spec | None = None
         with suppress(UnboundError):
@@ -46,7 +48,7 @@ class Loop:
         stepper = self._ready(named_arrays("inputs", inputs))
         with self._stepping():
             stepper.run(int(steps or stepper.spec.steps.count))
-        return stepper.spec.aliased(exported(stepper.results, stepper.launcher, on_device))
+        return stepper.spec.aliased(exported(stepper.returned, stepper.launcher, on_device))
 
     def stream(
         self, inputs: Mapping[str, Any] | None = None, steps: int | None = None
@@ -64,7 +66,7 @@ class Loop:
         for _ in range(count):
             stepper = self._ready({})
             with self._stepping():
-                has_ended = stepper.run(1, records=False).has_ended
+                has_ended = stepper.run(1, gathers=False).has_ended
             yield stepper.spec.aliased({name: stepper.result(name) for name in stepper.spec.outputs})
             if has_ended:
                 return
@@ -89,6 +91,7 @@ class Loop:
             return self._start(arrays)
         if arrays:
             spec = self._stepper.upcoming
+            _refuse_other_batches(spec, arrays)
             arrays = {**spec.static_inputs, **arrays}
             self._stepper.replace(self._continuation(spec, arrays, self._bound), arrays)
             self._bound |= arrays.keys() - self._stepper.spec.states.keys()
@@ -103,7 +106,7 @@ class Loop:
             self._stepper = engine.stepper()
         self._stepper.start(spec, arrays)
         self._first = self._first or spec
-        self._bound = arrays.keys() - spec.states.keys()
+        self._bound = arrays.keys() - {*spec.states, *spec.data_sets}
         return self._stepper
 
     def _continuation(self, spec: Spec, arrays: Arrays, bound: set[str]) -> Spec:
@@ -144,6 +147,13 @@ class Loop:
             if name in first.changed_states
             and not first.definition.fits_declaration(first, name, array.shape)
         }
+
+
+def _refuse_other_batches(spec: Spec, arrays: Arrays) -> None:
+    for name, array in arrays.items() if spec.batches else ():
+        if name in spec.data_sets or array.shape != bindable_input(spec, name).tensor.shape:
+            change = "be replaced" if name in spec.data_sets else "change its shape"
+            raise SpecError(f"with 'batches', '{name}' cannot {change} once a loop has begun; reset it first")
 
 
 def _check_steps(steps: int | None) -> None:

@@ -31,6 +31,15 @@ class MetricHistory:
         for column, name in enumerate(self.names, start=1):
             self._rows[start : self.length, column] = values[name].reshape(count)
 
+    def saved(self) -> dict[str, Array]:
+        validations = [[step, *values.values()] for step, values in self.validations]
+        return {"history": self._rows[: self.length].copy(), "validations": np.array(validations, np.float64)}
+
+    def restore(self, saved: Mapping[str, Array], length: int) -> None:
+        self._rows, self.length = saved["history"].copy(), length
+        rows = saved["validations"].tolist()
+        self.validations = [(int(step), dict(zip(self.names, means, strict=False))) for step, *means in rows]
+
     def curve(self, name: str) -> Array:
         """Its value in each step."""
         return self._rows[: self.length, 1 + self.names.index(name)]

@@ -1,12 +1,15 @@
 """How far a run has come, and how many steps it enqueues before the host looks again."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-#: A batch of steps lasts about this long at most, and Ctrl-C and progress wait only for its end.
-_BATCH_SECONDS = 0.05
-#: With `until`, the steps after the last are wasted, so a batch is only this share of those taken so far.
+from dynfuse.ir.dtypes import Array
+
+#: Steps are enqueued in bursts of about this length at most, and Ctrl-C and progress wait only for its end.
+_BURST_SECONDS = 0.05
+#: With `until`, the steps after the last are wasted, so a burst is only this share of those taken so far.
 _SHARE_AHEAD = 1 / 4
 #: But it is at least this long, or the device would idle for much of the time while the host looks.
 _LEAST_STEPS, _LEAST_SECONDS = 8, 0.001
@@ -19,7 +22,7 @@ class StepCounter:
     taken: int = 0
     #: Whether `until` has held.
     has_ended: bool = False
-    #: Each batch's number of steps, and the host's microseconds for one of them.
+    #: Each burst's number of steps, and the host's microseconds for one of them.
     batches: list[tuple[int, float]] = field(default_factory=list)
 
     @property
@@ -33,7 +36,7 @@ class StepCounter:
 
     @property
     def median_us(self) -> float:
-        """Of the steps after the first batch, if there are any."""
+        """Of the steps after the first burst, if there are any."""
         counts, times = zip(*self.batches[1:] or self.batches, strict=True)
         return float(np.quantile(times, 0.5, weights=counts, method="inverted_cdf"))
 
@@ -42,8 +45,20 @@ class StepCounter:
         self.has_ended = has_ended
         self.batches.append((taken, step_seconds * 1e6))
 
-    def next_batch(self, step_seconds: float, may_end: bool) -> int:
-        sizes = [self.count - self.taken, max(int(_BATCH_SECONDS / step_seconds), 1)]
+    def saved(self) -> dict[str, Array]:
+        return {
+            "taken": np.array(self.taken),
+            "ended": np.array(self.has_ended),
+            "times": np.array(self.batches),
+        }
+
+    @classmethod
+    def restored(cls, count: int, saved: Mapping[str, Array]) -> "StepCounter":
+        times = [(int(steps), time) for steps, time in saved["times"].tolist()]
+        return cls(count, saved["taken"].item(), saved["ended"].item(), times)
+
+    def next_burst(self, step_seconds: float, may_end: bool) -> int:
+        sizes = [self.count - self.taken, max(int(_BURST_SECONDS / step_seconds), 1)]
         if may_end:
             sizes.append(int(max(self.taken * _SHARE_AHEAD, _LEAST_STEPS, _LEAST_SECONDS / step_seconds)))
         return min(sizes)

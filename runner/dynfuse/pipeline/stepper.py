@@ -1,7 +1,7 @@
 """A spec's steps on a device: which plan each takes, on what data, and what a run returns."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeGuard
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -11,17 +11,23 @@ from cachetools import LRUCache
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
-from dynfuse.pipeline.arrays import Arrays, fit_inputs
+from dynfuse.pipeline.arrays import Arrays, data_sets, fit_inputs, without_data_sets
+from dynfuse.pipeline.epochs import Epochs
 from dynfuse.pipeline.faults import located
+from dynfuse.pipeline.feeds import Feed, open_feed
+from dynfuse.pipeline.metrics import MetricHistory
 from dynfuse.pipeline.step_counter import StepCounter
+from dynfuse.pipeline.tally import Tally
+from dynfuse.pipeline.validator import Validator
 from dynfuse.plan.model import Plan
 from dynfuse.runtime import DeviceArray, Executor, FaultError, Workload
 from dynfuse.runtime.devices.capacity import RecordError
 from dynfuse.runtime.dlpack import HOST, on_host
 from dynfuse.runtime.execution.records import Records
 from dynfuse.runtime.execution.variables import Variable
-from dynfuse.runtime.launcher import Launcher
+from dynfuse.runtime.launcher import Buffer, Launcher
 from dynfuse.spec import Spec
+from dynfuse.spec.resolve.batches import Split
 from dynfuse.spec.resolve.inputs import Input
 from dynfuse.spec.resolve.states import Zeros
 
@@ -30,7 +36,7 @@ WARM_SHAPES = 4
 #: A smaller array takes a CPU less time to copy than to make a kernel's argument.
 _LEAST_BYTES_IN_PLACE = 128 << 10
 
-#: Called after each batch, with the values that its steps have recorded.
+#: Called after each burst, with the values that its steps have recorded.
 Watcher = Callable[[StepCounter, dict[str, Array]], None]
 
 
@@ -40,15 +46,26 @@ class Stepper:
     #: Of the step that was last taken, or that `start` or `replace` has made ready.
     spec: Spec
     executor: Executor
+    #: The steps since `start`.
+    taken: int
+    _first: Spec
+    _counter: StepCounter
 
     def __init__(self, launcher: Launcher, workload_of: Callable[[Spec, Arrays], Workload]) -> None:
         self.launcher = launcher
         self._workload_of = workload_of
         self._executors = LRUCache[object, Executor](WARM_SHAPES)
         self._variables = WeakValueDictionary[Tensor, Variable]()
-        self._records = Records(launcher)
+        #: The outputs that a run stacks, and those that the tally takes after each burst.
+        self._records, self._tallied = Records(launcher), Records(launcher)
+        self._feed: Feed | None = None
+        self._validator: Validator | None = None
+        self._tally: Tally | None = None
+        #: The results of the last run that the tally has given.
+        self._gathered: dict[str, Array] = {}
         #: The caller's inputs, which stay as they are from one spec to the next.
         self._given: dict[str, Array | DeviceArray] = {}
+        self._data_sets: dict[str, Array] = {}
         #: For the other inputs, the data that the device has; for states, the data that they start from.
         self._uploaded: dict[str, Input] = {}
         self._starts: dict[str, tuple[Input, Array]] = {}
@@ -60,11 +77,14 @@ class Stepper:
     def start(self, spec: Spec, arrays: Arrays, kept: Collection[str] = (), in_place: bool = False) -> None:
         """Before the first step. Inputs and states take `arrays` or their data, but for the inputs `kept`.
 
-        NumPy arrays are copied, unless a CPU may use them `in_place` until `release`.
+        NumPy arrays are copied, unless they are data sets or a CPU may use them `in_place`, until `release`.
         """
         if self._executors:
             self.executor.abandon()
-        self._enter(spec, arrays, kept, restarts=True, in_place=in_place)
+        self._data_sets = data_sets(spec, arrays)
+        self._enter(spec, without_data_sets(spec, arrays) if spec.batches else arrays, kept, True, in_place)
+        self._first, self.taken, self._tally, self._gathered = spec, 0, None, {}
+        self._feed, self._validator = self._open_feeds() if spec.batches else (None, None)
 
     def replace(self, spec: Spec, arrays: Arrays) -> None:
         """Between steps. `spec` takes these arrays, and the other states in the shapes that they have."""
@@ -73,60 +93,110 @@ class Stepper:
     @property
     def upcoming(self) -> Spec:
         """The spec of the next step."""
+        if self._feed:
+            return self._first.for_batch(self._feed.epochs.window(self.taken).batch)
         return self.spec.later if self._has_stepped else self.spec
 
+    @property
+    def tally(self) -> Tally:
+        """Of the steps since the start, if they were watched or have batches."""
+        self._tally = self._tally or Tally(self._first)
+        return self._tally
+
+    @property
+    def history(self) -> MetricHistory:
+        return self.tally.history
+
     def advance(self) -> Executor:
-        """Make the next step ready, and return its executor."""
-        if self.upcoming is not self.spec:
-            self.replace(self.upcoming, {})
-        return self.executor
+        """Make the next step ready, with its batch, and return its executor."""
+        executor = self._upcoming_executor()
+        if feed := self._feed:
+            feed.filler(feed.epochs.window(self.taken), self.taken, executor.variables)(0)
+            self.launcher.wait()
+        return executor
 
     def run(
-        self, count: int, watcher: Watcher | None = None, *, records: bool = True, waits: bool = True
+        self, count: int, watcher: Watcher | None = None, *, gathers: bool = True, waits: bool = True
     ) -> StepCounter:
-        """Take `count` steps, or fewer if `until` holds. Unless it `waits`, the last batch may run on."""
-        try:
-            self._records.begin(self.executor.workload, self.spec.recorded if records else (), count)
-        except RecordError as error:
-            raise SpecError(error.cause, self.spec.place_of_record(error.tensor)) from None
-        counter = StepCounter(count)
+        """Take `count` steps, or fewer if `until` holds. Unless it `waits`, the last burst may run on.
+
+        Unless it `gathers`, nothing is validated, and each output is that of the last step.
+        """
+        self._begin_records(self._first.recorded if gathers else {}, range(self.taken, self.taken + count))
+        self._counter = StepCounter(count)
+        return self.finish(watcher, gathers=gathers, waits=waits)
+
+    def finish(
+        self, watcher: Watcher | None = None, *, gathers: bool = True, waits: bool = True
+    ) -> StepCounter:
+        """Take the steps that are left of a run, as after `restore`."""
+        counter, self._gathered = self._counter, {}
         while not counter.is_over:
-            executor, start = self.advance(), counter.taken
+            executor, start = self._upcoming_executor(), self.taken
             # A plan's first step is timed alone, since it may be slow.
-            is_alone = self.spec.following or (watcher and not start)
+            is_alone = self.spec.following or (watcher and not counter.taken)
             seconds = None if is_alone else self._step_seconds.get(executor.workload)
-            size = counter.next_batch(seconds, bool(self.spec.steps.until)) if seconds else 1
+            size = counter.next_burst(seconds, bool(self.spec.steps.until)) if seconds else 1
             began = time.perf_counter()
-            executor.launch(size, self._records.append if self._records.tensors else None)
-            if not waits and start + size == count:
-                break
+            size = self._launch(size, is_tallied := bool(watcher or self._feed))
+            if not waits and counter.taken + size == counter.count:
+                return counter
             taken, has_ended = self.settle()
             seconds = self._step_seconds[executor.workload] = (time.perf_counter() - began) / size
             counter.add(taken, has_ended, seconds)
+            if is_tallied:
+                self._add_to_tally(range(start, self.taken), validates=gathers)
             if watcher:
                 watcher(counter, self._records.since(start))
+        if self._feed and gathers:
+            self._gathered = self.tally.results()
         return counter
 
     def settle(self) -> tuple[int, bool]:
         """As the executor does. A fault names the operator that met it."""
-        launched = self.executor.pending
         try:
             taken, has_ended = self.executor.settle()
         except FaultError as error:
             raise located(error, self.executor.plan, self.spec.graph) from None
         self._has_stepped = True
-        self._records.height -= launched - taken
+        self.taken = self._records.step = self._tallied.step = self.taken + taken
         if has_ended and (guard := self.executor.plan.guard):
             self.executor.variables[guard].write(None)  # The loop may go on.
         return taken, has_ended
 
+    def saved(self) -> dict[str, Array]:
+        """All that the one watched run since `start` has done. It has taken a step at least."""
+        arrays = {key: variable.read() for key, variable in self._lasting().items()}
+        return {**arrays, **self._counter.saved(), **self.tally.saved()}
+
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        """Right after `start`, go to where a run of the same spec was `saved`."""
+        self._counter = StepCounter.restored(self._first.steps.count, saved)
+        self._begin_records(self._first.recorded, range(self._counter.count))
+        # Into the last step that was taken, as it has left things.
+        self.taken, self._has_stepped = self._counter.taken - 1, self._counter.taken > 1
+        self._upcoming_executor()
+        self.taken = self._records.step = self._counter.taken
+        self._has_stepped = True
+        for key, variable in self._lasting().items():
+            variable.write(saved[key])
+        self.tally.restore(saved, self.taken)
+
     def result(self, name: str) -> Array:
-        """An output, which is stacked if the last run recorded it, or a state after the last step."""
-        return self._results[name] if name in self._results else self.variable(name).read()
+        """An output, as the last run has gathered it or the last step has left it, or a state."""
+        held = self._gathered.get(name, self._results.get(name))
+        return self.variable(name).read() if held is None else held
 
     def results(self, on_device: bool = False) -> dict[str, Array | DeviceArray]:
         """Of the last run, as new arrays."""
         return {name: (self._on_device if on_device else self.result)(name) for name in self.spec.results}
+
+    def returned(self, on_device: bool = False) -> dict[str, Array | DeviceArray]:
+        """What Python gets: the results, and the metrics of the latest validation."""
+        means = self.tally.validation_results() if self._validator else {}
+        return self.results(on_device) | {
+            name: self.launcher.to_device(mean) if on_device else mean for name, mean in means.items()
+        }
 
     def write_result(self, name: str, array: Array | DeviceArray) -> None:
         """To a caller's array of the right shape and dtype."""
@@ -138,9 +208,7 @@ class Stepper:
 
     def variable(self, name: str) -> Variable:
         """Where a result is."""
-        if name in self._records.tensors:
-            return self._records.stack(name)
-        return self.executor.variables[self.executor.plan.states.get(name, name)]
+        return self._records.stack(name) if name in self._records.tensors else self._of_last_step(name)
 
     def next_inputs(self) -> dict[str, Array]:
         """What the graph of the next step would read, with its hidden inputs."""
@@ -149,9 +217,83 @@ class Stepper:
 
     def release(self) -> None:
         """Let go of the caller's arrays. Only `start` may follow."""
-        self._given, self._results = {}, {}
+        self._given, self._data_sets, self._results, self._gathered = {}, {}, {}, {}
+        self._feed = self._validator = self._tally = None
         for executor in self._executors.values():
             executor.release()
+
+    def _of_last_step(self, name: str) -> Variable:
+        return self.executor.variables[self.executor.plan.states.get(name, name)]
+
+    def _lasting(self) -> dict[str, Variable]:
+        """What the steps so far have left on the device. Outputs count only once no step will follow."""
+        outputs = self.spec.outputs if self._counter.is_over else ()
+        return (
+            {f"state/{name}": self._of_last_step(name) for name in self.spec.states}
+            | {f"output/{name}": self._of_last_step(name) for name in outputs}
+            | {f"record/{name}": self._records.stack(name) for name in self._records.tensors}
+        )
+
+    def _upcoming_executor(self) -> Executor:
+        if (upcoming := self.upcoming) is not self.spec:
+            self.replace(upcoming, {})
+        return self.executor
+
+    def _open_feeds(self) -> tuple[Feed, Validator | None]:
+        spec, sets, given, workload_of = (
+            self.spec,
+            self._data_sets,
+            self._given,
+            self._workload_of,
+        )
+        assert spec.batches
+        passes = -(-spec.steps.count // spec.batches.steps_per_epoch)
+
+        def feed_of(split: Split) -> Feed:
+            return open_feed(Epochs(spec, split, sets), passes, self.executor.workload, workload_of)
+
+        if not spec.batches.validation:
+            return feed_of(spec.batches.training), None
+        feed = feed_of(spec.batches.validation)
+        validator = Validator(spec, feed, lambda step: workload_of(step, given | sets), self._variables)
+        return feed_of(spec.batches.training), validator
+
+    def _begin_records(self, intervals: Mapping[str, int], steps: range) -> None:
+        try:
+            self._records.begin(self.executor.workload, intervals, steps)
+        except RecordError as error:
+            raise SpecError(error.cause, self.spec.place_of(error.tensor, "record")) from None
+
+    def _launch(self, most: int, is_tallied: bool) -> int:
+        """Enqueue a burst of steps, and return their number."""
+        executor, size, fill = self.executor, most, None
+        tallied = list(self.history.names) if is_tallied else []
+        if feed := self._feed:
+            window, per_epoch = feed.epochs.window(self.taken), feed.epochs.split.steps
+            size = min(most, window.steps.stop - self.taken)
+            fill = feed.filler(window, self.taken, executor.variables)
+            last = self.taken + self._counter.count - self._counter.taken - 1
+            if self.spec.steps.until or last // per_epoch == self.taken // per_epoch:
+                tallied += self.spec.collected
+        self._tallied.begin(
+            executor.workload, dict.fromkeys(tallied, 1), range(self.taken, self.taken + size)
+        )
+        stacks = [each for each in (self._records, self._tallied) if each.tensors]
+
+        def append(buffers: Mapping[str, Buffer]) -> None:
+            for each in stacks:
+                each.append(buffers)
+
+        executor.launch(size, append if stacks else None, fill)
+        return size
+
+    def _add_to_tally(self, steps: range, validates: bool) -> None:
+        positions = self._feed.epochs.positions(steps) if self._feed else None
+        self.tally.add_steps(self._tallied.since(steps.start), len(steps), positions)
+        is_due = self._counter.is_over or steps.stop % self.history.steps_per_epoch == 0
+        if self._validator and validates and is_due:
+            self.tally.add_validation(self._validator.run())
+            self.executor.bind({})
 
     def _enter(
         self, spec: Spec, arrays: Arrays, kept: Collection[str], restarts: bool, in_place: bool = False
@@ -161,13 +303,14 @@ class Stepper:
         given = {name: self._given[name] for name in kept}
         given |= {name: array for name, array in arrays.items() if name not in states}
         others = [name for name in graph.inputs if name not in given and name not in states]
+        others = [name for name in others if name not in spec.data_sets] if spec.batches else others
         values: dict[str, Array | DeviceArray | None] = dict(fit_inputs(spec, arrays))
         values |= {name: spec.load(name) for name in others if self._uploaded.get(name) != spec.inputs[name]}
         values |= {name: self._start_of(spec, name) for name in states if restarts and name not in arrays}
         if is_same := bool(self._executors) and spec is self.spec:
             executor, workload = self.executor, self.executor.workload
         else:
-            workload = self._workload_of(spec, {**given, **arrays})
+            workload = self._workload_of(spec, {**given, **arrays, **self._data_sets})
             executor = self._executors.get(workload.identity) or Executor(workload, self._variables)
         results = {}
         # The schedules of other targets read aligned vectors.
@@ -190,6 +333,8 @@ class Stepper:
         return self._starts[state][1]
 
     def _on_device(self, name: str) -> DeviceArray:
+        if name in self._gathered:
+            return self.launcher.to_device(self._gathered[name])
         return self.variable(name).copied() if self.spec.has_steps else self.executor.take(name)
 
 

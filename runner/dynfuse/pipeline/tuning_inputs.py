@@ -13,6 +13,8 @@ def tuning_inputs(stepper: Stepper, spec: Spec, step: Spec, arrays: Arrays) -> A
 
     Later ones get the states of halfway through a run, since attention's tiling depends on its cache.
     """
+    if spec.batches:
+        return load_inputs(step, arrays)
     if not spec.states or step is not spec.later:
         return load_inputs(spec, arrays)
     count = min(spec.steps.count, _MOST_STEPS)

@@ -110,12 +110,18 @@ class Launcher(ABC):
     def fill(self, buffer: Buffer, byte: int, nbytes: int) -> None: ...
 
     @abstractmethod
-    def copy(self, destination: Buffer, source: Buffer, nbytes: int, offset: int = 0) -> None:
-        """From the start of `source`, to `offset` bytes into `destination`."""
+    def copy(
+        self, destination: Buffer, source: Buffer, nbytes: int, offset: int = 0, source_offset: int = 0
+    ) -> None:
+        """To `offset` bytes into `destination`."""
 
     @abstractmethod
     def write(self, buffer: Buffer, array: Array) -> None:
         """The array may change as soon as this returns."""
+
+    @abstractmethod
+    def write_beside(self, buffer: Buffer, array: Array, offset: int = 0) -> None:
+        """Out of order, while the enqueued work goes on, which must not use the buffer. It waits."""
 
     @abstractmethod
     def read(self, buffer: Buffer, array: Array, offset: int = 0) -> Array:

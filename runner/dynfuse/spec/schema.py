@@ -51,6 +51,7 @@ def spec_schema() -> Schema:
         "operators": operators,
         **{key: _or_null(part) for key, part in written(sections.Settings)["properties"].items()},
         "steps": {"anyOf": [steps, steps["properties"]["count"], {"type": "null"}]},
+        "batches": _or_null(written(sections.Batching)),
         "train": _or_null({**train, "properties": built_in | train["properties"]}),
         "buckets": section(written(sections.Bucket)["properties"]["sizes"]),
         "sweep": section({}),

@@ -36,6 +36,7 @@ PROTOTYPES: dict[str, tuple[type, ...]] = {
     "cuCtxGetCurrent": (POINTER(Handle),),
     "cuCtxPushCurrent_v2": (Handle,),
     "cuCtxPopCurrent_v2": (POINTER(Handle),),
+    "cuStreamCreate": (POINTER(Handle), c_uint),
     "cuStreamSynchronize": (Handle,),
     "cuStreamIsCapturing": (Handle, POINTER(c_int)),
     # Its results are the status, the capture's number, its graph, and the nodes that the next one follows.
@@ -53,6 +54,7 @@ PROTOTYPES: dict[str, tuple[type, ...]] = {
     "cuMemFree_v2": (DevicePointer,),
     "cuMemsetD8Async": (DevicePointer, c_ubyte, c_size_t, Handle),
     "cuMemcpyHtoD_v2": (DevicePointer, c_void_p, c_size_t),
+    "cuMemcpyHtoDAsync_v2": (DevicePointer, c_void_p, c_size_t, Handle),
     "cuMemcpyDtoH_v2": (c_void_p, DevicePointer, c_size_t),
     "cuMemcpyDtoDAsync_v2": (DevicePointer, DevicePointer, c_size_t, Handle),
     "cuModuleLoadData": (POINTER(Handle), c_void_p),

@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # Build workers import this file, and have no use for dtypes.
 _OUT_OF_MEMORY = 2
 _RELAXED_CAPTURE_MODE = 2
 _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
-_CAPTURE_IS_ACTIVE = _NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1
+_CAPTURE_IS_ACTIVE = _NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = _NON_BLOCKING_STREAM = 1
 #: CUDA's default stream, which is PyTorch's and CuPy's too, so their work and ours stay in order.
 STREAM = 0
 
@@ -171,6 +171,15 @@ class Driver:
 
     def write(self, address: int, array: "Array") -> None:
         self.call("cuMemcpyHtoD_v2", address, array.ctypes.data, array.nbytes, action="take an array")
+
+    def write_beside(self, address: int, array: "Array") -> None:
+        stream, action = self._upload_stream, "take an array"
+        self.call("cuMemcpyHtoDAsync_v2", address, array.ctypes.data, array.nbytes, stream, action=action)
+        self.call("cuStreamSynchronize", stream, action=action)
+
+    @functools.cached_property
+    def _upload_stream(self) -> int:
+        return self.create("cuStreamCreate", _NON_BLOCKING_STREAM)
 
     def read(self, address: int, array: "Array") -> "Array":
         self.call("cuMemcpyDtoH_v2", array.ctypes.data, address, array.nbytes, action="return an array")

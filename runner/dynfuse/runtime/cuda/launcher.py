@@ -79,12 +79,22 @@ class CudaLauncher(Launcher):
             "cuMemsetD8Async", buffer.address, byte, nbytes, self._stream, action="fill a buffer"
         )
 
-    def copy(self, destination: CudaBuffer, source: CudaBuffer, nbytes: int, offset: int = 0) -> None:
-        addresses = destination.address + offset, source.address
+    def copy(
+        self,
+        destination: CudaBuffer,
+        source: CudaBuffer,
+        nbytes: int,
+        offset: int = 0,
+        source_offset: int = 0,
+    ) -> None:
+        addresses = destination.address + offset, source.address + source_offset
         self._driver.call("cuMemcpyDtoDAsync_v2", *addresses, nbytes, self._stream, action="copy a buffer")
 
     def write(self, buffer: CudaBuffer, array: Array) -> None:
         self._driver.write(buffer.address, np.ascontiguousarray(array))
+
+    def write_beside(self, buffer: CudaBuffer, array: Array, offset: int = 0) -> None:
+        self._driver.write_beside(buffer.address + offset, np.ascontiguousarray(array))
 
     def read(self, buffer: CudaBuffer, array: Array, offset: int = 0) -> Array:
         return self._driver.read(buffer.address + offset, array)

@@ -148,16 +148,24 @@ class Executor:
             variable.loan = None
 
     def launch(
-        self, count: int = 1, after_step: Callable[[Mapping[str, Buffer]], None] | None = None
+        self,
+        count: int = 1,
+        after_step: Callable[[Mapping[str, Buffer]], None] | None = None,
+        before_step: Callable[[int], None] | None = None,
     ) -> None:
-        """Enqueue so many steps, and return. `after_step` may enqueue more work on each step's buffers."""
+        """Enqueue so many steps, and return.
+
+        `before_step` gets each step's place among them, and `after_step` its buffers, to enqueue more work.
+        """
         for loan in self._loans:
             loan.before_run()
         for name in self._copied:
             variable = self.variables[name]
             self.launcher.copy(variable.buffer(), self.workload.buffers[name], variable.nbytes)
         try:
-            for _ in range(count):
+            for position in range(count):
+                if before_step:
+                    before_step(position)
                 stage = self._stage(self.pending)
                 self.pending += 1
                 if stage.poisons:

@@ -95,9 +95,18 @@ class OpenClLauncher(Launcher):
         with reporting("fill a buffer"):
             cl.enqueue_fill_buffer(self.queue, buffer, np.array([byte], np.uint8), 0, nbytes)
 
-    def copy(self, destination: cl.Buffer, source: cl.Buffer, nbytes: int, offset: int = 0) -> None:
+    def copy(
+        self, destination: cl.Buffer, source: cl.Buffer, nbytes: int, offset: int = 0, source_offset: int = 0
+    ) -> None:
         with reporting("copy a buffer"):
-            cl.enqueue_copy(self.queue, destination, source, byte_count=nbytes, dst_offset=offset)
+            cl.enqueue_copy(
+                self.queue,
+                destination,
+                source,
+                byte_count=nbytes,
+                dst_offset=offset,
+                src_offset=source_offset,
+            )
 
     def write(self, buffer: cl.Buffer, array: Array) -> None:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -115,6 +124,16 @@ class OpenClLauncher(Launcher):
                         previous.wait()
                     previous = sent
                 self.queue.finish()
+
+    def write_beside(self, buffer: cl.Buffer, array: Array, offset: int = 0) -> None:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        with reporting("take an array"):
+            # A blocking write may return before another queue can see it.
+            cl.enqueue_copy(self._upload_queue, buffer, data, dst_offset=offset, is_blocking=False).wait()
+
+    @cached_property
+    def _upload_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self._context)
 
     def read(self, buffer: cl.Buffer, array: Array, offset: int = 0) -> Array:
         data = array.reshape(-1).view(np.uint8)

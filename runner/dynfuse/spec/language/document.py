@@ -45,7 +45,14 @@ class Document:
 
     @property
     def train(self) -> YamlNode | None:
-        node = self.root.child("train")
+        return self._section("train")
+
+    @property
+    def batches(self) -> YamlNode | None:
+        return self._section("batches")
+
+    def _section(self, key: str) -> YamlNode | None:
+        node = self.root.child(key)
         return None if node is None or node.is_null else node
 
     @property

@@ -34,7 +34,7 @@ def _one_source(model: Model, extras: dict[str, tuple[str, ...]]) -> None:
         raise ValueError(f"give exactly one of {', '.join(extras)}")
     for owner, fields in extras.items():
         for field in fields:
-            if owner != given[0] and getattr(model, field) is not None:
+            if field not in extras[given[0]] and getattr(model, field) is not None:
                 raise FieldError(field, f"'{field}' goes with '{owner}', not with '{given[0]}'", in_key=True)
 
 
@@ -51,7 +51,7 @@ Columns = Name | Annotated[tuple[Name, ...], Field(min_length=1)] | OtherColumns
 
 
 class Data(Model):
-    """Where a tensor's elements come from: one of values, fill, random, file and text."""
+    """Where a tensor's elements come from: one of values, fill, random, file, files and text."""
 
     values: Any = None
     fill: bool | int | float | None = None
@@ -61,21 +61,25 @@ class Data(Model):
     low: int | Finite | None = None
     high: int | Finite | None = None
     file: Name | None = None
+    #: A glob or a folder.
+    files: Name | None = None
     key: str | None = None
     rate: Annotated[int, Field(gt=0, le=size_limits.SAMPLE_RATE)] | None = None
     columns: Columns | None = None
     text: str | Annotated[list[str], Field(min_length=1)] | None = None
+    #: A tokenizer.json file, or `bytes`.
     tokenizer: Name | None = None
+    #: Cuts the tokens of a .txt file into rows of this length.
+    window: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         random = ("mean", "std", "low", "high")
         reading = ("key", "rate", "columns")
-        _one_source(
-            self, {"values": (), "fill": (), "random": random, "file": reading, "text": ("tokenizer",)}
-        )
+        stored = {"file": (*reading, "tokenizer", "window"), "files": reading}
+        _one_source(self, {"values": (), "fill": (), "random": random, **stored, "text": ("tokenizer",)})
         if self.text is not None and self.tokenizer is None:
-            raise FieldError("text", "'text' needs a 'tokenizer': a tokenizer.json file", in_key=True)
+            raise FieldError("text", "'text' needs a 'tokenizer': a tokenizer.json file, or 'bytes'", in_key=True)
         for field in ("low", "high") if self.random == "normal" else ("mean", "std"):
             if getattr(self, field) is not None:
                 raise FieldError(field, f"a {self.random} distribution takes no '{field}'", in_key=True)
@@ -83,7 +87,7 @@ class Data(Model):
 
 
 class ShowText(Model):
-    """Token ids, decoded by this tokenizer.json file."""
+    """Token ids, decoded by this tokenizer.json file, or as `bytes`."""
 
     text: Name
 
@@ -114,6 +118,10 @@ class Declaration(Model):
     @property
     def is_core(self) -> bool:
         return self.memory == "core" if self.memory else not self.materialize
+
+    @property
+    def record_interval(self) -> int:
+        return self.record.every if isinstance(self.record, Record) else 1
 
 
 class Call(Model):
@@ -213,8 +221,10 @@ class Lock(Model):
     version: int = 1
     #: Of dynfuse.
     release: str | None = None
-    #: The SHA-256 of each input and constant, by tensor: of its file, or else of its elements.
+    #: The SHA-256 of each input and constant, by tensor: of its files, or else of its elements.
     inputs: dict[str, str] = Field(default_factory=dict)
+    #: The absolute path that each relative one had. It is read if the lock has moved away from its data.
+    paths: dict[str, str] = Field(default_factory=dict)
     #: The commit that each hf:// address is read from.
     revisions: dict[str, str] = Field(default_factory=dict)
     device: str | None = None
@@ -241,7 +251,34 @@ class Steps(Model):
     """How many passes a run makes through the run stage. The one in which `until` is true is the last."""
 
     count: PositiveInt = 1
+    epochs: PositiveInt | None = None
     until: Name | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.epochs and "count" in self.model_fields_set:
+            raise FieldError("epochs", "give either 'count' or 'epochs'", in_key=True)
+        return self
+
+
+class Batching(Model):
+    """Each input under 'of' holds a data set along its first axis, and a step sees the next size examples."""
+
+    of: Annotated[Names, Field(min_length=1)]
+    size: PositiveInt
+    shuffle: bool = False
+    #: A share of the examples, or the data of each input.
+    validation: Decay | dict[str, Data] = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if twice := [name for name in self.of if self.of.count(name) > 1]:
+            raise FieldError("of", f"it names '{twice[0]}' twice")
+        if isinstance(self.validation, dict) and self.validation.keys() != set(self.of):
+            raise FieldError(
+                "validation", f"it must give the data of exactly these inputs: {', '.join(self.of)}"
+            )
+        return self
 
 
 class Train(Model):
@@ -303,5 +340,5 @@ BLOCK_KEYS = ("description", "inputs", "params", "tensors", "operators", "output
 SPEC_KEYS = (
     *("version", *Labels.model_fields, *Settings.model_fields),
     *("params", "weights", "include", "tensors", "blocks", "operators"),
-    *("steps", "train", "buckets", "sweep", "lock"),
+    *("steps", "batches", "train", "buckets", "sweep", "lock"),
 )

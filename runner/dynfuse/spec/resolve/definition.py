@@ -1,7 +1,9 @@
 """From a document to a spec with a graph. One definition gives a spec for each set of input shapes."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,14 @@ from dynfuse.ir.outcomes import Outcomes
 from dynfuse.ir.ranges import Ranges
 from dynfuse.spec import size_limits
 from dynfuse.spec.data.files import Files
-from dynfuse.spec.data.sources import Promised, Source, Stored, stored
+from dynfuse.spec.data.sources import Promised, Source, named_source
 from dynfuse.spec.language.constant_expressions import Params, check_size
-from dynfuse.spec.language.document import Document
+from dynfuse.spec.language.document import TRAINING, Document
 from dynfuse.spec.language.params import named_entries, placed, resolve_params, standing_alone, substitute
 from dynfuse.spec.language.sections import Lock, Settings, Steps
 from dynfuse.spec.language.statements import Blocks, read_statement
 from dynfuse.spec.language.validation import unknown, validate
+from dynfuse.spec.resolve.batches import Batch, Batches, read_batches, read_batching, size_param
 from dynfuse.spec.resolve.dimensions import dimensions_of, infer_dimensions, is_equal, refuse_missing_params
 from dynfuse.spec.resolve.expand.calls import Expander
 from dynfuse.spec.resolve.expand.draft_graph import DraftGraph
@@ -37,7 +40,7 @@ _KEPT_GRAPHS = 64
 
 
 class Definition:
-    """A spec with its includes and the caller's params. Not for several threads at once."""
+    """A spec with its includes and the caller's params."""
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class Definition:
                     raise SpecError(cause, root.nearest(section).key_location(name))
         lock = root.child("lock")
         self.lock = validate(Lock, lock.plain(), lock, "lock") if lock and not lock.is_null else Lock()
-        self.files = Files(self.lock.revisions)
+        self.files = Files(self.lock)
         self._known_params = resolve_params(parts.params, self._given, {})
         self._blocks = Blocks(parts.blocks)
         if excess := parts.operators[size_limits.OPERATIONS :]:
@@ -74,6 +77,8 @@ class Definition:
                 size_limits.check_expansion(len(parts.operators))
         self._statements = [read_statement(self._entry(node)) for node in parts.operators]
         self._graphs = Outcomes[FinishedGraph](_KEPT_GRAPHS, refusals=(SpecError,))
+        #: Held while it resolves, which a run also does for each new kind of batch.
+        self.resolving = threading.RLock()
 
     def _entry(self, node: YamlNode) -> YamlNode:
         if not standing_alone(node.value):
@@ -82,9 +87,14 @@ class Definition:
         entry.line, entry.column = node.line, node.column
         return entry
 
-    def file_source(self, tensor: str, file: str) -> Stored:
-        """A file to bind a tensor to, relative to the working directory."""
-        return stored(self.files.open(file, Path.cwd()), None, tensor)
+    @property
+    def data_sets(self) -> Sequence[str]:
+        node = self.document.batches
+        return read_batching(node, self._known_params).of if node else ()
+
+    def file_source(self, tensor: str, file: str) -> Source:
+        """A file, a glob or a folder to bind a tensor to, relative to the working directory."""
+        return named_source(file, tensor, self.files)
 
     def resolve(
         self,
@@ -98,8 +108,61 @@ class Definition:
 
         `early` says that the caller may yet bind more arrays. `step` is for a loop that has already begun.
         """
-        bound, step = bound or {}, step or Step()
+        with self.resolving:
+            if node := self.document.batches:
+                return self._resolve_batches(node, bound or {}, assumed_dtype, early)
+            return self._resolve_steps(bound or {}, assumed_dtype, early, step or Step())
 
+    def _resolve_batches(
+        self, node: YamlNode, bound: Mapping[str, Source], assumed_dtype: DType | None, early: bool
+    ) -> Spec:
+        fields = read_batching(node, self._known_params)
+        given, params, _ = self._params(bound, Step())
+        inputs = Inputs(
+            self.files,
+            [],
+            params,
+            params,
+            Ranges(),
+            self._settings(params).seed,
+            bound,
+            {},
+            assumed_dtype,
+            early,
+        )
+        resolve = partial(self._resolve_batch, bound, assumed_dtype, early, given)
+        batches = read_batches(fields, node, self.parts.tensors, inputs, resolve)
+        spec = resolve(batches, batches.training.batches[0])
+        if batches.validation and not spec.metrics:
+            cause = (
+                "a validation gives only metrics, and there is none; say 'metric: min' or 'max' on an output"
+            )
+            raise batches.refusal(cause, "validation")
+        spec.distinct_steps  # noqa: B018  The other batches may be refused too.
+        return spec
+
+    def _resolve_batch(
+        self,
+        bound: Mapping[str, Source],
+        assumed_dtype: DType | None,
+        early: bool,
+        given: Params,
+        batches: Batches,
+        batch: Batch,
+    ) -> Spec:
+        step = batches.step_for(batch, given)
+        if batch.validates and self.document.train:
+            step = replace(step, overrides={**step.overrides, TRAINING: False})
+        try:
+            spec = self._resolve_step(bound, assumed_dtype, early, step)
+        except SpecError as error:
+            error.cause += batches.context_of(batch)
+            raise
+        return batches.joined(spec, batch)
+
+    def _resolve_steps(
+        self, bound: Mapping[str, Source], assumed_dtype: DType | None, early: bool, step: Step
+    ) -> Spec:
         spec = self._resolve_step(bound, assumed_dtype, early, step)
         if not (changed := spec.changed_states):
             return spec
@@ -136,6 +199,7 @@ class Definition:
             assumed_dtype,
             early,
             trains=self.document.train is not None,
+            validates=step.validates,
         )
         finished, ranges = self._ranged_graph(inputs, given, settings, steps)
         graph, settled = finished.ranged.graph, finished.inputs
@@ -144,6 +208,12 @@ class Definition:
                 raise SpecError(f"'{name}' cannot be bound, since an operator writes it")
             if name not in finished.declared_inputs and not inputs.find_weights(name):
                 raise SpecError(unknown("input", name, finished.declared_inputs))
+        for name in settings.expect.metrics.keys() - finished.metrics.keys():
+            cause = f"expect: {unknown('metric', name, finished.metrics)}"
+            raise SpecError(cause, root.nearest("expect", "metrics").key_location(name))
+        for name in () if self.document.batches else finished.collected:
+            cause = f"tensor '{name}': 'collect' needs 'batches'; to keep each step's value, use 'record'"
+            raise SpecError(cause, root.nearest("tensors", name, "collect").location)
         return Spec(
             name=labels.name or self.document.stem,
             description=labels.description,
@@ -162,6 +232,8 @@ class Definition:
             states=finished.states,
             outputs=finished.outputs,
             recorded=finished.recorded,
+            collected=finished.collected,
+            metrics=finished.metrics,
             shown=finished.shown,
             training=self._training(params),
         )
@@ -197,7 +269,7 @@ class Definition:
             (name, [axis in each.open_axes or size for axis, size in enumerate(each.tensor.shape)])
             for name, each in inputs.carried.items()
         ]
-        return sorted(arrays), sorted(states), inputs.assumed_dtype, inputs.is_early
+        return sorted(arrays), sorted(states), inputs.assumed_dtype, inputs.is_early, inputs.validates
 
     def _with_ranges(self, inputs: Inputs, given: Params, ranges: Ranges) -> Inputs:
         if not ranges.are_open:
@@ -230,10 +302,11 @@ class Definition:
     def _params(self, bound: Mapping[str, Source], step: Step) -> tuple[Params, Params, Ranges]:
         """Those that the caller set or that arrays decide, all of them, and the run-time sizes."""
         known = self._known_params
+        batch_size = (node := self.document.batches) and size_param(node, self.parts.tensors)
         inferred, from_arrays = infer_dimensions(
-            self.parts, self._given, known, bound, self.files, step.carried
+            self.parts, self._given, known, bound, self.files, step.carried, batch_size
         )
-        given = {**step.params, **self._given, **inferred}
+        given = {**step.params, **self._given, **inferred, **step.overrides}
         params = resolve_params(self.parts.params, given, {})
         refuse_missing_params(self.parts, params)
         # At its default, a param keeps the plan that was made for that value.
@@ -262,7 +335,12 @@ class Definition:
         if node is None or node.is_null:
             return Steps()
         written = substitute(node, params)
-        return validate(Steps, written if isinstance(written, dict) else {"count": written}, node, "steps")
+        steps = validate(Steps, written if isinstance(written, dict) else {"count": written}, node, "steps")
+        if steps.epochs and not self.document.batches:
+            raise SpecError(
+                "steps: 'epochs' needs 'batches'; without them, give a 'count'", node.key_location("epochs")
+            )
+        return steps
 
     def _training(self, params: Params) -> Training | None:
         node = self.document.train

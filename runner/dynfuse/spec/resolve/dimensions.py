@@ -7,7 +7,7 @@ from string import Template
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Shape
 from dynfuse.spec.data.files import Files
-from dynfuse.spec.data.sources import Source, open_source
+from dynfuse.spec.data.sources import Source, open_source, with_tokenizer
 from dynfuse.spec.language.constant_expressions import Params, constant, show
 from dynfuse.spec.language.params import standing_alone, substitute
 from dynfuse.spec.language.sections import Data
@@ -24,16 +24,19 @@ def infer_dimensions(
     bound: Mapping[str, Source],
     files: Files,
     skipped: Container[str],
+    batch_size: str | None = None,
 ) -> tuple[dict[str, int], set[str]]:
     """Their values, and the names of those that bound arrays give.
 
     `given` are the params that the caller set, and `params` all that are known so far.
+    The param that is the `batch_size` says nothing of how long a data set is.
     """
+    inferable = parts.params.keys() - {batch_size}
     from_arrays: set[str] = set()
     found: dict[str, tuple[int, str]] = {}
     for key, node in parts.tensors.items():
         name = Template(key).safe_substitute(params)
-        dimensions = [(axis, param) for axis, param in dimensions_of(node) if param in parts.params]
+        dimensions = [(axis, param) for axis, param in dimensions_of(node) if param in inferable]
         if not dimensions or name in skipped:
             continue
         shape = _shape_of_data(name, node, params, bound.get(name), files)
@@ -78,7 +81,7 @@ def dimensions_of(declaration: YamlNode) -> Iterator[tuple[int, str]]:
 def _read_data(declaration: YamlNode, params: Params) -> Data | None:
     """Only that of a file or a text. A fault is met again, and reported, when the tensor itself is read."""
     node = declaration.child("data")
-    if node and (node.child("file") or node.child("text")):
+    if node and any(map(node.child, ("file", "files", "text"))):
         with suppress(SpecError):
             return validate(Data, substitute(node, params), node, "")
     return None
@@ -90,6 +93,7 @@ def _shape_of_data(
     data, node = _read_data(declaration, params), declaration.nearest("data")
     try:
         source = bound or (data and open_source(data, node, name, 0, files))
+        source = source and with_tokenizer(source, data, node, files)
         return source.as_declared(data, _last_extent(declaration, params)).shape if source else None
     except SpecError as error:
         # A dimension that lacks its value would hide this fault. The caller may yet bind a text's ids.

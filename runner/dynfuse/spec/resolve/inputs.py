@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
 
 from dynfuse.errors import Location, SpecError
 from dynfuse.ir.bounded import require_values
-from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.ranges import Ranges
 from dynfuse.ir.sizes import agree, is_symbolic, map_sizes
 from dynfuse.spec.data.files import Files
-from dynfuse.spec.data.sources import Fill, Held, Source, Stored, open_source, stored
+from dynfuse.spec.data.sources import Fill, Held, Source, Stacked, Stored, open_source, stored, with_tokenizer
 from dynfuse.spec.language.constant_expressions import Params, constant, whole_number
 from dynfuse.spec.language.params import placed, substitute, uses_sizes
 from dynfuse.spec.language.sections import Declaration
@@ -18,6 +21,8 @@ from dynfuse.spec.language.validation import validate
 from dynfuse.spec.resolve.states import Carried, Zeros
 from dynfuse.spec.resolve.weights import WeightsFile
 from dynfuse.spec.yaml.nodes import YamlNode
+
+_OUTPUT_KEYS = ("record", "collect", "metric")
 
 
 class UnboundError(SpecError):
@@ -42,7 +47,10 @@ class Declared:
         for key in ("data", "constant", "trainable", "next", "pad"):
             if getattr(self.fields, key):
                 raise self.refusal(f"an operator writes it, so it cannot have '{key}'", key)
-        for key in ("record", "show"):
+        if self.fields.collect and (self.fields.record or self.fields.metric):
+            key = "record" if self.fields.record else "metric"
+            raise self.refusal(f"it cannot have both 'collect' and '{key}'; give one to a copy of it", key)
+        for key in (*_OUTPUT_KEYS, "show"):
             if getattr(self.fields, key) and not self.fields.is_core:
                 raise self.refusal(f"'{key}' is for outputs, and this is auxiliary; say 'memory: core'", key)
 
@@ -60,9 +68,9 @@ class Declared:
             raise self.refusal("it is auxiliary, but no operator writes it", "memory")
         if fields.next and fields.constant:
             raise self.refusal("it has a 'next', and a state is never constant", "constant")
-        if fields.record:
-            hint = f"; record '{fields.next}' instead" if fields.next else ""
-            raise self.refusal(f"'record' is for outputs, but no operator writes it{hint}", "record")
+        for key in filter(partial(getattr, fields), _OUTPUT_KEYS):
+            hint = f"; {'use' if key == 'metric' else key} '{fields.next}' instead" if fields.next else ""
+            raise self.refusal(f"'{key}' is for outputs, but no operator writes it{hint}", key)
         if fields.show and not ((fields.next or fields.trainable) and fields.is_core):
             raise self.refusal("'show' is for outputs and core states, and this is neither", "show")
 
@@ -72,6 +80,10 @@ class Declared:
             raise self.refusal(f"its shape is declared as {shape}, but is {list(tensor.shape)}", "shape")
         if dtype not in (None, tensor.dtype):
             raise self.refusal(f"its dtype is declared as {dtype}, but is {tensor.dtype}; use cast", "dtype")
+        if self.fields.metric and tensor.size != 1:
+            raise self.refusal(
+                f"a metric has one element, but this is {list(tensor.shape)}; take its mean", "metric"
+            )
 
 
 def read_declaration(name: str, node: YamlNode, params: Params) -> Declared:
@@ -96,6 +108,21 @@ class Input:
     is_hidden: bool = False
     #: Whether an optimiser updates it.
     is_trained: bool = False
+    #: If `tensor` is a batch, the data set that `source` holds.
+    whole: Tensor | None = None
+
+    def require_source(self) -> Source:
+        if self.source is None:
+            role = "constant" if self.is_constant else "input"
+            raise SpecError(f"the {role} '{self.tensor.name}' is not bound, and has no data", self.location)
+        return self.source
+
+    def first_batch(self, source: Source) -> Array:
+        assert self.whole
+        examples = source.examples(self.whole).take(
+            np.arange(self.tensor.shape[0]) % (source.shape or self.whole.shape)[0]
+        )
+        return np.resize(examples, self.tensor.shape)
 
 
 @dataclass(frozen=True)
@@ -116,6 +143,8 @@ class Inputs:
     is_early: bool
     #: Whether trainable tensors are states. Otherwise they are constants.
     trains: bool = False
+    #: Whether the step only computes the metrics.
+    validates: bool = False
 
     def find_weights(self, name: str) -> WeightsFile | None:
         return next((weights for weights in self.weights if name in weights.open().keys), None)
@@ -180,6 +209,17 @@ class Inputs:
                 Fill(declared.fields.pad).check(settled.tensor)
         return settled
 
+    def settle_data_set(self, declared: Declared, batch_size: int) -> Input:
+        """A shape that starts with the batch's size is a batch's, and the data has its own length."""
+        shape = declared.fields.shape
+        if shape and shape[0] == batch_size:
+            with placed(declared.node.nearest("data"), f"tensor '{declared.name}'"):
+                source = self.bound.get(declared.name) or self._own_data(declared, None)[0]
+            if source and source.shape and len(source.shape) == len(shape):
+                fields = declared.fields.model_copy(update={"shape": [source.shape[0], *shape[1:]]})
+                declared = replace(declared, fields=fields)
+        return replace(self.settle(declared), is_constant=False)
+
     def _settle_declared(self, declared: Declared, is_trained: bool) -> Input:
         name, fields = declared.name, declared.fields
         is_state = is_trained or bool(fields.next)
@@ -192,6 +232,7 @@ class Inputs:
             own, own_dtype = self._own_data(declared, weights)
             source = source or own or (Zeros() if is_state else None)
             if source:
+                source = with_tokenizer(source, fields.data, declared.node, self.files)
                 source = source.as_declared(fields.data, fields.shape and fields.shape[-1])
             shape = tuple(fields.shape) if fields.shape is not None else source.shape if source else None
             assumed = DType.F32 if says_constant else self.assumed_dtype
@@ -219,7 +260,7 @@ class Inputs:
             entry = stored(weights.open(), name, name, weights.node.location)
             return entry, (entry.dtype.is_float and weights.fields.dtype) or entry.dtype
         # A file that another file replaces need not even exist.
-        if data is None or (data.file and isinstance(self.bound.get(name), Stored)):
+        if data is None or ((data.file or data.files) and isinstance(self.bound.get(name), Stored | Stacked)):
             return None, None
         if data.text is not None and name in self.bound:
             return None, DType.I64

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from cachetools import LRUCache
+
 from dynfuse.errors import Location, SpecError
 from dynfuse.graph.model import Graph
 from dynfuse.graph.ranged import RangedGraph
@@ -16,7 +18,8 @@ from dynfuse.spec.data.formats import Wanted
 from dynfuse.spec.data.sources import Source, inline, stored
 from dynfuse.spec.language.constant_expressions import Params
 from dynfuse.spec.language.params import placed
-from dynfuse.spec.language.sections import Expect, Options, ShowText, Steps
+from dynfuse.spec.language.sections import Expect, Goal, Options, ShowText, Steps
+from dynfuse.spec.resolve.batches import Batch, Batches
 from dynfuse.spec.resolve.inputs import Declared, Input
 from dynfuse.spec.resolve.states import Carried, State, Step
 from dynfuse.spec.resolve.training import Training
@@ -24,6 +27,9 @@ from dynfuse.spec.resolve.weights import WeightsFile
 
 if TYPE_CHECKING:
     from dynfuse.spec.resolve.definition import Definition
+
+#: The steps of so many kinds of batch are kept.
+_KEPT_BATCHES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +58,17 @@ class Spec:
     states: Mapping[str, State]
     #: Those of the graph's outputs that are returned.
     outputs: tuple[str, ...]
-    #: The outputs that are stacked over the steps.
-    recorded: tuple[str, ...]
+    #: The outputs that are stacked over the steps, each with the steps from one of its rows to the next.
+    recorded: Mapping[str, int]
+    #: Those that are returned with a row for each example.
+    collected: tuple[str, ...]
+    metrics: Mapping[str, Goal]
     #: The results that have a `show`.
     shown: Mapping[str, Declared]
     training: Training | None = None
+    batches: Batches | None = None
+    #: What this step sees of them.
+    batch: Batch | None = None
     #: The spec of the later steps, if the first leaves a state in another shape.
     following: "Spec | None" = None
     #: What a model calls the outputs that are also its inputs, and so have other names in the graph.
@@ -105,7 +117,46 @@ class Spec:
                 raise SpecError(
                     f"tensor '{name}': a recorded tensor has one shape, but this one is {list(before)} in the"
                     f" first step and {list(after)} in the others",
-                    self.place_of_record(name),
+                    self.place_of(name, "record"),
+                )
+
+    def for_batch(self, batch: Batch) -> "Spec":
+        """The step that sees another batch than this one, the first."""
+        assert self.batches
+        if batch == self.batch:
+            return self
+        with self.definition.resolving:
+            if batch not in self._by_batch:
+                other = self.batches.resolve(self.batches, batch)
+                self._check_same_results(other)
+                # Whatever has been set on this one holds for all its steps.
+                inputs = {name: self._shared(name, entry) for name, entry in other.inputs.items()}
+                self._by_batch[batch] = replace(other, options=self.options, steps=self.steps, inputs=inputs)
+            return self._by_batch[batch]
+
+    @cached_property
+    def _by_batch(self) -> LRUCache[Batch, "Spec"]:
+        return LRUCache(_KEPT_BATCHES)
+
+    def _shared(self, name: str, entry: Input) -> Input:
+        own = self.inputs.get(name)
+        return own if own and own.tensor == entry.tensor and not entry.whole else entry
+
+    def _check_same_results(self, other: "Spec") -> None:
+        """What outlasts a step must not take its shape from the batch."""
+        assert other.batch
+        stacked = () if other.batch.validates else (*self.recorded, *self.collected)
+        lasting = (name for name, entry in self.inputs.items() if not entry.whole and name in other.inputs)
+        for name in (*stacked, *lasting):
+            before, after = self.graph.tensors[name].shape, other.graph.tensors[name].shape
+            start, role = int(name in self.collected), "an input or a state"
+            if name in stacked:
+                role = "a row of a collected tensor" if start else "a recorded tensor"
+            if before[start:] != after[start:]:
+                raise SpecError(
+                    f"tensor '{name}': {role} has one shape, but this one is {list(before[start:])} with"
+                    f" the first batch and {list(after[start:])} with another",
+                    self.place_of(name),
                 )
 
     @property
@@ -115,13 +166,17 @@ class Spec:
 
     @property
     def distinct_steps(self) -> tuple["Spec", ...]:
-        """Of a run: this spec, and that of the later steps if there are any and they have another."""
+        """Of a run: this spec, and any others that later steps, last batches and validations take."""
+        if (batches := self.batches) and self.batch == batches.training.batches[0]:
+            others = batches.training.batches[1:] if self.steps.count >= batches.steps_per_epoch else []
+            others += batches.validation.batches if batches.validation else []
+            return self, *map(self.for_batch, others)
         return (self, self.following) if self.following and self.steps.count > 1 else (self,)
 
     @property
     def has_steps(self) -> bool:
         """Whether a run is more than one launch of the graph."""
-        return bool(self.states or self.recorded or self.steps.until or self.steps.count > 1)
+        return bool(self.states or self.recorded or self.batches or self.steps.until or self.steps.count > 1)
 
     @property
     def results(self) -> tuple[str, ...]:
@@ -129,12 +184,17 @@ class Spec:
         return (*self.outputs, *(name for name, state in self.states.items() if state.is_core))
 
     @property
+    def data_sets(self) -> Sequence[str]:
+        """The inputs of which a step sees a batch."""
+        return self.batches.fields.of if self.batches else ()
+
+    @property
     def trained(self) -> list[str]:
         """The states that the optimiser updates."""
         return [name for name, entry in self.inputs.items() if entry.is_trained]
 
-    def place_of_record(self, name: str) -> Location:
-        return self.definition.document.root.nearest("tensors", name, "record").location
+    def place_of(self, name: str, key: str = "") -> Location:
+        return self.definition.document.root.nearest("tensors", name, key).location
 
     def tokenizer_of(self, name: str) -> TokenizerFile | None:
         """The file that decodes a shown result as text. None for an image."""
@@ -145,15 +205,12 @@ class Spec:
         return {self.output_aliases.get(name, name): array for name, array in outputs.items()}
 
     def load(self, name: str) -> Array:
-        """An input's, a state's or a constant's data."""
-        return self.source(name).load(self.inputs[name].tensor)
+        """An input's, a state's or a constant's data. Of a data set, it is the first batch."""
+        entry, source = self.inputs[name], self.source(name)
+        return entry.first_batch(source) if entry.whole else source.load(entry.tensor)
 
     def source(self, name: str) -> Source:
-        entry = self.inputs[name]
-        if entry.source is None:
-            role = "constant" if entry.is_constant else "input"
-            raise SpecError(f"the {role} '{name}' is not bound, and has no data", entry.location)
-        return entry.source
+        return self.inputs[name].require_source()
 
     def expected(self, name: str) -> Array:
         """What `expect.tensors` wants: a file's array as stored, or the values in the tensor's dtype."""

@@ -34,11 +34,13 @@ class Zeros(Fill):
 
 @dataclass(frozen=True)
 class Carried:
-    """A state's value as an earlier step left it."""
+    """An input whose shape is not the declared one: a state as an earlier step left it, or a batch."""
 
     tensor: Tensor
     #: Those whose sizes were run-time sizes in that step, and so are in the next.
     open_axes: tuple[int, ...] = ()
+    #: By axis, for those sizes that it shares with other tensors.
+    size_names: Mapping[int, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, real: Tensor, ranged: Tensor) -> "Carried":
@@ -46,19 +48,23 @@ class Carried:
         return cls(Tensor(name, real.shape, real.dtype), open_axes)
 
     def size_name(self, axis: int) -> str:
-        return f"{self.tensor.name}.shape[{axis}]"
+        return self.size_names.get(axis, f"{self.tensor.name}.shape[{axis}]")
 
 
 @dataclass(frozen=True)
 class Step:
     """Which of a spec's graphs is wanted. By default, that of the first step."""
 
-    #: These states are as given here, whatever their declarations say.
+    #: These inputs are as given here, whatever their declarations say.
     carried: Mapping[str, Carried] = field(default_factory=dict)
     #: What arrays decided in an earlier step. They hold unless others decide anew.
     params: Params = field(default_factory=dict)
     #: Those of them that were run-time sizes.
     varying: tuple[str, ...] = ()
+    #: What this step's batch decides, whatever the caller has set.
+    overrides: Params = field(default_factory=dict)
+    #: Whether it only computes the metrics, and changes no state.
+    validates: bool = False
 
 
 def add_next_values(builder: GraphBuilder, states: Mapping[str, State]) -> dict[str, str]:

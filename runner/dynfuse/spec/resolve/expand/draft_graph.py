@@ -61,7 +61,7 @@ class DraftGraph:
         self._states[weight] = State(following, True, self.inputs[weight].location)
 
     def refuse_untrained(self, reached: Container[str]) -> None:
-        for name in self.trainable:
+        for name in () if self.settler.validates else self.trainable:
             if name not in reached:
                 cause = "it is trainable, but the loss does not depend on it in a way that has a gradient"
                 raise self._declared_inputs[name].refusal(cause, "trainable")
@@ -262,6 +262,11 @@ class DraftGraph:
             cause = "the spec has no output: declare a result under 'tensors', as in 'y: {memory: core}'"
             raise SpecError(cause, location)
 
+        fields = {name: declared.fields for name, declared in declared_outputs.items()}
+        metrics = {name: each.metric for name, each in fields.items() if each.metric}
+        if self.settler.validates:
+            outputs, until = list(metrics), None
+            states = {name: replace(state, next=name) for name, state in states.items()}
         next_values = add_next_values(self._builder, states)
         if until:
             self._add_hidden(Input(OVERRUN, False, Zeros(), until.location or location, is_hidden=True))
@@ -280,6 +285,8 @@ class DraftGraph:
             bound=self.settler.bound,
             states=states,
             outputs=tuple(dict.fromkeys(outputs)),
-            recorded=tuple(name for name, declared in declared_outputs.items() if declared.fields.record),
+            recorded={name: each.record_interval for name, each in fields.items() if each.record},
+            collected=tuple(name for name, each in fields.items() if each.collect),
+            metrics=metrics,
             shown={name: declared for name, declared in declarations.items() if declared.fields.show},
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from dynfuse.graph.ranged import RangedGraph
 from dynfuse.spec.data.sources import Source, Stored
+from dynfuse.spec.language.sections import Goal
 from dynfuse.spec.resolve.inputs import Declared, Input, Inputs
 from dynfuse.spec.resolve.states import State
 from dynfuse.spec.resolve.weights import WeightsFile
@@ -20,7 +21,9 @@ class FinishedGraph:
     bound: Mapping[str, Source]
     states: Mapping[str, State]
     outputs: tuple[str, ...]
-    recorded: tuple[str, ...]
+    recorded: Mapping[str, int]
+    collected: tuple[str, ...]
+    metrics: Mapping[str, Goal]
     shown: Mapping[str, Declared]
 
     def with_inputs(self, settler: Inputs) -> "FinishedGraph | None":
