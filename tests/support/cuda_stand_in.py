@@ -26,8 +26,8 @@ from dynfuse.runtime.opencl.compiler import OpenClCompiler
 PTX = b".target sm_90\n.address_size 64\n.entry run() {\n}\n"
 PRIMARY_CONTEXT = 0x7F00_0000_1000
 _NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuCtx", "cuGetError")
-_INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_CONTEXT, _UPLOAD_STREAM = 77
-_WOULD_BREAK_A_CAPTURE = 1, 2, 201, 906
+_UPLOAD_STREAM = 77
+_INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_CONTEXT, _WOULD_BREAK_A_CAPTURE = 1, 2, 201, 906
 _MAX_DYNAMIC_SHARED_BYTES, _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 8, 97
 _SCALAR_BYTES = {"int": 4, "uint": 4, "float": 4, "long": 8, "ulong": 8, "double": 8}
 
