@@ -19,7 +19,6 @@ from dynfuse.plan.model import Choice
 from dynfuse.runtime import LauncherName
 from dynfuse.spec import Document, Header, Spec
 from dynfuse.spec.data.files import HUB_SCHEME
-from dynfuse.spec.data.sources import Stored
 from dynfuse.spec.language.constant_expressions import Computed, Params
 from dynfuse.spec.resolve.includes import locate_spec
 from dynfuse.spec.yaml.nodes import Origin, YamlNode
@@ -113,7 +112,8 @@ class Job:
 def _only_moved(spec: Spec, name: str) -> bool:
     """A file that a lock knows by its hash binds nothing new."""
     source, locked = spec.inputs[name].source, spec.definition.lock.inputs
-    return name in locked and isinstance(source, Stored) and source.file.sha256 == locked[name]
+    storage = source.storage if source else None
+    return name in locked and storage is not None and storage.sha256 == locked[name]
 
 
 def evaluated(value: Any) -> Any:

@@ -61,19 +61,21 @@ def project(cli):
 
 
 def test_a_lock_repeats_the_run_from_anywhere(cli, project, monkeypatch):
-    Path("elsewhere").mkdir()
-    shutil.copy(project / "spec.lock.yaml", "elsewhere")
+    Path("elsewhere/below").mkdir(parents=True)
+    shutil.copy(project / "spec.lock.yaml", "elsewhere/below")
     for spec in Path("my $project").rglob("*.yaml"):
         spec.unlink()
     monkeypatch.chdir("elsewhere")
-    assert cli("run spec.lock.yaml --out second").status == 0
+    assert cli("run below/spec.lock.yaml --out second").status == 0
     first, second = report_in(project), report_in("second")
     assert (second["name"], second["target"], second["warnings"]) == ("costs $5", "portable", [])
     assert second["params"] == first["params"] == {"rows": 5, "label": "1e-5 $x", "power": -3, "square": 9}
     assert second["outputs"] == first["outputs"]
     assert second["checks"] == first["checks"]
     assert {kernel["origin"] for kernel in second["kernels"]} == {"lock"}
-    assert Path("second/spec.lock.yaml").read_text() == (project / "spec.lock.yaml").read_text()
+    # It lies one folder deeper.
+    rewritten = Path("second/spec.lock.yaml").read_text().replace("../../", "../")
+    assert yaml.safe_load(rewritten) == yaml.safe_load((project / "spec.lock.yaml").read_text())
 
 
 def test_a_lock_says_which_file_has_changed(cli, project):

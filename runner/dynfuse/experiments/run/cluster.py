@@ -17,6 +17,7 @@ from dynfuse.experiments.run.kept_tensors import specs_to_run
 from dynfuse.experiments.run.outcomes import Outcome, as_dynfuse_errors, outcome_of_error, outcome_of_runs
 from dynfuse.experiments.store.flattened_spec import flatten_spec
 from dynfuse.spec import Definition, Spec, read_document
+from dynfuse.spec.data.file_sets import FileSet
 from dynfuse.spec.data.files import DataFile
 
 _LOCAL_ENVIRONMENT = {
@@ -47,10 +48,10 @@ def run_on_cluster(jobs: Iterable[Job], options: RunOptions, address: str) -> Ge
         def submit(spec: Spec) -> Any:
             used: dict[str, Any] = {}
 
-            def upload(file: DataFile) -> str:
-                name = f"{file.sha256}{file.path.suffix}"
+            def upload(file: DataFile | FileSet) -> str:
+                name = file.sha256 + ("" if isinstance(file, FileSet) else file.path.suffix)
                 if name not in uploaded:
-                    uploaded[name] = ray.put(file.path.read_bytes())
+                    uploaded[name] = ray.put(_contents(file))
                 used[name] = uploaded[name]
                 return name
 
@@ -75,6 +76,12 @@ def run_on_cluster(jobs: Iterable[Job], options: RunOptions, address: str) -> Ge
             yield outcome
 
 
+def _contents(file: DataFile | FileSet) -> dict[str, bytes]:
+    """By the paths below the name that it is given."""
+    members = file.members if isinstance(file, FileSet) else [""]
+    return {member: (file.path / member).read_bytes() for member in members}
+
+
 def _collect(ray: Any, finished: Any) -> Run:
     try:
         reply: Run | DynfuseError = ray.get(finished)
@@ -87,7 +94,9 @@ def _collect(ray: Any, finished: Any) -> Run:
     return reply
 
 
-def _run_remotely(source: Mapping[str, Any], options: RunOptions, **files: bytes) -> Run | DynfuseError:
+def _run_remotely(
+    source: Mapping[str, Any], options: RunOptions, **files: dict[str, bytes]
+) -> Run | DynfuseError:
     import ray
 
     context = ray.get_runtime_context()
@@ -95,8 +104,10 @@ def _run_remotely(source: Mapping[str, Any], options: RunOptions, **files: bytes
         os.environ.update(dict.fromkeys(_GPU_MASKS, gpu))
     try:
         with as_dynfuse_errors(), tempfile.TemporaryDirectory(prefix="dynfuse-") as folder:
-            for name, content in files.items():
-                Path(folder, name).write_bytes(content)
+            for name, contents in files.items():
+                for member, content in contents.items():
+                    (path := Path(folder, name, member)).parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content)
             run = execute(Definition(read_document(source, Path(folder))).resolve(), options)
     except DynfuseError as error:
         error.location = None

@@ -6,18 +6,22 @@ from typing import Any
 from dynfuse.experiments.jobs import evaluated
 from dynfuse.ir.sizes import is_symbolic
 from dynfuse.spec import Spec
-from dynfuse.spec.data.files import HUB_SCHEME, DataFile, ShardIndex
-from dynfuse.spec.data.sources import Stored, Tokens
+from dynfuse.spec.data.file_sets import FileSet
+from dynfuse.spec.data.files import BYTES, HUB_SCHEME, DataFile, ShardIndex
+from dynfuse.spec.data.sources import Source, Stacked, Stored, Tokens
 from dynfuse.spec.language.params import named_entries, placed
 from dynfuse.spec.language.sections import FORMAT_VERSION, Data
+from dynfuse.spec.resolve.batches import Batches
 from dynfuse.spec.resolve.run_time_sizes import listed_ends
 from dynfuse.spec.yaml.nodes import YamlNode
 
-#: Gives the path by which the mapping is to name a file.
-Place = Callable[[DataFile], str]
+#: Gives the path by which the mapping is to name a file, or the folder of a set of them.
+Place = Callable[[DataFile | FileSet], str]
 
 
-def lasting_address(file: DataFile) -> str:
+def lasting_address(file: DataFile | FileSet) -> str:
+    if isinstance(file, FileSet):
+        return str(file.path.resolve())
     if file.name.startswith(HUB_SCHEME):
         return file.name
     # A link in the hub's cache leads to a file without a suffix, whose format could not be told.
@@ -38,7 +42,8 @@ def flatten_spec(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
         "options": spec.options.model_dump(),
         "weights": _escaped(weights),
         "buckets": bucket_ends(spec),
-        "steps": _escaped(spec.steps.model_dump(exclude_defaults=True)),
+        "steps": _escaped(_steps(spec)),
+        "batches": spec.batches and _batches(spec.batches, place),
         "train": spec.training and spec.training.node.plain(),
         "tensors": _tensors(spec, weights_file, place),
         "blocks": {name: node.plain() for name, node in parts.blocks.items()},
@@ -55,6 +60,26 @@ def _escaped(value: Any) -> Any:
     if isinstance(value, list):
         return [_escaped(item) for item in value]
     return value.replace("$", "$$") if isinstance(value, str) else value
+
+
+def _steps(spec: Spec) -> dict[str, Any]:
+    if spec.batches is None:
+        return spec.steps.model_dump(exclude_defaults=True)
+    epochs, rest = divmod(spec.steps.count, spec.batches.steps_per_epoch)
+    length = {"count": spec.steps.count} if rest else {"epochs": epochs}
+    return length | spec.steps.model_dump(include={"until"}, exclude_none=True)
+
+
+def _batches(batches: Batches, place: Place) -> dict[str, Any]:
+    """A param that is the `size` may stand in shapes too, so it stays."""
+    section: dict[str, Any] = _escaped(batches.fields.model_dump(exclude_defaults=True))
+    section["size"] = _written(batches.node, "size") or batches.fields.size
+    validation = section.get("validation", {})
+    for name, entry in batches.held_out.items():
+        written = batches.node.nearest("validation").child(name)
+        own = _written(written) or evaluated(validation[_escaped(name)])
+        validation[_escaped(name)] = _data(entry.source, written, place) or own
+    return section
 
 
 def _own_weights(spec: Spec, place: Place) -> tuple[DataFile | None, dict[str, Any]]:
@@ -75,20 +100,16 @@ def _tensors(spec: Spec, weights: DataFile | None, place: Place) -> dict[str, An
     # A declaration at the top level replaces a block's, whose path may rest on the block's params.
     for name, entry in spec.inputs.items():
         source, node = entry.source, declared.get(name)
-        if isinstance(source, Stored) and (node or (source.file, source.key) != (weights, name)):
-            wanted = source.wanted
-            fields = Data(file=place(source.file), key=source.key or None, rate=wanted.rate)
-            fields = fields.model_copy(update={"columns": wanted.columns})
-            data = _escaped(fields.model_dump(mode="json", by_alias=True, exclude_none=True))
-        elif isinstance(source, Tokens):
-            text = _written(node, "data", "text") or _escaped(source.texts)
-            data = {"text": text, "tokenizer": _escaped(place(source.file))}
-        else:
+        is_weight = isinstance(source, Stored) and not node and (source.file, source.key) == (weights, name)
+        if is_weight or not (data := _data(source, node and node.child("data"), place)):
             continue
         # A param in a shape says which axis has a run-time size, and follows a text.
         is_open = isinstance(source, Tokens) or spec.ranges.sizes
+        shape = _written(node, "shape") if is_open or entry.whole else None
+        if not (shape or entry.whole):
+            shape = _shape_with_params(spec, name)
         tensors[_escaped(name)] = {
-            "shape": (is_open and _written(node, "shape")) or _shape_with_params(spec, name),
+            **({} if shape is None else {"shape": shape}),
             "dtype": entry.tensor.dtype.value,
             **({"trainable": True} if entry.is_trained else {"constant": entry.is_constant}),
             "data": data,
@@ -102,6 +123,29 @@ def _tensors(spec: Spec, weights: DataFile | None, place: Place) -> dict[str, An
             **_escaped(_as_result(spec, name, place)),
         }
     return tensors
+
+
+def _data(source: Source | None, written: YamlNode | None, place: Place) -> dict[str, Any] | None:
+    """None if it names no file."""
+    if isinstance(source, Tokens):
+        text = _written(written, "text") or _escaped(source.texts)
+        return {"text": text, "tokenizer": _escaped(_tokenizer(source.file, place))}
+    if not isinstance(source, Stored | Stacked):
+        return None
+    where = (
+        {"file": place(source.file)}
+        if isinstance(source, Stored)
+        else {"files": f"{place(source.files)}/{source.files.glob}"}
+    )
+    reading = {"key": source.key or None, "rate": source.wanted.rate, "columns": source.wanted.columns}
+    if tokenizer := source.wanted.tokenizer:
+        reading |= {"tokenizer": _tokenizer(tokenizer, place), "window": source.wanted.window}
+    data = Data.model_validate(where).model_copy(update=reading)
+    return dict(_escaped(data.model_dump(mode="json", by_alias=True, exclude_none=True)))
+
+
+def _tokenizer(file: DataFile, place: Place) -> str:
+    return file.name if file is BYTES else place(file)
 
 
 def bucket_ends(spec: Spec) -> dict[str, list[int]]:
@@ -129,10 +173,16 @@ def _as_state(spec: Spec, name: str) -> dict[str, Any]:
 
 
 def _as_result(spec: Spec, name: str, place: Place) -> dict[str, Any]:
-    fields: dict[str, Any] = {"record": True} if name in spec.recorded else {}
+    fields: dict[str, Any] = {}
+    if every := spec.recorded.get(name):
+        fields["record"] = every == 1 or {"every": every}
+    if name in spec.collected:
+        fields["collect"] = True
+    if name in spec.metrics:
+        fields["metric"] = spec.metrics[name]
     if name in spec.shown:
         file = spec.tokenizer_of(name)
-        fields["show"] = {"text": place(file)} if file else "image"
+        fields["show"] = {"text": _tokenizer(file, place)} if file else "image"
     return fields
 
 

@@ -1,6 +1,7 @@
 """spec.lock.yaml: what a run used, and how a later run differs from it."""
 
 import hashlib
+import os
 import shlex
 import shutil
 from collections import defaultdict
@@ -22,10 +23,11 @@ from dynfuse.plan.model import Origin, Plan
 from dynfuse.runtime import Device
 from dynfuse.runtime.compilation.cache import is_temporary
 from dynfuse.spec import Spec
+from dynfuse.spec.data.file_sets import FileSet
 from dynfuse.spec.data.files import DataFile
-from dynfuse.spec.data.sources import Stored
 from dynfuse.spec.language.sections import LOCK_VERSION, Lock
 from dynfuse.spec.resolve.dimensions import dimensions_of
+from dynfuse.spec.resolve.inputs import Input
 from dynfuse.spec.resolve.states import Zeros
 from dynfuse.spec.yaml.writer import write_yaml
 from dynfuse.tuning import records_of
@@ -38,18 +40,33 @@ def make_lock(spec: Spec, plans: Sequence[Plan], device: Device) -> Lock:
     return Lock(
         version=LOCK_VERSION,
         release=version("dynfuse"),
-        inputs={
-            name: source.file.sha256
-            if isinstance(source := entry.source, Stored)
-            else digest(_filled_out(spec, name))
-            for name, entry in sorted(spec.inputs.items())
-            if not (entry.is_hidden or isinstance(entry.source, Zeros))
-        },
+        inputs=input_hashes(spec),
         device=device.name,
         driver=f"{device.platform} {device.driver}",
         target=plans[0].target.name.value,
         kernels=records_of({kernel.key: kernel.choice for plan in plans for kernel in plan.kernels}),
     )
+
+
+def input_hashes(spec: Spec) -> dict[str, str]:
+    return {name: _hash(spec, name, entry) for name, entry in sorted(_with_data(spec).items())}
+
+
+def _with_data(spec: Spec) -> dict[str, Input]:
+    held_out = spec.batches.held_out if spec.batches else {}
+    inputs = {**spec.inputs, **{f"{name} (validation)": entry for name, entry in held_out.items()}}
+    return {
+        name: each for name, each in inputs.items() if not (each.is_hidden or isinstance(each.source, Zeros))
+    }
+
+
+def _hash(spec: Spec, name: str, entry: Input) -> str:
+    source = entry.source
+    if source and source.storage:
+        return source.storage.sha256
+    if source and (entry.whole or name not in spec.inputs):
+        return digest(source.load(entry.whole or entry.tensor))
+    return digest(_filled_out(spec, name))
 
 
 def _filled_out(spec: Spec, name: str) -> Array:
@@ -72,9 +89,15 @@ def lock_files(
         (folder / name).resolve() for name in own_files(folder, "run") if name.endswith(".safetensors")
     }
 
-    def place(file: DataFile) -> str:
-        if not (is_temporary(file.path) or file.path.resolve() in earlier):
-            return lasting_address(file)
+    paths: dict[str, str] = {}
+
+    def place(file: DataFile | FileSet) -> str:
+        if isinstance(file, FileSet) or not (is_temporary(file.path) or file.path.resolve() in earlier):
+            address = lasting_address(file)
+            relative, below = _relative(address, folder), f"/{file.glob}" if isinstance(file, FileSet) else ""
+            if relative != address:
+                paths[relative + below] = address + below
+            return relative
         # A run that goes on from the folder's own weights is about to replace them.
         is_replaced = spec.training and file.path.name == WEIGHTS
         name = f"initial-{file.sha256[:12]}.safetensors" if is_replaced else file.path.name
@@ -88,8 +111,16 @@ def lock_files(
     }
     # Only now is every file open, the expected ones too.
     revisions = {**inherited, **model_revisions, **definition.parts.revisions, **definition.files.revisions}
-    complete = lock.model_copy(update={"revisions": revisions})
+    complete = lock.model_copy(update={"revisions": revisions, "paths": paths})
     return {**copies, LOCK: _HEADING + write_yaml({**sections, "lock": complete.model_dump()})}
+
+
+def _relative(address: str, folder: Path) -> str:
+    """What shares no folder with the lock but the root is no part of its project."""
+    path, start = Path(address), folder.resolve()
+    if path.parts[:2] != start.parts[:2]:
+        return address
+    return Path(os.path.relpath(path, start)).as_posix()
 
 
 def _copy(path: Path, destination: IO[bytes]) -> None:
@@ -100,16 +131,13 @@ def _copy(path: Path, destination: IO[bytes]) -> None:
 def lock_differences(spec: Spec, plans: Sequence[Plan], now: Lock) -> list[str]:
     """Warnings, for a spec that has a lock, of whatever may change the bits of its results."""
     locked = spec.definition.lock
-    warnings = [
-        f"the {field} differs from the lock's: it was '{before}', and is '{getattr(now, field)}'"
-        for field in ("device", "driver", "target", "release")
-        if (before := getattr(locked, field)) not in (None, getattr(now, field))
-    ]
+    warnings = environment_differences(locked, now, "lock")
     changed: dict[str, list[str]] = defaultdict(list)
-    for name, entry in spec.inputs.items():
+    for name, entry in _with_data(spec).items():
         if locked.inputs.get(name) not in (None, now.inputs.get(name)):
-            source = entry.source
-            changed[f"the file {source.file.name}" if isinstance(source, Stored) else "the data"].append(name)
+            storage = entry.source.storage if entry.source else None
+            noun = "set of files" if isinstance(storage, FileSet) else "file"
+            changed[f"the {noun} {storage.name}" if storage else "the data"].append(name)
     for subject, names in changed.items():
         inputs = first_few([f"'{name}'" for name in names], 1)
         warnings.append(f"{subject} of input {inputs} differs from the lock's: its SHA-256 has changed")
@@ -119,6 +147,14 @@ def lock_differences(spec: Spec, plans: Sequence[Plan], now: Lock) -> list[str]:
             f"the lock is stale: it has no configuration for {unpinned} of {len(origins)} kernels"
         )
     return warnings
+
+
+def environment_differences(locked: Lock, now: Lock, holder: str) -> list[str]:
+    return [
+        f"the {field} differs from the {holder}'s: it was '{before}', and is '{getattr(now, field)}'"
+        for field in ("device", "driver", "target", "release")
+        if (before := getattr(locked, field)) not in (None, getattr(now, field))
+    ]
 
 
 def repeating_command(lock: Path, options: RunOptions) -> str:
@@ -133,7 +169,7 @@ def fingerprint(spec: Spec, options: RunOptions) -> str:
     tuning = sorted((key, sorted(choice.configuration.items())) for key, choice in options.tuning.items())
     described = (
         write_yaml(flatten_spec(spec, lambda file: file.sha256)),
-        spec.definition.lock.model_dump_json(),
+        spec.definition.lock.model_dump_json(exclude={"paths"}),
         (options.device, options.target, options.tune, tuning),
         *([] if options.repeat is None else [options.repeat]),
         *([] if options.launcher is None else [options.launcher]),

@@ -39,6 +39,14 @@ def split_glob(name: str, folder: Path) -> tuple[PurePath, str]:
     return start, "/".join(parts) or "*"
 
 
+def matches(path: Path, pattern: str) -> Iterator[str]:
+    """Relative to the folder `path`. Cameras write their suffixes in upper case."""
+    if os.path.isfile(path / pattern):
+        return iter([pattern])
+    pattern = re.sub(r"\.\w+$", lambda suffix: "".join(map(_either_case, suffix[0])), pattern)
+    return (name.replace(os.sep, "/") for name in glob.iglob(pattern, root_dir=path, recursive=True))
+
+
 class FileSet:
     """In the order of their names. `kinds` says what each suffix of a data file holds."""
 
@@ -46,10 +54,12 @@ class FileSet:
         #: As the user wrote it.
         self.name = name
         self._start, self.glob = split_glob(name, folder)
+        if ".." in self.glob.split("/"):
+            raise SpecError(f"'{name}' has '..' after a wildcard or a folder that does not exist")
         #: The folder that `glob` and `members` are relative to.
         self.path = folder / self._start
         #: Of images, sounds, tables or arrays.
-        self.kind, self.members = self._choose(self._matches(), kinds)
+        self.kind, self.members = self._choose(sorted({*matches(self.path, self.glob)}), kinds)
         self._stamps = np.fromiter(map(self._stamp, range(len(self))), (np.int64, 2), len(self))
         #: What the headers say, for each way in which the files have been read.
         self.surveys: dict[object, Any] = {}
@@ -77,17 +87,9 @@ class FileSet:
             digest.update(os.fsencode(unicodedata.normalize("NFC", name)) + b"\0" + own.digest())
         return digest.hexdigest()
 
-    def _matches(self) -> list[str]:
-        """Cameras write their suffixes in upper case."""
-        if os.path.isfile(self.path / self.glob):
-            return [self.glob]
-        pattern = re.sub(r"\.\w+$", lambda suffix: "".join(map(_either_case, suffix[0])), self.glob)
-        found = glob.iglob(pattern, root_dir=self.path, recursive=True)
-        return sorted({name.replace(os.sep, "/") for name in found})
-
-    def _choose(self, matches: list[str], kinds: Mapping[str, str]) -> tuple[str, list[str]]:
+    def _choose(self, found: list[str], kinds: Mapping[str, str]) -> tuple[str, list[str]]:
         by_kind: dict[str, list[str]] = {}
-        for name in matches:
+        for name in found:
             suffix = os.path.splitext(name)[1].lower()
             if suffix in _UNREADABLE:
                 raise SpecError(
@@ -97,7 +99,7 @@ class FileSet:
             if suffix in kinds and not os.path.isdir(f"{self.path}/{name}"):
                 by_kind.setdefault(kinds[suffix], []).append(name)
         if not by_kind:
-            raise SpecError(f"'{self.name}' matches no data file{self._hint(matches)}")
+            raise SpecError(f"'{self.name}' matches no data file{self._hint(found)}")
         (kind, members), *others = sorted(by_kind.items(), key=lambda entry: -len(entry[1]))
         for other, names in others:
             # Labels are often kept among the examples.
@@ -109,12 +111,12 @@ class FileSet:
                 )
         return kind, members
 
-    def _hint(self, matches: list[str]) -> str:
+    def _hint(self, found: list[str]) -> str:
         if not os.path.isdir(self.path):
             return f": there is no such folder as {self.path}"
-        if any((self.path / name).is_dir() for name in matches):
+        if any((self.path / name).is_dir() for name in found):
             return f" in {self.path}; for those in the folders below it, write '{self._start / '**' / '*'}'"
-        return f" in {self.path}" + (f", only others such as '{matches[0]}'" if matches else "")
+        return f" in {self.path}" + (f", only others such as '{found[0]}'" if found else "")
 
     def _stamp(self, member: int) -> tuple[int, int]:
         with self._reading(member) as path:

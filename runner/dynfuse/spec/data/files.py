@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path, PureWindowsPath
@@ -11,14 +11,16 @@ from urllib.parse import unquote
 
 from dynfuse.errors import SpecError, suggestion
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.spec.data.file_sets import FileSet
+from dynfuse.spec.data.file_sets import FileSet, matches, split_glob
 from dynfuse.spec.data.formats import AS_STORED, Format, Npy, Npz, Safetensors, Wanted
 from dynfuse.spec.data.images import Netpbm, Picture, Png
 from dynfuse.spec.data.rows import Rows, stamp_of
 from dynfuse.spec.data.sounds import Sound
 from dynfuse.spec.data.tables import Table
-from dynfuse.spec.data.texts import Tokenizer
+from dynfuse.spec.data.text_files import TextFile
+from dynfuse.spec.data.texts import ByteTokenizer, Tokenizer
 from dynfuse.spec.data.tiffs import Tiff
+from dynfuse.spec.language.sections import Lock
 from dynfuse.spec.language.validation import unknown
 
 HUB_SCHEME = "hf://"
@@ -47,12 +49,15 @@ _FORMATS: dict[str, Callable[[Path], Format]] = {
     ".safetensors": Safetensors,
     ".csv": Table,
     ".tsv": Table,
+    ".txt": TextFile,
     **dict.fromkeys(_SOUNDS, Sound),
     **dict.fromkeys(_PICTURES, _open_picture),
 }
+#: What a set of files may hold. A text among them is a note.
 _KINDS = {
     suffix: {_open_picture: "images", Sound: "sounds", Table: "tables"}.get(reader, "arrays")
     for suffix, reader in _FORMATS.items()
+    if reader is not TextFile
 }
 
 
@@ -90,8 +95,9 @@ class DataFile:
 
     @property
     def kind(self) -> str:
-        """Images, sounds, tables or arrays."""
-        return _KINDS.get(self.path.suffix.lower(), "arrays")
+        """Images, sounds, tables, texts or arrays."""
+        suffix = self.path.suffix.lower()
+        return "texts" if _FORMATS.get(suffix) is TextFile else _KINDS.get(suffix, "arrays")
 
     def describe(self, key: str, wanted: Wanted = AS_STORED) -> tuple[Shape, DType]:
         with self._reading():
@@ -169,11 +175,20 @@ class TokenizerFile(DataFile):
         return ()
 
 
+class _Bytes(TokenizerFile):
+    def __init__(self) -> None:
+        self.name, self.tokenizer = "bytes", ByteTokenizer()
+
+
+#: The tokenizer that is built in. It has no path.
+BYTES = _Bytes()
+
+
 class Files:
     """Opens each of a spec's files once."""
 
-    def __init__(self, pinned_revisions: Mapping[str, str]) -> None:
-        self._pinned = pinned_revisions
+    def __init__(self, lock: Lock) -> None:
+        self._pinned, self._former_paths = lock.revisions, lock.paths
         self._opened: dict[tuple[str, Path], DataFile] = {}
         self._tokenizers: dict[tuple[str, Path], TokenizerFile] = {}
         self._sets: dict[tuple[str, Path], FileSet] = {}
@@ -205,23 +220,35 @@ class Files:
         if name.startswith(HUB_SCHEME):
             raise SpecError(f"'{name}' is on the hub, but 'files' must be on this computer; download them")
         if (name, folder) not in self._sets:
-            self._sets[name, folder] = FileSet(name, folder, _KINDS)
+            self._sets[name, folder] = FileSet(self._where_found(name, folder), folder, _KINDS)
         return self._sets[name, folder]
 
     def open_tokenizer(self, name: str, folder: Path) -> TokenizerFile:
+        if name == BYTES.name:
+            return BYTES
         if (name, folder) not in self._tokenizers:
             self._tokenizers[name, folder] = TokenizerFile(name, self._locate(name, folder)[0])
         return self._tokenizers[name, folder]
 
+    def _where_found(self, name: str, folder: Path) -> str:
+        """A lock that was moved without its data finds it where it was."""
+        former = self._former_paths.get(name)
+        return former if former and not _exists(name, folder) and _exists(former, folder) else name
+
     def _locate(self, name: str, folder: Path, commit: str | None = None) -> tuple[Path, str | None]:
         if not name.startswith(HUB_SCHEME):
-            return folder / name, None
+            return folder / self._where_found(name, folder), None
         address, pinned = _HUB_ADDRESS.fullmatch(name), self._pinned.get(name, commit)
         branch = address.group("dataset", "repository", "revision") if address else name
         path, self.revisions[name] = download(name, pinned or self._heads.get(branch))
         if not pinned:
             self._heads[branch] = self.revisions[name]
         return path, self.revisions[name]
+
+
+def _exists(name: str, folder: Path) -> bool:
+    start, pattern = split_glob(name, folder)
+    return any(matches(folder / start, pattern))
 
 
 def revisions_in_cache(path: Path) -> dict[str, str]:

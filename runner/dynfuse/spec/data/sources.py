@@ -51,6 +51,11 @@ class Source(ABC):
         return None
 
     @property
+    def storage(self) -> DataFile | FileSet | None:
+        """The files that hold its elements."""
+        return None
+
+    @property
     def varying_axes(self) -> tuple[int, ...]:
         """Those along which its examples differ. `shape` then has the first example's sizes."""
         return ()
@@ -189,6 +194,10 @@ class Stored(Source):
     def dtype(self) -> DType:
         return self._described[1]
 
+    @property
+    def storage(self) -> DataFile:
+        return self.file
+
     def check(self, tensor: Tensor) -> None:
         if self.shape != tensor.shape:
             raise SpecError(
@@ -196,7 +205,7 @@ class Stored(Source):
             )
 
     def as_declared(self, data: Data | None, last_extent: object) -> "Stored":
-        wanted = _wanted(self.file.kind, data, last_extent)
+        wanted = replace(_wanted(self.file.kind, data, last_extent), tokenizer=self.wanted.tokenizer)
         return self if wanted == self.wanted else replace(self, wanted=wanted)
 
     def stamp(self) -> Hashable:
@@ -240,6 +249,10 @@ class Stacked(Source):
         return self._survey.dtype
 
     @property
+    def storage(self) -> FileSet:
+        return self.files
+
+    @property
     def varying_axes(self) -> tuple[int, ...]:
         return self._survey.varying_axes
 
@@ -265,6 +278,7 @@ def _wanted(kind: str, data: Data | None, last_extent: object) -> Wanted:
         rate=data.rate if data and kind == "sounds" else None,
         alpha=kind == "images" and last_extent == 4,
         columns=data.columns if data and kind == "tables" else None,
+        window=data.window if data and kind == "texts" else None,
     )
 
 
@@ -314,6 +328,14 @@ def stored(file: DataFile, key: str | None, tensor: str, location: Location | No
     return Stored(file.holder(key), key, location=location)
 
 
+def with_tokenizer(source: Source, data: Data | None, node: YamlNode, files: Files) -> Source:
+    """A text file is read by the tokenizer of its tensor's own data. Other sources leave it unopened."""
+    if not (data and data.tokenizer and isinstance(source, Stored) and source.file.kind == "texts"):
+        return source
+    tokenizer = files.open_tokenizer(data.tokenizer, node.origin.folder)
+    return replace(source, wanted=replace(source.wanted, tokenizer=tokenizer))
+
+
 def named_source(name: str, tensor: str, files: Files) -> Stored | Stacked:
     """A file, a glob or a folder, relative to the working directory."""
     folder = Path.cwd()
@@ -339,7 +361,8 @@ def open_source(data: Data, node: YamlNode, tensor: str, seed: int, files: Files
             raise SpecError(f"'file' takes one file; for a glob such as '{data.file}', use 'files'")
         file = files.open(data.file, node.origin.folder)
         _refuse_idle_keys(data, file.kind, file.name)
-        return stored(file, data.key, tensor, node.location).as_declared(data, None)
+        source = stored(file, data.key, tensor, node.location)
+        return with_tokenizer(source, data, node, files).as_declared(data, None)
     if data.files is not None:
         file_set = files.open_set(data.files, node.origin.folder)
         _refuse_idle_keys(data, file_set.kind, file_set.name_of(0))
@@ -354,5 +377,8 @@ def open_source(data: Data, node: YamlNode, tensor: str, seed: int, files: Files
 def _refuse_idle_keys(data: Data, kind: str, name: str) -> None:
     if data.rate and kind != "sounds":
         raise SpecError(f"'rate' is for sound files, and '{name}' is not one")
+    if (data.tokenizer or data.window) and kind != "texts":
+        key = "tokenizer" if data.tokenizer else "window"
+        raise SpecError(f"'{key}' is for .txt files, and '{name}' is not one")
     if data.columns and kind != "tables":
         raise SpecError(f"'columns' is for .csv and .tsv files, and '{name}' is not one")
