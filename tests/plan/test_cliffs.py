@@ -15,7 +15,7 @@ from dynfuse.kernels.emit.writer import Writer
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Arithmetic
 from dynfuse.target import TargetName, typical_target
-from dynfuse.torch import instance
+from dynfuse.torch.segments import instance
 
 H100 = typical_target(TargetName.WGMMA)
 LARGE_BYTES = 32 << 20

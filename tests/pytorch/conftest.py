@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dynfuse.torch.segment import Segment
+from dynfuse.torch.segments.segment import Segment
 
 
 @pytest.fixture(autouse=True)

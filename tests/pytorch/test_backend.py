@@ -16,9 +16,9 @@ from torch.nn import functional
 
 import dynfuse
 from dynfuse.ir.ranges import Ranges
-from dynfuse.torch import resolver
 from dynfuse.torch.arrays import to_numpy
-from dynfuse.torch.specs import specialise
+from dynfuse.torch.segments import resolver
+from dynfuse.torch.segments.specs import specialise
 from tests.support.torch_models import assert_matches, compiled
 
 aten = torch.ops.aten

@@ -13,8 +13,9 @@ import dynfuse
 from dynfuse.runtime import dlpack, open_device
 from dynfuse.runtime.cuda.launcher import CudaBuffer, CudaLauncher
 from dynfuse.runtime.devices.selection import open_cuda_device
-from dynfuse.torch import arrays, calls, instance
+from dynfuse.torch import arrays
 from dynfuse.torch.arrays import Layout
+from dynfuse.torch.segments import calls, instance
 from tests.support.cuda_stand_in import ForeignArray
 from tests.support.torch_models import assert_matches, compiled
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from dynfuse.runtime import Workload
-from dynfuse.torch import resolver
+from dynfuse.torch.segments import resolver
 from tests.support.torch_models import assert_matches, compiled
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from dynfuse.torch import pools
+from dynfuse.torch.passes import pools
 from tests.support.torch_models import assert_matches, compiled
 
 aten = torch.ops.aten

@@ -1,7 +1,7 @@
 """PyTorch modules as specs: `torch.compile(model, backend="dynfuse")`, and `export`.
 
 Dynamo's graph becomes one of ATen operators (`backend`, `decompositions`). Each run of those that have
-`converters` is cut out (`partition`), and becomes a spec for each range of its sizes (`resolver`).
+`converters` is cut out (`partition`), and becomes a spec for each range of its sizes (`segments`).
 """
 
 from importlib.util import find_spec

@@ -11,16 +11,16 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from dynfuse.torch.captured import edit_captured_graph
 from dynfuse.torch.decompositions import decompositions
-from dynfuse.torch.draws import free_draws
-from dynfuse.torch.joint import partition_joint_graph
 from dynfuse.torch.lowering import UnsupportedError
 from dynfuse.torch.options import Options, read_options
 from dynfuse.torch.partition import RunSegment, partition
-from dynfuse.torch.resolver import IS_SAVED_WEIGHT
-from dynfuse.torch.rounding import mark_rounded_values
-from dynfuse.torch.segment import Segment
+from dynfuse.torch.passes.captured import edit_captured_graph
+from dynfuse.torch.passes.draws import free_draws
+from dynfuse.torch.passes.joint import partition_joint_graph
+from dynfuse.torch.passes.rounding import mark_rounded_values
+from dynfuse.torch.segments.resolver import IS_SAVED_WEIGHT
+from dynfuse.torch.segments.segment import Segment
 from dynfuse.torch.tensors import overwritten_input
 from dynfuse.torch.wrappers import needs_epilogue, needs_prologue
 

@@ -17,7 +17,7 @@ from dynfuse.spec.yaml.writer import write_yaml
 from dynfuse.torch.arrays import to_numpy
 from dynfuse.torch.decompositions import decompositions
 from dynfuse.torch.lowering import lower
-from dynfuse.torch.rounding import mark_rounded_values
+from dynfuse.torch.passes.rounding import mark_rounded_values
 from dynfuse.torch.tensors import read_dtype
 from dynfuse.tracing.files import write_arrays
 from dynfuse.tracing.formulas import escaped, unused

@@ -16,7 +16,7 @@ from dynfuse.ops.rules import require
 from dynfuse.torch.arrays import to_numpy
 from dynfuse.torch.converters import find_converter
 from dynfuse.torch.converters.context import NodeContext
-from dynfuse.torch.rounding import IS_ROUNDED
+from dynfuse.torch.passes.rounding import IS_ROUNDED
 from dynfuse.torch.sizes import calculated
 from dynfuse.torch.tensors import hint, hinted_shape, operator_name, read_dtype
 from dynfuse.tracing.trace import Trace

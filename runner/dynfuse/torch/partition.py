@@ -15,8 +15,8 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from dynfuse.torch.arrays import picker
-from dynfuse.torch.draws import is_draw, is_no_fallback
 from dynfuse.torch.lowering import UnsupportedError, is_arithmetic, rehearse
+from dynfuse.torch.passes.draws import is_draw, is_no_fallback
 from dynfuse.torch.tensors import is_dense, is_view, operator_name, overwritten_input
 
 #: These pass data to or from the caller, or check it. Leaving them to PyTorch is no fallback.

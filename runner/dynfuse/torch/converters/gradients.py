@@ -12,7 +12,7 @@ from dynfuse.torch.converters import images, shaping
 from dynfuse.torch.converters.context import Converters, NodeContext
 from dynfuse.torch.converters.layers import Results
 from dynfuse.torch.converters.masks import needed_mask
-from dynfuse.torch.edits import named_arguments
+from dynfuse.torch.passes.edits import named_arguments
 from dynfuse.torch.tensors import operator_name
 from dynfuse.tracing.values import Value
 

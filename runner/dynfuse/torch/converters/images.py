@@ -8,7 +8,7 @@ from typing import Any
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.sizes import is_symbolic
 from dynfuse.torch.converters.context import Converters, NodeContext
-from dynfuse.torch.pools import Window, max_pool_with_taps, unpool
+from dynfuse.torch.passes.pools import Window, max_pool_with_taps, unpool
 from dynfuse.torch.tensors import per_axis
 from dynfuse.tracing.folding import evaluated
 from dynfuse.tracing.sampling import grid_sample

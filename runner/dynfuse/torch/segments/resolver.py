@@ -20,8 +20,8 @@ from dynfuse.spec.data.sources import Held, Promised, Source
 from dynfuse.spec.resolve.states import Step
 from dynfuse.torch.arrays import Layout
 from dynfuse.torch.lowering import UnsupportedError
+from dynfuse.torch.segments.specs import Specialised, input_name, specialise
 from dynfuse.torch.sizes import Sizes
-from dynfuse.torch.specs import Specialised, input_name, specialise
 
 _CONVOLUTIONS = Convolution, TransposedConvolution
 #: Whether products may use it, and convolutions.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from dynfuse.torch.edits import inserted, named_arguments
+from dynfuse.torch.passes.edits import inserted, named_arguments
 from dynfuse.torch.tensors import memory_order, per_axis
 
 aten = torch.ops.aten

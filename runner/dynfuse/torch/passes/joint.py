@@ -10,10 +10,10 @@ from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch.utils.checkpoint import CheckpointPolicy
 
-from dynfuse.torch.edits import inserted, named_arguments
-from dynfuse.torch.pools import save_taps
-from dynfuse.torch.rounding import compared_values
-from dynfuse.torch.saved_images import save_channels_last
+from dynfuse.torch.passes.edits import inserted, named_arguments
+from dynfuse.torch.passes.pools import save_taps
+from dynfuse.torch.passes.rounding import compared_values
+from dynfuse.torch.passes.saved_images import save_channels_last
 from dynfuse.torch.tensors import is_view, operator_name, overwritten_input
 
 aten = torch.ops.aten

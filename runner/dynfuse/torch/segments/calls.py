@@ -16,9 +16,9 @@ from dynfuse.runtime.cuda.launcher import CudaLauncher
 from dynfuse.runtime.dlpack import HOST, DLPackArray
 from dynfuse.runtime.launcher import Launcher
 from dynfuse.spec import Spec
-from dynfuse.torch import streams
 from dynfuse.torch.arrays import Layout, addresses, allocate, picker
-from dynfuse.torch.specs import Specialised, input_name
+from dynfuse.torch.segments import streams
+from dynfuse.torch.segments.specs import Specialised, input_name
 
 
 class _FaultError(SpecError, IndexError):

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from dynfuse.ops.rules import replaced
-from dynfuse.torch import composites, foreach, fused_layers
 from dynfuse.torch.converters import find_converter
+from dynfuse.torch.decompositions import composites, foreach, fused_layers
 
 #: PyTorch has decompositions for these, but leaves them out of its core set.
 _BEYOND_CORE = """

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from dynfuse.torch.edits import inserted
+from dynfuse.torch.passes.edits import inserted
 from dynfuse.torch.tensors import aten_names, operator_name
 
 aten = torch.ops.aten

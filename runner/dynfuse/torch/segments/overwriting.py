@@ -10,10 +10,10 @@ import torch
 from dynfuse.pipeline import Engine
 from dynfuse.plan.model import Plan
 from dynfuse.spec import Spec
-from dynfuse.torch import streams
 from dynfuse.torch.arrays import addresses, picker
-from dynfuse.torch.calls import Caller, runtime_array
-from dynfuse.torch.specs import Specialised, input_name
+from dynfuse.torch.segments import streams
+from dynfuse.torch.segments.calls import Caller, runtime_array
+from dynfuse.torch.segments.specs import Specialised, input_name
 
 
 class OverwritingCaller(Caller):

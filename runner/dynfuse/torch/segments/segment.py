@@ -9,10 +9,10 @@ import torch
 from torch import fx
 
 from dynfuse.torch.arrays import addresses
-from dynfuse.torch.instance import Instance
 from dynfuse.torch.lowering import UnsupportedError
 from dynfuse.torch.options import Options
 from dynfuse.torch.partition import Refuse
+from dynfuse.torch.segments.instance import Instance
 
 
 class Segment:

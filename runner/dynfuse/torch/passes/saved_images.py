@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from dynfuse.torch.edits import inserted
+from dynfuse.torch.passes.edits import inserted
 from dynfuse.torch.tensors import aten_names, is_view, memory_order, operator_name
 
 aten = torch.ops.aten

@@ -18,12 +18,12 @@ from dynfuse.runtime.launcher import Loan
 from dynfuse.spec import Spec
 from dynfuse.spec.data.sources import Held, Promised, Source
 from dynfuse.torch.arrays import Layout, is_on_cuda
-from dynfuse.torch.calls import Caller
 from dynfuse.torch.options import Options
-from dynfuse.torch.overwriting import OverwritingCaller
-from dynfuse.torch.resolver import TF32, SegmentResolver
-from dynfuse.torch.specs import Specialised, input_name
-from dynfuse.torch.streams import first_call_error, in_order_with_current_stream, is_capturing
+from dynfuse.torch.segments.calls import Caller
+from dynfuse.torch.segments.overwriting import OverwritingCaller
+from dynfuse.torch.segments.resolver import TF32, SegmentResolver
+from dynfuse.torch.segments.specs import Specialised, input_name
+from dynfuse.torch.segments.streams import first_call_error, in_order_with_current_stream, is_capturing
 
 
 def _current_tf32() -> TF32:

@@ -1,0 +1,1 @@
+"""Passes over the graphs that PyTorch traces, before they are cut into segments."""
