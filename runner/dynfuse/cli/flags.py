@@ -15,7 +15,8 @@ Set = Annotated[
     Option("--set", metavar="NAME=VALUE", help="Set a param: as YAML, unless its default is text."),
 ]
 Input = Annotated[
-    list[str] | None, Option("--input", metavar="NAME=FILE", help="Bind a tensor, overriding its data.")
+    list[str] | None,
+    Option("--input", metavar="NAME=FILE", help="Bind a tensor to a file, a glob or a folder."),
 ]
 Keep = Annotated[list[str] | None, Option(metavar="NAME", help="Also return this intermediate tensor.")]
 Device = Annotated[

@@ -55,9 +55,9 @@ def test_the_lock_of_digits_gives_the_same_weights_after_the_project_has_moved(c
     Path("project").mkdir()
     for name in ("digits.yaml", "digits.csv"):
         shutil.copy(SPECS / "examples" / name, "project")
-    cli("run project/digits.yaml --set width=4 --steps 25 --repeat 0 --out project/first")
+    cli("run project/digits.yaml --set width=4 --steps 25 --repeat 1 --out project/first")
     Path("project").rename("moved")
-    cli("run moved/first/spec.lock.yaml --repeat 0 --out second")
+    cli("run moved/first/spec.lock.yaml --repeat 1 --out second")
     first, second = report_in("moved/first"), report_in("second")
     assert (second["warnings"], second["metrics"]) == ([], first["metrics"])
     assert (
@@ -69,22 +69,22 @@ def test_the_lock_of_digits_gives_the_same_weights_after_the_project_has_moved(c
 @pytest.mark.parametrize(("lengths", "flags"), [((3, 3, 3), ""), ((3, 5, 4), "--set size=1 --steps 1")])
 def test_a_lock_of_folders_moves_with_them_or_alone(cli, lengths, flags):
     make_project(lengths)
-    done = cli(f"run project/s.yaml {flags} --repeat 0 --out project/first")
+    done = cli(f"run project/s.yaml {flags} --repeat 1 --out project/first")
     assert done.status == 0, done
     lock = yaml.safe_load(Path("project/first/spec.lock.yaml").read_text())
     assert lock["steps"] == ({"count": 1} if flags else {"epochs": 2})
     assert lock["tensors"]["x"]["data"] == {"files": "../takes [$$1]/*"}
 
     shutil.copytree("project/first", "alone")
-    cli("run alone/spec.lock.yaml --repeat 0 --out second")
+    cli("run alone/spec.lock.yaml --repeat 1 --out second")
     assert_same_run("project/first", "second")
 
     Path("project").rename("moved")
-    cli("run moved/first/spec.lock.yaml --repeat 0 --out third")
+    cli("run moved/first/spec.lock.yaml --repeat 1 --out third")
     assert_same_run("moved/first", "third")
 
     np.save("moved/held out/1.npy", np.load("moved/held out/1.npy") + 1)
-    (warning,) = cli("run moved/first/spec.lock.yaml --repeat 0 --json").json["warnings"]
+    (warning,) = cli("run moved/first/spec.lock.yaml --repeat 1 --json").json["warnings"]
     assert "the set of files ../held out/*.npy of input 'x (validation)' differs" in warning
 
 

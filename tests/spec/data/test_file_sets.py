@@ -108,6 +108,8 @@ def test_shapes_that_differ_are_known_without_decoding(monkeypatch):
     assert examples.take(np.array([1])).tolist() == [read("b.jpg").tolist()]
     assert examples.take(np.array([2, 0])).tolist() == [read("c.jpg").tolist(), PIXELS.tolist()]
     assert "'a.png' is [4, 6, 3], but 'b.jpg' is [4, 5, 3]" in refusal(stacking(".")).cause
+    batched = {**stacking("."), "batches": {"of": "x", "size": 2}}
+    assert "'size' must be 1: 'a.png' is [4, 6, 3], but 'b.jpg'" in refusal(batched).cause
 
 
 def cut_off(name):

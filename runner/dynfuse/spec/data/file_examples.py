@@ -1,7 +1,7 @@
 """A data set with a file for each example."""
 
 import array
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,12 +34,18 @@ class FileExamples:
     def shape_of(self, example: int) -> Shape:
         return tuple(self.shapes[example].tolist())
 
+    def difference(self, examples: Array) -> str:
+        """Names two of them whose shapes differ, if there are any."""
+        shapes = self.shapes[examples]
+        for other in examples[(shapes != shapes[:1]).any(axis=1)]:
+            return _contrast(self.files, {f"is {list(self.shape_of(x))}": x for x in (examples[0], other)})
+        return ""
+
     def take(self, examples: Array) -> Array:
-        first = examples[0] if len(examples) else 0
-        for other in examples[(self.shapes[examples] != self.shapes[first]).any(axis=1)]:
-            shapes = [f"is {list(self.shape_of(each))}" for each in (first, other)]
-            raise _mismatch(self.files, (first, other), shapes, "only batches of size 1 may differ in shape")
-        taken = np.empty((len(examples), *self.shape_of(first)), self.dtype.numpy)
+        if difference := self.difference(examples):
+            raise SpecError(f"{difference}; only batches of size 1 may differ in shape")
+        shape = self.shape_of(examples[0] if len(examples) else 0)
+        taken = np.empty((len(examples), *shape), self.dtype.numpy)
         for place, example in enumerate(examples.tolist()):
             taken[place] = self._read(example)
         return taken
@@ -67,7 +73,7 @@ def survey(files: FileSet, key: str | None, tensor: str, wanted: Wanted) -> File
         first_of_sort.setdefault(f"has {units or f'the rank {len(shape)}'}", example)
         if len(first_of_sort) > 1:
             advice = "give a 'rate'" if files.kind == "sounds" else "the files must be alike in this"
-            raise _mismatch(files, first_of_sort.values(), first_of_sort, advice)
+            raise SpecError(f"{_contrast(files, first_of_sort)}; {advice}")
         shapes.extend(shape)
         dtypes.add(dtype)
     table = np.array(shapes, np.int64).reshape(len(files), len(shape))
@@ -84,6 +90,5 @@ def _open(files: FileSet, example: int) -> DataFile:
     return DataFile(files.name_of(example), files.path / files.members[example])
 
 
-def _mismatch(files: FileSet, examples: Iterable[int], traits: Iterable[str], advice: str) -> SpecError:
-    first, other = (f"'{files.name_of(each)}' {trait}" for each, trait in zip(examples, traits, strict=True))
-    return SpecError(f"{first}, but {other}; {advice}")
+def _contrast(files: FileSet, examples_by_trait: Mapping[str, int]) -> str:
+    return ", but ".join(f"'{files.name_of(each)}' {trait}" for trait, each in examples_by_trait.items())

@@ -60,6 +60,11 @@ class Source(ABC):
         """Those along which its examples differ. `shape` then has the first example's sizes."""
         return ()
 
+    @property
+    def difference(self) -> str:
+        """Names two of its examples that differ in shape, if there are any."""
+        return ""
+
     def examples(self, tensor: Tensor) -> Examples:
         """The data set that lies along the tensor's first axis."""
         with self._explained(tensor):
@@ -255,6 +260,10 @@ class Stacked(Source):
     @property
     def varying_axes(self) -> tuple[int, ...]:
         return self._survey.varying_axes
+
+    @property
+    def difference(self) -> str:
+        return self._survey.difference(np.arange(len(self.files)))
 
     def check(self, tensor: Tensor) -> None:
         if self.shape != tensor.shape:

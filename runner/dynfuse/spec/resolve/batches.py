@@ -231,7 +231,10 @@ def _varying_axes(
     own, other = entries[0].tensor.shape, entries[-1].tensor.shape
     axes = {axis for entry in entries if entry.source for axis in entry.source.varying_axes}
     if axes and fields.size != 1:
-        raise _refusal(node, f"the examples of '{name}' differ in shape, so 'size' must be 1", "size")
+        which = next(filter(None, (entry.source and entry.source.difference for entry in entries)))
+        raise _refusal(
+            node, f"the examples of '{name}' differ in shape, so 'size' must be 1: {which}", "size"
+        )
     if len(own) != len(other) or (own[1:] != other[1:] and fields.size != 1):
         cause = f"an example of '{name}' is {list(own[1:])}, but one to validate on is {list(other[1:])}"
         raise _refusal(node, cause, "validation", name)
