@@ -1,18 +1,22 @@
 """The runs of one `dynfuse run`: running, saving and showing them."""
 
 import json
+import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from dynfuse.atomic_write import remove_drafts
 from dynfuse.cli.output import as_data, print_json, show_refusal
 from dynfuse.errors import DynfuseError
 from dynfuse.experiments.jobs import Job, RunOptions, evaluated
 from dynfuse.experiments.records import Refusal, Report
+from dynfuse.experiments.run.kept_tensors import specs_to_run
 from dynfuse.experiments.run.outcomes import Outcome, as_dynfuse_errors, run_job
 from dynfuse.experiments.run.update_expected import Recorder, without_expected_files
 from dynfuse.experiments.store import folders, outdated
+from dynfuse.experiments.store.checkpoints import CHECKPOINT, Checkpoints, run_so_far
 from dynfuse.experiments.store.destinations import choose_destinations, finished_earlier
 from dynfuse.experiments.store.locks import fingerprint, lock_files, repeating_command
 from dynfuse.experiments.store.make_records import bf16_widened
@@ -42,16 +46,19 @@ class Batch:
     def run(self, cluster: str | None, resume: bool, writes_texts: bool = False) -> None:
         if self._out:
             outdated.mark_all(self._out, self._destinations.specs)
-        with Bars(len(self._destinations.runs)) as bars:
-            missing = []
+        with self._naming_checkpoints(), Bars(len(self._destinations.runs)) as bars:
+            missing: dict[Job, Checkpoints] = {}
             for job, folder in self._destinations.runs.items():
+                remove_drafts(folder)
                 outdated.bring_back(folder, "run")
+                checkpoints = Checkpoints(folder, resume, partial(_warn, bars))
                 if resume and (report := finished_earlier(job, self._options, folder)):
                     outdated.unmark(folder)
+                    _remove_own_checkpoints(job, checkpoints)
                     self._rows[job] = Row(job, report, folder)
                     bars.finish_run()
                 else:
-                    missing.append(job)
+                    missing[job] = checkpoints
             if self._rows:
                 self._notes.append(("resumed", f"{counted(len(self._rows), 'run')} had finished already"))
             writers = {job: ProseWriter(bars, self._label(job)) for job in missing if writes_texts}
@@ -60,21 +67,41 @@ class Batch:
 
                 outcomes = run_on_cluster(missing, self._options, cluster)
             else:
-                outcomes = (self._run_here(job, bars, writers.get(job)) for job in missing)
+                outcomes = (self._run_here(job, missing[job], bars, writers.get(job)) for job in missing)
             with closing(outcomes):
                 for outcome in outcomes:
-                    self._add_outcome(outcome)
+                    self._add_outcome(outcome, missing[outcome.job])
                     if outcome.run and writes_texts:
                         writers[outcome.job].write_remaining(outcome.run.rendered.texts)
                     bars.finish_run()
 
-    def _run_here(self, job: Job, bars: Bars, writer: ProseWriter | None) -> Outcome:
+    def _run_here(
+        self, job: Job, checkpoints: Checkpoints, bars: Bars, writer: ProseWriter | None
+    ) -> Outcome:
+        on_text = writer.write if writer else None
         try:
-            return run_job(job, self._options, bars.step, writer.write if writer else None, bars.show_metrics)
+            return run_job(job, self._options, bars.step, on_text, bars.show_metrics, checkpoints)
         finally:
             # An error or Ctrl-C may have cut a text short.
             if writer:
                 writer.end()
+
+    @contextmanager
+    def _naming_checkpoints(self) -> Iterator[None]:
+        """After Ctrl-C, says how to go on."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            console = make_console(stderr=True)
+            for job, folder in self._destinations.runs.items():
+                with suppress(DynfuseError):
+                    steps = counted(run_so_far(folder / CHECKPOINT).steps, "step")
+                    advice = "repeat the command with --resume"
+                    if not self._out:
+                        advice = f"run {'this point' if job.point else 'the spec'} alone, with --resume"
+                        advice += f" --out {shlex.quote(str(folder))}"
+                    say(console, "saved", printable(f"{steps} in {folder / CHECKPOINT}; to go on, {advice}"))
+            raise
 
     def _label(self, job: Job) -> str:
         return job.label if job.point or len(self._destinations.runs) > 1 else ""
@@ -87,16 +114,20 @@ class Batch:
         for folder in self._destinations.summaries:
             folders.check_room(folder, "summary", [folders.SUMMARY_TABLE, folders.SUMMARY_PAGE])
 
-    def _add_outcome(self, outcome: Outcome) -> None:
+    def _add_outcome(self, outcome: Outcome, checkpoints: Checkpoints) -> None:
         job, result = outcome.job, outcome.result
         if self._options.recording and not self._refusals:
             with self._keeping_errors():
                 self._recorder.add(outcome)
         self._rows[job] = Row(job, result, None)
+        if outcome.run and (steps := outcome.run.report.steps) and steps.resumed_after:
+            self._notes.append(("resumed", f"{job.label} went on after step {steps.resumed_after:,}"))
         # If the run cannot be saved, its report is still shown.
         with self._keeping_errors():
             if isinstance(result, Report):
                 self._rows[job] = self._save(outcome, result, self._destinations.runs[job])
+                if outcome.run:
+                    checkpoints.remove()
             else:
                 outdated.set_aside(self._destinations.runs[job], "run")
 
@@ -193,6 +224,18 @@ class Batch:
                 yield
         except DynfuseError as error:
             self._refusals.append(Refusal.of(error))
+
+
+def _warn(bars: Bars, warning: str) -> None:
+    say(bars.console, "warning", printable(warning), "yellow")
+
+
+def _remove_own_checkpoints(job: Job, checkpoints: Checkpoints) -> None:
+    """Of a job that has finished. Those of another spec are refused, and so stay."""
+    with suppress(DynfuseError):
+        if checkpoints.paths:
+            checkpoints.open(specs_to_run(job))
+            checkpoints.remove()
 
 
 def _with_earlier_weights(report: Report, folder: Path, files: dict[str, folders.Content]) -> Report:

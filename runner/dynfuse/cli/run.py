@@ -39,7 +39,9 @@ def run(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The run folder. Default: a new outputs/NAME/TIMESTAMP/.")
     ] = None,
-    resume: Annotated[bool, Option("--resume", help="Run only what is missing from --out.")] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Run only what is missing from --out, and go on from its checkpoints.")
+    ] = False,
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Spread the runs over a Ray cluster; 'local' starts one.")
     ] = None,

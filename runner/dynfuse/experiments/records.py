@@ -232,6 +232,8 @@ class StepTimes(Record):
     first_us: float
     median_us: float
     """Of the later steps, or of the only one."""
+    resumed_after: int | None = None
+    """The steps that the checkpoint held, if the run went on from one."""
 
 
 class Metric(Record):

@@ -2,12 +2,15 @@
 
 import logging
 import os
+import pickle
 import tempfile
+import uuid
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from queue import Empty
 from typing import Any
 
 from dynfuse.errors import DeviceError, DynfuseError, SpecError
@@ -15,10 +18,9 @@ from dynfuse.experiments.jobs import Job, RunOptions
 from dynfuse.experiments.run.execution import Run, execute
 from dynfuse.experiments.run.kept_tensors import specs_to_run
 from dynfuse.experiments.run.outcomes import Outcome, as_dynfuse_errors, outcome_of_error, outcome_of_runs
-from dynfuse.experiments.store.flattened_spec import flatten_spec
+from dynfuse.experiments.run.uploads import Uploader, download
+from dynfuse.experiments.store.checkpoints import Checkpoint, CheckpointFile, Checkpoints
 from dynfuse.spec import Definition, Spec, read_document
-from dynfuse.spec.data.file_sets import FileSet
-from dynfuse.spec.data.files import DataFile
 
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -31,71 +33,132 @@ _LOCAL_ENVIRONMENT = {
 _WITHOUT_API_SERVER = {"include_dashboard": False, "dashboard_port": -1, "logging_level": logging.CRITICAL}
 #: What hides the other GPUs from AMD's and Intel's OpenCL drivers. NVIDIA's reads the variable that Ray sets.
 _GPU_MASKS = ("GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
+#: A run is given up once it has lost so many workers with no new checkpoint between them.
+_MOST_LOSSES = 4
+_POLL_SECONDS = 0.5
 
 
-def run_on_cluster(jobs: Iterable[Job], options: RunOptions, address: str) -> Generator[Outcome, None, None]:
+@dataclass(eq=False)
+class _Task:
+    """One run, on however many workers it takes."""
+
+    job: Job
+    source: Mapping[str, Any]
+    uploads: list[Any]
+    checkpoint: CheckpointFile
+    has_steps: bool
+    key: uuid.UUID = field(default_factory=uuid.uuid4)
+    losses: int = 0
+    reply: Run | DynfuseError | None = None
+
+
+@dataclass
+class _Courier:
+    """Takes a worker's checkpoints to the machine that has the run's folder."""
+
+    latest: Checkpoint | None
+    queue: Any
+    task: uuid.UUID
+
+    def write(self, checkpoint: Checkpoint) -> None:
+        self.latest = checkpoint
+        # As bytes, so that the queue's process need not import dynfuse.
+        self.queue.put((self.task, pickle.dumps(checkpoint)))
+
+
+def run_on_cluster(
+    jobs: Mapping[Job, Checkpoints], options: RunOptions, address: str
+) -> Generator[Outcome, None, None]:
     """Outcomes as they finish. Specs are resolved here, so that errors keep their places."""
     with _connected(address) as ray:
-        resources = ray.cluster_resources()
-        gpus = int(resources.get("GPU", 0)) if (options.device or "").lower() != "cpu" else 0
-        # A driver lists its GPUs once in a process, so a task with a GPU gets a process of its own.
-        own_gpu = {"num_gpus": 1, "max_calls": 1} if gpus else {}
-        task = ray.remote(num_cpus=1, max_retries=1, **own_gpu)(_run_remotely)
-        # Results wait in the cluster's memory until they are collected, so only so many are under way.
-        most_running = 2 * max(gpus or int(resources.get("CPU", 0)), 1)
-        uploaded: dict[str, Any] = {}
-
-        def submit(spec: Spec) -> Any:
-            used: dict[str, Any] = {}
-
-            def upload(file: DataFile | FileSet) -> str:
-                name = file.sha256 + ("" if isinstance(file, FileSet) else file.path.suffix)
-                if name not in uploaded:
-                    uploaded[name] = ray.put(_contents(file))
-                used[name] = uploaded[name]
-                return name
-
-            source = {**flatten_spec(spec, upload), "lock": spec.definition.lock.model_dump()}
-            return task.remote(source, options, **used)
-
-        waiting, running = deque(jobs), dict[Any, tuple[Job, list[Spec], list[Any]]]()
-        while waiting or running:
-            try:
-                if waiting and len(running) < most_running:
-                    job = waiting.popleft()
+        cluster, waiting = _Cluster(ray, options), deque(jobs)
+        started: dict[Job, tuple[list[Spec], list[_Task]]] = {}
+        while waiting or started:
+            # Results wait in the cluster's memory until they are collected, so only so many are under way.
+            if waiting and len(started) < 2 * cluster.workers:
+                job = waiting.popleft()
+                try:
                     with as_dynfuse_errors():
                         specs = specs_to_run(job)
-                        tasks = [submit(spec) for spec in specs]
-                        running[tasks[-1]] = job, specs, tasks
+                        started[job] = specs, cluster.submit(job, specs, jobs[job].open(specs))
+                except DynfuseError as error:
+                    yield outcome_of_error(job, error)
+                continue
+            specs, tasks = started[job := cluster.next_finished().job]
+            if all(task.reply is not None for task in tasks):
+                del started[job]
+                errors = [task.reply for task in tasks if isinstance(task.reply, DynfuseError)]
+                runs = [task.reply for task in tasks if isinstance(task.reply, Run)]
+                yield outcome_of_error(job, errors[0]) if errors else outcome_of_runs(job, specs, runs)
+
+
+class _Cluster:
+    def __init__(self, ray: Any, options: RunOptions) -> None:
+        self._ray, self._options = ray, options
+        resources = ray.cluster_resources()
+        gpus = int(resources.get("GPU", 0)) if (options.device or "").lower() != "cpu" else 0
+        self.workers = max(gpus or int(resources.get("CPU", 0)), 1)
+        # A driver lists its GPUs once in a process, so a task with a GPU gets a process of its own.
+        own_gpu = {"num_gpus": 1, "max_calls": 1} if gpus else {}
+        # Ray's own retries would start from the first step again.
+        self._function = ray.remote(num_cpus=1, max_retries=0, **own_gpu)(_run_remotely)
+        self._uploader = Uploader(ray)
+        self._running: dict[Any, _Task] = {}
+        self._queue: Any = None
+
+    def submit(self, job: Job, specs: Sequence[Spec], files: Sequence[CheckpointFile]) -> list[_Task]:
+        tasks = [
+            _Task(job, *self._uploader.upload(spec), file, spec.has_steps)
+            for spec, file in zip(specs, files, strict=True)
+        ]
+        for task in tasks:
+            self._start(task)
+        return tasks
+
+    def next_finished(self) -> _Task:
+        """A task whose worker is lost goes on from its latest checkpoint, on another."""
+        while True:
+            finished, _ = self._ray.wait(list(self._running), timeout=_POLL_SECONDS)
+            self._save_checkpoints()
+            if not finished:
+                continue
+            task = self._running.pop(finished[0])
+            try:
+                task.reply = self._ray.get(finished[0])
+            except self._ray.exceptions.RayTaskError as error:
+                cause = f"the cluster failed to run it; is dynfuse installed on every node? {error}"
+                task.reply = DeviceError(cause)
+            except self._ray.exceptions.RayError as error:
+                task.losses += 1
+                if task.losses < _MOST_LOSSES:
+                    self._start(task)
                     continue
-                (finished,), _ = ray.wait(list(running))
-                job, specs, tasks = running.pop(finished)
-                outcome = outcome_of_runs(job, specs, [_collect(ray, each) for each in tasks])
-            except DynfuseError as error:
-                outcome = outcome_of_error(job, error)
-            yield outcome
+                task.reply = DeviceError(f"the cluster lost its worker {task.losses} times in a row: {error}")
+            return task
 
+    def _start(self, task: _Task) -> None:
+        if task.has_steps and self._queue is None:
+            from ray.util.queue import Queue
 
-def _contents(file: DataFile | FileSet) -> dict[str, bytes]:
-    """By the paths below the name that it is given."""
-    members = file.members if isinstance(file, FileSet) else [""]
-    return {member: (file.path / member).read_bytes() for member in members}
+            self._queue = Queue(actor_options={"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1})
+        courier = _Courier(task.checkpoint.latest, self._queue, task.key) if task.has_steps else None
+        self._running[self._function.remote(task.source, self._options, task.uploads, courier)] = task
 
-
-def _collect(ray: Any, finished: Any) -> Run:
-    try:
-        reply: Run | DynfuseError = ray.get(finished)
-    except ray.exceptions.RayError as error:
-        raise DeviceError(
-            f"the cluster failed to run it; is dynfuse installed on every node? {error}"
-        ) from error
-    if isinstance(reply, DynfuseError):
-        raise reply
-    return reply
+    def _save_checkpoints(self) -> None:
+        tasks = {task.key: task for task in self._running.values()}
+        for _ in range(0 if self._queue is None else self._queue.size()):
+            with suppress(Empty):  # The queue's own process may have been lost since.
+                key, content = self._queue.get_nowait()
+                if task := tasks.get(key):
+                    task.checkpoint.write(pickle.loads(content))
+                    task.losses = 0
 
 
 def _run_remotely(
-    source: Mapping[str, Any], options: RunOptions, **files: dict[str, bytes]
+    source: Mapping[str, Any],
+    options: RunOptions,
+    uploads: Sequence[Any] = (),
+    courier: _Courier | None = None,
 ) -> Run | DynfuseError:
     import ray
 
@@ -104,11 +167,9 @@ def _run_remotely(
         os.environ.update(dict.fromkeys(_GPU_MASKS, gpu))
     try:
         with as_dynfuse_errors(), tempfile.TemporaryDirectory(prefix="dynfuse-") as folder:
-            for name, contents in files.items():
-                for member, content in contents.items():
-                    (path := Path(folder, name, member)).parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(content)
-            run = execute(Definition(read_document(source, Path(folder))).resolve(), options)
+            download(ray, uploads, Path(folder))
+            spec = Definition(read_document(source, Path(folder))).resolve()
+            run = execute(spec, options, keeper=courier)
     except DynfuseError as error:
         error.location = None
         return error

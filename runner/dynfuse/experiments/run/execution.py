@@ -9,6 +9,7 @@ from dynfuse.experiments import records
 from dynfuse.experiments.diagnose.checks import Expectations, metric_check
 from dynfuse.experiments.diagnose.divergence import find_divergence
 from dynfuse.experiments.jobs import RunOptions
+from dynfuse.experiments.run.checkpointing import Checkpointer, Keeper, as_checkpointed
 from dynfuse.experiments.run.measurement import measure
 from dynfuse.experiments.run.metric_watch import OnMetrics
 from dynfuse.experiments.run.rendering import OnText, Rendered, Renderer
@@ -45,6 +46,7 @@ def execute(
     progress: Progress | None = None,
     on_text: OnText | None = None,
     on_metrics: OnMetrics | None = None,
+    keeper: Keeper | None = None,
 ) -> Run:
     progress = progress or (lambda label, done, total: None)
     spec = _with_random_data_cached(spec, {})
@@ -52,6 +54,7 @@ def execute(
         spec.source(name)  # An unbound input is refused before anything is built.
     expectations, renderer = Expectations(spec, options.recording), Renderer(spec, on_text)
     device = open_device(options.device)
+    options = as_checkpointed(options, keeper, device)
 
     progress("Compiling", 0, 0)
     start = time.perf_counter()
@@ -62,7 +65,8 @@ def execute(
     plans = [engine.workload(step).plan for step in spec.distinct_steps]
     compile_seconds = time.perf_counter() - start
 
-    measured = measure(spec, engine, options.repeat, progress, renderer, on_metrics)
+    checkpointer = Checkpointer(keeper, spec, plans, device) if keeper and spec.has_steps else None
+    measured = measure(spec, engine, options.repeat, progress, renderer, on_metrics, checkpointer)
     results, samples, taken = measured.results, measured.samples, measured.steps.taken
     device_record = _describe_device(device, engine.launcher.name, with_ceilings=bool(samples))
 
@@ -71,14 +75,15 @@ def execute(
     first_mismatch: records.FirstMismatch | None
     if divergence := measured.divergence:
         checks = [records.Check(name=records.DIVERGED, passed=False, detail=divergence.detail)]
-        first_mismatch = find_divergence(spec, engine, divergence, None, progress)
+        saved = checkpointer.latest if checkpointer else None
+        first_mismatch = find_divergence(spec, engine, divergence, saved, progress)
     else:
         returned = results | measured.tally.validation_results()
         checks, first_mismatch = expectations.check(engine, returned, taken, progress)
         checks = [*(metric_check(spec, name, metrics[name]) for name in spec.expect.metrics), *checks]
     rendered = renderer.render(results)
     lock = make_lock(spec, plans, device)
-    changes = lock_differences(spec, plans, lock)
+    changes = [*lock_differences(spec, plans, lock), *(checkpointer.warnings if checkpointer else ())]
     used_plans = plans if spec.batches else plans[:taken]
     explanation = make_records.explain_steps(spec, used_plans)
     times = measured.kernel_times

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from dynfuse.experiments.diagnose.divergence import Divergence
 from dynfuse.experiments.records import StepTimes
+from dynfuse.experiments.run.checkpointing import Checkpointer
 from dynfuse.experiments.run.metric_watch import MetricWatch, OnMetrics
 from dynfuse.experiments.run.rendering import Renderer
 from dynfuse.ir.dtypes import Array
@@ -40,13 +41,16 @@ def measure(
     progress: Progress,
     renderer: Renderer,
     on_metrics: OnMetrics | None,
+    checkpointer: Checkpointer | None,
 ) -> Measurement:
     stepper = engine.stepper()
     metrics = MetricWatch(spec, stepper, on_metrics)
     counter, run_us = _run(
-        stepper, spec, "Steps" if spec.has_steps else "Running", progress, renderer, metrics
+        stepper, spec, "Steps" if spec.has_steps else "Running", progress, renderer, metrics, checkpointer
     )
     metrics.finish()
+    if checkpointer and not metrics.divergence:
+        checkpointer.save_end(stepper)
     renderer.end_steps()
     results, tally, divergence = on_host(stepper.results()), stepper.tally, metrics.divergence
     taken, step_seconds = counter.taken, counter.median_us / 1e6
@@ -67,6 +71,7 @@ def measure(
         taken=taken,
         first_us=statistics.median(each.first_us for each in counters),
         median_us=statistics.median(each.median_us for each in counters),
+        resumed_after=checkpointer.resumed_after if checkpointer else None,
     )
     if repeat == 0:
         return Measurement(results, steps, tally, divergence, [], {})
@@ -88,6 +93,7 @@ def _run(
     progress: Progress,
     renderer: Renderer | None = None,
     metrics: MetricWatch | None = None,
+    checkpointer: Checkpointer | None = None,
 ) -> tuple[StepCounter, float]:
     """All the steps from the start, and their microseconds."""
 
@@ -101,6 +107,9 @@ def _run(
     total = spec.steps.count if spec.has_steps else 0
     progress(label, 0, total)
     stepper.start(spec, {})
+    if checkpointer:
+        counter, seconds = checkpointer.take_steps(stepper, watch)
+        return counter, seconds * 1e6
     start = time.perf_counter()
     counter = stepper.run(spec.steps.count, watch)
     return counter, (time.perf_counter() - start) * 1e6

@@ -14,6 +14,7 @@ from dynfuse.experiments.run.execution import Run, execute
 from dynfuse.experiments.run.kept_tensors import deciding_run, specs_to_run
 from dynfuse.experiments.run.metric_watch import OnMetrics
 from dynfuse.experiments.run.rendering import OnText
+from dynfuse.experiments.store.checkpoints import Checkpoints
 from dynfuse.experiments.store.make_records import environment
 from dynfuse.runtime import Progress
 from dynfuse.spec import Spec
@@ -36,14 +37,17 @@ def run_job(
     progress: Progress | None = None,
     on_text: OnText | None = None,
     on_metrics: OnMetrics | None = None,
+    checkpoints: Checkpoints | None = None,
 ) -> Outcome:
     if progress:
         progress("Reading", 0, 0)
     try:
         with as_dynfuse_errors():
-            spec, *others = specs = specs_to_run(job)
-            runs = [execute(spec, options, progress, on_text, on_metrics)]
-            runs += [execute(other, options, progress) for other in others]
+            specs = specs_to_run(job)
+            keepers = checkpoints.open(specs) if checkpoints else [None for _ in specs]
+            (spec, keeper), *others = zip(specs, keepers, strict=True)
+            runs = [execute(spec, options, progress, on_text, on_metrics, keeper)]
+            runs += [execute(other, options, progress, keeper=its) for other, its in others]
             return outcome_of_runs(job, specs, runs)
     except DynfuseError as error:
         return outcome_of_error(job, error)

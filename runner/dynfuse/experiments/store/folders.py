@@ -101,7 +101,8 @@ def write_files(folder: Path, kind: Kind, files: Mapping[str, Content]) -> None:
     check_room(folder, kind, files)
     manifest, exists = _read_manifest(folder), folder.exists()
     earlier = manifest.files.get(kind, [])
-    draft = draft_in(folder if exists else folder.parent)
+    # The suffix keeps a run in the parent from taking this draft for a leftover of its own.
+    draft = draft_in(folder) if exists else draft_in(folder.parent).with_suffix(".new")
     with reporting_failed_write(folder):
         try:
             for name, content in {_MANIFEST: manifest.listing(kind, files), **files}.items():
