@@ -210,6 +210,12 @@ def test_labels_expectations_and_the_place_of_the_project_may_change(cli, stoppe
     assert_resumes(cli, 2, "--check --set by=1")
 
 
+def test_expected_files_that_are_yet_to_be_recorded_do_not_stop_a_save(cli, stopped):
+    write("s.yaml", COUNTING, "expect: {tensors: {x: {file: expected.npy}}}")
+    stopped(2, "--update-expected")
+    assert run_so_far(SAVED).steps == 2
+
+
 def test_any_damage_is_refused_by_name(cli, stopped):
     stopped(2)
     whole = SAVED.read_bytes()

@@ -68,7 +68,8 @@ class Checkpointer:
             # So a text is printed from its beginning.
             records = {name: stepper.result(name) for name in spec.recorded}
             watcher(StepCounter.restored(spec.steps.count, saved), records)
-        interval = _interval(0, sum(each.tensor.nbytes for each in spec.inputs.values()) / _BYTES_PER_SECOND)
+        input_bytes = sum((each.whole or each.tensor).nbytes for each in spec.inputs.values())
+        interval = _interval(0, input_bytes / _BYTES_PER_SECOND)
         began = since = time.perf_counter()
 
         def watch(counter: StepCounter, records: dict[str, Array]) -> None:

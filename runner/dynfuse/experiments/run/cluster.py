@@ -1,5 +1,6 @@
 """Spreads jobs over a Ray cluster. Files travel through Ray, so its machines need share no disk."""
 
+import asyncio
 import logging
 import os
 import pickle
@@ -62,8 +63,8 @@ class _Courier:
 
     def write(self, checkpoint: Checkpoint) -> None:
         self.latest = checkpoint
-        # As bytes, so that the queue's process need not import dynfuse.
-        self.queue.put((self.task, pickle.dumps(checkpoint)))
+        # As bytes, the queue's process need not import dynfuse. A plain `put` may give away this task's CPU.
+        asyncio.run(self.queue.put_async((self.task, pickle.dumps(checkpoint))))
 
 
 def run_on_cluster(
@@ -167,7 +168,7 @@ def _run_remotely(
         os.environ.update(dict.fromkeys(_GPU_MASKS, gpu))
     try:
         with as_dynfuse_errors(), tempfile.TemporaryDirectory(prefix="dynfuse-") as folder:
-            download(ray, uploads, Path(folder))
+            download(uploads, Path(folder))
             spec = Definition(read_document(source, Path(folder))).resolve()
             run = execute(spec, options, keeper=courier)
     except DynfuseError as error:

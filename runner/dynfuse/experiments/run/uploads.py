@@ -38,9 +38,10 @@ class Uploader:
         return source, [reference for references in used.values() for reference in references]
 
 
-def download(ray: Any, references: Iterable[Any], folder: Path) -> None:
+def download(references: Iterable[Any], folder: Path) -> None:
     for reference in references:
-        for name, piece in ray.get(reference):
+        # While `ray.get` waits, Ray may give this task's CPU to another task.
+        for name, piece in reference.future().result():
             with reporting_failed_write(path := folder / name):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("ab") as file:

@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -25,7 +25,7 @@ from dynfuse.experiments.store.make_records import digest
 from dynfuse.ir.dtypes import Array
 from dynfuse.spec import Spec
 from dynfuse.spec.data.formats import AS_STORED, Safetensors
-from dynfuse.spec.language.sections import Lock
+from dynfuse.spec.language.sections import Expect, Lock
 
 FORMAT = "1"
 CHECKPOINT = "dynfuse-checkpoint.safetensors"
@@ -34,7 +34,7 @@ _NAMES = (CHECKPOINT, "dynfuse-checkpoint-2.safetensors")
 #: A run that starts afresh may replace this much work, which is what a kill may lose anyway.
 _MOST_REPLACED_SECONDS = 60
 #: They change no step's result. The params are compared one by one.
-_IGNORED_SECTIONS = ("version", "name", "description", "tags", "expect", "params")
+_IGNORED_SECTIONS = ("version", "name", "description", "tags", "params")
 
 
 class RunSoFar(Record):
@@ -112,7 +112,8 @@ class CheckpointFile:
 
     @cached_property
     def _identity(self) -> _Identity:
-        sections = flatten_spec(self._spec, lambda file: file.sha256)
+        # The expected files may be yet to be recorded.
+        sections = flatten_spec(replace(self._spec, expect=Expect()), lambda file: file.sha256)
         return _Identity(
             params={name: value_text(value) for name, value in evaluated(self._spec.params).items()},
             sections={
