@@ -61,6 +61,7 @@ def test_a_table_of_one_column_and_an_empty_exception():
         ("a\n1,5\n2,5", "a", "line 2 has 2 cells"),
         ("a\n1\n\n2", "a", "line 3 is empty"),
         ('a,text\n1,"open\n2,shut\n3,"x"\n', "a", "line 2 has a quote that does not end"),
+        ("name,a\nAda,1\nBo,2\nTotal,3", "a", "line 4 says 'Total'"),
         ("a,a,b\n1,2,3", "a", "2 columns are named 'a'"),
         (",a,b\n0,1,2", {"except": ["a"]}, "column 1 has no name"),
         ("a,b\n1,2", {"except": ["a", "b"]}, "leaves none of its columns"),

@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from dynfuse import SpecError
 from dynfuse.ir.dtypes import DType
+from dynfuse.spec.data import rows as reader
 from dynfuse.spec.data.examples import ArrayExamples
 from tests.support.specs import load, reading
 
@@ -70,6 +71,17 @@ def test_a_file_that_changes_during_a_run_is_an_error(name, change):
     change(name)
     with pytest.raises(SpecError, match=f"tensor 'x': .*{name}"):
         examples.take(np.array([99]))
+
+
+@pytest.mark.parametrize("most", [None, 1000])
+def test_rows_are_read_without_preadv_and_in_parts(monkeypatch, most):
+    def read(file, buffers, position):
+        return reader._seek_and_read(file, [buffers[0][:most]], position)
+
+    monkeypatch.setattr(reader, "_preadv", read)
+    examples = examples_of("a.npy", array := counting(700, 500))
+    for chosen in choices(700):
+        np.testing.assert_array_equal(examples.take(chosen), array[chosen])
 
 
 def test_a_value_that_does_not_fit_names_its_tensor():

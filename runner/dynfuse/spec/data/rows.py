@@ -8,6 +8,7 @@ import mmap
 import os
 from dataclasses import dataclass, field
 from io import FileIO
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -68,14 +69,14 @@ class Rows:
         taken = np.empty((len(rows), self._length), np.uint8)
         try:
             with FileIO(self.path) as file:
-                self._read(file, rows, taken)
+                self._read(file.fileno(), rows, taken)
                 if stamp_of(file.fileno()) != self._stamp:
                     raise changed(self.path)
         except OSError as error:
             raise SpecError(f"cannot read '{self.path}': {error.strerror}") from error
         return np.ndarray((len(rows), *self.shape[1:]), self.dtype, taken, 0, (self._length, *self._inner))
 
-    def _read(self, file: FileIO, rows: Array, taken: Array) -> None:
+    def _read(self, file: int, rows: Array, taken: Array) -> None:
         order = np.argsort(rows)
         blocks = rows[order] * self._step // _BLOCK_BYTES
         _, firsts, counts = np.unique(blocks, return_index=True, return_counts=True)
@@ -89,19 +90,27 @@ class Rows:
             taken[places] = block[rows[places] - low]
         places, flat, length = order[np.repeat(~is_dense, counts)], taken.reshape(-1).data, self._length
         positions = self.offset + rows[places] * self._step
-        for start, position in zip((places * length).tolist(), positions.tolist(), strict=True):
-            self._fill(file, flat[start : start + length], position)
+        buffers = ([flat[start : start + length]] for start in (places * length).tolist())
+        counts = np.fromiter(map(_preadv, repeat(file), buffers, positions.tolist()), np.int64)
+        for short in np.flatnonzero(counts < length):
+            self._fill(file, taken[places[short]].data, int(positions[short]))
 
-    def _fill(self, file: FileIO, buffer: memoryview, position: int) -> None:
-        if hasattr(os, "preadv"):
-            count = os.preadv(file.fileno(), [buffer], position)
-        else:  # Windows
-            file.seek(position)
-            count = file.readinto(buffer)
-        if not count:
-            raise changed(self.path)
-        if count < len(buffer):
-            self._fill(file, buffer[count:], position + count)
+    def _fill(self, file: int, buffer: memoryview, position: int) -> None:
+        """A call may read less than it is asked to."""
+        while buffer:
+            if not (count := _preadv(file, [buffer], position)):
+                raise changed(self.path)
+            buffer, position = buffer[count:], position + count
+
+
+def _seek_and_read(descriptor: int, buffers: list[memoryview], position: int) -> int:
+    with FileIO(descriptor, closefd=False) as file:
+        file.seek(position)
+        return file.readinto(*buffers)
+
+
+#: Windows lacks it.
+_preadv = getattr(os, "preadv", _seek_and_read)
 
 
 def rows_behind(array: Array) -> Rows | None:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +17,7 @@ from dynfuse.spec.language.validation import unknown
 
 #: The header is looked for in so many rows at the top.
 _TOP_ROWS = 200
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -109,6 +111,17 @@ def _refuse_open_quotes(text: str, separator: str) -> None:
             start = reader.line_num + 1
     except csv.Error:
         raise SpecError(f"line {start} has a quote that does not end with its cell") from None
+
+
+def refuse_total(rows: list[Row]) -> None:
+    """Its label lies in a column of text, where nothing else would notice it."""
+    line, cells = rows[-1]
+    for column, cell in enumerate(cells):
+        if _TOTAL.fullmatch(cell) and all(row.cells[column] != cell for row in rows[:-1]):
+            raise SpecError(
+                f"line {line} says {show(cell)}, so it may only sum up the others;"
+                " remove it, or change that word if it is data"
+            )
 
 
 def positions_of(columns: Columns, header: Row, rows: list[Row]) -> list[int]:

@@ -20,6 +20,7 @@ from dynfuse.spec.data.table_columns import (
     names_in,
     positions_of,
     refuse_shifted_cells,
+    refuse_total,
     split,
 )
 from dynfuse.spec.language.constant_expressions import show
@@ -94,6 +95,7 @@ class Table(Format):
         if not rows:
             raise SpecError(f"it has no rows below the names in line {header.line}")
         refuse_shifted_cells(self._text, separator, header, rows)
+        refuse_total(rows)
         if len(header.filled) == 1:
             _refuse_gaps(all_rows, header, rows, self._text.split("\n"))
         return _Numbers(rows, positions_of(columns, header, rows), separator, column_names(header))
