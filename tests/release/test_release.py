@@ -6,6 +6,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from dynfuse.experiments.jobs import Overrides, jobs_of
@@ -113,3 +114,13 @@ def test_a_program_written_for_the_release_runs(tmp_path, monkeypatch, release):
     monkeypatch.chdir(tmp_path)
     finished = python(HERE / release / "program.py")
     assert finished.status == 0, finished.out + finished.err
+
+
+@pytest.mark.parametrize("release", ["checkpoint1"])
+def test_a_stored_checkpoint_is_resumed(cli, stored):
+    resumed = cli("run model.yaml --out run --resume --json").json
+    unbroken = cli("run model.yaml --out unbroken --json").json
+    assert (resumed["status"], resumed["steps"]["resumed_after"]) == ("passed", 7)
+    assert cli("compare unbroken run").status == 0
+    for name, points in unbroken["curves"]["loss"].items():
+        np.testing.assert_allclose(resumed["curves"]["loss"][name], points, rtol=1e-5)
