@@ -4,6 +4,11 @@ import pytest
 
 from tests.support.commands import DOUBLE, python, write
 
+SCORE = """
+    tensors: {x: {shape: [], dtype: f32, data: {fill: 4}}, score: {metric: max}}
+    operators: [score = sqrt(x)]
+"""
+
 
 def run_pytest(*arguments):
     """With only the plugins that are named, so that it starts quickly."""
@@ -19,6 +24,8 @@ def project(cli):
     write("pytest.ini", "[pytest]", "testpaths = tests", "dynfuse_specs = specs")
     write("tests/test_swept.yaml", DOUBLE, "tags: [smoke, needs gpu]", "sweep: {factor: [1, 2]}")
     write("tests/test_wrong.yaml", DOUBLE, "expect: {tensors: {y: {values: [-1, -1, -1]}}}")
+    write("tests/test_short.yaml", SCORE, "expect: {metrics: {score: {at_least: 3}}}")
+    write("tests/test_nan.yaml", SCORE.replace("4", "-4"))
     write("tests/test_typo.yaml", DOUBLE.replace("operators", "operator"))
     write("tests/test_broken.yaml", "tensors: {x: [")
     write("tests/unmarked.yaml", DOUBLE)
@@ -32,6 +39,8 @@ OUTCOMES = {
     "tests/test_swept.yaml::test_swept[factor=1]": "PASSED",
     "tests/test_swept.yaml::test_swept[factor=2]": "PASSED",
     "tests/test_wrong.yaml::test_wrong": "FAILED",
+    "tests/test_short.yaml::test_short": "FAILED",
+    "tests/test_nan.yaml::test_nan": "FAILED",
     "tests/test_typo.yaml::test_typo": "FAILED",
     "tests/test_broken.yaml::test_broken": "FAILED",
     "specs/deep/any.yml::any": "PASSED",
@@ -43,6 +52,8 @@ def test_specs_are_collected_and_fail_readably(project):
     assert outcomes == OUTCOMES
     for part in (
         "3 of 3 elements miss",
+        "metric score: 2, but it should be at least 3",
+        "diverged: 'score' is nan in step 1",
         "target portable",
         "test_typo.yaml:5:1: error: unknown key 'operator'",
     ):
@@ -53,7 +64,7 @@ def test_specs_are_collected_and_fail_readably(project):
 def test_xdist_runs_the_same_tests(project):
     pytest.importorskip("xdist")
     done, outcomes = run_pytest("-p", "xdist.plugin", "-n", "2")
-    assert (outcomes, "3 failed, 3 passed" in done.out) == (OUTCOMES, True)
+    assert (outcomes, "5 failed, 3 passed" in done.out) == (OUTCOMES, True)
 
 
 def test_tags_select_and_the_device_is_an_option(project):

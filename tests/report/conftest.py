@@ -9,6 +9,7 @@ import pytest
 from dynfuse.cli.app import main
 from tests.support.byte_tokenizer import save_byte_tokenizer
 from tests.support.commands import write
+from tests.support.regression import SLOPE
 
 SPECS = {
     "small": """
@@ -62,6 +63,8 @@ SPECS = {
           picture: {show: image}
         operators: [letter = code * 1, following = code + 1, picture = heat + 0.03]
     """,
+    "training": SLOPE,
+    "training sweep": SLOPE + "    sweep: {rate: [100, 0.001, 0.01]}",
 }
 
 
@@ -109,7 +112,7 @@ def visit(browser, run_folder):
 
     def visit(name, **window):
         folder = run_folder(name)
-        browser.visit(folder / ("summary.html" if name == "sweep" else "report.html"), **window)
-        return None if name == "sweep" else json.loads((folder / "report.json").read_text())
+        browser.visit(folder / ("summary.html" if "sweep" in name else "report.html"), **window)
+        return None if "sweep" in name else json.loads((folder / "report.json").read_text())
 
     return visit

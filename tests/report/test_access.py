@@ -5,7 +5,7 @@ from selenium.webdriver import Keys
 
 from tests.support.browser import chromium
 
-PAGES = ["small", "network", "failed", "sweep", "loop"]
+PAGES = ["small", "network", "failed", "sweep", "loop", "training", "training sweep"]
 #: For an element with text of its own, its contrast with the backgrounds behind it.
 CONTRAST = """(() => {
   if (![...element.childNodes].some((node) => node instanceof Text && node.data.trim())) return null;
@@ -37,7 +37,7 @@ def test_nothing_scrolls_sideways_at_400_pixels(browser, visit, page):
     assert set(browser.each("html, .scrolling, .prose", overflow)) == {0}
 
 
-@pytest.mark.parametrize("page", ["failed", "sweep", "loop", "small"])
+@pytest.mark.parametrize("page", ["failed", "sweep", "loop", "small", "training", "training sweep"])
 def test_all_text_has_enough_contrast_in_both_themes(browser, visit, page):
     visit(page)
     open_everything(browser)

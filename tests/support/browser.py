@@ -142,6 +142,9 @@ class Browser:
         self.scroll_to(selector)
         self.drag(self.centre(selector))
 
+    def point_at(self, point):
+        self._perform("pointer", [{"type": "pointerMove", "x": point[0], "y": point[1]}])
+
     def drag(self, start, *points):
         first, *moves = ({"type": "pointerMove", "x": x, "y": y} for x, y in (start, *points))
         press, release = ({"type": kind, "button": 0} for kind in ("pointerDown", "pointerUp"))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dynfuse.experiments.records import Curve, Point, Report
-from dynfuse.report.plots import Choices, CurvePlot, Scale, training_line
+from dynfuse.report.plots import DOT_MARGIN, Choices, CurvePlot, Scale, training_line
 from dynfuse.report.rows import Row
 from dynfuse.report.standings import Standings
 
@@ -27,6 +27,7 @@ class Scatter:
     ticks: list[tuple[float, str]]
     #: Each with its position along the axis.
     marks: list[tuple[Mark, float]]
+    unit: str = ""
 
 
 class MetricCharts:
@@ -38,7 +39,9 @@ class MetricCharts:
             for rank, row in reversed(list(enumerate(sweep.rows)))
             if isinstance(row.result, Report) and name in row.metrics
         ]
-        self.scores = Scale.around(mark.report.metrics[name].score for mark in _sound(self._marks))
+        self.scores = Scale.around(
+            [mark.report.metrics[name].score for mark in _sound(self._marks)], DOT_MARGIN
+        )
         curved = [mark for mark in self._marks if name in mark.report.curves]
         self.curved, self.left_out = curved[-_MOST_CURVES:], len(curved[:-_MOST_CURVES])
 
@@ -72,9 +75,9 @@ class MetricCharts:
             marks = [(mark, axis.positions[mark.row.settings[param]]) for mark in self._marks]
             scatters.append(Scatter(param, axis.ticks, marks))
         timed = [(mark, time / 1e6) for mark in _sound(self._marks) if (time := mark.report.timing.median_us)]
-        scale = Scale.around(seconds for _, seconds in timed)
+        scale = Scale.around([seconds for _, seconds in timed], DOT_MARGIN)
         marks = [(mark, scale.at(seconds)) for mark, seconds in timed]
-        return [*scatters, Scatter("time in seconds", scale.ticks, marks)] if marks else scatters
+        return [*scatters, Scatter("time", scale.ticks, marks, "seconds")] if marks else scatters
 
 
 def _sound(marks: list[Mark]) -> list[Mark]:

@@ -12,8 +12,8 @@ from dynfuse.report.text import score
 _MOST_TICKS = 6
 #: Positive values that span this ratio get a logarithmic axis.
 _LOGARITHMIC_RATIO = 30
-#: The share of the values' range that is left free at each end of an axis.
-_MARGIN = 0.05
+#: The share of the values' range that is left free at each end of an axis: for lines, and for dots.
+_MARGIN, DOT_MARGIN = 0.05, 0.15
 #: Fewer epochs than this make too coarse a line.
 _LEAST_EPOCHS = 5
 #: Larger values are left off a chart, since their differences could overflow.
@@ -30,12 +30,14 @@ class Scale:
     is_whole: bool = False
 
     @classmethod
-    def around(cls, values: Iterable[float], logarithmic_ratio: float = _LOGARITHMIC_RATIO) -> "Scale":
+    def around(
+        cls, values: Iterable[float], share: float = _MARGIN, logarithmic_ratio: float = _LOGARITHMIC_RATIO
+    ) -> "Scale":
         shown = [value for value in values if abs(value) < _LARGEST] or [0]
         low, high = min(shown), max(shown)
         if is_logarithmic := 0 < low * logarithmic_ratio <= high:
             low, high = math.log10(low), math.log10(high)
-        margin = max((high - low) * _MARGIN, abs(high) * 1e-6) if high > low else abs(high) * _MARGIN
+        margin = max((high - low) * share, abs(high) * 1e-6) if high > low else abs(high) * share
         margin = margin if margin > 1 / _LARGEST else 1
         return cls(low - margin, high + margin, is_logarithmic)
 
@@ -108,7 +110,11 @@ def training_line(curve: Curve) -> list[Point]:
 
 
 def plot_of_run(curve: Curve, steps: int, steps_per_epoch: int | None) -> CurvePlot:
-    return CurvePlot((value for _, value in (*curve.training, *curve.validation)), steps, steps_per_epoch)
+    """The steps before the line starts may leave it, since they would flatten the rest."""
+    start = training_line(curve)[0][0]
+    later = (point for point in curve.training if point[0] >= start)
+    points = (*training_line(curve), *later, *curve.validation)
+    return CurvePlot((value for _, value in points), steps, steps_per_epoch)
 
 
 @dataclass(frozen=True)
@@ -124,7 +130,7 @@ class Choices:
             positions = {text: 100 * (index + 0.5) / len(texts) for index, text in enumerate(texts)}
             ticks = [(position, text) for text, position in positions.items()]
             return cls(positions, ticks[:: len(ticks) // (_MOST_TICKS + 1) + 1])
-        scale = Scale.around(numbers, logarithmic_ratio=8)
+        scale = Scale.around(numbers, DOT_MARGIN, logarithmic_ratio=8)
         positions = {text: scale.at(number) for text, number in zip(texts, numbers, strict=True)}
         ticks = sorted((position, text) for text, position in positions.items())
         gaps = (right - left for (left, _), (right, _) in pairwise(ticks))

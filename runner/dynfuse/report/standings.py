@@ -18,7 +18,7 @@ class Setting:
     value: str
     wins: int
     comparisons: int
-    #: The mean of its cost less the best value's, where both passed. None if they never did.
+    #: The mean of its cost less the best value's, where both count. None if they never do.
     behind: float | None
 
     @property
@@ -43,8 +43,11 @@ class Standings:
         self.metric = next(iter(goals_of(rows)), None)
         #: As they were run, and as they are listed.
         self.points, self.rows = rows, sorted(rows, key=self._rank) if self.metric else rows
-        self._passed = [row for row in rows if row.result.status == "passed" and self._cost(row) < math.inf]
-        self.best = min(self._passed, key=self._cost, default=None)
+        measured = [row for row in rows if self._cost(row) < math.inf]
+        passed = [row for row in measured if row.result.status == "passed"]
+        self.best = min(passed, key=self._cost, default=None)
+        # A metric that falls short still says what a setting is worth. A wrong result's time doesn't.
+        self._compared = measured if self.metric else passed
 
     def _cost(self, row: Row) -> float:
         """Less is better. Times count by their logarithms, so that a difference stands for a ratio."""
@@ -68,7 +71,7 @@ class Standings:
     def settings(self, param: str) -> list[Setting]:
         """The best first."""
         costs: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
-        for row in self._passed:
+        for row in self._compared:
             others = row.settings
             value = others.pop(param)
             costs[tuple(others.values())][value] = self._cost(row)

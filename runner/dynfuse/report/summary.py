@@ -69,7 +69,7 @@ def _score(score: float | None) -> Text:
 
 
 def show_problems(console: Console, errors: Console, rows: Sequence[Row]) -> None:
-    for row in rows:
+    for row in ranked(rows):
         result = row.result
         if isinstance(result, Refusal):
             errors.print(text.plain(row.label, "bold"), soft_wrap=True)

@@ -88,8 +88,10 @@ def score(value: float) -> str:
 
 
 def sparkline(values: Sequence[float]) -> str:
-    means = [statistics.fmean(part) for part in np.array_split(values, min(len(values), _SPARK_CELLS))]
-    return "".join(_SPARKS[round(level)] for level in np.interp(means, [min(means), max(means)], [0, 7]))
+    middles = [statistics.median_low(part) for part in np.array_split(values, min(len(values), _SPARK_CELLS))]
+    return "".join(
+        _SPARKS[round(level)] for level in np.interp(middles, [min(middles), max(middles)], [0, 7])
+    )
 
 
 def percent(share: float) -> str:

@@ -1,7 +1,7 @@
 """Notices that a run has diverged, and finds the step and the tensor where that began."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from dynfuse.experiments.records import FirstMismatch
 from dynfuse.graph.model import Graph, Number, Operation, Stage
 from dynfuse.ir.dtypes import Array
 from dynfuse.pipeline import Engine, Stepper
+from dynfuse.pipeline.epochs import Epochs
 from dynfuse.pipeline.metrics import MetricHistory
 from dynfuse.pipeline.tally import Tally
 from dynfuse.plan.model import Plan
@@ -65,22 +66,49 @@ def find_divergence(
 ) -> FirstMismatch:
     """Steps repeat bit for bit, so they are taken again: from where the run was `saved`, if all was well."""
     number, step, inputs = _first_bad_step(spec, engine, divergence.steps, saved, progress)
-    data = inputs | {name: step.load(name) for name in step.graph.constants}
+    got, place = _outputs(engine, step, inputs), f"in step {number:,}"
+    watched = (*Tally(spec).history.names, *(step.graph.states[name] for name in spec.trained))
+    suspects = [name for name in watched if not is_finite(got[name])]
+    states = {name: got[holder] for name, holder in step.graph.states.items()}
+    validation = _validation_steps(spec, inputs | states)
+    while not suspects and (batch := next(validation, None)):
+        (step, inputs), place = batch, f"in the validation after step {number:,}"
+        got = _outputs(engine, step, inputs)
+        suspects = [name for name in spec.metrics if not is_finite(got[name])]
+    if suspects:
+        found = _cause(engine, step, inputs, suspects)
+    else:
+        found = FirstMismatch(kernel=None, detail="every batch's results are finite when it is run again")
+    return found.model_copy(update={"detail": f"{place}, {found.detail}", "step": number})
+
+
+def _outputs(engine: Engine, step: Spec, inputs: Mapping[str, Array]) -> dict[str, Array]:
     executor = engine.workload(step).bind(inputs)
     executor.launch()
-    got, holders = executor.outputs(), [step.graph.states[name] for name in step.trained]
-    suspects = [name for name in (*Tally(spec).history.names, *holders) if not is_finite(got[name])]
-    if not suspects:
-        detail = f"step {number:,} leaves everything finite, so the cause is in the validation after it"
-        return FirstMismatch(kernel=None, detail=detail, step=number)
-    found = _first_non_finite(step.graph, data, executor.plan, suspects)
-    if found is None:
-        fresh = engine.workload(step).bind(inputs)  # The step may have overwritten the other's states.
-        rtols = default_rtols(step.graph, step.options.tf32)
-        found = find_first_mismatch(step.graph, data, fresh, suspects, Tolerance(), rtols)
-        detail = f"'{suspects[0]}' isn't finite, though it is in the reference: {found.detail}"
-        found = found.model_copy(update={"detail": detail, "tensor": found.tensor or suspects[0]})
-    return found.model_copy(update={"detail": f"in step {number:,}, {found.detail}", "step": number})
+    return executor.outputs()
+
+
+def _validation_steps(spec: Spec, known: Mapping[str, Array]) -> Iterator[tuple[Spec, dict[str, Array]]]:
+    """Each with its inputs."""
+    if not (spec.batches and spec.batches.validation):
+        return
+    epochs = Epochs(spec, spec.batches.validation, {})
+    for number in range(epochs.split.steps):
+        step = spec.for_batch(epochs.window(number).batch)
+        arrays = {**known, **epochs.take(epochs.positions(range(number, number + 1)))}
+        yield step, {name: arrays[name] if name in arrays else step.load(name) for name in step.graph.inputs}
+
+
+def _cause(engine: Engine, step: Spec, inputs: dict[str, Array], suspects: list[str]) -> FirstMismatch:
+    """`suspects` are outputs that aren't finite on the device."""
+    graph, workload = step.graph, engine.workload(step)
+    data = inputs | {name: step.load(name) for name in graph.constants}
+    if found := _first_non_finite(graph, data, workload.plan, suspects):
+        return found
+    rtols = default_rtols(graph, step.options.tf32)
+    found = find_first_mismatch(graph, data, workload.bind(inputs), suspects, Tolerance(), rtols)
+    detail = f"'{suspects[0]}' isn't finite, though it is in the reference: {found.detail}"
+    return found.model_copy(update={"detail": detail, "tensor": found.tensor or suspects[0]})
 
 
 def _first_bad_step(

@@ -15,19 +15,22 @@ OnMetrics = Callable[[Mapping[str, Metric], int, int], None]
 #: The weights must be copied to the host to be checked, so the steps get this many times as long.
 _WORK_PER_CHECK = 100
 _LEAST_SECONDS = 1
+#: The mean over a long epoch takes time too.
+_SECONDS_SHOWN = 0.2
 
 
 class MetricWatch:
     def __init__(self, spec: Spec, stepper: Stepper, on_metrics: OnMetrics | None) -> None:
         self._spec, self._stepper, self._on_metrics = spec, stepper, on_metrics
-        self._checked_steps = 0
+        self._checked_steps, self._showing_due = 0, 0.0
         self._weights_due = time.perf_counter() + _LEAST_SECONDS
         self.divergence: Divergence | None = None
 
     def look(self, counter: StepCounter) -> None:
         """After each burst of steps."""
         spec, history = self._spec, self._stepper.history
-        if self._on_metrics:
+        if self._on_metrics and (counter.is_over or time.perf_counter() >= self._showing_due):
+            self._showing_due = time.perf_counter() + _SECONDS_SHOWN
             epochs = [-(-steps // history.steps_per_epoch) for steps in (counter.taken, counter.count)]
             epoch, last = epochs if spec.batches else (0, 0)
             self._on_metrics(describe_metrics(spec, history), epoch, last)
