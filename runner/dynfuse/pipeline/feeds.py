@@ -9,9 +9,10 @@ import numpy as np
 
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
+from dynfuse.pipeline.arrays import Arrays
 from dynfuse.pipeline.epochs import Epochs, Window
 from dynfuse.runtime import Executor, Workload
-from dynfuse.runtime.compilation.programs import usable_cores
+from dynfuse.runtime.compilation.workers import usable_cores
 from dynfuse.runtime.execution.variables import Variable, with_headroom
 from dynfuse.runtime.launcher import Buffer, Launcher
 from dynfuse.spec import Definition, Spec, read_document
@@ -23,7 +24,7 @@ _RESIDENT_SHARE = 1 / 2
 #: A data set passes through the host in pieces of this size.
 _UPLOAD_BYTES = 64 << 20
 
-WorkloadOf = Callable[[Spec, Mapping[str, Array]], Workload]
+WorkloadOf = Callable[[Spec, Arrays], Workload]
 
 
 class Feed(ABC):

@@ -8,26 +8,21 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import numpy as np
 from cachetools import LRUCache
 
-from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline.arrays import Arrays, data_sets, fit_inputs, without_data_sets
-from dynfuse.pipeline.epochs import Epochs
 from dynfuse.pipeline.faults import located
-from dynfuse.pipeline.feeds import Feed, open_feed
+from dynfuse.pipeline.gatherer import Gatherer
 from dynfuse.pipeline.metrics import MetricHistory
 from dynfuse.pipeline.step_counter import StepCounter
 from dynfuse.pipeline.tally import Tally
-from dynfuse.pipeline.validator import Validator
 from dynfuse.plan.model import Plan
 from dynfuse.runtime import DeviceArray, Executor, FaultError, Workload
-from dynfuse.runtime.devices.capacity import RecordError
 from dynfuse.runtime.dlpack import HOST, on_host
 from dynfuse.runtime.execution.records import Records
 from dynfuse.runtime.execution.variables import Variable
-from dynfuse.runtime.launcher import Buffer, Launcher
+from dynfuse.runtime.launcher import Launcher
 from dynfuse.spec import Spec
-from dynfuse.spec.resolve.batches import Split
 from dynfuse.spec.resolve.inputs import Input
 from dynfuse.spec.resolve.states import Zeros
 
@@ -50,19 +45,15 @@ class Stepper:
     taken: int
     _first: Spec
     _counter: StepCounter
+    _gatherer: Gatherer
 
     def __init__(self, launcher: Launcher, workload_of: Callable[[Spec, Arrays], Workload]) -> None:
         self.launcher = launcher
         self._workload_of = workload_of
         self._executors = LRUCache[object, Executor](WARM_SHAPES)
         self._variables = WeakValueDictionary[Tensor, Variable]()
-        #: The outputs that a run stacks, and those that the tally takes after each burst.
-        self._records, self._tallied = Records(launcher), Records(launcher)
-        self._feed: Feed | None = None
-        self._validator: Validator | None = None
-        self._tally: Tally | None = None
-        #: The results of the last run that the tally has given.
-        self._gathered: dict[str, Array] = {}
+        #: Their memory is kept from one start to the next.
+        self._stacks = Records(launcher), Records(launcher)
         #: The caller's inputs, which stay as they are from one spec to the next.
         self._given: dict[str, Array | DeviceArray] = {}
         self._data_sets: dict[str, Array] = {}
@@ -82,9 +73,10 @@ class Stepper:
         if self._executors:
             self.executor.abandon()
         self._data_sets = data_sets(spec, arrays)
-        self._enter(spec, without_data_sets(spec, arrays) if spec.batches else arrays, kept, True, in_place)
-        self._first, self.taken, self._tally, self._gathered = spec, 0, None, {}
-        self._feed, self._validator = self._open_feeds() if spec.batches else (None, None)
+        self._enter(spec, without_data_sets(spec, arrays), kept, True, in_place)
+        self._first, self.taken, self._gatherer = spec, 0, Gatherer(spec, *self._stacks)
+        if spec.batches:
+            self._gatherer.open_feeds(self._data_sets, self._given, self._workload_of, self._variables)
 
     def replace(self, spec: Spec, arrays: Arrays) -> None:
         """Between steps. `spec` takes these arrays, and the other states in the shapes that they have."""
@@ -93,15 +85,12 @@ class Stepper:
     @property
     def upcoming(self) -> Spec:
         """The spec of the next step."""
-        if self._feed:
-            return self._first.for_batch(self._feed.epochs.window(self.taken).batch)
-        return self.spec.later if self._has_stepped else self.spec
+        return self._gatherer.spec_of(self.taken) or (self.spec.later if self._has_stepped else self.spec)
 
     @property
     def tally(self) -> Tally:
-        """Of the steps since the start, if they were watched or have batches."""
-        self._tally = self._tally or Tally(self._first)
-        return self._tally
+        """Of the steps since the start. Without batches, they must have been watched."""
+        return self._gatherer.tally
 
     @property
     def history(self) -> MetricHistory:
@@ -109,11 +98,8 @@ class Stepper:
 
     def advance(self) -> Executor:
         """Make the next step ready, with its batch, and return its executor."""
-        executor = self._upcoming_executor()
-        if feed := self._feed:
-            feed.filler(feed.epochs.window(self.taken), self.taken, executor.variables)(0)
-            self.launcher.wait()
-        return executor
+        self._gatherer.fill(self._upcoming_executor(), self.taken)
+        return self.executor
 
     def run(
         self, count: int, watcher: Watcher | None = None, *, gathers: bool = True, waits: bool = True
@@ -122,15 +108,13 @@ class Stepper:
 
         Unless it `gathers`, nothing is validated, and each output is that of the last step.
         """
-        self._begin_records(self._first.recorded if gathers else {}, range(self.taken, self.taken + count))
+        self._gatherer.begin(self.executor.workload, range(self.taken, self.taken + count), gathers)
         self._counter = StepCounter(count)
-        return self.finish(watcher, gathers=gathers, waits=waits)
+        return self.finish(watcher, waits)
 
-    def finish(
-        self, watcher: Watcher | None = None, *, gathers: bool = True, waits: bool = True
-    ) -> StepCounter:
+    def finish(self, watcher: Watcher | None = None, waits: bool = True) -> StepCounter:
         """Take the steps that are left of a run, as after `restore`."""
-        counter, self._gathered = self._counter, {}
+        counter, gatherer = self._counter, self._gatherer
         while not counter.is_over:
             executor, start = self._upcoming_executor(), self.taken
             # A plan's first step is timed alone, since it may be slow.
@@ -138,18 +122,17 @@ class Stepper:
             seconds = None if is_alone else self._step_seconds.get(executor.workload)
             size = counter.next_burst(seconds, bool(self.spec.steps.until)) if seconds else 1
             began = time.perf_counter()
-            size = self._launch(size, is_tallied := bool(watcher or self._feed))
+            size = gatherer.launch(executor, range(start, start + size), bool(watcher))
             if not waits and counter.taken + size == counter.count:
                 return counter
             taken, has_ended = self.settle()
             seconds = self._step_seconds[executor.workload] = (time.perf_counter() - began) / size
             counter.add(taken, has_ended, seconds)
-            if is_tallied:
-                self._add_to_tally(range(start, self.taken), validates=gathers)
+            if watcher or self.spec.batches:
+                gatherer.add(executor, range(start, self.taken), counter.is_over)
             if watcher:
-                watcher(counter, self._records.since(start))
-        if self._feed and gathers:
-            self._gathered = self.tally.results()
+                watcher(counter, gatherer.records.since(start))
+        gatherer.end()
         return counter
 
     def settle(self) -> tuple[int, bool]:
@@ -159,7 +142,7 @@ class Stepper:
         except FaultError as error:
             raise located(error, self.executor.plan, self.spec.graph) from None
         self._has_stepped = True
-        self.taken = self._records.step = self._tallied.step = self.taken + taken
+        self.taken = self._gatherer.records.step = self.taken + taken
         if has_ended and (guard := self.executor.plan.guard):
             self.executor.variables[guard].write(None)  # The loop may go on.
         return taken, has_ended
@@ -172,11 +155,11 @@ class Stepper:
     def restore(self, saved: Mapping[str, Array]) -> None:
         """Right after `start`, go to where a run of the same spec was `saved`."""
         self._counter = StepCounter.restored(self._first.steps.count, saved)
-        self._begin_records(self._first.recorded, range(self._counter.count))
+        self._gatherer.begin(self.executor.workload, range(self._counter.count), True)
         # Into the last step that was taken, as it has left things.
         self.taken, self._has_stepped = self._counter.taken - 1, self._counter.taken > 1
         self._upcoming_executor()
-        self.taken = self._records.step = self._counter.taken
+        self.taken = self._gatherer.records.step = self._counter.taken
         self._has_stepped = True
         for key, variable in self._lasting().items():
             variable.write(saved[key])
@@ -184,7 +167,7 @@ class Stepper:
 
     def result(self, name: str) -> Array:
         """An output, as the last run has gathered it or the last step has left it, or a state."""
-        held = self._gathered.get(name, self._results.get(name))
+        held = self._gatherer.results.get(name, self._results.get(name))
         return self.variable(name).read() if held is None else held
 
     def results(self, on_device: bool = False) -> dict[str, Array | DeviceArray]:
@@ -193,7 +176,7 @@ class Stepper:
 
     def returned(self, on_device: bool = False) -> dict[str, Array | DeviceArray]:
         """What Python gets: the results, and the metrics of the latest validation."""
-        means = self.tally.validation_results() if self._validator else {}
+        means = self.tally.validation_results() if self.spec.batches else {}
         return self.results(on_device) | {
             name: self.launcher.to_device(mean) if on_device else mean for name, mean in means.items()
         }
@@ -208,7 +191,11 @@ class Stepper:
 
     def variable(self, name: str) -> Variable:
         """Where a result is."""
-        return self._records.stack(name) if name in self._records.tensors else self._of_last_step(name)
+        return (
+            self._gatherer.records.stack(name)
+            if name in self._gatherer.records.tensors
+            else self._of_last_step(name)
+        )
 
     def next_inputs(self) -> dict[str, Array]:
         """What the graph of the next step would read, with its hidden inputs."""
@@ -217,8 +204,8 @@ class Stepper:
 
     def release(self) -> None:
         """Let go of the caller's arrays. Only `start` may follow."""
-        self._given, self._data_sets, self._results, self._gathered = {}, {}, {}, {}
-        self._feed = self._validator = self._tally = None
+        self._given, self._data_sets, self._results = {}, {}, {}
+        del self._gatherer
         for executor in self._executors.values():
             executor.release()
 
@@ -231,69 +218,16 @@ class Stepper:
         return (
             {f"state/{name}": self._of_last_step(name) for name in self.spec.states}
             | {f"output/{name}": self._of_last_step(name) for name in outputs}
-            | {f"record/{name}": self._records.stack(name) for name in self._records.tensors}
+            | {
+                f"record/{name}": self._gatherer.records.stack(name)
+                for name in self._gatherer.records.tensors
+            }
         )
 
     def _upcoming_executor(self) -> Executor:
         if (upcoming := self.upcoming) is not self.spec:
             self.replace(upcoming, {})
         return self.executor
-
-    def _open_feeds(self) -> tuple[Feed, Validator | None]:
-        spec, sets, given, workload_of = (
-            self.spec,
-            self._data_sets,
-            self._given,
-            self._workload_of,
-        )
-        assert spec.batches
-        passes = -(-spec.steps.count // spec.batches.steps_per_epoch)
-
-        def feed_of(split: Split) -> Feed:
-            return open_feed(Epochs(spec, split, sets), passes, self.executor.workload, workload_of)
-
-        if not spec.batches.validation:
-            return feed_of(spec.batches.training), None
-        feed = feed_of(spec.batches.validation)
-        validator = Validator(spec, feed, lambda step: workload_of(step, given | sets), self._variables)
-        return feed_of(spec.batches.training), validator
-
-    def _begin_records(self, intervals: Mapping[str, int], steps: range) -> None:
-        try:
-            self._records.begin(self.executor.workload, intervals, steps)
-        except RecordError as error:
-            raise SpecError(error.cause, self.spec.place_of(error.tensor, "record")) from None
-
-    def _launch(self, most: int, is_tallied: bool) -> int:
-        """Enqueue a burst of steps, and return their number."""
-        executor, size, fill = self.executor, most, None
-        tallied = list(self.history.names) if is_tallied else []
-        if feed := self._feed:
-            window, per_epoch = feed.epochs.window(self.taken), feed.epochs.split.steps
-            size = min(most, window.steps.stop - self.taken)
-            fill = feed.filler(window, self.taken, executor.variables)
-            last = self.taken + self._counter.count - self._counter.taken - 1
-            if self.spec.steps.until or last // per_epoch == self.taken // per_epoch:
-                tallied += self.spec.collected
-        self._tallied.begin(
-            executor.workload, dict.fromkeys(tallied, 1), range(self.taken, self.taken + size)
-        )
-        stacks = [each for each in (self._records, self._tallied) if each.tensors]
-
-        def append(buffers: Mapping[str, Buffer]) -> None:
-            for each in stacks:
-                each.append(buffers)
-
-        executor.launch(size, append if stacks else None, fill)
-        return size
-
-    def _add_to_tally(self, steps: range, validates: bool) -> None:
-        positions = self._feed.epochs.positions(steps) if self._feed else None
-        self.tally.add_steps(self._tallied.since(steps.start), len(steps), positions)
-        is_due = self._counter.is_over or steps.stop % self.history.steps_per_epoch == 0
-        if self._validator and validates and is_due:
-            self.tally.add_validation(self._validator.run())
-            self.executor.bind({})
 
     def _enter(
         self, spec: Spec, arrays: Arrays, kept: Collection[str], restarts: bool, in_place: bool = False
@@ -302,8 +236,8 @@ class Stepper:
         states = {*spec.states, *graph.states}
         given = {name: self._given[name] for name in kept}
         given |= {name: array for name, array in arrays.items() if name not in states}
-        others = [name for name in graph.inputs if name not in given and name not in states]
-        others = [name for name in others if name not in spec.data_sets] if spec.batches else others
+        skipped = {*given, *states, *spec.data_sets}
+        others = [name for name in graph.inputs if name not in skipped]
         values: dict[str, Array | DeviceArray | None] = dict(fit_inputs(spec, arrays))
         values |= {name: spec.load(name) for name in others if self._uploaded.get(name) != spec.inputs[name]}
         values |= {name: self._start_of(spec, name) for name in states if restarts and name not in arrays}
@@ -333,8 +267,8 @@ class Stepper:
         return self._starts[state][1]
 
     def _on_device(self, name: str) -> DeviceArray:
-        if name in self._gathered:
-            return self.launcher.to_device(self._gathered[name])
+        if name in self._gatherer.results:
+            return self.launcher.to_device(self._gatherer.results[name])
         return self.variable(name).copied() if self.spec.has_steps else self.executor.take(name)
 
 

@@ -13,6 +13,7 @@ from dynfuse.spec.language.validation import unknown, validate
 from dynfuse.spec.resolve.dimensions import dimensions_of
 from dynfuse.spec.resolve.inputs import Declared, Input, Inputs
 from dynfuse.spec.resolve.states import Carried, Step
+from dynfuse.spec.resolve.training import PREFIX as TRAIN_PREFIX
 from dynfuse.spec.yaml.nodes import YamlNode
 
 if TYPE_CHECKING:
@@ -116,6 +117,27 @@ class Batches:
         if "count" not in steps.model_fields_set:
             steps = Steps(count=(steps.epochs or 1) * self.steps_per_epoch, until=steps.until)
         return replace(spec, inputs=inputs, steps=steps, batches=self, batch=batch)
+
+    def check_fits(self, first: "Spec", other: "Spec") -> None:
+        """What outlasts a step must not depend on the batch."""
+        assert other.batch
+        context = self.context_of(other.batch)
+        for name in () if other.batch.validates else (*first.recorded, *first.collected):
+            start = int(name in first.collected)
+            before, after = (list(step.graph.tensors[name].shape[start:]) for step in (first, other))
+            if before != after:
+                role = "a row of a collected tensor" if start else "a recorded tensor"
+                cause = f"tensor '{name}': {role} has one shape, but this goes from {before} to {after}"
+                raise SpecError(cause + context, first.place_of(name))
+        for name, entry in other.inputs.items():
+            if entry.is_constant or entry.whole or name.startswith(TRAIN_PREFIX):
+                continue
+            own = first.inputs.get(name)
+            if not own or own.tensor != entry.tensor or (own != entry and name not in first.states):
+                cause = (
+                    f"tensor '{name}': an input or a state is the same in every step, but this one changes"
+                )
+                raise SpecError(f"{cause}{context}; compute it with an operator", entry.location)
 
     def step_for(self, batch: Batch, params: Params) -> Step:
         """Full batches to train on have kernels of their own. All others share those of a range of sizes."""

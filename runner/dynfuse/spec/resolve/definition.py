@@ -25,6 +25,7 @@ from dynfuse.spec.resolve.dimensions import dimensions_of, infer_dimensions, is_
 from dynfuse.spec.resolve.expand.calls import Expander
 from dynfuse.spec.resolve.expand.draft_graph import DraftGraph
 from dynfuse.spec.resolve.expand.finished_graph import FinishedGraph
+from dynfuse.spec.resolve.expand.formulas import written_names
 from dynfuse.spec.resolve.expand.scheduler import Job, Need
 from dynfuse.spec.resolve.expand.training_step import TrainingStep
 from dynfuse.spec.resolve.includes import ModelLoader, join
@@ -130,6 +131,8 @@ class Definition:
             assumed_dtype,
             early,
         )
+        for name in {x for each in self._statements for x in written_names(each, params)} & {*fields.of}:
+            raise SpecError(f"batches: '{name}' is computed by an operator", node.nearest("of").location)
         resolve = partial(self._resolve_batch, bound, assumed_dtype, early, given)
         batches = read_batches(fields, node, self.parts.tensors, inputs, resolve)
         spec = resolve(batches, batches.training.batches[0])
@@ -302,7 +305,7 @@ class Definition:
     def _params(self, bound: Mapping[str, Source], step: Step) -> tuple[Params, Params, Ranges]:
         """Those that the caller set or that arrays decide, all of them, and the run-time sizes."""
         known = self._known_params
-        batch_size = (node := self.document.batches) and size_param(node, self.parts.tensors)
+        batch_size = size_param(node, self.parts.tensors) if (node := self.document.batches) else None
         inferred, from_arrays = infer_dimensions(
             self.parts, self._given, known, bound, self.files, step.carried, batch_size
         )

@@ -127,10 +127,13 @@ class Spec:
             return self
         with self.definition.resolving:
             if batch not in self._by_batch:
-                other = self.batches.resolve(self.batches, batch)
-                self._check_same_results(other)
+                other, first = self.batches.resolve(self.batches, batch), self._as_resolved
+                self.batches.check_fits(first, other)
                 # Whatever has been set on this one holds for all its steps.
-                inputs = {name: self._shared(name, entry) for name, entry in other.inputs.items()}
+                same = {
+                    x: self.inputs[x] for x, entry in other.inputs.items() if first.inputs.get(x) == entry
+                }
+                inputs = {**other.inputs, **same}
                 self._by_batch[batch] = replace(other, options=self.options, steps=self.steps, inputs=inputs)
             return self._by_batch[batch]
 
@@ -138,26 +141,10 @@ class Spec:
     def _by_batch(self) -> LRUCache[Batch, "Spec"]:
         return LRUCache(_KEPT_BATCHES)
 
-    def _shared(self, name: str, entry: Input) -> Input:
-        own = self.inputs.get(name)
-        return own if own and own.tensor == entry.tensor and not entry.whole else entry
-
-    def _check_same_results(self, other: "Spec") -> None:
-        """What outlasts a step must not take its shape from the batch."""
-        assert other.batch
-        stacked = () if other.batch.validates else (*self.recorded, *self.collected)
-        lasting = (name for name, entry in self.inputs.items() if not entry.whole and name in other.inputs)
-        for name in (*stacked, *lasting):
-            before, after = self.graph.tensors[name].shape, other.graph.tensors[name].shape
-            start, role = int(name in self.collected), "an input or a state"
-            if name in stacked:
-                role = "a row of a collected tensor" if start else "a recorded tensor"
-            if before[start:] != after[start:]:
-                raise SpecError(
-                    f"tensor '{name}': {role} has one shape, but this one is {list(before[start:])} with"
-                    f" the first batch and {list(after[start:])} with another",
-                    self.place_of(name),
-                )
+    @cached_property
+    def _as_resolved(self) -> "Spec":
+        assert self.batches and self.batch
+        return self.batches.resolve(self.batches, self.batch)
 
     @property
     def later(self) -> "Spec":
