@@ -105,6 +105,12 @@ def test_a_sweep_is_ranked_by_its_first_metric_with_a_diverged_point_last(cli):
     assert re.search(r"best +s rate=0.01: fit", done.out)
 
 
+def test_a_sweep_in_which_every_point_diverges_has_no_best(cli):
+    done = cli("run --sweep rate=100 --sweep epochs=6,7 --out o", write("s.yaml", SLOPE))
+    assert done.status == 1 and "best" not in done.out and "passed" not in done.out
+    assert 'class="winner"' not in Path("o/summary.html").read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize(
     ("name", "columns"),
     [("level", ["params.level", "level"]), ("status", ["level", "metrics.status"]), ("=1", ["level", "'=1"])],

@@ -25,6 +25,10 @@ def test_any_values_lie_inside_an_axis_with_a_few_distinct_ticks(values):
     assert [scale.at(float(label.replace(",", ""))) for label in labels] == pytest.approx(positions, abs=0.1)
 
 
+def test_many_steps_get_short_labels():
+    assert [label for _, label in Scale(0, 150_010, is_whole=True).ticks] == ["0", "50k", "100k", "150k"]
+
+
 @pytest.mark.parametrize("texts", [["0.001", "0.01", "0.1"], ["0", "2", "4"], ["sgd", "7", "nan"]])
 def test_a_params_values_are_placed_by_ratio_by_difference_or_in_turn(texts):
     axis = Choices.of(texts)

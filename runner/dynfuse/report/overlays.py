@@ -60,7 +60,7 @@ class MetricCharts:
         """One for both overlays. A curve that diverges leaves it, or it would flatten all the others."""
         scaled = {mark.rank for mark in _sound(self.curved) or self.curved}
         lines = [line for own in self.overlays().values() for mark, line in own if mark.rank in scaled]
-        epochs = {mark.report.batches and mark.report.batches.steps_per_epoch for mark in self.curved}
+        epochs = {each.steps_per_epoch if (each := mark.report.batches) else None for mark in self.curved}
         return CurvePlot(
             (value for line in lines for _, value in line),
             max(mark.report.steps.taken for mark in self.curved if mark.report.steps),

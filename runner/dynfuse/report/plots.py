@@ -51,7 +51,12 @@ class Scale:
     def ticks(self) -> list[tuple[float, str]]:
         """The positions of some round numbers, with their labels."""
         values = self._powers() if self.is_logarithmic else self._multiples()
-        return [(self.at(value), _label(value)) for value in values]
+        return [(self.at(value), self._label(value)) for value in values]
+
+    def _label(self, value: float) -> str:
+        if self.is_whole and self.high >= 1e4 and value:
+            return f"{value / 1e6:g}M" if self.high >= 1e6 else f"{value / 1e3:g}k"
+        return f"{value:,.9g}" if abs(value) < 1e7 else f"{value:.6g}"
 
     def _powers(self) -> list[float]:
         powers = range(math.floor(self.low), min(math.ceil(self.high), 300) + 1)
@@ -65,10 +70,6 @@ class Scale:
         unit = 10.0 ** math.floor(math.log10(least))
         step = next(factor * unit for factor in (1, 2, 5, 10) if factor * unit >= least)
         return [count * step for count in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
-
-
-def _label(value: float) -> str:
-    return f"{value:,.9g}" if abs(value) < 1e7 else f"{value:.6g}"
 
 
 class CurvePlot:
