@@ -25,6 +25,7 @@ from dynfuse.runtime.compilation.cache import is_temporary
 from dynfuse.spec import Spec
 from dynfuse.spec.data.file_sets import FileSet
 from dynfuse.spec.data.files import DataFile
+from dynfuse.spec.data.sources import Stored
 from dynfuse.spec.language.sections import LOCK_VERSION, Lock
 from dynfuse.spec.resolve.dimensions import dimensions_of
 from dynfuse.spec.resolve.inputs import Input
@@ -62,7 +63,8 @@ def _with_data(spec: Spec) -> dict[str, Input]:
 
 def _hash(spec: Spec, name: str, entry: Input) -> str:
     source = entry.source
-    if source and source.storage:
+    # A text's tokens depend on its tokenizer too.
+    if source and source.storage and not (isinstance(source, Stored) and source.wanted.tokenizer):
         return source.storage.sha256
     if source and (entry.whole or name not in spec.inputs):
         return digest(source.load(entry.whole or entry.tensor))
