@@ -136,8 +136,8 @@ INLINE void copy_async_{{ bytes }}(local uint4 *shared, uint to, global const vo
 {% endfor %}
 {% if target.emulated %}
 INLINE void copy_async(local uint4 *shared, uint to, global const void *from, int size) {
-  uchar bytes[16];
-  for (int each = 0; each < 16; each++) bytes[each] = each < size ? ((global const uchar *)from)[each] : 0;
+  uchar bytes[16] = {0};
+  for (int each = 0; each < size; each++) bytes[each] = ((global const uchar *)from)[each];
   shared[to / 16] = as_uint4(vload16(0, bytes));
 }
 #define COMMIT_COPIES
@@ -198,27 +198,30 @@ INLINE uint4 {{ name }}(local uint4 *shared, uint at) {
 #define mma(acc, a, b) emulated_mma(exchange, acc, a, b)
 {% if type == "f16" %}
 {{ helpers["widen_f16_" ~ target.half_conversion]("widen_pair", type, "uint", 2) -}}
+{{ helpers["widen_f16_" ~ target.half_conversion]("widen_words", type, "uint8", 16) -}}
 {% endif %}
-float word_product(uint a, uint b) {
+// Whole vectors, and no inlining, keep a kernel with hundreds of these quick to build and to simulate.
+__attribute__((noinline)) float dot_of_words(local const uint *row, local const uint *column) {
+  const uint8 a = vload8(0, row), b = vload8(0, column);
   {% if type == "f16" %}
-  return dot(widen_pair(a), widen_pair(b));
+  const float16 products = widen_words(a) * widen_words(b);
+  const float8 terms = products.even + products.odd;
   {% elif type == "bf16" %}
-  return as_float(a << 16) * as_float(b << 16) + as_float(a & 0xffff0000) * as_float(b & 0xffff0000);
+  const float8 terms = as_float8(a << 16) * as_float8(b << 16) + as_float8(a & 0xffff0000) * as_float8(b & 0xffff0000);
   {% else %}
-  return as_float(a & 0xffffe000) * as_float(b & 0xffffe000);
+  const float8 terms = as_float8(a & 0xffffe000) * as_float8(b & 0xffffe000);
   {% endif %}
+  return dot(terms.lo + terms.hi, (float4)1);
 }
 void emulated_mma(local uint *exchange, float *acc, uint4 a, uint2 b) {
-  const int thread = get_local_id(0), lane = thread % 32;
+  const int thread = get_local_id(0), lane = thread % 32, word = lane / 4 * 8 + lane % 4;
+  // The warp's 16 rows of a and 8 columns of b have 8 words each.
+  local uint *rows = exchange + 6 * (thread - lane), *columns = rows + 16 * 8;
   barrier(CLK_LOCAL_MEM_FENCE);
-  vstore4(a, 0, exchange + 6 * thread);
-  vstore2(b, 0, exchange + 6 * thread + 4);
+  rows[word] = a.s0, rows[word + 64] = a.s1, rows[word + 4] = a.s2, rows[word + 68] = a.s3;
+  columns[word] = b.s0, columns[word + 4] = b.s1;
   barrier(CLK_LOCAL_MEM_FENCE);
-  local const uint *warp = exchange + 6 * (thread - lane);
-  for (int e = 0; e < 4; e++)
-    for (int word = 0; word < 8; word++)
-      acc[e] += word_product(warp[6 * (lane / 4 * 4 + word % 4) + e / 2 + word / 4 * 2],
-                              warp[6 * ((lane % 4 * 2 + e % 2) * 4 + word % 4) + 4 + word / 4]);
+  for (int e = 0; e < 4; e++) acc[e] += dot_of_words(rows + (lane / 4 + e / 2 * 8) * 8, columns + (lane % 4 * 2 + e % 2) * 8);
 }
 {% else %}
 INLINE void mma(float *acc, uint4 a, uint2 b) {
