@@ -126,3 +126,17 @@ def test_what_cannot_be_shown_is_refused_at_its_place(cli, show, cause):
     done = cli("run s.yaml --json")
     assert (done.status, done.json["error"]["line"]) == (2, 3)
     assert cause in done.json["error"]["cause"]
+
+
+def test_a_collected_text_has_a_line_for_each_example_after_the_name_of_its_file(cli):
+    Path("words").mkdir()
+    for word in ("no", "go", "so"):
+        np.save(f"words/{word}.npy", np.uint8(list(word.encode())))
+    spec = """
+        batches: {of: x, size: 2}
+        tensors:
+          x: {data: {files: words}}
+          y: {collect: true, show: {text: bytes}}
+        operators: [y = x - 32]
+    """
+    assert cli("run --no-save", write("s.yaml", spec)).out.startswith("go.npy: GO\nno.npy: NO\nso.npy: SO\n")

@@ -13,6 +13,7 @@ from dynfuse.experiments.store.outdated import NOTE
 from dynfuse.experiments.store.path_names import UniqueNames
 from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.spec import Spec
+from dynfuse.spec.data.sources import Stacked
 from dynfuse.spec.data.texts import TextStream, Tokenizer
 from dynfuse.spec.language.params import placed
 
@@ -83,11 +84,23 @@ class Renderer:
             if (tokenizer := self._tokenizers.get(name)) is None:
                 rendered.pictures[name] = encode_png(steps.reshape(-1, *picture_shape(steps.shape[1:])))
                 continue
-            rendered.texts[name] = "\n".join(map(tokenizer.decode, _rows(steps)))
+            if name in self._spec.collected:
+                lines = self._by_example([tokenizer.decode(row.ravel().tolist()) for row in results[name]])
+            else:
+                lines = list(map(tokenizer.decode, _rows(steps)))
+            rendered.texts[name] = "\n".join(lines)
             if strangers := [token for token in np.unique(steps).tolist() if not tokenizer.knows(token)]:
                 omitted = f"the id {first_few(strangers, 1)}, which its tokenizer lacks"
                 rendered.warnings.append(f"the text of '{name}' omits {omitted}")
         return rendered
+
+    def _by_example(self, texts: list[str]) -> list[str]:
+        """Each after the name of its file, if the examples are files and all of them have a text."""
+        sources = (entry.source for entry in self._spec.inputs.values() if entry.whole)
+        files = next((source.files for source in sources if isinstance(source, Stacked)), None)
+        if not (files and self._spec.batches and len(texts) == self._spec.batches.count):
+            return texts
+        return [f"{file}: {text}" for file, text in zip(files.members, texts, strict=False)]
 
 
 def _rows(steps: Array) -> list[list[int]]:
