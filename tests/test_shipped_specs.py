@@ -7,11 +7,15 @@ from tests.support.hub import passing_outcome
 from tests.support.specs import SPECS
 
 RESNET = SPECS / "examples" / "resnet18.yaml"
+#: These download their networks, or take long. They have tests here, in tests/onnx and in tests/examples.
+TESTED_APART = {
+    *("resnet18", "photos", "minilm", "llama", "sampling", "whisper", "physics_informed"),
+    *("gpt", "gpt_write", "lora", "lora_model", "lora_write"),
+}
 JOBS = [
     job
     for path in find_specs([SPECS / "examples", SPECS / "regression"])
-    # These download their networks, or take long. They have tests here, in tests/onnx and in tests/examples.
-    if path.stem not in ("resnet18", "minilm", "llama", "sampling", "whisper", "physics_informed")
+    if path.stem not in TESTED_APART
     for job in jobs_of(path, Overrides())
 ]
 
