@@ -53,9 +53,10 @@ _FORMATS: dict[str, Callable[[Path], Format]] = {
     **dict.fromkeys(_SOUNDS, Sound),
     **dict.fromkeys(_PICTURES, _open_picture),
 }
+_KIND_OF_READER: dict[object, str] = {_open_picture: "images", Sound: "sounds", Table: "tables"}
 #: What a set of files may hold. A text among them is a note.
 _KINDS = {
-    suffix: {_open_picture: "images", Sound: "sounds", Table: "tables"}.get(reader, "arrays")
+    suffix: _KIND_OF_READER.get(reader, "arrays")
     for suffix, reader in _FORMATS.items()
     if reader is not TextFile
 }

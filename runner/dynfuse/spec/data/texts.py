@@ -63,7 +63,7 @@ class ByteTokenizer(Tokenizer):
         return 0 <= token < 256
 
     def decode(self, ids: Sequence[int]) -> str:
-        return bytes(filter(self.knows, ids)).decode(errors="replace")
+        return bytes(token for token in ids if self.knows(token)).decode(errors="replace")
 
 
 def _with_valid_bytes(tokens: Iterable[str]) -> list[str]:
