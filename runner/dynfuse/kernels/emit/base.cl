@@ -6,7 +6,7 @@
 {% endif %}
 #pragma OPENCL FP_CONTRACT OFF
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL{{ "" if target.emulated else ' _Pragma("unroll")' }}
+#define UNROLL _Pragma("unroll")
 {% if not target.has_fast_fma %}
 #define fma mad
 {% endif %}

@@ -4,6 +4,9 @@
 
 {% macro shuffle() %}
 {% if target.emulated %}
+// Each emulated instruction has barriers, and unrolled loops of them take very long to build.
+#undef UNROLL
+#define UNROLL
 #define DECLARE_EXCHANGE local uint exchange[THREADS * 6]
 #define shuffle_xor(value, distance) emulated_shuffle_xor(exchange, value, distance)
 float emulated_shuffle_xor(local uint *exchange, float value, int distance) {

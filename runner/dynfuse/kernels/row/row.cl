@@ -2,12 +2,14 @@
 {% import "emit/ptx.cl" as ptx with context %}
 {% import "emit/bands.cl" as order %}
 
+{% set may_shuffle = target.has_tensor_cores and not layout.across_rows and THREADS_PER_ROW > 1 %}
+
 {% block instructions %}
-{% if target.has_tensor_cores %}
+{% if may_shuffle %}
 {{ ptx.shuffle() }}
-{% if counts_arrivals %}
-{{ ptx.arrival() }}
 {% endif %}
+{% if target.has_tensor_cores and counts_arrivals %}
+{{ ptx.arrival() }}
 {% endif %}
 {{ order.define(bands) }}{% endblock %}
 
@@ -131,7 +133,7 @@ KERNEL({{ entry }}) {
 {% if counts_arrivals %}
   local int arrivals;
 {% endif %}
-{% if target.emulated %}
+{% if may_shuffle and target.emulated %}
   DECLARE_EXCHANGE;
 {% endif %}
   const uint thread = get_local_id(0);
