@@ -1,5 +1,6 @@
 """Fixtures that every test may use."""
 
+import gc
 import os
 import tempfile
 
@@ -22,6 +23,13 @@ PLACEMENTS = [pytest.param(("cpu", name), id=name) for name in ("cpu", "portable
     pytest.param(("gpu", name), id=f"gpu-{name}", marks=pytest.mark.gpu)
     for name in ("portable", "mma", "wgmma")
 ]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def survivors_frozen():
+    """Each full collection would otherwise spend most of a second on PyTorch's objects and pytest's."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=PLACEMENTS)

@@ -72,10 +72,14 @@ def test_fused_and_unfused_agree_with_pytorch(seed):
     check_graph(seed, open_device("cpu"), "cpu", oracle="torch")
 
 
-def test_the_oracles_agree():
+@pytest.fixture(scope="module")
+def draws():
+    return [RandomGraph(seed) for seed in range(150)]
+
+
+def test_the_oracles_agree(draws):
     """Building no kernels, this affords many more graphs."""
-    for seed in range(80):
-        draw = RandomGraph(seed)
+    for seed, draw in enumerate(draws[:80]):
         ours, theirs = (evaluate(draw.graph, draw.arrays) for evaluate in ORACLES.values())
         for name, got in ours.items():
             compare(f"{name} of seed {seed}", got, theirs[name], draw.values[name].tolerance(draw.noise))
@@ -106,10 +110,10 @@ def test_the_loops_cover_the_corners(loops):
     assert {"update", "attention", "quantized"} <= {name for draw in loops for name in draw.operators}
 
 
-def test_fusion_moves_more_bytes_only_to_save_a_launch_that_costs_more():
+def test_fusion_moves_more_bytes_only_to_save_a_launch_that_costs_more(draws):
     """A device whose launches are free stands for tensors so large that launches don't count."""
-    for seed in range(130):
-        draw, typical = RandomGraph(seed), typical_target(list(TargetName)[seed % len(TargetName)])
+    for seed, draw in enumerate(draws[:130]):
+        typical = typical_target(list(TargetName)[seed % len(TargetName)])
         if draw.operators & {"quantized", "dequantize"}:
             continue  # These stay packed whatever it costs, as it does with i32 codes or groups of one.
         for target in (typical, replace(typical, launch_bytes=0)):
@@ -151,8 +155,7 @@ def test_the_moves_cover_the_registry():
     assert drawn == set(OPERATORS)
 
 
-def test_the_graphs_cover_the_corners():
-    draws = [RandomGraph(seed) for seed in range(150)]
+def test_the_graphs_cover_the_corners(draws):
     outputs = [draw.values[name] for draw in draws for name in draw.graph.outputs]
     assert {each.dtype for each in outputs} == set(DType)
     assert {0, 1, 2, 13, 16} <= {size for each in outputs for size in each.array.shape}

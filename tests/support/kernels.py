@@ -60,6 +60,8 @@ def reference_values(spec):
 
 def assert_close(got, wanted, rtol, context=""):
     for name, array in wanted.items():
+        if np.array_equal(got[name], array):
+            continue  # Many times faster than the comparisons below.
         if array.dtype.kind in "iub":
             np.testing.assert_array_equal(got[name], array, err_msg=f"{name} {context}")
             continue
