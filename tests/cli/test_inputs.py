@@ -69,3 +69,12 @@ def test_a_lock_with_a_file_beside_random_data_runs_even_if_the_file_has_moved(c
 def test_no_value_replaces_another(cli, command, cause):
     done = cli(command)
     assert (done.status, cause in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("flag", [("--set", "note=caf\udce9"), ("--input", "x=caf\udce9.npy")])
+def test_a_flag_that_is_not_utf_8_is_refused_before_the_run(cli, flag):
+    write("s.yaml", "params: {note: hi}\ntensors: {x: {data: {values: 1}}, y: {}}\noperators: [y = x + 1]")
+    np.save("caf\udce9.npy", np.float32(3))
+    finished = cli("run s.yaml --json", *flag)
+    assert finished.status == 2
+    assert "is not valid UTF-8" in finished.json["error"]["cause"]

@@ -87,6 +87,7 @@ class Job:
     def resolve(self) -> Spec:
         """The spec with the overrides applied, and no data loaded."""
         spec = self.resolve_to_explain()
+        _refuse_other_encodings(spec)
         given = (name for name in spec.graph.inputs if name in self.overrides.inputs)
         static = spec.static_inputs.keys() & self.overrides.inputs
         refuse_random_leftovers(spec, [*static, *(name for name in given if not _only_moved(spec, name))])
@@ -107,6 +108,15 @@ class Job:
                 spec, options=options, following=spec.following and replace(spec.later, options=options)
             )
         return spec
+
+
+def _refuse_other_encodings(spec: Spec) -> None:
+    """A shell passes any bytes on, but a lock and a report can only hold text."""
+    params = {f"the value of '{name}'": value_text(value) for name, value in spec.given_params.items()}
+    paths = {f"the path {str(path)!r}": str(path) for path in spec.definition.files.paths}
+    for subject, text in (params | paths).items():
+        if re.search("[\ud800-\udfff]", text):
+            raise SpecError(f"{subject} is not valid UTF-8")
 
 
 def _only_moved(spec: Spec, name: str) -> bool:

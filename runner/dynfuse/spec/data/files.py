@@ -198,6 +198,11 @@ class Files:
         #: The hub is asked once where a branch is, which also keeps a model's files to one commit.
         self._heads: dict[object, str] = {}
 
+    @property
+    def paths(self) -> list[Path]:
+        """Of all that have been opened. A set of files has its glob."""
+        return [folder / name for name, folder in (*self._opened, *self._tokenizers, *self._sets)]
+
     def open(self, name: str, folder: Path, commit: str | None = None) -> DataFile:
         """A shard is read from the `commit` of its index."""
         if (name, folder) in self._opened:
