@@ -250,3 +250,27 @@ def test_every_tiling_of_a_ragged_maximum_of_bytes(compiler):
     for configuration in kernel.candidates:
         plan = planner.plan({kernel.key: Choice(configuration, "test")})
         assert_close(run_plan(spec, device, plan), reference_values(spec), 0)
+
+
+def test_an_index_is_inverted_under_a_test_of_its_value(compiler):
+    """The shifted load has `(i + 1) % 2` where `i` is 0. Without `without_inversions`, ptxas makes that 0."""
+    formulas = [
+        "padded = pad(x * x, pads=[[0, 0], [0, 1], [0, 0]])",
+        "sums = reshape(x + slice(padded, starts=[1], ends=[3], axes=[1]), shape=[16, 2])",
+        "y = max(reshape(transpose(sums, perm=[1, 0]), shape=[16, 2]), axis=1)",
+    ]
+    spec = spec_of("x: f32[16, 2, 1]", *formulas)
+    assert_close(results(compiler, *formulas, x=spec.load("x")), reference_values(spec), 1e-6)
+
+
+@pytest.mark.parametrize("compiler", ["intel", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_a_tiled_convolution_reads_whole_channels(compiler):
+    """NVIDIA's compiler drops the rounding from `i % 512 / 32 * 256` in a loop that keeps `i` below 512."""
+    formula = "y = conv2d(x, w, stride=[2, 1], padding=1, layout=nchw, weight_layout=ohwi)"
+    spec, device = spec_of("x: f32[3, 8, 16, 16]; w: f32[8, 2, 1, 8]", formula), open_device(compiler)
+    planner = Planner(spec.graph, device.target(TargetName.MMA))
+    [kernel] = planner.plan().kernels
+    tiling = {"tile_m": 128, "tile_n": 64, "tile_k": 16, "thread_m": 8, "thread_n": 8, "split_k": 1}
+    plan = planner.plan({kernel.key: Choice(tiling, "test")})
+    assert plan.kernels[0].choice.configuration == tiling
+    assert_close(run_plan(spec, device, plan), reference_values(spec), 1e-5)

@@ -10,6 +10,7 @@ from dynfuse.runtime.compilation.ptx_edits import (
     executes,
     for_cuda,
     with_marks_applied,
+    without_inversions,
 )
 from tests.support.kernels import run_kernels, spec_of
 
@@ -59,6 +60,12 @@ def test_a_register_limit_applies_only_to_the_entry_that_asks():
     assert with_marks_applied(ptx, "") == entry(b"repack", b"") + limited
     with pytest.raises(DeviceError, match=r"cannot limit a kernel's registers.*no '\.reqntid'"):
         with_marks_applied(ptx.replace(b".reqntid", b".maxntid"), "")
+
+
+def test_inversions_of_words_become_subtractions():
+    others = b"not.pred \t%p1, %p2; not.b16 \t%rs1, %rs2; cnot.b32 \t%r3, %r4;"
+    ptx = without_inversions(b"not.b32 \t%r9, %r3;\n@%p1 not.b64 \t%rd1, %rd1;\n" + others)
+    assert ptx == b"sub.s32 \t%r9, -1, %r3;\n@%p1 sub.s64 \t%rd1, -1, %rd1;\n" + others
 
 
 def test_a_launchs_offsets_become_zero():

@@ -11,7 +11,8 @@
 #define {{ count }} ({{ size }} * TILE_K / 4)
 INLINE void prefetch_{{ name }}(TENSORS, {{ type }}4 *registers, index_t batch, index_t mn_tile, index_t k_tile) {
   UNROLL for (int first = 0; first < {{ count }}; first += THREADS) {
-    const uint vector = (first + get_local_id(0) % THREADS) % {{ count }};
+    {# Both are powers of two. NVIDIA's compiler would miscompile the divisions below if the whole sum were wrapped. #}
+    const uint vector = first + get_local_id(0) % ({{ count }} < THREADS ? {{ count }} : THREADS);
   {% if is_mn_major[name] %}
     registers[first / THREADS] = load_{{ name }}(ARGUMENTS, batch, mn_tile, k_tile, vector % ({{ size }} / 4), vector / ({{ size }} / 4));
   {% else %}

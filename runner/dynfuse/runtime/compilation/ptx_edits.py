@@ -6,6 +6,8 @@ from typing import NamedTuple
 from dynfuse.errors import DeviceError
 from dynfuse.kernels.ptx_marks import HOPPER_MARK, OVERLAP_MARK, RESIDENT_MARK
 
+#: Edited PTX is cached, so this changes whenever an edit does.
+REVISION = "2"
 AWAIT_PREDECESSORS = b"griddepcontrol.wait"
 RELEASE_SUCCESSORS = b"griddepcontrol.launch_dependents"
 _NON_COHERENT_LOAD = b"ld.global.nc"
@@ -36,6 +38,14 @@ def with_marks_applied(ptx: bytes, source: str) -> bytes:
         ptx = _for_hopper(ptx).replace(HOPPER_MARK.encode(), b"")
     head, *entries = ptx.split(b".entry")
     return b".entry".join([head, *map(_with_register_limit, entries)])
+
+
+def without_inversions(ptx: bytes) -> bytes:
+    """Write `~x` as `-1 - x`. After a branch on `x == 5`, ptxas 12.8 to 13.0 assemble `~x & y` as `5 & y`.
+
+    The compiler makes inversions of its own, as of `(x + 1) % 2`, so no way of writing the source is safe.
+    """
+    return re.sub(rb"\bnot\.b(32|64)(\s+[^,;]+),", rb"sub.s\1\2, -1,", ptx)
 
 
 def for_cuda(ptx: bytes, source: str, may_overlap: bool) -> bytes:

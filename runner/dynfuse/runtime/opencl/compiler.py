@@ -17,14 +17,15 @@ class OpenClCompiler:
         self._address = address
         self._options = options
         self.gives_binaries = gives_binaries
-        self.settings: tuple[str, ...] = (options,)
         self.context = cl.Context([addressed_devices()[address]])
+        self._makes_ptx = "NVIDIA" in self.context.devices[0].platform.name
+        self.settings: tuple[str, ...] = (options, ptx_edits.REVISION) if self._makes_ptx else (options,)
 
     def __reduce__(self) -> tuple[object, ...]:
         return OpenClCompiler, (self._address, self._options, self.gives_binaries)
 
     def build(self, source: str) -> tuple[cl.Program, bytes | None]:
-        if "NVIDIA" in self.context.devices[0].platform.name:
+        if self._makes_ptx:
             # Building the PTX now also leaves its machine code in the driver's cache, for later loads.
             ptx = self.ptx(source)
             return self.load(ptx), ptx
@@ -33,7 +34,8 @@ class OpenClCompiler:
 
     def ptx(self, source: str) -> bytes:
         """NVIDIA's binaries are PTX text."""
-        return ptx_edits.with_marks_applied(_binary_of(self._from_source(source)), source)
+        ptx = ptx_edits.without_inversions(_binary_of(self._from_source(source)))
+        return ptx_edits.with_marks_applied(ptx, source)
 
     def load(self, binary: bytes) -> cl.Program:
         try:
