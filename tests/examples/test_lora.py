@@ -80,7 +80,7 @@ def test_it_trains_as_pytorch_does_and_writes_with_the_adapters(run, tmp_path):
         np.testing.assert_allclose(results[name], adapter.detach(), atol=1e-4, err_msg=name)
 
     save_file({name: results[name] for name in adapters}, tmp_path / "weights.safetensors")
-    writing = params | {"trained": str(tmp_path), "new_tokens": 8, "context": 16}
+    writing = params | {"trained": str(tmp_path), "new_tokens": 8, "context": 32}
     written = run(WRITE, {"tokens": prompt.numpy()}, writing)["token"].ravel().tolist()
     assert written == model.generate(prompt, max_new_tokens=8, do_sample=False)[0, 5:].tolist()
     assert written != untrained.tolist()
