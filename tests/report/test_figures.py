@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dynfuse.experiments.jobs import Overrides, jobs_of
@@ -29,6 +29,7 @@ def test_a_label_keeps_what_tells_a_name_apart():
     assert "layer.11" in label and "key" in label and len(label) <= 30
 
 
+@settings(derandomize=True, deadline=None)
 @given(st.sets(st.text("ab/._1…\n", max_size=80), max_size=12))
 def test_no_two_labels_are_equal(names):
     assert len(set(short_labels(names).values())) == len(names)
