@@ -10,7 +10,7 @@ RESNET = SPECS / "examples" / "resnet18.yaml"
 #: These download their networks, or take long. They have tests here, in tests/onnx and in tests/examples.
 TESTED_APART = {
     *("resnet18", "photos", "minilm", "llama", "sampling", "whisper", "physics_informed"),
-    *("gpt", "gpt_write", "lora", "lora_model", "lora_write"),
+    *("digits", "gpt", "gpt_write", "lora", "lora_model", "lora_write"),
 }
 JOBS = [
     job
@@ -23,6 +23,14 @@ JOBS = [
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: f"{job.header.name} {point_label(job.point)}".strip())
 def test_each_passes(job, placement):
     assert passing_outcome(job, placement).result.checks
+
+
+def test_digits_are_learnt(placement):
+    if placement["device"] != "gpu" and placement["target"] != "cpu":
+        pytest.skip("a GPU's schedule is too slow on a CPU for 690 steps")
+    (job,) = jobs_of(SPECS / "examples" / "digits.yaml", Overrides())
+    report = passing_outcome(job, placement).result
+    assert report.metrics["accuracy"].validation >= 0.92
 
 
 @pytest.mark.parametrize(
