@@ -28,6 +28,7 @@ PLACEMENTS = [pytest.param(("cpu", name), id=name) for name in ("cpu", "portable
 @pytest.fixture(autouse=True, scope="module")
 def survivors_frozen():
     """Each full collection would otherwise spend most of a second on PyTorch's objects and pytest's."""
+    yield  # A test that makes errors of warnings must not meet those of an earlier module's garbage.
     gc.collect()
     gc.freeze()
 

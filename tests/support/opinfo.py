@@ -96,6 +96,9 @@ autograd, within the same tolerance as a result. Both start from one seed, so dr
 def entries():
     with warnings.catch_warnings(action="ignore"):
         from torch.testing._internal import common_methods_invocations as database
+        from torch.testing._internal import common_utils
+    # For each list of samples, it reads the source of the whole stack, to find a test of PyTorch's own.
+    common_utils.extract_test_fn = lambda: None
     # It seeds the generator in a way that can't be traced, so `_evaluated` does that instead.
     database.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
     return {entry.full_name: entry for entry in database.op_db}
