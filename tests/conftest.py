@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import tempfile
 
 import pytest
@@ -23,6 +24,14 @@ PLACEMENTS = [pytest.param(("cpu", name), id=name) for name in ("cpu", "portable
     pytest.param(("gpu", name), id=f"gpu-{name}", marks=pytest.mark.gpu)
     for name in ("portable", "mma", "wgmma")
 ]
+
+
+def pytest_collection_modifyitems(items):
+    """A case's `portable` and `mma` kernels are often the same, and neighbours share their builds."""
+    places = {}
+    items.sort(
+        key=lambda item: places.setdefault(re.sub(r"\[(portable|mma)\b", "", item.nodeid), len(places))
+    )
 
 
 @pytest.fixture(autouse=True, scope="module")
