@@ -41,7 +41,7 @@ def test_a_text_is_printed_safely_and_saved_as_it_is(cli):
 
 
 def test_a_text_comes_in_whole_characters_before_the_run_ends(cli, monkeypatch):
-    monkeypatch.setattr("dynfuse.pipeline.step_counter._BATCH_SECONDS", 0)
+    monkeypatch.setattr("dynfuse.pipeline.step_counter._BURST_SECONDS", 0)
     events = []
     (job,) = jobs_of(spelling("aé😀".encode() + b"\xff"), Overrides())
     run_job(

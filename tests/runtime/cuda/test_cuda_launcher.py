@@ -349,7 +349,7 @@ def test_a_forced_launcher_stays(cuda):
 
 def test_a_step_is_one_of_two_graphs_and_a_copy_for_each_record(cuda, monkeypatch):
     monkeypatch.delenv("DYNFUSE_POISON")
-    monkeypatch.setattr(step_counter, "_BATCH_SECONDS", 1000)  # The stand-in is slow.
+    monkeypatch.setattr(step_counter, "_BURST_SECONDS", 1000)  # The stand-in is slow.
     loop = dynfuse.compile(COUNTER).loop({"last": 12})
     loop.run(steps=8)
     loop.reset()
