@@ -79,7 +79,9 @@ class Data(Model):
         stored = {"file": (*reading, "tokenizer", "window"), "files": reading}
         _one_source(self, {"values": (), "fill": (), "random": random, **stored, "text": ("tokenizer",)})
         if self.text is not None and self.tokenizer is None:
-            raise FieldError("text", "'text' needs a 'tokenizer': a tokenizer.json file, or 'bytes'", in_key=True)
+            raise FieldError(
+                "text", "'text' needs a 'tokenizer': a tokenizer.json file, or 'bytes'", in_key=True
+            )
         for field in ("low", "high") if self.random == "normal" else ("mean", "std"):
             if getattr(self, field) is not None:
                 raise FieldError(field, f"a {self.random} distribution takes no '{field}'", in_key=True)
