@@ -58,7 +58,10 @@ def test_a_kept_tensor_costs_no_kernel_of_max_kernels(cli, monkeypatch, flags):
         return lambda function: SimpleNamespace(remote=lambda *given: lambda: function(*given))
 
     ray = SimpleNamespace(
-        cluster_resources=dict, remote=remote, wait=lambda tasks: (tasks[:1], []), get=lambda task: task()
+        cluster_resources=dict,
+        remote=remote,
+        wait=lambda tasks, timeout: (tasks[:1], []),
+        get=lambda task: task(),
     )
     context = SimpleNamespace(get_accelerator_ids=lambda: {"GPU": []}, get_node_id=str)
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(get_runtime_context=lambda: context))
