@@ -3,10 +3,19 @@
 from dynfuse.graph.model import Graph
 from dynfuse.ops.base import INTEGERS
 from dynfuse.plan.model import Plan
-from dynfuse.runtime import FaultError
+from dynfuse.runtime import Executor, FaultError
+from dynfuse.spec import Spec
 
 
-def located(error: FaultError, plan: Plan, graph: Graph) -> FaultError:
+def settle(executor: Executor, step: Spec) -> tuple[int, bool]:
+    """As the executor does, but a fault names the operator that met it."""
+    try:
+        return executor.settle()
+    except FaultError as error:
+        raise _located(error, executor.plan, step.graph) from None
+
+
+def _located(error: FaultError, plan: Plan, graph: Graph) -> FaultError:
     """Only the first fault is kept, since the others may follow from it."""
     fault = error.faults[0]
     names = next(each.operators for each in plan.kernels if fault in each.faults)

@@ -11,13 +11,13 @@ from cachetools import LRUCache
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
 from dynfuse.pipeline.arrays import Arrays, data_sets, fit_inputs, without_data_sets
-from dynfuse.pipeline.faults import located
+from dynfuse.pipeline.faults import settle
 from dynfuse.pipeline.gatherer import Gatherer
 from dynfuse.pipeline.metrics import MetricHistory
 from dynfuse.pipeline.step_counter import StepCounter
 from dynfuse.pipeline.tally import Tally
 from dynfuse.plan.model import Plan
-from dynfuse.runtime import DeviceArray, Executor, FaultError, Workload
+from dynfuse.runtime import DeviceArray, Executor, Workload
 from dynfuse.runtime.dlpack import HOST, on_host
 from dynfuse.runtime.execution.records import Records
 from dynfuse.runtime.execution.variables import Variable
@@ -137,10 +137,7 @@ class Stepper:
 
     def settle(self) -> tuple[int, bool]:
         """As the executor does. A fault names the operator that met it."""
-        try:
-            taken, has_ended = self.executor.settle()
-        except FaultError as error:
-            raise located(error, self.executor.plan, self.spec.graph) from None
+        taken, has_ended = settle(self.executor, self.spec)
         self._has_stepped = True
         self.taken = self._gatherer.records.step = self.taken + taken
         if has_ended and (guard := self.executor.plan.guard):

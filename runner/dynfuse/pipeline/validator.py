@@ -6,9 +6,9 @@ from cachetools import LRUCache
 
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
-from dynfuse.pipeline.faults import located
+from dynfuse.pipeline.faults import settle
 from dynfuse.pipeline.feeds import Feed
-from dynfuse.runtime import Executor, FaultError, Workload
+from dynfuse.runtime import Executor, Workload
 from dynfuse.runtime.execution.records import Records
 from dynfuse.runtime.execution.variables import Variable
 from dynfuse.spec import Spec
@@ -45,9 +45,6 @@ class Validator:
             executor.launch(
                 len(window.steps), metrics.append, self._feed.filler(window, step, executor.variables)
             )
-            try:
-                executor.settle()
-            except FaultError as error:
-                raise located(error, executor.plan, spec.graph) from None
+            settle(executor, spec)
             yield metrics.since(step), len(window.steps), window.batch.size
             step = window.steps.stop
