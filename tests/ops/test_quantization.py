@@ -15,6 +15,11 @@ def rounded(w, **attributes):
     return sketch.values(name)[name]
 
 
+def held_bytes(plan):
+    read = {plan.buffers[name] for kernel in plan.stage_kernels(Stage.RUN) for name in kernel.arguments}
+    return sum(each.tensor.nbytes for each in read if each.lifetime in ("constant", "persistent"))
+
+
 def test_values_on_a_grid_are_kept():
     grid = np.arange(-8, 8) / 4
     np.testing.assert_array_equal(rounded([grid, -grid], bits=4), [grid, -grid])
@@ -47,9 +52,17 @@ def test_only_the_packed_form_outlasts_the_prepare_stage(reader, bits, group, pl
     spec = spec_of(tensors, f"q = quantized(w, bits={bits}, group={group})", f"y = {READERS[reader]}")
     plan, outputs = run(spec, placement)
     assert_close(outputs, reference_values(spec), 1e-2)
-    read = {plan.buffers[name] for kernel in plan.stage_kernels(Stage.RUN) for name in kernel.arguments}
-    held = sum(each.tensor.nbytes for each in read if each.lifetime in ("constant", "persistent"))
-    assert held == (1 + (reader == "siblings")) * 48 * (96 * bits / 8 + 2 * -(-96 // group))
+    assert held_bytes(plan) == (1 + (reader == "siblings")) * 48 * (96 * bits / 8 + 2 * -(-96 // group))
+
+
+@pytest.mark.parametrize("reader", ["one row", "many rows", "gathered"])
+def test_codes_with_offsets_stay_packed(reader, placement):
+    tensors = "x: f16[70, 96]; const c: i8[48, 96]; const s: f32[48, 3]; const o: f32[48, 3]; rows: i32[5]"
+    weights = "q = dequantize(c, s, offset=o, group=32, format=int4, to=f16)"
+    spec = spec_of(tensors, weights, f"y = {READERS[reader]}")
+    plan, outputs = run(spec, placement)
+    assert_close(outputs, reference_values(spec), 1e-2)
+    assert held_bytes(plan) == 48 * (96 / 2 + 2 * 3 * 4)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +74,8 @@ def test_only_the_packed_form_outlasts_the_prepare_stage(reader, bits, group, pl
         ("dequantize(q, w[:, :2])", r"no group, scale must be a scalar or shaped \[6\]"),
         ("dequantize(q, w[:, :2], group=2)", r"shaped \[4, 3\], but is \[4, 2\]"),
         ("dequantize(q, w[0], q)", "like scale, zero must be shaped"),
+        ("dequantize(q, w[0], offset=w)", "like scale, offset must be shaped"),
+        ("dequantize(q, w[0], to=i8)", "to must be a float's dtype"),
     ],
 )
 def test_mistakes_are_named(formula, cause):

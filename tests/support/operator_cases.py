@@ -400,6 +400,11 @@ def _quantization(dtype):
     yield case("quantized", w, bits=16)
     q, scales = sample(3, 5, 4, dtype="u8"), sample(3, 2, 4, dtype=dtype)
     yield case("dequantize", q, scales, sample(3, 2, 4, dtype="u8"), axis=1, group=3, floor=RELATIVE)
+    offsets = sample(3, 2, 4, dtype=dtype, seed=1)
+    yield case("dequantize", q, scales, None, offsets, axis=1, group=3, format="int4", floor=1)
+    yield case(
+        "dequantize", q, scales, 128, offsets, axis=1, group=3, to="f32" if dtype != "f64" else dtype, floor=1
+    )
     for packing in ("int4", "e4m3", "e5m2"):
         every = array(range(256), "u8").reshape(4, 64)
         yield case(

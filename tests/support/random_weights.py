@@ -63,6 +63,8 @@ def _dequantized(draw, shape, dtype, size, group):
     )
     zero = draw.fresh(draw.pick([scales, ()]), draw.pick([codes, dtype]), True, middle - 8, middle + 8)
     zeros = [zero] if middle or draw.chance(0.2) else []
+    if not zeros and draw.chance(0.3):
+        zeros = [0, draw.given(draw.noise.choice([-1, 0.5, 0.25], scales) * size, dtype, draw.chance(0.9))]
     return draw.op("dequantize", q, scale, *zeros, axis=axis, **({"group": group} if group else {}))
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, Tensor, cast, constant, index_value
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, index_value
 from dynfuse.ir.index import Index
+from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.terms import Term, walk
 
 
@@ -31,31 +32,47 @@ def nibble_at(words: Tensor, offset: Index) -> Expr:
 
 @dataclass(frozen=True, eq=False)
 class Dequantized(Expr):
-    """(code - zero) * scale, rounded as a tensor of `stored` would be. To fusion it is a kind of load."""
+    """(code - zero) * scale + offset, rounded as a tensor of `stored` would be. To fusion it is a load."""
 
     code: Expr
     zero: Expr
     scale: Expr
     stored: DType
+    offset: Expr | None
 
     @property
     def dtype(self) -> DType:  # type: ignore[override]
         return self.stored.computed
 
     def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Dequantized(children[0], children[1], children[2], self.stored)
+        code, zero, scale, *offset = children
+        return Dequantized(code, zero, scale, self.stored, offset[0] if offset else None)
+
+    def stored_as(self, dtype: DType) -> "Dequantized":
+        return Dequantized(self.code, self.zero, self.scale, dtype, self.offset)
 
     def with_rounding(self, dtype: DType) -> Expr | None:
-        return Dequantized(self.code, self.zero, self.scale, dtype) if self.stored is DType.F32 else None
+        return self.stored_as(dtype) if self.stored is DType.F32 else None
 
     @property
     def has_zero(self) -> bool:
         return self.zero is not constant(0, self.dtype)
 
     @property
+    def addend(self) -> Expr | None:
+        """The zero point and the offset as one: but for rounding, the value is code * scale + addend."""
+        if not self.has_zero:
+            return self.offset
+        shift = -(self.zero * self.scale)
+        return shift if self.offset is None else shift + self.offset
+
+    @property
     def arithmetic(self) -> Expr:
         code = cast(self.code, self.dtype)
-        return cast((code - self.zero if self.has_zero else code) * self.scale, self.stored)
+        code = code - self.zero if self.has_zero else code
+        if self.offset is None:
+            return cast(code * self.scale, self.stored)
+        return cast(apply(Primitive.FMA, code, self.scale, self.offset), self.stored)
 
 
 def is_quantized(*roots: Term) -> bool:

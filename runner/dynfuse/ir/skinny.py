@@ -92,11 +92,11 @@ class WeightRow(NamedTuple):
             case Load() as load:
                 offset, scale = load.offset, None
             case Dequantized(Load(Tensor(dtype=DType.I8)) as load, _, Load() as scale) if (
-                not weights.has_zero
+                weights.addend is None
             ):
                 offset = load.offset
             case Dequantized(Nibble(Load() as load, IndexValue(slot)), _, Load() as scale) if (
-                not weights.has_zero
+                weights.addend is None
             ):
                 offset = load.offset * NIBBLES + slot
             case _:

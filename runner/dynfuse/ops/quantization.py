@@ -118,7 +118,7 @@ class Quantized(Operator):
         def body(at: Indices) -> Expr:
             code = codes.at(at) if self.bits == 8 else nibble_at(codes, flatten(at, w.shape))
             scale = cast(scale_at(at), w.dtype.computed)
-            return Dequantized(code, constant(0, scale.dtype), scale, w.dtype)
+            return Dequantized(code, constant(0, scale.dtype), scale, w.dtype, None)
 
         return build.map(w.shape, w.dtype, body)
 
@@ -175,11 +175,11 @@ class Quantized(Operator):
 
 
 class Dequantize(Operator):
-    """`(q - zero) * scale`, in `scale`'s dtype, for weights that come quantised.
+    """`(q - zero) * scale + offset`, for weights that come quantised.
 
     Without `group`, there is either a single scale, or one for each index of `axis`. With `group`, there is
     one scale for every `group` elements along `axis`, and the other axes of `scale` are those of `q`. `zero`
-    is a scalar, or has the shape of `scale`.
+    and `offset` are scalars, or have the shape of `scale`. The result has the dtype `to`, or else `scale`'s.
 
     With `format=int4`, the low four bits of each element of `q` are a signed integer, and the device holds
     only those bits. With `e4m3` or `e5m2`, the low byte of each element holds the bits of an 8-bit float, as
@@ -187,15 +187,19 @@ class Dequantize(Operator):
     """
 
     name = "dequantize"
-    operands = ("q", "scale", "zero?")
+    operands = ("q", "scale", "zero?", "offset?")
     accepts = FLOATS
     independent: ClassVar[Mapping[str, DTypeClass]] = {"q": INTEGERS, "zero": NUMBERS}
 
     axis: Integer = -1
     group: Positive | None = None
     format: Annotated[Literal["int", "int4", "e4m3", "e5m2"], AnyCase] = "int"
+    to: DType | None = None
 
-    def infer(self, q: Tensor, scale: Tensor, zero: Tensor | None = None) -> Result:
+    def infer(
+        self, q: Tensor, scale: Tensor, zero: Tensor | None = None, offset: Tensor | None = None
+    ) -> Result:
+        require(not self.to or self.to.is_float, f"to must be a float's dtype, but is {self.to}")
         if not _is_single(scale.shape):
             axis = resolve_axis(self.axis, q.shape)
             if self.group:
@@ -208,11 +212,14 @@ class Dequantize(Operator):
                 f"for axis {self.axis} of {list(q.shape)} and {grouping}, scale must be a scalar or "
                 f"shaped {list(allowed[0])}, but is {list(scale.shape)}",
             )
-        if zero and not _is_single(zero.shape):
-            require_shape(zero, "like scale, zero", scale.shape)
-        return Result(q.shape, scale.dtype)
+        for name, shift in {"zero": zero, "offset": offset}.items():
+            if shift and not _is_single(shift.shape):
+                require_shape(shift, f"like scale, {name}", scale.shape)
+        return Result(q.shape, self.to or scale.dtype)
 
-    def reference(self, q: Array, scale: Array, zero: Array | None = None) -> Array:
+    def reference(
+        self, q: Array, scale: Array, zero: Array | None = None, offset: Array | None = None
+    ) -> Array:
         def spread(factor: Array) -> Array:
             if factor.size == 1:
                 return factor.reshape(())
@@ -224,19 +231,35 @@ class Dequantize(Operator):
             q = q.astype(np.int8) << 4 >> 4
         elif self.format != "int":
             q = q.astype(np.uint8).view(_BYTE_FLOATS[self.format])
-        return np.asarray((q.astype(np.float64) - (0 if zero is None else spread(zero))) * spread(scale))
+        scaled = (q.astype(np.float64) - (0 if zero is None else spread(zero))) * spread(scale)
+        return np.asarray(scaled if offset is None else scaled + spread(offset))
 
-    def lower(self, build: NodeBuilder, q: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    def lower(
+        self,
+        build: NodeBuilder,
+        q: Tensor,
+        scale: Tensor,
+        zero: Tensor | None = None,
+        offset: Tensor | None = None,
+    ) -> Tensor:
         words = _nibbles(build, q.shape, q.at) if self.format == "int4" else None
 
         def element(at: Indices) -> Expr:
             code = nibble_at(words, flatten(at, q.shape)) if words else q.at(at)
-            return self._scaled(self._float(code) if self.format in _BYTE_FLOATS else code, at, scale, zero)
+            code = self._float(code) if self.format in _BYTE_FLOATS else code
+            return self._scaled(code, at, scale, zero, offset)
 
-        return build.map(q.shape, scale.dtype, element)
+        return build.map(q.shape, self.to or scale.dtype, element)
 
     def gradient(
-        self, op: Formulas, g: Value, y: Value, q: Value, scale: Value, zero: Value | None = None
+        self,
+        op: Formulas,
+        g: Value,
+        y: Value,
+        q: Value,
+        scale: Value,
+        zero: Value | None = None,
+        offset: Value | None = None,
     ) -> Gradients:
         def per_scale(terms: Value) -> Value:
             if _is_single(scale.shape):
@@ -250,7 +273,8 @@ class Dequantize(Operator):
             return op.sum(whole, axis=(axis + 1,))
 
         ones = op.broadcast(op.cast(1, to=scale.dtype), shape=scale.shape)
-        return None, per_scale(g * op.apply(self, q, ones, zero)), -per_scale(g) * scale
+        codes, g = op.apply(self.model_copy(update={"to": None}), q, ones, zero), op.cast(g, to=scale.dtype)
+        return None, per_scale(g * codes), -per_scale(g) * scale, per_scale(g)
 
     def _float(self, byte: Expr) -> Expr:
         """By way of f16, whose upper half e5m2 is."""
@@ -260,7 +284,9 @@ class Dequantize(Operator):
         value = from_bits((bits & 0x80) * 256 | (bits & 0x7F) * 128, DType.F16) * 256
         return select((bits & 0x7F) < 0x7F, value, math.nan)
 
-    def _scaled(self, code: Expr, at: Indices, scale: Tensor, zero: Tensor | None) -> Expr:
+    def _scaled(
+        self, code: Expr, at: Indices, scale: Tensor, zero: Tensor | None, offset: Tensor | None
+    ) -> Expr:
         def own(factor: Tensor) -> Expr:
             if factor.size == 1:
                 return factor.at([0] * len(factor.shape))
@@ -268,13 +294,13 @@ class Dequantize(Operator):
                 return factor.at(replaced(at, self.axis % len(at), at[self.axis] // self.group))
             return factor.at(unflatten(at[self.axis], factor.shape))
 
-        dtype = scale.dtype.computed
+        stored = self.to or scale.dtype
+        dtype = stored.computed
         if zero and zero.dtype.is_integer and code.dtype.is_integer and code.dtype.itemsize >= 4:
             # A float can't hold these two, though it may hold their difference.
             code, zero = cast(code, DType.I64) - cast(own(zero), DType.I64), None
-        return Dequantized(
-            code, cast(own(zero), dtype) if zero else constant(0, dtype), own(scale), scale.dtype
-        )
+        point = cast(own(zero), dtype) if zero else constant(0, dtype)
+        return Dequantized(code, point, cast(own(scale), dtype), stored, offset and cast(own(offset), dtype))
 
 
 def _is_single(shape: Shape) -> bool:

@@ -42,7 +42,7 @@ _HASHED: dict[type, str] = {
     expr.Checked: "Checked value fault message dtype",
     expr.Put: "Put value offset mask",
     Nibble: "Nibble word slot",
-    Dequantized: "Dequantized code zero scale stored",
+    Dequantized: "Dequantized code zero scale stored offset",
     Reduction: "Reduction result combiner body",
     Store: "Store tensor offset value",
     Window: "Window output body extents combiner",

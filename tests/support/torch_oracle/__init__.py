@@ -31,6 +31,7 @@ _INDEPENDENT = {
 _OPTIONAL = {
     "layer_norm": ["scale", "bias"],
     "instance_norm": ["scale", "bias"],
+    "dequantize": ["zero", "offset"],
     "attention": ["mask", "offset"],
     "attention_backward": ["mask", "offset", "dlse"],
 }
@@ -130,6 +131,8 @@ def _apply(name, operands, attributes):
     match name:
         case "cast":
             return [_stored(result, DTYPES[attributes["to"]])]
+        case "dequantize" if attributes.get("to"):
+            return [_computed(result, DTYPES[attributes["to"]])]
         case "full" if attributes.get("dtype"):
             return [_stored(result, DTYPES[attributes["dtype"]])]
         case "arange" | "one_hot" | "argmax_pool":

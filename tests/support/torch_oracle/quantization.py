@@ -30,7 +30,7 @@ def _quantized(w, bits=8, group=32):
     ).double()
 
 
-def _dequantize(q, scale, zero=None, axis=-1, group=None, format="int"):
+def _dequantize(q, scale, zero=None, offset=None, axis=-1, group=None, format="int", to=None):
     if format == "int4":
         q = (q.long() + 8) % 16 - 8
     elif format != "int":
@@ -43,7 +43,8 @@ def _dequantize(q, scale, zero=None, axis=-1, group=None, format="int"):
             return factor.repeat_interleave(group, axis).narrow(axis, 0, q.shape[axis])
         return factor.reshape([-1] + [1] * (q.ndim - 1 - axis % q.ndim))
 
-    return (q if zero is None else q - spread(zero)) * spread(scale).double()
+    scaled = (q if zero is None else q - spread(zero)) * spread(scale).double()
+    return scaled if offset is None else scaled + spread(offset)
 
 
 FUNCTIONS = {"quantized": _quantized, "dequantize": _dequantize}

@@ -122,7 +122,7 @@ def unrounded(operand: Expr, dtype: DType) -> Expr:
 
     def widened(term: Term) -> Term:
         if isinstance(term, Dequantized) and term.stored is dtype:
-            return Dequantized(term.code, term.zero, term.scale, dtype.computed)
+            return term.stored_as(dtype.computed)
         return term
 
     return rewrite(operand, widened)
