@@ -36,16 +36,20 @@ class TextFile(Format):
 
     @cached_property
     def _text(self) -> str:
-        """The same, whichever system's editor has saved it."""
-        content, advice = self.path.read_bytes(), "save it as UTF-8"
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            text = io.TextIOWrapper(io.BytesIO(content), "utf-16" if is_wide else "utf-8-sig").read()
-        except UnicodeDecodeError as error:
-            line = content.count(b"\n", 0, error.start) + 1
-            raise SpecError(f"line {line:,} is not text in UTF-8; {advice}") from None
-        if "\0" in text:
-            raise SpecError(f"it has zero bytes, so it is not text in UTF-8; {advice}")
-        if not text:
-            raise SpecError("it is empty")
-        return text
+        return read_text(self.path)
+
+
+def read_text(path: Path) -> str:
+    """The same, whichever system's editor has saved it."""
+    content, advice = path.read_bytes(), "save it as UTF-8"
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-16" if is_wide else "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise SpecError(f"line {line:,} is not text in UTF-8; {advice}") from None
+    if "\0" in text:
+        raise SpecError(f"it has zero bytes, so it is not text in UTF-8; {advice}")
+    if not text:
+        raise SpecError("it is empty")
+    return text
