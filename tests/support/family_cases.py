@@ -131,6 +131,14 @@ CASES = {
         "y = linear(a, dequantize(q * 127, s, axis=0))",
     ),
     "skinny-8-f32": ("a: f32[2, 64]; const w: f32[30, 64]", "y = linear(a, quantized(w))"),
+    "skinny-zeros-4": (
+        "a: f16[2, 256]; const q: i8[30, 256]; const s: f16[30, 2]; const z: u8[30, 2]",
+        "y = linear(a, dequantize(q * 3, s, z, group=128, format=int4))",
+    ),
+    "skinny-offsets-8": (
+        "a: bf16[1, 80]; const q: i8[30, 80]; const s: f32[30, 5]; const z: i8[]; const o: f32[30, 5]",
+        "y = linear(a, dequantize(q * 63, s, z, o * 60, group=16, to=bf16))",
+    ),
     "matmul-4-bit": ("a: f16[7, 608]; const w: f16[19, 608]", "y = linear(a, quantized(w, bits=4))"),
     "matmul-8-bit-odd": ("a: f32[7, 45]; const w: f32[19, 45]", "y = linear(a, quantized(w, group=16))"),
     "convolution": (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import TRUE, Expr, IndexValue, Load, Symbol, Tensor
+from dynfuse.ir.expr import TRUE, Expr, IndexValue, Load, Symbol, Tensor, cast, loads
 from dynfuse.ir.index import Index, Quotient, Variable, as_index, substitute
 from dynfuse.ir.nodes import Anchor, Problem
 from dynfuse.ir.quantized import NIBBLES, Dequantized, Nibble
@@ -18,12 +18,33 @@ PRODUCTS = tuple(Symbol(f"product{each}", DType.F32, frozenset([UNIT])) for each
 CHUNK_BITS, K_MULTIPLE = 128, 16
 
 
+class Factor(NamedTuple):
+    """How a row's scales, zero points or offsets are stored."""
+
+    dtype: DType
+    #: How many weights share one.
+    group: int
+
+
 class WeightFormat(NamedTuple):
     #: Of the tensor that holds them: a float, i8, or u32 for nibbles.
     dtype: DType
     scale_dtype: DType | None = None
     #: How many weights share a scale.
     group: int = 0
+    zero: Factor | None = None
+    offset: Factor | None = None
+
+    @property
+    def factors(self) -> dict[str, Factor]:
+        """Those that it has. A weight is (code - zero) * scale + offset."""
+        scale = self.scale_dtype and Factor(self.scale_dtype, self.group)
+        named = {"scale": scale, "zero": self.zero, "offset": self.offset}
+        return {name: factor for name, factor in named.items() if factor}
+
+    @property
+    def has_addend(self) -> bool:
+        return bool(self.zero or self.offset)
 
     @property
     def bits(self) -> int:
@@ -83,21 +104,15 @@ class WeightRow(NamedTuple):
     """Weights that lie in memory as one run of whole chunks, and so can be read with no look at each."""
 
     format: WeightFormat
-    #: The tensor and the offset of the first weight, and of the first scale if there are any.
+    #: The tensor and the offset of the first weight, and then of the first of each of the format's factors.
     starts: tuple[tuple[Tensor, Index], ...]
 
     @classmethod
     def of(cls, weights: Expr, k: int) -> Self | None:
         match weights:
-            case Load() as load:
-                offset, scale = load.offset, None
-            case Dequantized(Load(Tensor(dtype=DType.I8)) as load, _, Load() as scale) if (
-                weights.addend is None
-            ):
+            case (Load() as load) | Dequantized(Load(Tensor(dtype=DType.I8)) as load):
                 offset = load.offset
-            case Dequantized(Nibble(Load() as load, IndexValue(slot)), _, Load() as scale) if (
-                weights.addend is None
-            ):
+            case Dequantized(Nibble(Load() as load, IndexValue(slot))):
                 offset = load.offset * NIBBLES + slot
             case _:
                 return None
@@ -105,20 +120,23 @@ class WeightRow(NamedTuple):
         is_run = load.mask is TRUE and offset.stride(K) == 1
         if not is_run or first.alignment % own.chunk or k % max(own.chunk, K_MULTIPLE):
             return None
-        starts = ((load.tensor, _at_start(load.offset)),)
-        if scale is None:
-            return cls(own, starts)
-        match (along := scale.offset - _at_start(scale.offset)).atom:
-            case Quotient(Index(((Variable(), 1),), 0), group) if (
-                isinstance(group, int) and group % own.chunk == 0
+        starts = [(load.tensor, _at_start(load.offset))]
+        if not isinstance(weights, Dequantized):
+            return cls(own, tuple(starts))
+        factors: list[Factor | None] = []
+        for value in (weights.scale, weights.zero if weights.has_zero else None, weights.offset):
+            if value is None:
+                factors.append(None)
+            elif (
+                (stored := _widened_load(value)) and (group := _group_of(stored, k)) and not group % own.chunk
             ):
-                pass
-            case _ if not along.summands:
-                group = k
-            case _:
+                factors.append(Factor(stored.tensor.dtype, group))
+                starts.append((stored.tensor, _at_start(stored.offset)))
+            else:
                 return None
-        scaled = WeightFormat(own.dtype, scale.tensor.dtype, group)
-        return cls(scaled, (*starts, (scale.tensor, _at_start(scale.offset))))
+        scale, *shifts = factors
+        assert scale
+        return cls(WeightFormat(own.dtype, *scale, *shifts), tuple(starts))
 
     def placed(self, values: Mapping[str, Index]) -> Self:
         return self._replace(starts=tuple((tensor, substitute(at, values)) for tensor, at in self.starts))
@@ -126,3 +144,17 @@ class WeightRow(NamedTuple):
 
 def _at_start(offset: Index) -> Index:
     return substitute(offset, {K: as_index(0)})
+
+
+def _widened_load(value: Expr) -> Load | None:
+    first = next(iter(loads(value)), None)
+    is_plain = first and first.mask is TRUE and cast(first, DType.F32) is value
+    return first if first and is_plain and first.tensor.dtype.itemsize <= 4 else None
+
+
+def _group_of(factor: Load, k: int) -> int | None:
+    """How many weights share each element, if those lie one after another."""
+    match (along := factor.offset - _at_start(factor.offset)).atom:
+        case Quotient(Index(((Variable(), 1),), 0), int(group)):
+            return group
+    return None if along.summands else k

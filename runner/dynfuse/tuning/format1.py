@@ -15,7 +15,7 @@ from dynfuse.ir.anchors import NO_FACTORS, RAW_SCORE, Attention, Contraction, Sc
 from dynfuse.ir.expr import Apply, Load
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.quantized import Dequantized, Nibble
-from dynfuse.ir.skinny import SkinnyProducts
+from dynfuse.ir.skinny import SkinnyProducts, WeightFormat
 from dynfuse.ir.terms import Term, rewrite, walk
 from dynfuse.kernels.code import Configuration
 from dynfuse.plan.model import Choice
@@ -118,6 +118,8 @@ def _old_key(blueprint: "Blueprint") -> str | None:
     numbers = {term: position for position, term in enumerate(terms)}
 
     def plain(value: object) -> object:
+        if isinstance(value, WeightFormat):
+            return value.dtype, value.scale_dtype, value.group
         if isinstance(value, tuple):
             return tuple(map(plain, value))
         if isinstance(value, frozenset):

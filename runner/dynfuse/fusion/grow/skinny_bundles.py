@@ -64,13 +64,14 @@ class Bundle:
         # Only the number of vectors may be a run-time size.
         if batches != 1 or run_time_sizes(many, k) or not highest(few) <= _MOST_VECTORS < many:
             return None
-        if not _fits(highest(few), many, k, dtype, target):
-            return None
         step = 1 if m < n else -1
         along = dict(zip(("i1", "i2")[::step], (variable(ROW, few), variable(UNIT, many)), strict=True))
         along["r0"] = variable(COLUMN, k)
         vector, weights = (substitute(each, along) for each in (node.a, node.b)[::step])
         row = WeightRow.of(weights, k)
+        own = row.format if row else WeightFormat(dtype)
+        if not _fits(highest(few), many, k, dtype, own, target):
+            return None
         if not row and not _can_be_packed(weights, many * k, constants):
             return None
         product = Tensor(f"#product{id(group)}", (few, many), DType.F32)
@@ -79,7 +80,6 @@ class Bundle:
         epilogue = replace(group, anchor=None).transformed(
             lambda body: rewrite(body, lambda term: element if term is result else term)
         )
-        own = row.format if row else WeightFormat(dtype)
         return cls((group,), vector, (few, k), dtype, own, {product: weights}, (epilogue,))
 
     @property
@@ -184,13 +184,14 @@ class Bundle:
         ]
 
 
-def _fits(few: int, many: int, k: int, dtype: DType, target: Target) -> bool:
+def _fits(few: int, many: int, k: int, dtype: DType, weights: WeightFormat, target: Target) -> bool:
     if k < K_MULTIPLE or k > max(_SHORT_K, many * _LONGEST_ASPECT):
         return False
     if target.is_cpu:
         return few * k * DType.F32.itemsize <= _MOST_VECTOR_BYTES
     spare = _SPARE_BYTES * (2 if target.has_ptx else 1)
-    needed = few * (k * dtype.itemsize + spare) + spare
+    # With addends, each 16 bytes of a vector also have their sum.
+    needed = few * (k * dtype.itemsize * (5 if weights.has_addend else 4) // 4 + spare) + spare
     return target.max_work_group >= 32 and needed <= min(target.local_memory, _MOST_VECTOR_BYTES)
 
 

@@ -8,6 +8,10 @@ INLINE {{ type }} {{ name }}({% for operand in operands %}{{ type }} {{ operand 
 }
 {% endmacro %}
 
+{% macro conversion(name, stored, value) %}
+INLINE float {{ name }}({{ stored }} bits) { return {{ value }}; }
+{% endmacro %}
+
 {% macro lanewise(name, function, type, returns, count, width) %}
 INLINE {{ returns }} {{ name }}({{ type }} a{{ ", " ~ type ~ " b" if count > 1 }}) {
   return ({{ returns }})(

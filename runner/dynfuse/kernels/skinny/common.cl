@@ -25,3 +25,8 @@ float totals[{{ identities | length or 1 }}];
 {% macro nibble_shifts(count, first=0) -%}
 (uint{{ count }})({% for each in range(first, first + count) %}{{ 28 - each % 8 * 4 }}{{ ", " if not loop.last }}{% endfor %})
 {%- endmacro %}
+
+{# A weight is code * scale + addend. `factor(name)` gives the weight's scale, zero or offset, as it is stored. #}
+{% macro addend(factor) -%}
+{{ "widen_offset(%s)" % factor("offset") if format.offset }}{{ " - widen_zero(%s) * widen_scale(%s)" % (factor("zero"), factor("scale")) if format.zero }}
+{%- endmacro %}

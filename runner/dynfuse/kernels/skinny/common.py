@@ -20,7 +20,7 @@ from dynfuse.ir.skinny import K_MULTIPLE, PRODUCTS, UNIT, SkinnyProducts, Weight
 from dynfuse.kernels.emit.block import Block, write_function
 from dynfuse.kernels.emit.lanes import ceil_div, placed, placed_store, round_up, symbol
 from dynfuse.kernels.emit.operands import lanes_of
-from dynfuse.kernels.emit.storage import half_helper
+from dynfuse.kernels.emit.storage import decode, half_helper
 from dynfuse.kernels.emit.types import storage_type, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family, TilingT
@@ -106,21 +106,21 @@ class SkinnyFamily(Family[TilingT]):
         self, writer: Writer, sections: Sequence[Pairs], group_pairs: int, width: int
     ) -> dict[str, Any]:
         """Returns what the templates need to call them. The vectors are loaded `width` elements at a time."""
-        for part, (tensor, _) in enumerate(sections[0].rows[0].starts):
+        for part, name in enumerate(["weight", *self.format.factors]):
             text = by_section(
                 sections, [_row_starts(writer, each.rows, part) for each in sections], group_pairs
             )
-            pointer = f"global const {storage_type(tensor.dtype)} *"
-            writer.hook(("find_weights", "find_scales")[part], ["pair", "member"], text, returns=pointer)
+            pointer = f"global const {storage_type(sections[0].rows[0].starts[part][0].dtype)} *"
+            writer.hook(f"find_{name}s", ["pair", "member"], text, returns=pointer)
         text = by_section(sections, [_stores(writer, each.stores) for each in sections], group_pairs)
         writer.hook(
             "epilogue", [ROW, "pair"], text, extra=", ".join(f"float {each.name}" for each in PRODUCTS)
         )
 
-        def widening(stored: DType | None, lanes: int) -> str:
-            return half_helper(writer, "widen", stored, lanes) if stored and stored.is_half else ""
-
         own = self.format
+        for name, factor in own.factors.items():
+            stored, value = storage_type(factor.dtype), decode(writer, "bits", factor.dtype, 1)
+            writer.helper("conversion", f"widen_{name}", stored=stored, value=value)
         return {
             "format": own,
             "dtype": self.node.operand_dtype,
@@ -128,9 +128,8 @@ class SkinnyFamily(Family[TilingT]):
             **self._real_vectors(writer),
             "identities": self._write_prologue(writer, width),
             "weight_type": storage_type(own.dtype),
-            "scale_type": own.scale_dtype and storage_type(own.scale_dtype),
-            "widen_weights": widening(own.dtype, width),
-            "widen_scale": widening(own.scale_dtype, 1),
+            "factor_types": {name: storage_type(each.dtype) for name, each in own.factors.items()},
+            "widen_weights": half_helper(writer, "widen", own.dtype, width) if own.dtype.is_half else "",
         }
 
     def _real_vectors(self, writer: Writer) -> dict[str, object]:

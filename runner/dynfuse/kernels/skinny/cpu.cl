@@ -2,6 +2,8 @@
 {% import "emit/cpu.cl" as cpu %}
 {% import "skinny/common.cl" as skinny with context %}
 
+{% macro stored_factor(name) %}find_{{ name }}s(ARGUMENTS, pair, member)[(uint)piece / {{ format.factors[name].group // 16 }}]{% endmacro %}
+
 {% block kernels %}
 {{ cpu.prefetch(3) }}
 #define EACH_SUM UNROLL for (int row = 0; row < VECTORS; row++){{ if_real }} UNROLL for (int member = 0; member < 2; member++)
@@ -32,8 +34,8 @@ INLINE float checked(TENSORS, float product, index_t pair, int member, const flo
   if (fabs(product) < INFINITY) return product;
   float16 sums = 0;
   _Pragma("unroll 1") for (index_t piece = 0; piece < PIECES; piece++) {
-    const float scale = {{ widen_scale }}(find_scales(ARGUMENTS, pair, member)[(uint)piece / {{ format.group // 16 }}]);
-    sums = fma(load_weights(find_weights(ARGUMENTS, pair, member), piece) * scale, vector[piece], sums);
+    const float scale = widen_scale(find_scales(ARGUMENTS, pair, member)[(uint)piece / {{ format.group // 16 }}]);
+    sums = fma(load_weights(find_weights(ARGUMENTS, pair, member), piece) * scale{{ " + (%s)" % skinny.addend(stored_factor) if format.has_addend }}, vector[piece], sums);
   }
   return sum_of(sums);
 }
@@ -54,7 +56,7 @@ KERNEL(run) {
     for (index_t pair = start; pair < start + STEP; pair++) {
       global const {{ weight_type }} *weights[2] = {find_weights(ARGUMENTS, pair, 0), find_weights(ARGUMENTS, pair, 1)};
 {% if format.group %}
-      global const {{ scale_type }} *scales[2] = {find_scales(ARGUMENTS, pair, 0), find_scales(ARGUMENTS, pair, 1)};
+      global const {{ factor_types.scale }} *scales[2] = {find_scales(ARGUMENTS, pair, 0), find_scales(ARGUMENTS, pair, 1)};
 {% endif %}
       float16 sums[VECTORS][2];
       EACH_SUM sums[row][member] = 0;
@@ -65,8 +67,12 @@ KERNEL(run) {
         UNROLL for (int each = 1; each < BLOCK; each++)
           block = fma(load_weights(weights[member], piece + each), vectors[row][piece + each], block);
 {% if format.group %}
-        const float scale = {{ widen_scale }}(scales[member][(uint)piece / {{ format.group // 16 }}]);
+        const float scale = widen_scale(scales[member][(uint)piece / {{ format.group // 16 }}]);
         sums[row][member] = fma(block, (float16)scale, sums[row][member]);
+  {% if format.has_addend %}
+        const float addend = {{ skinny.addend(stored_factor) }};
+        UNROLL for (int each = 0; each < BLOCK; each++) sums[row][member] = fma(vectors[row][piece + each], (float16)addend, sums[row][member]);
+  {% endif %}
 {% else %}
         sums[row][member] += block;
 {% endif %}

@@ -37,7 +37,9 @@ class CpuSkinny(SkinnyFamily[CpuStreamTiling]):
         sections = self.sections(writer, tiling.pairs)
         values = self.write_hooks(writer, sections, tiling.pairs, _WIDTH)
         defines = self.defines(_WIDTH)
-        block = math.gcd(defines["PIECES"], self.format.group // _WIDTH, 4)
+        block = math.gcd(
+            defines["PIECES"], *(each.group // _WIDTH for each in self.format.factors.values()), 4
+        )
         defines |= {"BLOCK": block, "PIECE_BYTES": _WIDTH * self.format.bits // 8, "AHEAD": _BYTES_AHEAD}
         return writer.finish(
             "skinny/cpu.cl",

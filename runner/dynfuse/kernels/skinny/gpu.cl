@@ -42,6 +42,8 @@ total = warp_totals[row][{{ level }}][0];
 UNROLL for (int other = 1; other < THREADS / 32; other++) total = combine{{ level }}(total, warp_totals[row][{{ level }}][other]);
 {% endmacro %}
 
+{% macro held_factor(name) %}chunks.{{ name }}s[member]{% endmacro %}
+
 {% block kernels %}
 {% set summing_lanes = 1 if target.has_tensor_cores else LANES_K %}
 #define EACH_MEMBER UNROLL for (int member = 0; member < 2; member++)
@@ -50,7 +52,7 @@ UNROLL for (int other = 1; other < THREADS / 32; other++) total = combine{{ leve
 #define PLACE(row, chunk, piece) (((row) * CHUNK_PIECES + (piece)) * CHUNKS + (chunk))
 #define ZEROS (VECTORS * PIECES)
 
-typedef struct { uint4 bits[2];{{ " %s scales[2];" % scale_type if format.group }} } Chunks;
+typedef struct { uint4 bits[2];{% for name, type in factor_types.items() %} {{ type }} {{ name }}s[2];{% endfor %} } Chunks;
 
 {# Oclgrind cannot run the inlined code of a function that returns this struct. #}
 // Past the end of the rows, zeros.
@@ -58,9 +60,9 @@ INLINE void fetch(TENSORS, index_t pair, uint chunk, Chunks *chunks) {
   const bool exists = chunk < CHUNKS;
   EACH_MEMBER {
     chunks->bits[member] = exists ? load_once((global const uint4 *)find_weights(ARGUMENTS, pair, member) + chunk) : (uint4)0;
-{% if format.group %}
-    chunks->scales[member] = exists ? find_scales(ARGUMENTS, pair, member)[chunk / {{ format.group // format.chunk }}] : 0;
-{% endif %}
+{% for name, factor in format.factors.items() %}
+    chunks->{{ name }}s[member] = exists ? find_{{ name }}s(ARGUMENTS, pair, member)[chunk / {{ factor.group // format.chunk }}] : 0;
+{% endfor %}
   }
 }
 
@@ -106,6 +108,10 @@ INLINE float{{ width }} widened(uint4 bits, int piece) {
 KERNEL(run) {
   local uint4 vectors[ZEROS + 1];
   local float2 sums[VECTORS * THREADS];
+{% if format.has_addend %}
+  // A chunk's weights share an addend, which is multiplied by the sum of their inputs.
+  local float piece_sums[VECTORS * PIECES] __attribute__((aligned(16)));
+{% endif %}
 {% if identities %}
   local float warp_totals[VECTORS][{{ identities | length }}][THREADS / 32];
 {% endif %}
@@ -140,6 +146,10 @@ KERNEL(run) {
       const index_t piece = min(first + (index_t)thread, (index_t)PIECES - 1);
       const float{{ width }} values = load_vector(ARGUMENTS, row, piece, totals){{ {4: ".s04152637", 8: ".s02134657"}.get(format.bits, "") if on_tensor_cores }};
       if (first + thread < PIECES) vectors[PLACE(row, (uint)piece / CHUNK_PIECES, (uint)piece % CHUNK_PIECES)] = {{ narrow }}(values);
+{% if format.has_addend %}
+      const float{{ width }} rounded = {{ widen_vector }}({{ narrow }}(values));
+      if (first + thread < PIECES) piece_sums[row * PIECES + piece] = {% for each in range(width) %}{{ " + " if each }}rounded.s{{ each }}{% endfor %};
+{% endif %}
     }
   }
   if (thread == 0) vectors[ZEROS] = 0;
@@ -154,7 +164,17 @@ KERNEL(run) {
       const Chunks chunks = held[slot];
       if (STEPS > PIPELINE_DEPTH) fetch(ARGUMENTS, pair, CHUNK(first + slot + PIPELINE_DEPTH), &held[slot]);
 {% if format.group %}
-      const float2 scales = (float2)({{ widen_scale }}(chunks.scales[0]), {{ widen_scale }}(chunks.scales[1]));
+      const float2 scales = (float2)(widen_scale(chunks.scales[0]), widen_scale(chunks.scales[1]));
+{% endif %}
+{% if format.has_addend %}
+      float addends[2];
+      EACH_MEMBER addends[member] = {{ skinny.addend(held_factor) }};
+      UNROLL for (int row = 0; row < VECTORS; row++){{ if_real }} {
+        local const float *terms = piece_sums + row * PIECES + min(chunk, CHUNKS - 1u) * CHUNK_PIECES;
+        float inputs = terms[0];
+        UNROLL for (int piece = 1; piece < CHUNK_PIECES; piece++) inputs += terms[piece];
+        own[row] = fma((float2)inputs, (float2)(addends[0], addends[1]), own[row]);
+      }
 {% endif %}
 {% if on_tensor_cores %}
       // The weights are A, with a row for each quad. Lane 4n + c holds column n of B: even columns for the first quad
@@ -205,7 +225,7 @@ KERNEL(run) {
   EACH_RESULT {
     float2 total = sums[result];
     UNROLL for (int other = 1; other < SUMS_PER_RESULT; other++) total += sums[other * VECTORS * GROUP_PAIRS + result];
-{% if format.group and dtype != "f16" %}
+{% if format.has_addend or format.group and dtype != "f16" %}
     // A sum of codes times large inputs may overflow before it is scaled. Such a result is redone with the scaled weights.
     if (!(fabs(total.x + total.y) < INFINITY)) {
       float redone[2] = {0, 0};
@@ -213,7 +233,7 @@ KERNEL(run) {
         Chunks chunks;
         fetch(ARGUMENTS, first_pair + result % GROUP_PAIRS, chunk, &chunks);
         _Pragma("unroll 1") for (int piece = 0; piece < CHUNK_PIECES; piece++) EACH_MEMBER {
-          const float{{ width }} weights = {{ widen_vector if on_tensor_cores }}(widened(chunks.bits[member], piece)) * {{ widen_scale }}(chunks.scales[member]);
+          const float{{ width }} weights = {{ widen_vector if on_tensor_cores }}(widened(chunks.bits[member], piece)) * widen_scale(chunks.scales[member]){{ " + (%s)" % skinny.addend(held_factor) if format.has_addend }};
           const float{{ width }} terms = weights * {{ widen_vector }}(vectors[PLACE(result / GROUP_PAIRS, chunk, piece)]);
           redone[member] += {% for each in range(width) %}{{ " + " if each }}terms.s{{ each }}{% endfor %};
         }
