@@ -280,3 +280,30 @@ def download(name: str, pinned: str | None = None) -> tuple[Path, str]:
         raise SpecError(f"cannot fetch '{name}': {' '.join(str(error).split())}") from error
     # The hub's cache keeps a file at snapshots/COMMIT/FILE.
     return path, path.parents[address["file"].count("/")].name
+
+
+def download_folder(name: str, files: Collection[str]) -> tuple[Path, str]:
+    """Fetches those of the files that a model has. Gives their folder, and the model's address at that commit."""
+    address = _HUB_ADDRESS.fullmatch(f"{name.rstrip('/')}/.")
+    if address is None or address["dataset"] or address["file"] != ".":
+        raise SpecError(f"'{name}' should have the form hf://OWNER/REPO[@REVISION]")
+    try:
+        from huggingface_hub import snapshot_download
+        from tqdm import tqdm
+    except ImportError:
+        raise SpecError(f"'{name}' needs the hub extra: pip install 'dynfuse[hub]'") from None
+
+    class Silent(tqdm):  # type: ignore[misc]
+        """The library would draw a bar even if it has all the files."""
+
+        def __init__(self, *arguments: object, **keywords: object) -> None:
+            super().__init__(*arguments, **keywords | {"disable": True})
+
+    repository, revision = address["repository"], address["revision"] and unquote(address["revision"])
+    try:
+        folder = Path(
+            snapshot_download(repository, revision=revision, allow_patterns=[*files], tqdm_class=Silent)
+        )
+    except Exception as error:
+        raise SpecError(f"cannot fetch '{name}': {' '.join(str(error).split())}") from error
+    return folder, f"{HUB_SCHEME}{repository}@{folder.name}"

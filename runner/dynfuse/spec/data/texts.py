@@ -18,36 +18,36 @@ class Tokenizer:
         except ImportError:
             raise SpecError("it needs the text extra: pip install 'dynfuse[text]'") from None
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8"))
+            self.library = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8"))
         except OSError:
             raise
         except Exception as error:  # The library has no type of its own.
             raise SpecError(f"it is cut off, damaged or not a tokenizer.json ({error})") from error
         # A file may ask for a fixed length, which would drop the end of a long text without a word.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        added, decoder = self._tokenizer.get_added_tokens_decoder(), self._tokenizer.decoder
+        self.library.no_truncation()
+        self.library.no_padding()
+        added, decoder = self.library.get_added_tokens_decoder(), self.library.decoder
         self._special = {token for token, entry in added.items() if entry.special}
         self._has_byte_tokens = decoder is not None and decoder.decode(["<0x41>"]) == "A"
 
-    def encode(self, text: str) -> list[int]:
-        """With the special tokens that the tokenizer puts around a text."""
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The special tokens are those that the tokenizer puts around a text."""
         try:
-            ids: list[int] = self._tokenizer.encode(text).ids
+            ids: list[int] = self.library.encode(text, add_special_tokens=add_special_tokens).ids
         except Exception as error:
             raise SpecError(f"the tokenizer cannot encode the text: {error}") from error
         return ids
 
     def knows(self, token: int) -> bool:
-        return 0 <= token < 2**32 and self._tokenizer.id_to_token(token) is not None
+        return 0 <= token < 2**32 and self.library.id_to_token(token) is not None
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens and unknown ids are left out."""
         known = [token for token in ids if self.knows(token) and token not in self._special]
         if not self._has_byte_tokens:
-            return str(self._tokenizer.decode(known))
-        tokens = [str(self._tokenizer.id_to_token(token)) for token in known]
-        return str(self._tokenizer.decoder.decode(_with_valid_bytes(tokens)))
+            return str(self.library.decode(known))
+        tokens = [str(self.library.id_to_token(token)) for token in known]
+        return str(self.library.decoder.decode(_with_valid_bytes(tokens)))
 
 
 class ByteTokenizer(Tokenizer):
@@ -56,7 +56,7 @@ class ByteTokenizer(Tokenizer):
     def __init__(self) -> None:
         pass
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return list(text.encode())
 
     def knows(self, token: int) -> bool:

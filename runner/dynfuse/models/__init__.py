@@ -1,0 +1,1 @@
+"""Language models: a checkpoint becomes a spec, and a scheduler runs prompts through it."""

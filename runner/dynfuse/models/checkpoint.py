@@ -1,0 +1,165 @@
+"""Opens a language model as people publish it: a folder, or a repository on the Hugging Face hub."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dynfuse.errors import SpecError
+from dynfuse.models.chat import ChatTemplate, Messages
+from dynfuse.models.families import read_config
+from dynfuse.spec.data.files import HUB_SCHEME, Files, download_folder
+from dynfuse.spec.data.texts import Tokenizer
+from dynfuse.spec.language.constant_expressions import show
+from dynfuse.spec.language.sections import Lock
+
+if TYPE_CHECKING:
+    import tokenizers
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+#: All that is read of a checkpoint, besides its weights.
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    _INDEX,
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    #: Opens the same checkpoint again: an absolute path, or hf://OWNER/REPO@COMMIT.
+    address: str
+    #: The family's YAML file.
+    spec: Path
+    #: For the spec. They include `weights`, and the `precision` that suits the model.
+    params: Mapping[str, Any]
+    #: With `encode`, `decode` and `TextStream`, as a spec's texts have.
+    text: Tokenizer
+    chat_template: ChatTemplate | None
+    stop_tokens: tuple[int, ...]
+    #: The longest that the model was made for.
+    context: int
+    #: Where each file that was read is, by its name. The shards that an index names are not among them.
+    files: Mapping[str, Path]
+
+    @property
+    def tokenizer(self) -> "tokenizers.Tokenizer":
+        return self.text.library
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.chat_template is not None
+
+    def chat(self, messages: Messages) -> str:
+        if self.chat_template is None:
+            raise SpecError(f"'{self.address}' has no chat template, so a prompt must be a text")
+        return self.chat_template.render(messages)
+
+    def encode(self, prompt: str | Messages) -> list[int]:
+        """A template writes its own special tokens, so the tokenizer adds them only to a raw text."""
+        if isinstance(prompt, str):
+            return self.text.encode(prompt)
+        return self.text.encode(self.chat(prompt), add_special_tokens=False)
+
+
+def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
+    """Whatever can be refused without the weights is refused before they are fetched."""
+    name = os.fspath(path)
+    if name.startswith(HUB_SCHEME):
+        folder, address = download_folder(name, _SMALL_FILES)
+    else:
+        folder = Path(name).expanduser().absolute()
+        address = str(folder)
+    if not folder.is_dir():
+        raise SpecError(f"there is no such folder as '{name}'; a model on the hub is named hf://OWNER/REPO")
+    for needed in ("config.json", "tokenizer.json"):
+        if not (folder / needed).is_file():
+            raise SpecError(f"'{name}' has no {needed}")
+
+    with _reading(f"{name}/config.json"):
+        family = read_config(_read_json(folder / "config.json"))
+    files = Files(Lock())
+    text = files.open_tokenizer(str(folder / "tokenizer.json"), folder).tokenizer
+    with _reading(name):
+        settings = _read_json(folder / "special_tokens_map.json") | _read_json(
+            folder / "tokenizer_config.json"
+        )
+        special_tokens = _special_tokens(settings)
+        template = _template_source(folder, settings)
+        stop_tokens = [
+            *_token_ids(_read_json(folder / "generation_config.json").get("eos_token_id")),
+            *_token_ids(family.eos_token_id),
+            *_token_ids(text.library.token_to_id(special_tokens.get("eos_token", ""))),
+        ]
+
+    is_sharded = (folder / _INDEX).exists() and not (folder / _WEIGHTS).exists()
+    weights = files.open(f"{address}/{_INDEX if is_sharded else _WEIGHTS}", folder)
+    with _reading(name):
+        params = {"weights": weights.name, **family.params(weights.keys)}
+    return Checkpoint(
+        address=address,
+        spec=family.spec,
+        params=params,
+        text=text,
+        chat_template=None if template is None else ChatTemplate(template, special_tokens),
+        stop_tokens=tuple(dict.fromkeys(stop_tokens)),
+        context=family.context,
+        files={each: folder / each for each in (*_SMALL_FILES, _WEIGHTS) if (folder / each).exists()},
+    )
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError(f"cannot use '{name}': {error.cause}") from None
+    except (OSError, UnicodeError) as error:
+        raise SpecError(f"cannot use '{name}': {error}") from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes()) if path.exists() else {}
+    except (ValueError, RecursionError) as error:
+        raise SpecError(f"{path.name} is cut off, damaged or not JSON ({error})") from None
+    if not isinstance(content, dict):
+        raise SpecError(f"{path.name} should hold a JSON object")
+    return content
+
+
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Older files give a token as an object."""
+    tokens = {key: each.get("content") if isinstance(each, dict) else each for key, each in settings.items()}
+    return {key: text for key, text in tokens.items() if key.endswith("_token") and isinstance(text, str)}
+
+
+def _template_source(folder: Path, settings: Mapping[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return path.read_text(encoding="utf-8-sig")
+    source = settings.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(source, list):
+        source = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}
+    if isinstance(source, dict):
+        if "default" not in source:
+            raise SpecError(f"none of its chat templates is named 'default': {show(list(source))}")
+        source = source["default"]
+    if not isinstance(source, str | None):
+        raise SpecError(f"'chat_template' should be a text, not {show(source)}")
+    return source
+
+
+def _token_ids(value: object) -> list[int]:
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(isinstance(each, int) for each in ids):
+        raise SpecError(f"'eos_token_id' should be a token's id or a list of them, not {show(value)}")
+    return ids
