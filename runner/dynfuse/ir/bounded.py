@@ -26,6 +26,7 @@ from dynfuse.ir.polynomials import (
     MONOTONIC,
     Call,
     Factor,
+    InvariantParameter,
     OrderedTerms,
     Parameter,
     Polynomial,
@@ -176,6 +177,11 @@ _USUAL_TYPES = frozenset([int, float, Bounded])
 
 def run_time_size(name: str, low: int, high: int) -> Any:
     return number_of(Parameter(name, low, high))
+
+
+def is_invariant(number: Scalar) -> bool:
+    """Whether it follows a run-time size by which no kernel may choose its order of summation."""
+    return isinstance(number, Bounded) and any(type(each) is InvariantParameter for each in number.parameters)
 
 
 def require_values(item: object) -> None:

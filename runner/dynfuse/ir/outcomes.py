@@ -31,10 +31,12 @@ class Outcomes(Generic[_Made]):
                 continue
             try:
                 self._latest[key] = made = make(ranges, earlier)
-                return made, ranges
             except OpenSizeError as error:
                 self._latest[key] = error.with_traceback(None)
             except self._refusals as error:
                 if not ranges.are_open:
                     raise
                 ranges = ranges.exact(error.cause.partition(":")[0])
+            else:
+                ranges.require_invariance()
+                return made, ranges

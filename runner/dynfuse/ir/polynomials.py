@@ -54,6 +54,14 @@ class Parameter(Factor):
 
 
 @dataclass(frozen=True, eq=False)
+class InvariantParameter(Parameter):
+    """No order of summation may depend on its value."""
+
+    def __repr__(self) -> str:
+        return f"${self.name}<invariant {self.low}..{self.high}>"
+
+
+@dataclass(frozen=True, eq=False)
 class Call(Factor):
     function: str
     operands: tuple[Scalar, ...]

@@ -5,18 +5,20 @@ Narrowing depends only on the question and on the real sizes, so a size always g
 
 import bisect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
+from dynfuse.errors import SpecError
 from dynfuse.ir.bounded import (
     Bounded,
     OpenSizeError,
     Question,
     Substitution,
     divide,
+    number_of,
     run_time_size,
 )
-from dynfuse.ir.polynomials import Parameter
+from dynfuse.ir.polynomials import InvariantParameter, Parameter
 
 #: Unless a spec says where its ranges end, they end at the powers of this.
 _GROWTH = 4
@@ -48,11 +50,24 @@ class Ranges:
     narrowed_by: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: For each narrowing so far, what some parameters became.
     changes: tuple[Mapping[str, int], ...] = ()
+    #: The sizes whose whole range one plan must serve.
+    invariant: frozenset[str] = frozenset()
 
     @classmethod
     def around(cls, values: Mapping[str, int], ends: Mapping[str, Sequence[int]]) -> "Ranges":
         bounds = {name: range_around(value, ends.get(name, ())) for name, value in values.items()}
         return cls({name: run_time_size(name, *each) for name, each in bounds.items()}, bounds, values)
+
+    def with_invariant(self, name: str, most: int) -> "Ranges":
+        sizes = {**self.sizes, name: number_of(InvariantParameter(name, 1, most))}
+        bounds = {**self.first_bounds, name: (1, most)}
+        return replace(self, sizes=sizes, first_bounds=bounds, invariant=self.invariant | {name})
+
+    def require_invariance(self) -> None:
+        for name in sorted(self.invariant & {name for each in self.changes for name in each}):
+            (low, high), askers = self.first_bounds[name], ", ".join(self.narrowed_by.get(name, ()))
+            cause = f"invariant: no single plan serves '{name}' from {low} to {high}"
+            raise SpecError(f"{cause}, because of {askers}" if askers else cause)
 
     @property
     def are_open(self) -> bool:
@@ -80,7 +95,7 @@ class Ranges:
             if size != self.sizes[name] and askers
         }
         values, blamed = {**self.values, **values}, {**self.narrowed_by, **blamed}
-        return Ranges(sizes, self.first_bounds, values, blamed, (*self.changes, changes))
+        return replace(self, sizes=sizes, values=values, narrowed_by=blamed, changes=(*self.changes, changes))
 
 
 def _narrowing(

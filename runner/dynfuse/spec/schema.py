@@ -54,6 +54,7 @@ def spec_schema() -> Schema:
         "batches": _or_null(written(sections.Batching)),
         "train": _or_null({**train, "properties": built_in | train["properties"]}),
         "buckets": section(written(sections.Bucket)["properties"]["sizes"]),
+        "invariant": section(written(sections.Invariance)["properties"]["most"]),
         "sweep": section({}),
         "lock": _or_null(written(sections.Lock)),
     }

@@ -12,7 +12,7 @@ from dynfuse.spec.data.sources import Source, Stacked, Stored, Tokens
 from dynfuse.spec.language.params import named_entries, placed
 from dynfuse.spec.language.sections import FORMAT_VERSION, Data
 from dynfuse.spec.resolve.batches import Batches
-from dynfuse.spec.resolve.run_time_sizes import listed_ends
+from dynfuse.spec.resolve.run_time_sizes import invariant_ends, listed_ends
 from dynfuse.spec.yaml.nodes import YamlNode
 
 #: Gives the path by which the mapping is to name a file, or the folder of a set of them.
@@ -42,6 +42,7 @@ def flatten_spec(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
         "options": spec.options.model_dump(),
         "weights": _escaped(weights),
         "buckets": bucket_ends(spec),
+        "invariant": invariant_ends(spec.definition.document.root, spec.params),
         "steps": _escaped(_steps(spec)),
         "batches": spec.batches and _batches(spec.batches, place),
         "train": spec.training and spec.training.node.plain(),
@@ -150,7 +151,7 @@ def _tokenizer(file: DataFile, place: Place) -> str:
 
 def bucket_ends(spec: Spec) -> dict[str, list[int]]:
     """The mapping gives every param a value, so only these keep a run-time size in its range."""
-    bounds = spec.ranges.first_bounds.items()
+    bounds = (each for each in spec.ranges.first_bounds.items() if each[0] not in spec.ranges.invariant)
     ends = {name: [low - 1, high] for name, (low, high) in bounds if low < high and name in spec.params}
     return ends | listed_ends(spec.definition.document.root, spec.params)
 

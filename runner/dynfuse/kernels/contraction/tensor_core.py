@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
-from dynfuse.ir.bounded import Bounded, at_most, highest, lowest, typical
+from dynfuse.ir.bounded import Bounded, at_most, highest, is_invariant, lowest, typical
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import instruction_count, loads
 from dynfuse.ir.quantized import is_quantized
@@ -148,6 +148,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             is_asynchronous=bool(a_copy and b_copy),
             pieces=(CHUNK_BYTES // (a_copy or CHUNK_BYTES), CHUNK_BYTES // (b_copy or CHUNK_BYTES)),
             is_ranged=isinstance(self.node.flops, Bounded),
+            is_invariant=is_invariant(self.node.flops),
             straddles=self._leaves_a_straddling,
             is_mn_major=is_mn_major,
             density=taps.density if taps and taps.channels * itemsize % LINE_BYTES == 0 else 1,

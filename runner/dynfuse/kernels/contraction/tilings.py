@@ -74,6 +74,8 @@ class Problem:
     density: float = 1
     #: One tiling must serve a range of sizes.
     is_ranged: bool = False
+    #: Every size must get the same bits, so K is never split.
+    is_invariant: bool = False
 
     @cached_property
     def ranged_extents(self) -> dict[str, Bounded]:
@@ -194,7 +196,9 @@ def ranked_tilings(problem: Problem, target: Target) -> list[Tiling]:
 
 def tilings_by_size(problem: Problem, target: Target) -> list[Tiling]:
     """One for each of the samples, if they differ in one extent. Then the work alone tells what suits."""
-    if len(problem.ranged_extents) != 1:
+    # An unsplit product has the same bits under every tiling, but a reduction in its epilogue does not.
+    reduces = problem.reduced_columns or problem.sums_columns
+    if len(problem.ranged_extents) != 1 or (problem.is_invariant and reduces):
         return []
     tilings = [
         each for space in (_pipelined, _warp_specialized) for each in _over_range(space, problem, target)
@@ -224,6 +228,7 @@ def _over_range(
         tiling
         for tiling in dict.fromkeys(tiling for each in samples for tiling in space(each, target))
         if not problem.cuts_runs(tiling.tile_n)
+        if not problem.is_invariant or tiling.split_k == 1
         if not problem.sums_columns or (tiling.tile_m % SUMMED_ROWS == 0 and tiling.merged_splits == 1)
         if tiling.merged_splits == 1
         or highest(problem.waves(tiling.tile_m, tiling.tile_n, tiling.split_k, target)) <= _MOST_SPLIT_WAVES

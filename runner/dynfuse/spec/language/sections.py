@@ -322,6 +322,12 @@ class Bucket(Model):
     sizes: Annotated[list[PositiveInt], Field(min_length=1)]
 
 
+class Invariance(Model):
+    """The greatest value of a run-time size that changes no result's bits."""
+
+    most: PositiveInt | None
+
+
 class Settings(Model):
     """The keys that shape a run rather than its graph."""
 
@@ -342,5 +348,5 @@ BLOCK_KEYS = ("description", "inputs", "params", "tensors", "operators", "output
 SPEC_KEYS = (
     *("version", *Labels.model_fields, *Settings.model_fields),
     *("params", "weights", "include", "tensors", "blocks", "operators"),
-    *("steps", "batches", "train", "buckets", "sweep", "lock"),
+    *("steps", "batches", "train", "buckets", "invariant", "sweep", "lock"),
 )

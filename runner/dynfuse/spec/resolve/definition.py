@@ -63,7 +63,7 @@ class Definition:
         for name in self._given:
             if name not in parts.params:
                 raise SpecError(unknown("param", name, parts.params), root.nearest("params").location)
-        for section in ("sweep", "buckets"):
+        for section in ("sweep", "buckets", "invariant"):
             for name in root.mapping(section):
                 if name not in parts.params:
                     cause = f"{section}: {unknown('param', name, parts.params)}"
