@@ -18,6 +18,12 @@
 // The hint says that the code is already vectorised, so the runtime doesn't pack work-items together.
 {% set hint = ", vec_type_hint(float16)" %}
 {% endif %}
+{% if target.is_cpu %}
+// NVIDIA's compiler is a clang too, but its built-in functions take no global pointers.
+#if defined(__clang__) && !defined(__NV_CL_C_VERSION)
+#define HAS_CACHE_HINTS
+#endif
+{% endif %}
 #define KERNEL(name) kernel __attribute__((reqd_work_group_size(THREADS, 1, 1){{ hint | default }})) void name(PARAMETERS({{ "restrict" if loads_may_move | default(true) }}))
 typedef {{ index_type }} index_t;
 

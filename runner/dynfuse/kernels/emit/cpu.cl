@@ -3,7 +3,7 @@
 {# `level` is 3 for the first cache and 2 for the second. The address may lie outside any tensor. #}
 {% macro prefetch(level) %}
 // OpenCL's own `prefetch` is a call, and slower than none.
-#ifdef __clang__
+#ifdef HAS_CACHE_HINTS
 #define PREFETCH(address) __builtin_prefetch((global const char *)(address), 0, {{ level }})
 #else
 #define PREFETCH(address)

@@ -65,7 +65,7 @@ INLINE void {{ name }}(TENSORS, {% for index in indices %}index_t {{ index }}, {
 {% macro stream(name, type, width) %}
 // A non-temporal store spares the reading of its line. The caller's array need not be aligned for it.
 INLINE void {{ name }}({{ type }}{{ width }} value, global {{ type }} *place) {
-#ifdef __clang__
+#ifdef HAS_CACHE_HINTS
   if ((size_t)place % sizeof(value) == 0) __builtin_nontemporal_store(value, (global {{ type }}{{ width }} *)place);
   else
 #endif
@@ -75,7 +75,7 @@ INLINE void {{ name }}({{ type }}{{ width }} value, global {{ type }} *place) {
 
 {% macro prefetch_line(name) %}
 INLINE void {{ name }}(global const void *place) {
-#ifdef __clang__
+#ifdef HAS_CACHE_HINTS
   __builtin_prefetch((global const char *)place, 0, 2);
 #endif
 }
@@ -84,7 +84,7 @@ INLINE void {{ name }}(global const void *place) {
 {% macro prefetch_pages(name) %}
 // A core reads several pages at once faster than one. So the lines of these 8 pages fetch the next 8 in turns.
 INLINE void {{ name }}(global const void *place) {
-#ifdef __clang__
+#ifdef HAS_CACHE_HINTS
   const size_t within = (size_t)place % (8 * 4096), line = within / 64;
   __builtin_prefetch((global const char *)place - within + (8 + line % 8) * 4096 + line / 8 * 64, 0, 2);
 #endif
