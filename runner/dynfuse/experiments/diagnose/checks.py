@@ -113,7 +113,8 @@ class Expectations:
         if spec.has_steps:
             found = find_step_mismatch(spec, engine, taken, self._tolerance, bool(spoilt), progress)
         else:
-            workload, data = engine.workload(spec), {name: spec.load(name) for name in spec.inputs}
+            workload = engine.workload(spec)
+            data = {name: spec.load(name) for name in (*spec.graph.inputs, *spec.graph.constants)}
             executor = workload.bind({name: data[name] for name in spec.graph.inputs})
             found = find_first_mismatch(spec.graph, data, executor, wrong, self._tolerance, self.rtols)
             if not found.kernel:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path, PureWindowsPath
@@ -14,6 +14,9 @@ from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.data.file_sets import FileSet, matches, split_glob
 from dynfuse.spec.data.formats import AS_STORED, Format, Npy, Npz, Safetensors, Wanted
 from dynfuse.spec.data.images import Netpbm, Picture, Png
+from dynfuse.spec.data.quantized.gguf_file import Gguf
+from dynfuse.spec.data.quantized.gptq import GptqLayers, quantized_layers
+from dynfuse.spec.data.quantized.packing import Packing, Part
 from dynfuse.spec.data.rows import Rows, stamp_of
 from dynfuse.spec.data.sounds import Sound
 from dynfuse.spec.data.tables import Table
@@ -30,6 +33,7 @@ _HUB_ADDRESS = re.compile(
     re.VERBOSE,
 )
 _INDEX_SUFFIX = ".safetensors.index.json"
+_CONFIG = "config.json"
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _SOUNDS = (".wav", ".flac", ".ogg", ".opus", ".mp3")
 
@@ -47,6 +51,7 @@ _FORMATS: dict[str, Callable[[Path], Format]] = {
     ".npy": Npy,
     ".npz": Npz,
     ".safetensors": Safetensors,
+    ".gguf": Gguf,
     ".csv": Table,
     ".tsv": Table,
     ".txt": TextFile,
@@ -117,7 +122,18 @@ class DataFile:
         with self._reading():
             return self._format.rows(key)
 
-    def stamp(self) -> tuple[int, int]:
+    def packing(self, key: str) -> Packing | None:
+        with self._reading():
+            return self._format.packing(key)
+
+    def read_part(self, key: str, part: Part) -> Array:
+        with self._reading():
+            return self._format.read_part(key, part)
+
+    def unused(self, used: Container[str]) -> list[str]:
+        return [key for key in self.keys if key not in used]
+
+    def stamp(self) -> Hashable:
         with self._reading():
             return stamp_of(self.path)
 
@@ -168,6 +184,39 @@ class ShardIndex(DataFile):
         return shard
 
 
+class GptqFile(DataFile):
+    """A .safetensors file or an index, with a `weight` added for each layer that GPTQ or AWQ quantised."""
+
+    def __init__(self, stored: DataFile, find_config: Callable[[], Path]) -> None:
+        self._stored, self._layers = stored, GptqLayers(stored, find_config)
+        super().__init__(stored.name, stored.path)
+
+    def _list_keys(self) -> Collection[str]:
+        self._format = self._layers
+        return self._format.keys
+
+    def holder(self, key: str) -> DataFile:
+        """A layer may lie in two shards."""
+        return self if key in self._layers.layers else self._stored.holder(key)
+
+    def unused(self, used: Container[str]) -> list[str]:
+        with self._reading():
+            also_used = self._layers.used_with(used)
+        return [key for key in super().unused(used) if key not in also_used]
+
+    @cached_property
+    def _shards(self) -> list[DataFile]:
+        return [*dict.fromkeys(map(self._stored.holder, self._stored.keys))]
+
+    def stamp(self) -> Hashable:
+        return tuple(shard.stamp() for shard in self._shards)
+
+    @cached_property
+    def sha256(self) -> str:
+        hashes = [shard.sha256 for shard in self._shards]
+        return hashlib.sha256(" ".join([*hashes, self._layers.config.format]).encode()).hexdigest()
+
+
 class TokenizerFile(DataFile):
     """It holds no arrays."""
 
@@ -191,6 +240,7 @@ class Files:
     def __init__(self, lock: Lock) -> None:
         self._pinned, self._former_paths = lock.revisions, lock.paths
         self._opened: dict[tuple[str, Path], DataFile] = {}
+        self._with_layers: dict[tuple[str, Path], DataFile] = {}
         self._tokenizers: dict[tuple[str, Path], TokenizerFile] = {}
         self._sets: dict[tuple[str, Path], FileSet] = {}
         #: The commit behind each hf:// address that has been opened.
@@ -203,7 +253,20 @@ class Files:
         """Of all that have been opened. A set of files has its glob."""
         return [folder / name for name, folder in (*self._opened, *self._tokenizers, *self._sets)]
 
-    def open(self, name: str, folder: Path, commit: str | None = None) -> DataFile:
+    def open(self, name: str, folder: Path) -> DataFile:
+        if (name, folder) not in self._with_layers:
+            file = self._open_as_stored(name, folder)
+            if ".safetensors" in Path(name).suffixes and quantized_layers(file.keys):
+                file = GptqFile(file, partial(self._config_beside, file))
+            self._with_layers[name, folder] = file
+        return self._with_layers[name, folder]
+
+    def _config_beside(self, file: DataFile) -> Path:
+        if not file.name.startswith(HUB_SCHEME):
+            return file.path.with_name(_CONFIG)
+        return self._locate(f"{file.name.rpartition('/')[0]}/{_CONFIG}", Path(), self.revisions[file.name])[0]
+
+    def _open_as_stored(self, name: str, folder: Path, commit: str | None = None) -> DataFile:
         """A shard is read from the `commit` of its index."""
         if (name, folder) in self._opened:
             return self._opened[name, folder]
@@ -215,7 +278,7 @@ class Files:
                 " pickles are never loaded"
             )
         path, commit = self._locate(name, folder, commit)
-        open_shard = partial(self.open, folder=folder, commit=commit)
+        open_shard = partial(self._open_as_stored, folder=folder, commit=commit)
         file = self._opened[name, folder] = (
             ShardIndex(name, path, open_shard) if is_index else DataFile(name, path)
         )

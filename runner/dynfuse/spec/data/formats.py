@@ -18,6 +18,7 @@ from safetensors import safe_open
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.data.conversion import convert, dtype_of
+from dynfuse.spec.data.quantized.packing import Packing, Part
 from dynfuse.spec.data.rows import Rows
 from dynfuse.spec.language.sections import Columns
 
@@ -75,6 +76,14 @@ class Format(ABC):
     def rows(self, key: str) -> Rows | None:
         """None if the array can only be read whole."""
         return None
+
+    def packing(self, key: str) -> Packing | None:
+        """None unless the array is quantised."""
+        return None
+
+    def read_part(self, key: str, part: Part) -> Array:
+        """One of the parts of its `packing`."""
+        raise NotImplementedError
 
 
 class Npy(Format):

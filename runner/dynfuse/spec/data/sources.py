@@ -15,12 +15,13 @@ from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Tensor
 from dynfuse.spec.data import random
-from dynfuse.spec.data.conversion import convert, dtype_of, read_numbers, round_numbers
+from dynfuse.spec.data.conversion import convert, dtype_of, is_all_finite, read_numbers, round_numbers
 from dynfuse.spec.data.examples import ArrayExamples, Examples, ExplainedExamples
 from dynfuse.spec.data.file_examples import FileExamples, survey
 from dynfuse.spec.data.file_sets import FileSet, is_glob_or_folder
 from dynfuse.spec.data.files import HUB_SCHEME, DataFile, Files, TokenizerFile
 from dynfuse.spec.data.formats import AS_STORED, Wanted
+from dynfuse.spec.data.quantized.packing import Packing, Part
 from dynfuse.spec.data.rows import changed
 from dynfuse.spec.language.constant_expressions import show
 from dynfuse.spec.language.sections import Data
@@ -53,6 +54,11 @@ class Source(ABC):
     @property
     def storage(self) -> DataFile | FileSet | None:
         """The files that hold its elements."""
+        return None
+
+    @property
+    def packing(self) -> Packing | None:
+        """None unless its elements are quantised."""
         return None
 
     @property
@@ -203,6 +209,10 @@ class Stored(Source):
     def storage(self) -> DataFile:
         return self.file
 
+    @property
+    def packing(self) -> Packing | None:
+        return self.file.packing(self.key)
+
     def check(self, tensor: Tensor) -> None:
         if self.shape != tensor.shape:
             raise SpecError(
@@ -227,6 +237,27 @@ class Stored(Source):
         if rows and rows.shape != self.shape:
             raise changed(self.file.name)
         return ArrayExamples(rows, tensor.dtype) if rows and rows.are_separate else super()._examples(tensor)
+
+
+@dataclass(frozen=True)
+class StoredPart(Source):
+    """The codes of a file's quantised entry, or what widens them."""
+
+    entry: Stored
+    part: Part
+
+    def stamp(self) -> Hashable:
+        return self.entry.stamp()
+
+    def _load(self, tensor: Tensor) -> Array:
+        file = self.entry.file
+        array = file.read_part(self.entry.key, self.part)
+        if array.shape != tensor.shape:
+            raise changed(file.name)
+        array = convert(array, tensor.dtype)
+        if tensor.dtype.is_float and not is_all_finite(array):
+            raise SpecError(f"'{file.name}' is damaged: a scale or an offset is not finite")
+        return array
 
 
 @dataclass(frozen=True)

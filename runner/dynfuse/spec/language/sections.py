@@ -145,7 +145,7 @@ class Signature(Model):
 
 
 class Weights(Model):
-    """A .safetensors, shard index or .npz file whose entries are constants; dtype converts floats.
+    """A .safetensors, shard index, .gguf or .npz file whose entries are constants; dtype converts floats.
 
     With strict, each entry must be used, or match one of the patterns under ignore.
     The entries that match a pattern under trainable are trainable.

@@ -13,6 +13,7 @@ from dynfuse.ir.expr import Tensor
 from dynfuse.ir.ranges import Ranges
 from dynfuse.ir.sizes import agree, is_symbolic, map_sizes
 from dynfuse.spec.data.files import Files
+from dynfuse.spec.data.quantized.packing import Packing
 from dynfuse.spec.data.sources import Fill, Held, Source, Stacked, Stored, open_source, stored, with_tokenizer
 from dynfuse.spec.language.constant_expressions import Params, constant, whole_number
 from dynfuse.spec.language.params import placed, substitute, uses_sizes
@@ -110,6 +111,12 @@ class Input:
     is_trained: bool = False
     #: If `tensor` is a batch, the data set that `source` holds.
     whole: Tensor | None = None
+
+    @property
+    def packing(self) -> Packing | None:
+        """If it has one, the graph's constants are its parts."""
+        stays_packed = self.is_constant and self.tensor.dtype.is_float
+        return self.source.packing if self.source and stays_packed else None
 
     def require_source(self) -> Source:
         if self.source is None:

@@ -49,7 +49,7 @@ class Spec:
     #: What is compiled: `graph`, with its run-time sizes left open.
     ranged: RangedGraph
     ranges: Ranges
-    #: The graph's inputs, states and constants.
+    #: The graph's inputs, states and constants, and the quantised entries that are made of constants.
     inputs: Mapping[str, Input]
     #: The spec's own file, if it has one, and then those of its includes.
     weights: Sequence[WeightsFile]

@@ -31,7 +31,9 @@ class WeightsFile:
         with placed(self.node.nearest("file")):
             file = self.files.open(self.fields.file, self.node.origin.folder)
             if "" in file.keys:
-                raise SpecError(f"the weights must be a .safetensors or .npz file, not '{self.fields.file}'")
+                raise SpecError(
+                    f"the weights must be a .safetensors, .gguf or .npz file, not '{self.fields.file}'"
+                )
         return file
 
     def is_trainable(self, name: str) -> bool:
@@ -50,8 +52,8 @@ class WeightsFile:
     def refuse_unused(self, used: Container[str]) -> None:
         unused = [
             key
-            for key in self.open().keys
-            if key not in used and not any(fnmatchcase(key, pattern) for pattern in self.fields.ignore)
+            for key in self.open().unused(used)
+            if not any(fnmatchcase(key, pattern) for pattern in self.fields.ignore)
         ]
         if unused:
             names = first_few([f"'{key}'" for key in sorted(unused)], _NAMED_ENTRIES)

@@ -16,6 +16,7 @@ from dynfuse.spec.language.params import placed
 from dynfuse.spec.language.sections import Declaration
 from dynfuse.spec.resolve.expand.counters import equal_counters, without_repeats
 from dynfuse.spec.resolve.expand.finished_graph import FinishedGraph
+from dynfuse.spec.resolve.expand.packed_constants import add_packed_constant
 from dynfuse.spec.resolve.expand.scheduler import Job, Need, Resumable, Scheduler, prefixes
 from dynfuse.spec.resolve.inputs import Declared, Input, Inputs, UnboundError
 from dynfuse.spec.resolve.states import OVERRUN, State, Zeros, add_next_values, add_overrun
@@ -133,7 +134,10 @@ class DraftGraph:
             return
         with placed(declared.node), asked_by(declared.name):
             tensor = self.settler.ranged_tensor(declared, settled)
-            (self._builder.add_constant if settled.is_constant else self._builder.add_input)(tensor)
+            if settled.packing:
+                self.inputs |= add_packed_constant(self._builder, settled)
+            else:
+                (self._builder.add_constant if settled.is_constant else self._builder.add_input)(tensor)
         self.inputs[declared.name] = settled
         self._declared_inputs[declared.name] = declared
         if following := declared.fields.next:

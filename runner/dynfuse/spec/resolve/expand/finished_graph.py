@@ -43,6 +43,7 @@ class FinishedGraph:
                 if (
                     settler.ranged_tensor(declared, new) != tensors[name]
                     or new.is_constant != self.inputs[name].is_constant
+                    or ((new.packing or self.inputs[name].packing) and new.source != self.inputs[name].source)
                 ):
                     return None
         return replace(self, inputs=inputs, bound=settler.bound)

@@ -1,0 +1,1 @@
+"""Files of quantised weights, which reach the device as codes and scales."""
