@@ -84,3 +84,9 @@ def log_probabilities(folder, tokens):
     )
     with torch.no_grad():
         return model(torch.from_numpy(np.array([tokens]))).logits[0].log_softmax(-1).numpy()
+
+
+def edit_json(path, **changes):
+    """`...` removes a key."""
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))

@@ -17,6 +17,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    model_validator,
 )
 
 from dynfuse.errors import SpecError
@@ -67,6 +68,10 @@ class Rope(BaseModel):
         return params
 
 
+class UnscaledRope(Rope):
+    rope_type: Literal["default"] = _spelled("rope_type", "type", default="default")
+
+
 class Family(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -78,6 +83,7 @@ class Family(BaseModel):
     tie_word_embeddings: bool = False
     dtype: str | None = _spelled("dtype", "torch_dtype", default=None)
     eos_token_id: int | list[int] | None = None
+    is_causal: Literal[True] = True
     quantization_config: None = None
 
     @property
@@ -158,14 +164,190 @@ class Llama(Rotary):
         return super()._params(keys) | {"attention_bias": self.attention_bias, "mlp_bias": self.mlp_bias}
 
 
+class Windowed(Rotary):
+    """Some of its layers may see only their last keys."""
+
+    sliding_window: PositiveInt | None = 4096
+    layer_types: list[LayerType] | None = None
+
+    def _slides_by_default(self, layer: int) -> bool:
+        return True
+
+    def _windows(self) -> list[int | None]:
+        types, layers = self.layer_types, range(self.num_hidden_layers)
+        if types and len(types) != len(layers):
+            raise SpecError(f"'layer_types' has {len(types)} entries, but there are {len(layers)} layers")
+        slides = (
+            [each == "sliding_attention" for each in types] if types else map(self._slides_by_default, layers)
+        )
+        return [self.sliding_window if each else None for each in slides]
+
+
+class Mistral(Windowed):
+    spec_name = "mistral"
+
+    max_position_embeddings: PositiveInt = 131_072
+    num_key_value_heads: PositiveInt | None = 8
+
+    def _params(self, keys: Collection[str]) -> Params:
+        return super()._params(keys) | {"windows": self._windows()}
+
+
+class Qwen2(Windowed):
+    spec_name = "qwen2"
+
+    max_position_embeddings: PositiveInt = 32_768
+    num_key_value_heads: PositiveInt | None = 32
+    use_sliding_window: bool = False
+    max_window_layers: int = 28
+
+    def _slides_by_default(self, layer: int) -> bool:
+        return layer >= self.max_window_layers
+
+    def _params(self, keys: Collection[str]) -> Params:
+        windows = [each if self.use_sliding_window else None for each in self._windows()]
+        return super()._params(keys) | {"windows": windows}
+
+
+class Qwen3(Qwen2):
+    spec_name = "qwen3"
+
+    head_dim: PositiveInt | None = 128
+    attention_bias: bool = False
+
+    def _params(self, keys: Collection[str]) -> Params:
+        return super()._params(keys) | {"attention_bias": self.attention_bias}
+
+
+class Qwen3Moe(Qwen3):
+    spec_name = "qwen3_moe"
+
+    num_key_value_heads: PositiveInt | None = 4
+    head_dim: PositiveInt | None = None
+    num_experts_per_tok: PositiveInt = 8
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Literal[1] = 1
+    mlp_only_layers: Annotated[list[int], Field(max_length=0)] | None = None
+
+    def _slides_by_default(self, layer: int) -> bool:
+        return True
+
+    def _params(self, keys: Collection[str]) -> Params:
+        is_stacked = any(key.endswith(".experts.gate_up_proj") for key in keys)
+        return super()._params(keys) | {
+            "active_experts": self.num_experts_per_tok,
+            "renormalize": self.norm_topk_prob,
+            "experts": "stacked_experts" if is_stacked else "separate_experts",
+        }
+
+
+class _Gemma3Ropes(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    full_attention: Rope | None = None
+    sliding_attention: UnscaledRope | None = None
+
+
+class Gemma3(Windowed):
+    spec_name = "gemma3"
+
+    max_position_embeddings: PositiveInt = 131_072
+    tie_word_embeddings: bool = True
+    num_hidden_layers: PositiveInt = 26
+    hidden_size: PositiveInt = 2304
+    num_attention_heads: PositiveInt = 8
+    num_key_value_heads: PositiveInt | None = 4
+    head_dim: PositiveInt | None = 256
+    query_pre_attn_scalar: PositiveFloat = 256
+    attention_bias: bool = False
+    sliding_window_pattern: PositiveInt = 6
+    rope_theta: PositiveFloat = 1_000_000
+    rope_local_base_freq: PositiveFloat = 10_000
+    rope_parameters: _Gemma3Ropes | None = None  # type: ignore[assignment]
+    hidden_act: Literal["gelu_pytorch_tanh"] = _spelled("hidden_activation", default="gelu_pytorch_tanh")  # type: ignore[assignment]
+    attn_logit_softcapping: None = None
+    final_logit_softcapping: None = None
+    use_bidirectional_attention: Literal[False] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_part(cls, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A checkpoint that also reads images keeps the language model's keys one level down."""
+        text = config.get("text_config")
+        return {**text, **config} if isinstance(text, dict) else config
+
+    @property
+    def precision(self) -> str:
+        """Its activations overflow f16."""
+        return "bf16"
+
+    @property
+    def rope(self) -> Rope:
+        full = (self.rope_parameters or _Gemma3Ropes()).full_attention or Rope()
+        return full.model_copy(update=self.rope_scaling and self.rope_scaling.model_dump(exclude_unset=True))
+
+    def _slides_by_default(self, layer: int) -> bool:
+        return (layer + 1) % self.sliding_window_pattern != 0
+
+    def _params(self, keys: Collection[str]) -> Params:
+        local = (self.rope_parameters or _Gemma3Ropes()).sliding_attention or Rope()
+        return super()._params(keys) | {
+            "layer_types": ["sliding_attention" if each else "full_attention" for each in self._windows()],
+            "window": self.sliding_window,
+            "local_theta": local.rope_theta or self.rope_local_base_freq,
+            "scale": self.query_pre_attn_scalar**-0.5,
+            "attention_bias": self.attention_bias,
+        }
+
+
+class Gpt2(Family):
+    spec_name = "gpt2"
+    embeddings = "wte.weight"
+
+    max_position_embeddings: PositiveInt = _spelled("n_positions", "max_position_embeddings", default=1024)
+    tie_word_embeddings: bool = True
+    n_layer: PositiveInt = 12
+    n_head: PositiveInt = 12
+    n_embd: PositiveInt = 768
+    layer_norm_epsilon: float = 1e-5
+    activation_function: Literal["gelu_new", "gelu_pytorch_tanh", "gelu_fast"] = "gelu_new"
+    scale_attn_weights: Literal[True] = True
+    scale_attn_by_inverse_layer_idx: Literal[False] = False
+    add_cross_attention: Literal[False] = False
+
+    @property
+    def precision(self) -> str:
+        """It was trained in f32, fits f16, and loses much in bf16."""
+        return "bf16" if self.dtype == "bfloat16" else "f16"
+
+    def _params(self, keys: Collection[str]) -> Params:
+        return {
+            "layers": self.n_layer,
+            "key_heads": self.n_head,
+            "head_size": self.n_embd // self.n_head,
+            "eps": self.layer_norm_epsilon,
+        }
+
+
 #: By `model_type`.
-FAMILIES: Mapping[str, type[Family]] = {"llama": Llama}
+FAMILIES: Mapping[str, type[Family]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3,
+    "gpt2": Gpt2,
+}
 
 
 def read_config(config: Mapping[str, Any]) -> Family:
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise SpecError(f"the model_type {show(model_type)} is not one of {', '.join(FAMILIES)}")
+    if "AutoModelForCausalLM" in str(config.get("auto_map")):
+        raise SpecError("its 'auto_map' asks for the checkpoint's own Python code, which is never run")
     try:
         return FAMILIES[model_type].model_validate(config)
     except ValidationError as error:

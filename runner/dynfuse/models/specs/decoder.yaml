@@ -30,6 +30,16 @@ operators:
   - slots = gather_elements(pages, positions // $page, axis=1) * $page + cast(positions % $page, to=i32)
 
 blocks:
+  embed:
+    inputs: [tokens]
+    params: {of: null}
+    operators: ['y = quantized("${of}.weight", bits=$bits)[tokens]']
+    output: y
+  # In bf16, the best logits would often tie.
+  unembed:
+    inputs: [x]
+    operators: ['y = cast(linear(x, quantized("$head", bits=$bits)), to=f32)']
+    output: y
   project:
     inputs: [x]
     params: {of: null, biased: false}
@@ -59,10 +69,10 @@ blocks:
   # Takes [rows, length, heads, head_size], and gives [rows, length, heads * head_size].
   attend:
     inputs: [q, k, v]
-    params: {scale: $head_size ** -0.5}
+    params: {window: null, scale: $head_size ** -0.5}
     operators:
       - queries = transpose(q, perm=[0, 2, 1, 3])
-      - mixed = attention(queries, cached(k), cached(v), offset=starts, causal=true, scale=$scale)
+      - mixed = attention(queries, cached(k), cached(v), offset=starts, causal=true, window=$window, scale=$scale)
       - y = reshape(transpose(mixed, perm=[0, 2, 1, 3]), shape=q.shape[:2] + [-1])
     output: y
 

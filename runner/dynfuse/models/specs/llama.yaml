@@ -12,7 +12,7 @@ blocks:
       - q = split_heads(project(x, of="${of}.q_proj", biased=$attention_bias))
       - k = split_heads(project(x, of="${of}.k_proj", biased=$attention_bias))
       - v = split_heads(project(x, of="${of}.v_proj", biased=$attention_bias))
-      - mixed = attend(rotary_embedding(q, cosines, sines), rotary_embedding(k, cosines, sines), v)
+      - mixed = attend(rotary_embedding(q, cosines, sines), rotary_embedding(k, cosines, sines), v, window=None)
       - y = project(mixed, of="${of}.o_proj", biased=$attention_bias)
     output: y
   feed_forward:
@@ -33,6 +33,5 @@ blocks:
 
 operators:
   - cosines, sines = rotations(positions)
-  - embedded = quantized("${prefix}embed_tokens.weight", bits=$bits)[tokens]
-  - hidden = layer(embedded, repeat=$layers)
-  - logits = linear(norm(last_token(hidden), of="${prefix}norm"), quantized("$head", bits=$bits))
+  - hidden = layer(embed(tokens, of="${prefix}embed_tokens"), repeat=$layers)
+  - logits = unembed(norm(last_token(hidden), of="${prefix}norm"))
