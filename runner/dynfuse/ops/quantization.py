@@ -6,7 +6,7 @@ converts them to floats in its registers.
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from functools import partial
 from itertools import accumulate
 from typing import Annotated, ClassVar, Literal
 
@@ -16,10 +16,11 @@ import numpy as np
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, from_bits, select, to_bits
-from dynfuse.ir.index import Indices, flatten, least, unflatten
+from dynfuse.ir.index import Indices, flatten, unflatten
+from dynfuse.ir.nibbles import packed_nibbles
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ir.primitives import Primitive
-from dynfuse.ir.quantized import NIBBLES, Dequantized, nibble_at
+from dynfuse.ir.quantized import Dequantized, nibble_at
 from dynfuse.ir.sizes import agree
 from dynfuse.ops.attributes import AnyCase, Integer, Positive
 from dynfuse.ops.base import FLOATS, INTEGERS, NUMBERS, DTypeClass, Operator, Result
@@ -37,19 +38,6 @@ _RECIPROCAL_BITS = 0x7F000000
 #: Errors are summed as integers, so that the order doesn't matter.
 _ERROR_UNITS = 2.0**20
 _BYTE_FLOATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
-
-
-def _nibbles(build: NodeBuilder, shape: Shape, code_at: Callable[[Indices], Expr]) -> Tensor:
-    """The low four bits of each code, in words."""
-    size = math.prod(shape)
-
-    def word_at(at: Indices) -> Expr:
-        offsets = (least(at[0] * NIBBLES + slot, size - 1) for slot in range(NIBBLES))
-        codes = (cast(code_at(unflatten(each, shape)), DType.U32, wrap=True) for each in offsets)
-        nibbles: list[Expr] = [(code & 15) * 16**slot for slot, code in enumerate(codes)]
-        return reduce(Expr.__or__, nibbles)
-
-    return build.map((-(-size // NIBBLES),), DType.U32, word_at)
 
 
 class Quantized(Operator):
@@ -113,7 +101,11 @@ class Quantized(Operator):
             value, scale = cast(w.at(at), DType.F32), scale_at(at)
             return cast(self._code(select(scale < 0, -value, value), abs(scale)), DType.I8)
 
-        codes = build.map(w.shape, DType.I8, code_at) if self.bits == 8 else _nibbles(build, w.shape, code_at)
+        codes = (
+            build.map(w.shape, DType.I8, code_at)
+            if self.bits == 8
+            else packed_nibbles(build, w.shape, code_at)
+        )
 
         def body(at: Indices) -> Expr:
             code = codes.at(at) if self.bits == 8 else nibble_at(codes, flatten(at, w.shape))
@@ -242,7 +234,7 @@ class Dequantize(Operator):
         zero: Tensor | None = None,
         offset: Tensor | None = None,
     ) -> Tensor:
-        words = _nibbles(build, q.shape, q.at) if self.format == "int4" else None
+        words = packed_nibbles(build, q.shape, q.at) if self.format == "int4" else None
 
         def element(at: Indices) -> Expr:
             code = nibble_at(words, flatten(at, q.shape)) if words else q.at(at)
