@@ -230,6 +230,7 @@ KNOWN_PIXELS = [
     (case("resize", LINE, size=[1, 8], mode="bilinear"), [0, 2.5, 7.5, 12.5, 17.5, 22.5, 27.5, 30]),
     (case("resize", LINE, size=[1, 3], mode="bilinear", coordinates="align_corners"), [0, 15, 30]),
     (case("attention", BLANK, BLANK, VALUES, causal=True), [3, 4.5, 7]),
+    (case("attention", BLANK, BLANK, VALUES, causal=True, window=2), [3, 4.5, 9]),
     (case("attention", BLANK[:, :, :2], BLANK, VALUES, causal="end"), [4.5, 7]),
     (case("attention", BLANK, BLANK, VALUES, array([[1, 0, 1], [0] * 3, [0, 1, 0]], "bool")), [7.5, 0, 6]),
     (case("attention", BLANK[:, :, :1], BLANK, VALUES, array([LN2, 0, -inf])), [4]),

@@ -74,6 +74,7 @@ REFUSALS = [
     (case("attention", HEADS, HEADS, sample(1, 4, 6, 8)), "k and v must agree"),
     (case("attention", HEADS, *[sample(1, 4, 5, 7)] * 2), "q and k must agree"),
     (case("attention", HEADS, *[sample(1, 4, 6, 8)] * 2, causal=True), "use start or end"),
+    (case("attention", HEADS, HEADS, HEADS, window=2), "window needs causal"),
     (case("attention", HEADS, HEADS, HEADS, X), "cannot broadcast the mask"),
 ]
 

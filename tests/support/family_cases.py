@@ -215,6 +215,14 @@ CASES = {
         "q: f16[1, 2, 70, 32]; k: f16[1, 1, 200, 32]; v: f16[1, 1, 200, 32]; p: i32[]",
         "y = attention(q, k, v, offset=p + 50)",
     ),
+    "attention-window": (
+        "q: f16[1, 1, 150, 16]; k: f16[1, 1, 230, 16]; v: f16[1, 1, 230, 16]",
+        "y = attention(q, k, v, causal=end, window=37)",
+    ),
+    "attention-window-cache": (
+        "q: bf16[2, 2, 3, 32]; k: bf16[2, 1, 500, 32]; v: bf16[2, 1, 500, 32]; p: i64[2]",
+        "y = attention(q, k, v, offset=p * 90 + 200, window=130)",
+    ),
     "attention-empty-splits": (
         "q: f16[1, 2, 9, 16]; k: f16[1, 2, 800, 16]; v: f16[1, 2, 800, 16]",
         "y = attention(q, k, v, causal=start)",

@@ -234,6 +234,7 @@ def _random_numbers():
     for counter in (array(-5, "i8"), array([2**63 + 9], "u64"), 3):
         yield case("random_uniform", counter, shape=[3, 37])
     yield case("random_uniform", 0, shape=[])
+    yield case("random_uniform", array([4, -(2**40), 4], "i64"), shape=[3, 2, 37])
     yield case("random_normal", array(2**40, "i64"), shape=[1000], floor=1)
     yield case("random_normal", 1, shape=[2, 0])
     yield case("dropout", sample(3, 37), array([7], "i32"), floor=EQUAL)
@@ -446,6 +447,10 @@ def _attention_corners():
     yield case("attention", q, q, q, causal=True, scale=-1, floor=1)
     yield case("attention", q, k, v, additive, floor=1)
     yield case("attention", q, k, v, additive, array([2**40, -(2**40)], "i64"), floor=1)
+    yield case("attention", q, q, q, causal=True, window=3, floor=1)
+    yield case("attention", q, k, v, additive, array([-1, 6], "i64"), window=4, floor=1)
+    yield case("attention", q, k, sample(1, 1, 5, 259), causal="end", window=2, floor=1)
+    yield case("attention", q, k, sample(1, 1, 5, 259), None, 1, window=1, floor=1)
     yield case("attention", q, sample(2, 2, 1, 3), sample(2, 2, 1, 4), floor=1)
     yield case("attention", q, sample(2, 2, 0, 3), sample(2, 2, 0, 4))
     yield case("attention", q, k, sample(1, 1, 5, 259), additive, causal="end", floor=1)
@@ -455,6 +460,8 @@ def _attention_corners():
     yield _backward_case(q, k, v, additive, None, sample(2, 2, 7), causal="end", scale=-0.5)
     yield _backward_case(q, k, v, sample(2, 1, 1, 5, dtype="bool"), array([1, -4], "i64"))
     yield _backward_case(q, k, sample(1, 1, 5, 259) / 8, additive, 1)
+    yield _backward_case(q, k, v, causal="end", window=2)
+    yield _backward_case(q, k, v, None, array([1, -4], "i64"), window=3)
     yield _backward_case(q, sample(2, 2, 0, 3), sample(2, 2, 0, 4))
 
 

@@ -235,9 +235,11 @@ class Attention(Anchor):
     is_guarded: bool = False
     #: By head and query, if known: the score hides every key from this one on. It never falls along i1.
     key_limit: Expr | None = None
-    #: By head, as `causal_offset` but from data: an i32 from -queries to keys. Keys that no query sees, and
-    #: their values, may hold anything.
+    #: By head, as `causal_offset` but from data, as an i32. The keys after a query's last, and their values,
+    #: may hold anything.
     offset: Expr | None = None
+    #: With either offset: a query sees at most this many keys, which end with the one at its own position.
+    window: int | None = None
 
     #: The longest query and value that the kernels hold in registers.
     MAX_HEAD_DIM: ClassVar[int] = 256
@@ -257,7 +259,10 @@ class Attention(Anchor):
     @property
     def flops(self) -> int:
         heads, queries, value_dim = self.output.shape
-        return heads * _twice_the_scores(queries, self.keys, self.causal_offset) * (self.head_dim + value_dim)
+        scores = _twice_the_scores(queries, self.keys, self.causal_offset)
+        if self.window and self.causal_offset is not None:
+            scores -= _twice_the_scores(queries, self.keys, self.causal_offset - self.window)
+        return heads * scores * (self.head_dim + value_dim)
 
     @property
     def problem(self) -> Problem:

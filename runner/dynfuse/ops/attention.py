@@ -21,18 +21,18 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from dynfuse.ir import anchors
 from dynfuse.ir.bounded import call
 from dynfuse.ir.builder import NodeBuilder, OperandBody
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.ir.expr import Expr, Tensor, apply, cast, index_value, lookup, non_negative, select
+from dynfuse.ir.expr import TRUE, Expr, Tensor, apply, cast, index_value, lookup, non_negative, select, within
 from dynfuse.ir.index import Index, Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner, axes
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.sizes import agree, is_symbolic, maximum, may
-from dynfuse.ops.attributes import Finite
+from dynfuse.ops.attributes import Finite, Positive
 from dynfuse.ops.base import BOOL, FLOATS, INTEGERS, DTypeClass, Operator, Result, T
 from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.reductions import LogSumExp
@@ -73,6 +73,7 @@ class AttentionOperator(Operator):
     causal: Annotated[CausalWord, BeforeValidator(_causal_word, json_schema_input_type=bool | CausalWord)] = (
         "false"
     )
+    window: Annotated[Positive, Field(le=2**30)] | None = None
 
     def mask_scores(self, scores: Array, masks: Sequence[Array]) -> Array:
         for mask in masks:
@@ -91,6 +92,19 @@ class AttentionOperator(Operator):
     def causal_offset(self, queries: int, keys: int) -> int | None:
         return {"false": None, "end": keys - queries}.get(self.causal, 0)
 
+    def hide_distant(self, score: Expr, distance: Index, shift: Expr | int | None) -> Expr:
+        """The causal mask and the window. The key lies a `distance` after the query."""
+        if shift is None:
+            return score
+        if isinstance(shift, Expr):
+            behind = shift - index_value(distance, DType.I32)
+            is_seen = (behind >= 0) & (behind < self.window if self.window else TRUE)
+        else:
+            is_seen = (
+                within([shift - distance], (self.window,)) if self.window else non_negative(shift - distance)
+            )
+        return select(is_seen, score, -math.inf)
+
     def _check(self, q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor], offset: Tensor | None) -> None:
         for role, tensor in zip("qkv", (q, k, v), strict=True):
             require_rank(tensor, role, 4, "[batch, heads, length, dim]")
@@ -107,6 +121,7 @@ class AttentionOperator(Operator):
         require(offset or self.causal != "true" or agree(queries, keys), cause)
         is_causal = self.causal == "true" or "causal" not in self.model_fields_set
         require(not offset or is_causal, f"offset goes with causal=true, not causal={self.causal}")
+        require(not self.window or offset or self.causal != "false", "window needs causal or an offset")
         require_one_or_each(
             offset, "offset", batch, f", or have one element for each of {batch} batch entries"
         )
@@ -122,9 +137,11 @@ class AttentionOperator(Operator):
         scores = self.mask_scores(q[head] @ key.T * self.scale_for(q.shape[-1]), parts)
         shift = self.causal_offset(queries, keys)
         if offsets is not None:
-            shift = min(max(int(offsets.flat[head[0] % offsets.size]), -queries), keys)
+            shift = min(max(int(offsets.flat[head[0] % offsets.size]), -queries), keys + (self.window or 0))
         shift = keys if shift is None else shift
         scores[~np.tri(queries, keys, shift, dtype=bool)] = -np.inf
+        if self.window:
+            scores[np.tri(queries, keys, shift - self.window, dtype=bool)] = -np.inf
         return scores, shift
 
     def _weights_and_score_gradients(
@@ -143,6 +160,8 @@ class AttentionOperator(Operator):
         if shift is not None:
             distances = op.arange(stop=keys) - op.arange(stop=queries).reshaped((queries, 1))
             scores = op.where(distances <= shift, scores, -math.inf)
+            if self.window:
+                scores = op.where(distances + self.window <= shift, -math.inf, scores)
         weights = op.exp(scores - op.where(op.eq(lse, -math.inf), math.inf, lse).reshaped(by_query))
         if mask and mask.dtype.is_float:  # It may make `lse` too large to be exact.
             total = op.sum(weights, axis=-1, keepdims=True)
@@ -168,6 +187,10 @@ class Attention(AttentionOperator):
     `offset` is for a cache that is partly filled, and makes query `i` see keys 0 to `offset + i`. It is a
     scalar, or has one element for each batch entry. Later keys and their values don't affect the result, even
     if they are NaN. They also cost no time, except in f64 or when `dim` is above 256.
+
+    `window` goes with `causal` or `offset`. With `window=N`, a query sees only the last N of those keys,
+    counting the one at its own position. Earlier keys cost no time, except in a gradient. If the value of one
+    is not finite, the result may or may not be NaN.
 
     With `logsumexp=true` there is a second result, shaped `[batch, heads, queries]`: `log(sum(exp(s)))` of
     each query's scaled and masked scores `s`, which a gradient needs. It is f32, or f64 for f64 operands, and
@@ -226,9 +249,9 @@ class Attention(AttentionOperator):
         shape = (math.prod(heads), queries, v.shape[-1])
         offset = None if offsets else self.causal_offset(queries, keys)
         query, key, value = (by_head(tensor, heads) for tensor in (q, k, v))
-        cache = offsets and Cache(offsets, heads, queries, keys)
+        cache = offsets and Cache(offsets, heads, queries, keys, self.window)
         not_finite = None
-        if cache and (queries != 1 or not fits_one_kernel(q, k, v)):
+        if cache and not fits_one_kernel(q, k, v):
             not_finite = cache.not_finite(build, value, shape, v.dtype)
             value = cache.finite(value)
 
@@ -238,9 +261,7 @@ class Attention(AttentionOperator):
 
         def score_at(products: Tensor, at: Indices) -> Expr:
             score = masked(products.at(at) * self.scale_for(head_dim), *at)
-            if cache:
-                return select(index_value(at[2] - at[1], DType.I32) <= cache.offset(at[0]), score, -math.inf)
-            return score if offset is None else select(non_negative(at[1] + offset - at[2]), score, -math.inf)
+            return self.hide_distant(score, at[2] - at[1], cache.offset(at[0]) if cache else offset)
 
         if fits_one_kernel(q, k, v):
             (head, row, column), (position, element) = axes(shape), axes((keys, head_dim), "r")
@@ -259,6 +280,7 @@ class Attention(AttentionOperator):
                 factors=self.extra_factors(),
                 is_guarded=self.is_guarded,
                 offset=cache.offset(head) if cache else None,
+                window=self.window,
             )
             mixed = build.add(node)
             log_totals = build.side_result(mixed, anchors.LOG_SUM_EXP, shape[:2], DType.F32)
@@ -286,7 +308,8 @@ class Attention(AttentionOperator):
         else:  # A transform makes one operation of this and the forward pass.
             (_, lse), dlse = op.apply(self.with_log_sum_exp(), q, k, v, mask, offset), None
         dlse = None if dlse and dlse.is_zero else dlse
-        attributes = {name: getattr(self, name) for name in self.model_fields_set & {"scale", "causal"}}
+        given = self.model_fields_set & AttentionOperator.model_fields.keys()
+        attributes = {name: getattr(self, name) for name in given}
         dq, dk, dv = op.call("attention_backward", q, k, v, y, lse, g, mask, offset, dlse, **attributes)
         if not (mask and mask.dtype.is_float):
             return dq, dk, dv
@@ -334,17 +357,20 @@ class Cache:
     """Keys with an offset.
 
     A value that only some queries see is multiplied by 0 for the others, which would spread a NaN or an
-    infinity. So those are taken out of the product, and added to the results of the queries that see them.
+    infinity. Attention's own kernels avoid that. Where it is computed in parts, such values are taken out of
+    the product, and added to the results of the queries that see them.
     """
 
     offsets: Tensor
     heads: Shape
     queries: int
     keys: int
+    window: int | None
 
     def offset(self, head: Index) -> Expr:
         given = for_batch_entry(self.offsets, unflatten(head, self.heads)[0])
-        return cast(apply(Primitive.MIN, apply(Primitive.MAX, given, -self.queries), self.keys), DType.I32)
+        most = self.keys + (self.window or 0)
+        return cast(apply(Primitive.MIN, apply(Primitive.MAX, given, -self.queries), most), DType.I32)
 
     def finite(self, value: OperandBody) -> OperandBody:
         def element(head: Index, position: Index, column: Index) -> Expr:

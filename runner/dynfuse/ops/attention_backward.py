@@ -130,7 +130,9 @@ class _Lowering:
             by_head(tensor, self.heads) for tensor in (self.q, self.k, self.v, self.dy)
         )
         self.scale = self.operator.scale_for(self.head_dim)
-        self.cache = self.offsets and Cache(self.offsets, self.heads, self.queries, self.keys)
+        self.cache = self.offsets and Cache(
+            self.offsets, self.heads, self.queries, self.keys, self.operator.window
+        )
         self.causal_offset = None if self.cache else self.operator.causal_offset(self.queries, self.keys)
         # Beside a mask of -1e9, `lse` has lost the logarithm of the sum. The scores less `lse` still have it.
         self.is_recentred = bool(self.mask and self.mask.dtype.is_float)
@@ -242,9 +244,10 @@ class _Lowering:
 
     def _score(self, raw: Expr, head: Index, row: Index, position: Index) -> Expr:
         masks = [self.mask.broadcast_at((*unflatten(head, self.heads), row, position))] if self.mask else []
-        if self.cache:
-            masks.append(index_value(position - row, DType.I32) <= self.cache.offset(head))
         score = self.operator.mask_score(raw, masks)
+        if self.cache or self.operator.window:
+            shift = self.cache.offset(head) if self.cache else self.causal_offset
+            score = self.operator.hide_distant(score, position - row, shift)
         return _less(score, self._of_query(self.lse, head, row)) if self.is_recentred else score
 
     def _seen_key(self, head: Index, position: Index, column: Index) -> Expr:

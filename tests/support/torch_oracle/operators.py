@@ -211,16 +211,17 @@ def _update(x, values, start, count=None, axis=0):
     return x
 
 
-def _attention_on_cache(q, k, v, mask, offset, scale):
+def _attention_on_cache(q, k, v, mask, offset, scale, window):
     """Each query alone, on the keys that it sees."""
     result = q.new_zeros(*q.shape[:3], v.shape[3])
     for entry, query in itertools.product(range(len(q)), range(q.shape[2])):
-        if (seen := min(int(offset.flatten()[entry % offset.numel()]) + query + 1, k.shape[2])) > 0:
-            keys, values = (each[None, entry % len(each), :, :seen] for each in (k, v))
+        end = int(offset.flatten()[entry % offset.numel()]) + query + 1
+        if (first := max(end - window, 0) if window else 0) < min(end, k.shape[2]):
+            keys, values = (each[None, entry % len(each), :, first:end] for each in (k, v))
             own = (
                 None
                 if mask is None
-                else mask.expand(*q.shape[:3], k.shape[2])[None, entry, :, None, query, :seen]
+                else mask.expand(*q.shape[:3], k.shape[2])[None, entry, :, None, query, first:end]
             )
             result[entry, :, query] = _attention(
                 q[None, entry, :, None, query], keys, values, own, scale=scale
@@ -228,16 +229,18 @@ def _attention_on_cache(q, k, v, mask, offset, scale):
     return result
 
 
-def _attention(q, k, v, mask=None, offset=None, scale=None, causal=False, logsumexp=False):
+def _attention(q, k, v, mask=None, offset=None, scale=None, causal=False, window=None, logsumexp=False):
     if offset is not None:
-        return _attention_on_cache(q, k, v, mask, offset, scale)
+        return _attention_on_cache(q, k, v, mask, offset, scale, window)
     queries, keys = q.shape[2], k.shape[2]
     bias = q.new_zeros(queries, keys)
     if mask is not None:
         bias = bias + mask if mask.is_floating_point() else bias.where(mask, -inf)
     if causal not in (False, "false"):
         # `is_causal` can't be combined with a mask, and knows only `start`.
-        bias = bias.where(torch.ones(queries, keys).tril(keys - queries if causal == "end" else 0) > 0, -inf)
+        last = keys - queries if causal == "end" else 0
+        band = torch.ones(queries, keys).tril(last).triu(last - window + 1 if window else -queries)
+        bias = bias.where(band > 0, -inf)
     with attention.sdpa_kernel(attention.SDPBackend.MATH):
         result = functional.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=True)
     if not logsumexp:
@@ -246,11 +249,12 @@ def _attention(q, k, v, mask=None, offset=None, scale=None, causal=False, logsum
     return result, (products * (q.shape[3] ** -0.5 if scale is None else scale) + bias).logsumexp(-1)
 
 
-def _attention_backward(q, k, v, y, lse, dy, mask=None, offset=None, dlse=0, scale=None, causal=False):
+def _attention_backward(q, k, v, y, lse, dy, mask=None, offset=None, dlse=0, scale=None, causal=False, window=None):
     """By autograd, of a sum whose gradients are attention's where `y` and `lse` are its results."""
     queries, keys = q.shape[2], k.shape[2]
     last = {"end": keys - queries, False: keys}.get(causal, 0) if offset is None else offset.view(-1, 1, 1, 1)
-    is_seen = torch.arange(keys) - torch.arange(queries)[:, None] <= last
+    distances = torch.arange(keys) - torch.arange(queries)[:, None]
+    is_seen = (distances <= last) & (distances > last - window if window else True)
     is_seen = is_seen & (lse > -inf)[..., None] & (True if mask is None or mask.is_floating_point() else mask)
     bias = mask if mask is not None and mask.is_floating_point() else 0
 

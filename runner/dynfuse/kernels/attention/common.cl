@@ -7,7 +7,7 @@
 {% if releases %}
 {{ ptx.overlap() }}
 {% endif %}
-typedef struct { index_t head, tile, split; int first_kv_tile, end_kv_tile; } Work;
+typedef struct { index_t head, tile, split, offset; int first_kv_tile, end_kv_tile; } Work;
 
 // In each band of heads late queries go first: under a causal mask they have the most keys.
 INLINE Work own_work(TENSORS) {
@@ -15,9 +15,14 @@ INLINE Work own_work(TENSORS) {
   RELEASE_SUCCESSORS;
 {% endif %}
   const uint split = (uint)get_group_id(0) % SPLIT_KV, number = (uint)get_group_id(0) / SPLIT_KV;
-  const index_t head = number / (BAND * QUERY_TILES) * BAND + number % BAND, tile = QUERY_TILES - 1 - number / BAND % QUERY_TILES;
-  const uint kv_tiles = (max(key_limit(ARGUMENTS, head, tile * TILE_QUERIES + TILE_QUERIES - 1), (index_t)1) + TILE_KEYS - 1) / TILE_KEYS;
-  const Work work = {head, tile, split, (ulong)kv_tiles * split / SPLIT_KV, (ulong)kv_tiles * (split + 1) / SPLIT_KV};
+{% if is_reversed %}
+  // So do late entries of the batch, which may be the late pages of one prompt.
+{% endif %}
+  const index_t head = {{ "HEADS - 1 - " if is_reversed }}(number / (BAND * QUERY_TILES) * BAND + number % BAND);
+  const index_t tile = QUERY_TILES - 1 - number / BAND % QUERY_TILES, offset = causal_offset(ARGUMENTS, head);
+  const uint end = (max(key_limit(ARGUMENTS, head, tile * TILE_QUERIES + TILE_QUERIES - 1, offset), (index_t)1) + TILE_KEYS - 1) / TILE_KEYS;
+  const uint first = min((uint)(FIRST_KEY(EARLIEST(tile * TILE_QUERIES)) / TILE_KEYS), end - 1), count = end - first;
+  const Work work = {head, tile, split, offset, first + (ulong)count * split / SPLIT_KV, first + (ulong)count * (split + 1) / SPLIT_KV};
   return work;
 }
 

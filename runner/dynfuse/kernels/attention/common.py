@@ -8,10 +8,11 @@ from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.anchors import LOG_SUM_EXP, RAW_SCORE, Attention
 from dynfuse.ir.bounded import at_most, highest, known_divisor, require_values, typical
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Constant, Expr, Tensor, apply, constant, index_value, masked, non_negative, select
+from dynfuse.ir.expr import Constant, Expr, Load, Tensor, apply, constant, index_value, select
 from dynfuse.ir.index import Index, as_index, least, substitute, variable
 from dynfuse.ir.nodes import axes
 from dynfuse.ir.primitives import Primitive
+from dynfuse.ir.terms import Term, rewrite
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block, write_function
 from dynfuse.kernels.emit.lanes import Strips, ceil_div, placed, round_up, stores_at, symbol
@@ -34,18 +35,25 @@ class AttentionFamily(Family[TilingT]):
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         assert isinstance(group.anchor, Attention)
         require_values((group.anchor.head_dim, group.anchor.output.shape[2]))
-        self.node = node = _with_heads_packed(_with_offset_as_masks(group.anchor))
+        self.node = node = _with_heads_packed(group.anchor)
         super().__init__(replace(group, anchor=node), target, constants)
-        self._reads_cache = group.anchor.offset is not None
+        self._head_queries = group.anchor.output.shape[1]
+        self.is_causal = node.causal_offset is not None or node.offset is not None
+        #: Whether a value that is not finite must be kept from the earlier queries of its own tile.
+        self.isolates_values = node.offset is not None and self._head_queries != 1
         self.heads, self.queries, self.value_dim = node.output.shape
         self.typical_heads, self.typical_queries = typical(self.heads), typical(self.queries)
         dtype = node.operand_dtype
         query, key = _scaled(node.query, node.factors.query), _scaled(node.key, node.factors.key)
         self.query = Operand.of(query, {"i0": self.heads, "i1": self.queries, "r1": node.head_dim}, dtype)
         self.key = Operand.of(key, {"i0": self.heads, "r0": node.keys, "r1": node.head_dim}, dtype)
-        self.value = Operand.of(node.value, {"i0": self.heads, "i2": self.value_dim, "r0": node.keys}, dtype)
+        self.value = self.value_operand(_zero_if_unseen(node, self._head_queries))
         self.head = variable("batch", self.heads)
         self.stores_log_sum_exp = any(store.follows == LOG_SUM_EXP for store in group.stores)
+
+    def value_operand(self, body: Expr) -> Operand:
+        extents = {"i0": self.heads, "i2": self.value_dim, "r0": self.node.keys}
+        return Operand.of(body, extents, self.node.operand_dtype)
 
     @property
     def deferred_scale(self) -> float:
@@ -87,15 +95,22 @@ class AttentionFamily(Family[TilingT]):
         writer.hook(name, ["batch", "query", "key"], block.take(), returns=kind, extra=f"{kind} dot_product")
 
     def _write_key_limit(self, writer: Writer, tile_queries: int) -> None:
-        """The hook `key_limit(batch, query)`: how many keys the queries up to this one need."""
+        """The hook `key_limit(batch, query, offset)`: how many keys a tile needs, by its last query."""
         block = Block(writer)
         if self.node.key_limit is None:
-            block.add("return LAST_KEY(query) + 1;")
+            block.add("return LAST_KEY(LATEST(query)) + 1;")
         else:
             query = least(variable("query", round_up(self.queries, tile_queries)), self.queries - 1)
             limit = substitute(self.node.key_limit, {"i0": self.head, "i1": query})
             block.add(f"return {block.value(limit)};")
-        writer.hook("key_limit", ["batch", "query"], block.take(), returns="index_t")
+        writer.hook("key_limit", ["batch", "query", "offset"], block.take(), returns="index_t")
+
+    def _write_causal_offset(self, writer: Writer) -> None:
+        """The hook `causal_offset(batch)`. Kernels keep its result as `offset`, for the mask's macros."""
+        block, offset = Block(writer), self.node.offset
+        fixed = writer.size(0 if self.node.causal_offset is None else self.node.causal_offset)
+        block.add(f"return {block.value(substitute(offset, {'i0': self.head})) if offset else fixed};")
+        writer.hook("causal_offset", ["batch"], block.take(), returns="index_t")
 
     def _write_log_sum_exp(self, writer: Writer) -> None:
         """The hook `store_log_sum_exp(batch, query, row_max, row_sum)`, for a query that exists."""
@@ -112,19 +127,36 @@ class AttentionFamily(Family[TilingT]):
         """What every online softmax calls. `power_of_two` takes `width` lanes."""
         x = symbol("x", RAW_SCORE, width > 1)
         write_function(writer, "power_of_two", [x], apply(Primitive.FAST_EXP2, x), width)
+        self._write_causal_offset(writer)
         self._write_key_limit(writer, tile_queries)
         if self.stores_log_sum_exp:
             self._write_log_sum_exp(writer)
 
+    def _mask(self, writer: Writer) -> dict[str, str]:
+        """Which keys a query sees. EARLIEST and LATEST turn a tile's ends into its outermost queries."""
+        is_packed, window = self._head_queries != self.queries, self.node.window
+        count = writer.size(self._head_queries)
+        position = f"(index_t)((uint)(query) % {count})" if is_packed else "(index_t)(query)"
+        return {
+            "EARLIEST(query)": "0" if is_packed else "(query)",
+            "LATEST(query)": f"({count} - 1)" if is_packed else "min((index_t)(query), (index_t)QUERIES - 1)",
+            "FIRST_KEY(query)": f"max((index_t)0, {position} + offset + 1 - {writer.size(window)})"
+            if window
+            else "0",
+            "LAST_KEY(query)": f"min((index_t)KEYS - 1, {position} + offset)"
+            if self.is_causal
+            else "(KEYS - 1)",
+            "IS_HIDDEN(key, query)": "((key) > LAST_KEY(query) || (key) < FIRST_KEY(query))"
+            if window
+            else "((key) > LAST_KEY(query))",
+        }
+
     def defines(self, writer: Writer) -> dict[str, Any]:
-        offset = self.node.causal_offset
         return {
             "HEADS": writer.size(self.heads),
             "QUERIES": writer.size(self.queries),
             "KEYS": writer.size(self.node.keys),
-            "LAST_KEY(query)": "(KEYS - 1)"
-            if offset is None
-            else f"min((index_t)KEYS - 1, (index_t)(query) + {writer.size(offset)})",
+            **self._mask(writer),
             "TO_EXPONENT": float_literal(math.log2(math.e) * self.node.factors.beta * self.deferred_scale),
             # A guarded row's NaN reaches its sum but not its accumulators, which then count for nothing.
             "GUARDED(weight)": "fmax(weight, 0.0f)" if self.node.is_guarded else "(weight)",
@@ -141,7 +173,7 @@ class AttentionFamily(Family[TilingT]):
         is_busy = queries > 2 * _FEW_QUERIES and 4 * groups > self.target.compute_units
         # A cache's splits follow the keys in use, and their merge is launched early.
         fewest, least_per_split = (
-            (4 * tile_keys, 0) if self._reads_cache else (_FEWEST_SPLIT_KEYS, _LEAST_KEYS_PER_SPLIT)
+            (4 * tile_keys, 0) if self.node.offset else (_FEWEST_SPLIT_KEYS, _LEAST_KEYS_PER_SPLIT)
         )
         # With few queries, a split that wasn't needed costs less than one that is missing.
         if (highest(keys) if queries <= _FEW_QUERIES else typical(keys)) < fewest or is_busy:
@@ -179,6 +211,9 @@ class AttentionFamily(Family[TilingT]):
             width=width,
             merge=merge,
             statistics=statistics,
+            has_window=bool(self.node.window),
+            isolates_values=self.isolates_values,
+            is_reversed=self.node.offset is not None,
             stores_log_sum_exp=self.stores_log_sum_exp,
             # It leaves most of the device idle, so the product after it may as well fetch its weights.
             releases=self.typical_queries <= _FEW_QUERIES
@@ -206,38 +241,37 @@ def _divisors(number: int, most: int) -> list[int]:
     return [count for count in range(min(known, most), 0, -1) if known % count == 0]
 
 
-def _with_offset_as_masks(node: Attention) -> Attention:
-    """The scores hide later keys, their values read as zeros, and the tiles after them are skipped."""
+def only_where(is_read: Expr, operand: Expr) -> Expr:
+    """Zero elsewhere. A page's number is loaded in any case, so that all its keys share that load."""
+
+    def restricted(term: Term) -> Term:
+        return term.tensor.at(term.indices, term.mask & is_read) if isinstance(term, Load) else term
+
+    return select(is_read, rewrite(operand, restricted, lambda term: not isinstance(term, Index)), 0)
+
+
+def _zero_if_unseen(node: Attention, head_queries: int) -> Expr:
+    """The value. The rest of a cache may hold anything."""
     if node.offset is None:
-        return node
-    queries = node.output.shape[1]
-    query, key = (index_value(variable(*each), DType.I32) for each in (("i1", queries), ("r0", node.keys)))
-    is_seen = key < node.offset + queries
-    return replace(
-        node,
-        score=select(key <= node.offset + query, node.score, -math.inf),
-        value=select(is_seen, masked(node.value, is_seen), 0),
-        key_limit=apply(Primitive.MIN, node.offset + query + 1, node.keys),
-        offset=None,
+        return node.value
+    return only_where(
+        index_value(variable("r0", node.keys), DType.I32) < node.offset + head_queries, node.value
     )
 
 
 def _with_heads_packed(node: Attention) -> Attention:
     """Adjacent heads that have the same keys and values become one head, with all their queries."""
     heads, queries, value_dim = node.output.shape
-    offset = node.causal_offset
+    offset, shared = node.causal_offset, list(filter(None, (node.key, node.value, node.offset)))
     if typical(queries) > _FEW_QUERIES or not (offset is None or at_most(node.keys - queries, offset)):
         return node
 
     def is_shared(count: int) -> bool:
         head = {"i0": variable("i0", heads // count) * count + variable("within", count)}
-        return not any("within" in substitute(each, head).variables for each in (node.key, node.value))
+        return not any("within" in substitute(each, head).variables for each in shared)
 
     if not (count := next(filter(is_shared, _divisors(heads, 128)[:-1]), None)):
         return node
-    if offset is not None:
-        is_visible = non_negative(variable("i1", queries) + offset - variable("r0", node.keys))
-        node = replace(node, score=select(is_visible, node.score, -math.inf), causal_offset=None)
     if node.key_limit is not None:
         node = replace(node, key_limit=substitute(node.key_limit, {"i1": as_index(queries - 1)}))
     output = replace(node.output, shape=(heads // count, count * queries, value_dim))

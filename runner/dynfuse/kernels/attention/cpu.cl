@@ -18,8 +18,8 @@ KERNEL(run) {
     for (int e = 0; e < PADDED_VALUE_DIM; e++) acc[v][e] = 0;
   }
 
-  const index_t end = key_limit(ARGUMENTS, batch, (first_vector + TILE_VECTORS) * 16 - 1);
-  for (index_t first = 0; first < end; first += TILE_KEYS) {
+  const index_t offset = causal_offset(ARGUMENTS, batch), end = key_limit(ARGUMENTS, batch, (first_vector + TILE_VECTORS) * 16 - 1, offset);
+  for (index_t first = FIRST_KEY(EARLIEST(first_vector * 16)) / TILE_KEYS * TILE_KEYS; first < end; first += TILE_KEYS) {
 {% if keys_vary %}
     const int own_keys = min((end - first + 3) / 4 * 4, (index_t)TILE_KEYS);
 {% endif %}
@@ -31,6 +31,11 @@ KERNEL(run) {
       int visible[16];
       for (int lane = 0; lane < 16; lane++)
         visible[lane] = clamp((index_t)(LAST_KEY((first_vector + v) * 16 + lane) + 1 - first), (index_t)0, (index_t)TILE_KEYS);
+{% if has_window %}
+      int passed[16];
+      for (int lane = 0; lane < 16; lane++)
+        passed[lane] = clamp((index_t)(FIRST_KEY((first_vector + v) * 16 + lane) - first), (index_t)0, (index_t)TILE_KEYS);
+{% endif %}
       float16 highest = row_max[v];
       for (int key = 0; key < {{ own_keys }}; key += 4) {
         float16 products[4];
@@ -39,7 +44,7 @@ KERNEL(run) {
           FOUR(j) products[j] = fma(queries[v][e], (float16)keys[key + j][e], products[j]);
         FOUR(j) {
           const float16 score = masked_score(ARGUMENTS, batch, first_vector + v, first + key + j, products[j]);
-          scores[key + j] = key + j < vload16(0, visible) ? score : (float16)(-INFINITY);
+          scores[key + j] = key + j < vload16(0, visible){{ " && key + j >= vload16(0, passed)" if has_window }} ? score : (float16)(-INFINITY);
           highest = scores[key + j] > highest ? scores[key + j] : highest;
         }
       }
@@ -56,6 +61,13 @@ KERNEL(run) {
       for (int e = 0; e < PADDED_VALUE_DIM; e += 4) {
         float16 running[4];
         FOUR(j) running[j] = acc[v][e + j] * GUARDED(rescale);
+{% if isolates_values %}
+        // A weight of 0 would spread a NaN or an infinity to earlier queries.
+        if (first + TILE_KEYS - 1 > LAST_KEY(EARLIEST((first_vector + v) * 16))) {
+          for (int key = 0; key < {{ own_keys }}; key++)
+            FOUR(j) running[j] = key < vload16(0, visible) ? fma(scores[key], (float16)values[key][e + j], running[j]) : running[j];
+        } else
+{% endif %}
         for (int key = 0; key < {{ own_keys }}; key++)
           FOUR(j) running[j] = fma(scores[key], (float16)values[key][e + j], running[j]);
         FOUR(j) acc[v][e + j] = running[j];

@@ -61,6 +61,8 @@ class CpuAttention(AttentionFamily[CpuAttentionTiling]):
             defines,
             width=width,
             queries_vary=isinstance(self.queries, Bounded),
-            keys_vary=isinstance(self.node.keys, Bounded),
+            keys_vary=isinstance(self.node.keys, Bounded) or self.node.offset is not None,
+            has_window=bool(self.node.window),
+            isolates_values=self.isolates_values,
             stores_log_sum_exp=self.stores_log_sum_exp,
         )

@@ -23,7 +23,7 @@ INLINE float highest_of(float16 lanes) {
 {{ cpu.sum_of() }}
 
 // Of the 16 keys from `first` on.
-INLINE float16 masked_scores(TENSORS, index_t batch, index_t query, index_t first, float16 products) {
+INLINE float16 masked_scores(TENSORS, index_t batch, index_t query, index_t offset, index_t first, float16 products) {
 {% if has_whole_tiles %}
   const float16 scores = masked_score(ARGUMENTS, batch, query, first / 16, products);
 {% else %}
@@ -33,7 +33,9 @@ INLINE float16 masked_scores(TENSORS, index_t batch, index_t query, index_t firs
   const float16 scores = vload16(0, by_key);
 {% endif %}
   const int visible = clamp((index_t)(LAST_KEY(query) + 1 - first), (index_t)0, (index_t)16);
-  return (int16)({{ range(16) | join(", ") }}) < visible ? scores : (float16)(-INFINITY);
+  const int passed = clamp((index_t)(FIRST_KEY(query) - first), (index_t)0, (index_t)16);
+  const int16 lanes = (int16)({{ range(16) | join(", ") }});
+  return lanes >= passed && lanes < visible ? scores : (float16)(-INFINITY);
 }
 
 KERNEL(run) {
@@ -46,8 +48,8 @@ KERNEL(run) {
     for (int e = 0; e < VALUE_VECTORS; e++) acc[q][e] = 0;
   }
 
-  const index_t end = key_limit(ARGUMENTS, batch, first_query + TILE_QUERIES - 1);
-  for (index_t first = 0; first < end; first += 16) {
+  const index_t offset = causal_offset(ARGUMENTS, batch), end = key_limit(ARGUMENTS, batch, first_query + TILE_QUERIES - 1, offset);
+  for (index_t first = FIRST_KEY(EARLIEST(first_query)) / 16 * 16; first < end; first += 16) {
     float16 products[TILE_QUERIES][16];
     for (int key = 0; key < 16; key++) {
       float16 sums[TILE_QUERIES];
@@ -62,7 +64,7 @@ KERNEL(run) {
     // The online softmax: weights are relative to the highest score so far, and a higher one rescales the accumulators.
     float weights[TILE_QUERIES][16], rescale[TILE_QUERIES];
     for (int q = 0; q < TILE_QUERIES; q++) {
-      const float16 scores = masked_scores(ARGUMENTS, batch, first_query + q, first, sum_of_each(products[q]));
+      const float16 scores = masked_scores(ARGUMENTS, batch, first_query + q, offset, first, sum_of_each(products[q]));
       const float highest = fmax(row_max[q], highest_of(scores)), origin = highest == -INFINITY ? 0 : highest;
       const float16 powers = power_of_two((scores - origin) * TO_EXPONENT);
       const float factor = power_of_two((float16)((row_max[q] - origin) * TO_EXPONENT)).s0;
@@ -75,7 +77,7 @@ KERNEL(run) {
       EACH_QUERY sums[q] = 0;
       for (int key = 0; key < 16; key++) {
         const float16 part = load_value(ARGUMENTS, batch, first + key, e);
-        EACH_QUERY sums[q] = fma((float16)weights[q][key], part, sums[q]);
+        EACH_QUERY {{ "if (first + key <= LAST_KEY(first_query + q)) " if isolates_values }}sums[q] = fma((float16)weights[q][key], part, sums[q]);
       }
       EACH_QUERY acc[q][e] = fma(acc[q][e], (float16)rescale[q], sums[q]);
     }

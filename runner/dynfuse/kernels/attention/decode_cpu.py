@@ -62,5 +62,6 @@ class CpuDecodeAttention(AttentionFamily[CpuDecodeTiling]):
             defines,
             width=width,
             stores_log_sum_exp=self.stores_log_sum_exp,
+            isolates_values=self.isolates_values,
             has_whole_tiles=has_whole_tiles,
         )

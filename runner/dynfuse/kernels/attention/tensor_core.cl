@@ -41,6 +41,24 @@
     WGMMA_WAIT(0);
     UNROLL for (int i = 0; i < MMAS_M; i++) PIN(acc[i], ACCUMULATORS);
 {% endmacro %}
+{# A weight of 0 would spread a NaN or an infinity to earlier queries. So these become zeros, and are added at the end. #}
+{% macro await_values(kv_tile) %}
+    AWAIT_COPIES(0);
+{% if isolates_values %}
+    if (IS_LATE_TILE({{ kv_tile }})) {
+      local uint4 *values = shared + VALUE_BUFFER({{ kv_tile }}) / 16;
+      UNROLL for (uint first = 0, at = thread; first < VALUE_BYTES / 16; first += THREADS, at += THREADS) {
+        if (VALUE_BYTES / 16 % THREADS != 0 && at >= VALUE_BYTES / 16) break;
+        const uint4 flags = NOT_FINITE(values[at]);
+        if ((flags.s0 | flags.s1 | flags.s2 | flags.s3) && ({{ kv_tile }}) * TILE_KEYS + (int)(at / 8 % TILE_KEYS) > COMMON_KEY) {
+          values[at] &= ~((flags >> 15) * 0xffff);
+          atomic_or(&has_removed_values, 1);
+        }
+      }
+      AWAIT_COPIES(0);
+    }
+{% endif %}
+{% endmacro %}
 {% macro softmax() %}
 {% if not is_plain and mask_width == 2 %}
     EACH_ROW EACH_IN_ROW(e, SCORES) if (e % 2 == 0) {
@@ -56,8 +74,8 @@
     EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = masked_score(ARGUMENTS, head, QUERY, KEY(e), scores[i][e]);
 {% endif %}
 {% if has_edges %}
-    if ((kv_tile + 1) * TILE_KEYS - 1 > LAST_KEY(tile * TILE_QUERIES))
-      EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = KEY(e) > LAST_KEY(QUERY) ? -INFINITY : scores[i][e];
+    if (IS_LATE_TILE(kv_tile){{ " || kv_tile * TILE_KEYS < FIRST_KEY(LATEST(tile * TILE_QUERIES + TILE_QUERIES - 1))" if has_window }})
+      EACH_ROW EACH_IN_ROW(e, SCORES) scores[i][e] = IS_HIDDEN(KEY(e), QUERY) ? -INFINITY : scores[i][e];
 {% endif %}
     // The online softmax: weights are relative to a high score, and one that is much higher rescales the accumulators.
     float highest[MMAS_M][2], rescale[MMAS_M][2];
@@ -108,7 +126,7 @@
 {# FlashAttention-3's pipeline: the values trail by a tile, and are multiplied during the next one's softmax. #}
 {% macro overlapped_step(is_first) %}
     float scores[MMAS_M][SCORES];
-    AWAIT_COPIES(0);
+{{ "    AWAIT_COPIES(0);" if is_first else await_values("kv_tile - 1") | trim("\n") }}
 {{ start_scores() }}
 {{- start_values("kv_tile - 1") if not is_first }}
     if (kv_tile + 1 < work.end_kv_tile) fill_key(ARGUMENTS, shared, KEY_BUFFER(kv_tile + 1), head, kv_tile + 1, 0, thread);
@@ -142,6 +160,13 @@
 // Nothing is copied to the other rows of a short tile, and what was there before must not decide how any sum rounds.
 #define IS_REAL_ROW (QUERIES >= TILE_QUERIES || QUERY < QUERIES)
 #define KEY(e) (kv_tile * TILE_KEYS + (int)(lane % 4 * 2) + (e) / 4 * 8 + (e) % 2)
+// The last key that no query of the tile lies before.
+#define COMMON_KEY LAST_KEY(EARLIEST(tile * TILE_QUERIES))
+#define IS_LATE_TILE(kv_tile) (((kv_tile) + 1) * TILE_KEYS - 1 > COMMON_KEY)
+{% if isolates_values %}
+// The sign bit of each 16-bit float whose exponent is all ones.
+#define NOT_FINITE(pairs) ((((pairs) & {{ "0x7c007c00) + 0x04000400" if type == "f16" else "0x7f807f80) + 0x00800080" }}) & 0x80008000)
+{% endif %}
 #define KEY_BUFFER(kv_tile) (QUERY_BYTES + (uint)(kv_tile) % 2 * BUFFER_BYTES)
 #define VALUE_BUFFER(kv_tile) (KEY_BUFFER(kv_tile) + KEY_BYTES)
 
@@ -153,8 +178,12 @@ KERNEL(run) {
   RESIDENT({{ resident_groups }});
   const uint thread = get_local_id(0), lane = thread % 32, warp = thread / 32;
   const Work work = own_work(ARGUMENTS);
-  const index_t head = work.head, tile = work.tile, top = tile * TILE_QUERIES + warp * 16 + lane / 4;
+  const index_t head = work.head, tile = work.tile, offset = work.offset, top = tile * TILE_QUERIES + warp * 16 + lane / 4;
   int kv_tile = work.first_kv_tile;
+{% if isolates_values %}
+  local int has_removed_values;
+  if (thread == 0) has_removed_values = 0;
+{% endif %}
 
   float acc[MMAS_M][ACCUMULATORS], row_max[MMAS_M][2], row_sum[MMAS_M][2], shift[MMAS_M][2];
   uint4 weights[MMAS_M][TILE_KEYS / 16];
@@ -173,8 +202,8 @@ KERNEL(run) {
 {{ overlapped_step(false) | trim("\n") }}
   }
   {
-    AWAIT_COPIES(0);
-{{ start_values("kv_tile - 1") }}
+{{ await_values("kv_tile - 1") }}
+{{- start_values("kv_tile - 1") }}
 {{- finish_values() | trim("\n") }}
   }
 {% else %}
@@ -183,8 +212,8 @@ KERNEL(run) {
 
   _Pragma("unroll 1") for (; kv_tile < work.end_kv_tile; kv_tile++) {
     float scores[MMAS_M][SCORES];
-    AWAIT_COPIES(0);
-{{ start_scores() if is_hopper }}
+{{ await_values("kv_tile") }}
+{{- start_scores() if is_hopper }}
     if (kv_tile + 1 < work.end_kv_tile) {
       fill_key(ARGUMENTS, shared, KEY_BUFFER(kv_tile + 1), head, kv_tile + 1, 0, thread);
       fill_value(ARGUMENTS, shared, VALUE_BUFFER(kv_tile + 1), head, 0, kv_tile + 1, thread);
@@ -227,6 +256,14 @@ KERNEL(run) {
   {% if merge %}
   AWAIT_COPIES(0);  // A split may have had no keys.
   {% endif %}
+{% endif %}
+{% if isolates_values %}
+  if (has_removed_values)
+    _Pragma("unroll 1") for (index_t key = max(COMMON_KEY + 1, (index_t)work.first_kv_tile * TILE_KEYS); key < (index_t)work.end_kv_tile * TILE_KEYS; key++)
+      UNROLL for (int block = 0; block < MMAS_N; block++) {
+        const float2 pair = load_not_finite(ARGUMENTS, head, key, block * 4 + lane % 4);
+        EACH_ROW if (!IS_HIDDEN(key, QUERY)) acc[i][4 * block + 2 * lower] += pair.x, acc[i][4 * block + 2 * lower + 1] += pair.y;
+      }
 {% endif %}
 
   const index_t batch = work.split * HEADS + head;

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 from dynfuse.ir.anchors import RAW_SCORE
 from dynfuse.ir.bounded import Bounded, highest, is_multiple, known_divisor, typical
-from dynfuse.ir.expr import loads
+from dynfuse.ir.expr import cast, loads, select
 from dynfuse.ir.index import variable
 from dynfuse.ir.sizes import is_symbolic
 from dynfuse.kernels.attention.common import AttentionFamily
 from dynfuse.kernels.code import KernelCode
 from dynfuse.kernels.emit.lanes import ceil_div, round_up
+from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.storage import half_helper
 from dynfuse.kernels.emit.tiles import Tile, ptx_type
 from dynfuse.kernels.emit.writer import Writer
@@ -98,11 +99,20 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
             return 0
         return min(self.target.local_memory // local_bytes, 65536 // (threads * round_up(registers, 8)), 4)
 
+    def _write_not_finite(self, writer: Writer, tile: Tile) -> None:
+        """The hook `load_not_finite(batch, key, pair)`: two elements of a value, with 0 for a finite one."""
+        value = cast(self.node.value, self.node.operand_dtype)
+        at = self.head, lanes_of("pair", tile.mn // 2, 2), variable("key", round_up(self.node.keys, tile.k))
+        operand = self.value_operand(select(abs(value) < math.inf, 0, value))
+        operand.write_load(writer, "not_finite", ["batch", "key", "pair"], at, 2)
+
     def write(self, writer: Writer, tiling: FlashTiling) -> KernelCode:
         query, key, value = self._tiles(tiling)
         threads = 32 * tiling.warps
         for tile, k_tiles in ((query, 1), (key, 1), (value, ceil_div(self.node.keys, key.mn))):
             tile.write_copy(writer, self.head, k_tiles, threads)
+        if self.isolates_values:
+            self._write_not_finite(writer, value)
         is_plain = self.deferred_scale != 1
         keys, row = self.node.keys, variable("query", round_up(self.queries, query.mn))
         mask_width, is_ragged = known_divisor(keys, 2), not is_multiple(keys, key.mn)
@@ -141,5 +151,5 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
             is_plain=is_plain,
             mask_width=mask_width,
             has_inner_tiles=has_inner_tiles,
-            has_edges=self.node.causal_offset is not None or is_ragged,
+            has_edges=self.is_causal or is_ragged,
         )

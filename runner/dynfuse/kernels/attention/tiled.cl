@@ -16,7 +16,7 @@ KERNEL(run) {
   local float weights[TILE_QUERIES][TILE_KEYS + 4] __attribute__((aligned(16))), by_part[TILE_QUERIES][THREADS_PER_QUERY];
   const uint thread = get_local_id(0) % THREADS, part = thread % THREADS_PER_QUERY;
   const Work work = own_work(ARGUMENTS);
-  const index_t head = work.head, top = work.tile * TILE_QUERIES;
+  const index_t head = work.head, offset = work.offset, top = work.tile * TILE_QUERIES;
 
   EACH_VECTOR(TILE_QUERIES * HEAD_VECTORS)
     queries[at / HEAD_VECTORS][at % HEAD_VECTORS] = load_query(ARGUMENTS, head, top + at / HEAD_VECTORS, at % HEAD_VECTORS);
@@ -45,7 +45,7 @@ KERNEL(run) {
       UNROLL for (int j = 0; j < OWN_KEYS; j++) {
         const index_t query = top + ROW, key = first_key + j * THREADS_PER_QUERY + part;
         const float score = masked_score(ARGUMENTS, head, query, key, scores[i][j]);
-        scores[i][j] = key > LAST_KEY(query) ? -INFINITY : score;
+        scores[i][j] = IS_HIDDEN(key, query) ? -INFINITY : score;
         highest = fmax(highest, scores[i][j]);
       }
       by_part[ROW][part] = highest;
@@ -69,6 +69,15 @@ KERNEL(run) {
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
+{% if isolates_values %}
+    // A weight of 0 would spread a NaN or an infinity to earlier queries.
+    if (first_key + TILE_KEYS - 1 > LAST_KEY(EARLIEST(top))) {
+      for (int key = 0; key < TILE_KEYS; key++)
+        EACH_ROW if (first_key + key <= LAST_KEY(top + ROW))
+          UNROLL for (int j = 0; j < OWN_VECTORS; j++)
+            acc[i][j] = fma((float4)weights[ROW][key], operand[key][j * THREADS_PER_QUERY + part], acc[i][j]);
+    } else
+{% endif %}
     _Pragma("unroll 2") for (int key = 0; key < TILE_KEYS; key += 4)
       EACH_ROW UNROLL for (int next = 0; next < 4; next++)
         UNROLL for (int j = 0; j < OWN_VECTORS; j++)
