@@ -91,12 +91,17 @@ def test_noise_is_drawn_inside_the_kernel_that_uses_it():
     assert len(run_kernels(spec)) == 1
 
 
+def test_a_row_with_a_counter_of_its_own_is_drawn_as_if_it_were_alone():
+    rows = drawn("y = random_uniform(7 - arange(stop=3), shape=[3, $n])")
+    assert rows.tolist() == [drawn(f"y = random_uniform({each}, shape=[$n])").tolist() for each in (7, 6, 5)]
+
+
 @pytest.mark.parametrize(
     ("formula", "cause"),
     [
         ("y = random_uniform(x, shape=[3])", "needs integers"),
         ("y = random_uniform(0.5, shape=[3])", "i64 cannot hold the number 0.5"),
-        ("y = random_normal(arange(stop=2), shape=[2])", "counter must be one integer, but is shaped [2]"),
+        ("y = random_normal(arange(stop=2), shape=[3])", "index of the first axis, but is shaped [2]"),
         ("y = random_normal(0)", "'shape' is required"),
         ("y = random_normal(0, shape=[2], key=1)", "unknown attribute 'key'"),
     ],

@@ -4,6 +4,9 @@ These operators draw f32 values, which depend only on the spec's `seed`, the ope
 `counter` is a single integer. To get new values in each step, count the steps in a state and pass that as
 `counter`. To keep the same values when you edit the spec, give the operator a `name`.
 
+`random_uniform` and `random_normal` also take a `counter` with one element for each index of the first axis.
+Each such slice is then drawn as if it were alone, so its values don't depend on its place in a batch.
+
 Each element takes one call of the generator Philox4x32-10. The generator's counter is the element's row-major
 position followed by `counter`, each as 64 bits. Its key is the first 8 bytes of the SHA-256 of `SEED/NAME`.
 All of these are little-endian.
@@ -27,6 +30,7 @@ from dynfuse.ops.attributes import Counts, Finite
 from dynfuse.ops.base import FLOATS, INTEGERS, DTypeClass, Result, SingleMap
 from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.rules import require
+from dynfuse.ops.updates import require_one_or_each
 
 #: 32 bits, for every element in NumPy, or for one in a kernel.
 Word = TypeVar("Word", Array, Expr)
@@ -91,16 +95,17 @@ class Seeded(SingleMap):
     def _uniform_arrays(self, shape: Shape, counter: Array) -> Iterator[Array]:
         """Four independent draws of the whole shape."""
         assert self._key is not None
-        positions = np.arange(math.prod(shape), dtype=np.uint64)
-        words = (*_halves_of_array(positions), *_halves_of_array(counter.ravel().astype(np.uint64)))
+        positions = np.arange(math.prod(shape if counter.size == 1 else shape[1:]), dtype=np.uint64)
+        words = (*_halves_of_array(positions), *_halves_of_array(counter.reshape(-1, 1).astype(np.uint64)))
         for word in philox_of_arrays(words, self._key):
             yield (((word >> 32 - _FRACTION_BITS) + 0.5) * 2.0**-_FRACTION_BITS).reshape(shape)
 
     def _uniform_elements(self, at: Indices, shape: Shape, counter: Tensor) -> Iterator[Expr]:
         """Four independent draws of one element."""
         assert self._key is not None
-        position = index_value(flatten(at, shape), DType.U64)
-        count = cast(counter.at([0] * len(counter.shape)), DType.U64, wrap=True)
+        first = int(any(size != 1 for size in counter.shape))
+        position = index_value(flatten(at[first:], shape[first:]), DType.U64)
+        count = cast(counter.at([0 if size == 1 else at[0] for size in counter.shape]), DType.U64, wrap=True)
         words = (*_halves(position), *_halves(count))
         for word in _philox(words, self._key, _multiply, partial(apply, Primitive.XOR)):
             fraction = cast(apply(Primitive.SHIFT_RIGHT, word, 32 - _FRACTION_BITS), DType.F32)
@@ -119,7 +124,8 @@ class RandomNumbers(Seeded):
     shape: Counts
 
     def infer(self, counter: Tensor) -> Result:
-        _require_single(counter)
+        each = ", or have one element for each index of the first axis"
+        require_one_or_each(counter, "counter", self.shape[0] if self.shape else 1, each)
         return Result(self.shape, DType.F32)
 
 

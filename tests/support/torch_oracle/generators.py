@@ -13,7 +13,9 @@ def _uniform_words(counter, shape, identity):
     """`identity` is "SEED/NAME". Words are held in i64, whose products wrap to the right 64 bits."""
     shape = [shape] if isinstance(shape, int) else list(shape)
     key_low, key_high = struct.unpack_from("<II", hashlib.sha256(identity.encode()).digest())
-    position, counter = torch.arange(math.prod(shape)).reshape(shape), counter.reshape(())
+    alone = shape if counter.numel() == 1 else shape[1:]
+    position = torch.arange(math.prod(alone)).reshape(alone)
+    counter = counter.reshape([] if counter.numel() == 1 else [-1] + [1] * len(alone))
     a, b, c, d = position & _WORD, position >> 32, counter & _WORD, counter >> 32 & _WORD
     for _ in range(10):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57
