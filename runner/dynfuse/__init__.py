@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from dynfuse.errors import DeviceError, DynfuseError, SpecError
 
 if TYPE_CHECKING:
+    from dynfuse.models.language_model import LanguageModel
     from dynfuse.pipeline.api import Binding, Loop, Pipeline, compile, run_reference
 
 __all__ = [
     "Binding",
     "DeviceError",
     "DynfuseError",
+    "LanguageModel",
     "Loop",
     "Pipeline",
     "SpecError",
@@ -26,7 +28,8 @@ def __getattr__(name: str) -> object:
         return import_module(f"dynfuse.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'dynfuse' has no attribute '{name}'")
-    return getattr(import_module("dynfuse.pipeline.api"), name)
+    module = "dynfuse.models.language_model" if name == "LanguageModel" else "dynfuse.pipeline.api"
+    return getattr(import_module(module), name)
 
 
 def __dir__() -> list[str]:

@@ -1,0 +1,127 @@
+"""Compiles a model: one plan that reads prompts, one that decodes, and two that draw tokens for both."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dynfuse.models.checkpoint import Checkpoint
+from dynfuse.models.families import SPECS
+from dynfuse.models.pages import PAGE, pages_for
+from dynfuse.models.settings import ModelSettings
+from dynfuse.pipeline.arrays import Arrays
+from dynfuse.pipeline.collector import collector_paused
+from dynfuse.pipeline.engine import Engine
+from dynfuse.runtime import Workload
+from dynfuse.spec import Definition, Spec, read_document
+from dynfuse.spec.data.files import Files
+from dynfuse.spec.resolve.states import Step
+
+#: The most steps in a burst.
+BURST = 64
+#: The most pages that one step reads, on a CPU and on a GPU. More would be no faster, and delay Ctrl-C.
+_CPU_PREFILL_ROWS, _GPU_PREFILL_ROWS = 16, 64
+#: The cache takes at most this share of the memory that the weights leave. Other programs need a CPU's.
+_CPU_CACHE_SHARE, _GPU_CACHE_SHARE = 1 / 8, 1 / 2
+
+
+class RowPlan:
+    """A spec whose one plan serves from 1 to `rows` rows with the same bits, or else exactly `rows`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        path: Path,
+        params: Mapping[str, Any],
+        rows: int,
+        is_exact: bool,
+        lock: Mapping[str, Any] | None,
+        files: Files | None = None,
+    ) -> None:
+        """Plans share their weights on the device only if they share their `files`."""
+        self.rows, self.is_exact = rows, is_exact
+        self._engine = engine
+        root = {"name": path.stem, "include": [str(path).replace("$", "$$")], "lock": lock}
+        root["invariant"] = {"rows": None if is_exact else rows}
+        self._definition = Definition(read_document(root), {**params, "rows": rows})
+        self._definition.files = files or self._definition.files
+        self.spec = self._definition.resolve()
+        self._sized: dict[int, tuple[Spec, Workload]] = {}
+
+    def build(self, typical: Arrays | None = None) -> None:
+        """Tuning measures on the `typical` inputs, and on zeros for the others."""
+        tensors = (self.spec.inputs[name].tensor for name in self.spec.graph.inputs)
+        zeros = {x.name: np.zeros(x.shape, x.dtype.numpy) for x in tensors if x.name not in self.spec.states}
+        self._sized[self.rows] = self.spec, self._engine.workload(self.spec, {**zeros, **(typical or {})})
+
+    @property
+    def workload(self) -> Workload:
+        return self._sized[self.rows][1]
+
+    def at(self, rows: int) -> tuple[Spec, Workload]:
+        if rows not in self._sized:
+            spec = self._definition.resolve(step=Step(overrides={"rows": rows}))
+            self._sized[rows] = spec, self._engine.workload(spec)
+        return self._sized[rows]
+
+
+class Plans:
+    """All that a model ever runs. A `lock` is as a spec's."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: ModelSettings,
+        engine: Engine,
+        lock: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.batch, self.context = int(settings.batch), min(int(settings.context), checkpoint.context)
+        #: The pages in a row's table, and in the whole cache: enough for one more prompt than are decoded.
+        self.table = pages_for(self.context)
+        self.pool = 1 + (self.batch + 1) * self.table
+        is_cpu = engine.device.type == "cpu"
+        params = {**checkpoint.params, "page": PAGE, "context": self.table * PAGE, "bits": int(settings.bits)}
+        params |= {"precision": settings.precision} if settings.precision else {}
+
+        def model(length: int, rows: int, is_exact: bool, files: Files | None = None) -> RowPlan:
+            sizes = {"length": length, "pool": self.pool}
+            return RowPlan(engine, checkpoint.spec, params | sizes, rows, is_exact, lock, files)
+
+        # Idle rows cost a GPU next to nothing, and a CPU their arithmetic.
+        is_exact = self.batch == 1 or not engine.target.is_cpu
+        with collector_paused():
+            self.decoding = model(1, self.batch, is_exact)
+            files = self.decoding.spec.definition.files
+            if (affordable := max(self._affordable_pages(engine, is_cpu), 1 + self.table)) < self.pool:
+                self.pool = affordable
+                self.decoding = model(1, self.batch, is_exact, files)
+            self.prefill = model(PAGE, _CPU_PREFILL_ROWS if is_cpu else _GPU_PREFILL_ROWS, False, files)
+
+        logits = self.decoding.spec.graph.tensors["logits"]
+        self.vocabulary: int = logits.shape[-1]
+        shared = {"vocabulary": self.vocabulary, "dtype": logits.dtype.name.lower()}
+        rows = max(self.batch, self.prefill.rows)
+        self.filters = RowPlan(engine, SPECS / "filters.yaml", shared, rows, False, lock)
+        self.sampling = RowPlan(engine, SPECS / "sampling.yaml", shared | {"burst": BURST}, rows, False, lock)
+        # Decoding tends to read in place the weights that prefill packs, so this order loads each once.
+        for plan in (self.decoding, self.prefill):
+            pages = np.arange(plan.rows * self.table).reshape(plan.rows, -1) % self.pool
+            plan.build({"starts": np.full(plan.rows, self.table // 4 * PAGE), "pages": pages})
+        self.filters.build()
+        self.sampling.build()
+
+    @property
+    def by_name(self) -> dict[str, RowPlan]:
+        return {name: getattr(self, name) for name in ("prefill", "decoding", "filters", "sampling")}
+
+    def _affordable_pages(self, engine: Engine, is_cpu: bool) -> int:
+        spec = self.decoding.spec
+        caches = [spec.inputs[name].tensor.nbytes // self.pool for name in spec.states]
+        bits = spec.params["bits"]
+        weights = sum(
+            each.size * (bits + 1) // 8 if each.dtype.is_float and bits < 16 else each.nbytes
+            for each in (spec.inputs[name].tensor for name in spec.graph.constants)
+        )
+        room = (engine.device.memory - weights) * (_CPU_CACHE_SHARE if is_cpu else _GPU_CACHE_SHARE)
+        return min(int(room / sum(caches)), engine.launcher.largest_allocation // max(caches))

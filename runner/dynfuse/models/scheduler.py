@@ -1,0 +1,191 @@
+"""Continuous batching: which sequences each step of a model serves.
+
+    waiting -> being read, a page to a row -> ready -> among the first `batch`, which are decoded
+
+Prompts are read only when a row would be idle, and then as many pages as a step holds. So the steps that read
+are full, and a row that falls free usually finds a sequence that is ready.
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dynfuse.errors import SpecError
+from dynfuse.models.pages import PAGE, Pages, pages_for
+from dynfuse.models.plans import BURST, Plans
+from dynfuse.models.sequences import Sequence, column, row_inputs
+from dynfuse.models.steps import Chain, empty_cache
+from dynfuse.pipeline.step_counter import StepCounter
+
+
+@dataclass
+class Work:
+    """What the device has been given so far."""
+
+    prefill_steps: int = 0
+    prefill_rows: int = 0
+    decoding_steps: int = 0
+
+
+class Scheduler:
+    """Calls share it, so that any number of them may be under way."""
+
+    def __init__(self, plans: Plans) -> None:
+        self.work = Work()
+        self._plans = plans
+        self._cache = empty_cache(plans)
+        self._lock = threading.Lock()
+        self._step_seconds = math.inf
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        plans = self._plans
+        self._prefill, self._decoding = (
+            Chain(x, plans, self._cache) for x in (plans.prefill, plans.decoding)
+        )
+        self._pages = Pages(plans.pool)
+        self._waiting: deque[Sequence] = deque()
+        #: Those that hold pages, in the order in which they came.
+        self._admitted: list[Sequence] = []
+        #: The pages of the latest one's prompt that no step has been given yet.
+        self._unread: deque[tuple[Sequence, int]] = deque()
+        #: The chain whose steps are under way, and the sequence that takes each row's tokens.
+        self._launched: tuple[Chain, dict[int, Sequence]] | None = None
+        self._loaded: list[Sequence] = []
+        self._burst_began = 0.0
+        self._is_sound = True
+
+    def run(self, sequences: Iterable[Sequence]) -> Iterator[Sequence]:
+        """Yields a sequence whenever it has new tokens. The device goes on meanwhile.
+
+        The caller may end that sequence, by setting its `finish`.
+        """
+        unfinished, news, queue = dict.fromkeys(sequences), dict[Sequence, None](), None
+        try:
+            while unfinished:
+                with self._lock:
+                    self._recover()
+                    if queue is not self._waiting:
+                        queue = self._waiting
+                        for each in (each for each in unfinished if not each.finish):
+                            each.tokens, each.log_probabilities, each.news = [], [], news
+                            queue.append(each)
+                    if not news:
+                        self._advance()
+                    changed = list(news)
+                    news.clear()
+                for each in changed:
+                    is_over = each.finish is not None
+                    if each in unfinished:
+                        yield each
+                    if is_over or (each.finish and each not in news):
+                        unfinished.pop(each, None)
+        finally:
+            for each in unfinished:
+                each.finish = each.finish or "stop"
+
+    def _recover(self) -> None:
+        """After Ctrl-C or an error in a step, nothing is trusted. Other calls get their tokens anew."""
+        if not self._is_sound:
+            self._plans.decoding.workload.launcher.wait()
+            for variable in self._cache.values():
+                variable.write(None)
+            self._start_afresh()
+
+    def _advance(self) -> None:
+        self._is_sound = False
+        self._collect()
+        self._retire()
+        reading = self._unread[0][0] if self._unread else None
+        ready = [each for each in self._admitted[: self._plans.batch] if each is not reading]
+        if len(ready) < self._plans.batch and (rows := self._pages_to_read()):
+            self._read(rows)
+        elif ready:
+            self._decode(ready)
+        self._is_sound = True
+
+    def _collect(self) -> None:
+        if self._launched is None:
+            return
+        (chain, takers), self._launched = self._launched, None
+        tokens, log_probabilities = chain.collect()
+        if chain is self._decoding:
+            self._step_seconds = (time.perf_counter() - self._burst_began) / tokens.shape[1]
+        if np.isnan(log_probabilities[list(takers)]).any():
+            raise SpecError("the model's logits are not finite; if its precision is f16, try bf16 or f32")
+        token_rows, log_probability_rows = tokens.tolist(), log_probabilities.tolist()
+        for row, sequence in takers.items():
+            if not sequence.finish:
+                sequence.extend(token_rows[row], log_probability_rows[row])
+
+    def _retire(self) -> None:
+        admitted, self._admitted = self._admitted, []
+        for each in admitted:
+            if each.finish:
+                self._pages.release(each.pages.tolist())
+            else:
+                self._admitted.append(each)
+        if self._unread and self._unread[0][0] not in self._admitted[-1:]:
+            self._unread.clear()
+
+    def _pages_to_read(self) -> list[tuple[Sequence, int]]:
+        rows: list[tuple[Sequence, int]] = []
+        while len(rows) < self._plans.prefill.rows and (self._unread or self._admit()):
+            sequence, index = row = self._unread.popleft()
+            if index < len(sequence.prefixes):
+                self._pages.share(int(sequence.pages[index]), sequence.prefixes[index])
+            rows.append(row)
+        return rows
+
+    def _admit(self) -> bool:
+        """A sequence gets all the pages that it can ever need, so none that has begun has to wait."""
+        while self._waiting and self._waiting[0].finish:
+            self._waiting.popleft()
+        if not self._waiting:
+            return False
+        sequence = self._waiting[0]
+        if not (reserved := self._pages.reserve(pages_for(sequence.last_position + 1), sequence.prefixes)):
+            return False
+        sequence.pages, sequence.shared_pages = np.array(reserved[0], np.int32), reserved[1]
+        self._admitted.append(self._waiting.popleft())
+        self._unread.extend((sequence, x) for x in range(sequence.shared_pages, len(sequence.prefixes) + 1))
+        return True
+
+    def _read(self, rows: list[tuple[Sequence, int]]) -> None:
+        tokens, last = np.zeros((len(rows), PAGE), np.int64), np.empty(len(rows), np.int64)
+        for row, (sequence, index) in enumerate(rows):
+            page = sequence.prompt[index * PAGE : (index + 1) * PAGE]
+            tokens[row, : len(page)], last[row] = page, len(page) - 1
+        sequences, indices = zip(*rows, strict=True)
+        inputs = row_inputs(sequences, len(rows), self._plans.table, self._plans.vocabulary)
+        self._prefill.load(
+            inputs | {"tokens": tokens, "starts": column(indices, len(rows)) * PAGE, "last": last}
+        )
+        self._prefill.launch(1)
+        takers = {row: each for row, (each, index) in enumerate(rows) if index == len(each.prefixes)}
+        self._launched, self._loaded = (self._prefill, takers), []
+        self.work.prefill_steps += 1
+        self.work.prefill_rows += len(rows)
+
+    def _decode(self, sequences: list[Sequence]) -> None:
+        plans = self._plans
+        if sequences != self._loaded:
+            rows = plans.batch if plans.decoding.is_exact else len(sequences)
+            inputs = row_inputs(sequences, rows, plans.table, plans.vocabulary)
+            inputs["tokens"] = column([each.tokens[-1] for each in sequences], rows)[:, None]
+            inputs["starts"], inputs["last"] = np.maximum(inputs["positions"] - 1, 0), column([], rows)
+            self._decoding.load(inputs)
+            self._loaded = sequences
+        # A row that ends is idle for the rest of the burst, and a young one is the likeliest to end soon.
+        taken = min(len(each.tokens) for each in sequences)
+        left = max(each.most_tokens - len(each.tokens) for each in sequences)
+        count = StepCounter(taken + min(left, BURST), taken).next_burst(self._step_seconds, may_end=True)
+        self._burst_began = time.perf_counter()
+        self._decoding.launch(count)
+        self._launched = self._decoding, dict(enumerate(sequences))
+        self.work.decoding_steps += count

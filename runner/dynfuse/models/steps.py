@@ -1,0 +1,65 @@
+"""Takes a model's steps on the device.
+
+    tokens, starts, pages -> model -> logits -> filters, if a row has any -> sampling -> tokens, starts
+
+The plans of a chain share the tensors that have one name, so a burst of steps needs nothing from the host.
+"""
+
+from collections.abc import Mapping
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from dynfuse.ir.dtypes import Array
+from dynfuse.ir.expr import Tensor
+from dynfuse.models.plans import BURST, Plans, RowPlan
+from dynfuse.pipeline.faults import settle
+from dynfuse.runtime import Executor
+from dynfuse.runtime.execution.variables import Variable
+from dynfuse.spec import Spec
+
+
+def empty_cache(plans: Plans) -> dict[Tensor, Variable]:
+    """Attention gives hidden keys a weight of 0, so even those must be finite."""
+    spec, launcher = plans.decoding.spec, plans.decoding.workload.launcher
+    cache = {x: Variable(launcher, x) for x in (spec.inputs[name].tensor for name in spec.states)}
+    for variable in cache.values():
+        variable.write(None)
+    return cache
+
+
+class Chain:
+    """`load` some rows, and then `launch` and `collect` bursts of steps on them."""
+
+    def __init__(self, model: RowPlan, plans: Plans, cache: Mapping[Tensor, Variable]) -> None:
+        self._model, self._filters, self._sampling = model, plans.filters, plans.sampling
+        self._variables = WeakValueDictionary[Tensor, Variable](cache)
+        self._executors: dict[RowPlan, Executor] = {}
+        self._loaded: list[tuple[Executor, Spec]] = []
+        self._collected = self._launched = 0
+
+    def load(self, inputs: Mapping[str, Array]) -> None:
+        """`inputs` are those of all three plans. Without `top_k`, the filters are skipped."""
+        rows, unwritten = len(inputs["tokens"]), {**inputs, "step": None}
+        self._loaded, self._collected, self._launched = [], 0, 0
+        for plan in self._model, *([self._filters] if "top_k" in inputs else []), self._sampling:
+            spec, workload = plan.at(rows)
+            if plan not in self._executors:
+                self._executors[plan] = Executor(workload, self._variables)
+            executor = self._executors[plan]
+            executor.bind({x: unwritten.pop(x) for x in executor.inputs if x in unwritten}, workload)
+            self._loaded.append((executor, spec))
+
+    def launch(self, count: int) -> None:
+        for _ in range(count):
+            for executor, _ in self._loaded:
+                executor.launch()
+        self._launched += count
+
+    def collect(self) -> tuple[Array, Array]:
+        """Waits. The tokens of the launched steps and their log-probabilities, each shaped [rows, steps]."""
+        for executor, spec in self._loaded:
+            settle(executor, spec)
+        steps, self._collected = np.arange(self._collected, self._launched) % BURST, self._launched
+        variables = self._executors[self._sampling].variables
+        return variables["drawn"].read()[steps].T, variables["log_probabilities"].read()[steps].T
