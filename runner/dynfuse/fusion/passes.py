@@ -14,6 +14,8 @@ from dynfuse.fusion.grow.skinny_products import with_skinny_products
 from dynfuse.fusion.grow.store_forwarding import with_forwarded_stores
 from dynfuse.fusion.lower.hidden_keys import with_key_limits
 from dynfuse.fusion.lower.operations import lower
+from dynfuse.fusion.lower.quantized_rows import with_codes_in_rows
+from dynfuse.fusion.lower.paged_keys import with_pages_read_in_place
 from dynfuse.fusion.lower.views import inline_views
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.pairwise import unroll_pairwise
@@ -41,7 +43,9 @@ def fuse_graph(graph: Graph, target: Target, fuse: bool, tf32: bool = False) -> 
     graph = rewrite_graph(graph) if fuse else without_dead_code(graph)
     chains = chains_of_updates(graph)
     while True:
-        lowered = with_key_limits(inline_views(lower(graph, target, fuse, chains.values())), graph)
+        lowered = inline_views(lower(graph, target, fuse, chains.values()))
+        lowered = with_key_limits(with_pages_read_in_place(lowered, graph), graph)
+        lowered = with_codes_in_rows(lowered, graph) if fuse else lowered
         groups = with_eager_updates(_groups(lowered, graph, target, fuse, tf32), graph)
         hazards = Hazards(groups, chains) if chains else None
         if not (hazards and hazards.unsafe):

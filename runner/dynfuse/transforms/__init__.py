@@ -7,6 +7,7 @@ from dynfuse.transforms.batch_norm import with_batch_norms_folded
 from dynfuse.transforms.dead_code import without_dead_code
 from dynfuse.transforms.duplicates import without_duplicates
 from dynfuse.transforms.gradients import with_attention_differentiated_whole
+from dynfuse.transforms.permuted_weights import with_inputs_permuted
 from dynfuse.transforms.siblings import with_siblings_merged
 
 __all__ = ["rewrite_graph", "without_dead_code"]
@@ -26,6 +27,7 @@ _PASSES = (
     idioms.with_scales_and_biases,
     with_batch_norms_folded,
     with_attention_recognised,
+    with_inputs_permuted,
     with_siblings_merged,
 )
 
