@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Container, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import count, takewhile
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
@@ -88,11 +89,20 @@ class DataFile:
         """The file to read this entry from."""
         return self
 
+    def numbered(self, key: str) -> list[str]:
+        """The keys that have 0, 1, 2 and so on where `key` has its one `*`."""
+        if key.count("*") != 1 or key in self.keys:
+            return []
+        return [*takewhile(self.keys.__contains__, (key.replace("*", str(each)) for each in count()))]
+
+    def holds(self, key: str) -> bool:
+        return key in self.keys or bool(self.numbered(key))
+
     def choose_key(self, key: str | None, preferred: str) -> str:
         """Without a key, the only entry will do, or else the one named `preferred`."""
         if key is None and len(self.keys) == 1:
             return next(iter(self.keys))
-        if (wanted := preferred if key is None else key) in self.keys:
+        if self.holds(wanted := preferred if key is None else key):
             return wanted
         if "" in self.keys:
             raise SpecError(f"'{self.name}' holds one array, so it takes no 'key'")
@@ -346,7 +356,7 @@ def download(name: str, pinned: str | None = None) -> tuple[Path, str]:
 
 
 def download_folder(name: str, files: Collection[str]) -> tuple[Path, str]:
-    """Fetches those of the files that a model has. Gives their folder, and the model's address at that commit."""
+    """Fetches those of the files that a model has. Gives their folder, and the address of that commit."""
     address = _HUB_ADDRESS.fullmatch(f"{name.rstrip('/')}/.")
     if address is None or address["dataset"] or address["file"] != ".":
         raise SpecError(f"'{name}' should have the form hf://OWNER/REPO[@REVISION]")

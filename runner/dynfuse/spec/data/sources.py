@@ -21,6 +21,7 @@ from dynfuse.spec.data.file_examples import FileExamples, survey
 from dynfuse.spec.data.file_sets import FileSet, is_glob_or_folder
 from dynfuse.spec.data.files import HUB_SCHEME, DataFile, Files, TokenizerFile
 from dynfuse.spec.data.formats import AS_STORED, Wanted
+from dynfuse.spec.data.numbered_entries import NumberedEntries
 from dynfuse.spec.data.quantized.packing import Packing, Part
 from dynfuse.spec.data.rows import changed
 from dynfuse.spec.language.constant_expressions import show
@@ -365,7 +366,8 @@ def tokenized(texts: str | list[str], file: TokenizerFile, pad: float, location:
 
 def stored(file: DataFile, key: str | None, tensor: str, location: Location | None = None) -> Stored:
     key = file.choose_key(key, tensor)
-    return Stored(file.holder(key), key, location=location)
+    holder = file.holder(key) if key in file.keys else NumberedEntries(file, key)
+    return Stored(holder, key, location=location)
 
 
 def with_tokenizer(source: Source, data: Data | None, node: YamlNode, files: Files) -> Source:

@@ -154,7 +154,7 @@ class Inputs:
     validates: bool = False
 
     def find_weights(self, name: str) -> WeightsFile | None:
-        return next((weights for weights in self.weights if name in weights.open().keys), None)
+        return next((weights for weights in self.weights if weights.open().holds(name)), None)
 
     def _weights_of(self, declared: Declared) -> WeightsFile | None:
         """What the caller binds as an input is not worth a download, to see whether it is a weight too."""
@@ -169,7 +169,7 @@ class Inputs:
                     continue
                 if self.is_early:
                     raise UnboundError(f"tensor '{name}' may be an input or a weight", declared.node.location)
-            if name in weights.open().keys:
+            if weights.open().holds(name):
                 return weights
         return None
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from dynfuse.graph.ranged import RangedGraph
-from dynfuse.spec.data.sources import Source, Stored
+from dynfuse.spec.data.sources import Source, Stored, stored
 from dynfuse.spec.language.sections import Goal
 from dynfuse.spec.resolve.inputs import Declared, Input, Inputs
 from dynfuse.spec.resolve.states import State
@@ -52,10 +52,12 @@ class FinishedGraph:
         """An entry counts as used if the caller, or an earlier file, replaces it."""
         read = {name for operation in self.ranged.graph.operations for name in operation.inputs}
         inputs = {name: entry for name, entry in self.declared_inputs.items() if name in read}
-        stored = [source for name in inputs if isinstance(source := self.inputs[name].source, Stored)]
+        sources = [source for name in inputs if isinstance(source := self.inputs[name].source, Stored)]
         # An include's file that gives no tensor may never have been opened.
-        if weights.is_included and not any(source.location == weights.node.location for source in stored):
+        if weights.is_included and not any(source.location == weights.node.location for source in sources):
             return
         file = weights.open()
-        by_key = {each.key for each in stored if each.key in file.keys and file.holder(each.key) is each.file}
-        weights.refuse_unused(by_key | {name for name, entry in inputs.items() if entry.fields.data is None})
+        held = [each for each in sources if file.holds(each.key)]
+        used = {each.key for each in held if stored(file, each.key, each.key).file == each.file}
+        used |= {name for name, entry in inputs.items() if entry.fields.data is None}
+        weights.refuse_unused(used.union(*map(file.numbered, used)))
