@@ -15,6 +15,8 @@ from dynfuse.spec.resolve.batches import Batch, Split
 
 #: A window holds about this much, unless one batch is larger.
 _WINDOW_BYTES = 16 << 20
+#: A GPU idles between windows, and may be through a small one in 5 ms.
+_GPU_WINDOW_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,9 @@ class Window:
 class Epochs:
     """Passes over one split, without end. Steps count from the start of the first."""
 
-    def __init__(self, spec: Spec, split: Split, arrays: Mapping[str, Array]) -> None:
+    def __init__(
+        self, spec: Spec, split: Split, arrays: Mapping[str, Array], feeds_gpu: bool = False
+    ) -> None:
         """`arrays` are the data sets that the caller has bound."""
         assert spec.batches
         self.split = split
@@ -45,7 +49,10 @@ class Epochs:
             entry.tensor.nbytes // entry.tensor.shape[0] for entry in split.inputs.values()
         )
         self.has_one_shape = not any(source.varying_axes for source in sources.values())
-        fitting = _WINDOW_BYTES * split.steps // max(self.nbytes, 1)
+        #: Whether the examples are only copied, and not decoded.
+        self.are_arrays = self.has_one_shape and all(each.is_array for each in self.examples.values())
+        self.window_bytes = _GPU_WINDOW_BYTES if feeds_gpu and self.are_arrays else _WINDOW_BYTES
+        fitting = self.window_bytes * split.steps // max(self.nbytes, 1)
         self._window_steps = max(fitting, 1) if self.has_one_shape else 1
         seed, is_shuffled = spec.seed, self.is_shuffled
         #: The positions of an epoch's examples, in the order of its steps.

@@ -19,6 +19,8 @@ from dynfuse.spec import Definition, Spec, read_document
 
 #: The threads that read and decode, each a window at a time.
 _MOST_READERS = 8
+#: What they may hold together. Each row that they read takes the GIL, so many would hold up the launches.
+_READ_AHEAD_BYTES = 192 << 20
 #: Of the device's memory beside the plan, what a data set may take, with its shuffled copy.
 _RESIDENT_SHARE = 1 / 2
 #: A data set passes through the host in pieces of this size.
@@ -61,7 +63,7 @@ class StreamedFeed(Feed):
         """It reads no further ahead than to the last of these `steps`."""
         super().__init__(launcher, epochs)
         self._steps = steps
-        self._depth = min(usable_cores(), _MOST_READERS)
+        self._depth = min(usable_cores(), _MOST_READERS, _READ_AHEAD_BYTES // epochs.window_bytes)
         self._readers = ThreadPoolExecutor(self._depth, thread_name_prefix="dynfuse-feed")
         self._coming: dict[Window, Future[dict[str, tuple[Buffer, int]]]] = {}
 
@@ -146,7 +148,6 @@ def open_feed(epochs: Epochs, passes: int, beside: Workload, workload_of: Worklo
     plan, launcher = beside.plan, beside.launcher
     room = (beside.device.memory - plan.core_bytes - plan.auxiliary_bytes) * _RESIDENT_SHARE
     fits = epochs.nbytes * (1 + epochs.is_shuffled) <= room and epochs.nbytes <= launcher.largest_allocation
-    are_arrays = epochs.has_one_shape and all(each.is_array for each in epochs.examples.values())
-    if fits and are_arrays and passes > 1 and not plan.target.is_cpu:
+    if fits and epochs.are_arrays and passes > 1 and not plan.target.is_cpu:
         return ResidentFeed(launcher, epochs, workload_of)
     return StreamedFeed(launcher, epochs, passes * epochs.split.steps)

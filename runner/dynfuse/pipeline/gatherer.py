@@ -48,9 +48,8 @@ class Gatherer:
         arrays = {**inputs, **data_sets}
         beside = workload_of(first, arrays)
         splits = filter(None, (batches.training, batches.validation))
-        self._feed, *others = (
-            open_feed(Epochs(first, x, data_sets), passes, beside, workload_of) for x in splits
-        )
+        epochs = (Epochs(first, each, data_sets, not beside.plan.target.is_cpu) for each in splits)
+        self._feed, *others = (open_feed(each, passes, beside, workload_of) for each in epochs)
         for feed in others:
             self._validator = Validator(first, feed, lambda step: workload_of(step, arrays), variables)
 
