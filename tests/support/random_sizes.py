@@ -5,6 +5,7 @@ import contextlib
 import math
 import traceback
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -57,6 +58,9 @@ class SizedGraph(RandomGraph):
         bounds = {name: self.pick(_BOUNDS) for name in "abc"[: self.pick([1, 1, 2, 2, 3])]}
         sizes = {name: run_time_size(name, *each) for name, each in bounds.items()}
         self.ranges = Ranges(sizes, bounds, {name: self.random.randint(*x) for name, x in bounds.items()})
+        if self.ranges.values["a"] % 5 == 0:
+            # Its range starts at 1. These graphs are not kept from narrowing it.
+            self.ranges = replace(self.ranges.with_invariant("a", bounds["a"][1]), invariant=frozenset())
         #: How to draw each input again, at other sizes.
         self._recipes = {}
         super()._grow()
