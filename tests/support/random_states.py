@@ -67,7 +67,7 @@ def overwrite(draw, x):
     """Updates lead from a state to its next value. Some values come from it, and some readers need it."""
     axis, shape, dtype = any_axis(draw, x), draw.shape(x), draw.dtype(x)
     need(all(shape))
-    length, entries = shape[axis], shape[0] if axis % len(shape) else 1
+    length = shape[axis]
     extent = length + draw.pick([0, 1, 2, 5, 16, 3 * length])
     versions = [_plain_input(draw, with_size(shape, axis, extent), dtype)]
     for _ in range(draw.pick([1, 1, 1, 2, 3])):
@@ -75,12 +75,8 @@ def overwrite(draw, x):
         if draw.chance(0.3):
             window = draw.op("slice", draw.pick(versions), starts=[-length], ends=[None], axes=[axis])
             values = draw.op("sub", values, window) if draw.chance(0.7) else window
-        if draw.chance(0.7):
-            start = counter(draw, draw.pick([(), (), (entries,)]), extent - length + 1)
-        else:
-            start = integers(draw, entries, 0, extent - length)
-        count = [counter(draw, draw.pick([(), (entries,)]), length + 1)] if draw.chance(0.3) else []
-        versions.append(draw.op("update", versions[-1], values, start, *count, axis=axis))
+        write = _scatter if draw.chance(0.4) else _update
+        versions.append(write(draw, versions[-1], values, axis))
     draw.carry(versions[0], versions[-1])
     for _ in range(draw.pick([0, 1, 1, 2])):
         first, second = draw.pick(versions), draw.pick(versions)
@@ -88,6 +84,30 @@ def overwrite(draw, x):
             first = draw.op("max", first, axis=axis, keepdims=True)
         if draw.chance(0.6):
             draw.op("sub", first, second)
+
+
+def _update(draw, x, values, axis):
+    shape = draw.shape(values)
+    length, entries = shape[axis], shape[0] if axis % len(shape) else 1
+    last = draw.shape(x)[axis] - length
+    if draw.chance(0.7):
+        start = counter(draw, draw.pick([(), (), (entries,)]), last + 1)
+    else:
+        start = integers(draw, entries, 0, last)
+    count = [counter(draw, draw.pick([(), (entries,)]), length + 1)] if draw.chance(0.3) else []
+    return draw.op("update", x, values, start, *count, axis=axis)
+
+
+def _scatter(draw, x, values, axis):
+    """To places that often repeat, and that move on in each step."""
+    shape, limits = draw.shape(values), draw.shape(x)
+    reduce, depth = draw.pick(["none", "none", "none", "add", "max"]), axis % len(shape) + 1
+    if draw.chance(0.4):
+        return draw.op(
+            "scatter_elements", x, counter(draw, shape, limits[axis]), values, axis=axis, reduce=reduce
+        )
+    indices = counter(draw, (*shape[:depth], depth), min(limits[:depth]))
+    return draw.op("scatter_nd", x, indices, values, reduce=reduce)
 
 
 def until(draw, x):
@@ -131,6 +151,8 @@ def sequence(draw):
                 x = draw.op("cumsum", x, axis=1)
             case "map":
                 x = draw.op(draw.pick(["add", "mul"]), x, draw.fresh((width,), dtype))
+            case "log" if draw.chance(0.5):
+                fixed.append(_log_of_slots(draw, x, cursor))
             case "log":
                 log = draw.given(np.zeros((batch, cursor.capacity, width)), dtype, False)
                 fixed.append(draw.op("update", log, x, position, count, axis=1))
@@ -145,6 +167,16 @@ def sequence(draw):
         shape = with_size(draw.shape(source), 1, draw.pick([1, 1, 1, 2]))
         draw.carry(source, _fitted(draw, _following(draw, last, table), shape, draw.dtype(source)))
     return source, x, [*fixed, last]
+
+
+def _log_of_slots(draw, x, cursor):
+    """A state that takes the rows of `x` as a paged cache does. Several may have one slot."""
+    (batch, _, width), slots = draw.shape(x), draw.pick([2, cursor.capacity])
+    log = draw.given(np.zeros((slots, batch, width)), draw.dtype(x), False)
+    offsets = draw.op("reshape", draw.op("arange", stop=decoders.Extent(draw, x)), shape=[-1, 1])
+    places = draw.op("mod", draw.op("add", offsets, draw.op("max", cursor.position)), slots)
+    draw.carry(log, written := draw.op("scatter_nd", log, places, draw.op("transpose", x, perm=[1, 0, 2])))
+    return written
 
 
 def _following(draw, last, table):

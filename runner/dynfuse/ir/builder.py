@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Hashable
+from typing import Any, TypeVar
 
 from dynfuse.ir.anchors import (
     Contraction,
@@ -18,12 +19,19 @@ from dynfuse.ir.nodes import Combination, Combiner, Map, Node, Reduce, SideResul
 
 ReductionBody = Callable[[Indices, Indices], Expr]
 OperandBody = Callable[[Index, Index, Index], Expr]
+T = TypeVar("T")
 
 
 class NodeBuilder:
     """Collects the nodes of one operator. A body is never called for an empty range of indices."""
 
-    def __init__(self, result: str, taken: Container[str], has_tensor_cores: bool) -> None:
+    def __init__(
+        self,
+        result: str,
+        taken: Container[str],
+        has_tensor_cores: bool,
+        shared: dict[Hashable, Any] | None = None,
+    ) -> None:
         """The nodes' tensors are named after the operator's `result`, with no name that is `taken`."""
         self.nodes: list[Node] = []
         self.has_tensor_cores = has_tensor_cores
@@ -31,8 +39,14 @@ class NodeBuilder:
         self.materialized: set[Tensor] = set()
         #: The value of each operand that is a literal number.
         self.numbers: dict[Tensor, float] = {}
-        self._result = result
+        self._result, self._shared = result, {} if shared is None else shared
         self._names = (name for count in itertools.count(1) if (name := f"{result}#{count}") not in taken)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gave to an earlier operator with the same key, such as work on the same indices."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]  # type: ignore[no-any-return]
 
     def map(self, shape: Shape, dtype: DType, body: Callable[[Indices], Expr]) -> Tensor:
         output = self.tensor(shape, dtype)

@@ -129,6 +129,14 @@ class SingleMap(Operator):
         return build.map(result.shape, result.dtype, lambda at: self.element_at(at, *inputs))
 
 
+class Overwriting(Operator):
+    """An operator whose result is its first operand, with a part replaced from its operand `values`."""
+
+    def lower_writes(self, build: NodeBuilder, *inputs: Any, **unused: Any) -> Tensor:
+        """For a result in the first operand's own memory: a map of `Put`s, which write only that part."""
+        raise NotImplementedError
+
+
 def default_dtype(numbers: Sequence[float], allowed: DTypeClass) -> DType:
     flags = [DType.BOOL] if all(isinstance(number, bool) for number in numbers) else []
     return next(dtype for dtype in (*flags, DType.F32, DType.I64, DType.BOOL) if dtype in allowed.members)

@@ -9,32 +9,48 @@ same bits. f16 and bf16 are combined in f32.
 
 If there are more than a few indices, they are sorted first. Scattering M indices into N positions then costs
 about (M + N) log M, however many of them collide.
+
+A scatter from a state to its `next` [writes in place](loops.md#caches), so its cost does not depend on N.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
+from dynfuse.ir.bounded import at_most
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType, Shape
-from dynfuse.ir.expr import Expr, Tensor, cast, checked, constant, select, within
+from dynfuse.ir.expr import Expr, Put, Tensor, cast, checked, constant, lookup, select, within
 from dynfuse.ir.float_classes import reference_product
 from dynfuse.ir.index import Indices, flatten, unflatten
 from dynfuse.ir.nodes import Combiner
 from dynfuse.ops.attributes import AnyCase, Integer
-from dynfuse.ops.base import INTEGERS, DTypeClass, Operator, Result
+from dynfuse.ops.base import INTEGERS, DTypeClass, Overwriting, Result
 from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.gathers import in_range, indexed_axis, out_of_range, position_of
 from dynfuse.ops.rules import replaced, require, require_broadcast, resolve_axis
-from dynfuse.ops.segments import Updates, scattered
+from dynfuse.ops.segments import Element, Places, Updates, final_targets, scattered
 
 _COMBINERS = {"add": Combiner.SUM, "mul": Combiner.PROD, "max": Combiner.MAX, "min": Combiner.MIN}
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-class Scatter(Operator):
+class _Lines(NamedTuple):
+    """A scatter as independent lines of places, which are indexed (outer, place, inner, column)."""
+
+    #: The sizes of the axes that the indices name.
+    extents: Shape
+    updates: Updates
+    indices_in_x: Callable[[Indices], Indices]
+
+    @property
+    def places(self) -> int:
+        return math.prod(self.extents)
+
+
+class Scatter(Overwriting):
     operands = ("x", "indices", "values")
     independent: ClassVar[Mapping[str, DTypeClass]] = {"indices": INTEGERS}
 
@@ -53,6 +69,37 @@ class Scatter(Operator):
             return result
 
         return reference_product(updated, x, rows) if self.reduce == "mul" else updated(x, rows)
+
+    def _lines(self, x: Tensor, indices: Tensor, values: Tensor) -> _Lines:
+        raise NotImplementedError
+
+    def _scattered(self, build: NodeBuilder, x: Tensor, lines: _Lines, places: Places) -> Tensor:
+        def old(at: Indices) -> Expr:
+            return x.at(lines.indices_in_x(at))
+
+        return scattered(build, places, x.dtype, old, lines.updates, _COMBINERS.get(self.reduce))
+
+    def lower_writes(self, build: NodeBuilder, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+        """Only the last update of a place writes, so no two writes meet."""
+        lines = self._lines(x, indices, values)
+        updates = lines.updates
+        target: Element = updates.target
+        value: Element = updates.value
+        if not at_most(updates.count, 1):
+            key = self, indices, lines.extents
+            target = build.once(key, lambda: final_targets(build, lines.places, updates)).at
+        if self.reduce != "none":
+            # They read the old elements, so they are stored before any is replaced.
+            totals = self._scattered(build, x, lines, Places.of_targets(build, lines.places, updates))
+            build.materialized.add(totals)
+            value = totals.at
+
+        def put(at: Indices) -> Expr:
+            place = target(at[:3])
+            there = lines.indices_in_x(replaced(at, 1, lookup(place, lines.places)))
+            return Put(value(at), flatten(there, x.shape), place >= 0)
+
+        return build.map(updates.shape(updates.count), x.dtype, put)
 
     def _picked(self, op: Formulas, x: Value, indices: Value) -> Value:
         """The element of `x` that each value goes to."""
@@ -147,8 +194,20 @@ class ScatterElements(Scatter):
     def lower(self, build: NodeBuilder, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
         if not (x.size and indices.size):
             return build.map(x.shape, x.dtype, x.at)
+        axis, lines = resolve_axis(self.axis, x.shape), self._lines(x, indices, values)
+        before, after = indices.shape[:axis], indices.shape[axis + 1 :]
+        result = self._scattered(build, x, lines, Places(lines.places))
+
+        def element(at: Indices) -> Expr:
+            has_indices = within(at, replaced(indices.shape, axis, lines.places))
+            folded = (flatten(at[:axis], before), at[axis], flatten(at[axis + 1 :], after), 0)
+            return select(has_indices, result.at(folded, has_indices), x.at(at))
+
+        return build.map(x.shape, x.dtype, element)
+
+    def _lines(self, x: Tensor, indices: Tensor, values: Tensor) -> _Lines:
         axis = resolve_axis(self.axis, x.shape)
-        before, after, places = indices.shape[:axis], indices.shape[axis + 1 :], x.shape[axis]
+        before, after, extents = indices.shape[:axis], indices.shape[axis + 1 :], (x.shape[axis],)
 
         def unfolded(at: Indices) -> Indices:
             return (*unflatten(at[0], before), at[1], *unflatten(at[2], after))
@@ -158,18 +217,10 @@ class ScatterElements(Scatter):
             count=indices.shape[axis],
             inner=math.prod(after),
             width=1,
-            target=lambda at: _target([indices.at(unfolded(at))], (places,)),
+            target=lambda at: _target([indices.at(unfolded(at))], extents),
             value=lambda at: values.broadcast_at(unfolded(at)),
         )
-        combiner = _COMBINERS.get(self.reduce)
-        lines = scattered(build, places, x.dtype, lambda at: x.at(unfolded(at)), updates, combiner)
-
-        def element(at: Indices) -> Expr:
-            has_indices = within(at, replaced(indices.shape, axis, places))
-            folded = (flatten(at[:axis], before), at[axis], flatten(at[axis + 1 :], after), 0)
-            return select(has_indices, lines.at(folded, has_indices), x.at(at))
-
-        return build.map(x.shape, x.dtype, element)
+        return _Lines(extents, updates, unfolded)
 
 
 class ScatterNd(Scatter):
@@ -210,14 +261,21 @@ class ScatterNd(Scatter):
         rows, depth = indices.shape[:-1], indices.shape[-1]
         if not x.size * math.prod(rows):
             return build.map(x.shape, x.dtype, x.at)
+        leading, trailing, lines = x.shape[:depth], x.shape[depth:], self._lines(x, indices, values)
+        slices = self._scattered(build, x, lines, Places(lines.places))
+        return build.map(
+            x.shape,
+            x.dtype,
+            lambda at: slices.at((0, flatten(at[:depth], leading), 0, flatten(at[depth:], trailing))),
+        )
+
+    def _lines(self, x: Tensor, indices: Tensor, values: Tensor) -> _Lines:
+        rows, depth = indices.shape[:-1], indices.shape[-1]
         leading, trailing = x.shape[:depth], x.shape[depth:]
 
         def target(at: Indices) -> Expr:
             row = unflatten(at[1], rows)
             return _target([indices.at((*row, column)) for column in range(depth)], leading)
-
-        def old(at: Indices) -> Expr:
-            return x.at((*unflatten(at[1], leading), *unflatten(at[3], trailing)))
 
         updates = Updates(
             outer=1,
@@ -227,9 +285,4 @@ class ScatterNd(Scatter):
             target=target,
             value=lambda at: values.broadcast_at((*unflatten(at[1], rows), *unflatten(at[3], trailing))),
         )
-        slices = scattered(build, math.prod(leading), x.dtype, old, updates, _COMBINERS.get(self.reduce))
-        return build.map(
-            x.shape,
-            x.dtype,
-            lambda at: slices.at((0, flatten(at[:depth], leading), 0, flatten(at[depth:], trailing))),
-        )
+        return _Lines(leading, updates, lambda at: (*unflatten(at[1], leading), *unflatten(at[3], trailing)))

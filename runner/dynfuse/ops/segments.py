@@ -7,6 +7,8 @@
 4. A place combines one result from each level: the end of its segment, and then, while the segment reaches
    further back, the end of the block before.
 
+To write in place, only the places that are targets do this, once for each of their updates.
+
 Where updates are whole rows, the first level is only computed at the ends of segments and of blocks.
 
 With blocks of 4, the segment of target 5 has the total `g + h + i + j`, which is `ij + gh`:
@@ -48,6 +50,8 @@ Element = Callable[[Indices], Expr]
 _MOST_UNSORTED = 8
 #: Each step of a search nests an index in the one before, which planning can follow only so deep.
 _SEARCH_STEPS_PER_KERNEL = 7
+#: Up to this many comparisons, one kernel finds the updates that a later one overwrites.
+_MOST_COMPARISONS = 1 << 24
 _BLOCK_BITS = 4
 _BLOCK = 1 << _BLOCK_BITS
 #: Updates of so many values, such as an embedding's rows, are read where they are, and only once.
@@ -72,8 +76,39 @@ class Updates:
         return self.outer, length, self.inner, self.width
 
 
+@dataclass(frozen=True)
+class Places:
+    """The `count` places of each line. With `targets`, a result has only the one that each update goes to."""
+
+    count: int
+    targets: Tensor | None = None
+
+    @classmethod
+    def of_targets(cls, build: NodeBuilder, count: int, updates: Updates) -> "Places":
+        dtype, shape = cls(count).dtype, updates.shape(updates.count)[:3]
+        return cls(count, build.map(shape, dtype, lambda at: cast(updates.target(at), dtype, wrap=True)))
+
+    @property
+    def dtype(self) -> DType:
+        return DType.I32 if at_most(self.count, DType.I32.highest) else DType.I64
+
+    @property
+    def rows(self) -> int:
+        """Of a result."""
+        return self.targets.shape[1] if self.targets else self.count
+
+    def index(self, at: Indices) -> Index:
+        """The place of an element of a result."""
+        return lookup(self.targets.at(at[:3]), self.count) if self.targets else at[1]
+
+
 def scattered(
-    build: NodeBuilder, places: int, dtype: DType, old: Element, updates: Updates, combiner: Combiner | None
+    build: NodeBuilder,
+    places: Places,
+    dtype: DType,
+    old: Element,
+    updates: Updates,
+    combiner: Combiner | None,
 ) -> Tensor:
     """`old` with the updates, shaped (outer, places, inner, width). No size may be 0."""
     order = _Sorted(build, places, updates) if highest(updates.count) > _MOST_UNSORTED else None
@@ -87,28 +122,55 @@ def scattered(
             applied = _totals(build, order, lambda at: term(order.value(at)), dtype, combiner)
         else:
             applied = _last_updates(order)
-        return lambda at: applied(at, term(old(at)))
+        return lambda at: applied(at, term(old(replaced(at, 1, places.index(at)))))
 
-    shape, values = updates.shape(places), result(lambda value: value)
+    shape, values = updates.shape(places.rows), result(lambda value: value)
     if combiner is Combiner.PROD and dtype.is_float:
         classes = result(float_class)
         return build.map(shape, dtype, lambda at: settled_product(values(at), classes(at)))
     return build.map(shape, dtype, values)
 
 
+def final_targets(build: NodeBuilder, count: int, updates: Updates) -> Tensor:
+    """Each update's target among `count` places, or -1 if a later update has the same."""
+    places = Places.of_targets(build, count, updates)
+    targets = places.targets
+    assert targets
+
+    def unless_repeated(at: Indices, other: Indices) -> Expr:
+        is_same = apply(Primitive.EQ, targets.at(replaced(at, 1, other[0])), targets.at(at))
+        return select(is_same & non_negative(other[0] - at[1] - 1), -1, targets.at(at))
+
+    def position(at: Indices) -> Expr:
+        return index_value(at[1], DType.I32)
+
+    if highest(targets.size * updates.count) <= _MOST_COMPARISONS:
+        final = build.reduce(Combiner.MIN, targets.shape, (updates.count,), places.dtype, unless_repeated)
+    else:
+        positions = replace(updates, width=1, value=position)
+        last = scattered(build, places, DType.I32, position, positions, None)
+        final = build.map(
+            targets.shape,
+            places.dtype,
+            lambda at: select(last.at((*at, 0)) > position(at), -1, targets.at(at)),
+        )
+    build.materialized.add(final)
+    return final
+
+
 #: Gives an element of the result, from its indices and its old value.
 _Applied = Callable[[Indices, Expr], Expr]
 
 
-def _one_by_one(places: int, updates: Updates, combiner: Combiner | None) -> _Applied:
-    dtype = DType.I32 if at_most(places, DType.I32.highest) else DType.I64
+def _one_by_one(places: Places, updates: Updates, combiner: Combiner | None) -> _Applied:
+    dtype = places.dtype
 
     def applied(at: Indices, result: Expr) -> Expr:
         for update in range(highest(updates.count)):
             there = replaced(at, 1, least(update, updates.count - 1))
             target, value = cast(updates.target(there[:3]), dtype, wrap=True), updates.value(there)
             exists = non_negative(as_index(updates.count - 1 - update))
-            is_here = apply(Primitive.EQ, target, index_value(at[1], dtype)) & exists
+            is_here = apply(Primitive.EQ, target, index_value(places.index(at), dtype)) & exists
             result = select(is_here, combiner.combine(result, value) if combiner else value, result)
         return result
 
@@ -118,8 +180,8 @@ def _one_by_one(places: int, updates: Updates, combiner: Combiner | None) -> _Ap
 class _Sorted:
     """The updates in order of their targets. The second of a method's indices is a rank in that order."""
 
-    def __init__(self, build: NodeBuilder, places: int, updates: Updates) -> None:
-        self.updates = updates
+    def __init__(self, build: NodeBuilder, places: Places, updates: Updates) -> None:
+        self.updates, self._places = updates, places
         self._position_bits: int = highest(updates.count - 1).bit_length()
         shape = updates.shape(updates.count)[:3]
         self._entries = build.sort(
@@ -127,19 +189,20 @@ class _Sorted:
             axis=1,
             kept=updates.count,
             key=updates.target(axes(shape)),
-            key_bits=max(highest(places) - 1, 1).bit_length(),
+            key_bits=max(highest(places.count) - 1, 1).bit_length(),
             tag=index_value(axes(shape)[1], DType.U32),
             tag_bits=self._position_bits,
         )
         #: For each place, the rank of its last update; -1 if it has none.
-        self.ends = self._search(build, replaced(shape, 1, places))
+        self.ends = self._search(build, replaced(shape, 1, places.rows))
 
     def key(self, at: Indices) -> Expr:
         """Ordered as the targets are, and equal where they are. Beyond the last update it is arbitrary."""
         return self._entries.padded_at(at[:3], 0) | self._position_mask
 
-    def key_of_place(self, place: Index) -> Expr:
-        return index_value(place, self._entries.dtype) * (self._position_mask + 1) | self._position_mask
+    def key_of_place(self, at: Indices) -> Expr:
+        place = index_value(self._places.index(at), self._entries.dtype)
+        return place * (self._position_mask + 1) | self._position_mask
 
     def value(self, at: Indices) -> Expr:
         position = self._entries.at(at[:3]) & self._position_mask
@@ -158,7 +221,7 @@ class _Sorted:
         def stored(rank: Expr) -> Tensor:
             return build.map(shape, DType.I32, lambda _: rank)
 
-        wanted, rank = self.key_of_place(at[1]), constant(0, DType.I32)
+        wanted, rank = self.key_of_place(at), constant(0, DType.I32)
         for step in range(self._position_bits):
             if step and step % _SEARCH_STEPS_PER_KERNEL == 0:
                 build.materialized.add(so_far := stored(rank))
@@ -261,7 +324,7 @@ def _totals(build: NodeBuilder, order: _Sorted, value: Element, dtype: DType, co
         end = order.ends.at(at[:3])
         for level, scan in scans.items():
             there = replaced(at, 1, lookup(end, level.count))
-            joins = (end >= 0) & apply(Primitive.EQ, level.key(there), order.key_of_place(at[1]))
+            joins = (end >= 0) & apply(Primitive.EQ, level.key(there), order.key_of_place(at))
             result = select(joins, combiner.combine(result, masked(scan(there), joins)), result)
             end = apply(Primitive.SHIFT_RIGHT, end, _BLOCK_BITS) - 1
         return result

@@ -6,12 +6,13 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.expr import Expr, Put, Tensor, cast, checked, constant, index_value, lookup, select
 from dynfuse.ir.index import Index, Indices, flatten
 from dynfuse.ir.sizes import agree, may
 from dynfuse.ops.attributes import Integer
-from dynfuse.ops.base import INTEGERS, DTypeClass, Result, SingleMap
+from dynfuse.ops.base import INTEGERS, DTypeClass, Overwriting, Result, SingleMap
 from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.rules import an_axis_of, replaced, require, resolve_axis
 
@@ -39,7 +40,7 @@ def require_one_or_each(numbers: Tensor | None, role: str, entries: int, each: s
         )
 
 
-class Update(SingleMap):
+class Update(SingleMap, Overwriting):
     """`x`, with `values` written from `start` along `axis`. The other axes of the two must match.
 
     With `count`, only that many of `values` are written, from the first on. `start` and `count` are each a
@@ -92,15 +93,18 @@ class Update(SingleMap):
         value = values.at(replaced(at, axis, lookup(position, values.shape[axis])))
         return self._checked(select((position >= 0) & (position < span.taken), value, x.at(at)), span, x)
 
-    def written_at(
-        self, at: Indices, x: Tensor, values: Tensor, start: Tensor, count: Tensor | None = None
-    ) -> Expr:
-        """For an update in place: an element of `values`, with the offset in `x` that it is put at."""
+    def lower_writes(
+        self, build: NodeBuilder, x: Tensor, values: Tensor, start: Tensor, count: Tensor | None = None
+    ) -> Tensor:
         axis = resolve_axis(self.axis, x.shape)
-        span = self._span(at, x, values, start, count)
-        offset = flatten(replaced(at, axis, lookup(span.start, x.shape[axis]) + at[axis]), x.shape)
-        is_written = index_value(at[axis]) < span.taken if count else span.fits
-        return Put(self._checked(values.at(at), span, x), offset, is_written)
+
+        def put(at: Indices) -> Expr:
+            span = self._span(at, x, values, start, count)
+            offset = flatten(replaced(at, axis, lookup(span.start, x.shape[axis]) + at[axis]), x.shape)
+            is_written = index_value(at[axis]) < span.taken if count else span.fits
+            return Put(self._checked(values.at(at), span, x), offset, is_written)
+
+        return build.map(values.shape, x.dtype, put)
 
     def _span(self, at: Indices, x: Tensor, values: Tensor, start: Tensor, count: Tensor | None) -> _Span:
         length, extent = values.shape[self.axis], x.shape[self.axis]

@@ -1,6 +1,6 @@
 """Lower each operation of a graph to nodes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 
 from dynfuse.fusion.node_graph import NodeGraph
@@ -12,7 +12,7 @@ from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.expr import Tensor, with_tensors
 from dynfuse.ir.nodes import Node
 from dynfuse.ops import as_tuple
-from dynfuse.ops.updates import Update
+from dynfuse.ops.base import Overwriting
 from dynfuse.target import Target
 
 
@@ -21,14 +21,16 @@ def lower(graph: Graph, target: Target, fuse: bool, chains: Iterable[InPlace] = 
     nodes: dict[str, Node] = {}
     origins: dict[str, Operation] = {}
     barriers = dict.fromkeys(graph.materialized, Reason.MATERIALIZED)
+    shared = {stage: dict[Hashable, object]() for stage in Stage}
     for operation in sorted(graph.operations, key=lambda operation: operation.stage is Stage.RUN):
+        build = NodeBuilder(
+            operation.outputs[0], graph.tensors, target.has_tensor_cores, shared[operation.stage]
+        )
         with asked_by(operation.name):
-            own_nodes, materialized = _lower_operation(
-                graph, operation, target, in_place.get(operation.outputs)
-            )
+            own_nodes = _lower_operation(build, graph, operation, in_place.get(operation.outputs))
         nodes.update((node.output.name, node) for node in own_nodes)
         origins.update((node.output.name, operation) for node in own_nodes)
-        barriers.update((tensor.name, Reason.FASTER_TO_READ) for tensor in materialized)
+        barriers.update((tensor.name, Reason.FASTER_TO_READ) for tensor in build.materialized)
         if operation.outputs in in_place:
             barriers[operation.outputs[0]] = Reason.UPDATED
         elif not fuse:
@@ -38,10 +40,8 @@ def lower(graph: Graph, target: Target, fuse: bool, chains: Iterable[InPlace] = 
 
 
 def _lower_operation(
-    graph: Graph, operation: Operation, target: Target, in_place: InPlace | None
-) -> tuple[list[Node], set[Tensor]]:
-    build = NodeBuilder(operation.outputs[0], graph.tensors, target.has_tensor_cores)
-
+    build: NodeBuilder, graph: Graph, operation: Operation, in_place: InPlace | None
+) -> list[Node]:
     def operand(source: str | Number | None) -> Tensor | None:
         if source is None:
             return None
@@ -52,14 +52,14 @@ def _lower_operation(
         return tensor
 
     operator, operands = operation.operator, list(map(operand, operation.inputs))
-    if in_place and isinstance(operator, Update):
+    if in_place and isinstance(operator, Overwriting):
         results = as_tuple(lower_in_place(build, operator, list(filter(None, operands)), in_place.is_apart))
     else:
         results = as_tuple(operator.lower(build, *operands))
     renamed = {result: graph.tensors[name] for result, name in zip(results, operation.outputs, strict=True)}
     for result, declared in renamed.items():
         assert replace(result, name=declared.name) == declared, f"{operation.name} lowered to {result}"
-    return [_renamed(node, renamed) for node in build.nodes], build.materialized
+    return [_renamed(node, renamed) for node in build.nodes]
 
 
 def _renamed(node: Node, names: Mapping[Tensor, Tensor]) -> Node:

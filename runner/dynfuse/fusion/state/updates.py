@@ -1,8 +1,8 @@
 """Update a state in place, so that a step writes only what changes.
 
-Such an update is lowered as a map over its values, whose store goes to their place in the state, and a
-stand-in for the whole result, which orders the readers after that store. Once groups are made the stand-in is
-dropped. That is legal only if every reader of the old value can run before the store.
+An update is an `update` or a scatter. It is lowered as a map over its values, whose store goes to their place
+in the state, and a stand-in for the whole result, which orders the readers after that store. Once groups are
+made the stand-in is dropped. That is legal only if every reader of the old value can run before the store.
 """
 
 from collections.abc import Mapping
@@ -15,8 +15,7 @@ from dynfuse.fusion.reasons import Reason
 from dynfuse.graph.model import Graph, Operation, Stage
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.expr import Tensor
-from dynfuse.ir.index import as_index
-from dynfuse.ops.updates import Update
+from dynfuse.ops.base import Overwriting
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def chains_of_updates(graph: Graph) -> dict[str, InPlace]:
         name, updates = last, list[Operation]()
         while (
             (operation := writers.get(name))
-            and isinstance(operation.operator, Update)
+            and isinstance(operation.operator, Overwriting)
             and operation.stage is Stage.RUN
             and (name == last or name not in graph.outputs)
             and all(graph.tensors[each].size for each in operation.reads)
@@ -52,14 +51,15 @@ def chains_of_updates(graph: Graph) -> dict[str, InPlace]:
     return chains
 
 
-def lower_in_place(build: NodeBuilder, update: Update, operands: list[Tensor], is_apart: bool) -> Tensor:
-    x, values, *span = operands
+def lower_in_place(build: NodeBuilder, update: Overwriting, operands: list[Tensor], is_apart: bool) -> Tensor:
+    x, named = operands[0], dict(zip(update.keywords(), operands, strict=False))
     if is_apart:
-        values = build.map(values.shape, values.dtype, values.at)
-        build.materialized.add(values)
-    written = build.map(values.shape, x.dtype, lambda at: update.written_at(at, x, values, *span))
+        values = named["values"]
+        named["values"] = build.map(values.shape, values.dtype, values.at)
+        build.materialized.add(named["values"])
+    written = update.lower_writes(build, **named)
     build.materialized.add(written)
-    return build.map(x.shape, x.dtype, lambda at: written.at([as_index(0)] * len(at)))
+    return build.map(x.shape, x.dtype, lambda _: written.at([0] * len(written.shape)))
 
 
 class Hazards:
