@@ -1,7 +1,7 @@
 """Answers prompts with a compiled model. `LanguageModel` and the command line both use it."""
 
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from collections.abc import Sequence as Items
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -48,6 +48,37 @@ class Timing:
             self.new_tokens += len(completion.tokens)
 
 
+def prompt_tokens(checkpoint: Checkpoint, prompt: Any, context: int) -> Array:
+    """It needs no compiled model."""
+    tokens = _tokens_of(checkpoint, prompt)
+    if not len(tokens):
+        raise SpecError("it has no tokens")
+    if len(tokens) >= context:
+        cause = f"its {len(tokens):,} tokens leave no room for an answer in a context of {context:,}"
+        is_longest = context == checkpoint.context
+        raise SpecError(cause + (", the model's longest" if is_longest else "; raise 'context'"))
+    return tokens
+
+
+def _tokens_of(checkpoint: Checkpoint, prompt: Any) -> Array:
+    if isinstance(prompt, str):
+        return np.array(checkpoint.encode(prompt), np.int64)
+    items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if not isinstance(items, list | tuple | range):
+        raise SpecError(f"it must be {_KINDS}, not of type {type(prompt).__name__}")
+    kinds = set(map(type, items))
+    if all(issubclass(each, Integral) and each is not bool for each in kinds):
+        return np.array(items)
+    if not all(issubclass(each, Mapping) for each in kinds):
+        names = " and ".join(sorted(each.__name__ for each in kinds))
+        raise SpecError(f"it must be {_KINDS}, not a list of {names}")
+    for number, message in enumerate(items):
+        for key in ("role", "content"):
+            if not isinstance(message.get(key), str):
+                raise SpecError(f"message {number} needs a text under '{key}'")
+    return np.array(checkpoint.encode(items), np.int64)
+
+
 class TextGenerator:
     """Make a `sequence` of each prompt, which checks it, and pass those on."""
 
@@ -56,51 +87,32 @@ class TextGenerator:
         self._end_tokens = frozenset(checkpoint.stop_tokens)
 
     def sequence(self, prompt: Any, sampling: Sampling) -> Sequence:
-        tokens, context = self._tokens_of(prompt), self.plans.context
-        if not len(tokens):
-            raise SpecError("it has no tokens")
-        if len(tokens) >= context:
-            cause = f"its {len(tokens):,} tokens leave no room for an answer in a context of {context:,}"
-            is_longest = context == self.checkpoint.context
-            raise SpecError(cause + (", the model's longest" if is_longest else "; raise 'context'"))
+        context = self.plans.context
+        tokens = prompt_tokens(self.checkpoint, prompt, context)
         for token in (tokens.min(), tokens.max(), *sampling.stop_tokens):
             if not 0 <= token < self.plans.vocabulary:
                 role = "the stop token" if token in sampling.stop_tokens else "the token"
                 raise SpecError(f"{role} {token} is not among the model's, 0 to {self.plans.vocabulary - 1}")
         return Sequence(tokens.astype(np.int64), sampling, context, self._end_tokens)
 
-    def _tokens_of(self, prompt: Any) -> Array:
-        if isinstance(prompt, str):
-            return np.array(self.checkpoint.encode(prompt), np.int64)
-        items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(items, list | tuple | range):
-            raise SpecError(f"it must be {_KINDS}, not of type {type(prompt).__name__}")
-        kinds = set(map(type, items))
-        if all(issubclass(each, Integral) and each is not bool for each in kinds):
-            return np.array(items)
-        if not all(issubclass(each, Mapping) for each in kinds):
-            names = " and ".join(sorted(each.__name__ for each in kinds))
-            raise SpecError(f"it must be {_KINDS}, not a list of {names}")
-        for number, message in enumerate(items):
-            for key in ("role", "content"):
-                if not isinstance(message.get(key), str):
-                    raise SpecError(f"message {number} needs a text under '{key}'")
-        return np.array(self.checkpoint.encode(items), np.int64)
-
     def completions(
-        self, sequences: Items[Sequence], timing: Timing | None = None
+        self,
+        sequences: Items[Sequence],
+        timing: Timing | None = None,
+        on_tokens: Callable[[], None] = lambda: None,
     ) -> Generator[tuple[int, Completion]]:
         """Each with its place in the list, as soon as it has finished."""
         timing, places = timing or Timing(), {each: place for place, each in enumerate(sequences)}
         transcripts = {each: Transcript(each, self.checkpoint.text) for each in sequences}
         with closing(self.scheduler.run(sequences)) as changes:
-            for sequence in changes:
+            for sequence in filter(transcripts.__contains__, changes):
                 if sequence.sampling.stop_texts and not sequence.finish:
                     transcripts[sequence].read()
                 completion = transcripts.pop(sequence).completion() if sequence.finish else None
                 timing.add(sequence, completion)
                 if completion:
                     yield places[sequence], completion
+                on_tokens()
 
     def pieces(self, sequence: Sequence, timing: Timing | None = None) -> Generator[str, None, Completion]:
         """The completion's text as it comes. It returns the completion."""

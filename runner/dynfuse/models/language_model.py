@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
-from os import PathLike
+from os import PathLike, fspath
 from typing import Any
 
 from dynfuse import runtime
 from dynfuse.errors import SpecError, check_argument
-from dynfuse.models.checkpoint import open_checkpoint
 from dynfuse.models.completions import Completion
 from dynfuse.models.generator import TextGenerator
+from dynfuse.models.model_specs import open_model
 from dynfuse.models.plans import Plans
 from dynfuse.models.sequences import Sequence
 from dynfuse.models.settings import ModelSettings, Sampling
@@ -35,7 +35,7 @@ class LanguageModel:
         check_argument("device", device, str | Integral | None, "text or an index")
         settings = ModelSettings(batch, context, bits, precision)
         runtime.start_opening(device)
-        checkpoint = open_checkpoint(path)
+        checkpoint = open_model(fspath(path))
         engine = Engine(runtime.open_device(device))
         self._generator = TextGenerator(checkpoint, Plans(checkpoint, settings, engine))
 

@@ -17,11 +17,14 @@ from dynfuse.runtime import Workload
 from dynfuse.spec import Definition, Spec, read_document
 from dynfuse.spec.data.files import Files
 from dynfuse.spec.resolve.states import Step
+from dynfuse.target import Target
 
 #: The most steps in a burst.
 BURST = 64
 #: The most pages that one step reads, on a CPU and on a GPU. More would be no faster, and delay Ctrl-C.
 _CPU_PREFILL_ROWS, _GPU_PREFILL_ROWS = 16, 64
+#: A GPU's steps have a power of 2 of rows, or a multiple of this.
+_ROW_STEP = 16
 #: The cache takes at most this share of the memory that the weights leave. Other programs need a CPU's.
 _CPU_CACHE_SHARE, _GPU_CACHE_SHARE = 1 / 8, 1 / 2
 
@@ -31,7 +34,6 @@ class RowPlan:
 
     def __init__(
         self,
-        engine: Engine,
         path: Path,
         params: Mapping[str, Any],
         rows: int,
@@ -41,7 +43,6 @@ class RowPlan:
     ) -> None:
         """Plans share their weights on the device only if they share their `files`."""
         self.rows, self.is_exact = rows, is_exact
-        self._engine = engine
         root = {"name": path.stem, "include": [str(path).replace("$", "$$")], "lock": lock}
         root["invariant"] = {"rows": None if is_exact else rows}
         self._definition = Definition(read_document(root), {**params, "rows": rows})
@@ -49,11 +50,20 @@ class RowPlan:
         self.spec = self._definition.resolve()
         self._sized: dict[int, tuple[Spec, Workload]] = {}
 
-    def build(self, typical: Arrays | None = None) -> None:
+    def build(self, engine: Engine, typical: Arrays | None = None) -> None:
         """Tuning measures on the `typical` inputs, and on zeros for the others."""
         tensors = (self.spec.inputs[name].tensor for name in self.spec.graph.inputs)
         zeros = {x.name: np.zeros(x.shape, x.dtype.numpy) for x in tensors if x.name not in self.spec.states}
-        self._sized[self.rows] = self.spec, self._engine.workload(self.spec, {**zeros, **(typical or {})})
+        #: Idle rows cost a CPU their arithmetic, and a GPU less than it would to set its launches anew.
+        self.is_resized = engine.target.is_cpu and not is_exact
+        self._engine = engine
+        self._sized[self.rows] = self.spec, engine.workload(self.spec, {**zeros, **(typical or {})})
+
+    def rows_for(self, count: int) -> int:
+        """The rows of a step that has work for so many. On a GPU, each size has its launches ready."""
+        if self.is_exact or self.is_resized:
+            return self.rows if self.is_exact else count
+        return min(self.rows, 1 << (count - 1).bit_length(), -(-count // _ROW_STEP) * _ROW_STEP)
 
     @property
     def workload(self) -> Workload:
@@ -73,27 +83,30 @@ class Plans:
         self,
         checkpoint: Checkpoint,
         settings: ModelSettings,
-        engine: Engine,
+        engine: Engine | Target,
         lock: Mapping[str, Any] | None = None,
+        builds: bool = True,
     ) -> None:
+        """Unless it `builds`, it has only the specs, and needs only a target."""
+        target = engine.target if isinstance(engine, Engine) else engine
         self.batch, self.context = int(settings.batch), min(int(settings.context), checkpoint.context)
         #: The pages in a row's table, and in the whole cache: enough for one more prompt than are decoded.
         self.table = pages_for(self.context)
         self.pool = 1 + (self.batch + 1) * self.table
-        is_cpu = engine.device.type == "cpu"
+        is_cpu = engine.device.type == "cpu" if isinstance(engine, Engine) else target.is_cpu
         params = {**checkpoint.params, "page": PAGE, "context": self.table * PAGE, "bits": int(settings.bits)}
         params |= {"precision": settings.precision} if settings.precision else {}
 
         def model(length: int, rows: int, is_exact: bool, files: Files | None = None) -> RowPlan:
             sizes = {"length": length, "pool": self.pool}
-            return RowPlan(engine, checkpoint.spec, params | sizes, rows, is_exact, lock, files)
+            return RowPlan(checkpoint.spec, params | sizes, rows, is_exact, lock, files)
 
-        # Idle rows cost a GPU next to nothing, and a CPU their arithmetic.
-        is_exact = self.batch == 1 or not engine.target.is_cpu
+        is_exact = self.batch == 1 or not target.is_cpu
         with collector_paused():
             self.decoding = model(1, self.batch, is_exact)
             files = self.decoding.spec.definition.files
-            if (affordable := max(self._affordable_pages(engine, is_cpu), 1 + self.table)) < self.pool:
+            room = self._affordable_pages(engine, is_cpu) if isinstance(engine, Engine) else self.pool
+            if (affordable := max(room, 1 + self.table)) < self.pool:
                 self.pool = affordable
                 self.decoding = model(1, self.batch, is_exact, files)
             self.prefill = model(PAGE, _CPU_PREFILL_ROWS if is_cpu else _GPU_PREFILL_ROWS, False, files)
@@ -102,14 +115,18 @@ class Plans:
         self.vocabulary: int = logits.shape[-1]
         shared = {"vocabulary": self.vocabulary, "dtype": logits.dtype.name.lower()}
         rows = max(self.batch, self.prefill.rows)
-        self.filters = RowPlan(engine, SPECS / "filters.yaml", shared, rows, False, lock)
-        self.sampling = RowPlan(engine, SPECS / "sampling.yaml", shared | {"burst": BURST}, rows, False, lock)
+        self.filters = RowPlan(SPECS / "filters.yaml", shared, rows, False, lock)
+        self.sampling = RowPlan(SPECS / "sampling.yaml", shared | {"burst": BURST}, rows, False, lock)
+        if builds and isinstance(engine, Engine):
+            self._build(engine)
+
+    def _build(self, engine: Engine) -> None:
         # Decoding tends to read in place the weights that prefill packs, so this order loads each once.
         for plan in (self.decoding, self.prefill):
             pages = np.arange(plan.rows * self.table).reshape(plan.rows, -1) % self.pool
-            plan.build({"starts": np.full(plan.rows, self.table // 4 * PAGE), "pages": pages})
-        self.filters.build()
-        self.sampling.build()
+            plan.build(engine, {"starts": np.full(plan.rows, self.table // 4 * PAGE), "pages": pages})
+        self.filters.build(engine)
+        self.sampling.build(engine)
 
     @property
     def by_name(self) -> dict[str, RowPlan]:

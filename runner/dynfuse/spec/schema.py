@@ -43,6 +43,7 @@ def spec_schema() -> Schema:
     properties = {
         "version": {"enum": [sections.FORMAT_VERSION, str(sections.FORMAT_VERSION)]},
         **written(sections.Labels)["properties"],
+        sections.LANGUAGE_MODEL: _TEXT,
         "params": section({}),
         "weights": {"anyOf": [written(sections.Weights), _TEXT, {"type": "null"}]},
         "include": {"type": ["string", "array", "null"], "items": _TEXT},

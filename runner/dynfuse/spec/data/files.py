@@ -309,6 +309,10 @@ class Files:
             self._tokenizers[name, folder] = TokenizerFile(name, self._locate(name, folder)[0])
         return self._tokenizers[name, folder]
 
+    def locate(self, name: str, folder: Path) -> Path:
+        """A file or a folder that the caller reads itself."""
+        return self._locate(name, folder)[0]
+
     def _where_found(self, name: str, folder: Path) -> str:
         """A lock that was moved without its data finds it where it was."""
         former = self._former_paths.get(name)
@@ -334,6 +338,13 @@ def revisions_in_cache(path: Path) -> dict[str, str]:
     """The address and the commit of a file that lies in the hub's cache; nothing for any other."""
     found = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/([^/]+)/(.+)", path.absolute().as_posix())
     return {f"{HUB_SCHEME}{found[1]}/{found[2]}/{found[4]}": found[3]} if found else {}
+
+
+def at_commit(name: str, commit: str) -> str:
+    """The address of a model's file on the hub, at that commit."""
+    address = _HUB_ADDRESS.fullmatch(name)
+    assert address
+    return f"{HUB_SCHEME}{address['dataset'] or ''}{address['repository']}@{commit}/{address['file']}"
 
 
 def download(name: str, pinned: str | None = None) -> tuple[Path, str]:

@@ -11,6 +11,8 @@ from dynfuse.spec.language.validation import FieldError, Model
 
 FORMAT_VERSION = 1
 LOCK_VERSION = 2
+#: The key by which a spec names the checkpoint that answers its prompts.
+LANGUAGE_MODEL = "language_model"
 
 
 def as_list(value: Any) -> list[Any]:
@@ -347,6 +349,6 @@ class Entry(Call):
 BLOCK_KEYS = ("description", "inputs", "params", "tensors", "operators", "output")
 SPEC_KEYS = (
     *("version", *Labels.model_fields, *Settings.model_fields),
-    *("params", "weights", "include", "tensors", "blocks", "operators"),
+    *(LANGUAGE_MODEL, "params", "weights", "include", "tensors", "blocks", "operators"),
     *("steps", "batches", "train", "buckets", "invariant", "sweep", "lock"),
 )

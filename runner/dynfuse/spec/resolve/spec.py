@@ -18,7 +18,7 @@ from dynfuse.spec.data.formats import Wanted
 from dynfuse.spec.data.sources import Source, inline, stored
 from dynfuse.spec.language.constant_expressions import Params
 from dynfuse.spec.language.params import placed
-from dynfuse.spec.language.sections import Expect, Goal, Options, ShowText, Steps
+from dynfuse.spec.language.sections import Expect, Goal, Lock, Options, ShowText, Steps
 from dynfuse.spec.resolve.batches import Batch, Batches
 from dynfuse.spec.resolve.inputs import Declared, Input
 from dynfuse.spec.resolve.states import Carried, State, Step
@@ -159,6 +159,10 @@ class Spec:
             others += batches.validation.batches if batches.validation else []
             return self, *map(self.for_batch, others)
         return (self, self.following) if self.following and self.steps.count > 1 else (self,)
+
+    @property
+    def lock(self) -> Lock:
+        return self.definition.lock
 
     @property
     def has_steps(self) -> bool:
