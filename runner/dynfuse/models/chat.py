@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
 
 from dynfuse.errors import SpecError
 
@@ -46,6 +47,9 @@ class ChatTemplate:
         environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        # A class would show a template its unbound methods, which the sandbox does not guard.
+        environment.globals["dict"] = lambda *pairs, **items: dict(*pairs, **items)
+        environment.globals["namespace"] = lambda *pairs, **items: _Namespace(dict(*pairs, **items))
         return environment.from_string(self.source)
 
 
@@ -57,6 +61,20 @@ class _Generation(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Namespace(Namespace):
+    """With attributes such as `__html__`, it could pose as one of Python's own objects."""
+
+    def __init__(self, items: Mapping[str, Any]) -> None:
+        super().__init__()
+        for name, value in items.items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            raise SecurityError(f"a namespace cannot have the attribute '{name}'")
+        super().__setitem__(name, value)
 
 
 def _raise_exception(message: str) -> NoReturn:

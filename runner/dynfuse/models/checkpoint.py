@@ -1,4 +1,4 @@
-"""Opens a language model as people publish it: a folder, or a repository on the Hugging Face hub."""
+"""Opens a language model as people publish it: a folder, a repository on the Hugging Face hub, or a GGUF file."""
 
 import json
 import os
@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dynfuse.errors import SpecError
+from dynfuse.models import gguf_config
 from dynfuse.models.chat import ChatTemplate, Messages
 from dynfuse.models.families import read_config
-from dynfuse.spec.data.files import HUB_SCHEME, Files, download_folder
+from dynfuse.spec.data.files import HUB_SCHEME, Files, at_commit, download_folder
+from dynfuse.spec.data.quantized.gguf_file import is_gguf
 from dynfuse.spec.data.texts import Tokenizer
 from dynfuse.spec.language.constant_expressions import show
 from dynfuse.spec.language.sections import Lock
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     import tokenizers
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ROPE_DIVISORS = "rope_freqs.weight"
 #: All that is read of a checkpoint, besides its weights.
 _SMALL_FILES = (
     "config.json",
@@ -73,25 +76,29 @@ class Checkpoint:
 def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """Whatever can be refused without the weights is refused before they are fetched."""
     name = os.fspath(path)
+    if is_gguf(name) and not Path(name).is_dir():
+        return _open_gguf(name)
     if name.startswith(HUB_SCHEME):
         folder, address = download_folder(name, _SMALL_FILES)
     else:
         folder = Path(name).expanduser().absolute()
         address = str(folder)
     if not folder.is_dir():
-        raise SpecError(f"there is no such folder as '{name}'; a model on the hub is named hf://OWNER/REPO")
-    for needed in ("config.json", "tokenizer.json"):
-        if not (folder / needed).is_file():
-            raise SpecError(f"'{name}' has no {needed}")
+        raise SpecError(f"'{name}' is not a folder; a model on the hub is named hf://OWNER/REPO")
+    if not (folder / "config.json").exists():
+        raise SpecError(f"'{name}' has no config.json")
 
     with _reading(f"{name}/config.json"):
         family = read_config(_read_json(folder / "config.json"))
+    if not (folder / "tokenizer.json").exists():
+        raise SpecError(f"'{name}' has no tokenizer.json; the `save_pretrained` of its tokenizer writes one")
     files = Files(Lock())
     text = files.open_tokenizer(str(folder / "tokenizer.json"), folder).tokenizer
     with _reading(name):
         settings = _read_json(folder / "special_tokens_map.json") | _read_json(
             folder / "tokenizer_config.json"
         )
+        _add_missing_tokens(text, settings.get("added_tokens_decoder") or {})
         special_tokens = _special_tokens(settings)
         template = _template_source(folder, settings)
         stop_tokens = [
@@ -101,6 +108,8 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         ]
 
     is_sharded = (folder / _INDEX).exists() and not (folder / _WEIGHTS).exists()
+    if not (is_sharded or name.startswith(HUB_SCHEME) or (folder / _WEIGHTS).exists()):
+        raise SpecError(f"'{name}' has no {_WEIGHTS} or {_INDEX}; pickles are never loaded")
     weights = files.open(f"{address}/{_INDEX if is_sharded else _WEIGHTS}", folder)
     with _reading(name):
         params = {"weights": weights.name, **family.params(weights.keys)}
@@ -113,6 +122,36 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         stop_tokens=tuple(dict.fromkeys(stop_tokens)),
         context=family.context,
         files={each: folder / each for each in (*_SMALL_FILES, _WEIGHTS) if (folder / each).exists()},
+    )
+
+
+def _open_gguf(name: str) -> Checkpoint:
+    files, is_on_hub = Files(Lock()), name.startswith(HUB_SCHEME)
+    weights = files.open(name if is_on_hub else str(Path(name).expanduser()), Path.cwd())
+    address = at_commit(name, files.revisions[name]) if is_on_hub else str(weights.path)
+    with _reading(name):
+        from dynfuse.spec.data.quantized.gguf_reader import read_header
+
+        metadata = read_header(weights.path).metadata
+        family = gguf_config.read_metadata(metadata, weights.keys)
+        params = {"weights": address, **family.params(weights.keys)}
+        if not isinstance(template := metadata.get("tokenizer.chat_template"), str | None):
+            raise SpecError(f"'tokenizer.chat_template' should be a text, not {show(template)}")
+        if _ROPE_DIVISORS in weights.keys:
+            if "rope" in params:
+                raise SpecError(
+                    f"it stretches its rotary embeddings both by '{_ROPE_DIVISORS}' and by a factor"
+                )
+            params |= {"rope": "listed_rope", "rope_divisors": weights.read(_ROPE_DIVISORS).tolist()}
+    return Checkpoint(
+        address=address,
+        spec=family.spec,
+        params=params,
+        text=files.open_tokenizer(weights.name, Path.cwd()).tokenizer,
+        chat_template=ChatTemplate(template, gguf_config.special_tokens(metadata)) if template else None,
+        stop_tokens=tuple(dict.fromkeys(gguf_config.stop_tokens(metadata))),
+        context=family.context,
+        files={weights.path.name: weights.path},
     )
 
 
@@ -135,6 +174,18 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise SpecError(f"{path.name} should hold a JSON object")
     return content
+
+
+def _add_missing_tokens(text: Tokenizer, added: Mapping[str, Any]) -> None:
+    """tokenizer_config.json may have more than tokenizer.json does."""
+    try:
+        for token in sorted(map(int, added)):
+            if not text.knows(token):
+                text.add_token(
+                    token, {key: each for key, each in added[str(token)].items() if key != "__type"}
+                )
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise SpecError(f"'added_tokens_decoder' in tokenizer_config.json is damaged ({error})") from None
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from dynfuse.errors import SpecError
+from dynfuse.spec.data.quantized.gptq import read_quantization
 from dynfuse.spec.language.constant_expressions import show
 
 SPECS = Path(__file__).parent / "specs"
@@ -84,7 +85,7 @@ class Family(BaseModel):
     dtype: str | None = _spelled("dtype", "torch_dtype", default=None)
     eos_token_id: int | list[int] | None = None
     is_causal: Literal[True] = True
-    quantization_config: None = None
+    per_layer_config: None = None
 
     @property
     def spec(self) -> Path:
@@ -128,12 +129,16 @@ class Rotary(Family):
     rope_theta: PositiveFloat = 10_000
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
+    original_max_position_embeddings: PositiveInt | None = None
     rope_interleaved: Literal[False] = False
     partial_rotary_factor: Annotated[float, Field(ge=1, le=1)] | None = None
 
     @property
     def rope(self) -> Rope:
-        return self.rope_scaling or self.rope_parameters or Rope()
+        rope = self.rope_scaling or self.rope_parameters or Rope()
+        return rope.model_copy(
+            update=self.model_dump(include={"original_max_position_embeddings"}, exclude_none=True)
+        )
 
     @property
     def context(self) -> int:
@@ -348,6 +353,8 @@ def read_config(config: Mapping[str, Any]) -> Family:
         raise SpecError(f"the model_type {show(model_type)} is not one of {', '.join(FAMILIES)}")
     if "AutoModelForCausalLM" in str(config.get("auto_map")):
         raise SpecError("its 'auto_map' asks for the checkpoint's own Python code, which is never run")
+    if quantization := config.get("quantization_config"):
+        read_quantization(quantization)
     try:
         return FAMILIES[model_type].model_validate(config)
     except ValidationError as error:

@@ -1,11 +1,17 @@
-"""Text to token ids and back, by a tokenizer.json or as bytes."""
+"""Text to token ids and back, by a tokenizer.json, by a GGUF file's tokenizer or as bytes."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import TYPE_CHECKING
+from typing import Any
 
 from dynfuse.errors import SpecError
+from dynfuse.spec.data.quantized.gguf_file import is_gguf
+
+if TYPE_CHECKING:
+    import tokenizers
 
 #: How a vocabulary with byte fallback, such as Llama 2's, spells a byte of a character that it lacks.
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
@@ -17,12 +23,7 @@ class Tokenizer:
             import tokenizers
         except ImportError:
             raise SpecError("it needs the text extra: pip install 'dynfuse[text]'") from None
-        try:
-            self.library = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8"))
-        except OSError:
-            raise
-        except Exception as error:  # The library has no type of its own.
-            raise SpecError(f"it is cut off, damaged or not a tokenizer.json ({error})") from error
+        self.library: tokenizers.Tokenizer = _in_gguf(path) if is_gguf(path) else _in_json(path)
         # A file may ask for a fixed length, which would drop the end of a long text without a word.
         self.library.no_truncation()
         self.library.no_padding()
@@ -38,6 +39,15 @@ class Tokenizer:
             raise SpecError(f"the tokenizer cannot encode the text: {error}") from error
         return ids
 
+    def add_token(self, token: int, fields: Mapping[str, Any]) -> None:
+        """`fields` are as in a tokenizer.json's `added_tokens`. The library can only give it the next id."""
+        from tokenizers import AddedToken
+
+        self.library.add_tokens([added := AddedToken(**fields)])
+        if self.library.token_to_id(added.content) != token:
+            raise SpecError(f"the added token {added.content!r} cannot have the id {token} in this tokenizer")
+        self._special |= {token} if added.special else set()
+
     def knows(self, token: int) -> bool:
         return 0 <= token < 2**32 and self.library.id_to_token(token) is not None
 
@@ -48,6 +58,24 @@ class Tokenizer:
             return str(self.library.decode(known))
         tokens = [str(self.library.id_to_token(token)) for token in known]
         return str(self.library.decoder.decode(_with_valid_bytes(tokens)))
+
+
+def _in_json(path: Path) -> "tokenizers.Tokenizer":
+    import tokenizers
+
+    try:
+        return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8"))
+    except OSError:
+        raise
+    except Exception as error:  # The library has no type of its own.
+        raise SpecError(f"it is cut off, damaged or not a tokenizer.json ({error})") from error
+
+
+def _in_gguf(path: Path) -> "tokenizers.Tokenizer":
+    from dynfuse.spec.data.quantized.gguf_reader import read_header
+    from dynfuse.spec.data.quantized.gguf_tokenizer import gguf_tokenizer
+
+    return gguf_tokenizer(read_header(path).metadata)
 
 
 class ByteTokenizer(Tokenizer):
