@@ -55,7 +55,7 @@ class RowPlan:
         tensors = (self.spec.inputs[name].tensor for name in self.spec.graph.inputs)
         zeros = {x.name: np.zeros(x.shape, x.dtype.numpy) for x in tensors if x.name not in self.spec.states}
         #: Idle rows cost a CPU their arithmetic, and a GPU less than it would to set its launches anew.
-        self.is_resized = engine.target.is_cpu and not is_exact
+        self.is_resized = engine.target.is_cpu and not self.is_exact
         self._engine = engine
         self._sized[self.rows] = self.spec, engine.workload(self.spec, {**zeros, **(typical or {})})
 

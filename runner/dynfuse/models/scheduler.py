@@ -19,7 +19,7 @@ from dynfuse.errors import SpecError
 from dynfuse.models.pages import PAGE, Pages, pages_for
 from dynfuse.models.plans import BURST, Plans
 from dynfuse.models.sequences import Sequence, column, row_inputs
-from dynfuse.models.steps import Chain, empty_cache
+from dynfuse.models.steps import Chain, Chains
 from dynfuse.pipeline.step_counter import StepCounter
 
 
@@ -38,17 +38,26 @@ class Scheduler:
     def __init__(self, plans: Plans) -> None:
         self.work = Work()
         self._plans = plans
-        self._cache = empty_cache(plans)
+        self._chains = Chains(plans)
         self._lock = threading.Lock()
         self._step_seconds = math.inf
         self._start_afresh()
+        if not plans.prefill.is_resized:
+            self._warm_up()
+
+    def _warm_up(self) -> None:
+        """A step of idle rows at each size, so that no prompt waits while launches are recorded."""
+        prefill = self._plans.prefill
+        for rows in {prefill.rows_for(count + 1) for count in range(prefill.rows)}:
+            self._read([], rows)
+            self._collect()
+        self._decode([], 1)
+        self._collect()
+        self.work = Work()
 
     def _start_afresh(self) -> None:
-        plans = self._plans
-        self._prefill, self._decoding = (
-            Chain(x, plans, self._cache) for x in (plans.prefill, plans.decoding)
-        )
-        self._pages = Pages(plans.pool)
+        self._chains.reset()
+        self._pages = Pages(self._plans.pool)
         self._waiting: deque[Sequence] = deque()
         #: Those that hold pages, in the order in which they came.
         self._admitted: list[Sequence] = []
@@ -56,7 +65,8 @@ class Scheduler:
         self._unread: deque[tuple[Sequence, int]] = deque()
         #: The chain whose steps are under way, and the sequence that takes each row's tokens.
         self._launched: tuple[Chain, dict[int, Sequence]] | None = None
-        self._loaded: list[Sequence] = []
+        #: Those of the latest launch, if it was a burst.
+        self._loaded: list[Sequence] | None = None
         self._burst_began = 0.0
         self._is_sound = True
 
@@ -69,7 +79,9 @@ class Scheduler:
         try:
             while unfinished:
                 with self._lock:
-                    self._recover()
+                    # After Ctrl-C or an error in a step, nothing is trusted. Other calls begin again.
+                    if not self._is_sound:
+                        self._start_afresh()
                     if queue is not self._waiting:
                         queue = self._waiting
                         for each in (each for each in unfinished if not each.finish):
@@ -89,24 +101,16 @@ class Scheduler:
             for each in unfinished:
                 each.finish = each.finish or "stop"
 
-    def _recover(self) -> None:
-        """After Ctrl-C or an error in a step, nothing is trusted. Other calls get their tokens anew."""
-        if not self._is_sound:
-            self._plans.decoding.workload.launcher.wait()
-            for variable in self._cache.values():
-                variable.write(None)
-            self._start_afresh()
-
     def _advance(self) -> None:
         self._is_sound = False
         self._collect()
         self._retire()
         reading = self._unread[0][0] if self._unread else None
         ready = [each for each in self._admitted[: self._plans.batch] if each is not reading]
-        if len(ready) < self._plans.batch and (rows := self._pages_to_read()):
-            self._read(rows)
+        if len(ready) < self._plans.batch and (pages := self._pages_to_read()):
+            self._read(pages, len(pages))
         elif ready:
-            self._decode(ready)
+            self._decode(ready, self._next_burst(ready))
         self._is_sound = True
 
     def _collect(self) -> None:
@@ -114,7 +118,7 @@ class Scheduler:
             return
         (chain, takers), self._launched = self._launched, None
         tokens, log_probabilities = chain.collect()
-        if chain is self._decoding:
+        if self._loaded:
             self._step_seconds = (time.perf_counter() - self._burst_began) / tokens.shape[1]
         if np.isnan(log_probabilities[list(takers)]).any():
             raise SpecError("the model's logits are not finite; if its precision is f16, try bf16 or f32")
@@ -156,36 +160,40 @@ class Scheduler:
         self._unread.extend((sequence, x) for x in range(sequence.shared_pages, len(sequence.prefixes) + 1))
         return True
 
-    def _read(self, rows: list[tuple[Sequence, int]]) -> None:
-        tokens, last = np.zeros((len(rows), PAGE), np.int64), np.empty(len(rows), np.int64)
-        for row, (sequence, index) in enumerate(rows):
-            page = sequence.prompt[index * PAGE : (index + 1) * PAGE]
-            tokens[row, : len(page)], last[row] = page, len(page) - 1
-        sequences, indices = zip(*rows, strict=True)
-        inputs = row_inputs(sequences, len(rows), self._plans.table, self._plans.vocabulary)
-        self._prefill.load(
-            inputs | {"tokens": tokens, "starts": column(indices, len(rows)) * PAGE, "last": last}
-        )
-        self._prefill.launch(1)
-        takers = {row: each for row, (each, index) in enumerate(rows) if index == len(each.prefixes)}
-        self._launched, self._loaded = (self._prefill, takers), []
+    def _read(self, pages: list[tuple[Sequence, int]], count: int) -> None:
+        """A step of at least `count` rows, of which the first have these pages of prompts."""
+        rows = self._plans.prefill.rows_for(count)
+        inputs = row_inputs([each for each, _ in pages], rows, self._plans.table, self._plans.vocabulary)
+        texts = [each.prompt[index * PAGE : (index + 1) * PAGE] for each, index in pages]
+        inputs["tokens"] = np.zeros((rows, PAGE), np.int64)
+        for row, text in zip(inputs["tokens"], texts, strict=False):
+            row[: len(text)] = text
+        inputs["starts"] = column([index * PAGE for _, index in pages], rows)
+        inputs["last"] = column([len(text) - 1 for text in texts], rows)
+        chain = self._chains.of(self._plans.prefill, rows)
+        chain.load(inputs)
+        chain.launch(1)
+        takers = {row: each for row, (each, index) in enumerate(pages) if index == len(each.prefixes)}
+        self._launched, self._loaded = (chain, takers), None
         self.work.prefill_steps += 1
-        self.work.prefill_rows += len(rows)
+        self.work.prefill_rows += len(pages)
 
-    def _decode(self, sequences: list[Sequence]) -> None:
-        plans = self._plans
+    def _decode(self, sequences: list[Sequence], count: int) -> None:
+        """A burst of `count` steps. Rows that go on from the last burst have all they need on the device."""
+        rows = self._plans.decoding.rows_for(len(sequences))
+        chain = self._chains.of(self._plans.decoding, rows)
         if sequences != self._loaded:
-            rows = plans.batch if plans.decoding.is_exact else len(sequences)
-            inputs = row_inputs(sequences, rows, plans.table, plans.vocabulary)
+            inputs = row_inputs(sequences, rows, self._plans.table, self._plans.vocabulary)
             inputs["tokens"] = column([each.tokens[-1] for each in sequences], rows)[:, None]
             inputs["starts"], inputs["last"] = np.maximum(inputs["positions"] - 1, 0), column([], rows)
-            self._decoding.load(inputs)
-            self._loaded = sequences
-        # A row that ends is idle for the rest of the burst, and a young one is the likeliest to end soon.
-        taken = min(len(each.tokens) for each in sequences)
-        left = max(each.most_tokens - len(each.tokens) for each in sequences)
-        count = StepCounter(taken + min(left, BURST), taken).next_burst(self._step_seconds, may_end=True)
+            chain.load(inputs)
         self._burst_began = time.perf_counter()
-        self._decoding.launch(count)
-        self._launched = self._decoding, dict(enumerate(sequences))
+        chain.launch(count)
+        self._launched, self._loaded = (chain, dict(enumerate(sequences))), sequences
         self.work.decoding_steps += count
+
+    def _next_burst(self, sequences: list[Sequence]) -> int:
+        """A row that ends is idle for the rest of the burst, so short completions get short bursts."""
+        taken = sum(len(each.tokens) for each in sequences) // len(sequences)
+        left = max(each.most_tokens - len(each.tokens) for each in sequences)
+        return StepCounter(taken + min(left, BURST), taken).next_burst(self._step_seconds, may_end=True)

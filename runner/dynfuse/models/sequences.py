@@ -54,19 +54,22 @@ class Sequence:
     @property
     def text_tokens(self) -> list[int]:
         """Without the token that has ended it."""
-        return self.tokens[:-1] if self.tokens and self.tokens[-1] in self._last_tokens else self.tokens
+        tokens = self.tokens.copy()
+        return tokens[:-1] if self._last_tokens.intersection(tokens[-1:]) else tokens
 
     def extend(self, tokens: list[int], log_probabilities: list[float]) -> None:
         """A burst may have run past the end."""
         count = self.most_tokens - len(self.tokens)
+        finish: Finish | None = "length" if count <= len(tokens) else None
         if ends := self._last_tokens.intersection(tokens[:count]):
             count = min(map(tokens.index, ends)) + 1
-            self.finish = "end" if tokens[count - 1] in self._end_tokens else "stop"
-        elif count <= len(tokens):
-            self.finish = "length"
-        self.tokens += tokens[:count]
+            finish = "end" if tokens[count - 1] in self._end_tokens else "stop"
+        # In this order, since another thread may be looking.
         self.log_probabilities += log_probabilities[:count]
+        self.tokens += tokens[:count]
         self.news[self] = None
+        if finish:
+            self.finish = finish
 
 
 def row_inputs(sequences: Rows[Sequence], rows: int, table: int, vocabulary: int) -> dict[str, Array]:

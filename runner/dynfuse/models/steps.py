@@ -19,15 +19,6 @@ from dynfuse.runtime.execution.variables import Variable
 from dynfuse.spec import Spec
 
 
-def empty_cache(plans: Plans) -> dict[Tensor, Variable]:
-    """Attention gives hidden keys a weight of 0, so even those must be finite."""
-    spec, launcher = plans.decoding.spec, plans.decoding.workload.launcher
-    cache = {x: Variable(launcher, x) for x in (spec.inputs[name].tensor for name in spec.states)}
-    for variable in cache.values():
-        variable.write(None)
-    return cache
-
-
 class Chain:
     """`load` some rows, and then `launch` and `collect` bursts of steps on them."""
 
@@ -63,3 +54,26 @@ class Chain:
         steps, self._collected = np.arange(self._collected, self._launched) % BURST, self._launched
         variables = self._executors[self._sampling].variables
         return variables["drawn"].read()[steps].T, variables["log_probabilities"].read()[steps].T
+
+
+class Chains:
+    """All those of a model, and the cache of keys and values that they share."""
+
+    def __init__(self, plans: Plans) -> None:
+        self._plans, spec = plans, plans.decoding.spec
+        self._launcher = plans.decoding.workload.launcher
+        self._cache = {x: Variable(self._launcher, x) for x in (spec.inputs[y].tensor for y in spec.states)}
+        self._chains: dict[tuple[RowPlan, int], Chain] = {}
+
+    def of(self, model: RowPlan, rows: int) -> Chain:
+        key = model, 0 if model.is_resized else rows
+        if key not in self._chains:
+            self._chains[key] = Chain(model, self._plans, self._cache)
+        return self._chains[key]
+
+    def reset(self) -> None:
+        """Attention gives hidden keys a weight of 0, so even the values that no step wrote must be finite."""
+        self._launcher.wait()
+        self._chains.clear()
+        for variable in self._cache.values():
+            variable.write(None)
