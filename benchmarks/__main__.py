@@ -11,9 +11,10 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks.publish.page import publish, tables, training_table
+from benchmarks.publish.page import batches_table, publish, tables, training_table
 from benchmarks.publish.survey import summary
 from benchmarks.results import Contender, RecordedPeers, Results
+from benchmarks.rows.batches import BATCH_ROWS
 from benchmarks.rows.cards import Card
 from benchmarks.rows.survey.suites import Suite, Through
 from benchmarks.rows.table import GROUPS, ROOT, ROWS, SPECS, select
@@ -248,6 +249,34 @@ def training(
     ]
     print("", training_table(measured), *faults, sep="\n")
     raise typer.Exit(bool(faults))
+
+
+@app.command()
+def batches(
+    names: Annotated[
+        list[str] | None, typer.Argument(help=f"Rows, of: {', '.join(BATCH_ROWS)}. Default: all.")
+    ] = None,
+    peers: Annotated[
+        bool, typer.Option(help="Without them, `merge` keeps those that were measured before.")
+    ] = True,
+    device: DeviceType = DeviceType.GPU,
+    seconds: Annotated[
+        float | None, typer.Option(min=0, help="Stop then, and keep what has finished.")
+    ] = None,
+    assignments: Assignments = None,
+    out: Out = OUT,
+) -> None:
+    """Check and time a language model's steps on many sequences. details.txt gets their profiles."""
+    deadline = None if seconds is None else time.monotonic() + seconds
+    for name in set(names or ()).difference(BATCH_ROWS):
+        raise typer.BadParameter(f"unknown row '{name}'{suggestion(name, BATCH_ROWS)}")
+    from benchmarks.measure.batches.session import run_batches
+
+    out.mkdir(parents=True, exist_ok=True)
+    rows = [BATCH_ROWS[name] for name in dict.fromkeys(names or BATCH_ROWS)]
+    runs = run_batches(rows, _read_params(assignments), device.value, peers, out, deadline)
+    print("", batches_table(runs), sep="\n")
+    raise typer.Exit(any(run.error for run in runs.values()))
 
 
 @app.command()

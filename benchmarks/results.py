@@ -326,6 +326,8 @@ class Results(_Stored):
     surveys: dict[str, Survey] = {}
     #: By row and type of device, as in `mlp on a GPU`, before any changed params.
     training: dict[str, Training] = {}
+    #: Batched generation, by row.
+    batches: dict[str, Run] = {}
 
     def write(self, path: Path) -> None:
         self.rows = {name: self.rows[name] for name in ROWS if name in self.rows}
@@ -333,6 +335,7 @@ class Results(_Stored):
         used |= {self.startup.machine} if self.startup else set()
         used |= {survey.machine for survey in self.surveys.values()}
         used |= {run.machine for row in self.training.values() for run in row.runs.values()}
+        used |= {run.machine for run in self.batches.values()}
         self.machines = {name: machine for name, machine in self.machines.items() if name in used}
         super().write(path)
 
@@ -344,6 +347,11 @@ class Results(_Stored):
             self.surveys[label] = self.surveys.get(label, survey).merged(survey)
         for label, row in newer.training.items():
             self.training[label] = self.training.get(label, row).merged(row)
+        for name, run in newer.batches.items():
+            earlier = self.batches[name].peers if name in self.batches else None
+            if earlier and earlier.device == newer.machines[run.machine].device:
+                run.peers = run.peers or earlier
+            self.batches[name] = run
         self.perplexity = newer.perplexity or self.perplexity
         self.token_rates = newer.token_rates or self.token_rates
         if newer.startup:

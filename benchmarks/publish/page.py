@@ -5,6 +5,7 @@ The page marks where each goes: `<!-- begin NAME -->` and `<!-- end NAME -->`, w
 
 import itertools
 import re
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import jinja2
 from benchmarks.publish import training
 from benchmarks.publish.survey import outcome_counts
 from benchmarks.results import FROZEN_PEER, SLOW_RATIO, Perplexity, Results, Run, TokenRates, Training
+from benchmarks.rows.batches import BATCH_ROWS
 from benchmarks.rows.cards import Card
 from benchmarks.rows.table import ROWS, Row, select
 from benchmarks.rows.training import TRAINING_ROWS
@@ -52,6 +54,7 @@ def tables(results: Results) -> dict[str, str]:
         "backend_cpu": _backend(results, "cpu", "compile"),
         "everyday": _ratios(results, select(["everyday"]), ["default"]),
         "generation": _ratios(results, select(["generation"]), ["default"]),
+        "batches": batches_table(results.batches),
         "training_gpu": _published_training(results, "GPU"),
         "training_cpu": _published_training(results, "CPU"),
         "survey": _surveys(results),
@@ -133,6 +136,18 @@ def _backend(results: Results, device_type: str, peer: str) -> str:
 
 def _beside(own_us: float, *peers_us: float) -> list[str]:
     return [f"{own_us:,.0f}", *(cell for us in peers_us for cell in (f"{us:,.0f}", f"{us / own_us:.2f}"))]
+
+
+def batches_table(runs: Mapping[str, Run]) -> str:
+    """The mean is that of the batches and the prompt, if they all have a ratio."""
+    lines = [
+        [name, *_best_peer([runs[name]]), *_time_and_ratio(runs[name])] for name in BATCH_ROWS if name in runs
+    ]
+    ratios = [name in runs and runs[name].ratio for name, row in BATCH_ROWS.items() if row.is_in_mean]
+    if all(ratios):
+        mean = statistics.geometric_mean(filter(None, ratios))
+        lines.insert(len(ratios), ["**geometric mean**", "", "", "", f"**{mean:.2f}**"])
+    return _table(["row", "best peer", "peer, µs", "dynfuse, µs", "ratio"], lines, text_columns=2)
 
 
 def training_table(rows: Mapping[str, Training]) -> str:

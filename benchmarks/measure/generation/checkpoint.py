@@ -63,7 +63,7 @@ class Checkpoint:
         return weight
 
     def write(self, folder: Path) -> None:
-        """model.safetensors and tokenizer.json. The safetensors package would copy everything twice."""
+        """As transformers would. The safetensors package would copy everything twice."""
         header, size = {}, 0
         for name, shape in self.model.shapes.items():
             end = size + 2 * math.prod(shape)
@@ -72,6 +72,7 @@ class Checkpoint:
         text += b" " * (-len(text) % 8)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_text(json.dumps(_TOKENIZER), encoding="utf-8")
+        (folder / "config.json").write_text(json.dumps(self.model.config), encoding="utf-8")
         path = folder / "model.safetensors"
         path.write_bytes(len(text).to_bytes(8, "little") + text)
         data = torch.from_numpy(np.memmap(path, np.uint8, "r+", offset=8 + len(text), shape=size))

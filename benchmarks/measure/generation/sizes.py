@@ -33,6 +33,25 @@ class Model:
         return self.width // self.heads
 
     @property
+    def config(self) -> dict[str, object]:
+        """It names no token that ends a text."""
+        return {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.width,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.key_heads,
+            "intermediate_size": self.hidden_width,
+            "vocab_size": self.vocabulary,
+            "max_position_embeddings": 8192,
+            "rope_theta": THETA,
+            "rms_norm_eps": EPSILON,
+            "tie_word_embeddings": True,
+            "eos_token_id": None,
+        }
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """By the names that transformers gives the weights."""
         width, key_width = self.width, self.key_heads * self.head_size

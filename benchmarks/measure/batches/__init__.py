@@ -1,0 +1,1 @@
+"""Measures batched generation."""
