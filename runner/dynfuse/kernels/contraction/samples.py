@@ -46,14 +46,21 @@ def ranked_over(
 
 
 def best_of_a_few(
-    samples: Sequence[_Sample], tilings: Iterable[_Tiling], cost: Callable[[_Sample, _Tiling], float]
+    samples: Sequence[_Sample],
+    tilings: Iterable[_Tiling],
+    cost: Callable[[_Sample, _Tiling], float],
+    favours_last: bool = False,
 ) -> list[_Tiling]:
-    """One for each sample. The few are the best over all, and then each that most makes up for the others."""
+    """One for each sample. The few are the best over all, and then each that most makes up for the others.
+
+    With `favours_last`, the first is the best for the last sample instead.
+    """
     costs = {tiling: [math.log(cost(each, tiling)) for each in samples] for tiling in tilings}
     chosen: list[_Tiling] = []
     least = [math.inf] * len(samples)
     while costs and len(chosen) < _MOST_TILINGS:
-        best = min(costs, key=lambda tiling: sum(map(min, least, costs[tiling])))
+        judged = slice(-1 if favours_last and not chosen else 0, None)
+        best = min(costs, key=lambda tiling: sum(map(min, least[judged], costs[tiling][judged])))
         before, least = least, list(map(min, least, costs[best]))
         if statistics.fmean(before) - statistics.fmean(least) < _LEAST_GAIN:
             break

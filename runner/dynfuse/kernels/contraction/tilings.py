@@ -203,7 +203,9 @@ def tilings_by_size(problem: Problem, target: Target) -> list[Tiling]:
     tilings = [
         each for space in (_pipelined, _warp_specialized) for each in _over_range(space, problem, target)
     ]
-    chosen = best_of_a_few(problem.samples, tilings, partial(_microseconds, target=target))
+    # An invariant size is a batch, which is mostly full.
+    cost = partial(_microseconds, target=target)
+    chosen = best_of_a_few(problem.samples, tilings, cost, favours_last=problem.is_invariant)
     return [_with_long_k_tiles(problem, tiling, target) for tiling in chosen]
 
 
