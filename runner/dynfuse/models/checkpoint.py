@@ -1,4 +1,4 @@
-"""Opens a language model as people publish it: a folder, a repository on the Hugging Face hub, or a GGUF file."""
+"""Opens a language model as people publish it: a folder, a repository on the hub, or a GGUF file."""
 
 import json
 import os
@@ -86,7 +86,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     if not folder.is_dir():
         raise SpecError(f"'{name}' is not a folder; a model on the hub is named hf://OWNER/REPO")
     if not (folder / "config.json").exists():
-        raise SpecError(f"'{name}' has no config.json")
+        raise SpecError(f"'{name}' has no config.json; if it holds GGUF files, name one of them")
 
     with _reading(f"{name}/config.json"):
         family = read_config(_read_json(folder / "config.json"))

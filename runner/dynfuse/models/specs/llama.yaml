@@ -1,8 +1,8 @@
 description: Llama 1 to 3, and the models that have its architecture, such as SmolLM2.
 include: [decoder.yaml, rotary.yaml]
 params: {attention_bias: false, mlp_bias: false}
-# Older checkpoints store the rotary frequencies, which are computed here.
-weights: {file: $weights, dtype: $precision, strict: true, ignore: ['*.rotary_emb.inv_freq']}
+# Older checkpoints store the rotary frequencies, which are computed here. A GGUF file's divisors are a param.
+weights: {file: $weights, dtype: $precision, strict: true, ignore: ['*.rotary_emb.inv_freq', rope_freqs.weight]}
 
 blocks:
   self_attention:

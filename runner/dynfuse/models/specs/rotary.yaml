@@ -8,6 +8,7 @@ params:
   rope_low: 1
   rope_high: 4
   rope_gain: 1        # multiplies queries and keys
+  rope_divisors: 1    # how many times slower each pair turns
 
 blocks:
   rotations:
@@ -26,6 +27,12 @@ blocks:
   linear_rope:
     inputs: [frequencies]
     operators: ['y = frequencies / $rope_factor']
+    output: y
+  listed_rope:
+    inputs: [frequencies]
+    tensors:
+      divisors: {dtype: f32, constant: true, data: {values: $rope_divisors}}
+    operators: ['y = frequencies / divisors']
     output: y
   llama3_rope:
     inputs: [frequencies]

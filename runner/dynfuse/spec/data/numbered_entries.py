@@ -42,11 +42,13 @@ class NumberedEntries(DataFile):
         return None
 
     def packing(self, key: str) -> Packing | None:
-        """Entries that are packed differently, or whose columns are reordered, are widened instead."""
-        first, *others = {file.packing(each) for each, file in self._entries.items()}
-        if others or first is None or first.is_transposed or Part.GROUPS in first.parts:
-            return None
-        return replace(first, shape=(len(self._entries), *first.shape))
+        packings = {file.packing(each) for each, file in self._entries.items()}
+        if any(each and Part.GROUPS in each.parts for each in packings):
+            raise SpecError(f"the entries '{key}' of '{self.name}' use act-order, so they cannot be stacked")
+        first, *others = packings
+        if others or (first and first.is_transposed):
+            raise SpecError(f"the entries '{key}' of '{self.name}' are not quantised alike, along their rows")
+        return first and replace(first, shape=(len(self._entries), *first.shape))
 
     def read_part(self, key: str, part: Part) -> Array:
         return self._stacked(lambda file, each: file.read_part(each, part))

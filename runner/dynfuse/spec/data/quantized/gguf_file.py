@@ -19,6 +19,10 @@ _PLAIN_TYPES = ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64")
 _CHUNK_BYTES = 1 << 19
 
 
+def is_gguf(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".gguf"
+
+
 class Gguf(Format):
     def __init__(self, path: Path) -> None:
         from dynfuse.spec.data.quantized.gguf_reader import read_header
