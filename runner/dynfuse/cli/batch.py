@@ -2,7 +2,8 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,22 @@ from pathlib import Path
 from dynfuse.atomic_write import remove_drafts
 from dynfuse.cli.output import as_data, print_json, show_refusal
 from dynfuse.errors import DynfuseError
+from dynfuse.experiments.generation import model_settings
 from dynfuse.experiments.jobs import Job, RunOptions, evaluated
 from dynfuse.experiments.records import Refusal, Report
+from dynfuse.experiments.run.generating import ModelCache
 from dynfuse.experiments.run.kept_tensors import specs_to_run
 from dynfuse.experiments.run.outcomes import Outcome, as_dynfuse_errors, run_job
 from dynfuse.experiments.run.update_expected import Recorder, without_expected_files
 from dynfuse.experiments.store import folders, outdated
-from dynfuse.experiments.store.checkpoints import CHECKPOINT, Checkpoints, run_so_far
+from dynfuse.experiments.store.checkpoints import (
+    CHECKPOINT,
+    PARTIAL_COMPLETIONS,
+    CheckpointFile,
+    Checkpoints,
+    run_so_far,
+)
+from dynfuse.experiments.store.completions import as_lines, from_saved
 from dynfuse.experiments.store.destinations import choose_destinations, finished_earlier
 from dynfuse.experiments.store.locks import fingerprint, lock_files, repeating_command
 from dynfuse.experiments.store.make_records import bf16_widened
@@ -28,6 +38,7 @@ from dynfuse.report.prose import ProseWriter
 from dynfuse.report.rows import Row
 from dynfuse.report.terminal import show_error, show_report
 from dynfuse.report.text import STATUS_STYLES, counted, make_console, printable, say
+from dynfuse.spec import Spec
 from dynfuse.tuning import write_tuning
 
 
@@ -37,7 +48,7 @@ class Batch:
         self._destinations = choose_destinations(specs, out)
         self._check_room()
         self._rows: dict[Job, Row] = {}
-        self._recorder = Recorder()
+        self._recorder, self._models = Recorder(), ModelCache()
         #: Labelled lines for the end of the output.
         self._notes: list[tuple[str, str]] = []
         #: Errors that belong to no one run.
@@ -67,7 +78,9 @@ class Batch:
 
                 outcomes = run_on_cluster(missing, self._options, cluster)
             else:
-                outcomes = (self._run_here(job, missing[job], bars, writers.get(job)) for job in missing)
+                outcomes = (
+                    self._run_here(job, missing[job], bars, writers.get(job)) for job in _by_model(missing)
+                )
             with closing(outcomes):
                 for outcome in outcomes:
                     self._add_outcome(outcome, missing[outcome.job])
@@ -79,8 +92,12 @@ class Batch:
         self, job: Job, checkpoints: Checkpoints, bars: Bars, writer: ProseWriter | None
     ) -> Outcome:
         on_text = writer.write if writer else None
+        if not job.generates:
+            self._models.clear()
         try:
-            return run_job(job, self._options, bars.step, on_text, bars.show_metrics, checkpoints)
+            return run_job(
+                job, self._options, bars.step, on_text, bars.show_metrics, checkpoints, self._models
+            )
         finally:
             # An error or Ctrl-C may have cut a text short.
             if writer:
@@ -95,12 +112,18 @@ class Batch:
             console = make_console(stderr=True)
             for job, folder in self._destinations.runs.items():
                 with suppress(DynfuseError):
-                    steps = counted(run_so_far(folder / CHECKPOINT).steps, "step")
+                    saved = run_so_far(path := folder / CHECKPOINT)
+                    with suppress(DynfuseError):
+                        path = _write_partial_completions(job, folder) if job.generates else path
                     advice = "repeat the command with --resume"
                     if not self._out:
                         advice = f"run {'this point' if job.point else 'the spec'} alone, with --resume"
                         advice += f" --out {shlex.quote(str(folder))}"
-                    say(console, "saved", printable(f"{steps} in {folder / CHECKPOINT}; to go on, {advice}"))
+                    say(
+                        console,
+                        "saved",
+                        printable(f"{counted(saved.steps, saved.unit)} in {path}; to go on, {advice}"),
+                    )
             raise
 
     def _label(self, job: Job) -> str:
@@ -110,18 +133,23 @@ class Batch:
         """Before any long work."""
         names = [folders.REPORT, folders.PAGE, folders.LOCK, *[folders.OUTPUTS] * self._options.saves_outputs]
         for job, folder in self._destinations.runs.items():
-            folders.check_room(folder, "run", [*names, folders.WEIGHTS] if job.document.train else names)
+            own = [folders.WEIGHTS] * bool(job.document.train) + [folders.COMPLETIONS] * job.generates
+            folders.check_room(folder, "run", [*names, *own])
         for folder in self._destinations.summaries:
             folders.check_room(folder, "summary", [folders.SUMMARY_TABLE, folders.SUMMARY_PAGE])
 
     def _add_outcome(self, outcome: Outcome, checkpoints: Checkpoints) -> None:
         job, result = outcome.job, outcome.result
-        if self._options.recording and not self._refusals:
+        if self._options.recording and not (self._refusals or job.generates):
             with self._keeping_errors():
                 self._recorder.add(outcome)
         self._rows[job] = Row(job, result, None)
         if outcome.run and (steps := outcome.run.report.steps) and steps.resumed_after:
             self._notes.append(("resumed", f"{job.label} went on after step {steps.resumed_after:,}"))
+        if outcome.run and (answers := outcome.run.report.generation) and answers.resumed_after:
+            self._notes.append(
+                ("resumed", f"{job.label} had {counted(answers.resumed_after, 'completion')} already")
+            )
         # If the run cannot be saved, its report is still shown.
         with self._keeping_errors():
             if isinstance(result, Report):
@@ -136,14 +164,18 @@ class Batch:
         spec, run = outcome.spec, outcome.run
         if spec and run:
             # While recording, the expected files that a lock would name are yet to be written.
-            spec = without_expected_files(spec) if self._options.recording else spec
-            command = repeating_command(folder / folders.LOCK, self._options)
+            spec = (
+                without_expected_files(spec) if self._options.recording and isinstance(spec, Spec) else spec
+            )
+            command = repeating_command(folder / folders.LOCK, self._options.for_run(spec))
             report = report.model_copy(
                 update={"fingerprint": fingerprint(spec, self._options), "command": command}
             )
             files |= {**run.sources, **lock_files(spec, run.lock, outcome.job.revisions, folder)}
             files |= run.rendered.contents
-            if report.has_diverged and spec.trained:
+            if not isinstance(spec, Spec):
+                files[folders.COMPLETIONS] = run.completions or ""
+            elif report.has_diverged and spec.trained:
                 report = _with_earlier_weights(report, folder, files)
             elif weights := {name: run.outputs[name] for name in spec.trained}:
                 files[folders.WEIGHTS] = partial(folders.write_safetensors, weights)
@@ -228,6 +260,22 @@ class Batch:
 
 def _warn(bars: Bars, warning: str) -> None:
     say(bars.console, "warning", printable(warning), "yellow")
+
+
+def _by_model(jobs: Iterable[Job]) -> list[Job]:
+    """In their order, but that the points which can share a compiled language model come together."""
+    groups: dict[object, list[Job]] = defaultdict(list)
+    for job in jobs:
+        groups[(id(job.document), model_settings(job.params)) if job.generates else job].append(job)
+    return [job for group in groups.values() for job in group]
+
+
+def _write_partial_completions(job: Job, folder: Path) -> Path:
+    """Those of the checkpoint, which is refused if it is not the job's."""
+    generation = job.generation()
+    saved = CheckpointFile(folder / CHECKPOINT, generation, lambda warning: None).read()
+    folders.replace_file(folder / PARTIAL_COMPLETIONS, as_lines(generation.prompts, from_saved(saved.arrays)))
+    return folder / PARTIAL_COMPLETIONS
 
 
 def _remove_own_checkpoints(job: Job, checkpoints: Checkpoints) -> None:

@@ -9,7 +9,7 @@ from dynfuse.cli import flags
 
 
 def explain(
-    spec: Annotated[Path, Argument(metavar="SPEC", help="A spec file.")],
+    spec: Annotated[Path, Argument(metavar="SPEC", help="A spec, an .onnx model or a language model.")],
     params: flags.Set = None,
     inputs: flags.Input = None,
     device: flags.Device = None,
@@ -25,29 +25,19 @@ def explain(
     With --target and no --device, it needs no device. Of a sweep, it shows the first point.
     """
     from dynfuse.cli.output import as_data, print_json
-    from dynfuse.experiments.jobs import jobs_of
+    from dynfuse.experiments.jobs import RunOptions, jobs_of
+    from dynfuse.experiments.run.explaining import explain_job
     from dynfuse.experiments.run.outcomes import as_dynfuse_errors
-    from dynfuse.experiments.store.make_records import explain_steps, kernel_sources
-    from dynfuse.pipeline import Engine, locked_target, plan_without_device, read_target
+    from dynfuse.pipeline import read_target
     from dynfuse.report.terminal import show_explanation
     from dynfuse.report.text import make_console
-    from dynfuse.runtime import open_device
-    from dynfuse.target import typical_target
     from dynfuse.tuning import read_tuning
 
     forced, choices = read_target(target), read_tuning(tuning) if tuning else {}
     with as_dynfuse_errors():
-        resolved = jobs_of(spec, flags.read_overrides(params, inputs, keep, no_fuse))[0].resolve_to_explain()
-        steps = resolved.distinct_steps
-        if forced and device is None:
-            plans = [plan_without_device(step, typical_target(forced), tuning=choices) for step in steps]
-        else:
-            opened = open_device(device)
-            engine = Engine(opened, forced or locked_target(resolved.definition, opened), tuning=choices)
-            plans = [engine.plan(step) for step in steps]
-    explanation = explain_steps(resolved, plans)
-    sources = kernel_sources(explanation, plans) if source else {}
+        job = jobs_of(spec, flags.read_overrides(params, inputs, keep, no_fuse))[0]
+        explanation, sources = explain_job(job, RunOptions(device, forced, tuning=choices))
     if as_json:
         print_json(as_data(explanation) | ({"sources": sources} if source else {}))
     else:
-        show_explanation(make_console(), explanation, list(sources.values()))
+        show_explanation(make_console(), explanation, sources if source else {})

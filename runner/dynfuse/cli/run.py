@@ -11,7 +11,13 @@ from dynfuse.errors import SpecError
 
 
 def run(
-    specs: Annotated[list[Path], Argument(metavar="SPEC", help="Specs, folders of them, or .onnx models.")],
+    specs: Annotated[
+        list[Path],
+        Argument(
+            metavar="SPEC",
+            help="Specs, folders of them, .onnx models, or language models' checkpoints.",
+        ),
+    ],
     params: flags.Set = None,
     sweep: Annotated[list[str] | None, Option(metavar="NAME=V1,V2", help="Run once for each value.")] = None,
     inputs: flags.Input = None,

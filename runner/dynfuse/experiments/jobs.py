@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from dynfuse.errors import Location, SpecError
+from dynfuse.experiments.generation import Generation, Runnable, resolve_generation
 from dynfuse.experiments.param_flags import read_assignments
 from dynfuse.experiments.store.folders import is_run_folder, visible_below
+from dynfuse.models.model_specs import document_of_checkpoint, is_checkpoint
 from dynfuse.pipeline import Resolver
 from dynfuse.pipeline.models import ModelDefinition, read_spec_or_model
 from dynfuse.pipeline.resolver import refuse_random_leftovers
@@ -20,11 +22,19 @@ from dynfuse.runtime import LauncherName
 from dynfuse.spec import Document, Header, Spec
 from dynfuse.spec.data.files import HUB_SCHEME
 from dynfuse.spec.language.constant_expressions import Computed, Params
+from dynfuse.spec.language.sections import LANGUAGE_MODEL
 from dynfuse.spec.resolve.includes import locate_spec
 from dynfuse.spec.yaml.nodes import Origin, YamlNode
 from dynfuse.target import TargetName
 
 _MOST_POINTS = 10_000
+_FLAGS_OF_SPECS = {
+    "inputs": "--input",
+    "keep": "--keep",
+    "check": "--check",
+    "no_fuse": "--no-fuse",
+    "steps": "--steps",
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,12 @@ class RunOptions:
     saves_outputs: bool = True
     launcher: LauncherName | None = None
 
+    def for_run(self, runnable: Runnable) -> "RunOptions":
+        """A language model may have its device as a param."""
+        return (
+            replace(self, device=runnable.device or self.device) if isinstance(runnable, Generation) else self
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Job:
@@ -84,10 +100,24 @@ class Job:
     def label(self) -> str:
         return f"{self.header.name} {point_label(self.point)}".strip()
 
+    @property
+    def generates(self) -> bool:
+        return self.document.root.child(LANGUAGE_MODEL) is not None
+
+    def runnable(self) -> Runnable:
+        return self.generation() if self.generates else self.resolve()
+
+    def generation(self, needs_prompts: bool = True) -> Generation:
+        for field_name, flag in _FLAGS_OF_SPECS.items():
+            if getattr(self.overrides, field_name):
+                raise SpecError(f"{flag} does not apply to a language model")
+        _refuse_other_encodings(self.params, [Path(self.document.origin.file or "")])
+        return resolve_generation(self.document, evaluated(self.params), needs_prompts)
+
     def resolve(self) -> Spec:
         """The spec with the overrides applied, and no data loaded."""
         spec = self.resolve_to_explain()
-        _refuse_other_encodings(spec)
+        _refuse_other_encodings(spec.given_params, spec.definition.files.paths)
         given = (name for name in spec.graph.inputs if name in self.overrides.inputs)
         static = spec.static_inputs.keys() & self.overrides.inputs
         refuse_random_leftovers(spec, [*static, *(name for name in given if not _only_moved(spec, name))])
@@ -110,10 +140,10 @@ class Job:
         return spec
 
 
-def _refuse_other_encodings(spec: Spec) -> None:
+def _refuse_other_encodings(given: Params, files: Iterable[Path]) -> None:
     """A shell passes any bytes on, but a lock and a report can only hold text."""
-    params = {f"the value of '{name}'": value_text(value) for name, value in spec.given_params.items()}
-    paths = {f"the path {str(path)!r}": str(path) for path in spec.definition.files.paths}
+    params = {f"the value of '{name}'": value_text(value) for name, value in given.items()}
+    paths = {f"the path {str(path)!r}": str(path) for path in files}
     for subject, text in (params | paths).items():
         if re.search("[\ud800-\udfff]", text):
             raise SpecError(f"{subject} is not valid UTF-8")
@@ -149,10 +179,10 @@ def point_label(point: Params) -> str:
 
 
 def find_specs(paths: Iterable[Path]) -> list[Path]:
-    """Each file once, and the YAML files below each folder."""
+    """Each file or checkpoint once, and the YAML files below each other folder."""
     found: dict[Path, Path] = {}
     for path in paths:
-        for file in _specs_below(path) if path.is_dir() else [path]:
+        for file in _specs_below(path) if path.is_dir() and not is_checkpoint(str(path)) else [path]:
             found.setdefault(file.absolute(), file)
     return list(found.values())
 
@@ -164,14 +194,22 @@ def _specs_below(folder: Path) -> list[Path]:
         if file.suffix.lower() in (".yaml", ".yml") and not file.is_dir()
     ]
     if not files:
-        raise SpecError("there is no .yaml or .yml file below this folder", Location(str(folder)))
+        raise SpecError(
+            "there is no .yaml or .yml file below this folder, and it has no config.json",
+            Location(str(folder)),
+        )
     # Otherwise each `dynfuse-run .` would repeat all the runs before it.
     return [file for file in files if not is_run_folder(file.parent)] or files
 
 
+def address_of(path: Path) -> str:
+    """A Path keeps only one of an address's two slashes."""
+    return re.sub("^hf:/", HUB_SCHEME, path.as_posix())
+
+
 def _read(source: Path) -> tuple[Document, dict[str, str]]:
-    # A Path keeps only one of an address's two slashes.
-    name = re.sub("^hf:/", HUB_SCHEME, source.as_posix())
+    if is_checkpoint(name := address_of(source)):
+        return document_of_checkpoint(name), {}
     try:
         path, revisions = locate_spec(name, Path())
     except SpecError as error:

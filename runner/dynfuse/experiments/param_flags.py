@@ -1,5 +1,7 @@
 """Reads the values of `--set` and `--sweep`: as YAML, but as typed for a param whose default is text."""
 
+import os
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from string import Template
@@ -11,9 +13,13 @@ from dynfuse.errors import SpecError
 from dynfuse.spec import Document, read_value
 from dynfuse.spec.language.constant_expressions import Params, constant
 from dynfuse.spec.language.params import resolve_params
+from dynfuse.spec.language.sections import LANGUAGE_MODEL
 from dynfuse.spec.resolve.includes import Parts, join
 from dynfuse.spec.yaml.nodes import YamlNode
 from dynfuse.spec.yaml.reader import NUMBER
+
+#: A language model's params that are read as typed.
+_MODEL_TEXTS = ("prompt", "prompts", "stop")
 
 
 def read_assignments(
@@ -33,21 +39,28 @@ def read_assignments(
                     given |= _read_settings(parts, {name: typed})
             first_point = {name: values[0] for name, values in _read_sweeps(parts, sweeps).items() if values}
             parts = join(document, {**first_point, **given}, lambda model: {})
-    return _read_settings(parts, settings), _read_sweeps(parts, sweeps)
+    texts = _MODEL_TEXTS if document.root.child(LANGUAGE_MODEL) else ()
+    return _read_settings(parts, settings, texts), _read_sweeps(parts, sweeps, texts)
 
 
-def _read_settings(parts: Parts, settings: Mapping[str, str]) -> dict[str, Any]:
+def _read_settings(
+    parts: Parts, settings: Mapping[str, str], model_texts: Collection[str] = ()
+) -> dict[str, Any]:
     prose, texts = _prose_params(parts), _text_params(parts.params)
     return {
-        name: _read_prose(typed, parts.params[name])
+        name: _read_model_text(name, typed)
+        if name in model_texts
+        else _read_prose(typed, isinstance(parts.params[name].value, list))
         if name in prose
         else _read_one(name, typed, name in texts)
         for name, typed in settings.items()
     }
 
 
-def _read_sweeps(parts: Parts, sweeps: Mapping[str, list[str]]) -> dict[str, list[Any]]:
-    texts = {*_prose_params(parts), *_text_params(parts.params)}
+def _read_sweeps(
+    parts: Parts, sweeps: Mapping[str, list[str]], model_texts: Collection[str] = ()
+) -> dict[str, list[Any]]:
+    texts = {*model_texts, *_prose_params(parts), *_text_params(parts.params)}
     return {name: _read_several(",".join(typed), name in texts) for name, typed in sweeps.items()}
 
 
@@ -90,7 +103,18 @@ def _read_one(name: str, typed: str, is_text: bool) -> Any:
     return value if is_text and not value.startswith(("'", '"', "[", "{")) else read_value(value)
 
 
-def _read_prose(typed: str, default: YamlNode) -> str | list[str]:
+def _read_model_text(name: str, typed: str) -> Any:
+    """Only `stop` takes a list, which may hold token ids."""
+    if name == "stop" and re.fullmatch(r"""\[(\s*([0-9]+|".*"|'.*')\s*,?)*+\s*\]""", typed):
+        with suppress(SpecError):
+            return read_value(typed)
+    if name == "prompts":
+        # A shell leaves the ~ of NAME=~/FILE as it is.
+        return os.path.expanduser(typed.strip())  # noqa: PTH111  A Path would spoil an hf:// address.
+    return text if isinstance(text := _read_prose(typed, False), str) else typed
+
+
+def _read_prose(typed: str, takes_list: bool) -> str | list[str]:
     """As typed, unless all of it is one quoted text, or one list of texts."""
     try:
         node = yaml.compose(typed, yaml.BaseLoader) if typed.startswith(("'", '"', "[")) else None
@@ -101,10 +125,7 @@ def _read_prose(typed: str, default: YamlNode) -> str | list[str]:
     if isinstance(node, yaml.ScalarNode):
         return str(node.value)
     # Bare words in brackets, as in [INST], are a list only where the default is one.
-    if all(
-        isinstance(item, yaml.ScalarNode) and (item.style or isinstance(default.value, list))
-        for item in node.value
-    ):
+    if all(isinstance(item, yaml.ScalarNode) and (item.style or takes_list) for item in node.value):
         return [item.value for item in node.value]
     return typed
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from dynfuse.errors import DeviceError, DynfuseError, Location
 from dynfuse.graph.model import Stage
 from dynfuse.ir.dtypes import DType
+from dynfuse.models.sequences import Finish
 from dynfuse.plan.model import Arithmetic, Lifetime, Origin
 from dynfuse.spec.language.sections import Goal
 from dynfuse.target import TargetName
@@ -150,7 +151,10 @@ class BatchStep(Record):
 
 
 class Explanation(Record):
-    """A spec's plan; of a spec with steps, that of the last step, or with batches that of a full one."""
+    """A spec's plan; of a spec with steps, that of the last step, or with batches that of a full one.
+
+    Of a language model, it is the plan that decodes.
+    """
 
     format: Literal[2] = 2
     name: str
@@ -171,10 +175,13 @@ class Explanation(Record):
     training: TrainingRecord | None = None
     batches: BatchesRecord | None = None
     other_steps: list[BatchStep] = []
+    other_plans: dict[str, list[KernelRecord]] = {}
+    """A language model's: `prefill` reads prompts, and `filters` and `sampling` draw tokens."""
 
     @property
     def all_kernels(self) -> list[KernelRecord]:
-        others = (kernel for step in self.other_steps for kernel in step.kernels)
+        plans = *(step.kernels for step in self.other_steps), *self.other_plans.values()
+        others = (kernel for kernels in plans for kernel in kernels)
         return [*(self.first_step.kernels if self.first_step else ()), *self.kernels, *others]
 
     @property
@@ -234,6 +241,33 @@ class StepTimes(Record):
     """Of the later steps, or of the only one."""
     resumed_after: int | None = None
     """The steps that the checkpoint held, if the run went on from one."""
+
+
+class CompletionRecord(Record):
+    """A long text is cut short. completions.jsonl has it whole."""
+
+    prompt: str
+    text: str
+    tokens: int
+    finish: Finish
+
+
+class GenerationRecord(Record):
+    prompts: int
+    prompt_tokens: int
+    new_tokens: int
+    finishes: dict[Finish, int]
+    """How many completions ended in each way."""
+    tokens_per_second: float
+    """The new tokens over the run's time, which includes reading the prompts."""
+    first_token_us: float | None
+    """Until any prompt had a token. Null if a checkpoint held all the completions."""
+    step_us: float | None
+    """Of the decoding step whose kernels were timed: as many sequences as ran at once, half finished."""
+    resumed_after: int | None
+    """The completions that the checkpoint held, if the run went on from one."""
+    shown: list[CompletionRecord]
+    """The first few."""
 
 
 class Metric(Record):
@@ -310,6 +344,8 @@ class Report(Explanation):
     """The versions of the software, and the host."""
     timing: Timing = Timing()
     steps: StepTimes | None = None
+    generation: GenerationRecord | None = None
+    """Of a language model."""
     examples_per_second: float | None = None
     """Of a run with batches. The time of validation counts, but its examples don't."""
     metrics: dict[str, Metric] = {}

@@ -25,10 +25,13 @@ _OTHER_KEYS = ("version", "name", "description", "tags", LANGUAGE_MODEL, "params
 def is_checkpoint(name: str) -> bool:
     """Rather than a spec, an ONNX model or a folder of specs. It need not exist."""
     path = Path(name)
+    names_spec = path.suffix.lower() in (".onnx", ".json", *SPEC_SUFFIXES)
     if name.startswith(HUB_SCHEME):
-        return path.suffix.lower() not in (".onnx", *SPEC_SUFFIXES)
+        return not names_spec
     if not path.is_dir():
-        return path.suffix.lower() == ".gguf"
+        # A hub name without its scheme is refused as one, with advice.
+        is_misnamed = len(path.parts) == 2 and not path.parent.exists()
+        return path.suffix.lower() == ".gguf" or (is_misnamed and not names_spec)
     # A folder of specs may have a config.json for something else.
     with suppress(OSError, ValueError, TypeError, RecursionError):
         if "model_type" in json.loads((path / "config.json").read_bytes()):

@@ -51,7 +51,7 @@ def compile(
     target_name, forced = read_target(target), runtime.read_launcher(launcher)
     choices = None if tuning is None else read_tuning(Path(tuning))
     opened = runtime.open_device(device)
-    target_name = target_name or locked_target(resolver.definition, opened)
+    target_name = target_name or locked_target(resolver.definition.lock, opened)
     engines = Engines(
         opened, forced, lambda name: Engine(opened, target_name, fuse, tune, choices, launcher=name)
     )

@@ -21,7 +21,8 @@ from dynfuse.pipeline.tuning_inputs import tuning_inputs
 from dynfuse.plan.model import Choice, Plan
 from dynfuse.runtime import ConstantStore, Device, LauncherName, Progress, WorkGroupError, Workload
 from dynfuse.runtime.launcher import Launcher, Loan
-from dynfuse.spec import Definition, Spec
+from dynfuse.spec import Spec
+from dynfuse.spec.language.sections import Lock
 from dynfuse.spec.language.validation import unknown
 from dynfuse.spec.resolve.inputs import Input
 from dynfuse.target import Target, TargetName
@@ -39,9 +40,9 @@ def read_target(name: str | None) -> TargetName | None:
     return TargetName(name.lower())
 
 
-def locked_target(definition: Definition, device: Device) -> TargetName | None:
+def locked_target(lock: Lock, device: Device) -> TargetName | None:
     """A lock's target holds only on its own device, since another may not offer it."""
-    return read_target(definition.lock.target) if definition.lock.device == device.name else None
+    return read_target(lock.target) if lock.device == device.name else None
 
 
 def plan_without_device(

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 _GRAPH_KEY = re.compile(
-    rb"""(^(\xef\xbb\xbf)?|[{,]\s*)["']?(tensors|operators|include)["']?\s*:""", re.MULTILINE
+    rb"""(^(\xef\xbb\xbf)?|[{,]\s*)["']?(tensors|operators|include|language_model)["']?\s*:""", re.MULTILINE
 )
 
 

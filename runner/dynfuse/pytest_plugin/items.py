@@ -17,7 +17,7 @@ from dynfuse.pipeline import read_target
 from dynfuse.report.terminal import show_error, show_findings
 from dynfuse.report.text import printable, say
 from dynfuse.spec import read_document
-from dynfuse.spec.language.sections import SPEC_KEYS
+from dynfuse.spec.language.sections import LANGUAGE_MODEL, SPEC_KEYS
 
 
 def is_spec(path: Path) -> bool:
@@ -27,7 +27,7 @@ def is_spec(path: Path) -> bool:
     own, foreign = keys.intersection(SPEC_KEYS), keys.difference(SPEC_KEYS)
     if document.fault:
         return len(own) >= len(foreign)
-    if own.isdisjoint(("tensors", "operators", "include")):
+    if own.isdisjoint(("tensors", "operators", "include", LANGUAGE_MODEL)):
         return False
     return {"tensors", "operators"} <= own or len(own) > len(foreign)
 

@@ -120,7 +120,7 @@ def _alike(limits: Iterable[Limit]) -> list[Alike]:
 
 
 class Budget:
-    """Where the time of a run goes; of a loop, that of a step."""
+    """Where the time of a run goes; of a loop or a language model, that of a step."""
 
     def __init__(self, report: Report) -> None:
         device = report.device
@@ -132,6 +132,8 @@ class Budget:
         }
         self.alike = _alike(self.limits.values())
         self.whole_us = report.loop.median_us if report.loop else report.timing.median_us or 0
+        if report.generation:
+            self.whole_us = report.generation.step_us or 0
         self.kernels_us = sum(each.time_us for each in self.alike)
         gaps_us = sum(each.gap_us for each in self.alike)
         self.least_us = min(self.kernels_us - gaps_us, self.whole_us)

@@ -42,6 +42,9 @@ _FILTERS = (
     text.size_range,
     text.score,
     text.batching,
+    text.finishes,
+    text.excerpt,
+    text.printable_prose,
     plots.training_line,
 )
 _TEMPLATES.filters |= {function.__name__: function for function in _FILTERS}

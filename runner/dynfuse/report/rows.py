@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dynfuse.experiments.jobs import Job, evaluated, value_text
-from dynfuse.experiments.records import Metric, Refusal, Report, StepTimes
+from dynfuse.experiments.records import GenerationRecord, Metric, Refusal, Report, StepTimes
 
 MEASURES: dict[str, Callable[[Report], Any]] = {
     "median_us": lambda report: report.timing.median_us,
@@ -46,6 +46,10 @@ class Row:
     @property
     def steps(self) -> StepTimes | None:
         return self.result.loop if isinstance(self.result, Report) else None
+
+    @property
+    def generation(self) -> GenerationRecord | None:
+        return self.result.generation if isinstance(self.result, Report) else None
 
     @property
     def metrics(self) -> dict[str, Metric]:

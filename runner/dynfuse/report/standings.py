@@ -27,8 +27,9 @@ class Setting:
         return None if self.behind is None else math.exp(self.behind)
 
 
-def _microseconds(row: Row) -> float:
-    return float(row.measures["median_us"] or 0)
+def _microseconds(row: Row, measure: str = "median_us") -> float:
+    """A language model's are for each token, since its points may generate more or fewer."""
+    return float(row.measures[measure] or 0) / (row.generation.new_tokens if row.generation else 1)
 
 
 def goals_of(rows: Sequence[Row]) -> dict[str, Goal]:
@@ -66,7 +67,7 @@ class Standings:
         """Whether it passed, and a sample of it was as fast as one of the best's."""
         if self.best is None or row is self.best or row.result.status != "passed" or not _microseconds(row):
             return False
-        return bool(row.measures["min_us"] <= self.best.measures["max_us"])
+        return _microseconds(row, "min_us") <= _microseconds(self.best, "max_us")
 
     def settings(self, param: str) -> list[Setting]:
         """The best first."""

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from dynfuse.experiments.jobs import evaluated, value_text
-from dynfuse.experiments.records import Refusal, Report
+from dynfuse.experiments.records import GenerationRecord, Refusal, Report
 from dynfuse.experiments.store.folders import PAGE
 from dynfuse.report import text
 from dynfuse.report.overlays import MetricCharts
@@ -25,6 +25,8 @@ from dynfuse.report.terminal import show_error, show_findings
 _BAR_CELLS = 16
 #: The last columns of the CSV, if any run took steps.
 _STEP_MEASURES = {"steps": "taken", "first_step_us": "first_us", "step_us": "median_us"}
+#: And after them, if any is of a language model.
+_GENERATION_MEASURES = ("prompts", "prompt_tokens", "new_tokens", "tokens_per_second", "first_token_us")
 
 
 def tally(rows: Sequence[Row]) -> str:
@@ -38,9 +40,9 @@ def tally(rows: Sequence[Row]) -> str:
 def show_summary(console: Console, rows: Sequence[Row]) -> None:
     has_steps, metrics = any(row.steps for row in rows), list(goals_of(rows))
     winners = [(sweep.best, sweep.metric) for sweep in sweeps_of(rows) if sweep.best and sweep.metric]
-    table = text.new_table(
-        "run", "status", numbers=(*metrics, "kernels", *["steps", "per step"] * has_steps, "time", "")
-    )
+    generates = any(row.generation for row in rows)
+    paces = [*["steps", "per step"] * has_steps, *["tokens", "tokens/s", "first token"] * generates]
+    table = text.new_table("run", "status", numbers=(*metrics, "kernels", *paces, "time", ""))
     table.columns[-1].justify = "left"
     longest = max(row.measures["median_us"] or 0 for row in rows)
     for row in ranked(rows):
@@ -52,6 +54,7 @@ def show_summary(console: Console, rows: Sequence[Row]) -> None:
             *(_score(row.score(name)) for name in metrics),
             "" if kernels is None else str(kernels),
             *steps * has_steps,
+            *_tokens(row.generation) * generates,
             text.duration(median),
             Text(
                 "■" * max(round(_BAR_CELLS * median / longest), 1) if median and not metrics else "", "cyan"
@@ -62,6 +65,13 @@ def show_summary(console: Console, rows: Sequence[Row]) -> None:
     for row, name in winners:
         score = text.score(row.metrics[name].score)
         text.say(console, "best", text.printable(f"{row.label}: {name} {score}"), "bold green")
+
+
+def _tokens(generation: GenerationRecord | None) -> list[str]:
+    if generation is None:
+        return ["", "", ""]
+    speed, first = text.figure(generation.tokens_per_second), text.duration(generation.first_token_us)
+    return [f"{generation.new_tokens:,}", speed, first]
 
 
 def _score(score: float | None) -> Text:
@@ -97,7 +107,8 @@ def summary_page(rows: Sequence[Row], root: Path) -> str:
 def summary_csv(rows: Sequence[Row], root: Path) -> str:
     swept = list(dict.fromkeys(name for row in rows for name in row.job.point))
     of_steps = _STEP_MEASURES if any(row.steps for row in rows) else {}
-    fixed, metrics = (*MEASURES, "folder", "problem", *of_steps), list(goals_of(rows))
+    of_tokens = _GENERATION_MEASURES if any(row.generation for row in rows) else ()
+    fixed, metrics = (*MEASURES, "folder", "problem", *of_steps, *of_tokens), list(goals_of(rows))
     taken = ("name", "status", *fixed)
     params = [f"params.{name}" if name in (*taken, *metrics) else name for name in swept]
     scores = [f"metrics.{name}" if name in taken else name for name in metrics]
@@ -108,8 +119,9 @@ def summary_csv(rows: Sequence[Row], root: Path) -> str:
         point = [evaluated(row.job.point.get(name)) for name in swept]
         measures = map(_rounded, row.measures.values())
         steps = [row.steps and _rounded(getattr(row.steps, field)) for field in of_steps.values()]
+        tokens = [row.generation and _rounded(getattr(row.generation, field)) for field in of_tokens]
         cells = [row.job.header.name, *point, row.result.status, *map(row.score, metrics), *measures]
-        writer.writerow(map(_cell, [*cells, row.place(root), row.problem, *steps]))
+        writer.writerow(map(_cell, [*cells, row.place(root), row.problem, *steps, *tokens]))
     return output.getvalue()
 
 

@@ -16,6 +16,7 @@ from dynfuse.experiments.records import (
     Cause,
     Curve,
     Explanation,
+    GenerationRecord,
     KernelRecord,
     Memory,
     Metric,
@@ -23,7 +24,7 @@ from dynfuse.experiments.records import (
     StateRecord,
     TrainingRecord,
 )
-from dynfuse.experiments.store.folders import WEIGHTS
+from dynfuse.experiments.store.folders import COMPLETIONS, WEIGHTS
 from dynfuse.graph.model import Stage
 from dynfuse.report import text
 from dynfuse.report.text import counted, duration, figure, plain, printable, say
@@ -31,6 +32,7 @@ from dynfuse.report.text import counted, duration, figure, plain, printable, say
 _MOST_KERNELS = 16
 _MOST_WRAPPED_ROWS = 5
 _MOST_OUTPUTS = 12
+_MOST_COMPLETIONS = 3
 _EXCERPT_WIDTH = 100
 
 
@@ -56,12 +58,31 @@ def show_report(console: Console, report: Report) -> None:
             say(console, "steps", f"{steps.taken:,}: {text.pace(steps)}")
         if report.examples_per_second:
             say(console, "examples", f"{figure(report.examples_per_second)} a second")
-        if report.run_kernels:
+        if report.generation:
+            _show_generation(console, report.generation, has_file="prompts" in report.params)
+        elif report.run_kernels:
             console.print()
             console.print(_kernel_table(report))
         console.print()
-    _show_outputs(console, report)
+    if not report.generation:
+        _show_outputs(console, report)
     show_findings(console, report)
+
+
+def _show_generation(console: Console, generation: GenerationRecord, has_file: bool) -> None:
+    """A single prompt's answer has been printed as it came."""
+    first = f"; the first after {duration(generation.first_token_us)}" * bool(generation.first_token_us)
+    speed = f"{figure(generation.tokens_per_second)} a second{first}"
+    say(
+        console,
+        "tokens",
+        f"{generation.prompt_tokens:,} read and {generation.new_tokens:,} generated, at {speed}",
+    )
+    say(console, "answers", f"{text.finishes(generation)}; in {COMPLETIONS}")
+    for completion in generation.shown[:_MOST_COMPLETIONS] if has_file else ():
+        console.print()
+        say(console, "prompt", printable(text.excerpt(completion.prompt, _EXCERPT_WIDTH)))
+        say(console, "answer", printable(text.excerpt(completion.text, _EXCERPT_WIDTH)))
 
 
 def _show_outputs(console: Console, report: Report) -> None:
@@ -112,18 +133,22 @@ def show_findings(console: Console, report: Report, passes: bool = True) -> None
         say(console, "cause", report.departure.detail, "red")
 
 
-def show_explanation(console: Console, plan: Explanation, sources: Sequence[str] = ()) -> None:
-    """`sources` are those of all the kernels, if they are to be shown."""
+def show_explanation(console: Console, plan: Explanation, by_file: Mapping[str, str]) -> None:
+    """`by_file` has the sources of all the kernels, if they are to be shown."""
     _show_heading(console, plan)
     say(console, "target", str(plan.target))
     _show_totals(console, plan)
     kinds = {operator.name: operator.op for operator in plan.operators}
-    by_file = {kernel.source_file: source for kernel, source in zip(plan.all_kernels, sources, strict=False)}
     if plan.first_step:
         console.print(Text("\nThe first step", "bold underline"))
         _show_step(console, plan.first_step.states, plan.first_step.kernels, kinds, by_file)
         console.print(Text("\nThe later steps", "bold underline"))
+    if plan.other_plans:
+        console.print(Text("\nDecoding", "bold underline"))
     _show_step(console, plan.states, plan.kernels, kinds, by_file)
+    for name, kernels in plan.other_plans.items():
+        console.print(Text(f"\n{name.capitalize()}", "bold underline"))
+        _show_step(console, (), kernels, {}, by_file)
     for step in plan.other_steps:
         console.print(Text("\nValidation" if step.validates else "\nAn epoch's last batch", "bold underline"))
         _show_step(console, (), step.kernels, kinds, by_file)
@@ -196,6 +221,7 @@ def _show_totals(console: Console, plan: Explanation) -> None:
     kernels = f"{counted(len(plan.operators), 'operator')} -> {counted(len(running), 'kernel')}"
     if plan.first_step:
         kernels += f" ({sum(each.stage is Stage.RUN for each in plan.first_step.kernels)} in the first step)"
+    kernels += " to decode" * bool(plan.other_plans)
     kernels += f", and {prepared} to prepare" if prepared else ""
     origins = Counter(kernel.origin for kernel in running or plan.kernels)
     sources = ", ".join(

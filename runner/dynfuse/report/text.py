@@ -14,12 +14,24 @@ from rich.table import Table
 from rich.text import Text
 
 from dynfuse.experiments.jobs import value_text
-from dynfuse.experiments.records import BatchesRecord, Check, Explanation, SizeRecord, StepTimes
+from dynfuse.experiments.records import (
+    BatchesRecord,
+    Check,
+    Explanation,
+    GenerationRecord,
+    SizeRecord,
+    StepTimes,
+)
 
 #: Control characters, stray surrogates, and the marks that reorder the text around them.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 _PREFIXES = ("", "k", "M", "G", "T", "P")
 _SPARKS, _SPARK_CELLS = "▁▂▃▄▅▆▇█", 24
+_FINISHES = {
+    "end": "ended by the model",
+    "stop": "ended by a stop",
+    "length": "cut off at the limit of tokens",
+}
 STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red"}
 
 
@@ -117,6 +129,17 @@ def batching(batches: BatchesRecord) -> str:
         f"{counted(batches.examples, 'example')} in batches of {batches.size:,}, "
         f"so {counted(batches.steps_per_epoch, 'step')} to an epoch{held_out}"
     )
+
+
+def finishes(generation: GenerationRecord) -> str:
+    counts: Mapping[Any, int] = generation.finishes
+    return ", ".join(f"{counts[finish]:,} {words}" for finish, words in _FINISHES.items() if finish in counts)
+
+
+def excerpt(prose: str, most: int) -> str:
+    """Its start, on one line."""
+    line = " ".join(prose.split())
+    return line if len(line) <= most else f"{line[: most - 1]}…"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """What differs between two runs, or between two sweeps point by point."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -13,13 +14,16 @@ from dynfuse.errors import Location, SpecError
 from dynfuse.experiments.diagnose.tolerances import compare_arrays, compare_with_baseline
 from dynfuse.experiments.jobs import point_label, value_text
 from dynfuse.experiments.records import DIVERGED, Check, OutputRecord, Record, Report, Timing
-from dynfuse.experiments.store.folders import LOCK, OUTPUTS, REPORT, visible_below
+from dynfuse.experiments.store.folders import COMPLETIONS, LOCK, OUTPUTS, REPORT, visible_below
 from dynfuse.experiments.store.outdated import NOTE, is_marked
 from dynfuse.experiments.store.report_reader import read_report
 from dynfuse.ir.dtypes import Array
 from dynfuse.spec import read_document
 from dynfuse.spec.data.files import DataFile
 from dynfuse.spec.language.sections import Tolerance
+
+#: The characters that are shown of completions that differ.
+_EXCERPT = 40
 
 
 class Change(Record):
@@ -60,6 +64,15 @@ class _SavedRun:
     def output(self, name: str) -> Array:
         file = DataFile(str(self.folder / OUTPUTS), self.folder / OUTPUTS)
         return file.read(file.choose_key(name, name))
+
+    def completions(self) -> list[tuple[str, list[int], str]]:
+        path = self.folder / COMPLETIONS
+        try:
+            entries = map(json.loads, path.read_bytes().splitlines())
+            return [(str(each["text"]), each["tokens"], each["finish"]) for each in entries]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            cause = getattr(error, "strerror", None) or "the file has been changed or damaged"
+            raise SpecError(f"cannot read the completions: {cause}", Location(str(path))) from error
 
 
 def compare(first: Path, second: Path, tolerance: Tolerance, max_slowdown: float | None) -> Comparison:
@@ -123,7 +136,11 @@ def _compare_runs(
     ]
     checks = [_compare_metric(name, first.report, second.report, tolerance) for name in first.report.metrics]
     checks += [check for check in second.report.checks if check.name == DIVERGED]
-    checks += [_compare_output(output, first, second, tolerance) for output in first.report.outputs]
+    answers = [_compare_completions(first, second)] if first.report.generation else []
+    checks += answers
+    # After a token that differs, log-probabilities are those of other tokens.
+    if all(check.passed for check in answers):
+        checks += [_compare_output(output, first, second, tolerance) for output in first.report.outputs]
     timings = first.report.timing, second.report.timing
     old, new = (timing.median_us for timing in timings)
     slowdown = new / old if old and new else None
@@ -202,6 +219,28 @@ def _compare_metric(name: str, first: Report, second: Report, tolerance: Toleran
     is_close = compare_arrays(np.array(new.score), np.array(old.score), tolerance, rtol).passed
     detail = f"{change}, worse by {new.cost - old.cost:.3g}{', which is within the tolerance' * is_close}"
     return Check(name=label, passed=is_close, detail=detail)
+
+
+def _compare_completions(first: _SavedRun, second: _SavedRun) -> Check:
+    if second.report.generation is None:
+        return Check(name="completions", passed=False, detail="the second run has none")
+    before, after = first.completions(), second.completions()
+    if len(before) != len(after):
+        detail = f"the first run has {len(before):,}, and the second has {len(after):,}"
+        return Check(name="completions", passed=False, detail=detail)
+    differing = [place for place in range(len(before)) if before[place] != after[place]]
+    if not differing:
+        return Check(
+            name="completions", passed=True, detail=f"{len(before):,} of {len(before):,} are the same"
+        )
+    old, new = before[differing[0]][0], after[differing[0]][0]
+    shared = next((at for at in range(len(old)) if old[at] != new[at : at + 1]), len(old))
+    start = max(shared - _EXCERPT // 4, 0)
+    excerpts = " -> ".join(repr("…" * bool(start) + text[start : start + _EXCERPT]) for text in (old, new))
+    detail = (
+        f"{len(differing):,} of {len(before):,} differ; the first is number {differing[0] + 1:,}: {excerpts}"
+    )
+    return Check(name="completions", passed=False, detail=detail)
 
 
 def _compare_output(output: OutputRecord, first: _SavedRun, second: _SavedRun, tolerance: Tolerance) -> Check:

@@ -1,18 +1,21 @@
-"""Saves checkpoints while a run takes its steps, and lets a run go on from one."""
+"""Saves checkpoints while a run takes its steps or answers its prompts, and lets a run go on from one."""
 
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Protocol
+from typing import Literal, Protocol
 
+from dynfuse.experiments.generation import Runnable
 from dynfuse.experiments.jobs import RunOptions
 from dynfuse.experiments.store.checkpoints import Checkpoint, RunSoFar
+from dynfuse.experiments.store.completions import as_saved, from_saved
 from dynfuse.experiments.store.locks import environment_differences, make_lock
 from dynfuse.ir.dtypes import Array
+from dynfuse.models.completions import Completion
 from dynfuse.pipeline import StepCounter, Stepper, read_target
 from dynfuse.pipeline.stepper import Watcher
 from dynfuse.plan.model import Choice, Origin, Plan
@@ -47,18 +50,42 @@ def as_checkpointed(options: RunOptions, keeper: Keeper | None, device: Device) 
     return replace(options, target=options.target or read_target(lock.target), tuning=tuning)
 
 
-class Checkpointer:
-    def __init__(self, keeper: Keeper, spec: Spec, plans: Sequence[Plan], device: Device) -> None:
+class _Saver:
+    _unit: Literal["step", "completion"]
+
+    def __init__(self, keeper: Keeper, spec: Runnable, plans: Sequence[Plan], device: Device) -> None:
         self._keeper, self._spec, self._plans, self._device = keeper, spec, plans, device
         earlier = keeper.latest and keeper.latest.run
         self.resumed_after = earlier.steps if earlier else None
         self.warnings = self._differences(earlier) if earlier else []
         #: Of the steps in every process so far. Saving doesn't count.
-        self._seconds = earlier.seconds if earlier else 0.0
+        self.seconds = earlier.seconds if earlier else 0.0
 
     @property
     def latest(self) -> dict[str, Array] | None:
         return self._keeper.latest.arrays if self._keeper.latest else None
+
+    def _write(self, count: int, arrays: dict[str, Array]) -> None:
+        run = RunSoFar(
+            steps=count, seconds=self.seconds, lock=self._lock, warnings=self.warnings, unit=self._unit
+        )
+        self._keeper.write(Checkpoint(run, arrays))
+
+    @cached_property
+    def _lock(self) -> Lock:
+        return make_lock(self._spec, self._plans, self._device)
+
+    def _differences(self, run: RunSoFar) -> list[str]:
+        changes = environment_differences(run.lock, self._lock, "checkpoint")
+        if not changes and run.lock.kernels != self._lock.kernels:
+            changes = ["the kernels' configurations differ from the checkpoint's"]
+        caution = f"after {self._unit} {run.steps:,} the bits may not be those of an unbroken run"
+        return [*run.warnings, *(f"{caution}, since {change}" for change in changes)]
+
+
+class Checkpointer(_Saver):
+    _unit = "step"
+    _spec: Spec
 
     def take_steps(self, stepper: Stepper, watcher: Watcher) -> tuple[StepCounter, float]:
         """Those that are left, for a stepper that has just started. Also gives the seconds of all steps."""
@@ -77,7 +104,7 @@ class Checkpointer:
             watcher(counter, records)
             now, stops = time.perf_counter(), is_signalled()
             if stops or (now - since >= interval and not counter.is_over):
-                self._seconds += now - since
+                self.seconds += now - since
                 self._save(stepper)
                 since = time.perf_counter()
                 interval = _interval(now - began, since - now)
@@ -86,8 +113,8 @@ class Checkpointer:
 
         with _signals_deferred() as is_signalled:
             counter = stepper.finish(watch) if saved else stepper.run(spec.steps.count, watch)
-        self._seconds += time.perf_counter() - since
-        return counter, self._seconds
+        self.seconds += time.perf_counter() - since
+        return counter, self.seconds
 
     def save_end(self, stepper: Stepper) -> None:
         """Timing and checking may yet take long. A run that was too short for a checkpoint needs none."""
@@ -95,19 +122,38 @@ class Checkpointer:
             self._save(stepper)
 
     def _save(self, stepper: Stepper) -> None:
-        run = RunSoFar(steps=stepper.taken, seconds=self._seconds, lock=self._lock, warnings=self.warnings)
-        self._keeper.write(Checkpoint(run, stepper.saved()))
+        self._write(stepper.taken, stepper.saved())
 
-    @cached_property
-    def _lock(self) -> Lock:
-        return make_lock(self._spec, self._plans, self._device)
 
-    def _differences(self, run: RunSoFar) -> list[str]:
-        changes = environment_differences(run.lock, self._lock, "checkpoint")
-        if not changes and run.lock.kernels != self._lock.kernels:
-            changes = ["the kernels' configurations differ from the checkpoint's"]
-        caution = f"after step {run.steps:,} the bits may not be those of an unbroken run"
-        return [*run.warnings, *(f"{caution}, since {change}" for change in changes)]
+class CompletionSaver(_Saver):
+    _unit = "completion"
+
+    def restored(self) -> dict[int, Completion]:
+        """By their prompts' places."""
+        return from_saved(saved) if (saved := self.latest) else {}
+
+    @contextmanager
+    def saving(self, finished: Mapping[int, Completion]) -> Iterator[Callable[[], None]]:
+        """Gives a function to call often, while `finished` grows. However the block ends, all are saved."""
+        self._lock  # noqa: B018  It hashes the model, which is no part of the run's time.
+        count, earlier = len(finished), self.seconds
+        began = due = time.perf_counter()
+
+        def save() -> None:
+            nonlocal count, due
+            if len(finished) > count:
+                now = time.perf_counter()
+                self.seconds = earlier + now - began
+                self._write(len(finished), as_saved(finished))
+                count, spent = len(finished), time.perf_counter() - now
+                due = now + min(_WORK_PER_SAVE * spent, _MOST_SECONDS)
+
+        # What is finished is on the host, so a signal need not wait for the device.
+        with _signals_deferred(waits=False):
+            try:
+                yield lambda: save() if time.perf_counter() >= due else None
+            finally:
+                save()
 
 
 def _interval(elapsed: float, save_seconds: float) -> float:
@@ -115,13 +161,16 @@ def _interval(elapsed: float, save_seconds: float) -> float:
 
 
 @contextmanager
-def _signals_deferred() -> Iterator[Callable[[], bool]]:
-    """Ctrl-C or SIGTERM waits for the end of a burst of steps, when the states are whole. A second won't."""
+def _signals_deferred(waits: bool = True) -> Iterator[Callable[[], bool]]:
+    """Ctrl-C or SIGTERM waits for the end of a burst of steps, when the states are whole. A second won't.
+
+    Unless it `waits`, the first interrupts at once, and only its echoes are ignored.
+    """
     times: list[float] = []
 
     def note(*_: object) -> None:
         times.append(time.monotonic())
-        if times[-1] - times[0] > _ECHO_SECONDS:
+        if times[-1] - times[0] > _ECHO_SECONDS or not (waits or times[1:]):
             raise KeyboardInterrupt
 
     with ExitStack() as stack:

@@ -15,13 +15,17 @@ from queue import Empty
 from typing import Any
 
 from dynfuse.errors import DeviceError, DynfuseError, SpecError
+from dynfuse.experiments.generation import Generation, Runnable, resolve_generation
 from dynfuse.experiments.jobs import Job, RunOptions
 from dynfuse.experiments.run.execution import Run, execute
+from dynfuse.experiments.run.generating import generate
 from dynfuse.experiments.run.kept_tensors import specs_to_run
 from dynfuse.experiments.run.outcomes import Outcome, as_dynfuse_errors, outcome_of_error, outcome_of_runs
 from dynfuse.experiments.run.uploads import Uploader, download
 from dynfuse.experiments.store.checkpoints import Checkpoint, CheckpointFile, Checkpoints
-from dynfuse.spec import Definition, Spec, read_document
+from dynfuse.spec import Definition, read_document
+from dynfuse.spec.language.sections import LANGUAGE_MODEL
+from dynfuse.spec.yaml.writer import write_yaml
 
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -48,6 +52,7 @@ class _Task:
     uploads: list[Any]
     checkpoint: CheckpointFile
     has_steps: bool
+    options: RunOptions
     key: uuid.UUID = field(default_factory=uuid.uuid4)
     losses: int = 0
     reply: Run | DynfuseError | None = None
@@ -73,7 +78,7 @@ def run_on_cluster(
     """Outcomes as they finish. Specs are resolved here, so that errors keep their places."""
     with _connected(address) as ray:
         cluster, waiting = _Cluster(ray, options), deque(jobs)
-        started: dict[Job, tuple[list[Spec], list[_Task]]] = {}
+        started: dict[Job, tuple[list[Runnable], list[_Task]]] = {}
         while waiting or started:
             # Results wait in the cluster's memory until they are collected, so only so many are under way.
             if waiting and len(started) < 2 * cluster.workers:
@@ -81,6 +86,8 @@ def run_on_cluster(
                 try:
                     with as_dynfuse_errors():
                         specs = specs_to_run(job)
+                        if isinstance(specs[0], Generation):
+                            specs[0].tokenized()  # So a prompt that is refused keeps its line.
                         started[job] = specs, cluster.submit(job, specs, jobs[job].open(specs))
                 except DynfuseError as error:
                     yield outcome_of_error(job, error)
@@ -107,9 +114,9 @@ class _Cluster:
         self._running: dict[Any, _Task] = {}
         self._queue: Any = None
 
-    def submit(self, job: Job, specs: Sequence[Spec], files: Sequence[CheckpointFile]) -> list[_Task]:
+    def submit(self, job: Job, specs: Sequence[Runnable], files: Sequence[CheckpointFile]) -> list[_Task]:
         tasks = [
-            _Task(job, *self._uploader.upload(spec), file, spec.has_steps)
+            _Task(job, *self._uploader.upload(spec), file, spec.has_steps, self._options.for_run(spec))
             for spec, file in zip(specs, files, strict=True)
         ]
         for task in tasks:
@@ -143,7 +150,7 @@ class _Cluster:
 
             self._queue = Queue(actor_options={"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1})
         courier = _Courier(task.checkpoint.latest, self._queue, task.key) if task.has_steps else None
-        self._running[self._function.remote(task.source, self._options, task.uploads, courier)] = task
+        self._running[self._function.remote(task.source, task.options, task.uploads, courier)] = task
 
     def _save_checkpoints(self) -> None:
         tasks = {task.key: task for task in self._running.values()}
@@ -169,8 +176,13 @@ def _run_remotely(
     try:
         with as_dynfuse_errors(), tempfile.TemporaryDirectory(prefix="dynfuse-") as folder:
             download(uploads, Path(folder))
-            spec = Definition(read_document(source, Path(folder))).resolve()
-            run = execute(spec, options, keeper=courier)
+            if LANGUAGE_MODEL in source:
+                # A model's plans include its own step as a file.
+                (file := Path(folder, "spec.yaml")).write_text(write_yaml(source), encoding="utf-8")
+                run = generate(resolve_generation(read_document(file), {}), options, keeper=courier)
+            else:
+                spec = Definition(read_document(source, Path(folder))).resolve()
+                run = execute(spec, options, keeper=courier)
     except DynfuseError as error:
         error.location = None
         return error

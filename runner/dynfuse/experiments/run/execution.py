@@ -8,6 +8,7 @@ from dynfuse.errors import DynfuseError
 from dynfuse.experiments import records
 from dynfuse.experiments.diagnose.checks import Expectations, metric_check
 from dynfuse.experiments.diagnose.divergence import find_divergence
+from dynfuse.experiments.generation import Runnable
 from dynfuse.experiments.jobs import RunOptions
 from dynfuse.experiments.run.checkpointing import Checkpointer, Keeper, as_checkpointed
 from dynfuse.experiments.run.measurement import measure
@@ -38,6 +39,8 @@ class Run:
     sources: dict[str, str]
     lock: Lock
     rendered: Rendered = field(default_factory=Rendered)
+    #: A language model's, as lines of JSON.
+    completions: str | None = None
 
 
 def execute(
@@ -58,17 +61,14 @@ def execute(
 
     progress("Compiling", 0, 0)
     start = time.perf_counter()
-    target = options.target or locked_target(spec.definition, device)
-    engine = Engine(
-        device, target, None, options.tune, options.tuning, progress, options.launcher, warns=False
-    )
+    engine = engine_for(spec, options, device, progress)
     plans = [engine.workload(step).plan for step in spec.distinct_steps]
     compile_seconds = time.perf_counter() - start
 
     checkpointer = Checkpointer(keeper, spec, plans, device) if keeper and spec.has_steps else None
     measured = measure(spec, engine, options.repeat, progress, renderer, on_metrics, checkpointer)
     results, samples, taken = measured.results, measured.samples, measured.steps.taken
-    device_record = _describe_device(device, engine.launcher.name, with_ceilings=bool(samples))
+    device_record = describe_device(device, engine.launcher.name, with_ceilings=bool(samples))
 
     progress("Checking", 0, 0)
     metrics = describe_metrics(spec, measured.tally.history, is_final=True)
@@ -120,6 +120,13 @@ def execute(
     return Run(report, results, make_records.kernel_sources(explanation, used_plans), lock, rendered)
 
 
+def engine_for(
+    spec: Runnable, options: RunOptions, device: Device, progress: Progress | None = None
+) -> Engine:
+    target = options.target or locked_target(spec.lock, device)
+    return Engine(device, target, None, options.tune, options.tuning, progress, options.launcher, warns=False)
+
+
 def _examples_per_second(
     batches: records.BatchesRecord | None, taken: int, samples: list[float]
 ) -> float | None:
@@ -129,7 +136,7 @@ def _examples_per_second(
     return (epochs * batches.examples + steps * batches.size) * 1e6 / statistics.median(samples)
 
 
-def _describe_device(device: Device, launcher: LauncherName, with_ceilings: bool) -> records.DeviceRecord:
+def describe_device(device: Device, launcher: LauncherName, with_ceilings: bool) -> records.DeviceRecord:
     ceilings, notes = None, list(device.notes)
     # The simulator would take hours over the measurement, and has no limits worth knowing.
     if with_ceilings and device.platform != "Oclgrind":

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dynfuse.errors import SpecError
+from dynfuse.experiments.generation import Runnable
 from dynfuse.experiments.jobs import Job
 from dynfuse.experiments.run.execution import Run
-from dynfuse.spec import Spec
 from dynfuse.spec.language.sections import Expect
 
 
-def specs_to_run(job: Job) -> list[Spec]:
+def specs_to_run(job: Job) -> list[Runnable]:
     """The job's spec and, if `--keep` could change its verdict, the spec without that flag."""
+    if job.generates:
+        return [job.generation()]
     spec = job.resolve()
     if not job.overrides.keep or spec.expect == Expect():
         return [spec]
@@ -22,7 +24,7 @@ def specs_to_run(job: Job) -> list[Spec]:
     return [spec] if set(plain.results) == set(spec.results) else [spec, plain]
 
 
-def deciding_run(specs: Sequence[Spec], runs: Sequence[Run]) -> tuple[Spec, Run]:
+def deciding_run(specs: Sequence[Runnable], runs: Sequence[Run]) -> tuple[Runnable, Run]:
     """Of the runs of `specs_to_run`, the first, unless it fails other checks than the spec as written."""
     kept, plain = runs[0], runs[-1]
     if _failures(kept).keys() == _failures(plain).keys():

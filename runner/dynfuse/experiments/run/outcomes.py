@@ -5,12 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from typing import cast
 
 from dynfuse.errors import DeviceError, DynfuseError, Location, SpecError
 from dynfuse.experiments.diagnose.checks import error_check
+from dynfuse.experiments.generation import Generation, Runnable
 from dynfuse.experiments.jobs import Job, RunOptions, evaluated
 from dynfuse.experiments.records import Refusal, Report
 from dynfuse.experiments.run.execution import Run, execute
+from dynfuse.experiments.run.generating import ModelCache, generate
 from dynfuse.experiments.run.kept_tensors import deciding_run, specs_to_run
 from dynfuse.experiments.run.metric_watch import OnMetrics
 from dynfuse.experiments.run.rendering import OnText
@@ -27,7 +30,7 @@ class Outcome:
     job: Job
     result: Result
     #: Both are None unless the spec ran.
-    spec: Spec | None = None
+    spec: Runnable | None = None
     run: Run | None = None
 
 
@@ -38,6 +41,7 @@ def run_job(
     on_text: OnText | None = None,
     on_metrics: OnMetrics | None = None,
     checkpoints: Checkpoints | None = None,
+    models: ModelCache | None = None,
 ) -> Outcome:
     if progress:
         progress("Reading", 0, 0)
@@ -46,14 +50,18 @@ def run_job(
             specs = specs_to_run(job)
             keepers = checkpoints.open(specs) if checkpoints else [None for _ in specs]
             (spec, keeper), *others = zip(specs, keepers, strict=True)
+            if isinstance(spec, Generation):
+                return outcome_of_runs(
+                    job, specs, [generate(spec, options, progress, on_text, keeper, models)]
+                )
             runs = [execute(spec, options, progress, on_text, on_metrics, keeper)]
-            runs += [execute(other, options, progress, keeper=its) for other, its in others]
+            runs += [execute(cast(Spec, other), options, progress, keeper=its) for other, its in others]
             return outcome_of_runs(job, specs, runs)
     except DynfuseError as error:
         return outcome_of_error(job, error)
 
 
-def outcome_of_runs(job: Job, specs: Sequence[Spec], runs: Sequence[Run]) -> Outcome:
+def outcome_of_runs(job: Job, specs: Sequence[Runnable], runs: Sequence[Run]) -> Outcome:
     spec, run = deciding_run(specs, runs)
     report = run.report.model_copy(update={"point": evaluated(job.point), "date": _now()})
     return Outcome(job, report, spec, run)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from dynfuse.atomic_write import reporting_failed_write
+from dynfuse.experiments.generation import ModelFiles, Runnable
 from dynfuse.experiments.store.flattened_spec import flatten_spec
-from dynfuse.spec import Spec
 from dynfuse.spec.data.file_sets import FileSet
 from dynfuse.spec.data.files import DataFile
 
@@ -23,18 +23,18 @@ class Uploader:
         self._ray = ray
         self._sent: dict[str, list[Any]] = {}
 
-    def upload(self, spec: Spec) -> tuple[dict[str, Any], list[Any]]:
+    def upload(self, spec: Runnable) -> tuple[dict[str, Any], list[Any]]:
         """The spec as a worker is to read it, and Ray's references to the parcels of its files."""
         used: dict[str, list[Any]] = {}
 
         def place(file: DataFile | FileSet) -> str:
-            name = file.sha256 if isinstance(file, FileSet) else f"{file.sha256}{file.path.suffix}"
+            name = file.sha256 if file.path.is_dir() else f"{file.sha256}{file.path.suffix}"
             if name not in self._sent:
                 self._sent[name] = [self._ray.put(parcel) for parcel in _parcels(_paths(file, name))]
             used[name] = self._sent[name]
             return name
 
-        source = {**flatten_spec(spec, place), "lock": spec.definition.lock.model_dump()}
+        source = {**flatten_spec(spec, place), "lock": spec.lock.model_dump()}
         return source, [reference for references in used.values() for reference in references]
 
 
@@ -52,6 +52,8 @@ def _paths(file: DataFile | FileSet, name: str) -> dict[str, Path]:
     """By their names on a worker."""
     if isinstance(file, FileSet):
         return {f"{name}/{member}": file.path / member for member in file.members}
+    if isinstance(file, ModelFiles) and file.is_folder:
+        return {f"{name}/{member}": path for member, path in file.members.items()}
     return {name: file.path}
 
 

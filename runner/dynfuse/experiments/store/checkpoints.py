@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from dynfuse.atomic_write import flush_to_disk, replacing, reporting_failed_write
 from dynfuse.errors import Location, SpecError, first_few
+from dynfuse.experiments.generation import Runnable
 from dynfuse.experiments.jobs import evaluated, value_text
 from dynfuse.experiments.records import Record
 from dynfuse.experiments.store.flattened_spec import flatten_spec
@@ -29,6 +31,8 @@ from dynfuse.spec.language.sections import Expect, Lock
 
 FORMAT = "1"
 CHECKPOINT = "dynfuse-checkpoint.safetensors"
+#: After Ctrl-C, a language model's finished completions are also here, to be read.
+PARTIAL_COMPLETIONS = "dynfuse-partial-completions.jsonl"
 #: The second is for the run that `--keep` may add.
 _NAMES = (CHECKPOINT, "dynfuse-checkpoint-2.safetensors")
 #: A run that starts afresh may replace this much work, which is what a kill may lose anyway.
@@ -44,6 +48,8 @@ class RunSoFar(Record):
     lock: Lock
     #: What has made its bits differ from those of an unbroken run.
     warnings: list[str]
+    #: What `steps` counts.
+    unit: Literal["step", "completion"] = "step"
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ class _DamagedError(SpecError):
 
 
 class CheckpointFile:
-    def __init__(self, path: Path, spec: Spec, warn: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, spec: Runnable, warn: Callable[[str], None]) -> None:
         self._path, self._spec, self._warn = path, spec, warn
         self._has_failed = False
         self.latest: Checkpoint | None = None
@@ -93,7 +99,8 @@ class CheckpointFile:
             self._has_failed = False
         except SpecError as error:
             if not self._has_failed:
-                self._warn(f"the checkpoint after step {checkpoint.run.steps:,} is not saved: {error}")
+                run = checkpoint.run
+                self._warn(f"the checkpoint after {run.unit} {run.steps:,} is not saved: {error}")
             self._has_failed = True
 
     def check_replaceable(self) -> None:
@@ -104,7 +111,8 @@ class CheckpointFile:
             return
         if run.seconds > _MOST_REPLACED_SECONDS:
             cause = (
-                f"this checkpoint holds {run.steps:,} steps, which took {run.seconds / 60:,.1f} minutes."
+                f"this checkpoint holds {run.steps:,} {run.unit}s,"
+                f" which took {run.seconds / 60:,.1f} minutes."
                 " To go on from it, add --resume. To start again, delete it or choose another --out"
             )
             raise SpecError(cause, Location(str(self._path)))
@@ -113,7 +121,8 @@ class CheckpointFile:
     @cached_property
     def _identity(self) -> _Identity:
         # The expected files may be yet to be recorded.
-        sections = flatten_spec(replace(self._spec, expect=Expect()), lambda file: file.sha256)
+        spec = replace(self._spec, expect=Expect()) if isinstance(self._spec, Spec) else self._spec
+        sections = flatten_spec(spec, lambda file: file.sha256)
         return _Identity(
             params={name: value_text(value) for name, value in evaluated(self._spec.params).items()},
             sections={
@@ -153,7 +162,7 @@ class Checkpoints:
     def paths(self) -> list[Path]:
         return [path for name in _NAMES if (path := self.folder / name).exists()]
 
-    def open(self, specs: Sequence[Spec]) -> list[CheckpointFile]:
+    def open(self, specs: Sequence[Runnable]) -> list[CheckpointFile]:
         """One for each of the job's runs. Refuses what they can neither go on from nor replace."""
         files = []
         for name, spec in zip(_NAMES, specs, strict=False):
@@ -172,6 +181,7 @@ class Checkpoints:
                     flush_to_disk(self.folder / name)
             for path in paths:
                 path.unlink()
+            (self.folder / PARTIAL_COMPLETIONS).unlink(missing_ok=True)
 
 
 def run_so_far(path: Path) -> RunSoFar:

@@ -54,7 +54,7 @@ def finished_earlier(job: Job, options: RunOptions, folder: Path) -> Report | No
     if options.saves_outputs != (folders.OUTPUTS in folders.own_files(folder, "run")):
         return None
     try:
-        report, spec = read_report(folder / folders.REPORT), job.resolve()
+        report, spec = read_report(folder / folders.REPORT), job.runnable()
         # A run without --repeat will do if it took as many samples.
         repeats = (
             [options.repeat, None] if options.repeat == len(report.timing.samples_us) else [options.repeat]

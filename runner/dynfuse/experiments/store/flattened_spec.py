@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from dynfuse.experiments.generation import SOURCES, Generation, Runnable
 from dynfuse.experiments.jobs import evaluated
 from dynfuse.ir.sizes import is_symbolic
 from dynfuse.spec import Spec
@@ -10,7 +11,7 @@ from dynfuse.spec.data.file_sets import FileSet
 from dynfuse.spec.data.files import BYTES, HUB_SCHEME, DataFile, ShardIndex
 from dynfuse.spec.data.sources import Source, Stacked, Stored, Tokens
 from dynfuse.spec.language.params import named_entries, placed
-from dynfuse.spec.language.sections import FORMAT_VERSION, Data
+from dynfuse.spec.language.sections import FORMAT_VERSION, LANGUAGE_MODEL, Data
 from dynfuse.spec.resolve.batches import Batches
 from dynfuse.spec.resolve.run_time_sizes import invariant_ends, listed_ends
 from dynfuse.spec.yaml.nodes import YamlNode
@@ -29,8 +30,10 @@ def lasting_address(file: DataFile | FileSet) -> str:
     return str(target if target.suffix == file.path.suffix else file.path.parent.resolve() / file.path.name)
 
 
-def flatten_spec(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
+def flatten_spec(spec: Runnable, place: Place = lasting_address) -> dict[str, Any]:
     """Blocks and formulas stay as they were written. It has no `sweep` and no `lock`."""
+    if isinstance(spec, Generation):
+        return _flatten_generation(spec, place)
     parts = spec.definition.parts
     weights_file, weights = _own_weights(spec, place)
     sections = {
@@ -52,6 +55,38 @@ def flatten_spec(spec: Spec, place: Place = lasting_address) -> dict[str, Any]:
         "expect": _escaped(_expect(spec, place)),
     }
     return {key: value for key, value in sections.items() if value not in (None, [], {})}
+
+
+def _flatten_generation(generation: Generation, place: Place) -> dict[str, Any]:
+    labels = {"name": generation.name, "description": generation.description, "tags": list(generation.tags)}
+    prompts = {"prompts": place(generation.prompt_file)} if generation.prompt_file else {}
+    step = _own_step(generation, generation.own_step, place) if generation.own_step else {}
+    sections = {
+        "version": FORMAT_VERSION,
+        **_escaped(labels),
+        LANGUAGE_MODEL: place(generation.model_files),
+        **step,
+        "params": step.get("params", {}) | _escaped({**prompts, **generation.params}),
+    }
+    return {key: value for key, value in sections.items() if value not in (None, [], {})}
+
+
+def _own_step(generation: Generation, step: Spec, place: Place) -> dict[str, Any]:
+    """It has to serve any rows and lengths, so only the tensors that read other files are rewritten."""
+    parts, is_in_checkpoint = step.definition.parts, generation.is_in_checkpoint
+    tensors = _tensors(step, None, lambda file: file.name if is_in_checkpoint(file.name) else place(file))
+    settled = {name: value for name, value in generation.checkpoint.params.items() if name != "weights"}
+    written = {name: node.plain() for name, node in parts.params.items() if name not in SOURCES}
+    return {
+        "params": written | _escaped(settled),
+        "weights": next(
+            (each.node.plain() for each in step.weights if is_in_checkpoint(each.fields.file)), None
+        ),
+        "tensors": {name: node.plain() for name, node in parts.tensors.items()}
+        | {name: tensors[name] for name in map(_escaped, generation.step_files)},
+        "blocks": {name: node.plain() for name, node in parts.blocks.items()},
+        "operators": [node.plain() for node in parts.operators],
+    }
 
 
 def _escaped(value: Any) -> Any:

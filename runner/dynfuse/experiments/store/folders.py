@@ -20,7 +20,7 @@ from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import Array
 
 REPORT, PAGE, LOCK, OUTPUTS = "report.json", "report.html", "spec.lock.yaml", "outputs.npz"
-WEIGHTS = "weights.safetensors"
+WEIGHTS, COMPLETIONS = "weights.safetensors", "completions.jsonl"
 SUMMARY_TABLE, SUMMARY_PAGE = "summary.csv", "summary.html"
 _MANIFEST = ".dynfuse.json"
 

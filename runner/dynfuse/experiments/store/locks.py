@@ -13,6 +13,7 @@ from typing import IO
 import numpy as np
 
 from dynfuse.errors import first_few
+from dynfuse.experiments.generation import Generation, Runnable
 from dynfuse.experiments.jobs import RunOptions
 from dynfuse.experiments.store.flattened_spec import bucket_ends, flatten_spec, lasting_address
 from dynfuse.experiments.store.folders import LOCK, WEIGHTS, Content, own_files
@@ -36,7 +37,7 @@ from dynfuse.tuning import records_of
 _HEADING = "# Run this file to repeat the run that wrote it.\n"
 
 
-def make_lock(spec: Spec, plans: Sequence[Plan], device: Device) -> Lock:
+def make_lock(spec: Runnable, plans: Sequence[Plan], device: Device) -> Lock:
     """`plans` are the first step's and, if the steps after it have another, theirs."""
     return Lock(
         version=LOCK_VERSION,
@@ -49,7 +50,9 @@ def make_lock(spec: Spec, plans: Sequence[Plan], device: Device) -> Lock:
     )
 
 
-def input_hashes(spec: Spec) -> dict[str, str]:
+def input_hashes(spec: Runnable) -> dict[str, str]:
+    if isinstance(spec, Generation):
+        return {name: file.sha256 for name, file in spec.inputs.items()}
     return {name: _hash(spec, name, entry) for name, entry in sorted(_with_data(spec).items())}
 
 
@@ -82,7 +85,7 @@ def _filled_out(spec: Spec, name: str) -> Array:
 
 
 def lock_files(
-    spec: Spec, lock: Lock, model_revisions: Mapping[str, str], folder: Path
+    spec: Runnable, lock: Lock, model_revisions: Mapping[str, str], folder: Path
 ) -> dict[str, Content]:
     """The lock for a run's folder, and a copy of a model's weights if the cache could not take them."""
     copies: dict[str, Content] = {}
@@ -96,28 +99,36 @@ def lock_files(
     def place(file: DataFile | FileSet) -> str:
         if isinstance(file, FileSet) or not (is_temporary(file.path) or file.path.resolve() in earlier):
             address = lasting_address(file)
-            relative, below = _relative(address, folder), f"/{file.glob}" if isinstance(file, FileSet) else ""
+            relative, below = (
+                relative_address(address, folder),
+                f"/{file.glob}" if isinstance(file, FileSet) else "",
+            )
             if relative != address:
                 paths[relative + below] = address + below
             return relative
         # A run that goes on from the folder's own weights is about to replace them.
-        is_replaced = spec.training and file.path.name == WEIGHTS
+        is_replaced = isinstance(spec, Spec) and spec.training and file.path.name == WEIGHTS
         name = f"initial-{file.sha256[:12]}.safetensors" if is_replaced else file.path.name
         copies[name] = partial(_copy, file.path)
         return name
 
-    sections, definition = flatten_spec(spec, place), spec.definition
+    sections = flatten_spec(spec, place)
     # A lock holds a model's graph in place of the model, so it passes on where that came from.
-    inherited = {
-        name: each for name, each in definition.lock.revisions.items() if name.lower().endswith(".onnx")
-    }
+    inherited = {name: each for name, each in spec.lock.revisions.items() if name.lower().endswith(".onnx")}
     # Only now is every file open, the expected ones too.
-    revisions = {**inherited, **model_revisions, **definition.parts.revisions, **definition.files.revisions}
+    revisions = {**inherited, **model_revisions, **_revisions(spec)}
     complete = lock.model_copy(update={"revisions": revisions, "paths": paths})
     return {**copies, LOCK: _HEADING + write_yaml({**sections, "lock": complete.model_dump()})}
 
 
-def _relative(address: str, folder: Path) -> str:
+def _revisions(spec: Runnable) -> dict[str, str]:
+    """A language model's own address has its commit."""
+    if isinstance(spec, Generation):
+        return spec.files.revisions | (_revisions(spec.own_step) if spec.own_step else {})
+    return spec.definition.parts.revisions | spec.definition.files.revisions
+
+
+def relative_address(address: str, folder: Path) -> str:
     """What shares no folder with the lock but the root is no part of its project."""
     path, start = Path(address), folder.resolve()
     if path.parts[:2] != start.parts[:2]:
@@ -130,14 +141,13 @@ def _copy(path: Path, destination: IO[bytes]) -> None:
         shutil.copyfileobj(source, destination)
 
 
-def lock_differences(spec: Spec, plans: Sequence[Plan], now: Lock) -> list[str]:
+def lock_differences(spec: Runnable, plans: Sequence[Plan], now: Lock) -> list[str]:
     """Warnings, for a spec that has a lock, of whatever may change the bits of its results."""
-    locked = spec.definition.lock
+    locked = spec.lock
     warnings = environment_differences(locked, now, "lock")
     changed: dict[str, list[str]] = defaultdict(list)
-    for name, entry in _with_data(spec).items():
+    for name, storage in _storages(spec).items():
         if locked.inputs.get(name) not in (None, now.inputs.get(name)):
-            storage = entry.source.storage if entry.source else None
             noun = "set of files" if isinstance(storage, FileSet) else "file"
             changed[f"the {noun} {storage.name}" if storage else "the data"].append(name)
     for subject, names in changed.items():
@@ -149,6 +159,12 @@ def lock_differences(spec: Spec, plans: Sequence[Plan], now: Lock) -> list[str]:
             f"the lock is stale: it has no configuration for {unpinned} of {len(origins)} kernels"
         )
     return warnings
+
+
+def _storages(spec: Runnable) -> Mapping[str, DataFile | FileSet | None]:
+    if isinstance(spec, Generation):
+        return spec.inputs
+    return {name: entry.source.storage if entry.source else None for name, entry in _with_data(spec).items()}
 
 
 def environment_differences(locked: Lock, now: Lock, holder: str) -> list[str]:
@@ -166,13 +182,13 @@ def repeating_command(lock: Path, options: RunOptions) -> str:
     return shlex.join(["dynfuse-run", str(lock.absolute()), *given])
 
 
-def fingerprint(spec: Spec, options: RunOptions) -> str:
+def fingerprint(spec: Runnable, options: RunOptions) -> str:
     """Changes with anything that the caller controls and that could change a run's results."""
     tuning = sorted((key, sorted(choice.configuration.items())) for key, choice in options.tuning.items())
     described = (
         write_yaml(flatten_spec(spec, lambda file: file.sha256)),
-        spec.definition.lock.model_dump_json(exclude={"paths"}),
-        (options.device, options.target, options.tune, tuning),
+        spec.lock.model_dump_json(exclude={"paths"}),
+        (options.for_run(spec).device, options.target, options.tune, tuning),
         *([] if options.repeat is None else [options.repeat]),
         *([] if options.launcher is None else [options.launcher]),
     )

@@ -4,7 +4,7 @@ import hashlib
 import platform
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -12,12 +12,14 @@ from importlib import metadata
 import numpy as np
 
 from dynfuse.experiments import records
+from dynfuse.experiments.generation import Generation
 from dynfuse.experiments.jobs import evaluated
 from dynfuse.experiments.store.path_names import path_part
 from dynfuse.fusion.reasons import Reason
 from dynfuse.ir.bounded import highest, known_divisor, lowest
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.ranges import Ranges
+from dynfuse.models.plans import Plans
 from dynfuse.plan.model import Plan, SizedPlan
 from dynfuse.runtime import DeviceInfo
 from dynfuse.spec import Spec
@@ -80,6 +82,33 @@ def kernel_sources(explanation: records.Explanation, plans: Sequence[Plan]) -> d
         record.source_file: kernel.readable_source
         for record, kernel in zip(explanation.all_kernels, kernels, strict=True)
     }
+
+
+def explain_model(
+    generation: Generation, model: Plans, plans: Mapping[str, Plan]
+) -> tuple[records.Explanation, dict[str, str]]:
+    """With its kernels' sources. `plans` are those of the model's specs, by their names."""
+    explained = {
+        name: explain_plan(each.spec, plans[name], "" if each is model.decoding else f"{name}-")
+        for name, each in model.by_name.items()
+    }
+    sources = {
+        record.source_file: kernel.readable_source
+        for name, explanation in explained.items()
+        for record, kernel in zip(explanation.kernels, plans[name].kernels, strict=True)
+    }
+    warnings = [warning for explanation in explained.values() for warning in explanation.warnings]
+    prompts = {"prompts": generation.prompt_file.name} if generation.prompt_file else {}
+    decoding = explained.pop("decoding")
+    changes = {
+        "name": generation.name,
+        "description": generation.description,
+        "params": {**prompts, **generation.params},
+        "sizes": [],
+        "warnings": list(dict.fromkeys(warnings)),
+        "other_plans": {name: explanation.kernels for name, explanation in explained.items()},
+    }
+    return decoding.model_copy(update=changes), sources
 
 
 def explain_plan(spec: Spec, plan: Plan, file_prefix: str = "") -> records.Explanation:

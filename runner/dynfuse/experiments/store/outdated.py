@@ -20,7 +20,7 @@ _EXPLANATION = (
     "The files here are from an earlier command. To compare them all the same, delete this note.\n"
 )
 _RESULTS: dict[Kind, tuple[str, ...]] = {
-    "run": (folders.REPORT, folders.PAGE, folders.OUTPUTS),
+    "run": (folders.REPORT, folders.PAGE, folders.OUTPUTS, folders.COMPLETIONS),
     "summary": (folders.SUMMARY_TABLE, folders.SUMMARY_PAGE),
 }
 
