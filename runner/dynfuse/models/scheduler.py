@@ -46,12 +46,12 @@ class Scheduler:
             self._warm_up()
 
     def _warm_up(self) -> None:
-        """A step of idle rows at each size, so that no prompt waits while launches are recorded."""
+        """An even and an odd step of idle rows at each size, so that no prompt waits for their recording."""
         prefill = self._plans.prefill
-        for rows in {prefill.rows_for(count + 1) for count in range(prefill.rows)}:
+        for rows in sorted({prefill.rows_for(count + 1) for count in range(prefill.rows)}) * 2:
             self._read([], rows)
             self._collect()
-        self._decode([], 1)
+        self._decode([], 2)
         self._collect()
         self.work = Work()
 
