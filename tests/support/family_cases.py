@@ -10,6 +10,17 @@ STENCIL = " + ".join(
 )
 
 
+def _paged_attention(dtype, q, key_heads, page, *arguments):
+    """Each row of `q` has ten pages of a pool of nine. Indices from -4 to 4 count from both ends."""
+    rows, _, _, dim = q
+    pool = f"{dtype}[9, {key_heads}, {page}, {dim}]"
+    own = f"reshape(transpose({{}}[t * 4 - 4], perm=[0, 2, 1, 3, 4]), shape=[{rows}, {key_heads}, -1, {dim}])"
+    return (
+        f"q: {dtype}{q}; k: {pool}; v: {pool}; t: i32[{rows}, 10]; p: i64[{rows}]",
+        f"y = attention(q, {own.format('k')}, {own.format('v')}, {', '.join(arguments)})",
+    )
+
+
 def _attention_backward(results, dtype, heads, queries, keys, dims, mask="", causal="false"):
     """`heads` has the batch and the heads of q and of k. The forward pass's results are made up."""
     (batch, own, shared), (dim, value_dim) = heads, dims
@@ -223,6 +234,11 @@ CASES = {
         "q: bf16[2, 2, 3, 32]; k: bf16[2, 1, 500, 32]; v: bf16[2, 1, 500, 32]; p: i64[2]",
         "y = attention(q, k, v, offset=p * 90 + 200, window=130)",
     ),
+    "attention-paged-decode": _paged_attention("bf16", [3, 6, 1, 64], 2, 32, "offset=p * 130 + 33"),
+    "attention-paged-window": _paged_attention(
+        "f16", [2, 7, 1, 72], 1, 12, "offset=p * 30 + 50", "window=41"
+    ),
+    "attention-paged-prompt": _paged_attention("f16", [2, 3, 16, 32], 1, 16, "offset=p * 48 + 16"),
     "attention-empty-splits": (
         "q: f16[1, 2, 9, 16]; k: f16[1, 2, 800, 16]; v: f16[1, 2, 800, 16]",
         "y = attention(q, k, v, causal=start)",

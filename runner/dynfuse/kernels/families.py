@@ -9,6 +9,7 @@ from dynfuse.ir.nodes import Map, Node, Reduce
 from dynfuse.ir.skinny import SkinnyProducts
 from dynfuse.kernels.attention.cpu import CpuAttention
 from dynfuse.kernels.attention.decode_cpu import CpuDecodeAttention
+from dynfuse.kernels.attention.decode_gpu import GpuDecodeAttention
 from dynfuse.kernels.attention.tensor_core import TensorCoreAttention
 from dynfuse.kernels.attention.tiled import TiledAttention
 from dynfuse.kernels.attention_backward.cpu import CpuAttentionBackward
@@ -31,6 +32,7 @@ from dynfuse.kernels.map.transpose import CpuTranspose, GpuTranspose
 from dynfuse.kernels.row.coalesced import CoalescedRowFamily
 from dynfuse.kernels.row.family import RowFamily
 from dynfuse.kernels.scan.family import ScanFamily
+from dynfuse.kernels.skinny.batch import BatchSkinny
 from dynfuse.kernels.skinny.cpu import CpuSkinny
 from dynfuse.kernels.skinny.gpu import GpuSkinny
 from dynfuse.kernels.sort.radix import RadixSort
@@ -60,17 +62,17 @@ _FAMILIES: dict[type[Node], Families] = {
     Window: Families(cpu=[CpuPlanarWindow, WindowFamily], gpu=[WindowFamily]),
     Scan: Families(cpu=[ScanFamily], gpu=[ScanFamily]),
     Sort: Families(cpu=[HeapSort, RadixSort], gpu=[MergeSort, RadixSort]),
-    SkinnyProducts: Families(cpu=[CpuSkinny], gpu=[GpuSkinny]),
+    SkinnyProducts: Families(cpu=[CpuSkinny], gpu=[GpuSkinny, BatchSkinny]),
     Contraction: Families(
         cpu=[CpuSkinny, WinogradConvolution, CpuDirectConvolution, MatrixVectorContraction, CpuContraction],
         gpu=[GpuSkinny, MatrixVectorContraction, TiledContraction],
-        tensor_cores=[GpuSkinny, DirectConvolution, TensorCoreContraction, TiledContraction],
+        tensor_cores=[GpuSkinny, BatchSkinny, DirectConvolution, TensorCoreContraction, TiledContraction],
         not_worth_packing=seldom_reused_matrices,
     ),
     Attention: Families(
         cpu=[CpuDecodeAttention, CpuAttention],
         gpu=[TiledAttention],
-        tensor_cores=[TensorCoreAttention, TiledAttention],
+        tensor_cores=[GpuDecodeAttention, TensorCoreAttention, TiledAttention],
     ),
     AttentionBackward: Families(
         cpu=[CpuAttentionBackward],

@@ -21,8 +21,14 @@ INLINE Work own_work(TENSORS) {
   const index_t head = {{ "HEADS - 1 - " if is_reversed }}(number / (BAND * QUERY_TILES) * BAND + number % BAND);
   const index_t tile = QUERY_TILES - 1 - number / BAND % QUERY_TILES, offset = causal_offset(ARGUMENTS, head);
   const uint end = (max(key_limit(ARGUMENTS, head, tile * TILE_QUERIES + TILE_QUERIES - 1, offset), (index_t)1) + TILE_KEYS - 1) / TILE_KEYS;
-  const uint first = min((uint)(FIRST_KEY(EARLIEST(tile * TILE_QUERIES)) / TILE_KEYS), end - 1), count = end - first;
-  const Work work = {head, tile, split, offset, first + (ulong)count * split / SPLIT_KV, first + (ulong)count * (split + 1) / SPLIT_KV};
+  const uint first = min((uint)(FIRST_KEY(EARLIEST(tile * TILE_QUERIES)) / TILE_KEYS), end - 1);
+{% if takes_turns | default(false) %}
+  // The splits take turns, so each knows its first keys before the offset has arrived.
+  const Work work = {head, tile, split, offset, first + split, end};
+{% else %}
+  const ulong count = end - first;
+  const Work work = {head, tile, split, offset, first + count * split / SPLIT_KV, first + count * (split + 1) / SPLIT_KV};
+{% endif %}
   return work;
 }
 

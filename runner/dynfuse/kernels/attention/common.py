@@ -39,7 +39,7 @@ class AttentionFamily(Family[TilingT]):
         super().__init__(replace(group, anchor=node), target, constants)
         self._head_queries = group.anchor.output.shape[1]
         self.is_causal = node.causal_offset is not None or node.offset is not None
-        #: Whether a value that is not finite must be kept from the earlier queries of its own tile.
+        #: Whether the kernel must keep a cache's values that are not finite from the queries before them.
         self.isolates_values = node.offset is not None and self._head_queries != 1
         self.heads, self.queries, self.value_dim = node.output.shape
         self.typical_heads, self.typical_queries = typical(self.heads), typical(self.queries)
@@ -47,7 +47,7 @@ class AttentionFamily(Family[TilingT]):
         query, key = _scaled(node.query, node.factors.query), _scaled(node.key, node.factors.key)
         self.query = Operand.of(query, {"i0": self.heads, "i1": self.queries, "r1": node.head_dim}, dtype)
         self.key = Operand.of(key, {"i0": self.heads, "r0": node.keys, "r1": node.head_dim}, dtype)
-        self.value = self.value_operand(_zero_if_unseen(node, self._head_queries))
+        self.value = self.value_operand(node.value if self.isolates_values else _zero_if_unseen(node))
         self.head = variable("batch", self.heads)
         self.stores_log_sum_exp = any(store.follows == LOG_SUM_EXP for store in group.stores)
 
@@ -60,10 +60,16 @@ class AttentionFamily(Family[TilingT]):
         """The part of the scale that the scores in registers lack, and the exponential applies."""
         return 1
 
+    def key_in_tile(self, tile_keys: int) -> Index:
+        return variable("kv_tile", ceil_div(self.node.keys, tile_keys)) * tile_keys + variable(
+            "key", tile_keys
+        )
+
     def write_key_and_value_loads(
         self, writer: Writer, tile_keys: int, width: int, value_vectors: int
     ) -> None:
-        key, indices = variable("key", round_up(self.node.keys, tile_keys)), ["batch", "key", "vector"]
+        """A hook takes the tile apart from the key in it, so that the keys of a page share their lookup."""
+        key, indices = self.key_in_tile(tile_keys), ["batch", "kv_tile", "key", "vector"]
         along = lanes_of("vector", ceil_div(self.node.head_dim, width), width)
         self.key.write_load(writer, "key", indices, (self.head, key, along), width)
         columns = lanes_of("vector", value_vectors, width)
@@ -146,7 +152,7 @@ class AttentionFamily(Family[TilingT]):
             "LAST_KEY(query)": f"min((index_t)KEYS - 1, {position} + offset)"
             if self.is_causal
             else "(KEYS - 1)",
-            "IS_HIDDEN(key, query)": "((key) > LAST_KEY(query) || (key) < FIRST_KEY(query))"
+            "IS_HIDDEN(key, query)": "(((key) > LAST_KEY(query)) | ((key) < FIRST_KEY(query)))"
             if window
             else "((key) > LAST_KEY(query))",
         }
@@ -182,6 +188,12 @@ class AttentionFamily(Family[TilingT]):
         most: int = highest(keys) // max(least_per_split, tile_keys, 2 * min(queries, tile_queries))
         return max(1, min(resident_groups * self.target.compute_units // groups, most))
 
+    def releases_successors(self, splits: int) -> bool:
+        """If it leaves most of the device idle, the product after it may as well fetch its weights."""
+        return (
+            self.typical_queries <= _FEW_QUERIES and self.typical_heads * splits <= self.target.compute_units
+        )
+
     def finish(
         self,
         writer: Writer,
@@ -215,9 +227,7 @@ class AttentionFamily(Family[TilingT]):
             isolates_values=self.isolates_values,
             is_reversed=self.node.offset is not None,
             stores_log_sum_exp=self.stores_log_sum_exp,
-            # It leaves most of the device idle, so the product after it may as well fetch its weights.
-            releases=self.typical_queries <= _FEW_QUERIES
-            and self.typical_heads * splits <= self.target.compute_units,
+            releases=self.releases_successors(splits),
             **values,
         )
 
@@ -250,13 +260,11 @@ def only_where(is_read: Expr, operand: Expr) -> Expr:
     return select(is_read, rewrite(operand, restricted, lambda term: not isinstance(term, Index)), 0)
 
 
-def _zero_if_unseen(node: Attention, head_queries: int) -> Expr:
-    """The value. The rest of a cache may hold anything."""
+def _zero_if_unseen(node: Attention) -> Expr:
+    """The value, for one query in each head. The rest of a cache may hold anything."""
     if node.offset is None:
         return node.value
-    return only_where(
-        index_value(variable("r0", node.keys), DType.I32) < node.offset + head_queries, node.value
-    )
+    return only_where(index_value(variable("r0", node.keys), DType.I32) <= node.offset, node.value)
 
 
 def _with_heads_packed(node: Attention) -> Attention:

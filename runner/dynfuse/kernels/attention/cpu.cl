@@ -24,8 +24,8 @@ KERNEL(run) {
     const int own_keys = min((end - first + 3) / 4 * 4, (index_t)TILE_KEYS);
 {% endif %}
     for (int key = 0; key < {{ own_keys }}; key++) {
-      for (int e = 0; e < PADDED_HEAD_DIM / 16; e++) vstore16(load_key(ARGUMENTS, batch, first + key, e), e, keys[key]);
-      for (int e = 0; e < PADDED_VALUE_DIM / 16; e++) vstore16(load_value(ARGUMENTS, batch, first + key, e), e, values[key]);
+      for (int e = 0; e < PADDED_HEAD_DIM / 16; e++) vstore16(load_key(ARGUMENTS, batch, first / TILE_KEYS, key, e), e, keys[key]);
+      for (int e = 0; e < PADDED_VALUE_DIM / 16; e++) vstore16(load_value(ARGUMENTS, batch, first / TILE_KEYS, key, e), e, values[key]);
     }
     for (int v = 0; v < {{ own_vectors }}; v++) {
       int visible[16];

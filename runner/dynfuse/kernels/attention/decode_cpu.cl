@@ -52,10 +52,13 @@ KERNEL(run) {
   for (index_t first = FIRST_KEY(EARLIEST(first_query)) / 16 * 16; first < end; first += 16) {
     float16 products[TILE_QUERIES][16];
     for (int key = 0; key < 16; key++) {
+{% if reads_ahead %}
+      read_ahead(ARGUMENTS, batch, min(first + 16, end - 1) / 16, key);
+{% endif %}
       float16 sums[TILE_QUERIES];
       EACH_QUERY sums[q] = 0;
       for (int e = 0; e < HEAD_VECTORS; e++) {
-        const float16 part = load_key(ARGUMENTS, batch, first + key, e);
+        const float16 part = load_key(ARGUMENTS, batch, first / 16, key, e);
         EACH_QUERY sums[q] = fma(queries[q][e], part, sums[q]);
       }
       EACH_QUERY products[q][key] = sums[q];
@@ -76,7 +79,7 @@ KERNEL(run) {
       float16 sums[TILE_QUERIES];
       EACH_QUERY sums[q] = 0;
       for (int key = 0; key < 16; key++) {
-        const float16 part = load_value(ARGUMENTS, batch, first + key, e);
+        const float16 part = load_value(ARGUMENTS, batch, first / 16, key, e);
         EACH_QUERY {{ "if (first + key <= LAST_KEY(first_query + q)) " if isolates_values }}sums[q] = fma((float16)weights[q][key], part, sums[q]);
       }
       EACH_QUERY acc[q][e] = fma(acc[q][e], (float16)rescale[q], sums[q]);

@@ -85,7 +85,9 @@ class TensorCoreAttention(AttentionFamily[FlashTiling]):
         warps = tiling.warps * self._resident_groups(tiling)
         is_full = warps >= 16 and (is_streamed or tiling.keys >= 64)
         wants_warps = self.target.name is TargetName.WGMMA and (is_streamed or self.value_dim > 64)
-        return is_sparse and tiling.queries > 64, warps < 8, wants_warps and not is_full
+        # The rows of a packed prompt differ in length, and small tiles share their work out more evenly.
+        is_uneven = self.isolates_values and queries <= 128 and self.value_dim <= 64
+        return (is_sparse or is_uneven) and tiling.queries > 64, warps < 8, wants_warps and not is_full
 
     def _resident_groups(self, tiling: FlashTiling) -> int:
         """How many work-groups fit a compute unit."""

@@ -30,7 +30,7 @@ KERNEL(run) {
   for (int kv_tile = work.first_kv_tile; kv_tile < work.end_kv_tile; kv_tile++) {
     const index_t first_key = (index_t)kv_tile * TILE_KEYS;
     EACH_VECTOR(TILE_KEYS * HEAD_VECTORS)
-      operand[at / HEAD_VECTORS][at % HEAD_VECTORS] = load_key(ARGUMENTS, head, first_key + at / HEAD_VECTORS, at % HEAD_VECTORS);
+      operand[at / HEAD_VECTORS][at % HEAD_VECTORS] = load_key(ARGUMENTS, head, kv_tile, at / HEAD_VECTORS, at % HEAD_VECTORS);
     barrier(CLK_LOCAL_MEM_FENCE);
 
     float scores[ROWS][OWN_KEYS];
@@ -53,7 +53,7 @@ KERNEL(run) {
     barrier(CLK_LOCAL_MEM_FENCE);
 
     EACH_VECTOR(TILE_KEYS * VALUE_VECTORS)
-      operand[at / VALUE_VECTORS][at % VALUE_VECTORS] = load_value(ARGUMENTS, head, first_key + at / VALUE_VECTORS, at % VALUE_VECTORS);
+      operand[at / VALUE_VECTORS][at % VALUE_VECTORS] = load_value(ARGUMENTS, head, kv_tile, at / VALUE_VECTORS, at % VALUE_VECTORS);
     // The online softmax: weights are relative to the highest score so far, and a higher one rescales the accumulators.
     EACH_ROW {
       float highest = row_max[i];

@@ -124,14 +124,17 @@ def chunk_copy(block: Block, value: Expr, dtype: DType, to: str) -> str:
     if load := _copyable_load(value, dtype, block.width):
         function = "copy_async" if size == CHUNK_BYTES else f"copy_async_{size}"
         return f"{function}(shared, {to}, {_pointer(block, load)}, {_size(block, load)});"
-    load = plain_load(value)
-    if load and load.tensor.dtype is dtype and LANE in load.variables:
-        bits = block.bits(load)
-    else:
-        bits = encode(block.writer, block.vector(value), dtype, block.width)
-    words = vector_of("uint", size // 4)
+    bits, words = chunk_bits(block, value, dtype), vector_of("uint", size // 4)
     array = "shared" if size == CHUNK_BYTES else f"((local {words} *)shared)"
     return f"{array}[({to}) / {size}] = as_{words}({bits});"
+
+
+def chunk_bits(block: Block, value: Expr, dtype: DType) -> str:
+    """A block's vector as `dtype` stores it."""
+    load = plain_load(value)
+    if load and load.tensor.dtype is dtype and LANE in load.variables:
+        return block.bits(load)
+    return encode(block.writer, block.vector(value), dtype, block.width)
 
 
 def _copyable_load(value: Expr, dtype: DType, width: int) -> Load | None:
