@@ -57,10 +57,11 @@ def save_checkpoint(folder, family="llama", *, dtype=torch.float32, shard_size="
 def randomized(model):
     """transformers starts biases at 0 and norms at 1, which would hide a mistake in reading them."""
     generator = torch.Generator().manual_seed(0)
+    unit = 0 if model.config.model_type.startswith("gemma") else 1  # Its norms add the 1 themselves.
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         is_scale = weight.ndim == 1 and name.endswith("weight")
-        weight.data = 1 + 0.2 * noise if is_scale else noise * weight.shape[-1] ** -0.5
+        weight.data = unit + 0.2 * noise if is_scale else noise * weight.shape[-1] ** -0.5
     return model
 
 
