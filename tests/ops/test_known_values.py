@@ -189,6 +189,10 @@ KNOWN = [
     (case("matmul", GRID, GRID, transpose_b=True), [[14, 32], [32, 77]]),
     (case("matmul", GRID, array([1, -1]), transpose_a=True), [-3, -3, -3]),
     (case("linear", A, GRID, array([100, 200])), [113, 219]),
+    (
+        case("gather_linear", array([1, 2]), array([[[1, 0]], [[3, 4]]]), array([1, 0, -1], "i32")),
+        [[11], [1], [11]],
+    ),
 ]
 
 KNOWN_PIXELS = [

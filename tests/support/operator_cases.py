@@ -357,6 +357,8 @@ def _products(dtype):
     if DType(dtype).is_float:
         operands = (sample(*shape, dtype=dtype) for shape in [(37, 9), (37, 5), (9, 1)])
         yield case("gemm", *operands, alpha=0.5, beta=-2, transpose_a=True, floor=5)
+        chosen = array([[2, -1], [0, 2]], "i32")
+        yield case("gather_linear", x[:, :1], sample(3, 19, 37, dtype=dtype), chosen, floor=5)
 
 
 def _product_corners():
@@ -390,6 +392,8 @@ def _product_corners():
         yield case("einsum", *(sample(*shape) for shape in shapes), equation=equation, floor=5)
     yield case("linear", sample(7), sample(3, 7), floor=3)
     yield case("linear", sample(2, 0), sample(3, 0), sample(3))
+    yield case("gather_linear", sample(20, 7), sample(4, 3, 7), np.arange(20) ** 2 % 4, floor=3)
+    yield case("gather_linear", sample(0), sample(4, 3, 0), np.arange(2))
 
 
 def _quantization(dtype):

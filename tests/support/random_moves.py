@@ -444,6 +444,24 @@ def linear(draw, x):
         batch_norm(draw, y, -1)
 
 
+@move(2)
+def gather_linear(draw, x):
+    """Each row of `x` goes through one matrix or several. Two products may share their indices."""
+    shape, dtype = draw.shape(x), draw.dtype(x)
+    need(shape and dtype.is_float)
+    matrices, width = draw.pick([1, 2, 5, 40]), draw.any_size()
+    rows = [draw.pick([1, 3]) if size == 1 else size for size in shape[:-1]]
+    indices = draw.fresh(rows, draw.pick([DType.I32, DType.I64]), low=-matrices, high=matrices)
+    results = [
+        draw.op(
+            "gather_linear", x, draw.fresh((matrices, width, shape[-1]), dtype, draw.chance(0.8)), indices
+        )
+        for _ in range(draw.pick([1, 2]))
+    ]
+    if len(results) > 1:
+        draw.op("mul", *results)
+
+
 def any_layout(draw, x):
     """Channels are seldom a run-time size."""
     layouts = ["nhwc", "nchw"]

@@ -29,7 +29,7 @@ _CORRECTLY_ROUNDED = names(
 )
 _STEPS = names("floor ceil round sign sort top_k quantized")
 _SUMS = names(
-    "sum cumsum matmul linear gemm einsum conv1d conv2d conv3d "
+    "sum cumsum matmul linear gather_linear gemm einsum conv1d conv2d conv3d "
     "conv_transpose1d conv_transpose2d conv_transpose3d scatter_add conv_weight_gradient"
 )
 #: These round or approximate at the precision of a storage type inside.

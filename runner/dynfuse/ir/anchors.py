@@ -101,6 +101,8 @@ class Contraction(Anchor):
     operand_dtype: DType
     m_axes: NamedAxes = field(default=(), repr=False)
     k_axes: NamedAxes = field(default=(), repr=False)
+    #: By batch, if data decides: how many of its first rows are ever read. After a 0, all are 0.
+    needed_rows: Expr | None = None
 
     sets_memory_order = True
     #: A longer product is faster in tiles.
@@ -132,6 +134,14 @@ class Contraction(Anchor):
     @property
     def matrix_dtype(self) -> DType:
         return self.operand_dtype
+
+    @property
+    def may_skip_loads(self) -> bool:
+        return self.work_varies
+
+    @property
+    def work_varies(self) -> bool:
+        return self.needed_rows is not None
 
     @property
     def may_use_tf32(self) -> bool:

@@ -4,20 +4,24 @@ Products of f16 and bf16 are summed in f32.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import ClassVar
 
 import numpy as np
 
-from dynfuse.ir.builder import NodeBuilder
-from dynfuse.ir.dtypes import Array, Shape
-from dynfuse.ir.expr import Expr, Tensor, apply
+from dynfuse.ir.builder import NodeBuilder, OperandBody
+from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.expr import Expr, Tensor, apply, cast, checked, lookup, select
 from dynfuse.ir.index import Index, Indices, as_index, flatten, unflatten
+from dynfuse.ir.nodes import axes
 from dynfuse.ir.primitives import Primitive
-from dynfuse.ir.sizes import agree
+from dynfuse.ir.sizes import agree, may
 from dynfuse.ops.attributes import Finite
-from dynfuse.ops.base import FLOATS, NUMBERS, Operator, Result
+from dynfuse.ops.base import FLOATS, INTEGERS, NUMBERS, DTypeClass, Operator, Result
 from dynfuse.ops.einsum import Einsum
 from dynfuse.ops.formulas import Formulas, Gradients, Value
+from dynfuse.ops.gathers import in_range, out_of_range, position_of
+from dynfuse.ops.grouped_products import sorted_into_tiles, tile_height
 from dynfuse.ops.rules import broadcast_shape, require, require_broadcast, require_rank, require_shape
 
 
@@ -140,6 +144,101 @@ class Linear(Operator):
 
     def gradient(self, op: Formulas, g: Value, y: Value, x: Value, w: Value, *bias: Value) -> Gradients:
         return *Matmul(transpose_b=True).gradient(op, g, y, x, w), g
+
+
+class GatherLinear(Operator):
+    """`linear(x[i], w[indices[i]])` for each position `i` of `indices`, as in a mixture of experts.
+
+    `w` is `[matrices, out, in]`, and `x` is `[..., in]`, whose leading axes broadcast to those of `indices`.
+    The result has the shape of `indices`, followed by `out`. So if `chosen` is `[tokens, k]`, then
+    `gather_linear(x[:, None], w, chosen)` multiplies each token by its own `k` matrices.
+
+    Only the chosen matrices are read. Many rows are first sorted by their indices, once for all the products
+    that have those, so that rows with the same matrix are multiplied together. A row's result does not depend
+    on the other rows. Indices are treated as in [`gather`](#gather). The gradient of `w` costs as much as if
+    every row had chosen every matrix.
+    """
+
+    name = "gather_linear"
+    operands = ("x", "w", "indices")
+    accepts = FLOATS
+    independent: ClassVar[Mapping[str, DTypeClass]] = {"indices": INTEGERS}
+
+    def infer(self, x: Tensor, w: Tensor, indices: Tensor) -> Result:
+        require_rank(w, "w", 3, "[matrices, out, in]")
+        shapes = f"x, shaped {list(x.shape)}, must end in {w.shape[2]}"
+        require(agree(x.shape[-1:], w.shape[2:]), f"{shapes}, as w is [matrices, out, in] = {list(w.shape)}")
+        require_broadcast(x, "x", indices.shape + w.shape[2:])
+        require(may(indices.size <= 2**24), "there are too many indices: the limit is 2**24")
+        return Result(indices.shape + w.shape[1:2], x.dtype)
+
+    def reference(self, x: Array, w: Array, indices: Array) -> Array:
+        result = np.zeros(indices.shape + w.shape[1:2], x.dtype)
+        rows, chosen = np.broadcast_to(x, indices.shape + w.shape[2:]), in_range(indices, len(w))
+        for matrix in np.unique(chosen):
+            result[chosen == matrix] = rows[chosen == matrix] @ w[matrix].T
+        return result
+
+    def lower(self, build: NodeBuilder, x: Tensor, w: Tensor, indices: Tensor) -> Tensor:
+        (matrices, columns, k), count = w.shape, indices.size
+        shape = (*indices.shape, columns)
+
+        def position(at: Indices) -> Expr:
+            value, fault = position_of(indices.at(unflatten(at[0], indices.shape)), matrices)
+            return checked(cast(select(fault, 0, value), DType.I32), fault, out_of_range(matrices))
+
+        chosen = build.once((self, indices, matrices), lambda: build.map((count,), DType.I32, position))
+        build.materialized.add(chosen)
+        if not count * w.size:
+            return build.fill(shape, x.dtype, 0)
+
+        def x_at(row: Index, summed: Index) -> Expr:
+            return x.broadcast_at((*unflatten(row, indices.shape), summed))
+
+        def w_of(choices: Tensor) -> OperandBody:
+            return lambda batch, n, summed: w.at([lookup(choices.at([batch]), matrices), n, summed])
+
+        height = tile_height(count, matrices, build.has_tensor_cores and x.dtype.is_half)
+        if height == 1:
+            sums = build.contract(
+                (count, 1, columns), k, x.dtype, lambda row, _, summed: x_at(row, summed), w_of(chosen)
+            )
+            return build.map(shape, x.dtype, lambda at: sums.at([flatten(at[:-1], shape[:-1]), 0, at[-1]]))
+
+        tiles = build.once((chosen, height), lambda: sorted_into_tiles(build, chosen, matrices, height))
+        sums = build.contract(
+            (*tiles.members.shape, columns),
+            k,
+            x.dtype,
+            lambda tile, row, summed: x_at(lookup(tiles.members.at([tile, row]), count), summed),
+            w_of(tiles.matrices),
+            needed_rows=tiles.rows.at(axes(tiles.rows.shape)),
+        )
+        rounded = build.map(
+            (tiles.members.size, columns),
+            x.dtype,
+            lambda at: sums.at([*unflatten(at[0], tiles.members.shape), at[1]]),
+        )
+
+        def in_order(at: Indices) -> Expr:
+            slot = tiles.slots.at([flatten(at[:-1], indices.shape)])
+            return rounded.at([lookup(slot, tiles.members.size), at[-1]])
+
+        return build.map(shape, x.dtype, in_order)
+
+    def gradient(self, op: Formulas, g: Value, y: Value, x: Value, w: Value, indices: Value) -> Gradients:
+        (matrices, _, k), count = w.shape, math.prod(indices.shape)
+        chosen = op.mod(op.cast(indices, to=DType.I64).reshaped((count, 1)), matrices)
+        is_chosen = op.eq(chosen, op.arange(stop=matrices).reshaped((matrices, 1, 1)))
+
+        def by_matrix(rows: Value) -> Value:
+            return op.where(is_chosen, rows.reshaped((count, rows.shape[-1])), 0)  # type: ignore[no-any-return]
+
+        rows = op.broadcast(x, shape=(*indices.shape, k))
+        return (
+            op.apply(self, g, op.transpose(w, perm=(0, 2, 1)), indices),
+            op.matmul(by_matrix(g), by_matrix(rows), transpose_a=True),
+        )
 
 
 class Gemm(Operator):

@@ -361,6 +361,7 @@ FUNCTIONS = {
     "cross_entropy": _cross_entropy,
     "matmul": _matmul,
     "linear": functional.linear,
+    "gather_linear": lambda x, w, indices: (w[indices.long()] @ x[..., None])[..., 0],
     "gemm": _gemm,
     "einsum": lambda *operands, equation: torch.einsum(equation, *operands),
     "attention": _attention,

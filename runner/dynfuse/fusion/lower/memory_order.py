@@ -91,7 +91,12 @@ def axes_by_stride(load: Load, shape: Shape, prefix: str) -> list[int]:
     start = substitute(load.offset, origin)
     strides = {}
     for axis, name in enumerate(axis_names(len(shape), prefix)):
-        if name in origin:
+        gathered = [
+            weight for atom, weight in load.offset.summands if name in atom.variables and looks_up(atom)
+        ]
+        if gathered:
+            strides[axis] = float(abs(typical(gathered[0])))
+        elif name in origin:
             # An upsampled axis stands still between neighbours, and a grouped one jumps between its groups.
             first, mean = (
                 abs(typical((substitute(load.offset, origin | {name: as_index(steps)}) - start).constant))

@@ -5,10 +5,10 @@ from functools import cached_property
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.anchors import Contraction
 from dynfuse.ir.expr import Symbol, Tensor, apply
-from dynfuse.ir.index import variable
+from dynfuse.ir.index import substitute, variable
 from dynfuse.ir.primitives import Primitive
 from dynfuse.kernels.contraction.missing_taps import MissingTaps
-from dynfuse.kernels.emit.block import write_function
+from dynfuse.kernels.emit.block import Block, write_function
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.operands import contraction_operands
 from dynfuse.kernels.emit.types import LANE
@@ -42,6 +42,14 @@ class ContractionFamily(Family[TilingT]):
     def defines(self, writer: Writer, tile_m: int, tile_n: int) -> dict[str, int | str]:
         tiles_m, tiles_n = writer.size(ceil_div(self.m, tile_m)), writer.size(ceil_div(self.n, tile_n))
         return {"TILE_M": tile_m, "TILE_N": tile_n, "TILES_M": tiles_m, "TILES_N": tiles_n}
+
+    def write_needed_rows(self, writer: Writer) -> bool:
+        """The hook `needed_rows(batch)`, if data decides them."""
+        if rows := self.node.needed_rows:
+            block = Block(writer)
+            block.add(f"return {block.value(substitute(rows, {'i0': self.batch}))};")
+            writer.hook("needed_rows", ["batch"], block.take(), returns="index_t")
+        return bool(rows)
 
     def write_multiply_add(self, writer: Writer, width: int) -> None:
         """`multiply_add(a, b, c)` on vectors, which for integers wraps."""

@@ -27,7 +27,10 @@ _Pragma("unroll 1") for (int first = 0; first < 16; first += 4) {
 KERNEL(run) {
   const index_t tile = get_group_id(0), batch = tile / (TILES_M * TILES_N){{ " % BATCHES" if merge }};
   const index_t first_m = tile / TILES_N % TILES_M * {{ height }}, first_n = tile % TILES_N * {{ breadth }};
-  const int rows = min(M - first_m, (index_t){{ height }}), columns = min(N - first_n, (index_t){{ breadth }});
+  const int rows = min({{ "needed_rows(ARGUMENTS, batch)" if skips_rows else "M" }} - first_m, (index_t){{ height }}), columns = min(N - first_n, (index_t){{ breadth }});
+{% if skips_rows %}
+  if (rows <= 0) return;
+{% endif %}
   {{ type }} a[{{ "(TILE_M + 15) / 16 * 16" if transposes_a else "TILE_M" }} * TILE_K] __attribute__((aligned(64))), totals[TILE_M][TILE_N] __attribute__((aligned(64)));
 {% if not packed %}
   {{ type }}16 panel[TILE_K][MICRO_VECTORS];

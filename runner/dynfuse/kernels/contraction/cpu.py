@@ -160,6 +160,7 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         values = {"type": value_type(self.node.output.dtype), "run": run, "packed": is_packed}
         values |= {"row_stride": writer.size(row_stride), "b_type": storage_type(self.b.dtype)}
         values |= {"transposes_a": transposes_a, "merge": None, "has_tail": False}
+        values["skips_rows"] = self.write_needed_rows(writer)
         if tiling.split_k == 1:
             values["width"], values["has_tail"] = self._write_epilogue(writer)
         else:

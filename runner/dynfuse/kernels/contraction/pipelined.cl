@@ -33,9 +33,12 @@ KERNEL(run) {
   DECLARE_EXCHANGE;
 {% endif %}
   RESIDENT({{ tiling.resident_groups }});
+{% if skips_batches %}
+  if (!IS_WORK(get_group_id(0))) return;
+{% endif %}
   start_copies(ARGUMENTS, shared, work_tile(get_group_id(0)));
 {% if takes_turns %}
-  _Pragma("unroll 1") for (uint number = get_group_id(0); number < WORK_TILES; number += GROUPS) {
+  _Pragma("unroll 1") for (uint number = get_group_id(0); IS_WORK(number); number += GROUPS) {
 {% else %}
   {
     const uint number = get_group_id(0);
@@ -86,7 +89,7 @@ KERNEL(run) {
 
     // The next work tile's first operands arrive during this one's epilogue.
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (number + GROUPS < WORK_TILES) start_copies(ARGUMENTS, shared, work_tile(number + GROUPS));
+    if (IS_WORK(number + GROUPS)) start_copies(ARGUMENTS, shared, work_tile(number + GROUPS));
 {% endif %}
 {% if partials %}
 

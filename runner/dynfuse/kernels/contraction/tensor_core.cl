@@ -59,6 +59,7 @@ INLINE WorkTile work_tile({{ "TENSORS, " if is_ranged }}uint number) {
 {% if is_ranged %}
 #define work_tile(number) work_tile(ARGUMENTS, number)
 {% endif %}
+#define IS_WORK(number) ((number) < WORK_TILES{{ " && needed_rows(ARGUMENTS, work_tile(number).batch)" if skips_batches }})
 
 {% if TAPS is defined %}
 // Only the K tiles of the taps that a batch has are counted, and copied.

@@ -227,6 +227,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             is_ranged=self._problem.is_ranged,
             runs_along_n=self._runs_along_n(tiling, is_one_wave),
             has_splits_apart=merge and self._problem.is_mn_major,
+            skips_batches=not self._problem.is_mn_major and self.write_needed_rows(writer),
             takes_turns=not is_one_wave,
             partials=partials,
             merge=merge,

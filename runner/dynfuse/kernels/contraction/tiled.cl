@@ -63,6 +63,9 @@ KERNEL(run) {
 {% endif %}
   const index_t tile = get_group_id(0) % TILES, split = get_group_id(0) / TILES;
   const index_t batch = tile / (TILES_M * TILES_N), m_tile = tile / TILES_N % TILES_M, n_tile = tile % TILES_N;
+{% if skips_rows %}
+  if (m_tile * TILE_M >= needed_rows(ARGUMENTS, batch)) return;
+{% endif %}
   // 32 neighbours zigzag over 4 by 8 threads, so they read few distinct values. A thread's results are 4x4 pieces spread over the tile.
   const uint thread = get_local_id(0);
   const uint y = thread / 16 * 2 % THREADS_M + thread % 2, x = thread / (8 * THREADS_M) * 8 + thread / 2 % 8;

@@ -130,5 +130,6 @@ class TiledContraction(ContractionFamily[RegisterTiling]):
             is_mn_major=is_mn_major,
             width=width,
             merge=merge,
+            skips_rows=self.write_needed_rows(writer),
             resident_groups=max(1, 65536 // (threads * max(registers, 128))),
         )

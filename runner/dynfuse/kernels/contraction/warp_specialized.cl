@@ -25,7 +25,7 @@ KERNEL(run) {
     asm volatile("{{ HOPPER }}setmaxnreg.dec.sync.aligned.u32 {{ tiling.register_split[0] }};");
 {% endif %}
     uint buffer = 0, phase = 1;
-    _Pragma("unroll 1") for (uint number = get_group_id(0); number < WORK_TILES; number += GROUPS) {
+    _Pragma("unroll 1") for (uint number = get_group_id(0); IS_WORK(number); number += GROUPS) {
       const WorkTile work = work_tile(number);
       const uint thread = work_item();
       _Pragma("unroll 1") for (uint k_tile = 0; k_tile < K_TILES_OF(number); k_tile++) {
@@ -48,7 +48,7 @@ KERNEL(run) {
 {% if TAPS is defined %}
     uint passed = consumer ? K_TILES_OF(get_group_id(0)) : 0;  // K tiles, by both consumers.
 {% endif %}
-    _Pragma("unroll 1") for (uint turn = consumer; get_group_id(0) + turn * GROUPS < WORK_TILES; turn += CONSUMERS) {
+    _Pragma("unroll 1") for (uint turn = consumer; IS_WORK(get_group_id(0) + turn * GROUPS); turn += CONSUMERS) {
       const uint number = get_group_id(0) + turn * GROUPS;
 {% set passed = "passed" if TAPS is defined else "turn * K_TILES" %}
       uint buffer = {{ passed }} % PIPELINE_DEPTH, phase = {{ passed }} / PIPELINE_DEPTH % 2, previous = 0;
@@ -71,7 +71,7 @@ KERNEL(run) {
         if (++buffer == PIPELINE_DEPTH) buffer = 0, phase ^= 1;
       }
 {% if CONSUMERS > 1 %}
-      if (number + GROUPS < WORK_TILES) asm volatile("bar.arrive %0, %1;" :: "r"(2 - consumer), "n"(2 * CONSUMER_THREADS) : "memory");
+      if (IS_WORK(number + GROUPS)) asm volatile("bar.arrive %0, %1;" :: "r"(2 - consumer), "n"(2 * CONSUMER_THREADS) : "memory");
 {% endif %}
       finish_wgmmas(acc);
       if (is_first_lane) arrive(empty + previous);

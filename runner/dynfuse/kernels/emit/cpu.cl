@@ -10,9 +10,9 @@
 #endif
 {%- endmacro %}
 
-{% macro sum_of() %}
-INLINE float sum_of(float16 lanes) {
-  const float4 quarter = lanes.lo.lo + lanes.hi.lo + (lanes.lo.hi + lanes.hi.hi);
+{% macro sum_of(width=16) %}
+INLINE float sum_of(float{{ width }} lanes) {
+  const float4 quarter = {{ {4: "lanes", 8: "lanes.lo + lanes.hi", 16: "lanes.lo.lo + lanes.hi.lo + (lanes.lo.hi + lanes.hi.hi)"}[width] }};
   return quarter.s0 + quarter.s2 + (quarter.s1 + quarter.s3);
 }
 {%- endmacro %}
@@ -47,13 +47,13 @@ UNROLL for (int i = 0; i < {{ count }}; i++)
 
 {# Adds the product of `rows` rows of `a` and a panel of B to `totals`, which is where row `m + i` begins.
    Unless `has_totals` holds, they start from zero. Step `k` fetches the address `ahead`, if B is not packed.
-   A run-time M may leave any number of rows over. #}
+   A run-time M, or one from data, may leave any number of rows over. #}
 {% macro microkernels(type, totals, packed, has_totals="k_tile", ahead=none, depth="TILE_K") %}
 int m = 0;
 for (; m + MICRO_M <= rows; m += MICRO_M) {
   {{ microkernel("MICRO_M", type, totals, packed, has_totals, ahead, depth) | indent(2) }}
 }
-{%- if M is string %}
+{%- if M is string or skips_rows | default(false) %}
 {%- for count in range(1, MICRO_M) %}
 
 if (m + {{ count }} == rows) {

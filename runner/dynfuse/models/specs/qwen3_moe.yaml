@@ -20,7 +20,7 @@ blocks:
     output: y
   project_by:
     inputs: [x, weights, chosen]
-    operators: ['y = matmul(x[..., None, :], quantized(weights, bits=$bits)[chosen], transpose_b=true)[..., 0, :]']
+    operators: ['y = gather_linear(x, quantized(weights, bits=$bits), chosen)']
     output: y
 
   separate_experts:
