@@ -150,6 +150,26 @@ CASES = {
         "a: bf16[1, 80]; const q: i8[30, 80]; const s: f32[30, 5]; const z: i8[]; const o: f32[30, 5]",
         "y = linear(a, dequantize(q * 63, s, z, o * 60, group=16, to=bf16))",
     ),
+    "skinny-batch": ("a: f16[13, 272]; const w: f16[77, 272]; r: f16[13, 77]", "y = linear(a, w) + r"),
+    "skinny-batch-packed": ("a: bf16[10, 100]; const w: bf16[100, 40]", "y = relu(a @ w)"),
+    "skinny-batch-gate-4": (
+        "x: bf16[6, 352]; const g: bf16[352]; const u: bf16[20, 352]; const v: bf16[20, 352]",
+        "a = rms_norm(x, g)",
+        "y = silu(linear(a, quantized(u, bits=4))) * linear(a, quantized(v, bits=4))",
+    ),
+    "skinny-batch-rotary-8": (
+        "x: f16[9, 1, 128]; const w: f16[48, 128]; c: f16[8]; s: f16[8]",
+        "heads = reshape(linear(layer_norm(x), quantized(w, group=64)), shape=[9, 3, 16])",
+        "y = rotary_embedding(heads, c, s)",
+    ),
+    "skinny-batch-zeros-4": (
+        "a: f16[5, 768]; const q: i8[16, 768]; const s: f16[16, 6]; const z: u8[16, 6]",
+        "y = linear(a, dequantize(q * 3, s, z, group=128, format=int4))",
+    ),
+    "skinny-batch-offsets-8": (
+        "a: bf16[5, 80]; const q: i8[30, 80]; const s: f32[30, 5]; const z: i8[]; const o: f32[30, 5]",
+        "y = linear(a, dequantize(q * 63, s, z, o * 60, group=16, to=bf16))",
+    ),
     "matmul-4-bit": ("a: f16[7, 608]; const w: f16[19, 608]", "y = linear(a, quantized(w, bits=4))"),
     "matmul-8-bit-odd": ("a: f32[7, 45]; const w: f32[19, 45]", "y = linear(a, quantized(w, group=16))"),
     "convolution": (

@@ -16,6 +16,8 @@ VECTOR, K, UNIT = "row", "column", "unit"
 PRODUCTS = tuple(Symbol(f"product{each}", DType.F32, frozenset([UNIT])) for each in range(2))
 #: Weights are read in chunks of this size, and K is a whole number of a CPU's vectors.
 CHUNK_BITS, K_MULTIPLE = 128, 16
+#: Any device takes this many vectors. More are a batch, which needs tensor cores.
+MOST_VECTORS = 4
 
 
 class Factor(NamedTuple):

@@ -62,11 +62,11 @@ _FAMILIES: dict[type[Node], Families] = {
     Window: Families(cpu=[CpuPlanarWindow, WindowFamily], gpu=[WindowFamily]),
     Scan: Families(cpu=[ScanFamily], gpu=[ScanFamily]),
     Sort: Families(cpu=[HeapSort, RadixSort], gpu=[MergeSort, RadixSort]),
-    SkinnyProducts: Families(cpu=[CpuSkinny], gpu=[GpuSkinny, BatchSkinny]),
+    SkinnyProducts: Families(cpu=[CpuSkinny], gpu=[BatchSkinny, GpuSkinny]),
     Contraction: Families(
         cpu=[CpuSkinny, WinogradConvolution, CpuDirectConvolution, MatrixVectorContraction, CpuContraction],
         gpu=[GpuSkinny, MatrixVectorContraction, TiledContraction],
-        tensor_cores=[GpuSkinny, BatchSkinny, DirectConvolution, TensorCoreContraction, TiledContraction],
+        tensor_cores=[BatchSkinny, GpuSkinny, DirectConvolution, TensorCoreContraction, TiledContraction],
         not_worth_packing=seldom_reused_matrices,
     ),
     Attention: Families(

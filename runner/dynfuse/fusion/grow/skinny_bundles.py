@@ -1,7 +1,7 @@
 """Legality and cost: which products are skinny, and what may join them in one kernel."""
 
 from collections import defaultdict
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -23,11 +23,22 @@ from dynfuse.ir.expr import (
     run_time_sizes,
 )
 from dynfuse.ir.index import Index, as_index, substitute, unflatten, variable
-from dynfuse.ir.skinny import K_MULTIPLE, PRODUCTS, UNIT, Section, SkinnyProducts, WeightFormat, WeightRow
+from dynfuse.ir.skinny import (
+    K_MULTIPLE,
+    MOST_VECTORS,
+    PRODUCTS,
+    UNIT,
+    Section,
+    SkinnyProducts,
+    WeightFormat,
+    WeightRow,
+)
 from dynfuse.ir.terms import rewrite
 from dynfuse.target import Target
 
-_MOST_VECTORS = 4
+_LARGEST_BATCH = 128
+#: Of a batch whose norm every work-group repeats. A larger one's norm is faster as a kernel of its own.
+_MOST_HELD_BYTES = 64 << 10
 #: More would leave room for only one work-group on a compute unit, or strain a CPU's stack.
 _MOST_VECTOR_BYTES = 128 << 10
 #: Local memory for the sums of 8 warps: for each vector, and once more. NVIDIA's groups have up to 16.
@@ -62,7 +73,10 @@ class Bundle:
         (batches, m, n), k, dtype = node.output.shape, node.k, node.operand_dtype
         few, many = sorted((m, n), key=highest)
         # Only the number of vectors may be a run-time size.
-        if batches != 1 or run_time_sizes(many, k) or not highest(few) <= _MOST_VECTORS < many:
+        if batches != 1 or run_time_sizes(many, k) or many <= MOST_VECTORS or k < K_MULTIPLE:
+            return None
+        is_batch = highest(few) > MOST_VECTORS
+        if is_batch and not (target.has_tensor_cores and _is_batch(group, node)):
             return None
         step = 1 if m < n else -1
         along = dict(zip(("i1", "i2")[::step], (variable(ROW, few), variable(UNIT, many)), strict=True))
@@ -70,7 +84,9 @@ class Bundle:
         vector, weights = (substitute(each, along) for each in (node.a, node.b)[::step])
         row = WeightRow.of(weights, k)
         own = row.format if row else WeightFormat(dtype)
-        if not _fits(highest(few), many, k, dtype, own, target):
+        if is_batch and not suits_tensor_cores([weights], dtype, own, target, constants):
+            return None
+        if not is_batch and not _fits(highest(few), many, k, dtype, own, target):
             return None
         if not row and not _can_be_packed(weights, many * k, constants):
             return None
@@ -105,7 +121,7 @@ class Bundle:
         added = (replace(maps, stores=tuple(stores)) for stores in alike.values())
         return replace(self, epilogues=(*kept, *added)) if len(kept) + len(alike) <= _MOST_SECTIONS else None
 
-    def with_prologue(self, rows: Group) -> Self | None:
+    def with_prologue(self, rows: Group, target: Target) -> Self | None:
         """With a norm, or the like, whose results only the vectors read."""
         is_short = (
             len(rows.reductions) <= _MOST_REDUCTIONS
@@ -113,6 +129,10 @@ class Bundle:
         )
         is_f32 = all(each.result.dtype is DType.F32 for each in rows.reductions)
         if rows.anchor or (rows.rows, rows.columns) != self.shape or not (is_short and is_f32):
+            return None
+        few, k = highest(rows.rows), rows.columns
+        held_bytes = max(few, 8) * k * self.dtype.itemsize
+        if few > MOST_VECTORS and held_bytes > min(_MOST_HELD_BYTES, target.local_memory * 2 // 3):
             return None
         values = {(store.tensor, store.offset): store.value for store in rows.stores}
         vector = replace_loads(
@@ -184,8 +204,24 @@ class Bundle:
         ]
 
 
+def suits_tensor_cores(
+    weights: Sequence[Expr], dtype: DType, stored: WeightFormat, target: Target, constants: Container[Tensor]
+) -> bool:
+    """Whether the kernel for a batch can take these weights. It fetches them before its turn has come."""
+    suits_device = target.has_tensor_cores and target.max_work_group >= 32 and dtype.is_half
+    is_constant = all(each.tensor in constants for each in loads(*weights))
+    return suits_device and is_constant and (stored.dtype is dtype or bool(stored.group))
+
+
+def _is_batch(group: Group, node: Contraction) -> bool:
+    """Whether it is a layer's product with a fixed number of vectors. A convolution has named axes."""
+    _, m, n = node.output.shape
+    is_plain = not (node.m_axes or node.k_axes or group.reductions or group.column_sums)
+    return is_plain and not run_time_sizes(m, n) and m <= _LARGEST_BATCH and m < n
+
+
 def _fits(few: int, many: int, k: int, dtype: DType, weights: WeightFormat, target: Target) -> bool:
-    if k < K_MULTIPLE or k > max(_SHORT_K, many * _LONGEST_ASPECT):
+    if k > max(_SHORT_K, many * _LONGEST_ASPECT):
         return False
     if target.is_cpu:
         return few * k * DType.F32.itemsize <= _MOST_VECTOR_BYTES

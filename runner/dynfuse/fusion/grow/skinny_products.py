@@ -51,7 +51,7 @@ class _Gathering:
             elif not (group.anchor or group.reductions):
                 self._add_consumer(position)
         for home in self._bundles:
-            self._add_prologue(home)
+            self._add_prologue(home, target)
         return [self._groups[position] for position in sorted(self._groups, key=self._graph.rank.__getitem__)]
 
     def _add_sibling(self, home: int, position: int, sibling: Bundle) -> bool:
@@ -70,14 +70,14 @@ class _Gathering:
             if self._merge(home, position, joined.with_epilogue(group, self._private_to(position))):
                 return
 
-    def _add_prologue(self, home: int) -> None:
+    def _add_prologue(self, home: int, target: Target) -> None:
         for position in self._producers(home):
             rows, private = self._groups[position], self._private_to(home)
             is_own = rows.stage is Stage.RUN and all(store.tensor in private for store in rows.stores)
             if (
                 is_own
                 and rows.reductions
-                and self._merge(home, position, self._bundles[home].with_prologue(rows))
+                and self._merge(home, position, self._bundles[home].with_prologue(rows, target))
             ):
                 return
 

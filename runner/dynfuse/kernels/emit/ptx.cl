@@ -257,6 +257,42 @@ INLINE uint subtract_pairs(uint a, uint b) {
 {% endif %}
 {% endmacro %}
 
+{# `narrow` and `widen` name the conversions of a pair, which the emulation uses. #}
+{% macro fma_pairs(type, narrow, widen) %}
+INLINE uint fma_pairs(uint a, uint b, uint c) {
+{% if target.emulated %}
+  return {{ narrow }}(fma({{ widen }}(a), {{ widen }}(b), {{ widen }}(c)));
+{% else %}
+  uint result;
+  asm("fma.rn.{{ type }}x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+{% endif %}
+}
+{% endmacro %}
+
+{% macro bit_operations() %}
+// Each digit of `selector` picks one of the eight bytes of `low` and `high`.
+INLINE uint permute_bytes(uint low, uint high, uint selector) {
+  uint result = 0;
+{% if target.emulated %}
+  for (int byte = 0; byte < 4; byte++) result |= (uint)(upsample(high, low) >> (selector >> 4 * byte & 7) * 8 & 0xff) << 8 * byte;
+{% else %}
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+{% endif %}
+  return result;
+}
+// One instruction, where the compiler would make two for the sake of the two constants.
+INLINE uint and_xor(uint bits, uint kept, uint flipped) {
+{% if target.emulated %}
+  return (bits & kept) ^ flipped;
+{% else %}
+  uint result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(kept), "r"(flipped));
+  return result;
+{% endif %}
+}
+{% endmacro %}
+
 {% macro streaming() %}
 {% if target.has_ptx %}
 // For data that is read once, and should not push anything out of the L1 cache.

@@ -1,14 +1,21 @@
 {# What the skinny products on GPUs and CPUs have in common. #}
 
 {# The totals of a norm, or the like, for vector `row`. `across` combines a work-group's work-items, if it has several. #}
-{% macro reductions(first, across=none) %}
+{% macro reductions(first, across=none, step=none) %}
 float totals[{{ identities | length or 1 }}];
 {% for identity in identities %}
 {% set level = loop.index0 %}
 {
   float{{ width }} lanes = {{ identity }};
+  {% if step %}
+  _Pragma("unroll 8") for (index_t start = 0; start < PIECES; start += {{ step }}) {
+    const index_t piece = start + {{ first }};
+    if (PIECES % {{ step }} == 0 || piece < PIECES) lanes = combine{{ level }}_lanes(lanes, load_terms{{ level }}(ARGUMENTS, row, piece, totals));
+  }
+  {% else %}
   for (index_t piece = {{ first }}; piece < PIECES; piece += THREADS)
     lanes = combine{{ level }}_lanes(lanes, load_terms{{ level }}(ARGUMENTS, row, piece, totals));
+  {% endif %}
   float total = lanes.s0;
   {% for lane in range(1, width) %}
   total = combine{{ level }}(total, {{ component("lanes", lane, width) }});

@@ -8,7 +8,7 @@ import itertools
 import textwrap
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
 from dynfuse.fusion.grow.skinny_bundles import Bundle
@@ -16,12 +16,20 @@ from dynfuse.ir.bounded import Bounded, highest, lowest
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Tensor, masked, select, within
 from dynfuse.ir.index import Index, least, substitute, variable
-from dynfuse.ir.skinny import K_MULTIPLE, PRODUCTS, UNIT, SkinnyProducts, WeightFormat, WeightRow
+from dynfuse.ir.skinny import (
+    K_MULTIPLE,
+    PRODUCTS,
+    UNIT,
+    Section,
+    SkinnyProducts,
+    WeightFormat,
+    WeightRow,
+)
 from dynfuse.kernels.emit.block import Block, write_function
 from dynfuse.kernels.emit.lanes import ceil_div, placed, placed_store, round_up, symbol
 from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.storage import decode, half_helper
-from dynfuse.kernels.emit.types import storage_type, value_type
+from dynfuse.kernels.emit.types import LANE, storage_type, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family, TilingT
 from dynfuse.target import Target
@@ -38,6 +46,9 @@ class Pairs(NamedTuple):
 
 class SkinnyFamily(Family[TilingT]):
     """It also takes a contraction that fusion left alone, if that is skinny."""
+
+    #: Whether a pair's two units come from the two halves of their section, on any device.
+    has_pairs_apart: ClassVar[bool] = False
 
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         bundle = Bundle.of(group, target, constants)
@@ -64,27 +75,48 @@ class SkinnyFamily(Family[TilingT]):
     def pair_counts(self) -> list[int]:
         return [ceil_div(each.units * each.products, 2) for each in self.node.sections]
 
-    def sections(self, writer: Writer, group_pairs: int) -> list[Pairs]:
-        weights, stores, found = iter(self.node.weights), iter(self.group.stores), []
+    def weight_rows(self, writer: Writer) -> list[tuple[WeightRow, int]]:
+        """Each product's row over UNIT, and how many units it has."""
+        counts = (each.units for each in self.node.sections for _ in range(each.products))
+        return [
+            (self._streamed(writer, *each), each[1]) for each in zip(self.node.weights, counts, strict=True)
+        ]
+
+    def sections(
+        self, writer: Writer, group_pairs: int, rows: Sequence[WeightRow] = (), lanes: int = 1
+    ) -> list[Pairs]:
+        """`rows` replace the `weight_rows`. With `lanes`, the stores are vectors of adjacent pairs."""
+        weights = iter(rows or [row for row, _ in self.weight_rows(writer)])
+        stores, found = iter(self.group.stores), []
         for section, count in zip(self.node.sections, self.pair_counts, strict=True):
             pair = variable("pair", round_up(count, group_pairs))
-            own = [
-                self._streamed(writer, each, section.units)
-                for each in itertools.islice(weights, section.products)
-            ]
+            own = list(itertools.islice(weights, section.products))
             own_stores = list(itertools.islice(stores, section.stores))
-            # A CPU's prefetcher follows two long runs of memory, but not two rows at a time in one.
-            apart = [pair, pair + count] if self.target.is_cpu else [pair * 2, pair * 2 + 1]
-            units = [pair] if section.products == 2 else apart
-            rows, placed_stores = [], []
-            for position, unit in enumerate(units):
-                at = {UNIT: least(unit, section.units - 1)}
-                rows += [row.placed(at) for row in own]
-                exists = within([unit, pair], (section.units, count))
-                result: dict[Expr, Expr] = {PRODUCTS[0]: PRODUCTS[position]}
+            placed_rows = [
+                row.placed({UNIT: least(unit, section.units - 1)})
+                for unit in self._units(section, pair, count)
+                for row in own
+            ]
+            placed_stores = []
+            for position, unit in enumerate(self._units(section, pair // lanes, count // lanes)):
+                at = {UNIT: least(unit, section.units // lanes - 1) * lanes + variable(LANE, lanes)}
+                exists = within([unit, pair // lanes], (section.units // lanes, count // lanes))
+                result: dict[Expr, Expr] = {
+                    product: symbol(PRODUCTS[position + member].name, product, lanes > 1)
+                    for member, product in enumerate(PRODUCTS[: section.products])
+                }
                 placed_stores += [(placed_store(each, at, result), exists) for each in own_stores]
-            found.append(Pairs(ceil_div(count, group_pairs), rows, placed_stores))
+            found.append(Pairs(ceil_div(count, group_pairs), placed_rows, placed_stores))
         return found
+
+    def _units(self, section: Section, pair: Index, count: int) -> list[Index]:
+        if section.products == 2:
+            return [pair]
+        # A CPU's prefetcher follows two long runs of memory, but not two rows at a time in one.
+        # A batch's epilogue needs adjacent pairs to have adjacent units.
+        return (
+            [pair, pair + count] if self.target.is_cpu or self.has_pairs_apart else [pair * 2, pair * 2 + 1]
+        )
 
     def _streamed(self, writer: Writer, weights: Expr, units: int) -> WeightRow:
         """Packed in the prepare stage, if they don't lie in rows already."""
@@ -92,13 +124,13 @@ class SkinnyFamily(Family[TilingT]):
             return row
         shape = units, self.padded_k
         packed = writer.pack(
-            shape, self.node.operand_dtype, lambda at: self._along_k(weights, {UNIT: at[0]}, at[1], 0)
+            shape, self.node.operand_dtype, lambda at: self.along_k(weights, {UNIT: at[0]}, at[1], 0)
         )
         row = WeightRow.of(packed.at([variable(UNIT, units), variable(COLUMN, shape[1])]), shape[1])
         assert row
         return row
 
-    def _along_k(self, body: Expr, values: dict[str, Index], k: Index, fill: Expr | float) -> Expr:
+    def along_k(self, body: Expr, values: dict[str, Index], k: Index, fill: Expr | float) -> Expr:
         inside = within([k], (self.k,))
         return select(inside, masked(substitute(body, {**values, COLUMN: k}), inside), fill)
 
@@ -106,17 +138,26 @@ class SkinnyFamily(Family[TilingT]):
         self, writer: Writer, sections: Sequence[Pairs], group_pairs: int, width: int
     ) -> dict[str, Any]:
         """Returns what the templates need to call them. The vectors are loaded `width` elements at a time."""
+        values = self.write_weight_hooks(writer, sections, group_pairs, width)
+        self.write_epilogue(writer, sections, group_pairs)
+        return values | {"identities": self.write_prologue(writer, width)}
+
+    def write_epilogue(
+        self, writer: Writer, sections: Sequence[Pairs], group_pairs: int, lanes: int = 1
+    ) -> None:
+        text = by_section(sections, [_stores(writer, each.stores, lanes) for each in sections], group_pairs)
+        products = ", ".join(f"{value_type(DType.F32, lanes)} {each.name}" for each in PRODUCTS)
+        writer.hook("epilogue", [ROW, "pair"], text, extra=products)
+
+    def write_weight_hooks(
+        self, writer: Writer, sections: Sequence[Pairs], group_pairs: int, width: int
+    ) -> dict[str, Any]:
         for part, name in enumerate(["weight", *self.format.factors]):
             text = by_section(
                 sections, [_row_starts(writer, each.rows, part) for each in sections], group_pairs
             )
             pointer = f"global const {storage_type(sections[0].rows[0].starts[part][0].dtype)} *"
             writer.hook(f"find_{name}s", ["pair", "member"], text, returns=pointer)
-        text = by_section(sections, [_stores(writer, each.stores) for each in sections], group_pairs)
-        writer.hook(
-            "epilogue", [ROW, "pair"], text, extra=", ".join(f"float {each.name}" for each in PRODUCTS)
-        )
-
         own = self.format
         for name, factor in own.factors.items():
             stored, value = storage_type(factor.dtype), decode(writer, "bits", factor.dtype, 1)
@@ -126,7 +167,6 @@ class SkinnyFamily(Family[TilingT]):
             "dtype": self.node.operand_dtype,
             "width": width,
             **self._real_vectors(writer),
-            "identities": self._write_prologue(writer, width),
             "weight_type": storage_type(own.dtype),
             "factor_types": {name: storage_type(each.dtype) for name, each in own.factors.items()},
             "widen_weights": half_helper(writer, "widen", own.dtype, width) if own.dtype.is_half else "",
@@ -139,14 +179,14 @@ class SkinnyFamily(Family[TilingT]):
         count = writer.size(self.vectors)
         return {"real_vectors": count, "if_real": f" if (row < {lowest(self.vectors)} || row < {count})"}
 
-    def _write_prologue(self, writer: Writer, width: int) -> list[str]:
+    def write_prologue(self, writer: Writer, width: int) -> list[str]:
         """`load_vector`, and for each reduction `load_terms` and `combine`. Returns their identities."""
         k = lanes_of("piece", self.padded_k // width, width)
         totals: dict[Expr, Expr] = {}
 
         def write_load(name: str, body: Expr, fill: Expr | float) -> None:
             block = Block(writer, width)
-            block.add(f"return {block.vector(self._along_k(placed(body, {}, totals), {}, k, fill))};")
+            block.add(f"return {block.vector(self.along_k(placed(body, {}, totals), {}, k, fill))};")
             writer.hook(
                 name, [ROW, "piece"], block.take(), value_type(DType.F32, width), "const float *totals"
             )
@@ -188,8 +228,11 @@ def _row_starts(writer: Writer, rows: Sequence[WeightRow], part: int) -> str:
     return block.take()
 
 
-def _stores(writer: Writer, stores: Sequence[tuple[Store, Expr]]) -> str:
-    block = Block(writer)
+def _stores(writer: Writer, stores: Sequence[tuple[Store, Expr]], lanes: int) -> str:
+    block = Block(writer, lanes)
+    if lanes > 1:  # No load can move ahead of a store, so each would wait for memory in turn.
+        for store, _ in stores:
+            block.value(store.put.value)
     for store, exists in stores:
         block.store(store, exists)
     return block.take()

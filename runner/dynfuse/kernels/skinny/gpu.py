@@ -1,20 +1,19 @@
 """Skinny products on a GPU, where warps share rows of weights. `skinny/gpu.cl` draws how."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dynfuse.fusion.groups import COLUMN, ROW
-from dynfuse.ir.expr import TRUE, Expr, Tensor, loads
-from dynfuse.ir.index import least, substitute, variable
-from dynfuse.ir.skinny import UNIT
+from dynfuse.ir.bounded import highest
+from dynfuse.ir.expr import loads
+from dynfuse.ir.skinny import MOST_VECTORS
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
-from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.lanes import ceil_div, power_of_two_above, power_of_two_below
 from dynfuse.kernels.emit.storage import half_helper
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.kernels.skinny.common import Pairs, SkinnyFamily, by_section
+from dynfuse.kernels.skinny.common import SkinnyFamily
+from dynfuse.kernels.skinny.touches import write_touches
 
 #: A warp takes this many pairs. The lanes along each read a line of 128 bytes.
 _WARP_PAIRS, _LANES_K = 4, 8
@@ -42,6 +41,8 @@ class GpuSkinny(SkinnyFamily[StreamTiling]):
         return sum(ceil_div(each, _WARP_PAIRS) for each in self.pair_counts)
 
     def tilings(self) -> Iterator[StreamTiling]:
+        if highest(self.vectors) > MOST_VECTORS:
+            return
         bits = self.format.bits
         if self._warp_tiles > _WARPS_PER_UNIT * self.target.compute_units:
             # They take several waves, which small work-groups even out.
@@ -70,7 +71,7 @@ class GpuSkinny(SkinnyFamily[StreamTiling]):
         width, sections = CHUNK_BYTES // dtype.itemsize, self.sections(writer, group_pairs)
         values = self.write_hooks(writer, sections, group_pairs, width)
         if self.target.has_ptx:
-            self._write_touches(writer, sections, group_pairs, width)
+            write_touches(writer, self, sections, group_pairs, width)
         is_exact_in_dtype = self.format.dtype is dtype or self.format.dtype.is_integer
         on_tensor_cores = self.target.has_tensor_cores and dtype.is_half and is_exact_in_dtype
         threads = 32 * tiling.warps_k * tiling.warps_n
@@ -97,21 +98,3 @@ class GpuSkinny(SkinnyFamily[StreamTiling]):
             narrow=half_helper(writer, "narrow", dtype, width) if dtype.is_half else "as_uint4",
             widen_vector=half_helper(writer, "widen", dtype, width) if dtype.is_half else "as_float4",
         )
-
-    def _write_touches(self, writer: Writer, sections: Sequence[Pairs], group_pairs: int, width: int) -> None:
-        """Hooks that start loads early, so that the data is in the cache when the others want it."""
-        k = least(variable("piece", self.padded_k // width) * width, self.k - 1)
-        prologue = [self.node.vector, *(each.body for each in self.group.reductions)]
-        placed_prologue = [substitute(each, {COLUMN: k}) for each in prologue]
-        writer.hook("touch_constants", [ROW, "piece"], _touches(writer, placed_prologue, self.constants))
-        bodies = [_touches(writer, [store.value for store, _ in each.stores]) for each in sections]
-        writer.hook("touch_epilogue", [ROW, "pair"], by_section(sections, bodies, group_pairs))
-
-
-def _touches(writer: Writer, values: Sequence[Expr], among: frozenset[Tensor] | None = None) -> str:
-    block = Block(writer)
-    for load in loads(*values):
-        is_direct = load.mask is TRUE and not loads(load.offset) and not load.offset.variables & {UNIT}
-        if is_direct and (among is None or load.tensor in among):
-            block.add(f"touch({writer.argument(load.tensor)} + ({block.value(load.offset)}));")
-    return block.take()
