@@ -63,7 +63,7 @@ def test_tokens_are_drawn_as_often_as_their_chances_say(placement, vocabulary):
             tokens.append(results["drawn"])
             wanted = np.log(chances(logits))[tokens[burst]]
             np.testing.assert_allclose(results["log_probabilities"], wanted, atol=1e-5)
-            assert (results["tokens"][:, 0] == tokens[burst][-1]).all() and (results["starts"] == 9).all()
+            assert (results["tokens"][:, 0] == tokens[burst][:, 4]).all() and (results["starts"] == 9).all()
         return np.bincount(np.ravel(tokens), minlength=vocabulary)
 
     assert np.flatnonzero(drawn(0)).tolist() == [likely[5]]

@@ -72,7 +72,7 @@ def _tokens_of(checkpoint: Checkpoint, prompt: Any) -> Array:
     if not all(issubclass(each, Mapping) for each in kinds):
         names = " and ".join(sorted(each.__name__ for each in kinds))
         raise SpecError(f"it must be {_KINDS}, not a list of {names}")
-    for number, message in enumerate(items):
+    for number, message in enumerate(items, 1):
         for key in ("role", "content"):
             if not isinstance(message.get(key), str):
                 raise SpecError(f"message {number} needs a text under '{key}'")

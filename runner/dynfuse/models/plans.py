@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dynfuse.errors import SpecError
 from dynfuse.models.checkpoint import Checkpoint
 from dynfuse.models.families import SPECS
 from dynfuse.models.pages import PAGE, pages_for
@@ -54,10 +55,13 @@ class RowPlan:
         """Tuning measures on the `typical` inputs, and on zeros for the others."""
         tensors = (self.spec.inputs[name].tensor for name in self.spec.graph.inputs)
         zeros = {x.name: np.zeros(x.shape, x.dtype.numpy) for x in tensors if x.name not in self.spec.states}
-        #: Idle rows cost a CPU their arithmetic, and a GPU less than it would to set its launches anew.
-        self.is_resized = engine.target.is_cpu and not self.is_exact
         self._engine = engine
         self._sized[self.rows] = self.spec, engine.workload(self.spec, {**zeros, **(typical or {})})
+
+    @property
+    def is_resized(self) -> bool:
+        """Idle rows cost a CPU their arithmetic, and a GPU less than it would to set its launches anew."""
+        return self._engine.target.is_cpu and not self.is_exact
 
     def rows_for(self, count: int) -> int:
         """The rows of a step that has work for so many. On a GPU, each size has its launches ready."""
@@ -111,6 +115,10 @@ class Plans:
                 self.decoding = model(1, self.batch, is_exact, files)
             self.prefill = model(PAGE, _CPU_PREFILL_ROWS if is_cpu else _GPU_PREFILL_ROWS, False, files)
 
+        for entry in map(self.decoding.spec.inputs.__getitem__, self.decoding.spec.states):
+            if entry.tensor.shape[:1] not in ((self.pool,), (self.pool * PAGE,)):
+                cause = "a language model's states are caches, whose first axis is $pool or $pool * $page"
+                raise SpecError(f"tensor '{entry.tensor.name}': {cause}", entry.location)
         logits = self.decoding.spec.graph.tensors["logits"]
         self.vocabulary: int = logits.shape[-1]
         shared = {"vocabulary": self.vocabulary, "dtype": logits.dtype.name.lower()}

@@ -155,7 +155,9 @@ class Scheduler:
         sequence = self._waiting[0]
         if not (reserved := self._pages.reserve(pages_for(sequence.last_position + 1), sequence.prefixes)):
             return False
-        sequence.pages, sequence.shared_pages = np.array(reserved[0], np.int32), reserved[1]
+        table, sequence.shared_pages = reserved
+        sequence.pages = np.array(table, np.int32)
+        self._chains.clear_up_to(max(table))
         self._admitted.append(self._waiting.popleft())
         self._unread.extend((sequence, x) for x in range(sequence.shared_pages, len(sequence.prefixes) + 1))
         return True

@@ -12,11 +12,15 @@ import numpy as np
 
 from dynfuse.ir.dtypes import Array
 from dynfuse.ir.expr import Tensor
+from dynfuse.models.pages import SPARE
 from dynfuse.models.plans import BURST, Plans, RowPlan
 from dynfuse.pipeline.faults import settle
 from dynfuse.runtime import Executor
 from dynfuse.runtime.execution.variables import Variable
 from dynfuse.spec import Spec
+
+#: Pages are cleared in multiples of this, which also keeps each part of a buffer aligned.
+_CLEARED_AT_ONCE = 128
 
 
 class Chain:
@@ -27,12 +31,13 @@ class Chain:
         self._variables = WeakValueDictionary[Tensor, Variable](cache)
         self._executors: dict[RowPlan, Executor] = {}
         self._loaded: list[tuple[Executor, Spec]] = []
-        self._collected = self._launched = 0
+        self._positions: Array = np.empty(0, np.int64)
+        self._launched = 0
 
     def load(self, inputs: Mapping[str, Array]) -> None:
         """`inputs` are those of all three plans. Without `top_k`, the filters are skipped."""
-        rows, unwritten = len(inputs["tokens"]), {**inputs, "step": None}
-        self._loaded, self._collected, self._launched = [], 0, 0
+        rows, unwritten = len(inputs["tokens"]), dict(inputs)
+        self._loaded, self._positions = [], inputs["positions"]
         for plan in self._model, *([self._filters] if "top_k" in inputs else []), self._sampling:
             spec, workload = plan.at(rows)
             if plan not in self._executors:
@@ -51,9 +56,11 @@ class Chain:
         """Waits. The tokens of the launched steps and their log-probabilities, each shaped [rows, steps]."""
         for executor, spec in self._loaded:
             settle(executor, spec)
-        steps, self._collected = np.arange(self._collected, self._launched) % BURST, self._launched
+        positions = self._positions[:, None] + np.arange(self._launched)
+        self._positions, self._launched = positions[:, -1] + 1, 0
+        places = np.arange(len(positions))[:, None], positions % BURST
         variables = self._executors[self._sampling].variables
-        return variables["drawn"].read()[steps].T, variables["log_probabilities"].read()[steps].T
+        return variables["drawn"].read()[places], variables["log_probabilities"].read()[places]
 
 
 class Chains:
@@ -64,6 +71,7 @@ class Chains:
         self._launcher = plans.decoding.workload.launcher
         self._cache = {x: Variable(self._launcher, x) for x in (spec.inputs[y].tensor for y in spec.states)}
         self._chains: dict[tuple[RowPlan, int], Chain] = {}
+        self._cleared = 0
 
     def of(self, model: RowPlan, rows: int) -> Chain:
         key = model, 0 if model.is_resized else rows
@@ -72,8 +80,18 @@ class Chains:
         return self._chains[key]
 
     def reset(self) -> None:
-        """Attention gives hidden keys a weight of 0, so even the values that no step wrote must be finite."""
         self._launcher.wait()
-        self._chains.clear()
-        for variable in self._cache.values():
-            variable.write(None)
+        self._chains, self._cleared = {}, 0
+        self.clear_up_to(SPARE)
+
+    def clear_up_to(self, page: int) -> None:
+        """Attention gives hidden keys a weight of 0, so even the values that no step wrote must be finite.
+
+        Pages are cleared only when they are first needed, since until then a CPU's take no memory.
+        """
+        if page >= self._cleared:
+            start, pool = self._cleared, self._plans.pool
+            self._cleared = min(page - page % _CLEARED_AT_ONCE + _CLEARED_AT_ONCE, pool)
+            for variable in self._cache.values():
+                offset, nbytes = (variable.nbytes // pool * x for x in (start, self._cleared - start))
+                self._launcher.fill(self._launcher.part(variable.buffer(), offset, nbytes), 0, nbytes)

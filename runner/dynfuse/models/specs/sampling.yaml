@@ -11,12 +11,11 @@ tensors:
   # The least likely token that may be drawn, as filters.yaml finds it.
   floor_logits: {shape: [$rows], dtype: f32}
   floor_tokens: {shape: [$rows], dtype: i32}
-  positions: {shape: [$rows], dtype: i64}   # of the tokens that step 0 draws
+  positions: {shape: [$rows], dtype: i64, next: next_positions}   # of the tokens that are drawn
   limits: {shape: [$rows], dtype: i64}      # a row stays at this position, where its pages end
-  step: {shape: [], dtype: i64, next: next_step}
-  # Of the latest steps. The host reads them after each burst.
-  drawn: {shape: [$burst, $rows], dtype: i64, next: next_drawn}
-  log_probabilities: {shape: [$burst, $rows], dtype: f32, next: next_log_probabilities}
+  # Each row's latest tokens, in a ring. The host reads them after each burst.
+  drawn: {shape: [$rows, $burst], dtype: i64, next: next_drawn}
+  log_probabilities: {shape: [$rows, $burst], dtype: f32, next: next_log_probabilities}
   tokens: {memory: core}
   starts: {memory: core}
 
@@ -32,7 +31,7 @@ blocks:
   draw:
     inputs: [x, scores]
     operators:
-      - noise = -log(-log(random_uniform(seeds + positions + step, shape=x.shape)))
+      - noise = -log(-log(random_uniform(seeds + positions, shape=x.shape)))
       - y = argmax(where(isinf(sharpness[:, None]), x, scores + noise), axis=-1, keepdims=true)
     output: y
 
@@ -55,7 +54,7 @@ operators:
   - logit = max(where(arange(stop=$block) == place, own, -inf), axis=-1, keepdims=true)
 
   - tokens = block * $block + place
-  - starts = minimum(positions + step, limits)
-  - next_step = step + 1
-  - next_drawn = update(drawn, transpose(tokens), step % $burst)
-  - next_log_probabilities = update(log_probabilities, transpose(logit - peak - log_total), step % $burst)
+  - starts = minimum(positions, limits)
+  - next_positions = positions + 1
+  - next_drawn = update(drawn, tokens, positions % $burst, axis=1)
+  - next_log_probabilities = update(log_probabilities, logit - peak - log_total, positions % $burst, axis=1)
