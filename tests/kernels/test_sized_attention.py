@@ -69,7 +69,7 @@ def test_attention_is_right_throughout_its_ranges(name, placement):
 @pytest.mark.parametrize("target", ["mma", "wgmma"])
 def test_tensor_cores_take_it_and_its_sources_parse(target, tmp_path):
     kernels = [kernel for name in CASES for kernel in run_kernels(spec_for(name), target)]
-    assert [kernel.schedule.details.split()[0] for kernel in kernels] == [target] * len(CASES)
+    assert {kernel.schedule.details.split()[0] for kernel in kernels} == {target, "decode"}
     assert run_clang(tmp_path, [kernel.source for kernel in kernels], "-fsyntax-only").stderr == ""
 
 

@@ -534,7 +534,8 @@ def attend(draw, x):
         mask = [draw.operand((*shape, keys), draw.pick([DType.BOOL, dtype]))] if draw.chance(0.4) else []
         causal = draw.pick([False, False, "start", "end"])
         scale = {"scale": 1 / keys} if is_symbolic(keys) and draw.chance(0.15) else {}
-        draw.op("attention", x, k, v, *mask, causal=causal, **scale)
+        window = {"window": draw.pick([1, 5, 64, 100])} if causal and draw.chance(0.3) else {}
+        draw.op("attention", x, k, v, *mask, causal=causal, **scale, **window)
     else:
         scores = draw.op(
             "mul", draw.op("matmul", x, k, transpose_b=True), inner**-0.5 if is_symbolic(inner) else 0.25
@@ -558,8 +559,23 @@ def attend_with_offset(draw, x):
     )
     shared = (batch, draw.pick([heads, 1]), keys)
 
+    def pages(size):
+        """Rows may share pages, and the last page is cropped."""
+        page, count = draw.pick([1, 7, 16, 32, 48]), draw.pick([1, 3, 20])
+        pool = draw.operand((count, page, shared[1], size), dtype)
+        need(is_finite(draw, pool))
+        table = draw.fresh(
+            (batch, -(-keys // page)), draw.pick([DType.I32, DType.I64]), low=-count, high=count
+        )
+        own = draw.op("reshape", draw.op("gather", pool, table), shape=[batch, -1, shared[1], size])
+        return draw.op(
+            "slice", draw.op("transpose", own, perm=[0, 2, 1, 3]), axes=[2], starts=[0], ends=[keys]
+        )
+
     def cache(size):
         """What no query sees may hold anything."""
+        if not is_symbolic((batch, keys)) and batch and keys and size and draw.chance(0.3):
+            return pages(size)
         clean = draw.operand((*shared, size), dtype)
         need(is_finite(draw, clean))
         if draw.chance(0.5):
@@ -576,7 +592,8 @@ def attend_with_offset(draw, x):
     k, v = cache(inner), cache(draw.pick([inner, inner, draw.any_size()]))
     shape = [*(draw.pick([1, size]) for size in (batch, heads, queries)), keys]
     mask = draw.operand(shape, draw.pick([DType.BOOL, dtype])) if draw.chance(0.3) else None
-    draw.op("attention", x, k, v, mask, offset)
+    window = {"window": draw.pick([1, 5, 64, 100])} if draw.chance(0.3) else {}
+    draw.op("attention", x, k, v, mask, offset, **window)
 
 
 @move(4)

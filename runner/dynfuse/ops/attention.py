@@ -188,6 +188,9 @@ class Attention(AttentionOperator):
     scalar, or has one element for each batch entry. Later keys and their values don't affect the result, even
     if they are NaN. They also cost no time, except in f64 or when `dim` is above 256.
 
+    `k` and `v` may be gathered from [a pool of pages](loops.md#caches). With `causal` or `offset`, the pages
+    are read where they are.
+
     `window` goes with `causal` or `offset`. With `window=N`, a query sees only the last N of those keys,
     counting the one at its own position. Earlier keys cost no time, except in a gradient. If the value of one
     is not finite, the result may or may not be NaN.

@@ -249,7 +249,9 @@ def _attention(q, k, v, mask=None, offset=None, scale=None, causal=False, window
     return result, (products * (q.shape[3] ** -0.5 if scale is None else scale) + bias).logsumexp(-1)
 
 
-def _attention_backward(q, k, v, y, lse, dy, mask=None, offset=None, dlse=0, scale=None, causal=False, window=None):
+def _attention_backward(
+    q, k, v, y, lse, dy, mask=None, offset=None, dlse=0, scale=None, causal=False, window=None
+):
     """By autograd, of a sum whose gradients are attention's where `y` and `lse` are its results."""
     queries, keys = q.shape[2], k.shape[2]
     last = {"end": keys - queries, False: keys}.get(causal, 0) if offset is None else offset.view(-1, 1, 1, 1)

@@ -40,23 +40,23 @@ class DecodeTiling:
 class GpuDecodeAttention(AttentionFamily[DecodeTiling]):
     @property
     def is_preferred(self) -> bool:
+        """Over whole caches, long ones with wide heads stream a little faster through local memory."""
         return self.node.offset is not None
 
     def candidates(self) -> Iterator[DecodeTiling]:
         if highest(self.queries) > _MOST_QUERIES or self.isolates_values:
             return
-        units, heads = self.target.compute_units, self.typical_heads
+        units, heads, keys = self.target.compute_units, self.typical_heads, highest(self.node.keys)
         # With a quarter of the compute units at work, a merge costs more than a split saves.
-        most = highest(self.node.keys) // _LEAST_KEYS_PER_SPLIT
-        splits = max(1, min(units // heads, most, _MOST_SPLITS)) if 4 * heads <= units else 1
+        most = min(units // heads, keys // _LEAST_KEYS_PER_SPLIT, _MOST_SPLITS)
+        splits = max(1, most) if 4 * heads <= units else 1
 
-        def drawbacks(tiling: DecodeTiling) -> tuple[bool, int, int]:
-            """Large work-groups are best, as long as all can run at once."""
-            resident = self._resident_warps(tiling)
-            is_large = tiling.warps > _FEWEST_WARPS and (
-                splits > 1 or tiling.warps * heads > resident * units
-            )
-            return is_large, -resident, -tiling.warps
+        def drawbacks(tiling: DecodeTiling) -> tuple[bool, int, int, int]:
+            """Large work-groups are best, if all can run at once and a half-full cache has keys for them."""
+            warps, resident = tiling.warps, self._resident_warps(tiling)
+            waits = warps > _FEWEST_WARPS and warps * heads * splits > resident * units
+            idles = 2 * warps * tiling.warp_keys > max(keys // splits, _LEAST_KEYS_PER_SPLIT)
+            return waits or idles, -resident, -warps * tiling.warp_keys, -warps
 
         for tiling in sorted(self._fitting(), key=drawbacks):
             yield from (replace(tiling, split_kv=each) for each in (splits, ceil_div(splits, 4)))
@@ -67,7 +67,7 @@ class GpuDecodeAttention(AttentionFamily[DecodeTiling]):
     def _fitting(self) -> Iterator[DecodeTiling]:
         for warps, keys in product((2,) if self.target.emulated else (16, 8, _FEWEST_WARPS), (32, 16)):
             tiling = DecodeTiling(warps=warps, warp_keys=keys)
-            local_bytes = 4 * warps * highest(self.queries) * (64 * self._value_parts + 6) + 1024
+            local_bytes = 4 * warps * highest(self.queries) * (64 * self._value_parts + 6) + 2048
             if self._resident_warps(tiling) >= warps and local_bytes <= self.target.local_memory:
                 yield tiling
 
@@ -139,7 +139,7 @@ class GpuDecodeAttention(AttentionFamily[DecodeTiling]):
         return self.finish(
             writer,
             "attention/decode_gpu.cl",
-            f"decode, {tiling.warps} warps of",
+            f"decode mma, {tiling.warps} warps of",
             tile=(highest(self.queries), tiling.warp_keys, self.value_dim),
             width=1,
             threads=32 * tiling.warps,

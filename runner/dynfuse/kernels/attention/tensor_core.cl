@@ -83,14 +83,14 @@
     EACH_ROW {
       highest[i][lower] = row_max[i][lower];
       EACH_IN_ROW(e, SCORES) highest[i][lower] = fmax(highest[i][lower], scores[i][e]);
-      const bool is_much_higher = (highest[i][lower] - row_max[i][lower]) * TO_EXPONENT > HEADROOM;
-      is_rescaled |= IS_REAL_ROW & (is_much_higher | IS_FAR(row_max[i][lower]));
+      is_rescaled |= IS_REAL_ROW & RESCALES(highest[i][lower]);
     }
     // That is rare, so a row's four lanes compare their scores only then.
     is_rescaled = any_in_warp(is_rescaled);
     if (is_rescaled) EACH_ROW {
       float new_max = fmax(highest[i][lower], shuffle_xor(highest[i][lower], 1));
       new_max = fmax(new_max, shuffle_xor(new_max, 2));
+      new_max = RESCALES(new_max) ? new_max : row_max[i][lower];  // No query's bits depend on its neighbours.
       const float origin = new_max == -INFINITY ? 0 : new_max;
       rescale[i][lower] = power_of_two((row_max[i][lower] - origin) * TO_EXPONENT);
       row_max[i][lower] = new_max, row_sum[i][lower] *= rescale[i][lower];
@@ -155,9 +155,10 @@
 #define HEADROOM 6
 // A larger shift would be rounded too coarsely to join the multiply-add, so the scores have it subtracted first.
 #define IS_FAR(score) (fabs((score) * TO_EXPONENT) > 64)
+#define RESCALES(score) ((((score) - row_max[i][lower]) * TO_EXPONENT > HEADROOM) | IS_FAR(row_max[i][lower]))
 
 #define QUERY (top + i * WARPS * 16 + lower * 8)
-// Nothing is copied to the other rows of a short tile, and what was there before must not decide how any sum rounds.
+// Nothing is copied to the other rows of a short tile, and what was there before should cause no rescaling.
 #define IS_REAL_ROW (QUERIES >= TILE_QUERIES || QUERY < QUERIES)
 #define KEY(e) (kv_tile * TILE_KEYS + (int)(lane % 4 * 2) + (e) / 4 * 8 + (e) % 2)
 // The last key that no query of the tile lies before.
