@@ -25,9 +25,9 @@ from dynfuse.spec.language.sections import LANGUAGE_MODEL, Lock
 from dynfuse.spec.language.validation import FLAGS, unknown
 from dynfuse.spec.resolve.includes import join
 
-SOURCES = ("prompt", "prompts")
+_SOURCES = ("prompt", "prompts")
 _MODEL, _SAMPLING = ([each.name for each in fields(kind)] for kind in (ModelSettings, Sampling))
-_PARAMS = (*SOURCES, "chat", *_MODEL, "device", *_SAMPLING)
+PARAMS = (*_SOURCES, "chat", *_MODEL, "device", *_SAMPLING)
 #: A step's params that the scheduler sets.
 _SCHEDULED = ("rows", "length", "page", "pool")
 #: Keys of a prompt's line that other programs would obey.
@@ -103,6 +103,10 @@ class Generation:
         """Whether a run has results to save before its end."""
         return self.prompt_file is not None
 
+    @property
+    def set_params(self) -> Params:
+        return {name: value for name, value in self.params.items() if value not in (None, [])}
+
     @cached_property
     def model_files(self) -> ModelFiles:
         return ModelFiles(self.checkpoint)
@@ -168,7 +172,7 @@ def resolve_generation(document: Document, given: Params, needs_prompts: bool = 
     lock = lock_of(document)
     files, prompts, prompt_file = Files(lock), [], None
     # Either one, as a flag, replaces whichever the spec has.
-    sources = [name for name in SOURCES if name in given] or [name for name in SOURCES if name in values]
+    sources = [name for name in _SOURCES if name in given] or [name for name in _SOURCES if name in values]
     if sources[1:]:
         raise SpecError("give either 'prompt' or 'prompts', not both")
     for source in sources:
@@ -188,7 +192,7 @@ def resolve_generation(document: Document, given: Params, needs_prompts: bool = 
         raise SpecError(error.cause.replace("the argument", "the param", 1)) from None
 
     checkpoint = checkpoint_of(document)
-    changed = {name: value for name, value in given.items() if name not in _PARAMS}
+    changed = {name: value for name, value in given.items() if name not in PARAMS}
     checkpoint = replace(checkpoint, params={**checkpoint.params, **changed})
     settings = replace(settings, context=min(settings.context, checkpoint.context))
     stops = [*sampling.stop_texts, *sorted(sampling.stop_tokens)]
@@ -198,7 +202,7 @@ def resolve_generation(document: Document, given: Params, needs_prompts: bool = 
         **{name: getattr(settings, name) for name in _MODEL},
         "precision": settings.precision or checkpoint.params.get("precision"),
         **{name: getattr(sampling, name) for name in _SAMPLING},
-        "stop": stops or None,
+        "stop": stops,
         **changed,
     }
     labels = document.labels(values)
@@ -206,7 +210,7 @@ def resolve_generation(document: Document, given: Params, needs_prompts: bool = 
         name=labels.name or document.stem,
         description=labels.description,
         tags=tuple(labels.tags),
-        params={name: value for name, value in params.items() if value is not None},
+        params=params,
         document=document,
         lock=lock,
         files=files,
@@ -221,14 +225,14 @@ def resolve_generation(document: Document, given: Params, needs_prompts: bool = 
 
 def model_settings(params: Params) -> str:
     """The same for points that can share a compiled model."""
-    shared = (*SOURCES, "chat", *_SAMPLING)
+    shared = (*_SOURCES, "chat", *_SAMPLING)
     return repr({name: value for name, value in params.items() if name not in shared})
 
 
 def _values(document: Document, given: Params) -> dict[str, Any]:
     """Of the params that are set. A step of the document's own may have others than a checkpoint has."""
     root = document.root
-    written, known = root.mapping("params"), [*_PARAMS]
+    written, known = root.mapping("params"), [*PARAMS]
     if has_own_step(document):
         known += join(document, {}, None).params
     for name in (*written, *given):

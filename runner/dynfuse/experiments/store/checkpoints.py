@@ -120,11 +120,16 @@ class CheckpointFile:
 
     @cached_property
     def _identity(self) -> _Identity:
-        # The expected files may be yet to be recorded.
-        spec = replace(self._spec, expect=Expect()) if isinstance(self._spec, Spec) else self._spec
-        sections = flatten_spec(spec, lambda file: file.sha256)
+        if isinstance(spec := self._spec, Spec):
+            # The expected files may be yet to be recorded.
+            sections = flatten_spec(replace(spec, expect=Expect()), lambda file: file.sha256)
+            params = evaluated(spec.params)
+        else:
+            # With those of a step of its own. The prompts are compared as data.
+            sections = flatten_spec(spec, lambda file: file.sha256)
+            params = {**sections["params"], **spec.params, "prompts": None}
         return _Identity(
-            params={name: value_text(value) for name, value in evaluated(self._spec.params).items()},
+            params={name: value_text(value) for name, value in params.items()},
             sections={
                 name: _sha256(each) for name, each in sections.items() if name not in _IGNORED_SECTIONS
             },

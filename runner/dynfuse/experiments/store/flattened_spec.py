@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from dynfuse.experiments.generation import SOURCES, Generation, Runnable
+from dynfuse.experiments.generation import PARAMS, Generation, Runnable
 from dynfuse.experiments.jobs import evaluated
 from dynfuse.ir.sizes import is_symbolic
 from dynfuse.spec import Spec
@@ -66,7 +66,7 @@ def _flatten_generation(generation: Generation, place: Place) -> dict[str, Any]:
         **_escaped(labels),
         LANGUAGE_MODEL: place(generation.model_files),
         **step,
-        "params": step.get("params", {}) | _escaped({**prompts, **generation.params}),
+        "params": step.get("params", {}) | _escaped({**prompts, **generation.set_params}),
     }
     return {key: value for key, value in sections.items() if value not in (None, [], {})}
 
@@ -76,7 +76,7 @@ def _own_step(generation: Generation, step: Spec, place: Place) -> dict[str, Any
     parts, is_in_checkpoint = step.definition.parts, generation.is_in_checkpoint
     tensors = _tensors(step, None, lambda file: file.name if is_in_checkpoint(file.name) else place(file))
     settled = {name: value for name, value in generation.checkpoint.params.items() if name != "weights"}
-    written = {name: node.plain() for name, node in parts.params.items() if name not in SOURCES}
+    written = {name: node.plain() for name, node in parts.params.items() if name not in PARAMS}
     return {
         "params": written | _escaped(settled),
         "weights": next(

@@ -103,7 +103,7 @@ def explain_model(
     changes = {
         "name": generation.name,
         "description": generation.description,
-        "params": {**prompts, **generation.params},
+        "params": {**prompts, **generation.set_params},
         "sizes": [],
         "warnings": list(dict.fromkeys(warnings)),
         "other_plans": {name: explanation.kernels for name, explanation in explained.items()},
