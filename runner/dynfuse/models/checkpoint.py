@@ -210,7 +210,7 @@ def _template_source(folder: Path, settings: Mapping[str, Any]) -> str | None:
 
 
 def _token_ids(value: object) -> list[int]:
-    ids = [] if value is None else value if isinstance(value, list) else [value]
+    ids: list[Any] = [] if value is None else value if isinstance(value, list) else [value]
     if not all(isinstance(each, int) for each in ids):
         raise SpecError(f"'eos_token_id' should be a token's id or a list of them, not {show(value)}")
     return ids

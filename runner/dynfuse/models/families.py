@@ -289,7 +289,7 @@ class Gemma3(Windowed):
     @property
     def rope(self) -> Rope:
         full = (self.rope_parameters or _Gemma3Ropes()).full_attention or Rope()
-        return full.model_copy(update=self.rope_scaling and self.rope_scaling.model_dump(exclude_unset=True))
+        return full.model_copy(update=(self.rope_scaling or Rope()).model_dump(exclude_unset=True))
 
     def _slides_by_default(self, layer: int) -> bool:
         return (layer + 1) % self.sliding_window_pattern != 0
@@ -319,6 +319,7 @@ class Gpt2(Family):
     scale_attn_weights: Literal[True] = True
     scale_attn_by_inverse_layer_idx: Literal[False] = False
     add_cross_attention: Literal[False] = False
+    quantization_config: None = None
 
     @property
     def precision(self) -> str:
