@@ -1,5 +1,7 @@
 """GGUF, GPTQ and AWQ models give the log-probabilities that transformers gives for their widened weights."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -7,9 +9,10 @@ import dynfuse
 from dynfuse.errors import SpecError
 from dynfuse.models.checkpoint import open_checkpoint
 from tests.support.byte_tokenizer import END
-from tests.support.checkpoints import START, edit_json, log_probabilities, save_checkpoint
+from tests.support.checkpoints import START, log_probabilities, save_checkpoint
 from tests.support.quantized_checkpoints import save_as_gguf, save_with_quantized_layers
 from tests.support.quantized_files import write_gguf
+from tests.support.specs import read
 
 PAGE = 32
 TOKENS = np.random.default_rng(0).integers(0, 256, 2 * PAGE)
@@ -79,6 +82,8 @@ def test_gptq_and_awq(family, quantization, shards, tmp_path):
 def test_a_quantised_model_generates(kind, placement, tmp_path):
     if placement["target"] != ("mma" if placement["device"] == "gpu" else "cpu"):
         pytest.skip("a model takes its device's own target")
+    if kind == "gptq" and placement["device"] != "gpu":
+        pytest.skip("the tests of its layers cover it on a CPU")
     original = save_checkpoint(tmp_path / "original", "llama", num_hidden_layers=1, **WIDE)
     if kind == "gguf":
         path = save_as_gguf(original, tmp_path / "m.gguf", k_mixture)
@@ -108,6 +113,7 @@ def test_a_gguf_file_has_its_chat_template_and_stop_tokens(original, tmp_path):
     ("metadata", "cause"),
     [
         ({"llama.block_count": ...}, "'llama.block_count' is missing"),
+        ({"llama.block_count": 2**20}, "'llama.block_count' is 1,048,576, but there are 12 tensors"),
         ({"llama.expert_count": 8}, "'llama.expert_count' is 8, which is not implemented"),
         ({"llama.rope.dimension_count": 8}, "'llama.rope.dimension_count' is 8, which is not implemented"),
         ({"llama.rope.scaling.type": "longrope", "llama.rope.scaling.factor": 2.0}, "'longrope'"),
@@ -126,8 +132,8 @@ def test_another_architecture_is_refused(tmp_path):
 
 
 def test_another_method_is_refused_before_the_weights_are_needed(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    config = {"model_type": "llama", "quantization_config": {"quant_method": "bitsandbytes"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(SpecError, match=r"'quantization_config.quant_method' is 'bitsandbytes'"):
         open_checkpoint(tmp_path)
 
@@ -138,3 +144,20 @@ def test_experts_with_act_order_are_refused(tmp_path):
         assert_matches(
             save_with_quantized_layers(original, tmp_path / "copy", GPTQ | {"desc_act": True}), None
         )
+
+
+def test_files_on_the_hub_come_from_one_commit(original, tmp_path, monkeypatch):
+    snapshot, requests = tmp_path / "snapshots" / "c0ffee", []
+    save_with_quantized_layers(original, snapshot, AWQ)
+    save_as_gguf(original, snapshot / "m.gguf")
+
+    def download(repository, file, revision):
+        requests.append((file, revision))
+        return snapshot / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    checkpoint = open_checkpoint("hf://o/r/m.gguf")
+    assert checkpoint.address == checkpoint.params["weights"] == "hf://o/r@c0ffee/m.gguf"
+    layer = read("hf://o/r/model.safetensors", key="model.layers.0.mlp.up_proj.weight")
+    assert layer.shape == (96, 64)
+    assert requests[-2:] == [("model.safetensors", None), ("config.json", "c0ffee")]

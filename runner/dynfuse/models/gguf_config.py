@@ -84,6 +84,8 @@ def read_metadata(metadata: Mapping[str, Any], keys: Collection[str]) -> Family:
             raise SpecError(f"'{prefix}{key}' is missing")
         if not (isinstance(own[key], int | float) and own[key] > 0):
             raise SpecError(f"'{prefix}{key}' should be a positive number, not {show(own[key])}")
+    if own["block_count"] > len(keys):
+        raise SpecError(f"'{prefix}block_count' is {own['block_count']:,}, but there are {len(keys)} tensors")
     heads = own["attention.head_count"]
     head_size = own.get("attention.key_length", own["embedding_length"] // heads)
     neutral = _NEUTRAL | dict.fromkeys(("attention.value_length", "rope.dimension_count"), head_size)

@@ -45,7 +45,9 @@ class NumberedEntries(DataFile):
         packings = {file.packing(each) for each, file in self._entries.items()}
         if any(each and Part.GROUPS in each.parts for each in packings):
             raise SpecError(f"the entries '{key}' of '{self.name}' use act-order, so they cannot be stacked")
-        first, *others = packings
+        # Zero points are left out where all of an entry's are 0, but they can still be read.
+        parts = tuple(part for part in Part if any(each and part in each.optional_parts for each in packings))
+        first, *others = {each and replace(each, optional_parts=parts) for each in packings}
         if others or (first and first.is_transposed):
             raise SpecError(f"the entries '{key}' of '{self.name}' are not quantised alike, along their rows")
         return first and replace(first, shape=(len(self._entries), *first.shape))

@@ -6,6 +6,8 @@ A memory map would keep its pages resident, and would kill the process if its fi
 import math
 import mmap
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import FileIO
 from itertools import repeat
@@ -67,14 +69,26 @@ class Rows:
         if rows.size and not 0 <= rows.min() <= rows.max() < self.shape[0]:
             raise IndexError(f"rows {rows.min()} to {rows.max()} are not all among {self.shape[0]}")
         taken = np.empty((len(rows), self._length), np.uint8)
+        with self._opened() as file:
+            self._read(file, rows, taken)
+        return np.ndarray((len(rows), *self.shape[1:]), self.dtype, taken, 0, (self._length, *self._inner))
+
+    def run(self, rows: slice) -> Array:
+        """Adjacent rows of an array in row-major order, with no copy on the way."""
+        taken = np.empty((rows.stop - rows.start, *self.shape[1:]), self.dtype)
+        with self._opened() as file:
+            self._fill(file, taken.reshape(-1).view(np.uint8).data, self.offset + rows.start * self._step)
+        return taken
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
         try:
             with FileIO(self.path) as file:
-                self._read(file.fileno(), rows, taken)
+                yield file.fileno()
                 if stamp_of(file.fileno()) != self._stamp:
                     raise changed(self.path)
         except OSError as error:
             raise SpecError(f"cannot read '{self.path}': {error.strerror}") from error
-        return np.ndarray((len(rows), *self.shape[1:]), self.dtype, taken, 0, (self._length, *self._inner))
 
     def _read(self, file: int, rows: Array, taken: Array) -> None:
         order = np.argsort(rows)

@@ -10,13 +10,12 @@ from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.data.conversion import convert
 from dynfuse.spec.data.formats import Format, Wanted
+from dynfuse.spec.data.quantized.chunks import decoded_in_chunks
 from dynfuse.spec.data.quantized.ggml_blocks import BLOCK_FORMATS
 from dynfuse.spec.data.quantized.gguf_names import Converted, original_key
 from dynfuse.spec.data.quantized.packing import Packing, Part
 
 _PLAIN_TYPES = ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64")
-#: So much of a tensor is decoded at a time, which then stays in the cache.
-_CHUNK_BYTES = 1 << 19
 
 
 def is_gguf(path: str | Path) -> bool:
@@ -64,26 +63,17 @@ class Gguf(Format):
             array = blocks.packing(shape, False).widened(partial(self.read_part, key))
         else:
             dtype = wanted.dtype if wanted.dtype and stored.is_float and not entry.shift else stored
-            array = self._decoded(entry, lambda content: convert(content.view(stored.numpy), dtype))
+            array = self._decoded(entry, lambda content: convert(content.view(stored.numpy), dtype)).reshape(
+                shape
+            )
         array = array.astype(np.float32) - entry.shift if entry.shift else array
         return array.T if entry.is_transposed else array
 
     def _decoded(self, entry: Converted, decode: Callable[[Array], Array]) -> Array:
         """`decode` takes the bytes of some rows."""
         _, shape, rows = self._header.tensors[entry.name]
-        count, size = rows.shape
-        step = max(_CHUNK_BYTES // max(size, 1), 1)
-        first = decode(rows[np.arange(min(count, 1))])
-        array = np.empty((count, first.size), first.dtype)
-        places = np.arange(count) if len(shape) == 1 else _original_places(count, entry.heads)
-        for start in range(0, count, step):
-            chunk = np.arange(start, min(start + step, count))
-            array[places[chunk]] = decode(rows[chunk]).reshape(len(chunk), -1)
-        if len(shape) == 1:
-            return array[0, np.argsort(_original_places(first.size, entry.heads))]
-        return array.reshape(*shape[:-1], first.size)
-
-
-def _original_places(count: int, heads: int) -> Array:
-    places = np.arange(count)
-    return places.reshape(heads, 2, -1).swapaxes(1, 2).reshape(-1) if heads else places
+        array = decoded_in_chunks(*rows.shape, lambda chunk: decode(rows.run(chunk)))
+        array = array.reshape(*shape[:-1], array.shape[1])
+        if entry.heads:
+            return array.reshape(entry.heads, -1, 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+        return array

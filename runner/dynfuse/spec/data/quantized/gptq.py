@@ -16,6 +16,7 @@ from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.data.formats import Format, Wanted
 from dynfuse.spec.data.quantized.bit_fields import bit_fields
+from dynfuse.spec.data.quantized.chunks import decoded_in_chunks
 from dynfuse.spec.data.quantized.packing import Packing, Part
 from dynfuse.spec.language.constant_expressions import show
 
@@ -50,11 +51,13 @@ class QuantizationConfig(BaseModel):
 
 
 def read_quantization(section: object) -> QuantizationConfig:
+    if not isinstance(section, dict):
+        raise SpecError(f"'quantization_config' should be an object, not {show(section)}")
     try:
-        return QuantizationConfig.model_validate(section)
+        return QuantizationConfig.model_validate({key: x for key, x in section.items() if x is not None})
     except ValidationError as error:
         fault = error.errors()[0]
-        key = ".".join(["quantization_config", *map(str, fault["loc"][:1])])
+        key = f"quantization_config.{fault['loc'][0]}"
         if fault["type"] == "missing":
             raise SpecError(f"'{key}' is missing") from None
         wanted = fault["msg"].replace("Input should be", "it should be")
@@ -114,10 +117,14 @@ class GptqLayers(Format):
                 return self._zeros(key, packing.bits)
             case Part.GROUPS:
                 return self._read(key, "g_idx")
-        codes = self._unpacked(self._read(key, "qweight"), packing.bits)
-        if Part.GROUPS in packing.parts:
-            codes = codes.take(np.argsort(self._read(key, "g_idx"), kind="stable"), axis=1)
-        return _signed(codes, packing.bits)
+        words, is_reordered = self._read(key, "qweight"), Part.GROUPS in packing.parts
+        order = np.argsort(self._read(key, "g_idx"), kind="stable") if is_reordered else None
+
+        def decode(chunk: slice) -> Array:
+            codes = _signed(self._unpacked(words[:, chunk], packing.bits), packing.bits)
+            return codes if order is None else codes.take(order, axis=1)
+
+        return decoded_in_chunks(words.shape[1], words[:, 0].nbytes, decode).reshape(packing.shape)
 
     def used_with(self, used: Container[str]) -> set[str]:
         """What the used weights stand for. Older GPTQ files give a bias of zeros to a layer that has none."""
