@@ -190,9 +190,8 @@ class AttentionFamily(Family[TilingT]):
 
     def releases_successors(self, splits: int) -> bool:
         """If it leaves most of the device idle, the product after it may as well fetch its weights."""
-        return (
-            self.typical_queries <= _FEW_QUERIES and self.typical_heads * splits <= self.target.compute_units
-        )
+        groups: int = self.typical_heads * splits
+        return groups <= self.target.compute_units and at_most(self.typical_queries, _FEW_QUERIES)
 
     def finish(
         self,
