@@ -9,9 +9,9 @@ from tests.support.graphs import Sketch
 from tests.support.kernels import assert_close, reference_values, run, spec_of
 
 
-def rounded(w, **attributes):
+def rounded(*operands, **attributes):
     sketch = Sketch()
-    name = sketch.op("quantized", sketch.constant(np.asarray(w, np.float32)), **attributes)
+    name = sketch.op("quantized", *(sketch.constant(np.float32(each)) for each in operands), **attributes)
     return sketch.values(name)[name]
 
 
@@ -31,6 +31,15 @@ def test_four_bits_do_better_than_the_peak_alone():
     scale = np.take_along_axis(w, abs(w).argmax(1, keepdims=True), 1) / -8
     plain = np.clip(np.rint(w / scale), -8, 7) * scale
     assert np.square((rounded(w, bits=4) - w) * w).sum() < 0.8 * np.square((plain - w) * w).sum()
+
+
+def test_offsets_do_better_than_the_range_alone_and_spare_what_is_important():
+    w = np.random.default_rng(0).standard_normal((500, 32)).astype(np.float32) + 3
+    low, scale = w.min(1, keepdims=True), np.ptp(w, 1, keepdims=True) / 15
+    plain = np.square(np.rint((w - low) / scale) * scale + low - w).mean()
+    assert np.square(rounded(w, bits=4, offsets=True) - w).mean() < 0.95 * plain
+    errors = np.square(rounded(w, [100, 100, *[1] * 30], bits=4, offsets=True) - w)
+    assert errors[:, :2].mean() < 0.4 * plain and errors.mean() < 1.5 * plain
 
 
 READERS = {
@@ -70,6 +79,8 @@ def test_codes_with_offsets_stay_packed(reader, placement):
     [
         ("quantized(x * 2)", "takes a constant, but needs the input 'x'"),
         ("quantized(w, bits=3)", "4, 8 or 16"),
+        ("quantized(w, w[0])", "importance needs offsets=true"),
+        ("quantized(w, w, offsets=true)", r"importance must be shaped \[6\]"),
         ("quantized(w[0, 0])", "is a scalar"),
         ("dequantize(q, w[:, :2])", r"no group, scale must be a scalar or shaped \[6\]"),
         ("dequantize(q, w[:, :2], group=2)", r"shaped \[4, 3\], but is \[4, 2\]"),

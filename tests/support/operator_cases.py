@@ -402,6 +402,11 @@ def _quantization(dtype):
     for bits in (4, 8):
         yield case("quantized", w, bits=bits, group=8, floor=EQUAL)
         yield case("quantized", corners, bits=bits, floor=EQUAL)
+    if dtype == "bf16":
+        importance = array([nan, inf, -1, *np.exp(sample(18) * 3)])
+        yield case("quantized", w, importance, bits=4, group=8, offsets=True, floor=EQUAL)
+    elif dtype != "f64":
+        yield case("quantized", corners, bits=8 if dtype == "f32" else 4, offsets=True, floor=EQUAL)
     yield case("quantized", w, bits=16)
     q, scales = sample(3, 5, 4, dtype="u8"), sample(3, 2, 4, dtype=dtype)
     yield case("dequantize", q, scales, sample(3, 2, 4, dtype="u8"), axis=1, group=3, floor=RELATIVE)
@@ -623,7 +628,7 @@ def spec_of(cases):
         entry = {"op": each.operator, "inputs": operands[:count], "output": outputs}
         operators.append({**entry, **named, **each.attributes})
     tensors = {name: {"shape": list(x.shape), "dtype": x.dtype.name} for name, x in inputs.items()}
-    for name in {entry["inputs"][0] for entry in operators if OPERATORS[entry["op"]].needs_constants}:
+    for name in {x for entry in operators if OPERATORS[entry["op"]].needs_constants for x in entry["inputs"]}:
         tensors[name] |= {"constant": True, "data": {"values": inputs.pop(name).astype(float).tolist()}}
     tensors |= {name: {"memory": "core"} for entry in operators for name in entry["output"]}
     return {"tensors": tensors, "operators": operators}, inputs

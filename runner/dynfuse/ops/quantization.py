@@ -25,16 +25,13 @@ from dynfuse.ir.sizes import agree
 from dynfuse.ops.attributes import AnyCase, Integer, Positive
 from dynfuse.ops.base import FLOATS, INTEGERS, NUMBERS, DTypeClass, Operator, Result
 from dynfuse.ops.formulas import Formulas, Gradients, Value
+from dynfuse.ops.offset_rounding import HIGHEST_F16, LEAST_SCALE, RECIPROCAL_BITS, OffsetRounding
 from dynfuse.ops.rules import replaced, require, require_shape, resolve_axis
 
 #: By bits: a group's scale is tried with its peak this many codes below zero, where there is one more code.
 _PEAK_CODES = {8: (127.0,), 4: (7.0, 7.3, 7.6, 7.8, 8.0, 8.2, 8.45, 8.8)}
-#: Keeps what matters clear of subnormals, which some devices flush.
-_LEAST_SCALE = 2.0**-100
 #: No code times its scale exceeds the first of these, or the second if the group would fit f16.
-_HIGHEST_SCALED, _HIGHEST_F16 = (255 * 2.0**120, 255 * 2.0**8), 65504.0
-#: Less a float's bits, this is roughly its reciprocal's. Unlike a division, that is the same on every device.
-_RECIPROCAL_BITS = 0x7F000000
+_HIGHEST_SCALED = 255 * 2.0**120, 255 * 2.0**8
 #: Errors are summed as integers, so that the order doesn't matter.
 _ERROR_UNITS = 2.0**20
 _BYTE_FLOATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
@@ -47,59 +44,79 @@ class Quantized(Operator):
     one bf16 scale. At 4 bits, a few scales are tried, and the one with the least squared error is taken.
     Large weights count most in that error. Every device rounds exactly as the reference does. If a group has
     a value that isn't finite in f32, the whole group becomes NaN. As with `round`, the gradient for `w` is 0.
+
+    With `offsets`, each group also has a bf16 offset, so that its codes cover the range from its least value
+    to its greatest. Sixteen slightly stretched and shifted ranges are tried. `importance` has an element for
+    each index of the last axis, and says how much a squared error there counts; by default, all count alike.
+    For the weights of a product, the best choice is the mean square of the input that each column multiplies.
     """
 
     name = "quantized"
-    operands = ("w",)
+    operands = ("w", "importance?")
     accepts = FLOATS
+    independent: ClassVar[Mapping[str, DTypeClass]] = {"importance": FLOATS}
     needs_constants = True
 
     bits: Literal[4, 8, 16] = 8
     group: Positive = 32
+    offsets: bool = False
 
-    def infer(self, w: Tensor) -> Result:
+    def infer(self, w: Tensor, importance: Tensor | None = None) -> Result:
         require(w.shape, "w must have an axis for the groups to lie along, but is a scalar")
+        if importance:
+            require(self.offsets, "importance needs offsets=true")
+            require_shape(importance, "like the last axis of w, importance", w.shape[-1:])
         return Result(w.shape, w.dtype)
 
-    def reference(self, w: Array) -> Array:
+    def reference(self, w: Array, importance: Array | None = None) -> Array:
         if self.bits == 16 or not w.size:
             return w
-        length, top = w.shape[-1], 1 << self.bits - 1
-        group = min(self.group, length)
-        rows = np.pad(w.reshape(-1, length).astype(np.float32), [(0, 0), (0, -length % group)])
-        groups = rows.reshape(-1, group)
+        length = w.shape[-1]
+        group, rows = min(self.group, length), w.reshape(-1, length).astype(np.float32)
+        groups = np.pad(rows, [(0, 0), (0, -length % group)]).reshape(len(rows), -1, group)
+        if self.offsets:
+            scale, offset = OffsetRounding(self.bits, group).reference(rows, importance)
+            values = self._codes(groups - offset, scale).astype(np.float64) * scale + offset
+        else:
+            values = self._rounded_about_zero(groups.reshape(-1, group))
+        return np.asarray(values.reshape(len(rows), -1)[:, :length].reshape(w.shape))
+
+    def _codes(self, values: Array, scale: Array) -> Array:
+        below, top = np.floor(values / scale), 1 << self.bits - 1
+        return np.asarray(np.clip(below + (values >= (below + 0.5) * scale), -top, top - 1))
+
+    def _rounded_about_zero(self, groups: Array) -> Array:
         high, low = groups.max(1, keepdims=True), groups.min(1, keepdims=True)
         sign = np.where(high < -low, np.float32(1), np.float32(-1))
         peak, groups = np.maximum(high, -low), groups * sign
-        most = np.where(peak > _HIGHEST_F16, *np.array(_HIGHEST_SCALED, np.float32) / top)
-        tried = (np.clip(peak * np.float32(1 / code), _LEAST_SCALE, most) for code in _PEAK_CODES[self.bits])
+        most = np.where(peak > HIGHEST_F16, *np.array(_HIGHEST_SCALED, np.float32) / (1 << self.bits - 1))
+        tried = (np.clip(peak * np.float32(1 / code), LEAST_SCALE, most) for code in _PEAK_CODES[self.bits])
         scales = [each.astype(DType.BF16.numpy).astype(np.float32) for each in tried]
-        unit = (_RECIPROCAL_BITS - scales[0].view(np.uint32)).view(np.float32)
-
-        def rounded(scale: Array) -> Array:
-            below = np.floor(groups / scale)
-            return np.asarray(np.clip(below + (groups >= (below + 0.5) * scale), -top, top - 1) * scale)
+        unit = (RECIPROCAL_BITS - scales[0].view(np.uint32)).view(np.float32)
 
         def error(scale: Array) -> Array:
-            weighted = (rounded(scale) - groups) * unit * (groups * unit)
+            weighted = (self._codes(groups, scale) * scale - groups) * unit * (groups * unit)
             return np.asarray((weighted * weighted * _ERROR_UNITS).astype(np.int64).sum(1, keepdims=True))
 
         best = np.choose(np.argmin(list(map(error, scales)), 0), scales) if len(scales) > 1 else scales[0]
-        values = np.where(np.isfinite(peak), rounded(best) * sign, np.nan)
-        return values.reshape(rows.shape)[:, :length].reshape(w.shape)
+        return np.where(np.isfinite(peak), self._codes(groups, best) * best * sign, np.nan)
 
-    def lower(self, build: NodeBuilder, w: Tensor) -> Tensor:
+    def lower(self, build: NodeBuilder, w: Tensor, importance: Tensor | None = None) -> Tensor:
         if self.bits == 16 or not w.size:
             return build.map(w.shape, w.dtype, w.at)
         group = min(self.group, w.shape[-1])
-        scales = self._scales(build, w, group)
+        if self.offsets:
+            scales, offsets = OffsetRounding(self.bits, group).lower(build, w, importance)
+        else:
+            scales, offsets = self._scales(build, w, group), None
 
-        def scale_at(at: Indices) -> Expr:
-            return scales.at((*at[:-1], at[-1] // group))
+        def own(factors: Tensor, at: Indices) -> Expr:
+            return factors.at((*at[:-1], at[-1] // group))
 
         def code_at(at: Indices) -> Expr:
-            value, scale = cast(w.at(at), DType.F32), scale_at(at)
-            return cast(self._code(select(scale < 0, -value, value), abs(scale)), DType.I8)
+            value, scale = cast(w.at(at), DType.F32), own(scales, at)
+            value = value - own(offsets, at) if offsets else select(scale < 0, -value, value)
+            return cast(self._code(value, abs(scale)), DType.I8)
 
         codes = (
             build.map(w.shape, DType.I8, code_at)
@@ -109,13 +126,16 @@ class Quantized(Operator):
 
         def body(at: Indices) -> Expr:
             code = codes.at(at) if self.bits == 8 else nibble_at(codes, flatten(at, w.shape))
-            scale = cast(scale_at(at), w.dtype.computed)
-            return Dequantized(code, constant(0, scale.dtype), scale, w.dtype, None)
+            dtype = w.dtype.computed
+            offset = cast(own(offsets, at), dtype) if offsets else None
+            return Dequantized(code, constant(0, dtype), cast(own(scales, at), dtype), w.dtype, offset)
 
         return build.map(w.shape, w.dtype, body)
 
-    def gradient(self, op: Formulas, g: Value, y: Value, w: Value) -> Gradients:
-        return g if self.bits == 16 else None
+    def gradient(
+        self, op: Formulas, g: Value, y: Value, w: Value, importance: Value | None = None
+    ) -> Gradients:
+        return g if self.bits == 16 else None, None
 
     def _scales(self, build: NodeBuilder, w: Tensor, group: int) -> Tensor:
         shape = (*w.shape[:-1], math.ceil(w.shape[-1] / group))
@@ -136,13 +156,13 @@ class Quantized(Operator):
 
         def scale(code: float, at: Indices) -> Expr:
             large, small = (constant(each / 2 ** (self.bits - 1), DType.F32) for each in _HIGHEST_SCALED)
-            raised = apply(Primitive.MAX, peak(at) * (1 / code), _LEAST_SCALE)
+            raised = apply(Primitive.MAX, peak(at) * (1 / code), LEAST_SCALE)
             return cast(
-                apply(Primitive.MIN, raised, select(peak(at) > _HIGHEST_F16, large, small)), DType.BF16
+                apply(Primitive.MIN, raised, select(peak(at) > HIGHEST_F16, large, small)), DType.BF16
             )
 
         def error(code: float, value: Expr, at: Indices) -> Expr:
-            unit = from_bits(_RECIPROCAL_BITS - to_bits(scale(first, at), DType.F32), DType.F32)
+            unit = from_bits(RECIPROCAL_BITS - to_bits(scale(first, at), DType.F32), DType.F32)
             value = signed(value, at)
             weighted = (self._code(value, scale(code, at)) * scale(code, at) - value) * unit * (value * unit)
             return cast(weighted * weighted * _ERROR_UNITS, DType.I64)

@@ -25,6 +25,7 @@ _INDEPENDENT = {
     "update": [2, 3],
     "batch_norm_training": [1, 2],
     "cross_entropy": [1],
+    "quantized": [1],
     "dequantize": [0, 2],
 }
 #: Optional inputs that cases give by keyword: a null for the one that they skip, and those after it.

@@ -22,9 +22,43 @@ def _rounded_groups(values, bits):
     return torch.where(peak.isfinite(), best * flip, torch.nan)
 
 
-def _quantized(w, bits=8, group=32):
+def _reciprocal(x):
+    near = (0x7F000000 - x.view(torch.int32)).view(torch.float32)
+    near = near * (2 - x * near)
+    return near * (2 - x * near)
+
+
+def _rounded_with_offsets(values, importance, bits, group):
+    top, least = 2 ** (bits - 1), 2.0**-100
+    shares = importance.nan_to_num(0).clamp(0, 1 / least)
+    shares = shares * _reciprocal(shares.amax(-1, True) + least) * 2.0 ** (24 - group.bit_length())
+    peak = values.abs().amax(-1, True)
+    limit = torch.where(peak > 65504, 7 * 2.0**125, 7 * 2.0**13)
+    limited = values.clamp(-limit, limit)
+    low, high = limited.amin(-1, True) / 2, limited.amax(-1, True) / 2
+    middle, step = high + low, (high - low) * (2 / (2 * top - 1)) + least
+    tried, errors = [], []
+    for stretch in 1 + torch.tensor([[-2], [1], [4], [7]]) / (16 * top):
+        for shift in (-25 / 32, -19 / 32, -13 / 32, -7 / 32):
+            exact = (limited - middle) * _reciprocal(step) * stretch + shift
+            miss = (exact - (exact + 0.5).floor().clamp(-top, top - 1)) * _reciprocal(stretch)
+            errors.append((miss * miss * shares).long().sum(-1, True))
+            scale = step * _reciprocal(stretch)
+            scale, offset = scale.bfloat16().float(), (middle - shift * scale).bfloat16().float()
+            tried.append(
+                ((values - offset).double() / scale + 0.5).floor().clamp(-top, top - 1) * scale + offset
+            )
+    best = torch.stack(tried).take_along_dim(torch.stack(errors).argmin(0, True), 0)[0]
+    return torch.where(peak.isfinite(), best, torch.nan)
+
+
+def _quantized(w, importance=None, bits=8, group=32, offsets=False):
     if bits == 16 or not w.numel():
         return w
+    if offsets:
+        importance = torch.ones(w.shape[-1]) if importance is None else importance
+        groups = zip(*(each.detach().float().split(group, -1) for each in (w, importance)), strict=True)
+        return torch.cat([_rounded_with_offsets(*each, bits, min(group, w.shape[-1])) for each in groups], -1)
     return torch.cat(
         [_rounded_groups(each, bits) for each in w.detach().float().split(group, -1)], -1
     ).double()
