@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dynfuse.errors import SpecError
+from dynfuse.models.calibration import STEP_PARAMS, STEP_ROWS, Calibration, can_be_calibrated
 from dynfuse.models.checkpoint import Checkpoint
 from dynfuse.models.families import SPECS
 from dynfuse.models.pages import PAGE, pages_for
@@ -50,6 +51,11 @@ class RowPlan:
         self._definition.files = files or self._definition.files
         self.spec = self._definition.resolve()
         self._sized: dict[int, tuple[Spec, Workload]] = {}
+        self._calibration: Calibration | None = None
+
+    def calibrate(self, calibration: Calibration) -> None:
+        """Before it is built."""
+        self._calibration, self.spec = calibration, calibration.applied(self.spec)
 
     def build(self, engine: Engine, typical: Arrays | None = None) -> None:
         """Tuning measures on the `typical` inputs, and on zeros for the others."""
@@ -76,8 +82,20 @@ class RowPlan:
     def at(self, rows: int) -> tuple[Spec, Workload]:
         if rows not in self._sized:
             spec = self._definition.resolve(step=Step(overrides={"rows": rows}))
+            spec = self._calibration.applied(spec) if self._calibration else spec
             self._sized[rows] = spec, self._engine.workload(spec)
         return self._sized[rows]
+
+
+def measured_calibration(
+    checkpoint: Checkpoint,
+    params: Mapping[str, Any],
+    engine: Engine,
+    lock: Mapping[str, Any] | None = None,
+    files: Files | None = None,
+) -> Calibration:
+    step = RowPlan(checkpoint.spec, {**params, **STEP_PARAMS}, STEP_ROWS, True, lock, files)
+    return Calibration.measured(step.spec, checkpoint, engine)
 
 
 class Plans:
@@ -119,6 +137,13 @@ class Plans:
             if entry.tensor.shape[:1] not in ((self.pool,), (self.pool * PAGE,)):
                 cause = "a language model's states are caches, whose first axis is $pool or $pool * $page"
                 raise SpecError(f"tensor '{entry.tensor.name}': {cause}", entry.location)
+        if can_be_calibrated(self.decoding.spec):
+            if builds and isinstance(engine, Engine):
+                calibration = measured_calibration(checkpoint, params, engine, lock, files)
+            else:
+                calibration = Calibration.even(self.decoding.spec)
+            self.decoding.calibrate(calibration)
+            self.prefill.calibrate(calibration)
         logits = self.decoding.spec.graph.tensors["logits"]
         self.vocabulary: int = logits.shape[-1]
         shared = {"vocabulary": self.vocabulary, "dtype": logits.dtype.name.lower()}

@@ -9,6 +9,7 @@ params:
   pool: $context // $page   # pages in the cache, which all sequences share
   precision: bf16
   bits: 16
+  table_bits: maximum($bits, 8)   # of the embeddings and the head, which lose too much at 4
   # The rest come from the checkpoint.
   weights: null
   prefix: model.    # what the names of the weights start with
@@ -30,21 +31,26 @@ operators:
   - slots = gather_elements(pages, positions // $page, axis=1) * $page + cast(positions % $page, to=i32)
 
 blocks:
+  # Products of weights that have offsets are calibrated on a little text when the model is loaded.
+  rounded:
+    inputs: [w]
+    operators: ['y = quantized(w, bits=$bits, offsets=$bits == 4)']
+    output: y
   embed:
     inputs: [tokens]
     params: {of: null}
-    operators: ['y = quantized("${of}.weight", bits=$bits)[tokens]']
+    operators: ['y = quantized("${of}.weight", bits=$table_bits)[tokens]']
     output: y
   # In bf16, the best logits would often tie.
   unembed:
     inputs: [x]
-    operators: ['y = cast(linear(x, quantized("$head", bits=$bits)), to=f32)']
+    operators: ['y = cast(linear(x, quantized("$head", bits=$table_bits)), to=f32)']
     output: y
   project:
     inputs: [x]
     params: {of: null, biased: false}
     operators:
-      - y = linear(x, quantized("${of}.weight", bits=$bits), bias=[None, "${of}.bias"][i32($biased)])
+      - y = linear(x, rounded("${of}.weight"), bias=[None, "${of}.bias"][i32($biased)])
     output: y
   norm:
     inputs: [x]

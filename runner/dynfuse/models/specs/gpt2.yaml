@@ -9,7 +9,7 @@ blocks:
   project:
     inputs: [x]
     params: {of: null}
-    operators: ['y = linear(x, quantized(transpose("${of}.weight", perm=[1, 0]), bits=$bits), "${of}.bias")']
+    operators: ['y = linear(x, rounded(transpose("${of}.weight", perm=[1, 0])), "${of}.bias")']
     output: y
   norm:
     inputs: [x]

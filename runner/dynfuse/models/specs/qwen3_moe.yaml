@@ -20,7 +20,7 @@ blocks:
     output: y
   project_by:
     inputs: [x, weights, chosen]
-    operators: ['y = gather_linear(x, quantized(weights, bits=$bits), chosen)']
+    operators: ['y = gather_linear(x, rounded(weights), chosen)']
     output: y
 
   separate_experts:
