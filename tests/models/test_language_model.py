@@ -6,12 +6,14 @@ import re
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import dynfuse
+from dynfuse.models import steps
 from dynfuse.models.checkpoint import open_checkpoint
 from dynfuse.models.plans import Plans
 from dynfuse.models.scheduler import Work
@@ -108,10 +110,12 @@ def test_how_completions_finish(model):
 
 
 def test_a_stream_gives_the_text_of_generate_and_both_stop(model):
-    keywords = {"new_tokens": 60, "temperature": 1}
+    firsts = (model.generate(["Hello"], 1, temperature=1, seed=seed)[0].tokens[0] for seed in range(20))
+    seed = next(seed for seed, token in enumerate(firsts) if token < 128)
+    keywords = {"new_tokens": 60, "temperature": 1, "seed": seed}
     (whole,) = model.generate(["Hello"], **keywords)
     pieces = list(model.stream("Hello", **keywords))
-    assert "".join(pieces) == whole.text and len(pieces) > 1 and all(pieces)
+    assert "".join(pieces) == whole.text and pieces[0] == chr(whole.tokens[0]) and all(pieces)
     stop = re.findall("[ -~]{2}", whole.text)[1]
     (cut,) = model.generate(["Hello"], stop=[stop, "never"], **keywords)
     assert (cut.text, cut.finish) == (whole.text.partition(stop)[0], "stop")
@@ -134,6 +138,26 @@ def test_a_sequence_that_ends_makes_room_for_the_next(model, work):
     assert work.decoding_steps == 49
 
 
+def test_a_burst_ends_with_a_sequence_only_if_others_are_waiting(model):
+    scheduler = fresh(model._generator).scheduler
+    sequences = [model._generator.sequence([1], Sampling(count)) for count in (3, 40)]
+    scheduler._step_seconds, scheduler._admitted = 0.001, sequences
+    assert scheduler._next_burst(sequences) == 8
+    scheduler._waiting.append(model._generator.sequence([2], Sampling()))
+    assert scheduler._next_burst(sequences) == 3
+
+
+def test_pages_are_cleared_before_their_first_use(folder, monkeypatch):
+    generator = compiled(folder, {"device": "cpu"}, **SETTINGS)
+    requests = random_requests(generator, 12, 4)
+    wanted, chains = complete(fresh(generator), requests), generator.scheduler._chains
+    for tensor, variable in chains._cache.items():
+        variable.write(np.full(tensor.shape, np.nan, np.float32))
+    monkeypatch.setattr(steps, "_CLEARED_AT_ONCE", 4)
+    chains.reset()
+    assert complete(generator, requests) == wanted
+
+
 def test_a_sequence_waits_for_pages(model, work):
     """Each of these needs all the pages of a context, and the cache has room for six."""
     prompts = [[at] * 3 for at in range(8)]
@@ -151,6 +175,14 @@ def test_the_cache_fits_the_memory_but_holds_one_context_at_least(folder, monkey
         return Plans(checkpoint, ModelSettings(**SETTINGS), engine, builds=False).pool
 
     assert pool(1 << 30) == 31 > pool(2 << 20) > pool(1 << 10) == 6
+
+
+def test_a_state_that_is_not_a_cache_of_pages_is_refused(folder, tmp_path):
+    checkpoint, spec = open_checkpoint(folder), tmp_path / "counting.yaml"
+    counter = "tensors: {count: {shape: [3], next: more}}\noperators: [more = count + 1]"
+    spec.write_text(f"include: ['{checkpoint.spec}']\n{counter}")
+    with pytest.raises(dynfuse.SpecError, match="tensor 'count': a language model's states are caches"):
+        Plans(replace(checkpoint, spec=spec), ModelSettings(), Engine(open_device("cpu")))
 
 
 def test_no_keyword_compiles_and_each_weight_is_loaded_once(folder, monkeypatch):

@@ -63,11 +63,12 @@ def prompt_tokens(checkpoint: Checkpoint, prompt: Any, context: int) -> Array:
 def _tokens_of(checkpoint: Checkpoint, prompt: Any) -> Array:
     if isinstance(prompt, str):
         return np.array(checkpoint.encode(prompt), np.int64)
-    items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    if not isinstance(items, list | tuple | range):
+    listed = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if not isinstance(listed, list | tuple | range):
         raise SpecError(f"it must be {_KINDS}, not of type {type(prompt).__name__}")
+    items: list[Any] = list(listed)
     kinds = set(map(type, items))
-    if all(issubclass(each, Integral) and each is not bool for each in kinds):
+    if bool not in kinds and all(issubclass(each, Integral) for each in kinds):
         return np.array(items)
     if not all(issubclass(each, Mapping) for each in kinds):
         names = " and ".join(sorted(each.__name__ for each in kinds))

@@ -1,6 +1,6 @@
 """The public `LanguageModel`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from numbers import Integral
 from os import PathLike, fspath
 from typing import Any
@@ -67,7 +67,7 @@ class LanguageModel:
         top_k: int | None = None,
         seed: int = 0,
         stop: str | Iterable[str | int] = (),
-    ) -> Iterator[str]:
+    ) -> Generator[str, None, object]:
         """The text that `generate` would give, in pieces as it comes."""
         sampling = Sampling(new_tokens, temperature, top_p, top_k, seed, stop)
         return self._generator.pieces(self._sequence(prompt, sampling, "the prompt"))

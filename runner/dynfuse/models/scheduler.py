@@ -10,7 +10,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,9 @@ from dynfuse.models.plans import BURST, Plans
 from dynfuse.models.sequences import Sequence, column, row_inputs
 from dynfuse.models.steps import Chain, Chains
 from dynfuse.pipeline.step_counter import StepCounter
+
+#: A GPU waits about this long for the host after each burst.
+_STEPS_BETWEEN_BURSTS = 0.5
 
 
 @dataclass
@@ -70,7 +73,7 @@ class Scheduler:
         self._burst_began = 0.0
         self._is_sound = True
 
-    def run(self, sequences: Iterable[Sequence]) -> Iterator[Sequence]:
+    def run(self, sequences: Iterable[Sequence]) -> Generator[Sequence]:
         """Yields a sequence whenever it has new tokens. The device goes on meanwhile.
 
         The caller may end that sequence, by setting its `finish`.
@@ -197,5 +200,12 @@ class Scheduler:
     def _next_burst(self, sequences: list[Sequence]) -> int:
         """A row that ends is idle for the rest of the burst, so short completions get short bursts."""
         taken = sum(len(each.tokens) for each in sequences) // len(sequences)
-        left = max(each.most_tokens - len(each.tokens) for each in sequences)
-        return StepCounter(taken + min(left, BURST), taken).next_burst(self._step_seconds, may_end=True)
+        left = np.array([each.most_tokens - len(each.tokens) for each in sequences])
+        counter = StepCounter(taken + min(int(left.max()), BURST), taken)
+        longest = counter.next_burst(self._step_seconds, may_end=True)
+        if len(self._admitted) + len(self._waiting) == len(sequences):
+            return longest
+        # Others are waiting for the rows that will reach their last token.
+        steps = np.arange(1, longest + 1)
+        idle = np.maximum(steps[:, None] - left, 0).mean(axis=1)
+        return int(steps[np.argmin((idle + _STEPS_BETWEEN_BURSTS) / steps)])
