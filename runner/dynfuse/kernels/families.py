@@ -35,6 +35,7 @@ from dynfuse.kernels.scan.family import ScanFamily
 from dynfuse.kernels.skinny.batch import BatchSkinny
 from dynfuse.kernels.skinny.cpu import CpuSkinny
 from dynfuse.kernels.skinny.gpu import GpuSkinny
+from dynfuse.kernels.sort.enumeration import EnumerationSort
 from dynfuse.kernels.sort.radix import RadixSort
 from dynfuse.kernels.sort.tournament import HeapSort, MergeSort
 from dynfuse.kernels.window.cpu_planes import CpuPlanarWindow
@@ -61,7 +62,7 @@ _FAMILIES: dict[type[Node], Families] = {
     Reduce: Families(cpu=[CoalescedRowFamily, RowFamily], gpu=[CoalescedRowFamily, RowFamily]),
     Window: Families(cpu=[CpuPlanarWindow, WindowFamily], gpu=[WindowFamily]),
     Scan: Families(cpu=[ScanFamily], gpu=[ScanFamily]),
-    Sort: Families(cpu=[HeapSort, RadixSort], gpu=[MergeSort, RadixSort]),
+    Sort: Families(cpu=[HeapSort, RadixSort], gpu=[EnumerationSort, MergeSort, RadixSort]),
     SkinnyProducts: Families(cpu=[CpuSkinny], gpu=[BatchSkinny, GpuSkinny]),
     Contraction: Families(
         cpu=[CpuSkinny, WinogradConvolution, CpuDirectConvolution, MatrixVectorContraction, CpuContraction],

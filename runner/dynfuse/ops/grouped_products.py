@@ -23,7 +23,7 @@ from dynfuse.ir.sizes import minimum
 
 #: So few rows seldom share a matrix, and sorting them would take longer than reading one twice.
 _FEW_ROWS, _MATRICES_PER_ROW = 8, 4
-_SKINNY_TILE, _SHORTEST_TILE, _TALLEST_TILE = 4, 16, 128
+_SKINNY_TILE, _SHORTEST_TILE, _TALLEST_TILE = 4, 8, 128
 
 
 class Tiles(NamedTuple):

@@ -122,6 +122,10 @@ class Writer:
             self._functions[name] = getattr(module, macro)(name, **values).strip()
         return name
 
+    def macro(self, name: str, text: str) -> None:
+        """Define a name for the hooks that follow."""
+        self._functions[name] = f"#define {name} {text}"
+
     def hook(
         self, name: str, indices: Sequence[str], body: str, returns: str = "void", extra: str = ""
     ) -> None:

@@ -18,6 +18,7 @@ _MOST_ITEM_BYTES = 144
 _LARGEST_HEAP = 2048
 #: Up to this length a heap sorts a whole row faster than passes over its digits.
 _LONGEST_HEAPSORT = 128
+_SHORTEST_RADIX_ROW = 4096
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,12 @@ class MergeSort(_Tournament[MergeTiling]):
     @property
     def _across_rows(self) -> bool:
         return self.rows.inner != 1
+
+    @property
+    def is_preferred(self) -> bool:
+        """One long row would have a single work-group, where a radix sort of small keys needs one pass."""
+        is_long = self.typical_rows == 1 and typical(self.kept) >= _SHORTEST_RADIX_ROW
+        return not (is_long and self.node.bits - self.node.ordered_bits <= 8)
 
     def candidates(self) -> Iterator[MergeTiling]:
         target = self.target
