@@ -73,7 +73,9 @@ def generate(
     start = time.perf_counter()
     model = (cache or ModelCache()).plans(generation, options, device, progress)
     compile_seconds = time.perf_counter() - start
-    plans = {name: each.workload.plan for name, each in model.by_name.items()}
+    at_once = min(len(prompts), model.batch)
+    decoding = model.decoding.at(model.decoding.rows_for(at_once))[1]
+    plans = {name: each.workload.plan for name, each in model.by_name.items()} | {"decoding": decoding.plan}
     every_plan = list(plans.values())
 
     saver = (
@@ -87,7 +89,7 @@ def generate(
 
     progress("Timing", 0, 0)
     length = statistics.fmean(map(len, prompts)) + outputs["lengths"].mean() / 2
-    step_us, times = (None, {}) if options.repeat == 0 else _profile(model, len(prompts), int(length))
+    step_us, times = (None, {}) if options.repeat == 0 else _profile(model, at_once, int(length))
     lock = make_lock(generation, every_plan, device)
     explanation, sources = make_records.explain_model(generation, model, plans)
     changes = [*lock_differences(generation, every_plan, lock), *(saver.warnings if saver else ())]
@@ -101,7 +103,7 @@ def generate(
             warnings=[*changes, *generation.warnings, *explanation.warnings],
         ),
         status="passed",
-        device=describe_device(device, model.decoding.workload.launcher.name, with_ceilings=bool(times)),
+        device=describe_device(device, decoding.launcher.name, with_ceilings=bool(times)),
         environment=make_records.environment(),
         timing=records.Timing(
             compile_s=compile_seconds, median_us=statistics.median(samples), samples_us=samples
@@ -176,9 +178,8 @@ def _streamed(pieces: Generator[str, None, Completion], on_text: OnText) -> Comp
                 return completion
 
 
-def _profile(model: Plans, prompts: int, length: int) -> tuple[float, dict[str, float]]:
-    """The microseconds of a decoding step and of its kernels, on sequences of this length."""
-    count = min(prompts, model.batch)
+def _profile(model: Plans, count: int, length: int) -> tuple[float, dict[str, float]]:
+    """The microseconds of a decoding step and of its kernels, on so many sequences of this length."""
     rows = model.decoding.rows_for(count)
     executor = Executor(workload := model.decoding.at(rows)[1])
     used = min(length, model.context - 1) // PAGE + 1
