@@ -12,7 +12,7 @@ def encoded(values, kind):
     """A tensor for `write_gguf`. A K format gets random blocks of about the size of `values`."""
     kind = gguf.GGMLQuantizationType[kind]
     if kind.name not in _K_FACTORS:
-        return gguf.quantize(np.ascontiguousarray(values, np.float32), kind), kind
+        return gguf.quantize(np.array(values, np.float32, order="C"), kind), kind
     random, (place, size) = np.random.default_rng(list(values.flat[:2].view(np.uint8))), _K_FACTORS[kind.name]
     length, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (values.size // length, block_bytes), np.uint8)

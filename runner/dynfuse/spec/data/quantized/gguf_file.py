@@ -63,16 +63,15 @@ class Gguf(Format):
             array = blocks.packing(shape, False).widened(partial(self.read_part, key))
         else:
             dtype = wanted.dtype if wanted.dtype and stored.is_float and not entry.shift else stored
-            array = self._decoded(entry, lambda content: convert(content.view(stored.numpy), dtype)).reshape(
-                shape
-            )
+            array = self._decoded(entry, lambda content: convert(content.view(stored.numpy), dtype))
         array = array.astype(np.float32) - entry.shift if entry.shift else array
-        return array.T if entry.is_transposed else array
+        return array.T if entry.is_transposed else array.reshape(shape)
 
     def _decoded(self, entry: Converted, decode: Callable[[Array], Array]) -> Array:
         """`decode` takes the bytes of some rows."""
         _, shape, rows = self._header.tensors[entry.name]
-        array = decoded_in_chunks(*rows.shape, lambda chunk: decode(rows.run(chunk)))
+        count, row_bytes = rows.shape
+        array = decoded_in_chunks(count, row_bytes, lambda chunk: decode(rows.run(chunk)))
         array = array.reshape(*shape[:-1], array.shape[1])
         if entry.heads:
             return array.reshape(entry.heads, -1, 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)

@@ -89,7 +89,7 @@ def _words(name: object) -> _Words:
 
 
 def _byte_level(vocabulary: dict[str, int], merges: Sequence[str], words: _Words) -> Tokenizer:
-    pairs = [tuple(each.split(" ", 1)) for each in merges]
+    pairs = [each.partition(" ")[::2] for each in merges]
     tokenizer = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=words.are_looked_up))
     if words.are_composed:
         tokenizer.normalizer = normalizers.NFC()
@@ -116,7 +116,7 @@ def _sentence_piece(
     tokenizer = Tokenizer(
         models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    spelling = [normalizers.Replace(" ", _SPACE)]
+    spelling: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     reading = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if fields.get("add_space_prefix", True):
         spelling.insert(0, normalizers.Prepend(_SPACE))
