@@ -140,7 +140,7 @@ class Batch:
 
     def _add_outcome(self, outcome: Outcome, checkpoints: Checkpoints) -> None:
         job, result = outcome.job, outcome.result
-        if self._options.recording and not (self._refusals or job.generates):
+        if self._options.recording and not self._refusals:
             with self._keeping_errors():
                 self._recorder.add(outcome)
         self._rows[job] = Row(job, result, None)

@@ -34,7 +34,7 @@ class Recorder:
     def add(self, outcome: Outcome) -> None:
         """A run that fails another of its checks is not worth expecting, and is left out."""
         spec, run = outcome.spec, outcome.run
-        if spec is None or run is None or outcome.result.exit_status:
+        if not isinstance(spec, Spec) or run is None or outcome.result.exit_status:
             return
         sources = (entry.source for entry in spec.inputs.values())
         self._read_as_data |= {
