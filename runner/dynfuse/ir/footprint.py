@@ -8,7 +8,7 @@ from dynfuse.ir.bounded import known_divisor, typical
 from dynfuse.ir.digits import is_onto
 from dynfuse.ir.expr import TRUE, Load
 from dynfuse.ir.index import Index, Variable
-from dynfuse.ir.terms import walk
+from dynfuse.ir.terms import Term, walk
 
 
 def reads_everything(load: Load) -> bool:
@@ -46,7 +46,13 @@ def _most(*numbers: int) -> int:
 @lru_cache(maxsize=4096)
 def _distinct(index: Index) -> int:
     """At least as many as the values that it takes."""
-    by_atoms = math.prod(atom.bounds[1] - atom.bounds[0] + 1 for atom, _ in index.summands)
-    by_variables = math.prod(term.extent for term in walk([index]) if isinstance(term, Variable))
+    by_atoms = math.prod(
+        _least(atom.bounds[1] - atom.bounds[0] + 1, _points(atom)) for atom, _ in index.summands
+    )
     step = known_divisor(*(weight for _, weight in index.summands)) or 1
-    return _least(by_atoms, by_variables, (index.high - index.low) // step + 1)
+    return _least(by_atoms, _points(index), (index.high - index.low) // step + 1)
+
+
+def _points(term: Term) -> int:
+    """How many values its variables take together."""
+    return math.prod(each.extent for each in walk([term]) if isinstance(each, Variable))
