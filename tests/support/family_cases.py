@@ -97,6 +97,8 @@ CASES = {
     "scan-columns": ("x: i8[2, 75, 44]", "y = transpose(cumsum(x * 50, axis=1), perm=[2, 0, 1])"),
     "scan-columns-split": ("x: f32[17001, 6]", "y = cumsum(x, axis=0, reverse=true, exclusive=true)"),
     "sort-short": ("x: f16[50, 13, 6]", "y, at = sort(x * 2, axis=1, descending=true)"),
+    "top-k-few": ("x: f32[3, 70]", "best, at = top_k(round(x), k=8)", "y = best + cast(at, to=f32)"),
+    "sort-few-wide": ("x: i64[33, 2]", "sorted, at = sort(x - 1, axis=0)", "y = sorted * at"),
     "sort": ("x: f32[3, 700]", "sorted, at = sort(abs(x))", "y = sorted + cast(at, to=f32)"),
     "sort-long": ("x: i16[2, 17500]", "sorted, y = sort(x * 16383)"),
     "top-k": ("x: f32[2, 9001]", "best, y = top_k(x, k=40)"),
@@ -106,7 +108,7 @@ CASES = {
     "matmul-8-byte-rows": ("a: bf16[70, 148]; b: bf16[148, 92]", "y = a @ b"),
     "matmul-4-byte-rows": ("a: f16[2, 70, 38]; b: f16[2, 70, 90]", "y = matmul(a, b, transpose_a=true)"),
     "matmul-odd": ("a: f16[37, 45]; b: f16[45, 51]", "y = relu(a) @ b"),
-    "matmul-long-k": ("a: f16[8, 1100]; const w: f16[40, 1100]; r: f16[8, 40]", "y = linear(a, w) + r"),
+    "matmul-long-k": ("a: f16[33, 1100]; const w: f16[40, 1100]; r: f16[33, 40]", "y = linear(a, w) + r"),
     "matmul-columns": (
         "a: f16[2, 20, 32]; b: f16[2, 32, 45]; scale: f32[2, 1, 45]; table: i8[3]; at: i32[45]",
         "y = cast(a @ b, to=f32) * scale + cast(gather(table, at), to=f32)",
@@ -137,6 +139,10 @@ CASES = {
     ),
     "skinny-4-f16": ("a: f16[2, 96]; const w: f16[9, 96]", "y = linear(a, quantized(w, bits=4, group=96))"),
     "skinny-4-f32": ("a: f32[1, 64]; const w: f32[30, 64]", "y = linear(a, quantized(w, bits=4))"),
+    "skinny-4-offsets": (
+        "a: f32[7, 352]; const w: f32[18, 352]",
+        "y = linear(rms_norm(a), quantized(w, bits=4, offsets=true))",
+    ),
     "skinny-8-bf16": (
         "a: bf16[1, 48]; const q: i8[30, 48]; const s: bf16[30]",
         "y = linear(a, dequantize(q * 127, s, axis=0))",
@@ -147,10 +153,19 @@ CASES = {
         "y = linear(a, dequantize(q * 3, s, z, group=128, format=int4))",
     ),
     "skinny-offsets-8": (
-        "a: bf16[1, 80]; const q: i8[30, 80]; const s: f32[30, 5]; const z: i8[]; const o: f32[30, 5]",
+        "a: bf16[1, 80]; const q: i8[30, 80]; s: f32[30, 5]; const z: i8[]; const o: f32[30, 5]",
         "y = linear(a, dequantize(q * 63, s, z, o * 60, group=16, to=bf16))",
     ),
     "skinny-batch": ("a: f16[13, 272]; const w: f16[77, 272]; r: f16[13, 77]", "y = linear(a, w) + r"),
+    "skinny-chosen-gate-4": (
+        "x: f16[3, 1, 96]; const w: f16[6, 22, 96]; i: i32[3, 2]",
+        "q = quantized(w, bits=4)",
+        "y = tanh(gather_linear(x, q, i) / 8) * gather_linear(x, q, i - 3)",
+    ),
+    "chosen-tiles": (
+        "x: f16[70, 40]; const w: f16[3, 24, 40]; i: i32[70]",
+        "y = gather_linear(x, w, i * i % 3)",
+    ),
     "skinny-batch-packed": ("a: bf16[10, 100]; const w: bf16[100, 40]", "y = relu(a @ w)"),
     "skinny-batch-gate-4": (
         "x: bf16[6, 352]; const g: bf16[352]; const u: bf16[20, 352]; const v: bf16[20, 352]",
@@ -170,7 +185,7 @@ CASES = {
         "a: bf16[5, 80]; const q: i8[30, 80]; const s: f32[30, 5]; const z: i8[]; const o: f32[30, 5]",
         "y = linear(a, dequantize(q * 63, s, z, o * 60, group=16, to=bf16))",
     ),
-    "matmul-4-bit": ("a: f16[7, 608]; const w: f16[19, 608]", "y = linear(a, quantized(w, bits=4))"),
+    "matmul-4-bit": ("a: f16[23, 608]; const w: f16[19, 608]", "y = linear(a, quantized(w, bits=4))"),
     "matmul-8-bit-odd": ("a: f32[7, 45]; const w: f32[19, 45]", "y = linear(a, quantized(w, group=16))"),
     "convolution": (
         "x: f16[2, 9, 9, 16]; const w: f16[40, 3, 3, 16]; r: f16[2, 5, 5, 40]",
@@ -312,6 +327,15 @@ LARGE_CASES = {
     ),
     "matmul-large-gram": ("x: f16[300, 197, 96]", "y = matmul(x, x, transpose_a=true)"),
     "matmul-large-k": ("a: f16[49, 4608]; const w: f16[512, 4608]", "y = gelu(linear(a, w))"),
+    "skinny-batch-large": ("a: bf16[30, 8200]; const w: bf16[2056, 8200]", "y = linear(a, w)"),
+    "skinny-batch-large-gate": (
+        "x: f16[100, 1024]; const u: f16[4096, 1024]; const v: f16[4096, 1024]",
+        "y = tanh(linear(x, u) / 32) * linear(x, v)",
+    ),
+    "skinny-batch-large-offsets-4": (
+        "a: bf16[64, 4096]; const q: i8[1024, 4096]; const s: bf16[1024, 128]; const o: bf16[1024, 128]",
+        "y = linear(a, dequantize(q * 5 - 3, s, offset=o, group=32, format=int4))",
+    ),
     "matmul-long-k-tiles": ("a: bf16[24, 1416]; b: bf16[1416, 4160]", "y = a @ b"),
     "matmul-long-k-tiles-tf32": ("a: f32[24, 708]; const w: f32[200, 708]", "y = linear(a, w)"),
     "matmul-large-norm": (

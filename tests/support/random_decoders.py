@@ -131,7 +131,7 @@ def _few_rows(draw, x, widths):
     is_plain = draw.dtype(x).is_float and shape and all(shape) and not is_symbolic(shape)
     if is_plain and math.prod(shape[:-1]) <= 4 <= shape[-1] // 4:
         return draw.op("reshape", x, shape=[1, -1, shape[-1]])
-    leading = draw.pick([(1, 1), (1, 1), (1, 1), (1, 2), (2, 1), (1, 3), (2, 2), (4, 1), (1, 5), (1, 17)])
+    leading = draw.pick([(1, 1), (1, 1), (8, 1), (1, 2), (2, 1), (1, 3), (2, 2), (4, 1), (1, 5), (2, 17)])
     return draw.fresh((*map(draw.or_sized, leading), draw.pick(widths)), draw.pick(FLOATS), False)
 
 

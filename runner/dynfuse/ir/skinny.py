@@ -12,6 +12,8 @@ from dynfuse.ir.quantized import NIBBLES, Dequantized, Nibble
 
 #: The variables over the vectors, along K, and over a section's results.
 VECTOR, K, UNIT = "row", "column", "unit"
+#: The variable over a contraction's batches, if data chooses each one's weights.
+CHOICE = "CHOICE"
 #: What a section's stores call its products.
 PRODUCTS = tuple(Symbol(f"product{each}", DType.F32, frozenset([UNIT])) for each in range(2))
 #: Weights are read in chunks of this size, and K is a whole number of a CPU's vectors.
@@ -81,12 +83,19 @@ class SkinnyProducts(Anchor):
     #: Weights that don't lie in rows of this format are constants, which can be packed so.
     format: WeightFormat
     k: int
+    #: The extent of CHOICE. Each has its own vectors, of which only the first `needed_rows` may matter.
+    choices: int = 1
+    needed_rows: Expr | None = None
 
     takes_later_stores = False
 
     @property
     def expressions(self) -> list[Expr]:
-        return [self.vector, *self.weights]
+        return [self.vector, *self.weights, *filter(None, [self.needed_rows])]
+
+    @property
+    def work_varies(self) -> bool:
+        return self.needed_rows is not None
 
     @property
     def flops(self) -> int:
@@ -99,7 +108,8 @@ class SkinnyProducts(Anchor):
         return Problem("skinny", {"m": m, "n": n, "k": self.k, "math": self.operand_dtype}, operands)
 
     def transformed(self, change: Callable[[Expr], Expr]) -> Self:
-        return replace(self, vector=change(self.vector), weights=tuple(map(change, self.weights)))
+        vector, rows = change(self.vector), self.needed_rows and change(self.needed_rows)
+        return replace(self, vector=vector, weights=tuple(map(change, self.weights)), needed_rows=rows)
 
 
 class WeightRow(NamedTuple):
@@ -149,9 +159,8 @@ def _at_start(offset: Index) -> Index:
 
 
 def _widened_load(value: Expr) -> Load | None:
-    first = next(iter(loads(value)), None)
-    is_plain = first and first.mask is TRUE and cast(first, DType.F32) is value
-    return first if first and is_plain and first.tensor.dtype.itemsize <= 4 else None
+    plain = (load for load in loads(value) if load.mask is TRUE and cast(load, DType.F32) is value)
+    return next((load for load in plain if load.tensor.dtype.itemsize <= 4), None)
 
 
 def _group_of(factor: Load, k: int) -> int | None:

@@ -8,7 +8,7 @@ from typing import Self
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, Store, anchor_result
 from dynfuse.fusion.recompute.prologues import with_prologue
 from dynfuse.ir.anchors import Contraction
-from dynfuse.ir.bounded import highest
+from dynfuse.ir.bounded import highest, lowest
 from dynfuse.ir.digits import invert
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import (
@@ -18,12 +18,15 @@ from dynfuse.ir.expr import (
     Tensor,
     instruction_count,
     loads,
+    looks_up,
     may_fault,
     replace_loads,
     run_time_sizes,
 )
 from dynfuse.ir.index import Index, as_index, substitute, unflatten, variable
+from dynfuse.ir.quantized import is_quantized
 from dynfuse.ir.skinny import (
+    CHOICE,
     K_MULTIPLE,
     MOST_VECTORS,
     PRODUCTS,
@@ -36,8 +39,11 @@ from dynfuse.ir.skinny import (
 from dynfuse.ir.terms import rewrite
 from dynfuse.target import Target
 
-_LARGEST_BATCH = 128
+_LARGEST_BATCH, _LARGEST_CPU_BATCH = 128, 32
+#: Where data chooses the weights, each choice is a batch, and together they fill a tiled kernel sooner.
+_LARGEST_CHOSEN_BATCH = 32
 #: Of a batch whose norm every work-group repeats. A larger one's norm is faster as a kernel of its own.
+#: Quantised weights take less time to read, and so hide only half as much.
 _MOST_HELD_BYTES = 64 << 10
 #: More would leave room for only one work-group on a compute unit, or strain a CPU's stack.
 _MOST_VECTOR_BYTES = 128 << 10
@@ -64,6 +70,9 @@ class Bundle:
     #: Groups of maps that load those tensors. Each becomes a section.
     epilogues: tuple[Group, ...]
     reductions: tuple[Reduction, ...] = ()
+    #: As in `SkinnyProducts`. A product's tensor has the vectors of every choice.
+    choices: int = 1
+    needed_rows: Expr | None = None
 
     @classmethod
     def of(cls, group: Group, target: Target, constants: Container[Tensor]) -> Self | None:
@@ -71,16 +80,22 @@ class Bundle:
         if not isinstance(node, Contraction) or node.output.dtype is not DType.F32:
             return None
         (batches, m, n), k, dtype = node.output.shape, node.k, node.operand_dtype
-        few, many = sorted((m, n), key=highest)
-        # Only the number of vectors may be a run-time size.
-        if batches != 1 or run_time_sizes(many, k) or many <= MOST_VECTORS or k < K_MULTIPLE:
+        is_chosen = batches != 1 and looks_up(node.b) and "i0" in node.b.variables
+        few, many = (m, n) if is_chosen else sorted((m, n), key=highest)
+        # Only the numbers of vectors and of choices may be run-time sizes.
+        if (
+            not (batches == 1 or is_chosen)
+            or run_time_sizes(many, k)
+            or many <= MOST_VECTORS
+            or k < K_MULTIPLE
+        ):
             return None
-        is_batch = highest(few) > MOST_VECTORS
+        is_batch = highest(few) > MOST_VECTORS and not (target.is_cpu and _suits_cpu_batch(node))
         if is_batch and not (target.has_tensor_cores and _is_batch(group, node)):
             return None
-        step = 1 if m < n else -1
+        step = 1 if is_chosen or m < n else -1
         along = dict(zip(("i1", "i2")[::step], (variable(ROW, few), variable(UNIT, many)), strict=True))
-        along["r0"] = variable(COLUMN, k)
+        along |= {"i0": variable(CHOICE, batches), "r0": variable(COLUMN, k)}
         vector, weights = (substitute(each, along) for each in (node.a, node.b)[::step])
         row = WeightRow.of(weights, k)
         own = row.format if row else WeightFormat(dtype)
@@ -88,20 +103,27 @@ class Bundle:
             return None
         if not is_batch and not _fits(highest(few), many, k, dtype, own, target):
             return None
-        if not row and not _can_be_packed(weights, many * k, constants):
+        if not row and (is_chosen or not _can_be_packed(weights, many * k, constants)):
             return None
-        product = Tensor(f"#product{id(group)}", (few, many), DType.F32)
-        element = product.at(unflatten(variable(ROW, group.rows), (m, n))[::step])
+        product = Tensor(f"#product{id(group)}", (batches * few, many), DType.F32)
+        element = product.at(unflatten(variable(ROW, group.rows), (batches * m, n))[::step])
         result = anchor_result(DType.F32)
         epilogue = replace(group, anchor=None).transformed(
             lambda body: rewrite(body, lambda term: element if term is result else term)
         )
-        return cls((group,), vector, (few, k), dtype, own, {product: weights}, (epilogue,))
+        bundle = cls((group,), vector, (few, k), dtype, own, {product: weights}, (epilogue,))
+        needed_rows = node.needed_rows and substitute(node.needed_rows, along)
+        return replace(bundle, choices=batches, needed_rows=needed_rows) if is_chosen else bundle
 
     @property
     def kind(self) -> Hashable:
         """Equal for bundles that may share a kernel."""
-        return self.vector, self.shape, self.dtype, self.format
+        return self.vector, self.shape, self.dtype, self.format, self.choices, self.needed_rows
+
+    @property
+    def _own_vector(self) -> Index:
+        """Among those of all the choices."""
+        return variable(CHOICE, self.choices) * self.shape[0] + variable(ROW, self.shape[0])
 
     def with_epilogue(self, maps: Group, private: Container[Tensor]) -> Self | None:
         """`maps` may read the bundle's tensors that are `private` to it, which are then no longer stored."""
@@ -132,7 +154,8 @@ class Bundle:
             return None
         few, k = highest(rows.rows), rows.columns
         held_bytes = max(few, 8) * k * self.dtype.itemsize
-        if few > MOST_VECTORS and held_bytes > min(_MOST_HELD_BYTES, target.local_memory * 2 // 3):
+        room = min(_MOST_HELD_BYTES // (2 if self.format.group else 1), target.local_memory * 2 // 3)
+        if few > MOST_VECTORS and held_bytes > room and not target.is_cpu:
             return None
         values = {(store.tensor, store.offset): store.value for store in rows.stores}
         vector = replace_loads(
@@ -155,10 +178,11 @@ class Bundle:
         (few, k), many = self.shape, sum(each.units * each.products for each in sections)
         if many > sum(each.shape[1] for each in self.weights):
             return None
-        output = Tensor("products", (few, many), DType.F32)
+        output = Tensor("products", (self.choices * few, many), DType.F32)
         node = SkinnyProducts(
             output, self.vector, tuple(weights), tuple(sections), self.dtype, self.format, k
         )
+        node = replace(node, choices=self.choices, needed_rows=self.needed_rows)
         operations = {each.outputs: each for member in self.members for each in member.operations}
         boundaries = {name: reason for each in self.members for name, reason in each.boundaries.items()}
         parts = node, self.reductions, tuple(stores), boundaries
@@ -174,7 +198,7 @@ class Bundle:
         vector, row = product.indices
         return (
             product.mask is TRUE
-            and vector is variable(ROW, self.shape[0])
+            and vector is self._own_vector
             and row.variables <= {UNIT}
             and not (loads(row) or run_time_sizes(row))
         )
@@ -184,9 +208,9 @@ class Bundle:
         products = self._products(*epilogue.expressions)
         if not products or products[0].offset.high + 1 != products[0].tensor.size:
             return 0, []
-        few, units = products[0].tensor.shape
+        units = products[0].tensor.shape[1]
         unit = variable(UNIT, units)
-        position = invert(products[0].offset, epilogue.rows, variable(ROW, few) * units + unit)
+        position = invert(products[0].offset, epilogue.rows, self._own_vector * units + unit)
         if position is None:
             return 0, []
         stores = [_placed(each, ROW, position) for each in epilogue.stores]
@@ -207,24 +231,33 @@ class Bundle:
 def suits_tensor_cores(
     weights: Sequence[Expr], dtype: DType, stored: WeightFormat, target: Target, constants: Container[Tensor]
 ) -> bool:
-    """Whether the kernel for a batch can take these weights. It fetches them before its turn has come."""
+    """Whether the batch kernel can take these weights. Unless data chooses them, it fetches them early."""
     suits_device = target.has_tensor_cores and target.max_work_group >= 32 and dtype.is_half
     is_constant = all(each.tensor in constants for each in loads(*weights))
-    return suits_device and is_constant and (stored.dtype is dtype or bool(stored.group))
+    is_chosen = all(CHOICE in each.variables for each in weights)
+    return suits_device and (is_constant or is_chosen) and (stored.dtype is dtype or bool(stored.group))
 
 
 def _is_batch(group: Group, node: Contraction) -> bool:
     """Whether it is a layer's product with a fixed number of vectors. A convolution has named axes."""
     _, m, n = node.output.shape
     is_plain = not (node.m_axes or node.k_axes or group.reductions or group.column_sums)
-    return is_plain and not run_time_sizes(m, n) and m <= _LARGEST_BATCH and m < n
+    most = _LARGEST_CHOSEN_BATCH if node.work_varies else _LARGEST_BATCH
+    return is_plain and not run_time_sizes(m, n) and m <= most and m < n
+
+
+def _suits_cpu_batch(node: Contraction) -> bool:
+    """A tiled product is slow on a CPU if it may get few vectors, or must transpose quantised weights."""
+    _, m, n = node.output.shape
+    is_layer = not (node.m_axes or node.k_axes) and highest(m) <= _LARGEST_CPU_BATCH and highest(m) < n
+    return is_layer and (lowest(m) <= MOST_VECTORS or node.work_varies or is_quantized(node.b))
 
 
 def _fits(few: int, many: int, k: int, dtype: DType, weights: WeightFormat, target: Target) -> bool:
     if k > max(_SHORT_K, many * _LONGEST_ASPECT):
         return False
     if target.is_cpu:
-        return few * k * DType.F32.itemsize <= _MOST_VECTOR_BYTES
+        return k * DType.F32.itemsize <= _MOST_VECTOR_BYTES
     spare = _SPARE_BYTES * (2 if target.has_ptx else 1)
     # With addends, each 16 bytes of a vector also have their sum.
     needed = few * (k * dtype.itemsize * (5 if weights.has_addend else 4) // 4 + spare) + spare

@@ -8,7 +8,8 @@ can hold them whole. That allows what a tiled product can't have:
           └─ v ────────────────────── cache
 
 Each of these is one kernel. A norm is recomputed by every work-group, siblings are sections of the launch,
-and an epilogue may combine two products.
+and an epilogue may combine two products. On tensor cores a batch of vectors gets the same, but keeps its norm
+apart unless it is small.
 """
 
 from collections.abc import Container, Hashable, Iterator

@@ -162,6 +162,20 @@ INLINE void copy_async(local uint4 *shared, uint to, global const void *from, in
 {% endif %}
 {% endmacro %}
 
+{% macro copy_once() %}
+{% if target.emulated %}
+#define copy_once copy_async
+{% else %}
+// As copy_async, for data that should be the first to leave the L2 cache.
+INLINE void copy_once(local uint4 *shared, uint to, global const void *from, int size) {
+  ulong policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+               :: "r"((uint)(size_t)shared + to), "l"(from), "r"(size), "l"(policy));
+}
+{% endif %}
+{% endmacro %}
+
 {% macro load_matrices(transposed) %}
 {% set name = "load_matrices" ~ ("_transposed" if transposed else "") %}
 // Four 8x8 matrices of 16-bit elements. Lane 8m + r names row r of matrix m, and gets two elements of each.

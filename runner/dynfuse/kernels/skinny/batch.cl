@@ -23,6 +23,7 @@
 {{ ptx.shuffle() if identities or target.emulated }}
 {{ ptx.work_item() }}
 {{ ptx.copies(false, streams) }}
+{{ ptx.copy_once() }}
 {{ ptx.arrival() if SPLIT_K > 1 }}
 {% if on_wgmma %}
 {{ ptx.wgmma_ordering() }}
@@ -102,9 +103,13 @@ INLINE uint dequantized(uint codes, const Factors *own) {
 // Where a work-item's pieces of the first K tile are. Those of later tiles are at constant distances.
 typedef struct { {% for each in streams %}global const uchar *{{ each.name }}s[{{ each.turns }}]; {% endfor %}} Sources;
 
+{# The row (/) or the piece (%) of a work-item's copy. Where it can, this leaves the compiler a constant for each turn. #}
+{% macro place(first, sign, pieces) -%}
+{{ "%s %s %d + thread %s %d" % (first, sign, pieces, sign, pieces) if THREADS % pieces == 0 else "(%s + thread) %s %d" % (first, sign, pieces) }}
+{%- endmacro %}
 {% macro each_piece(stream) -%}
 UNROLL for (uint turn = 0; turn < {{ stream.turns }}; turn++) {
-  const uint number = turn * THREADS + thread, row = number / {{ stream.pieces }}, piece = number % {{ stream.pieces }};
+  const uint row = {{ place("turn * THREADS", "/", stream.pieces) }}, piece = {{ place("turn * THREADS", "%", stream.pieces) }};
 {%- endmacro %}
 INLINE void find_sources(TENSORS, Sources *sources, index_t first_pair, uint thread) {
 {% for each in streams %}
@@ -120,7 +125,7 @@ INLINE void copy_weights(local uint4 *shared, uint to, const Sources *sources, u
   {{ each_piece(each) | indent(2) }}
     const uint start = k_tile * {{ each.tile_bytes }};
     const bool exists = {{ "start + piece * %d < %d" % (each.piece_bytes, each.row_bytes) if each.row_bytes < SPLIT_K * K_TILES * each.tile_bytes else "true" }};
-    {{ "if (row < TILE_ROWS) " if each.turns * THREADS > 2 * TILE_PAIRS * each.pieces }}copy_async{{ "_%d" % each.piece_bytes if each.piece_bytes < 16 }}(
+    {{ "if (row < TILE_ROWS) " if each.turns * THREADS > 2 * TILE_PAIRS * each.pieces }}copy_{{ "once" if loop.first else "async" if each.piece_bytes == 16 else "async_%d" % each.piece_bytes }}(
       shared, to + {{ "weight_swizzle(row, piece)" if loop.first else "%d + row * %d + piece * %d" % (each.start, each.pitch, each.piece_bytes) }},
       sources->{{ each.name }}s[turn] + start, exists ? {{ each.piece_bytes }} : 0);
   }
@@ -130,7 +135,7 @@ INLINE void copy_weights(local uint4 *shared, uint to, const Sources *sources, u
 {% if not is_held %}
 INLINE void copy_vectors(TENSORS, local uint4 *shared, uint to, index_t first_vector, uint k_tile, uint thread) {
   UNROLL for (uint first = 0; first < TILE_VECTORS * TILE_PIECES; first += THREADS) {
-    const uint row = first / TILE_PIECES + thread / TILE_PIECES, piece = first % TILE_PIECES + thread % TILE_PIECES;
+    const uint row = {{ place("first", "/", TILE_CHUNKS * CHUNK_PIECES) }}, piece = {{ place("first", "%", TILE_CHUNKS * CHUNK_PIECES) }};
     if ((first + THREADS <= TILE_VECTORS * TILE_PIECES || row < TILE_VECTORS) && (VECTORS % TILE_VECTORS == 0 || first_vector + row < VECTORS))
       copy_vector(ARGUMENTS, first_vector + row, k_tile * TILE_PIECES + piece, shared, to + vector_swizzle(row, piece));
   }
@@ -165,10 +170,12 @@ KERNEL(run) {
 {% endif %}
   RESIDENT(2);
   const uint thread = get_local_id(0), lane = thread % 32, warp_n = thread / 32 % WARPS_N, warp_k = thread / 32 / WARPS_N;
-  const uint tile = get_group_id(0) / SPLIT_K, split = get_group_id(0) % SPLIT_K, first_k_tile = split * K_TILES;
+  const uint tile = {{ own_group }} / SPLIT_K, split = {{ own_group }} % SPLIT_K, first_k_tile = split * K_TILES;
 
-{% if not tiling.late %}
   RELEASE_SUCCESSORS;
+{% if is_chosen %}
+  AWAIT_PREDECESSORS;
+{{ skinny.skip_unneeded("FIRST_VECTOR(tile)") -}}
 {% endif %}
   Sources sources;
   find_sources(ARGUMENTS, &sources, FIRST_PAIR(tile), thread);
@@ -178,13 +185,6 @@ KERNEL(run) {
     COMMIT_COPIES;
 {% endif %}
   }
-{% if tiling.l2 %}
-  {% set ahead = [tiling.l2 * 1024 // (2 * TILE_PAIRS), (K_TILES - PIPELINE_DEPTH) * streams[0].tile_bytes] | min %}
-  {% if ahead %}
-  if (thread < TILE_ROWS && tile % VECTOR_TILES == 0)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], {{ ahead }};" :: "l"((global const uchar *)find_weights(ARGUMENTS, FIRST_PAIR(tile) + thread % TILE_PAIRS, thread / TILE_PAIRS) + (first_k_tile + PIPELINE_DEPTH) * {{ streams[0].tile_bytes }}));
-  {% endif %}
-{% endif %}
 {% if is_held and target.has_ptx %}
   for (index_t piece = thread; piece < PIECES; piece += THREADS) touch_constants(ARGUMENTS, 0, piece);
 {% endif %}
@@ -238,9 +238,6 @@ KERNEL(run) {
 {% endif %}
     }
     if (k_tile) COMMIT_COPIES;
-{% if tiling.late %}
-    if (k_tile == K_TILES - PIPELINE_DEPTH) RELEASE_SUCCESSORS;
-{% endif %}
 {% if on_wgmma %}
     WGMMA_WAIT(0);
 {% else %}

@@ -1,4 +1,4 @@
-"""Skinny products of a batch of vectors, on tensor cores. `skinny/batch.cl` draws how."""
+"""Skinny products of a batch of vectors, in tiles on tensor cores. `skinny/batch.cl` draws how."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from dynfuse.fusion.groups import ROW, Group
 from dynfuse.fusion.grow.skinny_bundles import suits_tensor_cores
+from dynfuse.ir.bounded import highest
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, Tensor, plain_load
-from dynfuse.ir.index import Indices, least, substitute, unflatten, variable
+from dynfuse.ir.expr import Expr, Lookup, Tensor, plain_load
+from dynfuse.ir.index import Index, Indices, as_index, least, substitute, unflatten, variable
 from dynfuse.ir.skinny import MOST_VECTORS, UNIT, SkinnyProducts, WeightRow
+from dynfuse.ir.terms import rewrite, walk
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block
-from dynfuse.kernels.emit.lanes import ceil_div, power_of_two_above
+from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.storage import half_helper
 from dynfuse.kernels.emit.tiles import chunk_copy
@@ -25,8 +27,8 @@ from dynfuse.target import Target
 
 #: Adjacent pairs whose epilogues are one vector.
 _MOST_EPILOGUE_PAIRS = 4
+#: A product of more vectors, with 16-bit weights and nothing gathered around it, is faster in tiles.
 _MOST_LONE_VECTORS = 32
-FEW = lambda self: self.format.has_addend
 #: Vectors that can't be copied as they are would stall the ring. They are held whole up to this size.
 _MOST_COMPUTED_BYTES = 16 << 10
 
@@ -50,9 +52,8 @@ class BatchSkinny(SkinnyFamily[BatchTiling]):
 
     @property
     def is_preferred(self) -> bool:
-        """Fewer vectors suit `GpuSkinny`, and more suit tiles, unless they have gathered their neighbours."""
-        if self.vectors <= MOST_VECTORS:
-            return self.target.has_ptx and FEW(self)
+        if self.vectors == 1:  # `GpuSkinny` starts sooner, but is slower with these formats.
+            return self.format.has_addend or self.format.bits == 8
         return self._is_gathered or bool(self.format.group) or self.vectors <= _MOST_LONE_VECTORS
 
     @cached_property
@@ -62,10 +63,19 @@ class BatchSkinny(SkinnyFamily[BatchTiling]):
             name: math.gcd(*(row.starts[part][1].alignment for row in rows))
             for part, name in enumerate(self.format.factors, 1)
         }
-        is_small = self.vectors * self.k * self.node.operand_dtype.itemsize <= _MOST_COMPUTED_BYTES
+        vector_bytes = self.vectors * self.k * self.node.operand_dtype.itemsize
+        is_small = self.vectors <= MOST_VECTORS or vector_bytes <= _MOST_COMPUTED_BYTES
         is_held = bool(self.group.reductions) or (is_small and not plain_load(self.node.vector))
+        choices = highest(self.node.choices)
         return BatchProblem(
-            self.target, self.vectors, self.pair_counts, self.padded_k, self.format, alignments, is_held
+            self.target,
+            self.vectors,
+            self.pair_counts,
+            self.padded_k,
+            self.format,
+            alignments,
+            is_held,
+            choices,
         )
 
     def tilings(self) -> Iterator[BatchTiling]:
@@ -82,9 +92,8 @@ class BatchSkinny(SkinnyFamily[BatchTiling]):
         problem, dtype, pairs = self.problem, self.node.operand_dtype, tiling.tile_rows // 2
         streams, k_tiles = problem.streams(tiling), problem.k_tiles(tiling)
         rows = [self._with_copyable_factors(writer, *each, streams) for each in self.weight_rows(writer)]
-        lanes = math.gcd(
-            _MOST_EPILOGUE_PAIRS, *self.pair_counts, *(each.units for each in self.node.sections)
-        )
+        units = (each.units for each in self.node.sections)
+        lanes = math.gcd(_MOST_EPILOGUE_PAIRS, *self.pair_counts, *units)
         sections = self.sections(writer, pairs, rows, lanes)
         values = self.write_weight_hooks(writer, sections, pairs, PIECE)
         self.write_epilogue(writer, sections, pairs, lanes)
@@ -94,7 +103,7 @@ class BatchSkinny(SkinnyFamily[BatchTiling]):
             write_touches(writer, self, sections, pairs, PIECE)
 
         tiles, partials = problem.tiles(tiling), None
-        launches = [Launch("run", tiles * tiling.split_k, tiling.threads)]
+        launches = [Launch("run", self.node.choices * tiles * tiling.split_k, tiling.threads)]
         if tiling.split_k > 1:
             shape = tiles * tiling.split_k, tiling.tile_rows * tiling.tile_vectors
             partials = writer.scratch("partials", shape, DType.F32)
@@ -103,40 +112,18 @@ class BatchSkinny(SkinnyFamily[BatchTiling]):
                 launches.append(Launch("merge", ceil_div(items, tiling.threads), tiling.threads))
             else:
                 writer.counters(tiles)
-        defines = self.defines(PIECE) | {
-            "THREADS": tiling.threads,
-            "WARPS_N": tiling.warps_n,
-            "WARPS_K": tiling.warps_k,
-            "MMAS_N": tiling.tile_rows // 16 // tiling.warps_n,
-            "TILE_PAIRS": pairs,
-            "TILE_VECTORS": tiling.tile_vectors,
-            "VECTOR_THREADS": max(32, tiling.threads // power_of_two_above(tiling.tile_vectors)),
-            "TILE_CHUNKS": tiling.tile_chunks,
-            "CHUNK_PIECES": self.format.chunk // PIECE,
-            "EPILOGUE_PAIRS": lanes,
-            "TILES": tiles,
-            "VECTOR_TILES": ceil_div(self.vectors, tiling.tile_vectors),
-            "K_TILES": k_tiles,
-            "SPLIT_K": tiling.split_k,
-            "PIPELINE_DEPTH": tiling.pipeline_depth,
-            "VECTORS_START": streams[-1].end,
-            "BUFFER_BYTES": problem.buffer_bytes(tiling),
-            "LOCAL_BYTES": problem.local_bytes(tiling),
-        }
         on_wgmma = problem.is_on_wgmma(tiling)
-        shape_text = f"{tiling.tile_vectors}x{tiling.tile_rows}x{problem.tile_k(tiling)}"
+        sides = f"{tiling.tile_vectors}x{tiling.tile_rows}x{problem.tile_k(tiling)}"
+        details = f"skinny {'wgmma' if on_wgmma else 'mma'} {sides}"
         return writer.finish(
             "skinny/batch.cl",
-            Schedule(
-                FamilyName.CONTRACTION,
-                f"skinny {'wgmma' if on_wgmma else 'mma'} {shape_text}",
-                tiling.split_k,
-            ),
+            Schedule(FamilyName.CONTRACTION, details, tiling.split_k),
             launches,
-            defines,
+            self._defines(tiling) | {"EPILOGUE_PAIRS": lanes},
             **values,
             identities=self.write_prologue(writer, PIECE) if problem.is_held else [],
             is_held=problem.is_held,
+            is_chosen=problem.choices > 1,
             streams=streams,
             partials=partials,
             on_wgmma=on_wgmma,
@@ -147,6 +134,28 @@ class BatchSkinny(SkinnyFamily[BatchTiling]):
             narrow_pair=half_helper(writer, "narrow", dtype, 2),
             widen_pair=half_helper(writer, "widen", dtype, 2),
         )
+
+    def _defines(self, tiling: BatchTiling) -> dict[str, int]:
+        problem, warps = self.problem, tiling.warps_n * tiling.warps_k
+        return self.defines(PIECE) | {
+            "THREADS": tiling.threads,
+            "WARPS_N": tiling.warps_n,
+            "WARPS_K": tiling.warps_k,
+            "MMAS_N": tiling.tile_rows // 16 // tiling.warps_n,
+            "TILE_PAIRS": tiling.tile_rows // 2,
+            "TILE_VECTORS": tiling.tile_vectors,
+            "VECTOR_THREADS": 32 if warps % tiling.tile_vectors else tiling.threads // tiling.tile_vectors,
+            "TILE_CHUNKS": tiling.tile_chunks,
+            "CHUNK_PIECES": self.format.chunk // PIECE,
+            "TILES": problem.tiles(tiling),
+            "VECTOR_TILES": ceil_div(self.vectors, tiling.tile_vectors),
+            "K_TILES": problem.k_tiles(tiling),
+            "SPLIT_K": tiling.split_k,
+            "PIPELINE_DEPTH": tiling.pipeline_depth,
+            "VECTORS_START": problem.streams(tiling)[-1].end,
+            "BUFFER_BYTES": problem.buffer_bytes(tiling),
+            "LOCAL_BYTES": problem.local_bytes(tiling),
+        }
 
     @property
     def _scales_in_pairs(self) -> bool:
@@ -159,30 +168,29 @@ class BatchSkinny(SkinnyFamily[BatchTiling]):
     def _with_copyable_factors(
         self, writer: Writer, row: WeightRow, units: int, streams: Sequence[Stream]
     ) -> WeightRow:
-        """A tile's factors may be too few or too badly aligned to copy. The prepare stage then repeats them."""
-        starts = list(row.starts)
-        for part, (factor, stream) in enumerate(
-            zip(row.format.factors.values(), streams[1:], strict=True), 1
-        ):
+        weights, *factors = row.starts
+        for part, (factor, stream) in enumerate(zip(row.format.factors.values(), streams[1:], strict=True)):
             if stream.is_packed:
-                (tensor, start), length = starts[part], stream.row_bytes // factor.dtype.itemsize
+                factors[part] = self._repeated(writer, *factors[part], factor.group, units, stream)
+        return row._replace(starts=(weights, *factors))
 
-                def element(at: Indices) -> Expr:
-                    k = least(at[1] * stream.group, self.k - 1)
-                    return tensor.at(
-                        unflatten(substitute(start, {UNIT: at[0]}) + k // factor.group, tensor.shape)
-                    )
+    def _repeated(
+        self, writer: Writer, factors: Tensor, start: Index, group: int, units: int, stream: Stream
+    ) -> tuple[Tensor, Index]:
+        """A K tile's factors may be too few or too badly aligned to copy. The prepare stage repeats those."""
+        length = stream.row_bytes // factors.dtype.itemsize
+        chosen = next((each for each in walk([start]) if isinstance(each, Lookup)), None)
 
-                starts[part] = (
-                    writer.pack((units, length), factor.dtype, element),
-                    variable(UNIT, units) * length,
-                )
-        return row._replace(starts=tuple(starts))
+        def element(at: Indices) -> Expr:
+            first = substitute(rewrite(start, lambda term: at[0] if term is chosen else term), {UNIT: at[1]})
+            k = least(at[2] * stream.group, self.k - 1)
+            return factors.at(unflatten(first + k // group, factors.shape))
+
+        packed = writer.pack((chosen.extent if chosen else 1, units, length), factors.dtype, element)
+        return packed, (as_index(chosen or 0) * units + variable(UNIT, units)) * length
 
     def _write_copy(self, writer: Writer, pieces: int) -> None:
-        block, value = (
-            Block(writer, PIECE),
-            self.along_k(self.node.vector, {}, lanes_of("piece", pieces, PIECE), 0),
-        )
+        block = Block(writer, PIECE)
+        value = self.along_k(self.node.vector, {}, lanes_of("piece", pieces, PIECE), 0)
         block.add(chunk_copy(block, value, self.node.operand_dtype, "to"))
         writer.hook("copy_vector", [ROW, "piece"], block.take(), extra="local uint4 *shared, uint to")

@@ -1,4 +1,4 @@
-"""The tilings of a batch's skinny products: what each keeps in local memory, and which is likely to be best."""
+"""The tilings of a batch's skinny products: what each keeps in local memory, and a model of its time."""
 
 import itertools
 import math
@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dynfuse.ir.skinny import WeightFormat
-from dynfuse.kernels.emit.lanes import ceil_div, power_of_two_above, round_up
+from dynfuse.kernels.emit.lanes import ceil_div, power_of_two_above, power_of_two_below, round_up
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES
 from dynfuse.target import Target, TargetName
 
 #: Elements of a vector in 16 bytes.
 PIECE = 8
-LEAST_COPY_BYTES = 4
-_LINE_BYTES = 128
+_LEAST_COPY_BYTES = 4
+_SECTOR_BYTES, _LINE_BYTES = 32, 128
 #: Of a work-group. Two then have registers enough to share a compute unit.
 _MOST_ACCUMULATORS = 128 * 128
 #: With no more local memory than this, the next kernel can start on the same compute unit of an H100.
@@ -36,9 +36,8 @@ class BatchTiling:
     warps_k: int
     pipeline_depth: int
     split_k: int
-    merges: bool = False
-    l2: int = 0
-    late: bool = False
+    #: Whether a second launch adds the splits' sums, rather than the last work-group to arrive.
+    merges: bool
 
     @property
     def threads(self) -> int:
@@ -80,6 +79,8 @@ class BatchProblem:
     alignments: Mapping[str, int]
     #: Whether the vectors stay whole in local memory.
     is_held: bool
+    #: How many such products a launch has, if data chooses their weights. They have no room for partial sums.
+    choices: int = 1
 
     def tile_k(self, tiling: BatchTiling) -> int:
         return tiling.tile_chunks * self.format.chunk
@@ -114,8 +115,8 @@ class BatchProblem:
         for name, (dtype, group) in self.format.factors.items():
             counts = ceil_div(self.k, group), tile_k // group
             piece_bytes = math.gcd(CHUNK_BYTES, dtype.itemsize * math.gcd(*counts, self.alignments[name]))
-            if is_packed := bool(tile_k % group or piece_bytes < LEAST_COPY_BYTES):
-                group = math.gcd(group if group < self.k else 0, tile_k * dtype.itemsize // LEAST_COPY_BYTES)
+            if is_packed := bool(tile_k % group or piece_bytes < _LEAST_COPY_BYTES):
+                group = math.gcd(group if group < self.k else 0, tile_k * dtype.itemsize // _LEAST_COPY_BYTES)
                 counts = round_up(self.k, tile_k) // group, tile_k // group
                 piece_bytes = math.gcd(CHUNK_BYTES, dtype.itemsize * counts[1])
             add(name, group, (counts[0] * dtype.itemsize, counts[1] * dtype.itemsize, piece_bytes), is_packed)
@@ -138,19 +139,20 @@ class BatchProblem:
 
     def allows(self, tiling: BatchTiling) -> bool:
         t, target = tiling, self.target
-        powers = t.tile_rows, t.tile_chunks, t.warps_n, t.warps_k
-        if min(*powers, t.tile_vectors, t.split_k) < 1 or any(each.bit_count() > 1 for each in powers):
+        if min(t.tile_vectors, t.tile_rows, t.tile_chunks, t.warps_n, t.warps_k, t.split_k) < 1:
             return False
         k_tiles = self.k_tiles(t)
         return (
             (t.tile_vectors % 8 == 0 or 8 % t.tile_vectors == 0)
             and t.tile_vectors <= 128
-            and t.tile_rows >= 16 * t.warps_n
-            and t.tile_chunks >= max(8, 4 * t.warps_k)
+            and t.tile_rows % (16 * t.warps_n) == 0
+            and t.tile_chunks.bit_count() == 1
+            and t.tile_chunks % math.lcm(8, 4 * t.warps_k) == 0
             and t.threads <= min(64 if target.emulated else 512, target.max_work_group)
             and t.tile_vectors * t.tile_rows * t.warps_k <= min(_MOST_ACCUMULATORS, 128 * t.threads)
             and min(2, k_tiles) <= t.pipeline_depth <= k_tiles
             and (not t.merges if t.split_k == 1 else not self.is_held)
+            and 1 in (t.split_k, self.choices)
             and (t.split_k - 1) * k_tiles * self.tile_k(t) < self.k
             and self.local_bytes(t) <= self._available_bytes
         )
@@ -160,18 +162,19 @@ class BatchProblem:
         """A norm's totals and emulated instructions need a little too."""
         return self.target.local_memory - (2 << 10)
 
-    def deepest(self, tiling: BatchTiling, local_bytes: int) -> BatchTiling:
+    def _deepest(self, tiling: BatchTiling, local_bytes: int) -> BatchTiling:
         buffers = (local_bytes - self._held_bytes(tiling)) // self.buffer_bytes(tiling)
         return replace(tiling, pipeline_depth=min(max(buffers, 2), _MOST_BUFFERS, self.k_tiles(tiling)))
 
     def space(self) -> Iterator[BatchTiling]:
+        """Tiles of 48 and 112 rows divide widths of 3 and 7 times a power of two evenly among the units."""
         target = self.target
         multiple = min(8, power_of_two_above(self.vectors))
-        sides = dict.fromkeys(round_up(ceil_div(self.vectors, parts), multiple) for parts in (1, 2, 4))
+        sides = dict.fromkeys(round_up(ceil_div(self.vectors, parts), multiple) for parts in (1, 2, 4, 16))
         warps = min(2 if target.emulated else 8, target.max_work_group // 32)
         budgets = dict.fromkeys([min(self._available_bytes, _SHARED_UNIT_BYTES), self._available_bytes])
         for vectors, rows, mmas, chunks, split_k in itertools.product(
-            sides, (16, 32, 64, 128), (1, 2), (8, 16, 32), (1, 2, 4, 8)
+            sides, (16, 32, 48, 64, 112, 128), (1, 2), (8, 16, 32), (1, 2, 4, 8)
         ):
             warps_n = min(max(1, rows // 16 // mmas), warps)
             tiling = BatchTiling(
@@ -179,12 +182,12 @@ class BatchProblem:
                 tile_rows=rows,
                 tile_chunks=chunks,
                 warps_n=warps_n,
-                warps_k=min(warps // warps_n, chunks // 4),
+                warps_k=min(power_of_two_below(warps // warps_n), chunks // 4),
                 pipeline_depth=2,
                 split_k=split_k,
                 merges=split_k > 1 and split_k * rows * vectors > _MOST_SUMS_OF_LAST_GROUP,
             )
-            yield from filter(self.allows, (self.deepest(tiling, each) for each in budgets))
+            yield from filter(self.allows, (self._deepest(tiling, each) for each in budgets))
 
     def ranked_tilings(self) -> list[BatchTiling]:
         return sorted(dict.fromkeys(self.space()), key=self.microseconds)[:_CANDIDATES]
@@ -192,7 +195,8 @@ class BatchProblem:
     def microseconds(self, tiling: BatchTiling) -> float:
         """A model of its time among other kernels. The constants were fitted on decoder layers on an H100."""
         t, units = tiling, self.target.compute_units
-        groups, k_tiles, tile_bytes = self.tiles(t) * t.split_k, self.k_tiles(t), self.streams(t)[-1].end
+        groups = self.choices * self.tiles(t) * t.split_k
+        k_tiles, tile_bytes = self.k_tiles(t), self.streams(t)[-1].end
         waves, results = ceil_div(groups, units), t.tile_rows * t.tile_vectors
         is_alone = self.local_bytes(t) > _SHARED_UNIT_BYTES
         slowness = max(256 / t.threads, 1) ** 0.3
@@ -202,8 +206,10 @@ class BatchProblem:
         buffers = k_tiles if t.pipeline_depth == k_tiles else t.pipeline_depth - 1.5
         in_flight = min(groups, units * (2 - is_alone)) / readers * tile_bytes * buffers
         memory = groups / readers * k_tiles * tile_bytes * _overlapped(1 / (23e3 * units), 0.7 / in_flight)
+        if self.format.bits == 4 and self.streams(t)[-1].tile_bytes < _SECTOR_BYTES:
+            memory *= 1.15  # The factors' sectors are fetched more than once.
 
-        # A compute unit takes this long for each block of 16 by 16 weights.
+        # A compute unit's time for each block of 16 by 16 weights.
         columns = max(8, t.tile_vectors)
         if self.is_on_wgmma(t):
             block = 4e-4 * (columns / 16 + 8)
@@ -213,9 +219,11 @@ class BatchProblem:
         k_tile = (t.tile_rows * self.tile_k(t) / 256 * block + self.buffer_bytes(t) / 190e3) * slowness + 0.03
 
         ends = 0.45 + 4e-5 * t.tile_vectors * self.k * self.is_held + 9e-5 * results * t.warps_k
-        merge = 2 + 1.7e-6 * results * groups if t.merges else 1.4 + 1.1e-4 * results * t.split_k
+        merge = 2.8 + 1.7e-6 * results * groups if t.merges else 1.4 + 1.1e-4 * results * t.split_k
         main_loop = _overlapped(memory, waves * k_tiles * k_tile)
-        return float(main_loop + waves * ends * slowness + merge * (t.split_k > 1) + 0.5 * is_alone)
+        return float(
+            main_loop + waves * ends * slowness + merge * (t.split_k > 1) + (0.4 + waves / 2) * is_alone
+        )
 
 
 def _overlapped(first: float, second: float) -> float:

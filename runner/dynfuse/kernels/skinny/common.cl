@@ -37,3 +37,11 @@ float totals[{{ identities | length or 1 }}];
 {% macro addend(factor) -%}
 {{ "widen_offset(%s)" % factor("offset") if format.offset }}{{ " - widen_zero(%s) * widen_scale(%s)" % (factor("zero"), factor("scale")) if format.zero }}
 {%- endmacro %}
+
+{# Ends a work-group if nothing will read its vectors, which begin at `first`. #}
+{% macro skip_unneeded(first=0) %}
+{% if skips_rows %}
+  const index_t needed = needed_rows(ARGUMENTS);
+  if (needed <= {{ first }}) return;
+{% endif %}
+{% endmacro %}

@@ -1,4 +1,4 @@
-"""Products of a few vectors: each work-group holds the vectors whole, and streams its rows of weights.
+"""What the kernels for products of a few vectors share. Each work-group streams its own rows of weights.
 
 Rows go in pairs: those that one epilogue combines, or else any two. The sections' pairs are numbered in
 one run, in which each section starts with a new work-group.
@@ -17,6 +17,7 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Tensor, masked, select, within
 from dynfuse.ir.index import Index, least, substitute, variable
 from dynfuse.ir.skinny import (
+    CHOICE,
     K_MULTIPLE,
     PRODUCTS,
     UNIT,
@@ -152,6 +153,7 @@ class SkinnyFamily(Family[TilingT]):
     def write_weight_hooks(
         self, writer: Writer, sections: Sequence[Pairs], group_pairs: int, width: int
     ) -> dict[str, Any]:
+        own_group = self._write_choice(writer)
         for part, name in enumerate(["weight", *self.format.factors]):
             text = by_section(
                 sections, [_row_starts(writer, each.rows, part) for each in sections], group_pairs
@@ -167,13 +169,28 @@ class SkinnyFamily(Family[TilingT]):
             "dtype": self.node.operand_dtype,
             "width": width,
             **self._real_vectors(writer),
+            "own_group": own_group,
+            "skips_rows": self.node.work_varies,
             "weight_type": storage_type(own.dtype),
             "factor_types": {name: storage_type(each.dtype) for name, each in own.factors.items()},
             "widen_weights": half_helper(writer, "widen", own.dtype, width) if own.dtype.is_half else "",
         }
 
+    def _write_choice(self, writer: Writer) -> str:
+        """Work-groups take the choices in turn. Returns a work-group's number among those of its choice."""
+        if self.node.choices == 1:
+            return "get_group_id(0)"
+        choices = f"(uint){writer.size(self.node.choices)}"
+        writer.macro(CHOICE, f"((index_t)((uint)get_group_id(0) % {choices}))")
+        return f"((uint)get_group_id(0) / {choices})"
+
     def _real_vectors(self, writer: Writer) -> dict[str, object]:
         """VECTORS is the most there may be. Loops end at the real count, or if unrolled skip the rest."""
+        if self.node.needed_rows:
+            block = Block(writer)
+            block.add(f"return {block.value(self.node.needed_rows)};")
+            writer.hook("needed_rows", [], block.take(), returns="index_t")
+            return {"real_vectors": "needed", "if_real": " if (row < needed)"}
         if not isinstance(self.vectors, Bounded):
             return {"real_vectors": "VECTORS", "if_real": ""}
         count = writer.size(self.vectors)

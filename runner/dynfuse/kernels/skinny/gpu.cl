@@ -54,14 +54,26 @@ UNROLL for (int other = 1; other < THREADS / 32; other++) total = combine{{ leve
 
 typedef struct { uint4 bits[2];{% for name, type in factor_types.items() %} {{ type }} {{ name }}s[2];{% endfor %} } Chunks;
 
+// Found once, since data may choose them.
+typedef struct { global const uint4 *bits[2];{% for name, type in factor_types.items() %} global const {{ type }} *{{ name }}s[2];{% endfor %} } Rows;
+
+INLINE void find_rows(TENSORS, index_t pair, Rows *rows) {
+  EACH_MEMBER {
+    rows->bits[member] = (global const uint4 *)find_weights(ARGUMENTS, pair, member);
+{% for name in format.factors %}
+    rows->{{ name }}s[member] = find_{{ name }}s(ARGUMENTS, pair, member);
+{% endfor %}
+  }
+}
+
 {# Oclgrind cannot run the inlined code of a function that returns this struct. #}
 // Past the end of the rows, zeros.
-INLINE void fetch(TENSORS, index_t pair, uint chunk, Chunks *chunks) {
+INLINE void fetch(const Rows *rows, uint chunk, Chunks *chunks) {
   const bool exists = chunk < CHUNKS;
   EACH_MEMBER {
-    chunks->bits[member] = exists ? load_once((global const uint4 *)find_weights(ARGUMENTS, pair, member) + chunk) : (uint4)0;
+    chunks->bits[member] = exists ? load_once(rows->bits[member] + chunk) : (uint4)0;
 {% for name, factor in format.factors.items() %}
-    chunks->{{ name }}s[member] = exists ? find_{{ name }}s(ARGUMENTS, pair, member)[chunk / {{ factor.group // format.chunk }}] : 0;
+    chunks->{{ name }}s[member] = exists ? rows->{{ name }}s[member][chunk / {{ factor.group // format.chunk }}] : 0;
 {% endfor %}
   }
 }
@@ -120,16 +132,19 @@ KERNEL(run) {
 {% endif %}
   const uint thread = get_local_id(0), lane = thread % 32, warp = thread / 32;
   const uint own_pair = warp / WARPS_K * (32 / LANES_K) + lane / LANES_K, first_chunk = warp % WARPS_K * LANES_K + lane % LANES_K;
-  const index_t first_pair = get_group_id(0) * GROUP_PAIRS, pair = first_pair + own_pair;
+  const index_t first_pair = {{ own_group }} * GROUP_PAIRS, pair = first_pair + own_pair;
 #define CHUNK(step) (first_chunk + (step) * WARPS_K * LANES_K)
 #define EACH_RESULT for (uint result = thread; result < {{ real_vectors }} * GROUP_PAIRS; result += THREADS)
 
   RELEASE_SUCCESSORS;
 {% if not is_early %}
   AWAIT_PREDECESSORS;
+{{ skinny.skip_unneeded() -}}
 {% endif %}
+  Rows rows;
+  find_rows(ARGUMENTS, pair, &rows);
   Chunks held[PIPELINE_DEPTH];
-  UNROLL for (int step = 0; step < PIPELINE_DEPTH; step++) fetch(ARGUMENTS, pair, CHUNK(step), &held[step]);
+  UNROLL for (int step = 0; step < PIPELINE_DEPTH; step++) fetch(&rows, CHUNK(step), &held[step]);
 {% if target.has_ptx %}
   for (index_t piece = thread; piece < PIECES; piece += THREADS) touch_constants(ARGUMENTS, 0, piece);
 {% endif %}
@@ -162,7 +177,7 @@ KERNEL(run) {
       if (STEPS % PIPELINE_DEPTH && first + slot >= STEPS) break;
       const uint chunk = CHUNK(first + slot);
       const Chunks chunks = held[slot];
-      if (STEPS > PIPELINE_DEPTH) fetch(ARGUMENTS, pair, CHUNK(first + slot + PIPELINE_DEPTH), &held[slot]);
+      if (STEPS > PIPELINE_DEPTH) fetch(&rows, CHUNK(first + slot + PIPELINE_DEPTH), &held[slot]);
 {% if format.group %}
       const float2 scales = (float2)(widen_scale(chunks.scales[0]), widen_scale(chunks.scales[1]));
 {% endif %}
@@ -231,7 +246,8 @@ KERNEL(run) {
       float redone[2] = {0, 0};
       _Pragma("unroll 1") for (uint chunk = 0; chunk < CHUNKS; chunk++) {
         Chunks chunks;
-        fetch(ARGUMENTS, first_pair + result % GROUP_PAIRS, chunk, &chunks);
+        find_rows(ARGUMENTS, first_pair + result % GROUP_PAIRS, &rows);
+        fetch(&rows, chunk, &chunks);
         _Pragma("unroll 1") for (int piece = 0; piece < CHUNK_PIECES; piece++) EACH_MEMBER {
           const float{{ width }} weights = {{ widen_vector if on_tensor_cores }}(widened(chunks.bits[member], piece)) * widen_scale(chunks.scales[member]){{ " + (%s)" % skinny.addend(held_factor) if format.has_addend }};
           const float{{ width }} terms = weights * {{ widen_vector }}(vectors[PLACE(result / GROUP_PAIRS, chunk, piece)]);

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dynfuse.ir.bounded import highest
+from dynfuse.ir.bounded import highest, typical
 from dynfuse.ir.expr import loads
 from dynfuse.ir.skinny import MOST_VECTORS
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
@@ -38,14 +38,15 @@ class GpuSkinny(SkinnyFamily[StreamTiling]):
 
     @property
     def _warp_tiles(self) -> int:
-        return sum(ceil_div(each, _WARP_PAIRS) for each in self.pair_counts)
+        choices: int = typical(self.node.choices)
+        return choices * sum(ceil_div(each, _WARP_PAIRS) for each in self.pair_counts)
 
     def tilings(self) -> Iterator[StreamTiling]:
         if highest(self.vectors) > MOST_VECTORS:
             return
         bits = self.format.bits
-        if self._warp_tiles > _WARPS_PER_UNIT * self.target.compute_units:
-            # They take several waves, which small work-groups even out.
+        if self._warp_tiles > _WARPS_PER_UNIT * self.target.compute_units or self.node.choices != 1:
+            # They take several waves, or can't start early. Small work-groups even that out.
             yield self._tiling(_WARPS_PER_UNIT, 4, 2 if bits == 4 else 4)
         # Narrow weights need more of them to a work-group, to be worth its copy of the vectors.
         yield self._tiling(_WARPS_PER_UNIT, 16 if bits == 4 else 8, 8 if bits > 8 else 4)
@@ -90,11 +91,12 @@ class GpuSkinny(SkinnyFamily[StreamTiling]):
         return writer.finish(
             "skinny/gpu.cl",
             Schedule(FamilyName.CONTRACTION, details),
-            [Launch("run", sum(each.groups for each in sections), threads)],
+            [Launch("run", self.node.choices * sum(each.groups for each in sections), threads)],
             defines,
             **values,
             on_tensor_cores=on_tensor_cores,
-            is_early=all(load.tensor in self.constants for load in loads(*self.node.weights)),
+            is_early=all(load.tensor in self.constants for load in loads(*self.node.weights))
+            and self.node.choices == 1,
             narrow=half_helper(writer, "narrow", dtype, width) if dtype.is_half else "as_uint4",
             widen_vector=half_helper(writer, "widen", dtype, width) if dtype.is_half else "as_float4",
         )
