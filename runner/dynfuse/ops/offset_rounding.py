@@ -38,6 +38,8 @@ _LIMITS = 7 * 2.0**125, 7 * 2.0**13
 #: The trials are all pairs of so many stretches and shifts.
 _SIDE = 4
 _TRIALS = _SIDE**2
+#: Adding it leaves the nearest integer in a float's low bits, several times faster than a CPU converts one.
+_WHOLE = 2.0**23
 
 _Value = TypeVar("_Value", Array, Expr)
 
@@ -69,7 +71,7 @@ class OffsetRounding:
     @property
     def _units(self) -> float:
         """Errors are summed as integers, so that the order doesn't matter."""
-        return 2.0 ** (24 - self.group.bit_length())
+        return 2.0 ** (22 - self.group.bit_length())
 
     def _trial(self, row: _Value, column: _Value) -> tuple[_Value, _Value]:
         """A value that lies `x` plain steps from its group's middle gets the code `x * stretch + shift`."""
@@ -91,12 +93,12 @@ class OffsetRounding:
         limit = np.where(peak > HIGHEST_F16, *np.array(_LIMITS, np.float32))
         groups = np.clip(groups, -limit, limit)
         middle, step = self._spread(groups.min(2, keepdims=True), groups.max(2, keepdims=True))
-        steps = (groups - middle) * _reciprocal(step)
+        steps = ((groups - middle) * _reciprocal(step)).astype(np.float16).astype(np.float32)
 
         def error(stretch: Array, shift: Array) -> Array:
-            exact = steps * stretch + shift
-            miss = (exact - np.clip(np.floor(exact + 0.5), -self._top, self._top - 1)) * _reciprocal(stretch)
-            return np.asarray((miss * miss * shares).astype(np.int32).sum(2, keepdims=True))
+            exact, width = steps * stretch + shift, _reciprocal(stretch)
+            miss = exact - np.clip(np.floor(exact + 0.5), -self._top, self._top - 1)
+            return np.asarray(np.floor(np.rint(miss * miss * shares).sum(2, keepdims=True) * width * width))
 
         stretches, shifts = self._trial(*np.array(np.divmod(range(_TRIALS), _SIDE), np.float32)[..., None])
         best = np.argmin(list(map(error, stretches, shifts)), 0)
@@ -131,17 +133,28 @@ class OffsetRounding:
             column = number & _SIDE - 1
             return self._trial(cast(number - column, DType.F32) * (1 / _SIDE), cast(column, DType.F32))
 
+        def in_steps(at: Indices) -> Expr:
+            middle, step = spread(own := at[:-1])
+            return cast((limited(weight(own, at[-1:]), own) - middle) * _reciprocal(step), DType.F16)
+
+        # Every trial reads these, and would otherwise compute them again.
+        steps = build.map((*shape, self.group), DType.F16, in_steps)
+        build.materialized.add(steps)
+
         def error(at: Indices, place: Indices) -> Expr:
-            (middle, step), (stretch, shift) = spread(own := at[:-1]), trial(index_value(at[-1], DType.I32))
-            exact = (limited(weight(own, place), own) - middle) * _reciprocal(step) * stretch + shift
-            code = _clamped(apply(Primitive.FLOOR, exact + 0.5), -self._top, self._top - 1)
-            miss = (exact - code) * _reciprocal(stretch)
-            return cast(miss * miss * shares.at((own[-1], place[0])), DType.I32)
+            stretch, shift = trial(index_value(at[-1], DType.I32))
+            exact = steps.at((*at[:-1], *place)) * stretch + shift
+            miss = exact - _clamped(apply(Primitive.FLOOR, exact + 0.5), -self._top, self._top - 1)
+            return to_bits(miss * miss * shares.at((at[-2], *place)) + _WHOLE, DType.F32) & int(_WHOLE) - 1
 
-        errors = build.reduce(Combiner.SUM, (*shape, _TRIALS), (self.group,), DType.I32, error)
+        errors = build.reduce(Combiner.SUM, (*shape, _TRIALS), (self.group,), DType.U32, error)
 
-        def ranked(at: Indices, number: Indices) -> Expr:
-            return errors.at((*at, *number)) * _TRIALS + index_value(number[0], DType.I32)
+        def ranked(at: Indices, position: Indices) -> Expr:
+            width = _reciprocal(trial(number := index_value(position[0], DType.I32))[0])
+            return (
+                cast(cast(errors.at((*at, *position)), DType.F32) * width * width, DType.I32) * _TRIALS
+                + number
+            )
 
         best = build.reduce(Combiner.MIN, shape, (_TRIALS,), DType.I32, ranked)
 

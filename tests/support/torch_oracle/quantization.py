@@ -31,7 +31,7 @@ def _reciprocal(x):
 def _rounded_with_offsets(values, importance, bits, group):
     top, least = 2 ** (bits - 1), 2.0**-100
     shares = importance.nan_to_num(0).clamp(0, 1 / least)
-    shares = shares * _reciprocal(shares.amax(-1, True) + least) * 2.0 ** (24 - group.bit_length())
+    shares = shares * _reciprocal(shares.amax(-1, True) + least) * 2.0 ** (22 - group.bit_length())
     peak = values.abs().amax(-1, True)
     limit = torch.where(peak > 65504, 7 * 2.0**125, 7 * 2.0**13)
     limited = values.clamp(-limit, limit)
@@ -40,9 +40,10 @@ def _rounded_with_offsets(values, importance, bits, group):
     tried, errors = [], []
     for stretch in 1 + torch.tensor([[-2], [1], [4], [7]]) / (16 * top):
         for shift in (-25 / 32, -19 / 32, -13 / 32, -7 / 32):
-            exact = (limited - middle) * _reciprocal(step) * stretch + shift
-            miss = (exact - (exact + 0.5).floor().clamp(-top, top - 1)) * _reciprocal(stretch)
-            errors.append((miss * miss * shares).long().sum(-1, True))
+            exact = ((limited - middle) * _reciprocal(step)).half().float() * stretch + shift
+            miss = exact - (exact + 0.5).floor().clamp(-top, top - 1)
+            total = (miss * miss * shares).round().sum(-1, True)
+            errors.append((total * _reciprocal(stretch) * _reciprocal(stretch)).floor())
             scale = step * _reciprocal(stretch)
             scale, offset = scale.bfloat16().float(), (middle - shift * scale).bfloat16().float()
             tried.append(
