@@ -99,10 +99,10 @@ class Contraction(Anchor):
     k: int
     #: The type that the operands may be rounded to before they are multiplied.
     operand_dtype: DType
-    m_axes: NamedAxes = field(default=(), repr=False)
-    k_axes: NamedAxes = field(default=(), repr=False)
     #: By batch, if data decides: how many of its first rows are ever read. After a 0, all are 0.
     needed_rows: Expr | None = None
+    m_axes: NamedAxes = field(default=(), repr=False)
+    k_axes: NamedAxes = field(default=(), repr=False)
 
     sets_memory_order = True
     #: A longer product is faster in tiles.

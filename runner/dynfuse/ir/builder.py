@@ -116,6 +116,7 @@ class NodeBuilder:
         a: OperandBody,
         b: OperandBody,
         needed_rows: Expr | None = None,
+        /,
         **axes_of: NamedAxes,
     ) -> Tensor:
         """Sums of `a(batch, m, k) * b(batch, n, k)`, shaped (batches, M, N).
@@ -126,8 +127,8 @@ class NodeBuilder:
             return self.fill(shape, dtype.computed, 0)
         (batch, m, n), (summed,) = axes(shape), axes((k,), "r")
         output = self.tensor(shape, dtype.computed)
-        operands = a(batch, m, summed), b(batch, n, summed)
-        return self.add(Contraction(output, *operands, k, dtype, needed_rows=needed_rows, **axes_of))
+        left, right = a(batch, m, summed), b(batch, n, summed)
+        return self.add(Contraction(output, left, right, k, dtype, needed_rows, **axes_of))
 
     def side_result(self, anchor: Tensor, name: str, shape: Shape, dtype: DType) -> Tensor:
         """A further result of the anchor whose output is `anchor`."""

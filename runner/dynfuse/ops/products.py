@@ -207,12 +207,12 @@ class GatherLinear(Operator):
 
         tiles = build.once((chosen, height), lambda: sorted_into_tiles(build, chosen, matrices, height))
         sums = build.contract(
-            (*tiles.members.shape, columns),
+            (tiles.rows.size, height, columns),
             k,
             x.dtype,
             lambda tile, row, summed: x_at(lookup(tiles.members.at([tile, row]), count), summed),
             w_of(tiles.matrices),
-            needed_rows=tiles.rows.at(axes(tiles.rows.shape)),
+            tiles.rows.at(axes(tiles.rows.shape)),
         )
         rounded = build.map(
             (tiles.members.size, columns),
@@ -232,7 +232,7 @@ class GatherLinear(Operator):
         is_chosen = op.eq(chosen, op.arange(stop=matrices).reshaped((matrices, 1, 1)))
 
         def by_matrix(rows: Value) -> Value:
-            return op.where(is_chosen, rows.reshaped((count, rows.shape[-1])), 0)  # type: ignore[no-any-return]
+            return op.where(is_chosen, rows.reshaped((count, rows.shape[-1])), 0)
 
         rows = op.broadcast(x, shape=(*indices.shape, k))
         return (
