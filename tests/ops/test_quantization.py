@@ -57,11 +57,11 @@ READERS = {
     [(reader, (8, 4)[turn % 2], (32, 32, 20)[turn % 3]) for turn, reader in enumerate(READERS)],
 )
 def test_only_the_packed_form_outlasts_the_prepare_stage(reader, bits, group, placement):
-    tensors = "x: f16[70, 96]; const w: f16[48, 96]; const v: f16[48, 96]; rows: i32[5]"
+    tensors = "x: f16[70, 128]; const w: f16[48, 128]; const v: f16[48, 128]; rows: i32[5]"
     spec = spec_of(tensors, f"q = quantized(w, bits={bits}, group={group})", f"y = {READERS[reader]}")
     plan, outputs = run(spec, placement)
     assert_close(outputs, reference_values(spec), 1e-2)
-    assert held_bytes(plan) == (1 + (reader == "siblings")) * 48 * (96 * bits / 8 + 2 * -(-96 // group))
+    assert held_bytes(plan) == (1 + (reader == "siblings")) * 48 * (128 * bits / 8 + 2 * -(-128 // group))
 
 
 @pytest.mark.parametrize("reader", ["one row", "many rows", "gathered"])
