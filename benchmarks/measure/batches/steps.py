@@ -49,7 +49,9 @@ def time_model(trial: Trial, gpu: GpuLock) -> Run:
         match work:
             case Work.DECODING:
                 # Each sequence has reached the end of its pages, where it stays.
-                time_us = median_us(lambda: chain.launch(1), chain.collect)
+                time_us = median_us(
+                    lambda: chain.launch(1), model._generator.plans.decoding.workload.launcher.wait
+                )
             case Work.PREFILL:
                 time_us = _time_prompt(model, prompts[0])
             case Work.MIXED:
