@@ -1,5 +1,5 @@
 description: The loss of llama.yaml's model on each token of one window of text but the first.
-include: [../../specs/examples/llama.yaml]
+include: [../../../specs/examples/llama.yaml]
 tensors:
   tokens: {shape: [1, $length], dtype: i64}
   token: {memory: auxiliary}
