@@ -98,7 +98,9 @@ class ImportCache:
         return self._shared.get(digest)
 
     def _written(self, array: Array) -> dict[str, Any]:
-        data, described = array.tobytes(), {"shape": array.shape, "dtype": dtype_of(array.dtype)}
+        # A view, since a copy would hold up the other threads.
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        described = {"shape": array.shape, "dtype": dtype_of(array.dtype)}
         if len(data) <= _LARGEST_INLINE:
             return described | {"data": data.hex()}
         if self._weights.read(digest := hashlib.sha256(data).hexdigest()) is None:

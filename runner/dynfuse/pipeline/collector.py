@@ -14,4 +14,7 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            is_due = gc.get_count()[0] > gc.get_threshold()[0] > 0
             gc.enable()
+            if is_due:
+                gc.collect(1)  # Left alone, it would search them once in each of its two young generations.

@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -30,6 +31,8 @@ from dynfuse.tuning import Bench, choose_plan
 
 #: The programs of so many shapes stay loaded. Those of an earlier one come from the cache on disk again.
 LOADED_SHAPES = 32
+#: To plan so many operations takes about as long as to start a build worker.
+_LARGE_GRAPH = 200
 
 
 def read_target(name: str | None) -> TargetName | None:
@@ -100,11 +103,16 @@ class Engine:
         """Built, with its prepare stage run. Only tuning loads inputs; it measures on `arrays`."""
         if known := self.loaded(spec):
             return known
-        with self._building:
+        with self._building, ExitStack() as cleanup:
+
+            def on_miss(graph: Graph) -> None:
+                if len(graph.operations) >= _LARGE_GRAPH:
+                    cleanup.enter_context(self.launcher.expecting_builds())
+
             # Later steps are small, and tend to read in place the weights that the first one packs.
             # With those on the device already, none is loaded twice.
             for step in reversed(spec.distinct_steps):
-                workload = self._built(step, partial(self._tuning_inputs, spec, step, arrays or {}))
+                workload = self._built(step, partial(self._tuning_inputs, spec, step, arrays or {}), on_miss)
         with self._lock:
             return self._by_spec.setdefault(spec, workload)
 
@@ -121,10 +129,10 @@ class Engine:
         pinned = planner.pinned(self._tuning, spec.definition.lock)
         return choose_plan(planner, self.device, pinned, bench, self._progress)
 
-    def _built(self, spec: Spec, inputs: Callable[[], Arrays]) -> Workload:
+    def _built(self, spec: Spec, inputs: Callable[[], Arrays], on_miss: Callable[[Graph], None]) -> Workload:
         """Equal graphs over the same constants share a workload."""
         store = self._store(spec)
-        planner = CachedPlanner.of(spec, self.target, self._fuse)
+        planner = CachedPlanner.of(spec, self.target, self._fuse, on_miss)
         key = self._fingerprint(planner.graph), fingerprint(spec.options), store
         if (built := self._by_graph.get(key)) and spec.ranged.has_sizes:
             return built.resized(built.plan.at(planner.ranges))
@@ -137,7 +145,7 @@ class Engine:
                     raise
                 self.target = replace(self.target, max_work_group=error.limit)
                 self.device.notes.append(f"{error.cause}, so smaller ones are used")
-                return self._built(spec, inputs)
+                return self._built(spec, inputs, on_miss)
             for warning in plan.warnings if self._warns else ():
                 warnings.warn(warning, stacklevel=1)
         return self._by_graph[key]

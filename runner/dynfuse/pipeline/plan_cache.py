@@ -76,13 +76,18 @@ class CachedPlanner:
         fuse: bool = True,
         tf32: bool = False,
         ranges: Ranges | None = None,
+        on_miss: Callable[[Graph], None] | None = None,
     ) -> None:
+        """`on_miss` is called just before the graph is fused."""
         self.graph, self.ranges = graph, ranges or Ranges()
+        self._on_miss = on_miss
         self._arguments = graph, target, bool(fuse), tf32
         self._plans: dict[str, Plan] = {}
 
     @classmethod
-    def of(cls, spec: Spec, target: Target, fuse: bool | None) -> "CachedPlanner":
+    def of(
+        cls, spec: Spec, target: Target, fuse: bool | None, on_miss: Callable[[Graph], None] | None = None
+    ) -> "CachedPlanner":
         """For the widest ranges that hold the real sizes and that one plan can serve.
 
         `fuse` overrides the spec's option.
@@ -93,13 +98,13 @@ class CachedPlanner:
         def planned(graph: Graph, ranges: Ranges) -> Graph:
             """Only the graph is remembered, since a planner is large."""
             nonlocal planner
-            planner = cls(graph, *settings, ranges)
+            planner = cls(graph, *settings, ranges, on_miss)
             if ranges.are_open:
                 planner._ranged_plan({})
             return graph
 
         graph, ranges = spec.ranged.widest(spec.ranges, settings, planned)
-        return planner if planner and planner.graph is graph else cls(graph, *settings, ranges)
+        return planner if planner and planner.graph is graph else cls(graph, *settings, ranges, on_miss)
 
     def plan(self, choices: Mapping[str, Choice]) -> Plan:
         return self._ranged_plan(choices).at(self.ranges)
@@ -144,6 +149,8 @@ class CachedPlanner:
 
     @cached_property
     def _planner(self) -> "Planner":
+        if self._on_miss:
+            self._on_miss(self.graph)
         from dynfuse.plan import Planner
 
         return Planner(*self._arguments)

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any, ClassVar, TypeAlias
@@ -129,6 +130,10 @@ class Launcher(ABC):
 
     @abstractmethod
     def wait(self) -> None: ...
+
+    @abstractmethod
+    def expecting_builds(self) -> AbstractContextManager[None]:
+        """For slow work that ends in `build_all`. An idle core gets ready to share that."""
 
     @abstractmethod
     def build_all(self, sources: Iterable[str], progress: Progress | None = None) -> dict[str, DeviceError]:

@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 import time
 from collections import deque
@@ -146,3 +147,49 @@ def test_a_build_keeps_all_its_programs_but_few_earlier_ones():
     for text in ("large 007", "small", "large 007", "large 499", "large 008"):
         programs.get(text)
     assert built == ["small", "large 008"]
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The workers' processes. Only the one that is expected is worth starting."""
+    processes, start = [], subprocess.Popen
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *given, **named: processes.append(start(*given, **named)) or processes[-1]
+    )
+    monkeypatch.setattr(Programs, "_worker_count", lambda _, missing: missing // 8)
+    return processes
+
+
+def test_a_worker_that_stands_by_shares_the_next_build(started):
+    if open_device().info.is_pocl:
+        pytest.skip("PoCL builds in one process")
+
+    def leave_it_to_the_worker(_label, done, _total):
+        while done == 0 and not replies.qsize() and started[0].poll() is None:
+            time.sleep(0.05)
+
+    programs = fresh_programs()
+    with programs.expecting_builds(), pytest.MonkeyPatch.context() as patch:
+        patch.delattr(OpenClCompiler, "build")
+        replies = programs._standby.replies
+        assert not programs.build_all([source(9)], leave_it_to_the_worker)
+    assert answer(programs, 9) == 9
+    assert [process.returncode is None for process in started] == [False]
+
+
+def test_a_worker_that_stands_by_ends_once_the_programs_are_found(started):
+    programs = fresh_programs()
+    programs.get(source(6))
+    with programs.expecting_builds():
+        assert not programs.build_all([source(6)])
+        assert [process.returncode is None for process in started] == [False]
+
+
+def test_a_worker_stands_by_only_once_and_ends_if_planning_fails(started):
+    programs = fresh_programs()
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt), programs.expecting_builds():
+            raise KeyboardInterrupt
+        assert [process.returncode is None for process in started] == [False]
+    assert answer(programs, 4) == 4
+    assert len(started) == 1

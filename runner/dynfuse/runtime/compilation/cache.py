@@ -69,7 +69,7 @@ class DiskCache:
                 os.utime(path)
         return value if checksum == _checksum(path, value) else None
 
-    def write(self, key: str, value: bytes) -> None:
+    def write(self, key: str, value: bytes | memoryview) -> None:
         path = self._path(key)
         with suppress(SpecError, OSError):
             with replacing(path) as draft, draft.open("wb") as file:
@@ -82,7 +82,7 @@ class DiskCache:
         return cache_folder(self._section) / name
 
 
-def _checksum(path: Path, value: bytes) -> bytes:
+def _checksum(path: Path, value: bytes | memoryview) -> bytes:
     checksum = hashlib.sha256(path.name.encode())
     checksum.update(value)
     return checksum.digest()

@@ -57,6 +57,24 @@ class Programs(Generic[_Program]):
         settings = *compiler.settings, os.environ.get(INTEL_OPTIONS, "")
         self._disk = DiskCache("programs", info.identity, *settings)
         self._lock = threading.RLock()
+        self._standby: Workers | None = None
+        self._has_stood_by = False
+
+    @contextmanager
+    def expecting_builds(self) -> Iterator[None]:
+        """A worker starts now, for the next build. Only once, since later plans tend to share programs."""
+        with self._lock:
+            count = 0 if self._has_stood_by else self._worker_count(_BUILDS_PER_WORKER)
+            self._has_stood_by = True
+        with Workers(count, self._compiler) as workers:
+            try:
+                if count:
+                    self._standby = workers
+                yield
+            finally:
+                with self._lock:  # It waits for another thread's build, which may have taken the worker.
+                    if self._standby is workers:
+                        self._standby = None
 
     def get(self, source: str) -> _Program:
         with self._lock:
@@ -73,7 +91,12 @@ class Programs(Generic[_Program]):
             if missing:
                 self._resize(len(wanted) + _SPARE_PROGRAMS)
             missing = [source for source in missing if not self._load(source, self._disk.read(source))]
-            return self._in_parallel(missing, progress) if missing else {}
+            workers, self._standby = self._standby, None
+            if missing:
+                return self._in_parallel(missing, workers or Workers(0, self._compiler), progress)
+            if workers:
+                workers.close()  # The plan may need the memory of its context.
+            return {}
 
     def _resize(self, size: int) -> None:
         """So that a build evicts none of its own programs, however large it is."""
@@ -81,12 +104,14 @@ class Programs(Generic[_Program]):
         self._loaded = LRUCache(size)
         self._loaded.update(oldest_first)
 
-    def _in_parallel(self, sources: list[str], progress: Progress | None) -> dict[str, DeviceError]:
+    def _in_parallel(
+        self, sources: list[str], pool: Workers, progress: Progress | None
+    ) -> dict[str, DeviceError]:
         failures: dict[str, DeviceError] = {}
         # The longest go first, so that all builders finish at about the same time.
         pending = deque(sorted(sources, key=len, reverse=True))
-        count = self._worker_count(len(sources))
-        with _BUILD_LOCK, Workers(count, self._compiler, pending) as pool:
+        with _BUILD_LOCK, pool:
+            pool.assign(self._worker_count(len(sources)), pending)
             for done in range(len(sources)):
                 if progress:
                     progress("Building kernels", done, len(sources))

@@ -25,6 +25,8 @@ import importlib.util, sys
 sys.modules["dynfuse.runtime"] = importlib.util.module_from_spec(importlib.util.find_spec("dynfuse.runtime"))
 importlib.import_module("{__name__}").serve()
 """
+#: A process's first build loads the driver's compiler, which takes as long as a few builds.
+_EMPTY_PROGRAM = "kernel void run() {}"
 
 
 def usable_cores() -> int:
@@ -35,22 +37,36 @@ class Workers:
     """Takes sources from `pending`, which the caller may draw on too, and puts a reply for each.
 
     A worker takes nothing until it has started, so one that is slow to start, or can't, holds nothing up.
+    Without `pending`, they stand by until `assign` gives it.
     """
 
-    def __init__(self, count: int, compiler: object, pending: deque[str]) -> None:
+    def __init__(self, count: int, compiler: object, pending: deque[str] | None = None) -> None:
         self.replies: SimpleQueue[tuple[str, Reply]] = SimpleQueue()
-        self._pending = pending
+        self._pending = deque[str]()
+        self._assigned = threading.Event()
         self._compiler = compiler
-        self._count = count
         self._running: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
+        self._count = count
+        if pending is not None:
+            self.assign(0, pending)
 
     def __enter__(self) -> Self:
+        self._start(self._count)
+        return self
+
+    def assign(self, count: int, pending: deque[str]) -> None:
+        """Starts more workers, if there are fewer than `count`."""
+        self._pending = pending
+        self._assigned.set()
+        self._start(count)
+
+    def _start(self, count: int) -> None:
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
             "OPENBLAS_NUM_THREADS": "1",
         }
         with suppress(OSError):  # With fewer workers the caller only builds more itself.
-            for _ in range(self._count):
+            for _ in range(count - len(self._running)):
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-c", _WORKER_SCRIPT],
                     stdin=subprocess.PIPE,
@@ -61,10 +77,13 @@ class Workers:
                 thread = threading.Thread(target=self._feed, args=(process,), daemon=True)
                 thread.start()
                 self._running.append((process, thread))
-        return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._pending.clear()
+        self._assigned.set()
         for process, _thread in self._running:
             process.kill()
         for _process, thread in self._running:
@@ -80,6 +99,9 @@ class Workers:
 
         with suppress(OSError, EOFError, pickle.UnpicklingError), process:
             ask(self._compiler)
+            if not self._assigned.is_set():
+                ask(_EMPTY_PROGRAM)
+                self._assigned.wait()
             while (source := take(self._pending)) is not None:
                 reply = None
                 try:

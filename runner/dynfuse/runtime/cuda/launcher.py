@@ -1,6 +1,7 @@
 """Memory in CUDA's primary context, where other libraries' arrays can be used in place."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -101,6 +102,9 @@ class CudaLauncher(Launcher):
 
     def wait(self) -> None:
         self._driver.wait()
+
+    def expecting_builds(self) -> AbstractContextManager[None]:
+        return self._programs.expecting_builds()
 
     def build_all(self, sources: Iterable[str], progress: Progress | None = None) -> dict[str, DeviceError]:
         return self._programs.build_all(sources, progress)

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -49,6 +50,9 @@ class OpenClLauncher(Launcher):
         self.place = None
         self._chunk_bytes = chunk_bytes
         self._pinned_lock = threading.Lock()
+
+    def expecting_builds(self) -> AbstractContextManager[None]:
+        return self._programs.expecting_builds()
 
     def build_all(self, sources: Iterable[str], progress: Progress | None = None) -> dict[str, DeviceError]:
         return self._programs.build_all(sources, progress)
