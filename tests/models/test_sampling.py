@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dynfuse
-from dynfuse.models.families import SPECS
+from dynfuse.models import SPECS
 
 ROWS, STEPS = 16, 64
 

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from dynfuse.plan.model import Choice, Origin
 from dynfuse.runtime import open_device
 from dynfuse.runtime.compilation import source_digest
 from dynfuse.runtime.compilation.cache import cache_folder
+from dynfuse.runtime.compilation.programs import Programs
 from dynfuse.target import TargetName, Workaround, typical_target
 from tests.support.differential import wide_indices
 from tests.support.random_graphs import RandomGraph
@@ -86,6 +88,19 @@ def test_compiling_and_then_binding_plans_once(planners):
     assert len(planners) == 1
 
 
+def test_builds_are_expected_only_while_a_large_graph_is_planned(monkeypatch):
+    expected = []
+    monkeypatch.setattr(Programs, "expecting_builds", lambda _: expected.append(True) or nullcontext())
+    chain = ["h0 = -x", *(f"h{n + 1} = -h{n}" for n in range(200)), "y = -h200"]
+    for spec, count in [
+        (PRODUCT, 0),
+        (PRODUCT | {"operators": chain}, 1),
+        (PRODUCT | {"operators": chain}, 1),
+    ]:
+        dynfuse.compile(spec, device="cpu")
+        assert len(expected) == count
+
+
 def test_a_new_process_does_not_even_import_the_planner():
     code = (
         f"import sys, dynfuse; y = dynfuse.compile({PRODUCT}, device='cpu').run()['y']\n"
@@ -93,6 +108,12 @@ def test_a_new_process_does_not_even_import_the_planner():
     )
     dynfuse.compile(PRODUCT, device="cpu")
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["64.0", "False"]
+
+
+def test_the_command_line_starts_without_the_planner_or_the_families_of_models():
+    code = "import sys, dynfuse.cli.app, dynfuse.cli.batch; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not modules & {"dynfuse.transforms", "dynfuse.plan.planner", "dynfuse.models.families"}
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-1] + b"?", lambda _: b""])

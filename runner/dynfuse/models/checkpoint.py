@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dynfuse.errors import SpecError
-from dynfuse.models import gguf_config
 from dynfuse.models.chat import ChatTemplate, Messages
-from dynfuse.models.families import read_config
 from dynfuse.spec.data.files import HUB_SCHEME, Files, at_commit, download_folder
 from dynfuse.spec.data.quantized.gguf_file import is_gguf
 from dynfuse.spec.data.texts import Tokenizer
@@ -78,6 +76,8 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     name = os.fspath(path)
     if is_gguf(name) and not Path(name).is_dir():
         return _open_gguf(name)
+    from dynfuse.models.families import read_config  # Its classes would delay the run of every other spec.
+
     if name.startswith(HUB_SCHEME):
         folder, address = download_folder(name, _SMALL_FILES)
     else:
@@ -126,6 +126,8 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
 
 def _open_gguf(name: str) -> Checkpoint:
+    from dynfuse.models import gguf_config
+
     files, is_on_hub = Files(Lock()), name.startswith(HUB_SCHEME)
     weights = files.open(name if is_on_hub else str(Path(name).expanduser()), Path.cwd())
     address = at_commit(name, files.revisions[name]) if is_on_hub else str(weights.path)

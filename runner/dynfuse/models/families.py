@@ -21,10 +21,10 @@ from pydantic import (
 )
 
 from dynfuse.errors import SpecError
+from dynfuse.models import SPECS
 from dynfuse.spec.data.quantized.gptq import read_quantization
 from dynfuse.spec.language.constant_expressions import show
 
-SPECS = Path(__file__).parent / "specs"
 _HEAD = "lm_head.weight"
 
 Params = dict[str, Any]

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dynfuse.errors import SpecError
-from dynfuse.models.calibration import STEP_PARAMS, STEP_ROWS, Calibration, can_be_calibrated
+from dynfuse.models import SPECS
 from dynfuse.models.checkpoint import Checkpoint
-from dynfuse.models.families import SPECS
 from dynfuse.models.pages import PAGE, pages_for
 from dynfuse.models.settings import ModelSettings
 from dynfuse.pipeline.arrays import Arrays
@@ -20,6 +19,9 @@ from dynfuse.spec import Definition, Spec, read_document
 from dynfuse.spec.data.files import Files
 from dynfuse.spec.resolve.states import Step
 from dynfuse.target import Target
+
+if TYPE_CHECKING:
+    from dynfuse.models.calibration import Calibration
 
 #: The most steps in a burst.
 BURST = 64
@@ -53,7 +55,7 @@ class RowPlan:
         self._sized: dict[int, tuple[Spec, Workload]] = {}
         self._calibration: Calibration | None = None
 
-    def calibrate(self, calibration: Calibration) -> None:
+    def calibrate(self, calibration: "Calibration") -> None:
         """Before it is built."""
         self._calibration, self.spec = calibration, calibration.applied(self.spec)
 
@@ -93,7 +95,9 @@ def measured_calibration(
     engine: Engine,
     lock: Mapping[str, Any] | None = None,
     files: Files | None = None,
-) -> Calibration:
+) -> "Calibration":
+    from dynfuse.models.calibration import STEP_PARAMS, STEP_ROWS, Calibration
+
     step = RowPlan(checkpoint.spec, {**params, **STEP_PARAMS}, STEP_ROWS, True, lock, files)
     return Calibration.measured(step.spec, checkpoint, engine)
 
@@ -110,6 +114,9 @@ class Plans:
         builds: bool = True,
     ) -> None:
         """Unless it `builds`, it has only the specs, and needs only a target."""
+        # It loads the graph's transforms, which a spec whose plan is cached never needs.
+        from dynfuse.models.calibration import Calibration, can_be_calibrated
+
         target = engine.target if isinstance(engine, Engine) else engine
         self.batch, self.context = int(settings.batch), min(int(settings.context), checkpoint.context)
         #: The pages in a row's table, and in the whole cache: enough for one more prompt than are decoded.
