@@ -1,4 +1,4 @@
-"""SmolLM2's perplexity as a language model with fewer bits, beside that under plain rounding and gguf's Q4_0."""
+"""SmolLM2's perplexity under a language model's `bits`, beside that under plain rounding and gguf's Q4_0."""
 
 import tempfile
 from collections.abc import Mapping
@@ -53,12 +53,15 @@ def model_perplexity(windows: Array, folder: Path, bits: int, device: str | None
     plan = RowPlan(checkpoint.spec, params | sizes, length, True, None)
     if can_be_calibrated(plan.spec):
         plan.calibrate(measured_calibration(checkpoint, params, engine))
-    places = {"starts": np.arange(length), "pages": np.tile(np.arange(pages, dtype=np.int32), (length, 1))}
+    places: dict[str, Array] = {
+        "starts": np.arange(length),
+        "pages": np.tile(np.arange(pages, dtype=np.int32), (length, 1)),
+    }
     stepper, losses = engine.stepper(), []
     for window in windows:
         stepper.start(plan.spec, {"tokens": window[:, None], "last": np.zeros(length, np.int64), **places})
         stepper.run(1)
-        logits = stepper.results()["logits"][:-1]
+        logits = np.asarray(stepper.results()["logits"])[:-1]
         logits = logits - logits.max(1, keepdims=True)
         losses.append(np.log(np.exp(logits).sum(1)) - logits[np.arange(length - 1), window[1:]])
     return _exp_of_mean(losses)

@@ -191,15 +191,16 @@ def _measure(step: Spec, inputs: Mapping[str, Array], engine: Engine) -> dict[st
     )
     stepper.run(1)
     results = stepper.results()
-    for name, output in outputs.items():
-        if not np.isfinite(results[output]).all():
+    energies = {name: np.asarray(results[output]) for name, output in outputs.items()}
+    for name, each in energies.items():
+        if not np.isfinite(each).all():
             advice = "; f16 may be too narrow for this model, so try bf16" * (
                 step.params["precision"] == "f16"
             )
             raise SpecError(
                 f"the weights can't be calibrated, since the input of '{name}' is not finite{advice}"
             )
-    return {name: results[output] for name, output in outputs.items()}
+    return energies
 
 
 def _factors_and_importance(energies: Array) -> tuple[Array, Array]:

@@ -90,7 +90,7 @@ class OffsetRounding:
         shares = shares * _reciprocal(shares.max(1, keepdims=True) + np.float32(LEAST_SCALE)) * self._units
 
         peak = abs(groups).max(2, keepdims=True)
-        limit = np.where(peak > HIGHEST_F16, *np.array(_LIMITS, np.float32))
+        limit = np.where(peak > HIGHEST_F16, _LIMITS[0], _LIMITS[1]).astype(np.float32)
         groups = np.clip(groups, -limit, limit)
         middle, step = self._spread(groups.min(2, keepdims=True), groups.max(2, keepdims=True))
         steps = ((groups - middle) * _reciprocal(step)).astype(np.float16).astype(np.float32)

@@ -312,7 +312,8 @@ class Dequantize(Operator):
             # A float can't hold these two, though it may hold their difference.
             code, zero = cast(code, DType.I64) - cast(own(zero), DType.I64), None
         point = cast(own(zero), dtype) if zero else constant(0, dtype)
-        return Dequantized(code, point, cast(own(scale), dtype), stored, offset and cast(own(offset), dtype))
+        added = cast(own(offset), dtype) if offset else None
+        return Dequantized(code, point, cast(own(scale), dtype), stored, added)
 
 
 def _is_single(shape: Shape) -> bool:

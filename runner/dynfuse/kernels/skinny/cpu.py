@@ -77,13 +77,13 @@ class CpuSkinny(SkinnyFamily[CpuStreamTiling]):
             value = decode(writer, as_bits("stored", dtype, width), dtype, width)
             return value if dtype.is_float else f"convert_float{width}({value})"
 
-        stored = {"weight": self.format, **self.format.factors}
+        stored = {"weight": self.format.dtype} | {name: x.dtype for name, x in self.format.factors.items()}
         return writer.finish(
             "skinny/cpu.cl",
             Schedule(FamilyName.CONTRACTION, f"skinny cpu {2 * tiling.pairs} rows"),
             [Launch("run", self.node.choices * sum(each.groups for each in sections), 1)],
             self.defines(width) | self._blocks() | defines,
             tile_rows=sorted(tile_rows),
-            widened={name: widened(each.dtype) for name, each in stored.items()},
+            widened={name: widened(dtype) for name, dtype in stored.items()},
             **values,
         )
