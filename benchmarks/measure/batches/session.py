@@ -1,5 +1,7 @@
 """Runs the rows of batched generation and their peers side by side, and saves what is known after each."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -38,12 +40,15 @@ def run_batches(
         trials = [replace(trial, checkpoints=folder) for trial in unplaced]
         for model, place in {trial.model: trial.folder for trial in trials}.items():
             Checkpoint.draw(model).write(place)
-        jobs: dict[str, Job] = {trial.row.name: partial(time_model, trial) for trial in trials}
-        for trial in trials if measures_peers else ():
-            if trial.row.work is not Work.MIXED:
-                jobs.setdefault(_peer_of(trial), partial(time_peer, trial, device.name))
+        # All of them together would not fit in 80 GB.
+        waves: dict[object, dict[str, Job]] = defaultdict(dict)
+        for trial in trials:
+            waves[trial.model][trial.row.name] = partial(time_model, trial)
+            if measures_peers and trial.row.work is not Work.MIXED:
+                waves["peers"][_peer_of(trial)] = partial(time_peer, trial, device.name)
         is_gpu = device.type == "gpu"
-        for name, result in side_by_side(jobs, is_gpu, None if is_gpu else 1, deadline):
+        ended = (side_by_side(jobs, is_gpu, None if is_gpu else 1, deadline) for jobs in waves.values())
+        for name, result in itertools.chain.from_iterable(ended):
             if isinstance(result, WorkerError):
                 add_details(details, name, str(result))
                 result = Run(machine=machine, error=result.cause)

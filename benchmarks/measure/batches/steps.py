@@ -5,13 +5,14 @@ The public interface has no single steps, so this reaches for the scheduler behi
 
 import itertools
 import time
+from dataclasses import replace
 
 import numpy as np
 
 import dynfuse
+from benchmarks.measure.batches.rounded_weights import rounded_weights
 from benchmarks.measure.batches.trial import Trial
 from benchmarks.measure.generation.checkpoint import Checkpoint
-from benchmarks.measure.generation.reference import MOST_SHORTFALL
 from benchmarks.measure.generation.steps import check_generated, profile_by_kind
 from benchmarks.measure.peers import configure_torch, median_us
 from benchmarks.measure.workers import GpuLock, add_details
@@ -25,8 +26,6 @@ from dynfuse.models.steps import Chain
 #: Of each sequence, before its last step is taken again and again.
 _NEW_TOKENS = 8
 _CHECKED_SEQUENCES = 3
-#: The reference has the unrounded weights. Rounding random ones to 4 bits moves a logit by about 0.4.
-_MOST_SHORTFALL_AT_4_BITS = 2.5
 
 
 def time_model(trial: Trial, gpu: GpuLock) -> Run:
@@ -39,19 +38,18 @@ def time_model(trial: Trial, gpu: GpuLock) -> Run:
         Work.MIXED: 2 * sizes["longest"],
     }
     context, bits = longest[work] + _NEW_TOKENS * (work is not Work.DECODING), sizes["bits"]
-    model = dynfuse.LanguageModel(trial.folder, sizes["batch"], context, bits, "bf16", trial.device_type)
-    ready_s, scheduler = time.perf_counter() - start, model._generator.scheduler
     prompts = _prompts(trial)
     with gpu.shared():
+        model = dynfuse.LanguageModel(trial.folder, sizes["batch"], context, bits, "bf16", trial.device_type)
+        ready_s = time.perf_counter() - start
         completions = model.generate(prompts[: sizes["batch"]], 1 if work is Work.PREFILL else _NEW_TOKENS)
+    scheduler, decoding = model._generator.scheduler, model._generator.plans.decoding
     with gpu.exclusive():
         chain = _chain(model, work)
         match work:
             case Work.DECODING:
                 # Each sequence has reached the end of its pages, where it stays.
-                time_us = median_us(
-                    lambda: chain.launch(1), model._generator.plans.decoding.workload.launcher.wait
-                )
+                time_us = median_us(lambda: chain.launch(1), decoding.workload.launcher.wait)
             case Work.PREFILL:
                 time_us = _time_prompt(model, prompts[0])
             case Work.MIXED:
@@ -61,11 +59,10 @@ def time_model(trial: Trial, gpu: GpuLock) -> Run:
     for plan, times in profiles:
         lines += profile_by_kind(plan.stage_kernels(Stage.RUN), times)
     add_details(trial.details, *lines)
-    most_shortfall = _MOST_SHORTFALL_AT_4_BITS if bits == 4 else MOST_SHORTFALL
     with gpu.shared():
-        checkpoint = Checkpoint.draw(trial.model).to(trial.place)
+        checkpoint = replace(Checkpoint.draw(trial.model), given=rounded_weights(decoding)).to(trial.place)
         error_share = max(
-            check_generated(checkpoint, prompt[None], np.array([each.tokens]), most_shortfall)
+            check_generated(checkpoint, prompt[None], np.array([each.tokens]))
             for prompt, each in zip(prompts, completions[:_CHECKED_SEQUENCES], strict=False)
         )
     return Run.of(profiles[0][0], trial.machine, time_us, error_share)

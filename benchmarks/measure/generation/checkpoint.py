@@ -5,10 +5,10 @@ import math
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,8 @@ class Checkpoint:
 
     model: Model
     block: Tensor
+    #: Weights that stand in place of the drawn ones.
+    given: Mapping[str, Tensor] = field(default_factory=dict)
 
     @classmethod
     def draw(cls, model: Model) -> "Checkpoint":
@@ -58,6 +60,8 @@ class Checkpoint:
         return replace(self, block=as_tensor(outputs["rounded"].copy()).flatten().to(self.block.device))
 
     def weight(self, name: str) -> Tensor:
+        if name in self.given:
+            return self.given[name].to(self.block.device)
         weight = self.block.new_empty(self.model.shapes[name])
         self._fill(name, weight)
         return weight

@@ -115,9 +115,7 @@ def _profile(loop: dynfuse.Loop) -> tuple[Plan, dict[str, float]]:
     return stepper.executor.plan, stepper.executor.workload.bind(inputs).profile()
 
 
-def check_generated(
-    checkpoint: Checkpoint, prompts: Array, tokens: Array, most_shortfall: float = reference.MOST_SHORTFALL
-) -> float:
+def check_generated(checkpoint: Checkpoint, prompts: Array, tokens: Array) -> float:
     """The reference reads dynfuse's own tokens, so that a near tie does not send the two different ways."""
     place = checkpoint.block.device
     generated = torch.from_numpy(tokens).to(place)
@@ -125,7 +123,7 @@ def check_generated(
     fed = generated[:, :-1].clamp(0, checkpoint.model.vocabulary - 1)
     sequences = torch.cat([torch.from_numpy(prompts).to(place), fed], dim=1)
     wanted = reference.forward(checkpoint.model, checkpoint.weight, sequences, last=tokens.shape[1])
-    return reference.check_tokens(generated, wanted.logits, most_shortfall)
+    return reference.check_tokens(generated, wanted.logits)
 
 
 def profile_by_kind(kernels: Sequence[Kernel], times: Mapping[str, float]) -> list[str]:

@@ -31,9 +31,9 @@ def test_the_peer_gives_the_reference_token_from_a_prompt_and_from_its_cache():
 def test_a_row_is_checked_timed_and_profiled(tmp_path):
     pytest.importorskip("tokenizers")
     sizes = [f"--set={name}={size}" for name, size in (MODEL | {"keys": 40, "batch": 3}).items()]
-    arguments = ["batches", "1b_b32", "--device=cpu", "--no-peers", f"--out={tmp_path}", *sizes]
+    arguments = ["batches", "1b_4bit_b32", "--device=cpu", "--no-peers", f"--out={tmp_path}", *sizes]
     assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
-    run = Results.read(tmp_path / "results.json").batches["1b_b32"]
+    run = Results.read(tmp_path / "results.json").batches["1b_4bit_b32"]
     assert run.time_us > 0
     assert run.error_share < 0.5
     assert "attention" in (tmp_path / "details.txt").read_text()
