@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dynfuse.errors import SpecError
 from dynfuse.models.completions import Transcript
 from dynfuse.models.sequences import Sequence
 from dynfuse.models.settings import Sampling
@@ -40,6 +41,17 @@ def test_where_it_ends(drawn, settings, text, tokens, finish, burst):
     assert (completion.text, bytes(completion.tokens).decode(), completion.finish) == (text, tokens, finish)
     assert completion.log_probabilities == [-each for each in completion.tokens]
     assert streamed == text[: transcript.given]
+
+
+def test_a_nan_counts_only_before_the_stop_text():
+    def completion(stop):
+        sequence = Sequence(np.zeros(1, np.int64), Sampling(stop=stop), 100, frozenset())
+        sequence.extend(list(b"abcd"), [0, 0, np.nan, 0])
+        return Transcript(sequence, ByteTokenizer()).completion()
+
+    assert completion("b").text == "a"
+    with pytest.raises(SpecError, match="logits are not finite"):
+        completion("c")
 
 
 def test_text_is_held_back_only_while_it_may_be_part_of_a_character_or_a_stop():

@@ -15,8 +15,9 @@ from safetensors.numpy import load_file, save_file
 import dynfuse
 from dynfuse.models import steps
 from dynfuse.models.checkpoint import open_checkpoint
+from dynfuse.models.pages import PAGE
 from dynfuse.models.plans import Plans
-from dynfuse.models.scheduler import Work
+from dynfuse.models.scheduler import Scheduler, Work
 from dynfuse.models.settings import ModelSettings, Sampling
 from dynfuse.pipeline.engine import Engine
 from dynfuse.runtime import Executor, Workload, open_device
@@ -151,11 +152,12 @@ def test_pages_are_cleared_before_their_first_use(folder, monkeypatch):
     generator = compiled(folder, {"device": "cpu"}, **SETTINGS)
     requests = random_requests(generator, 12, 4)
     wanted, chains = complete(fresh(generator), requests), generator.scheduler._chains
-    for tensor, variable in chains._cache.items():
+    for tensor, variable in chains.cache.items():
         variable.write(np.full(tensor.shape, np.nan, np.float32))
     monkeypatch.setattr(steps, "_CLEARED_AT_ONCE", 4)
     chains.reset()
     assert complete(generator, requests) == wanted
+    assert all(np.isfinite(each.read()[: 8 * PAGE]).all() for each in chains.cache.values())
 
 
 def test_a_sequence_waits_for_pages(model, work):
@@ -253,15 +255,29 @@ def test_calls_may_overlap(model):
         assert list(pool.map(lambda x: model.generate([x], **keywords)[0].text, PROMPTS)) == wanted
 
 
-def test_logits_that_are_not_finite_are_an_error_and_spoil_no_later_prompt(model, folder, tmp_path):
+def overflowing_after(token, folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     weights = load_file(copy / "model.safetensors")
-    weights["model.embed_tokens.weight"][ord("!")] = np.inf
+    weights["model.embed_tokens.weight"][token] = np.inf
     save_file(weights, copy / "model.safetensors")
     spoilt = dynfuse.LanguageModel(copy, device="cpu", **SETTINGS)
-    with pytest.raises(dynfuse.SpecError, match="logits are not finite"):
-        spoilt.generate(["!" * 100] * 7)
+    shutil.rmtree(copy)
+    return spoilt
+
+
+def test_logits_that_are_not_finite_are_an_error_of_their_own_prompt(model, folder, tmp_path):
+    spoilt = overflowing_after(ord("!"), folder, tmp_path)
+    with pytest.raises(dynfuse.SpecError, match=r"prompts\[1\]: the model's logits are not finite"):
+        spoilt.generate(["a", *["!" * 100] * 7])
     assert spoilt.generate(PROMPTS, new_tokens=2) == model.generate(PROMPTS, new_tokens=2)
+
+
+def test_a_nan_past_the_end_of_a_completion_spoils_no_call(model, folder, tmp_path, monkeypatch):
+    stop = model.generate(PROMPTS[:1], new_tokens=3)[0].tokens[2]
+    spoilt, keywords = overflowing_after(stop, folder, tmp_path), {"new_tokens": 20, "stop": [stop]}
+    prompts = [each for each in PROMPTS if stop not in each.encode()]
+    monkeypatch.setattr(Scheduler, "_next_burst", lambda *_: 8)
+    assert spoilt.generate(prompts, **keywords) == model.generate(prompts, **keywords)
 
 
 @pytest.mark.parametrize(

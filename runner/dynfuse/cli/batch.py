@@ -157,7 +157,11 @@ class Batch:
                 if outcome.run:
                     checkpoints.remove()
             else:
-                outdated.set_aside(self._destinations.runs[job], "run")
+                outdated.set_aside(folder := self._destinations.runs[job], "run")
+                if job.generates and (folder / CHECKPOINT).exists():
+                    with suppress(DynfuseError):
+                        note = f"the finished completions are in {_write_partial_completions(job, folder)}"
+                        say(make_console(stderr=True), "saved", printable(note))
 
     def _save(self, outcome: Outcome, report: Report, folder: Path) -> Row:
         files: dict[str, folders.Content] = {}

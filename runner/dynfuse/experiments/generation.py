@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, fields, replace
+from datetime import date
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from dynfuse.errors import SpecError
 from dynfuse.experiments.prompts import Prompt, PromptFile
 from dynfuse.ir.dtypes import Array
+from dynfuse.models.chat import ChatTemplate
 from dynfuse.models.checkpoint import Checkpoint
 from dynfuse.models.generator import prompt_tokens
 from dynfuse.models.model_specs import checkpoint_of, has_own_step, lock_of
@@ -27,11 +29,14 @@ from dynfuse.spec.resolve.includes import join
 
 _SOURCES = ("prompt", "prompts")
 _MODEL, _SAMPLING = ([each.name for each in fields(kind)] for kind in (ModelSettings, Sampling))
-PARAMS = (*_SOURCES, "chat", *_MODEL, "device", *_SAMPLING)
+_CHAT = ("chat", "date")
+PARAMS = (*_SOURCES, *_CHAT, *_MODEL, "device", *_SAMPLING)
 #: A step's params that the scheduler sets.
 _SCHEDULED = ("rows", "length", "page", "pool")
 #: Keys of a prompt's line that other programs would obey.
 _INERT_KEYS = (*_SAMPLING, "max_tokens", "max_new_tokens", "system")
+#: One command has one day, even if it runs past midnight.
+_TODAY = date.today()
 
 
 class ModelFiles(DataFile):
@@ -193,12 +198,14 @@ def resolve_generation(document: Document, given: Params, needs_prompts: bool = 
 
     checkpoint = checkpoint_of(document)
     changed = {name: value for name, value in given.items() if name not in PARAMS}
-    checkpoint = replace(checkpoint, params={**checkpoint.params, **changed})
+    template = _dated(checkpoint.chat_template, values.get("date"))
+    checkpoint = replace(checkpoint, params={**checkpoint.params, **changed}, chat_template=template)
     settings = replace(settings, context=min(settings.context, checkpoint.context))
     stops = [*sampling.stop_texts, *sorted(sampling.stop_tokens)]
     params = {
         **({"prompt": prompts[0].content} if sources == ["prompt"] else {}),
         "chat": _uses_chat(values.get("chat"), checkpoint),
+        **({"date": template.today.isoformat()} if template and template.reads_date else {}),
         **{name: getattr(settings, name) for name in _MODEL},
         "precision": settings.precision or checkpoint.params.get("precision"),
         **{name: getattr(sampling, name) for name in _SAMPLING},
@@ -225,7 +232,7 @@ def resolve_generation(document: Document, given: Params, needs_prompts: bool = 
 
 def model_settings(params: Params) -> str:
     """The same for points that can share a compiled model."""
-    shared = (*_SOURCES, "chat", *_SAMPLING)
+    shared = (*_SOURCES, *_CHAT, *_SAMPLING)
     return repr({name: value for name, value in params.items() if name not in shared})
 
 
@@ -242,6 +249,14 @@ def _values(document: Document, given: Params) -> dict[str, Any]:
         if name in _SCHEDULED and name in given:
             raise SpecError(f"the param '{name}' cannot be set, since it follows from 'batch' and 'context'")
     return {**resolve_params(written, given, {}), **given}
+
+
+def _dated(template: ChatTemplate | None, value: Any) -> ChatTemplate | None:
+    try:
+        today = _TODAY if value is None else date.fromisoformat(str(value))
+    except ValueError:
+        raise SpecError(f"the param 'date' must be a day such as 2025-12-31, not {show(value)}") from None
+    return template and replace(template, today=today)
 
 
 def _uses_chat(value: Any, checkpoint: Checkpoint) -> bool:

@@ -19,7 +19,7 @@ from dynfuse.spec.yaml.nodes import YamlNode
 from dynfuse.spec.yaml.reader import NUMBER
 
 #: A language model's params that are read as typed.
-_MODEL_TEXTS = ("prompt", "prompts", "stop")
+_MODEL_TEXTS = ("prompt", "prompts", "stop", "date")
 
 
 def read_assignments(

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, field
+from datetime import date
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
@@ -24,6 +24,12 @@ class ChatTemplate:
     source: str
     #: Their text, by names such as `bos_token`.
     special_tokens: Mapping[str, str]
+    #: What the template takes for today. It stays as it is, so that equal chats get equal answers.
+    today: date = field(default_factory=date.today)
+
+    @property
+    def reads_date(self) -> bool:
+        return "strftime_now" in self.source
 
     def render(self, messages: Messages) -> str:
         """The conversation, up to where the assistant's next turn begins."""
@@ -47,7 +53,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
         environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        environment.globals["strftime_now"] = lambda pattern: self.today.strftime(pattern)
         # A class would show a template its unbound methods, which the sandbox does not guard.
         environment.globals["dict"] = lambda *pairs, **items: dict(*pairs, **items)
         environment.globals["namespace"] = lambda *pairs, **items: _Namespace(dict(*pairs, **items))

@@ -41,7 +41,7 @@ class Transcript:
         return text[:end]
 
     def completion(self) -> Completion:
-        """Of a sequence that has finished."""
+        """Of a sequence that has finished. A failure after a stop text does not count."""
         sequence, tokens = self._sequence, self._sequence.text_tokens
         assert sequence.finish
         text, count, finish = self._tokenizer.decode(tokens), len(sequence.tokens), sequence.finish
@@ -52,6 +52,10 @@ class Transcript:
             )
             text, finish = decode(tokens[:count]), "stop"
             text = text[: self._first_stop(text)]
+        elif sequence.has_failed:
+            raise sequence.error(
+                "the model's logits are not finite; if its precision is f16, try bf16 or f32"
+            )
         return Completion(text, sequence.tokens[:count], sequence.log_probabilities[:count], finish)
 
     def _has_stop(self, text: str) -> bool:

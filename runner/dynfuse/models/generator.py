@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dynfuse.errors import SpecError
+from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import Array
 from dynfuse.models.checkpoint import Checkpoint
 from dynfuse.models.completions import Completion, Transcript
@@ -87,14 +87,24 @@ class TextGenerator:
         self.checkpoint, self.plans, self.scheduler = checkpoint, plans, Scheduler(plans)
         self._end_tokens = frozenset(checkpoint.stop_tokens)
 
-    def sequence(self, prompt: Any, sampling: Sampling) -> Sequence:
+    def sequence(
+        self, prompt: Any, sampling: Sampling, name: str = "the prompt", location: Location | None = None
+    ) -> Sequence:
+        """Its errors, now or later, have this name and location."""
+
+        def error(cause: str) -> SpecError:
+            return SpecError(f"{name}: {cause}", location)
+
         context = self.plans.context
-        tokens = prompt_tokens(self.checkpoint, prompt, context)
+        try:
+            tokens = prompt_tokens(self.checkpoint, prompt, context)
+        except SpecError as refusal:
+            raise error(refusal.cause) from None
         for token in (tokens.min(), tokens.max(), *sampling.stop_tokens):
             if not 0 <= token < self.plans.vocabulary:
                 role = "the stop token" if token in sampling.stop_tokens else "the token"
-                raise SpecError(f"{role} {token} is not among the model's, 0 to {self.plans.vocabulary - 1}")
-        return Sequence(tokens.astype(np.int64), sampling, context, self._end_tokens)
+                raise error(f"{role} {token} is not among the model's, 0 to {self.plans.vocabulary - 1}")
+        return Sequence(tokens.astype(np.int64), sampling, context, self._end_tokens, error)
 
     def completions(
         self,

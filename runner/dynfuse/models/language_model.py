@@ -11,7 +11,6 @@ from dynfuse.models.completions import Completion
 from dynfuse.models.generator import TextGenerator
 from dynfuse.models.model_specs import open_model
 from dynfuse.models.plans import Plans
-from dynfuse.models.sequences import Sequence
 from dynfuse.models.settings import ModelSettings, Sampling
 from dynfuse.pipeline.engine import Engine
 
@@ -54,7 +53,7 @@ class LanguageModel:
         if isinstance(prompts, str | bytes | Mapping):
             raise SpecError("the argument 'prompts' must be a list of prompts; for one, pass [prompt]")
         sampling = Sampling(new_tokens, temperature, top_p, top_k, seed, stop)
-        sequences = [self._sequence(each, sampling, f"prompts[{at}]") for at, each in enumerate(prompts)]
+        sequences = [self._generator.sequence(x, sampling, f"prompts[{at}]") for at, x in enumerate(prompts)]
         completions = dict(self._generator.completions(sequences))
         return [completions[at] for at in range(len(sequences))]
 
@@ -70,10 +69,4 @@ class LanguageModel:
     ) -> Generator[str, None, object]:
         """The text that `generate` would give, in pieces as it comes."""
         sampling = Sampling(new_tokens, temperature, top_p, top_k, seed, stop)
-        return self._generator.pieces(self._sequence(prompt, sampling, "the prompt"))
-
-    def _sequence(self, prompt: Prompt, sampling: Sampling, name: str) -> Sequence:
-        try:
-            return self._generator.sequence(prompt, sampling)
-        except SpecError as error:
-            raise SpecError(f"{name}: {error.cause}") from None
+        return self._generator.pieces(self._generator.sequence(prompt, sampling))

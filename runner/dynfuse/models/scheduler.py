@@ -15,7 +15,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dynfuse.errors import SpecError
 from dynfuse.models.pages import PAGE, Pages, pages_for
 from dynfuse.models.plans import BURST, Plans
 from dynfuse.models.sequences import Sequence, column, row_inputs
@@ -82,7 +81,7 @@ class Scheduler:
         try:
             while unfinished:
                 with self._lock:
-                    # After Ctrl-C or an error in a step, nothing is trusted. Other calls begin again.
+                    # After Ctrl-C, an error or a NaN, no page is trusted. Unfinished sequences begin again.
                     if not self._is_sound:
                         self._start_afresh()
                     if queue is not self._waiting:
@@ -106,7 +105,8 @@ class Scheduler:
 
     def _advance(self) -> None:
         self._is_sound = False
-        self._collect()
+        if not self._collect():
+            return
         self._retire()
         reading = self._unread[0][0] if self._unread else None
         ready = [each for each in self._admitted[: self._plans.batch] if each is not reading]
@@ -116,19 +116,19 @@ class Scheduler:
             self._decode(ready, self._next_burst(ready))
         self._is_sound = True
 
-    def _collect(self) -> None:
+    def _collect(self) -> bool:
+        """False if a row has met a NaN, even past its sequence's end, since its pages may then hold some."""
         if self._launched is None:
-            return
+            return True
         (chain, takers), self._launched = self._launched, None
         tokens, log_probabilities = chain.collect()
         if self._loaded:
             self._step_seconds = (time.perf_counter() - self._burst_began) / tokens.shape[1]
-        if np.isnan(log_probabilities[list(takers)]).any():
-            raise SpecError("the model's logits are not finite; if its precision is f16, try bf16 or f32")
         token_rows, log_probability_rows = tokens.tolist(), log_probabilities.tolist()
         for row, sequence in takers.items():
             if not sequence.finish:
                 sequence.extend(token_rows[row], log_probability_rows[row])
+        return not np.isnan(log_probabilities[list(takers)]).any()
 
     def _retire(self) -> None:
         admitted, self._admitted = self._admitted, []

@@ -2,12 +2,14 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from collections.abc import Sequence as Rows
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
+from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array
 from dynfuse.models.pages import SPARE, prefixes_of
 from dynfuse.models.settings import Sampling
@@ -18,12 +20,22 @@ _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-30, 1e30
 
 
 class Sequence:
-    def __init__(self, prompt: Array, sampling: Sampling, context: int, end_tokens: frozenset[int]) -> None:
-        self.prompt, self.sampling = prompt, sampling
+    def __init__(
+        self,
+        prompt: Array,
+        sampling: Sampling,
+        context: int,
+        end_tokens: frozenset[int],
+        error: Callable[[str], SpecError] = SpecError,
+    ) -> None:
+        """`error` makes one that names the prompt."""
+        self.prompt, self.sampling, self.error = prompt, sampling, error
         self.most_tokens = min(int(sampling.new_tokens), context - len(prompt))
         self.tokens: list[int] = []
         self.log_probabilities: list[float] = []
         self.finish: Finish | None = None
+        #: Whether logits that are not finite have ended it.
+        self.has_failed = False
         #: Its page table, once it is admitted, and how many of the prompt's pages it has found written.
         self.pages = np.empty(0, np.int32)
         self.shared_pages = 0
@@ -64,6 +76,9 @@ class Sequence:
         if ends := self._last_tokens.intersection(tokens[:count]):
             count = min(map(tokens.index, ends)) + 1
             finish = "end" if tokens[count - 1] in self._end_tokens else "stop"
+        if any(map(math.isnan, log_probabilities[:count])):
+            count = list(map(math.isnan, log_probabilities)).index(True)
+            finish, self.has_failed = "stop", True
         # In this order, since another thread may be looking.
         self.log_probabilities += log_probabilities[:count]
         self.tokens += tokens[:count]
@@ -83,7 +98,7 @@ def row_inputs(sequences: Rows[Sequence], rows: int, table: int, vocabulary: int
         "seeds": column([each.seed for each in sequences], rows),
         "positions": column([each.length for each in sequences], rows),
         "limits": column([each.last_position for each in sequences], rows),
-        "sharpness": column([_sharpness(each.temperature) for each in settings], rows, np.float32),
+        "sharpness": column([_sharpness(float(each.temperature)) for each in settings], rows, np.float32),
         "floor_logits": np.full(rows, -np.inf, np.float32),
         "floor_tokens": np.full(rows, -1, np.int32),
     }

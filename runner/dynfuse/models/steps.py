@@ -69,14 +69,14 @@ class Chains:
     def __init__(self, plans: Plans) -> None:
         self._plans, spec = plans, plans.decoding.spec
         self._launcher = plans.decoding.workload.launcher
-        self._cache = {x: Variable(self._launcher, x) for x in (spec.inputs[y].tensor for y in spec.states)}
+        self.cache = {x: Variable(self._launcher, x) for x in (spec.inputs[y].tensor for y in spec.states)}
         self._chains: dict[tuple[RowPlan, int], Chain] = {}
         self._cleared = 0
 
     def of(self, model: RowPlan, rows: int) -> Chain:
         key = model, 0 if model.is_resized else rows
         if key not in self._chains:
-            self._chains[key] = Chain(model, self._plans, self._cache)
+            self._chains[key] = Chain(model, self._plans, self.cache)
         return self._chains[key]
 
     def reset(self) -> None:
@@ -85,13 +85,13 @@ class Chains:
         self.clear_up_to(SPARE)
 
     def clear_up_to(self, page: int) -> None:
-        """Attention gives hidden keys a weight of 0, so even the values that no step wrote must be finite.
+        """`attention` ignores the values that no step wrote, but an edited spec may multiply them by 0.
 
         Pages are cleared only when they are first needed, since until then a CPU's take no memory.
         """
         if page >= self._cleared:
             start, pool = self._cleared, self._plans.pool
             self._cleared = min(page - page % _CLEARED_AT_ONCE + _CLEARED_AT_ONCE, pool)
-            for variable in self._cache.values():
+            for variable in self.cache.values():
                 offset, nbytes = (variable.nbytes // pool * x for x in (start, self._cleared - start))
                 self._launcher.fill(self._launcher.part(variable.buffer(), offset, nbytes), 0, nbytes)

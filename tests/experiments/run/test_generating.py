@@ -13,6 +13,7 @@ import jsonschema
 import numpy as np
 import pytest
 import yaml
+from safetensors.numpy import load_file, save_file
 
 import dynfuse
 from dynfuse.experiments.jobs import Overrides, RunOptions, jobs_of
@@ -31,6 +32,7 @@ from tests.support.commands import DOUBLE, report_in, write
 
 DEVICE = os.environ.get("DYNFUSE_TEST_CPU", "cpu")
 TEXTS = ["One", "Two <b>and</b> $5 \x1b[2J", "Three " * 9 + "four", "Five", "Six"]
+EMBEDDINGS = "model.embed_tokens.weight"
 MANY = "--set prompts=q.txt --set batch=2 --set new_tokens=6"
 
 
@@ -138,6 +140,17 @@ def test_a_lock_moves_with_its_project_and_knows_the_model_and_the_prompts(cli, 
     assert "'language_model' differs" in of_model and "'prompts' differs" in of_prompts
 
 
+def test_a_lock_holds_the_day_that_a_template_reads(cli, model):
+    write("tiny/chat_template.jinja", "{{ bos_token }}{{ strftime_now('%d %b %Y %H') }}")
+    cli(f"run tiny {MANY} --set date=2024-07-26 --out o")
+    cli("run o/spec.lock.yaml --out p")
+    (wanted,) = model.generate(["26 Jul 2024 00"], new_tokens=6)
+    assert completions_in("p")[0]["log_probabilities"] == wanted.log_probabilities
+    cli(f"run tiny {MANY} --out today")
+    assert "date" in yaml.safe_load(Path("today/spec.lock.yaml").read_text())["params"]
+    assert "'date' must be a day" in cli(f"run tiny {MANY} --set date=soon").err
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_keeps_what_is_finished_and_resume_answers_the_rest(cli, model, monkeypatch, number):
     command, wanted = f"run tiny {MANY} --set temperature=1 --out o", answers(model, temperature=1)
@@ -161,6 +174,20 @@ def test_a_signal_keeps_what_is_finished_and_resume_answers_the_rest(cli, model,
     assert "had 3 completions already" in cli(f"{command} --resume").out and asked[-1] == 2
     assert completions_in("o") == wanted
     assert not list(Path("o").glob("dynfuse-*"))
+
+
+def test_a_prompt_that_overflows_is_named_and_the_finished_completions_are_kept(cli, model):
+    shard = next(x for x in Path("tiny").glob("*.safetensors") if EMBEDDINGS in load_file(x))
+    weights = load_file(shard)
+    weights[EMBEDDINGS][ord("~")] = np.inf
+    save_file(weights, shard)
+    # The first step reads 16 pages, and the last prompt is read only when a row would be idle.
+    write("q.txt", *["One"] * 16, "~")
+    failed = cli(f"run tiny {MANY} --out o")
+    assert (
+        failed.status == 2 and "q.txt:17: error: the prompt: the model's logits are not finite" in failed.err
+    )
+    assert completions_in("o", PARTIAL_COMPLETIONS) == answers(model, ["One"] * 16)
 
 
 def test_a_kill_leaves_a_checkpoint_that_fits_no_other_run(cli, model, monkeypatch):

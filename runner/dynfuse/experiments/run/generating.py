@@ -25,6 +25,7 @@ from dynfuse.models.generator import TextGenerator, Timing
 from dynfuse.models.pages import PAGE
 from dynfuse.models.plans import Plans
 from dynfuse.models.settings import Sampling
+from dynfuse.models.steps import Chains
 from dynfuse.runtime import Device, Executor, Progress, open_device
 
 #: The name of a single prompt's text.
@@ -149,10 +150,13 @@ def _answer(
     """With an empty cache, so that no time gains from an earlier run's prefixes."""
     generator = TextGenerator(generation.checkpoint, model)
     # What a driver does only at a first launch is no part of the time.
-    dict(generator.completions([generator.sequence([0], Sampling(new_tokens=2))]))
+    dict(generator.completions([generator.sequence([0], Sampling(new_tokens=2), "a trial of token 0")]))
     finished, earlier = (saver.restored(), saver.seconds) if saver else ({}, 0)
     places = [place for place in range(len(prompts)) if place not in finished]
-    sequences = [generator.sequence(prompts[place], generation.sampling) for place in places]
+    sequences = [
+        generator.sequence(prompts[place], generation.sampling, location=generation.prompts[place].location)
+        for place in places
+    ]
     progress("Prompts", len(finished), len(prompts))
     if on_text and not generation.prompt_file:
         timing = Timing()
@@ -181,7 +185,8 @@ def _streamed(pieces: Generator[str, None, Completion], on_text: OnText) -> Comp
 def _profile(model: Plans, count: int, length: int) -> tuple[float, dict[str, float]]:
     """The microseconds of a decoding step and of its kernels, on so many sequences of this length."""
     rows = model.decoding.rows_for(count)
-    executor = Executor(workload := model.decoding.at(rows)[1])
+    chains = Chains(model)
+    executor = Executor(model.decoding.at(rows)[1], dict(chains.cache))
     used = min(length, model.context - 1) // PAGE + 1
     pages = np.zeros((rows, model.table), np.int32)
     pages[:count, :used] = np.arange(count * used).reshape(count, used) % (model.pool - 1) + 1
@@ -191,8 +196,8 @@ def _profile(model: Plans, count: int, length: int) -> tuple[float, dict[str, fl
         "pages": pages,
         "last": np.zeros(rows, np.int64),
     }
-    # The other inputs are the cache, which starts from zeros.
-    executor.bind({name: inputs.get(name) for name in executor.inputs}, workload)
+    chains.clear_up_to(pages.max().item())
+    executor.bind({name: array for name, array in inputs.items() if name in executor.inputs})
     return executor.time_runs(1)[0], executor.profile(_PROFILE_PASSES)
 
 

@@ -31,7 +31,7 @@ from dynfuse.spec.language.sections import Expect, Lock
 
 FORMAT = "1"
 CHECKPOINT = "dynfuse-checkpoint.safetensors"
-#: After Ctrl-C, a language model's finished completions are also here, to be read.
+#: After Ctrl-C or an error, a language model's finished completions are also here, to be read.
 PARTIAL_COMPLETIONS = "dynfuse-partial-completions.jsonl"
 #: The second is for the run that `--keep` may add.
 _NAMES = (CHECKPOINT, "dynfuse-checkpoint-2.safetensors")

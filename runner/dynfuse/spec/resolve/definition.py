@@ -17,7 +17,7 @@ from dynfuse.spec.data.sources import Promised, Source, named_source
 from dynfuse.spec.language.constant_expressions import Params, check_size
 from dynfuse.spec.language.document import TRAINING, Document
 from dynfuse.spec.language.params import named_entries, placed, resolve_params, standing_alone, substitute
-from dynfuse.spec.language.sections import Lock, Settings, Steps
+from dynfuse.spec.language.sections import LANGUAGE_MODEL, Lock, Settings, Steps
 from dynfuse.spec.language.statements import Blocks, read_statement
 from dynfuse.spec.language.validation import unknown, validate
 from dynfuse.spec.resolve.batches import Batch, Batches, read_batches, read_batching, size_param
@@ -57,6 +57,8 @@ class Definition:
         self.parts = parts = join(document, self._given, load_model)
         root = document.root
         if not (parts.operators or root.child("include")):
+            if root.child(LANGUAGE_MODEL):
+                raise SpecError("this spec names a language model; open it with LanguageModel", root.location)
             raise SpecError(
                 "a spec needs 'operators', a list of one or more", root.nearest("operators").location
             )
