@@ -24,15 +24,15 @@ KERNEL(run) {
   DECLARE_EXCHANGE;
 {% endif %}
   RESIDENT({{ resident_groups }});
-  const uint thread = get_local_id(0), warp = thread / 32, lane = thread % 32, quad = lane / 4, in_quad = lane % 4;
+  const uint thread = get_local_id(0), warp = thread / 32, lane = thread % 32, quad_id = lane / 4, in_quad = lane % 4;
   const Work work = own_work(ARGUMENTS);
   const index_t head = work.head, offset = work.offset;
   const int end = key_limit(ARGUMENTS, head, TILE_QUERIES - 1, offset), first_kv_tile = work.first_kv_tile + warp * SPLIT_KV;
   int pages[PAGES];
-  find_pages(ARGUMENTS, head, min(first_kv_tile, LAST_TILE), quad, in_quad, pages);
+  find_pages(ARGUMENTS, head, min(first_kv_tile, LAST_TILE), quad_id, in_quad, pages);
 
   uint4 query[KEY_PARTS];
-  EACH(part, KEY_PARTS) query[part] = load_query(ARGUMENTS, head, quad, part * 4 + in_quad).s0213;
+  EACH(part, KEY_PARTS) query[part] = load_query(ARGUMENTS, head, quad_id, part * 4 + in_quad).s0213;
   // The result is transposed: a lane has a chunk of it for each of the queries 2 * in_quad and 2 * in_quad + 1.
   float acc[VALUE_PARTS][4][4], row_max = -INFINITY, row_sum = 0;
   EACH(part, VALUE_PARTS) EACH(pair, 4) EACH(e, 4) acc[part][pair][e] = 0;
@@ -43,8 +43,8 @@ KERNEL(run) {
     const int kv_tile = min(next, LAST_TILE), own_end = next == kv_tile ? end : 0;
     next += STEP;
     uint4 keys[TILE_KEYS / 8][KEY_PARTS], values[TILE_KEYS / 4][VALUE_PARTS];
-    load_tile(ARGUMENTS, head, kv_tile, quad, in_quad, own_end, pages, keys, values);
-    find_pages(ARGUMENTS, head, min(next, LAST_TILE), quad, in_quad, pages);
+    load_tile(ARGUMENTS, head, kv_tile, quad_id, in_quad, own_end, pages, keys, values);
+    find_pages(ARGUMENTS, head, min(next, LAST_TILE), quad_id, in_quad, pages);
 
     float scores[TILE_KEYS / 4], highest = row_max;
     EACH(block, TILE_KEYS / 8) {
@@ -53,8 +53,8 @@ KERNEL(run) {
       EACH(part, KEY_PARTS) mma(upper, query[part], keys[block][part].lo), mma(lower, query[part], keys[block][part].hi);
       EACH(e, 2) {
         const int key = kv_tile * TILE_KEYS + block * 8 + in_quad * 2 + e;
-        const float score = masked_score(ARGUMENTS, head, quad, key, upper[e] + lower[2 + e]);
-        scores[2 * block + e] = (key >= own_end) | IS_HIDDEN(key, quad) ? -INFINITY : score;
+        const float score = masked_score(ARGUMENTS, head, quad_id, key, upper[e] + lower[2 + e]);
+        scores[2 * block + e] = (key >= own_end) | IS_HIDDEN(key, quad_id) ? -INFINITY : score;
         highest = fmax(highest, scores[2 * block + e]);
       }
     }
@@ -88,10 +88,10 @@ KERNEL(run) {
 
   row_sum += shuffle_xor(row_sum, 1);
   row_sum += shuffle_xor(row_sum, 2);
-  if (in_quad == 0 && quad < TILE_QUERIES) statistics[warp][quad] = (float2)(row_max, row_sum);
+  if (in_quad == 0 && quad_id < TILE_QUERIES) statistics[warp][quad_id] = (float2)(row_max, row_sum);
   EACH(e, 2) if (2 * in_quad + e < TILE_QUERIES) EACH(part, VALUE_PARTS) EACH(i, 2) {
     const float *first = acc[part][2 * i] + e, *second = acc[part][2 * i + 1] + e;
-    sums[warp][2 * in_quad + e][part * 16 + quad * 2 + i] = (float4)(first[0], first[2], second[0], second[2]);
+    sums[warp][2 * in_quad + e][part * 16 + quad_id * 2 + i] = (float4)(first[0], first[2], second[0], second[2]);
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 

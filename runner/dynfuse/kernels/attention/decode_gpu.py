@@ -90,7 +90,7 @@ class GpuDecodeAttention(AttentionFamily[DecodeTiling]):
     def _chunks(self, tile_keys: int) -> Iterator[tuple[str, Expr]]:
         """A lane's share of a tile's keys and values, with zeros from the key `end` on."""
         first = variable("kv_tile", ceil_div(self.node.keys, tile_keys)) * tile_keys
-        quad, in_quad, lanes = variable("quad", 8), variable("in_quad", 4), variable(LANE, _CHUNK)
+        quad, in_quad, lanes = variable("quad_id", 8), variable("in_quad", 4), variable(LANE, _CHUNK)
         end, value = Symbol("end", DType.I32, frozenset()), self.value_operand(self.node.value)
         for row, part in product(range(tile_keys // 8), range(self._key_parts)):
             key = first + row * 8 + quad
@@ -103,7 +103,7 @@ class GpuDecodeAttention(AttentionFamily[DecodeTiling]):
 
     def _write_tile_loads(self, writer: Writer, tile_keys: int) -> int:
         """The hooks `find_pages`, which runs a tile ahead, and `load_tile`. Returns the number of pages."""
-        chunks, indices = dict(self._chunks(tile_keys)), ["batch", "kv_tile", "quad", "in_quad"]
+        chunks, indices = dict(self._chunks(tile_keys)), ["batch", "kv_tile", "quad_id", "in_quad"]
         numbers = (term.value for term in walk(chunks.values()) if isinstance(term, Lookup))
         pages = [each for each in numbers if each.dtype is DType.I32 and LANE not in each.variables]
         finding, loading = Block(writer), Block(writer, _CHUNK)
