@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dynfuse.errors import SpecError
 from dynfuse.models.chat import ChatTemplate, Messages
@@ -15,9 +15,6 @@ from dynfuse.spec.data.quantized.gguf_file import is_gguf
 from dynfuse.spec.data.texts import Tokenizer
 from dynfuse.spec.language.constant_expressions import show
 from dynfuse.spec.language.sections import Lock
-
-if TYPE_CHECKING:
-    import tokenizers
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ROPE_DIVISORS = "rope_freqs.weight"
@@ -50,10 +47,6 @@ class Checkpoint:
     context: int
     #: Where each file that was read is, by its name. The shards that an index names are not among them.
     files: Mapping[str, Path]
-
-    @property
-    def tokenizer(self) -> "tokenizers.Tokenizer":
-        return self.text.library
 
     @property
     def has_chat_template(self) -> bool:

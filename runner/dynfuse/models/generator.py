@@ -14,7 +14,6 @@ from dynfuse.errors import Location, SpecError
 from dynfuse.ir.dtypes import Array
 from dynfuse.models.checkpoint import Checkpoint
 from dynfuse.models.completions import Completion, Transcript
-from dynfuse.models.pages import PAGE
 from dynfuse.models.plans import Plans
 from dynfuse.models.scheduler import Scheduler
 from dynfuse.models.sequences import Sequence
@@ -25,27 +24,15 @@ _KINDS = 'a text, a list of token ids, or a list of {"role", "content"} messages
 
 @dataclass
 class Timing:
-    """Of one call, from when this is made. It counts the completions that have finished."""
+    """Of one call, from when this is made."""
 
-    prompt_tokens: int = 0
-    #: Those of them that were not read, since the cache had them.
-    shared_tokens: int = 0
-    new_tokens: int = 0
     first_token_seconds: float | None = None
     seconds: float = 0
     _began: float = field(default_factory=time.perf_counter, repr=False)
 
-    @property
-    def tokens_per_second(self) -> float:
-        return self.new_tokens / self.seconds if self.seconds else 0
-
-    def add(self, sequence: Sequence, completion: Completion | None) -> None:
+    def note_tokens(self) -> None:
         self.seconds = time.perf_counter() - self._began
         self.first_token_seconds = self.first_token_seconds or self.seconds
-        if completion:
-            self.prompt_tokens += len(sequence.prompt)
-            self.shared_tokens += sequence.shared_pages * PAGE
-            self.new_tokens += len(completion.tokens)
 
 
 def prompt_tokens(checkpoint: Checkpoint, prompt: Any, context: int) -> Array:
@@ -119,10 +106,9 @@ class TextGenerator:
             for sequence in filter(transcripts.__contains__, changes):
                 if sequence.sampling.stop_texts and not sequence.finish:
                     transcripts[sequence].read()
-                completion = transcripts.pop(sequence).completion() if sequence.finish else None
-                timing.add(sequence, completion)
-                if completion:
-                    yield places[sequence], completion
+                timing.note_tokens()
+                if sequence.finish:
+                    yield places[sequence], transcripts.pop(sequence).completion()
                 on_tokens()
 
     def pieces(self, sequence: Sequence, timing: Timing | None = None) -> Generator[str, None, Completion]:
@@ -130,10 +116,10 @@ class TextGenerator:
         timing, transcript = timing or Timing(), Transcript(sequence, self.checkpoint.text)
         with closing(self.scheduler.run([sequence])) as changes:
             for _ in changes:
-                timing.add(sequence, None)
+                timing.note_tokens()
                 if piece := transcript.read():
                     yield piece
-        timing.add(sequence, completion := transcript.completion())
+        completion = transcript.completion()
         if rest := completion.text[transcript.given :]:
             yield rest
         return completion

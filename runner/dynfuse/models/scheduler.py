@@ -158,11 +158,11 @@ class Scheduler:
         sequence = self._waiting[0]
         if not (reserved := self._pages.reserve(pages_for(sequence.last_position + 1), sequence.prefixes)):
             return False
-        table, sequence.shared_pages = reserved
+        table, shared = reserved
         sequence.pages = np.array(table, np.int32)
         self._chains.clear_up_to(max(table))
         self._admitted.append(self._waiting.popleft())
-        self._unread.extend((sequence, x) for x in range(sequence.shared_pages, len(sequence.prefixes) + 1))
+        self._unread.extend((sequence, x) for x in range(shared, len(sequence.prefixes) + 1))
         return True
 
     def _read(self, pages: list[tuple[Sequence, int]], count: int) -> None:

@@ -36,9 +36,8 @@ class Sequence:
         self.finish: Finish | None = None
         #: Whether logits that are not finite have ended it.
         self.has_failed = False
-        #: Its page table, once it is admitted, and how many of the prompt's pages it has found written.
+        #: Its page table, once it is admitted.
         self.pages = np.empty(0, np.int32)
-        self.shared_pages = 0
         #: Whoever waits for it finds it here when it has new tokens.
         self.news: dict[Sequence, None] = {}
         self._end_tokens = end_tokens
