@@ -59,6 +59,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=500, help="a multiple of ten")
     parser.add_argument("--batch", type=int, default=512)
     parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--repeat", type=int, default=1)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         small, large = Path(folder, "small.npy"), Path(folder, "large.npy")
@@ -66,7 +67,7 @@ def main() -> None:
         _write_images(large, options.steps, options.batch)
         _train_apart(small, _EPOCHS, options)  # It fills the caches, whose filling takes memory.
         print("| file | epochs | examples a second | the process's peak, MB |\n| --: | --: | --: | --: |")
-        for path, epochs in ((small, _EPOCHS), (large, 1)):
+        for path, epochs in ((small, _EPOCHS), (large, 1)) * options.repeat:
             rate, peak = _train_apart(path, epochs, options)
             print(
                 f"| {path.stat().st_size / 1e6:,.0f} MB | {epochs} | {rate:,.0f} | {peak:,.0f} |", flush=True

@@ -14,8 +14,8 @@ from dynfuse.fusion.grow.skinny_products import with_skinny_products
 from dynfuse.fusion.grow.store_forwarding import with_forwarded_stores
 from dynfuse.fusion.lower.hidden_keys import with_key_limits
 from dynfuse.fusion.lower.operations import lower
-from dynfuse.fusion.lower.quantized_rows import with_codes_in_rows
 from dynfuse.fusion.lower.paged_keys import with_pages_read_in_place
+from dynfuse.fusion.lower.quantized_rows import with_codes_in_rows
 from dynfuse.fusion.lower.views import inline_views
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.pairwise import unroll_pairwise
