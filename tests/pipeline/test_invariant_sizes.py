@@ -16,7 +16,7 @@ LAYERS = ("h = gelu(linear(rms_norm(x), up))", "y = log(softmax(cast(linear(h, d
 
 
 def spec(*operators, most=40, width=64, hidden=512, dtype="f16", **keys):
-    weight = {"dtype": dtype, "constant": True, "data": {"random": "normal", "std": 0.1}}
+    weight = {"dtype": dtype, "constant": True, "data": {"random": "normal", "std": hidden**-0.5}}
     tensors = {"x": {"shape": ["$rows", width], "dtype": dtype}, "y": {}}
     if not operators:
         tensors |= {"up": {"shape": [hidden, width], **weight}, "down": {"shape": [width, hidden], **weight}}
