@@ -43,6 +43,7 @@ def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "120")
 
     def call(command, *arguments):
+        capsys.readouterr()  # A fixture may have printed, if this test was the first to need it.
         status = main([*command.split(), *map(str, arguments)])
         return Finished(status, *capsys.readouterr())
 
