@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import tempfile
+import zlib
 
 import pytest
 
@@ -26,8 +27,17 @@ PLACEMENTS = [pytest.param(("cpu", name), id=name) for name in ("cpu", "portable
 ]
 
 
+def _leave_out_unless_sampled(item):
+    """A CPU is slow to build a GPU's schedules, so by default it takes a sample of their cases."""
+    mark, case = item.get_closest_marker("sampled"), re.search(r"\[(?:portable|mma)-(.*)", item.name)
+    if mark and case and zlib.crc32(case[1].encode()) % mark.kwargs["one_in"]:
+        item.add_marker(pytest.mark.long)
+
+
 def pytest_collection_modifyitems(items):
     """A case's `portable` and `mma` kernels are often the same, and neighbours share their builds."""
+    for item in items:
+        _leave_out_unless_sampled(item)
     places = {}
     items.sort(
         key=lambda item: places.setdefault(re.sub(r"\[(portable|mma)\b", "", item.nodeid), len(places))

@@ -29,6 +29,7 @@ def check_candidates(name, placement):
         assert_close(run_plan(spec, device, plan), wanted, rtol, f"with {configuration}")
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize("name", CASES)
 def test_candidates_agree_with_the_reference(name, placement):
     check_candidates(name, placement)

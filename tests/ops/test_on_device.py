@@ -10,6 +10,7 @@ from tests.support import torch_oracle
 from tests.support.operator_cases import GROUPS, array, case, mismatches, sample, spec_of
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("group", GROUPS)
 def test_kernels_agree_with_the_reference_and_with_pytorch(group, placement):
     spec, inputs = spec_of(GROUPS[group])

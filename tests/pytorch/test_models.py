@@ -10,7 +10,7 @@ from tests.support import torch_models
 from tests.support.torch_models import MODELS, assert_matches, compiled, prepared
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.long] * (x == "unet")) for x in MODELS])
 def test_a_model(name, device):
     model, inputs = prepared(*MODELS[name](), device)
     with torch.no_grad():
