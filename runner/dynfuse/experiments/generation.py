@@ -15,7 +15,7 @@ from dynfuse.ir.dtypes import Array
 from dynfuse.models.chat import ChatTemplate
 from dynfuse.models.checkpoint import Checkpoint
 from dynfuse.models.generator import prompt_tokens
-from dynfuse.models.model_specs import checkpoint_of, has_own_step, lock_of
+from dynfuse.models.model_specs import checkpoint_of, has_own_step
 from dynfuse.models.settings import ModelSettings, Sampling
 from dynfuse.spec import Definition, Document, Spec, read_document
 from dynfuse.spec.data.file_sets import FileSet
@@ -174,7 +174,7 @@ Runnable = Spec | Generation
 def resolve_generation(document: Document, given: Params, needs_prompts: bool = True) -> Generation:
     document.check()
     values = _values(document, given)
-    lock = lock_of(document)
+    lock = document.lock()
     files, prompts, prompt_file = Files(lock), [], None
     # Either one, as a flag, replaces whichever the spec has.
     sources = [name for name in _SOURCES if name in given] or [name for name in _SOURCES if name in values]

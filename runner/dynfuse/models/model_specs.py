@@ -9,10 +9,10 @@ from dynfuse.errors import SpecError
 from dynfuse.models.checkpoint import Checkpoint, open_checkpoint
 from dynfuse.spec import Document, read_document
 from dynfuse.spec.data.files import HUB_SCHEME, Files
+from dynfuse.spec.data.quantized.gguf_file import is_gguf
 from dynfuse.spec.language.constant_expressions import show
 from dynfuse.spec.language.params import placed
-from dynfuse.spec.language.sections import LANGUAGE_MODEL, Lock
-from dynfuse.spec.language.validation import validate
+from dynfuse.spec.language.sections import LANGUAGE_MODEL
 from dynfuse.spec.resolve.includes import join
 from dynfuse.spec.yaml.nodes import Origin, from_python
 
@@ -31,7 +31,7 @@ def is_checkpoint(name: str) -> bool:
     if not path.is_dir():
         # A hub name without its scheme is refused as one, with advice.
         is_misnamed = len(path.parts) == 2 and not path.parent.exists()
-        return path.suffix.lower() == ".gguf" or (is_misnamed and not names_spec)
+        return is_gguf(path) or (is_misnamed and not names_spec)
     # A folder of specs may have a config.json for something else.
     with suppress(OSError, ValueError, TypeError, RecursionError):
         if "model_type" in json.loads((path / "config.json").read_bytes()):
@@ -55,11 +55,6 @@ def has_own_step(document: Document) -> bool:
     return any(map(document.root.child, STEP_KEYS))
 
 
-def lock_of(document: Document) -> Lock:
-    node = document.root.child("lock")
-    return validate(Lock, node.plain(), node, "lock") if node and not node.is_null else Lock()
-
-
 def checkpoint_of(document: Document) -> Checkpoint:
     """With the document's own step, if it has one. The checkpoint gives the params that it leaves open."""
     document.check()
@@ -77,7 +72,7 @@ def checkpoint_of(document: Document) -> Checkpoint:
     with placed(node):
         is_on_hub = name.startswith(HUB_SCHEME)
         checkpoint = open_checkpoint(
-            name if is_on_hub else Files(lock_of(document)).locate(name, document.origin.folder)
+            name if is_on_hub else Files(document.lock()).locate(name, document.origin.folder)
         )
     if not has_own_step(document):
         return checkpoint

@@ -12,7 +12,7 @@ from dynfuse.errors import Location, SpecError
 from dynfuse.spec import size_limits
 from dynfuse.spec.language.constant_expressions import Params, show
 from dynfuse.spec.language.params import resolve_params, substitute
-from dynfuse.spec.language.sections import FORMAT_VERSION, SPEC_KEYS, Labels, as_list
+from dynfuse.spec.language.sections import FORMAT_VERSION, SPEC_KEYS, Labels, Lock, as_list
 from dynfuse.spec.language.validation import check_keys, validate
 from dynfuse.spec.yaml.nodes import Origin, YamlNode, from_python
 from dynfuse.spec.yaml.reader import read_yaml
@@ -50,6 +50,10 @@ class Document:
     @property
     def batches(self) -> YamlNode | None:
         return self._section("batches")
+
+    def lock(self) -> Lock:
+        node = self._section("lock")
+        return validate(Lock, node.plain(), node, "lock") if node else Lock()
 
     def _section(self, key: str) -> YamlNode | None:
         node = self.root.child(key)

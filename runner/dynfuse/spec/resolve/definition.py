@@ -17,7 +17,7 @@ from dynfuse.spec.data.sources import Promised, Source, named_source
 from dynfuse.spec.language.constant_expressions import Params, check_size
 from dynfuse.spec.language.document import TRAINING, Document
 from dynfuse.spec.language.params import named_entries, placed, resolve_params, standing_alone, substitute
-from dynfuse.spec.language.sections import LANGUAGE_MODEL, Lock, Settings, Steps
+from dynfuse.spec.language.sections import LANGUAGE_MODEL, Settings, Steps
 from dynfuse.spec.language.statements import Blocks, read_statement
 from dynfuse.spec.language.validation import unknown, validate
 from dynfuse.spec.resolve.batches import Batch, Batches, read_batches, read_batching, size_param
@@ -70,8 +70,7 @@ class Definition:
                 if name not in parts.params:
                     cause = f"{section}: {unknown('param', name, parts.params)}"
                     raise SpecError(cause, root.nearest(section).key_location(name))
-        lock = root.child("lock")
-        self.lock = validate(Lock, lock.plain(), lock, "lock") if lock and not lock.is_null else Lock()
+        self.lock = document.lock()
         self.files = Files(self.lock)
         self._known_params = resolve_params(parts.params, self._given, {})
         self._blocks = Blocks(parts.blocks)
