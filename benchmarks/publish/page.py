@@ -53,6 +53,7 @@ def tables(results: Results) -> dict[str, str]:
         "backend_gpu": _backend(results, "gpu", "reduce-overhead"),
         "backend_cpu": _backend(results, "cpu", "compile"),
         "everyday": _ratios(results, select(["everyday"]), ["default"]),
+        "8bit": _ratios(results, select(["8bit"]), ["default"], with_mean=False),
         "generation": _ratios(results, select(["generation"]), ["default"]),
         "batches": batches_table(results.batches),
         "training_gpu": _published_training(results, "GPU"),

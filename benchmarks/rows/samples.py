@@ -7,10 +7,11 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from benchmarks.rows import torch_definitions, torch_everyday
+from benchmarks.rows import torch_8bit, torch_definitions, torch_everyday
 from benchmarks.rows.table import Row
 from benchmarks.rows.torch_definitions import Function, Model
 from dynfuse.ir.dtypes import Array, DType
+from dynfuse.ops.quantization import Dequantize
 from dynfuse.spec import Spec
 from dynfuse.spec.data.sources import Random
 
@@ -36,7 +37,7 @@ class Sample:
 
     @property
     def function(self) -> Function:
-        module = torch_everyday if self.row.group == "everyday" else torch_definitions
+        module = {"everyday": torch_everyday, "8bit": torch_8bit}.get(self.row.group, torch_definitions)
         return getattr(module, self.row.definition)
 
     def model(self, dtype: torch.dtype | None = None) -> Model:
@@ -65,11 +66,18 @@ def draw(row: Row, spec: Spec, place: str) -> Sample:
     """The spec's distributions, drawn by PyTorch: on a GPU that saves seconds for every row."""
     generator = torch.Generator(place).manual_seed(0)
     tensors = {}
+    fp8_codes = {
+        each.inputs[0]
+        for each in spec.graph.operations
+        if isinstance(each.operator, Dequantize) and each.operator.format == "e4m3"
+    }
     for name in (*spec.graph.inputs, *spec.graph.constants):
         source, tensor = spec.source(name), spec.graph.tensors[name]
         assert isinstance(source, Random)
         data, values = source.data, torch.empty(tensor.shape, device=place)
-        if data.random == "normal":
+        if name in fp8_codes:  # No distribution of bytes looks like a model's values.
+            values = values.normal_(generator=generator).to(torch.float8_e4m3fn).view(torch.uint8)
+        elif data.random == "normal":
             values.normal_(data.mean or 0, data.std or 1, generator=generator)
         else:
             values.uniform_(data.low or 0, data.high or 1, generator=generator)
@@ -84,7 +92,9 @@ def as_tensor(array: Array) -> torch.Tensor:
 
 
 def as_array(tensor: torch.Tensor) -> Array:
-    return tensor.cpu().view(torch.uint8).numpy().view(DType(str(tensor.dtype).removeprefix("torch.")).numpy)
+    data = torch.atleast_1d(tensor.cpu()).view(torch.uint8).numpy()
+    array: Array = data.view(DType(str(tensor.dtype).removeprefix("torch.")).numpy)
+    return array.reshape(tensor.shape)
 
 
 def error_shares(got: torch.Tensor, wanted: torch.Tensor, least_rms: float = _LEAST_RMS) -> torch.Tensor:

@@ -12,7 +12,15 @@ ROOT = Path(__file__).parents[2]
 SPECS = ROOT / "specs" / "scoreboard"
 LLAMA = ROOT / "specs" / "examples" / "llama.yaml"
 #: With the geometric mean to reach, if there is one.
-GROUPS = {"main": 1.35, "variants": None, "imported": 1.45, "everyday": 1.1, "generation": 1.25, "cpu": None}
+GROUPS = {
+    "main": 1.35,
+    "variants": None,
+    "imported": 1.45,
+    "everyday": 1.1,
+    "8bit": None,
+    "generation": 1.25,
+    "cpu": None,
+}
 #: The products, attention and networks that are also timed with other cards' limits, and with `portable`.
 _ON_OTHER_CARDS = (
     *("matmul_f16", "matmul_f32", "matmul_ragged", "linear_gelu", "conv_residual"),
@@ -36,7 +44,7 @@ _8B = dict(_STEP, layers=32, width=4096, heads=32, key_heads=8, hidden_width=143
 class Row:
     name: str
     group: str
-    #: The function in definitions.py or everyday.py that computes the same, or the library's model.
+    #: The function in one of the torch_*.py files that computes the same, or the library's model.
     definition: str
     #: The ratio to reach with default configurations.
     goal: float
@@ -125,6 +133,8 @@ ROWS = {
         Row("attention_256", "everyday", "attention", 0.9, part_of="attention_wide"),
         Row("attention_f32", "everyday", "attention", 0.9, part_of="attention_wide"),
         Row("stencil", "everyday", "stencil", 0.9),
+        Row("matmul_fp8", "8bit", "matmul_fp8", 1.0),
+        Row("matmul_int8", "8bit", "matmul_int8", 1.5),
         Row("135m", "generation", "llama", 1.2, sizes=_135M),
         Row("1b", "generation", "llama", 1.15, sizes=_1B),
         Row("1b_8bit", "generation", "llama", 1.25, sizes=_1B | {"bits": 8}),

@@ -24,6 +24,7 @@ def test_every_spec_is_a_row_that_loads():
     assert {row.path() for row in WRITTEN} | training == set(SPECS.rglob("*.yaml"))
     assert all(row.load().graph.outputs for row in WRITTEN)
     kinds = {group: len({row.kind for row in select([group])}) for group in GROUPS}
+    assert kinds.pop("8bit") >= 2
     assert kinds == {"main": 16, "variants": 10, "imported": 8, "everyday": 12, "generation": 5, "cpu": 6}
     with pytest.raises(SpecError, match="did you mean 'softmax'"):
         select(["softmx"])
