@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from dynfuse.fusion.groups import Store
 from dynfuse.ir.bounded import Bounded, highest, typical
+from dynfuse.ir.codes import BYTE_FLOATS, in_bit_arithmetic
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import (
     TRUE,
@@ -162,8 +163,12 @@ class Block:
             return self._declare(kind, label, self._gathered(load))
         return self._declare(kind, label, read if load.mask is TRUE else f"{mask} ? {read} : ({kind})0")
 
-    def store(self, store: Store, live: Expr = TRUE) -> None:
-        """Write where `live`, which is the same in every lane, holds."""
+    def store(self, store: Store, live: Expr = TRUE, is_eager: bool = False) -> None:
+        """Write where `live`, which is the same in every lane, holds.
+
+        NVIDIA's compiler moves a value's loads into the branch that stores it, where each waits for memory
+        in turn. It can't if the store `is_eager`.
+        """
         put, dtype = store.put, store.tensor.dtype
         width = max(self.width_of(store.offset), self.width_of(put.mask))
         pointer, mask = self.writer.argument(store.tensor, written=True), live & put.mask
@@ -171,6 +176,11 @@ class Block:
             self.writer, self.vector(_before_rounding(put.value, dtype), width), dtype, width
         )
         guard = "" if mask is TRUE else f"if ({self.value(mask)}) "
+        count = width * dtype.itemsize // 4
+        if is_eager and guard and count and dtype.itemsize <= 4 and self.writer.target.has_ptx:
+            bits = self._declare(bits_type(dtype, width), "stored", bits)
+            words = ", ".join(f'"r"(as_uint({component(bits, word, count)}))' for word in range(count))
+            self.add(f'asm volatile("" :: {words});')
         if width == 1:
             self.add(f"{guard}{pointer}[{self.value(put.offset)}] = {bits};")
         elif put.offset.stride(LANE) == 1 and LANE not in mask.variables:
@@ -337,6 +347,8 @@ class Block:
                 return self.vector(term.value, width)
             case Dequantized():
                 return self.vector(term.arithmetic, width)
+            case Apply(primitive) if primitive in BYTE_FLOATS:
+                return self.vector(in_bit_arithmetic(term), width)
             case Put():
                 return self.vector(term.value, width)
         assert isinstance(term, Expr)

@@ -156,7 +156,8 @@ def write_epilogue(
         if load.tensor in group.overwritten:
             block.value(load)
     for store in stores:
-        block.store(store, exists)
+        has_residual = any(load.variables >= set(_result_axes(along_m)) for load in loads(store.value))
+        block.store(store, exists, is_eager=has_residual)
     assert group.anchor
     extra = f"{value_type(group.anchor.output.dtype, width)} result"
     writer.hook(name, ["batch", *_result_axes(along_m)], block.take(), extra=extra)
