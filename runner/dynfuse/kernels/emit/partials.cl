@@ -39,7 +39,12 @@ KERNEL(merge) {
 {% macro sums(merge, type) %}
 typedef {{ vector_of(type, merge.width) }} partial_t;
 #define RESULT_OF(total) (total)
+{% if merge.partials.dtype == "i32" %}
+{% set ints = vector_of("int", merge.width) %}
+#define combined(a, b) as_{{ ints }}(as_u{{ ints }}(a) + as_u{{ ints }}(b))
+{% else %}
 #define combined(a, b) {{ "((a) + (b))" if type in ("float", "double") else "multiply_add(a, 1, b)" }}
+{% endif %}
 INLINE partial_t load_partial(TENSORS, index_t split, index_t result) {
   return {{ "((global const partial_t *)%s)" % merge.partials.name if merge.width > 1 else merge.partials.name }}[(size_t)split * {{ merge.sizes.results }} + result];
 }
