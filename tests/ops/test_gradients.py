@@ -24,6 +24,7 @@ _NO_FLOAT_RESULT = {
     "argmax",
     "argmax_pool",
     "argmin",
+    "quantize",
     "size",
     "any",
     "all",

@@ -423,6 +423,22 @@ def _quantization(dtype):
     yield case("dequantize", sample(4, 3, dtype="i8"), sample(4, dtype=dtype), 2.5, axis=0, floor=RELATIVE)
     wide = array([2**30 + 1, 2**30 - 7], "i32")
     yield case("dequantize", wide, sample(1, dtype=dtype), array(2**30, "i32"), floor=RELATIVE)
+    yield from _quantize(dtype)
+
+
+def _quantize(dtype):
+    x, corners = sample(3, 5, 4, dtype=dtype), [nan, inf, -inf, 0, -0.0, 1e-30, 6e4, -6e4]
+    ties = array([*corners, *np.arange(-300, 300) * 1.5], dtype)
+    yield case("quantize", ties, 3)
+    yield case("quantize", ties, 3, 7, to="u8")
+    yield case("quantize", x, array([0.01, -0.02, 0, inf, 1e-30], "f32"), sample(5, dtype="i8"), axis=1)
+    if dtype == "f32":
+        yield case("quantize", x, sample(3, 2, 4, dtype="f16"), 300, axis=1, group=3, to="u8")
+        for to, own in {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}.items():
+            every = np.arange(128, dtype=np.uint8).view(own).astype(np.float32)
+            between = (every[1:] + every[:-1]) / 2
+            near = [np.nextafter(between, np.float32(side)) for side in (0, inf)]
+            yield case("quantize", array([*corners, *every, *-between, *near[0], *near[1]]), 1, to=to)
 
 
 def _attention(dtype):

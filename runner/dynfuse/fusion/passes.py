@@ -12,6 +12,7 @@ from dynfuse.fusion.grow.partition import Partition, partition
 from dynfuse.fusion.grow.pieces import with_parts_reduced_apart
 from dynfuse.fusion.grow.skinny_products import with_skinny_products
 from dynfuse.fusion.grow.store_forwarding import with_forwarded_stores
+from dynfuse.fusion.lower.code_products import with_codes_multiplied
 from dynfuse.fusion.lower.hidden_keys import with_key_limits
 from dynfuse.fusion.lower.operations import lower
 from dynfuse.fusion.lower.paged_keys import with_pages_read_in_place
@@ -45,7 +46,7 @@ def fuse_graph(graph: Graph, target: Target, fuse: bool, tf32: bool = False) -> 
     while True:
         lowered = inline_views(lower(graph, target, fuse, chains.values()))
         lowered = with_key_limits(with_pages_read_in_place(lowered, graph), graph)
-        lowered = with_codes_in_rows(lowered, graph) if fuse else lowered
+        lowered = with_codes_in_rows(with_codes_multiplied(lowered, graph), graph) if fuse else lowered
         groups = with_eager_updates(_groups(lowered, graph, target, fuse, tf32), graph)
         hazards = Hazards(groups, chains) if chains else None
         if not (hazards and hazards.unsafe):

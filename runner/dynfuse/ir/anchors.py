@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from dynfuse.ir.bounded import at_most, is_multiple, typical
+from dynfuse.ir.codes import Codes
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Symbol, apply, loads, operation_count
 from dynfuse.ir.nodes import Anchor, Combination, Combiner, Evaluation, Problem, each_term
@@ -112,6 +114,15 @@ class Contraction(Anchor):
     def terms(self) -> int:
         return self.k
 
+    @cached_property
+    def codes(self) -> tuple[Codes, Codes] | None:
+        """Its operands, if 8-bit units can multiply them. Integers sum to i32, whole or block by block."""
+        a, b = (Codes.of_operand(operand, self.k) for operand in (self.a, self.b))
+        if not (a and b) or a.format.is_float != b.format.is_float:
+            return None
+        is_summed_in_floats = a.format.is_float or a.scale or b.scale
+        return (a, b) if self.output.dtype is (DType.F32 if is_summed_in_floats else DType.I32) else None
+
     @property
     def evaluations(self) -> list[Evaluation]:
         batches, m, n = self.output.shape
@@ -125,9 +136,18 @@ class Contraction(Anchor):
         return 2 * self.output.size * self.k
 
     @property
+    def math(self) -> str:
+        """What it multiplies in, such as "f16", "e4m3", or "u8xi8" for two formats of codes."""
+        return "x".join(dict.fromkeys(each.format for each in self.codes or ())) or self.operand_dtype
+
+    @property
+    def multiplies_codes(self) -> bool:
+        return self.codes is not None
+
+    @property
     def problem(self) -> Problem:
         batches, m, n = self.output.shape
-        sizes = {"batches": batches, "m": m, "n": n, "k": self.k, "math": self.operand_dtype}
+        sizes = {"batches": batches, "m": m, "n": n, "k": self.k, "math": self.math}
         operands = {"a": ([self.a], {"k": "r0", "m": "i1"}), "b": ([self.b], {"k": "r0", "n": "i2"})}
         return Problem("contraction", sizes, operands)
 
@@ -145,7 +165,7 @@ class Contraction(Anchor):
 
     @property
     def may_use_tf32(self) -> bool:
-        return self.operand_dtype is DType.F32
+        return self.operand_dtype is DType.F32 and not self.codes
 
     @property
     def stores_once(self) -> bool:

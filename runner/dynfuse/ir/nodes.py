@@ -208,6 +208,11 @@ class Anchor(Node, ABC):
         return None
 
     @property
+    def multiplies_codes(self) -> bool:
+        """Whether its operands are 8-bit codes, which some tensor cores take whatever `matrix_dtype` is."""
+        return False
+
+    @property
     def may_use_tf32(self) -> bool:
         return False
 

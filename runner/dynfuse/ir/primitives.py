@@ -49,6 +49,9 @@ class Primitive(StrEnum):
     BITCAST = auto()
     BITCAST_F16 = auto()
     BITCAST_BF16 = auto()
+    #: Built by `CodeFormat`: between an f32 and the low byte of an integer, which holds an 8-bit float.
+    BITCAST_E4M3 = auto()
+    BITCAST_E5M2 = auto()
 
     #: For floats: the OpenCL functions of the same names.
     ACOS = auto()

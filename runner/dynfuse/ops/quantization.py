@@ -1,7 +1,8 @@
-"""Quantised weights
+"""Quantisation
 
 Quantised weights stay packed on the device, even if they are read through a view. Each kernel that reads them
-converts them to floats in its registers.
+converts them to floats in its registers. But a product or a convolution whose two operands are both
+`dequantize` of 8-bit codes multiplies the codes themselves, and its integer sums are exact.
 """
 
 import math
@@ -10,10 +11,10 @@ from functools import partial
 from itertools import accumulate
 from typing import Annotated, ClassVar, Literal
 
-import ml_dtypes
 import numpy as np
 
 from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.codes import NAN_BITS, CodeFormat
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.ir.expr import Expr, Tensor, apply, cast, constant, from_bits, select, to_bits
 from dynfuse.ir.index import Indices, flatten, unflatten
@@ -23,7 +24,7 @@ from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.quantized import Dequantized, nibble_at
 from dynfuse.ir.sizes import agree
 from dynfuse.ops.attributes import AnyCase, Integer, Positive
-from dynfuse.ops.base import FLOATS, INTEGERS, NUMBERS, DTypeClass, Operator, Result
+from dynfuse.ops.base import FLOATS, INTEGERS, NUMBERS, DTypeClass, Operator, Result, SingleMap
 from dynfuse.ops.formulas import Formulas, Gradients, Value
 from dynfuse.ops.offset_rounding import HIGHEST_F16, LEAST_SCALE, RECIPROCAL_BITS, OffsetRounding
 from dynfuse.ops.rules import replaced, require, require_shape, resolve_axis
@@ -34,7 +35,6 @@ _PEAK_CODES = {8: (127.0,), 4: (7.0, 7.3, 7.6, 7.8, 8.0, 8.2, 8.45, 8.8)}
 _HIGHEST_SCALED = 255 * 2.0**120, 255 * 2.0**8
 #: Errors are summed as integers, so that the order doesn't matter.
 _ERROR_UNITS = 2.0**20
-_BYTE_FLOATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 
 
 class Quantized(Operator):
@@ -186,8 +186,87 @@ class Quantized(Operator):
         return apply(Primitive.MIN, apply(Primitive.MAX, nearest, -top), top - 1)
 
 
-class Dequantize(Operator):
-    """`(q - zero) * scale + offset`, for weights that come quantised.
+class Scaling(Operator):
+    """How scales and zero points are spread over a tensor."""
+
+    axis: Integer = -1
+    group: Positive | None = None
+
+    def _require_factors(self, q: Tensor, scale: Tensor, **shifts: Tensor | None) -> None:
+        if not _is_single(scale.shape):
+            axis = resolve_axis(self.axis, q.shape)
+            if self.group:
+                allowed = [replaced(q.shape, axis, (q.shape[axis] + self.group - 1) // self.group)]
+            else:
+                allowed = [(q.shape[axis],), replaced((1,) * len(q.shape), axis, q.shape[axis])]
+            grouping = f"group={self.group}" if self.group else "no group"
+            require(
+                any(agree(scale.shape, each) for each in allowed),
+                f"for axis {self.axis} of {list(q.shape)} and {grouping}, scale must be a scalar or "
+                f"shaped {list(allowed[0])}, but is {list(scale.shape)}",
+            )
+        for name, shift in shifts.items():
+            if shift and not _is_single(shift.shape):
+                require_shape(shift, f"like scale, {name}", scale.shape)
+
+    def _spread(self, factor: Array, shape: Shape) -> Array:
+        if factor.size == 1:
+            return factor.reshape(())
+        if self.group:
+            return np.take(factor, np.arange(shape[self.axis]) // self.group, self.axis)
+        return factor.reshape(replaced((1,) * len(shape), self.axis % len(shape), factor.size))
+
+    def _factor_at(self, factor: Tensor, at: Indices) -> Expr:
+        if factor.size == 1:
+            return factor.at([0] * len(factor.shape))
+        if self.group:
+            return factor.at(replaced(at, self.axis % len(at), at[self.axis] // self.group))
+        return factor.at(unflatten(at[self.axis], factor.shape))
+
+
+class Quantize(Scaling, SingleMap):
+    """The 8-bit codes that `dequantize` reads: `x / scale`, rounded to even, plus `zero`, and saturated.
+
+    `scale` and `zero` are shaped as for `dequantize`, and may be computed. The quotient is taken in f32.
+    For `i8` and `u8`, `zero` is a code, and NaN becomes `zero`. For `e4m3` and `e5m2`, there is no `zero`,
+    the result is a u8 that holds the float's bits, and NaN stays NaN. Infinities saturate too.
+    """
+
+    name = "quantize"
+    operands = ("x", "scale", "zero?")
+    accepts = FLOATS
+    independent: ClassVar[Mapping[str, DTypeClass]] = {"scale": FLOATS, "zero": INTEGERS}
+
+    to: Annotated[CodeFormat, AnyCase] = CodeFormat.I8
+
+    def infer(self, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Result:
+        require(not (zero and self.to.is_float), f"codes in {self.to} have no zero point, so leave out zero")
+        self._require_factors(x, scale, zero=zero)
+        return Result(x.shape, self.to.dtype)
+
+    def reference(self, x: Array, scale: Array, zero: Array | None = None) -> Array:
+        steps = x.astype(np.float32) / self._spread(scale, x.shape).astype(np.float32)
+        if self.to.is_float:
+            most = float(self.to.limits.max)
+            bits = np.asarray(np.clip(steps, -most, most)).astype(self.to.numpy).view(np.uint8)
+            return np.where(np.isnan(steps), np.uint8(NAN_BITS), bits)
+        limits = self.to.dtype.lowest, self.to.dtype.highest
+        point = 0 if zero is None else np.clip(self._spread(zero, x.shape).astype(np.float64), *limits)
+        return np.asarray(np.clip(np.nan_to_num(np.rint(steps)) + point, *limits)).astype(self.to.numpy)
+
+    def element_at(self, at: Indices, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Expr:
+        steps = cast(x.at(at), DType.F32) / cast(self._factor_at(scale, at), DType.F32)
+        if self.to.is_float:
+            return self.to.encoded(steps)
+        dtype, whole = self.to.dtype, apply(Primitive.RINT, steps)
+        if not zero:
+            return cast(whole, dtype)
+        point = cast(self._factor_at(zero, at), dtype)
+        return cast(cast(cast(whole, DType.I16), DType.I32) + cast(point, DType.I32), dtype)
+
+
+class Dequantize(Scaling):
+    """`(q - zero) * scale + offset`, for weights that come quantised, and for the codes of `quantize`.
 
     Without `group`, there is either a single scale, or one for each index of `axis`. With `group`, there is
     one scale for every `group` elements along `axis`, and the other axes of `scale` are those of `q`. `zero`
@@ -203,8 +282,6 @@ class Dequantize(Operator):
     accepts = FLOATS
     independent: ClassVar[Mapping[str, DTypeClass]] = {"q": INTEGERS, "zero": NUMBERS}
 
-    axis: Integer = -1
-    group: Positive | None = None
     format: Annotated[Literal["int", "int4", "e4m3", "e5m2"], AnyCase] = "int"
     to: DType | None = None
 
@@ -212,37 +289,17 @@ class Dequantize(Operator):
         self, q: Tensor, scale: Tensor, zero: Tensor | None = None, offset: Tensor | None = None
     ) -> Result:
         require(not self.to or self.to.is_float, f"to must be a float's dtype, but is {self.to}")
-        if not _is_single(scale.shape):
-            axis = resolve_axis(self.axis, q.shape)
-            if self.group:
-                allowed = [replaced(q.shape, axis, (q.shape[axis] + self.group - 1) // self.group)]
-            else:
-                allowed = [(q.shape[axis],), replaced((1,) * len(q.shape), axis, q.shape[axis])]
-            grouping = f"group={self.group}" if self.group else "no group"
-            require(
-                any(agree(scale.shape, each) for each in allowed),
-                f"for axis {self.axis} of {list(q.shape)} and {grouping}, scale must be a scalar or "
-                f"shaped {list(allowed[0])}, but is {list(scale.shape)}",
-            )
-        for name, shift in {"zero": zero, "offset": offset}.items():
-            if shift and not _is_single(shift.shape):
-                require_shape(shift, f"like scale, {name}", scale.shape)
+        self._require_factors(q, scale, zero=zero, offset=offset)
         return Result(q.shape, self.to or scale.dtype)
 
     def reference(
         self, q: Array, scale: Array, zero: Array | None = None, offset: Array | None = None
     ) -> Array:
-        def spread(factor: Array) -> Array:
-            if factor.size == 1:
-                return factor.reshape(())
-            if self.group:
-                return np.take(factor, np.arange(q.shape[self.axis]) // self.group, self.axis)
-            return factor.reshape(replaced((1,) * q.ndim, self.axis % q.ndim, factor.size))
-
+        spread = partial(self._spread, shape=q.shape)
         if self.format == "int4":
             q = q.astype(np.int8) << 4 >> 4
         elif self.format != "int":
-            q = q.astype(np.uint8).view(_BYTE_FLOATS[self.format])
+            q = q.astype(np.uint8).view(CodeFormat(self.format).numpy)
         scaled = (q.astype(np.float64) - (0 if zero is None else spread(zero))) * spread(scale)
         return np.asarray(scaled if offset is None else scaled + spread(offset))
 
@@ -258,7 +315,7 @@ class Dequantize(Operator):
 
         def element(at: Indices) -> Expr:
             code = nibble_at(words, flatten(at, q.shape)) if words else q.at(at)
-            code = self._float(code) if self.format in _BYTE_FLOATS else code
+            code = code if self.format in ("int", "int4") else CodeFormat(self.format).decoded(code)
             return self._scaled(code, at, scale, zero, offset)
 
         return build.map(q.shape, self.to or scale.dtype, element)
@@ -288,25 +345,10 @@ class Dequantize(Operator):
         codes, g = op.apply(self.model_copy(update={"to": None}), q, ones, zero), op.cast(g, to=scale.dtype)
         return None, per_scale(g * codes), -per_scale(g) * scale, per_scale(g)
 
-    def _float(self, byte: Expr) -> Expr:
-        """By way of f16, whose upper half e5m2 is."""
-        bits = cast(byte, DType.U16, wrap=True)
-        if self.format == "e5m2":
-            return from_bits(bits * 256, DType.F16)
-        value = from_bits((bits & 0x80) * 256 | (bits & 0x7F) * 128, DType.F16) * 256
-        return select((bits & 0x7F) < 0x7F, value, math.nan)
-
     def _scaled(
         self, code: Expr, at: Indices, scale: Tensor, zero: Tensor | None, offset: Tensor | None
     ) -> Expr:
-        def own(factor: Tensor) -> Expr:
-            if factor.size == 1:
-                return factor.at([0] * len(factor.shape))
-            if self.group:
-                return factor.at(replaced(at, self.axis % len(at), at[self.axis] // self.group))
-            return factor.at(unflatten(at[self.axis], factor.shape))
-
-        stored = self.to or scale.dtype
+        own, stored = partial(self._factor_at, at=at), self.to or scale.dtype
         dtype = stored.computed
         if zero and zero.dtype.is_integer and code.dtype.is_integer and code.dtype.itemsize >= 4:
             # A float can't hold these two, though it may hold their difference.

@@ -9,6 +9,7 @@ from dynfuse.transforms.duplicates import without_duplicates
 from dynfuse.transforms.gradients import with_attention_differentiated_whole
 from dynfuse.transforms.permuted_weights import with_inputs_permuted
 from dynfuse.transforms.siblings import with_siblings_merged
+from dynfuse.transforms.unsigned_codes import with_codes_unsigned
 
 __all__ = ["rewrite_graph", "without_dead_code"]
 
@@ -27,6 +28,7 @@ _PASSES = (
     idioms.with_scales_and_biases,
     with_batch_norms_folded,
     with_attention_recognised,
+    with_codes_unsigned,
     with_inputs_permuted,
     with_siblings_merged,
 )

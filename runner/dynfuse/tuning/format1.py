@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from dynfuse.fusion.groups import Group, Reduction, Store, anchor_result
 from dynfuse.ir import expr, index
 from dynfuse.ir.anchors import NO_FACTORS, RAW_SCORE, Attention, Contraction, Scan, Sort, Window
+from dynfuse.ir.codes import BYTE_FLOATS, in_bit_arithmetic
 from dynfuse.ir.expr import Apply, Load
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.quantized import Dequantized, Nibble
@@ -110,7 +111,7 @@ def in_current_words(stored: Configuration) -> Configuration:
 
 def _old_key(blueprint: "Blueprint") -> str | None:
     """None for a kernel that holds something newer than format 1."""
-    group = blueprint.group
+    group = blueprint.group.transformed(lambda body: rewrite(body, _spelt_out))
     terms = list(walk([*group.expressions, *(store.offset for store in group.stores)]))
     parts = [*terms, *filter(None, [group.anchor]), *group.reductions, *group.stores]
     if not all(type(part) in _HASHED for part in parts):
@@ -134,6 +135,10 @@ def _old_key(blueprint: "Blueprint") -> str | None:
     constants = sorted(tensor.name for tensor in blueprint.constants)
     head = blueprint.target.name.value, blueprint.tf32, group.rows, group.columns, constants
     return hashlib.sha256(repr((*head, list(map(described, parts)))).encode()).hexdigest()[:16]
+
+
+def _spelt_out(term: Term) -> Term:
+    return in_bit_arithmetic(term) if isinstance(term, Apply) and term.primitive in BYTE_FLOATS else term
 
 
 def _as_released(group: Group) -> Group:

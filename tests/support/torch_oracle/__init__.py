@@ -26,6 +26,7 @@ _INDEPENDENT = {
     "batch_norm_training": [1, 2],
     "cross_entropy": [1],
     "quantized": [1],
+    "quantize": [1, 2],
     "dequantize": [0, 2],
 }
 #: Optional inputs that cases give by keyword: a null for the one that they skip, and those after it.
@@ -132,6 +133,8 @@ def _apply(name, operands, attributes):
     match name:
         case "cast":
             return [_stored(result, DTYPES[attributes["to"]])]
+        case "quantize":
+            return [_Value(result.long(), result.dtype)]
         case "dequantize" if attributes.get("to"):
             return [_computed(result, DTYPES[attributes["to"]])]
         case "full" if attributes.get("dtype"):

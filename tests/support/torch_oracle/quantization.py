@@ -65,21 +65,41 @@ def _quantized(w, importance=None, bits=8, group=32, offsets=False):
     ).double()
 
 
+_BYTE_FLOATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+
+
+def _spread(factor, q, axis, group):
+    if factor.numel() == 1:
+        return factor.reshape(())
+    if group:
+        return factor.repeat_interleave(group, axis).narrow(axis, 0, q.shape[axis])
+    return factor.reshape([-1] + [1] * (q.ndim - 1 - axis % q.ndim))
+
+
+def _quantize(x, scale, zero=None, axis=-1, group=None, to="i8"):
+    steps = x.detach().float() / _spread(scale.detach(), x, axis, group).float()
+    if to in _BYTE_FLOATS:
+        most = torch.finfo(_BYTE_FLOATS[to]).max
+        return (
+            steps.clamp(-most, most).to(_BYTE_FLOATS[to]).view(torch.uint8).masked_fill(steps.isnan(), 0x7F)
+        )
+    dtype = {"i8": torch.int8, "u8": torch.uint8}[to]
+    limits = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    point = 0 if zero is None else _spread(zero, x, axis, group).clamp(*limits)
+    return (steps.round().nan_to_num() + point).clamp(*limits).to(dtype)
+
+
 def _dequantize(q, scale, zero=None, offset=None, axis=-1, group=None, format="int", to=None):
     if format == "int4":
         q = (q.long() + 8) % 16 - 8
     elif format != "int":
-        q = q.to(torch.uint8).view({"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}[format]).double()
+        q = q.to(torch.uint8).view(_BYTE_FLOATS[format]).double()
 
     def spread(factor):
-        if factor.numel() == 1:
-            return factor.reshape(())
-        if group:
-            return factor.repeat_interleave(group, axis).narrow(axis, 0, q.shape[axis])
-        return factor.reshape([-1] + [1] * (q.ndim - 1 - axis % q.ndim))
+        return _spread(factor, q, axis, group)
 
     scaled = (q if zero is None else q - spread(zero)) * spread(scale).double()
     return scaled if offset is None else scaled + spread(offset)
 
 
-FUNCTIONS = {"quantized": _quantized, "dequantize": _dequantize}
+FUNCTIONS = {"quantized": _quantized, "quantize": _quantize, "dequantize": _dequantize}

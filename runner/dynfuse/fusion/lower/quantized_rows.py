@@ -12,6 +12,7 @@ from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.anchors import Contraction
 from dynfuse.ir.builder import NodeBuilder
+from dynfuse.ir.codes import sharing_terms
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import Expr, IndexValue, Load, loads, may_fault, run_time_sizes
 from dynfuse.ir.index import Indices, flatten, substitute, variable
@@ -66,7 +67,7 @@ def _in_rows(build: NodeBuilder, weights: Expr, shape: Shape, unit: int) -> Expr
     names, (*outer, k) = ("i0", f"i{unit}", "r0"), shape
     *row, column = map(variable, names, shape)
     factors = [each for each in loads(weights) if each not in loads(weights.code) and "r0" in each.variables]
-    groups = {factor: _group_of(factor, k) for factor in factors}
+    groups = {factor: sharing_terms(factor, k, _GROUPS) for factor in factors}
     if not all(groups.values()):
         return weights
 
@@ -84,14 +85,3 @@ def _in_rows(build: NodeBuilder, weights: Expr, shape: Shape, unit: int) -> Expr
         return term
 
     return rewrite(weights, moved)
-
-
-def _group_of(factor: Load, k: int) -> int:
-    """How many adjacent weights share the factor, or else 0."""
-    for group in _GROUPS:
-        if k % group == 0:
-            split = variable("r0", k // group) * group + variable("within", group)
-            placed = substitute(factor, {"r0": split})
-            if "within" not in placed.offset.variables | placed.mask.variables:
-                return group
-    return 0
