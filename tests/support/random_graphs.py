@@ -12,12 +12,12 @@ from dynfuse.graph import Stage
 from dynfuse.ir.bounded import highest
 from dynfuse.ir.dtypes import DType
 from dynfuse.ops import as_tuple
-from tests.support import random_decoders, random_moves, random_weights
+from tests.support import random_codes, random_decoders, random_moves, random_weights
 from tests.support.graphs import Sketch
 from tests.support.uncertainty import UnpredictableError, Value, results_of
 
 #: Each move, and how often it is tried.
-MOVES = random_moves.MOVES | random_weights.MOVES | random_decoders.MOVES
+MOVES = random_moves.MOVES | random_weights.MOVES | random_codes.MOVES | random_decoders.MOVES
 
 _SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 8, 12, 13, 16, 16, 17, 24, 31, 32, 33, 48, 64]
 #: Long enough for several tiles, or for a row that is streamed or split.
