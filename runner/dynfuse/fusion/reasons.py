@@ -12,6 +12,7 @@ class Reason(StrEnum):
     CONCATENATED = "it is a concatenation, whose parts are written in place"
     UPDATED = "it is a state's next value, which is written in place"
     REUSED = "its reader uses each element in many results"
+    MULTIPLIED = "its reader multiplies 8-bit codes, which it copies as they are"
     OTHER_ROWS = "its reader reduces other rows, or needs results from many work-groups"
     OTHER_SIZE = "its reader has another number of elements"
     OTHER_POSITIONS = "it is read at other positions than those where it is computed"

@@ -9,10 +9,11 @@ import numpy as np
 
 from dynfuse.ir.bounded import is_multiple
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Apply, Expr, apply, cast, from_bits, loads, select, to_bits
+from dynfuse.ir.expr import Apply, Expr, apply, cast, constant, from_bits, loads, select, to_bits
 from dynfuse.ir.index import substitute, variable
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.quantized import Dequantized
+from dynfuse.ir.terms import Term
 
 #: Both formats of floats have a NaN with these bits.
 NAN_BITS = 0x7F
@@ -48,9 +49,12 @@ class CodeFormat(StrEnum):
         """A float becomes an f32."""
         return Apply(self._bitcast, DType.F32, (byte,)) if self.is_float else cast(byte, integers)
 
-    def encoded(self, value: Expr) -> Expr:
-        """The bits of the 8-bit float that is nearest to an f32. Ties go to even, and it saturates."""
-        return Apply(self._bitcast, DType.U8, (value,))
+    def quantized(self, value: Expr, scale: Expr, zero: Expr | None = None) -> Expr:
+        """The code that is nearest to a quotient of f32. Ties go to even, and it saturates."""
+        if self.is_float:
+            return Apply(self._bitcast, DType.U8, (apply(Primitive.DIV_FOR_CODE, value, scale),))
+        point = cast(zero, self.dtype) if zero else constant(0, self.dtype)
+        return Apply(Primitive.QUANTIZE, self.dtype, (value, scale, point))
 
     @property
     def _bitcast(self) -> Primitive:
@@ -61,8 +65,14 @@ _FLOATS: dict[CodeFormat, np.dtype[Any]] = {
     CodeFormat.E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
     CodeFormat.E5M2: np.dtype(ml_dtypes.float8_e5m2),
 }
-#: The primitives that `decoded` and `encoded` apply.
+#: The primitives that `decoded` and `quantized` apply to floats.
 BYTE_FLOATS = {Primitive.BITCAST_E4M3: CodeFormat.E4M3, Primitive.BITCAST_E5M2: CodeFormat.E5M2}
+
+
+def quantizes(term: Term) -> bool:
+    """Whether it rounds a float to a code."""
+    primitives = (Primitive.QUANTIZE, *BYTE_FLOATS)
+    return isinstance(term, Apply) and term.primitive in primitives and term.dtype.is_integer
 
 
 def in_bit_arithmetic(conversion: Apply) -> Expr:

@@ -15,6 +15,8 @@ class Primitive(StrEnum):
     DIV = auto()
     #: DIV for a result in f16 or bf16, whose divisor serves many elements. An exact quotient stays exact.
     DIV_BY_SHARED = auto()
+    #: DIV for a quotient that is only rounded to an 8-bit float. It gives the same code as DIV.
+    DIV_FOR_CODE = auto()
     #: An integer divisor of zero gives 0, for MOD too.
     FLOOR_DIV = auto()
     MOD = auto()
@@ -52,6 +54,8 @@ class Primitive(StrEnum):
     #: Built by `CodeFormat`: between an f32 and the low byte of an integer, which holds an 8-bit float.
     BITCAST_E4M3 = auto()
     BITCAST_E5M2 = auto()
+    #: Built by `CodeFormat`: an f32 over a scale, rounded to even, plus a zero point, and saturated.
+    QUANTIZE = auto()
 
     #: For floats: the OpenCL functions of the same names.
     ACOS = auto()
@@ -108,7 +112,7 @@ _COSTS = (
     # A GPU applies these to an operand as it reads it.
     dict.fromkeys([Primitive.NEG, Primitive.ABS], 0)
     | dict.fromkeys([Primitive.FAST_EXP2, Primitive.FAST_RECIPROCAL, Primitive.RSQRT], 4)
-    | {Primitive.DIV_BY_SHARED: 4, Primitive.FAST_LOG2: 7}
+    | {Primitive.DIV_BY_SHARED: 4, Primitive.DIV_FOR_CODE: 4, Primitive.QUANTIZE: 4, Primitive.FAST_LOG2: 7}
     | dict.fromkeys([Primitive.DIV, Primitive.SQRT, Primitive.EXP], 8)
     | dict.fromkeys(map(Primitive, _LIBRARY_CALLS.split()), 24)
 )

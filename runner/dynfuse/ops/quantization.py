@@ -255,14 +255,8 @@ class Quantize(Scaling, SingleMap):
         return np.asarray(np.clip(np.nan_to_num(np.rint(steps)) + point, *limits)).astype(self.to.numpy)
 
     def element_at(self, at: Indices, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Expr:
-        steps = cast(x.at(at), DType.F32) / cast(self._factor_at(scale, at), DType.F32)
-        if self.to.is_float:
-            return self.to.encoded(steps)
-        dtype, whole = self.to.dtype, apply(Primitive.RINT, steps)
-        if not zero:
-            return cast(whole, dtype)
-        point = cast(self._factor_at(zero, at), dtype)
-        return cast(cast(cast(whole, DType.I16), DType.I32) + cast(point, DType.I32), dtype)
+        value, step = cast(x.at(at), DType.F32), cast(self._factor_at(scale, at), DType.F32)
+        return self.to.quantized(value, step, self._factor_at(zero, at) if zero else None)
 
 
 class Dequantize(Scaling):

@@ -12,6 +12,7 @@ from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
 from dynfuse.fusion.recompute.single_values import compared_tensors, is_reproducible
 from dynfuse.ir.bounded import typical
+from dynfuse.ir.codes import quantizes
 from dynfuse.ir.digits import invert
 from dynfuse.ir.expr import (
     Expr,
@@ -29,6 +30,7 @@ from dynfuse.ir.expr import (
 from dynfuse.ir.footprint import reads_everything
 from dynfuse.ir.index import substitute
 from dynfuse.ir.nodes import Evaluation
+from dynfuse.ir.terms import walk
 
 INSTRUCTIONS_PER_BYTE = 10
 #: How far inlining may grow a kernel's source.
@@ -140,6 +142,9 @@ def _objection(
         return Reason.INDICES_CHECKED
     if any(statement_count(load.offset) > _LONGEST_ADDRESS for load in loads(store.value)):
         return Reason.TOO_LONG
+    multiplied = (each.anchor for each in readers if each.anchor and each.anchor.multiplies_codes)
+    if any(tensor.name in each.inputs for each in multiplied) and any(map(quantizes, walk([store.value]))):
+        return Reason.MULTIPLIED
     instructions = instruction_count(store.value)
     if len(readers) > _MANY_READERS and instructions > _FEW_INSTRUCTIONS:
         return Reason.COSTLY

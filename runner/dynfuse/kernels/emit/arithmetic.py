@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Apply, Constant
 from dynfuse.ir.primitives import Primitive
+from dynfuse.kernels.emit.codes import divide_for_code
 from dynfuse.kernels.emit.storage import decode, encode
 from dynfuse.kernels.emit.types import LANE, hidden_zero, storage_type, value_type, vector_of
 from dynfuse.kernels.emit.writer import Writer
@@ -76,6 +77,8 @@ def _on_floats(writer: Writer, term: Apply, operands: Sequence[str], width: int)
     is_shared = primitive is Primitive.DIV_BY_SHARED and LANE not in term.operands[1].variables
     if is_shared and width > 1 and writer.target.has_fast_fma:
         return f"{writer.helper('divide_by_scalar', f'divide_x{width}', width=width)}({first}, ({last}).s0)"
+    if primitive is Primitive.DIV_FOR_CODE:
+        return divide_for_code(writer, term, first, last, width)
     if primitive in _INFIX:
         return f"{first} {_INFIX[primitive]} {last}"
     if primitive in _PTX and writer.target.has_ptx and term.dtype is DType.F32:

@@ -42,7 +42,7 @@ from dynfuse.ir.index import (
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.quantized import Dequantized, Nibble
 from dynfuse.ir.terms import Term, walk
-from dynfuse.kernels.emit import storage
+from dynfuse.kernels.emit import codes, storage
 from dynfuse.kernels.emit.arithmetic import spell
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.types import (
@@ -111,11 +111,13 @@ class Block:
         self.labels = dict(labels or {})
         self._lines: list[str] = []
         self._uses = Counter[str]()
+        #: By the name of a vector of bytes, the name of the words that it was unpacked from.
+        self._packed: dict[str, str] = {}
 
     def nested(self) -> "Block":
         """An inner scope, which sees what this one has computed so far."""
         inner = Block(self.writer, self.width, self.labels)
-        inner.names, inner._uses = dict(self.names), self._uses
+        inner.names, inner._uses, inner._packed = dict(self.names), self._uses, self._packed
         return inner
 
     def add(self, line: str) -> None:
@@ -131,10 +133,7 @@ class Block:
 
     def value(self, root: Term) -> str:
         """A name or a literal for an expression or an atom; a sum for an index."""
-        # A load computes its own address, in the form that its access needs, and a mask its own tests.
-        for term in walk(
-            [root], lambda term: not (term in self.names or isinstance(term, Load) or is_conjunction(term))
-        ):
+        for term in walk([root], lambda term: not (term in self.names or _computes_its_operands(term))):
             if term not in self.names:
                 self.names[term] = self._compute(term)
         return self.names[root]
@@ -163,6 +162,11 @@ class Block:
             return self._declare(kind, label, self._gathered(load))
         return self._declare(kind, label, read if load.mask is TRUE else f"{mask} ? {read} : ({kind})0")
 
+    def stored(self, term: Expr, dtype: DType, width: int) -> str:
+        """As a tensor of `dtype` holds it. Bytes that were loaded or made in words stay in them."""
+        value = self.vector(_before_rounding(term, dtype), width)
+        return self._packed.get(value) or storage.encode(self.writer, value, dtype, width)
+
     def store(self, store: Store, live: Expr = TRUE, is_eager: bool = False) -> None:
         """Write where `live`, which is the same in every lane, holds.
 
@@ -172,9 +176,7 @@ class Block:
         put, dtype = store.put, store.tensor.dtype
         width = max(self.width_of(store.offset), self.width_of(put.mask))
         pointer, mask = self.writer.argument(store.tensor, written=True), live & put.mask
-        bits = storage.encode(
-            self.writer, self.vector(_before_rounding(put.value, dtype), width), dtype, width
-        )
+        bits = self.stored(put.value, dtype, width)
         guard = "" if mask is TRUE else f"if ({self.value(mask)}) "
         count = width * dtype.itemsize // 4
         if is_eager and guard and count and dtype.itemsize <= 4 and self.writer.target.has_ptx:
@@ -347,8 +349,12 @@ class Block:
                 return self.vector(term.value, width)
             case Dequantized():
                 return self.vector(term.arithmetic, width)
+            case Load(dtype=DType.I8 | DType.U8):
+                return self._unpacked(term, self.bits(term))
+            case Apply(Primitive.QUANTIZE):
+                return self._unpacked(term, codes.quantize(self.writer, term, self.vector, width))
             case Apply(primitive) if primitive in BYTE_FLOATS:
-                return self.vector(in_bit_arithmetic(term), width)
+                return self._byte_float(term, width)
             case Put():
                 return self.vector(term.value, width)
         assert isinstance(term, Expr)
@@ -356,6 +362,24 @@ class Block:
         if Workaround.HIDE_WIDENING in workarounds and _makes_a_long(term):
             text += f" ^ {hidden_zero(value_type(term.dtype))}"
         return self._declare(value_type(term.dtype, width), self._label(term), text)
+
+    def _unpacked(self, term: Expr, bits: str) -> str:
+        dtype, width = term.dtype, self.width_of(term)
+        bits = self._declare(bits_type(dtype, width), "codes", bits)
+        value = storage.decode(self.writer, bits, dtype, width)
+        name = self._declare(value_type(dtype, width), self._label(term), value)
+        self._packed[name] = bits
+        return name
+
+    def _byte_float(self, conversion: Apply, width: int) -> str:
+        (operand,), own, writer = conversion.operands, BYTE_FLOATS[conversion.primitive], self.writer
+        if not codes.has_instruction(writer.target, conversion, width):
+            return self.vector(in_bit_arithmetic(conversion), width)
+        if conversion.dtype.is_integer:
+            return self._unpacked(conversion, codes.pack_floats(writer, self.value(operand), own, width))
+        halves = codes.unpack_floats(writer, self.stored(operand, operand.dtype, width), own, width)
+        value = storage.decode(writer, halves, DType.F16, width)
+        return self._declare(value_type(DType.F32, width), "widened", value)
 
     def _expression(self, term: Expr, width: int) -> str:
         match term:
@@ -427,6 +451,12 @@ class Block:
         if bits > 64:
             return f"convert_{kind}(mul_hi({operand} << {64 - shift}, ({wide})({name})))"
         return f"convert_{kind}({operand} * ({wide})({name}) >> {shift})"
+
+
+def _computes_its_operands(term: Term) -> bool:
+    """A load does, in the form that it needs. So do a mask, and a `quantize`, which may skip a ReLU."""
+    is_quantize = isinstance(term, Apply) and term.primitive is Primitive.QUANTIZE
+    return is_quantize or isinstance(term, Load) or is_conjunction(term)
 
 
 def _before_rounding(value: Expr, dtype: DType) -> Expr:

@@ -17,6 +17,7 @@ from dynfuse.ir.index import Index, Indices, flatten, unflatten, variable
 from dynfuse.ir.terms import walk
 from dynfuse.kernels.code import FAULT_FLAGS, KernelCode, Launch, Role, Schedule, SizeArgument
 from dynfuse.kernels.emit import types
+from dynfuse.kernels.emit.matrix_instructions import MATRIX_INSTRUCTIONS
 from dynfuse.kernels.ptx_marks import HOPPER_MARK, OVERLAP_MARK, RESIDENT_MARK
 from dynfuse.target import Target, TargetName, Workaround
 
@@ -29,6 +30,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.globals.update(
     HOPPER=HOPPER_MARK,
+    MATRIX_INSTRUCTIONS=MATRIX_INSTRUCTIONS,
     OVERLAP_MARK=OVERLAP_MARK,
     RESIDENT_MARK=RESIDENT_MARK,
     Workaround=Workaround,
@@ -115,10 +117,10 @@ class Writer:
             raise OpenSizeError(Question.VALUE, size)  # All the sizes of a range share what is prepared.
         return tensor
 
-    def helper(self, macro: str, name: str, **values: Any) -> str:
-        """Define a function from `emit/helpers.cl`, once, and give its name."""
+    def helper(self, macro: str, name: str, template: str = "emit/helpers.cl", **values: Any) -> str:
+        """Define a function from one of a template's macros, once, and give its name."""
         if name not in self._functions:
-            module = _TEMPLATES.get_template("emit/helpers.cl").module
+            module = _TEMPLATES.get_template(template).module
             self._functions[name] = getattr(module, macro)(name, **values).strip()
         return name
 
