@@ -24,6 +24,15 @@ class HalfConversion(StrEnum):
     PTX = auto()
 
 
+class ByteDot(StrEnum):
+    """How a GPU's schedule takes the dot product of two words of four bytes."""
+
+    ARITHMETIC = auto()
+    #: cl_khr_integer_dot_product
+    EXTENSION = auto()
+    PTX = auto()
+
+
 class Workaround(Flag):
     """For faults of a device's compiler. tests/kernels/test_compiler_faults.py has a kernel for each."""
 
@@ -63,7 +72,11 @@ class Target:
     #: Without hardware for it, `fma` is a long routine, and `mad` takes its place.
     has_fast_fma: bool = True
     half_conversion: HalfConversion = HalfConversion.BIT_ARITHMETIC
+    byte_dot: ByteDot = ByteDot.ARITHMETIC
     workarounds: Workaround = Workaround.NONE
+    #: Of an NVIDIA card, and its driver's major version. They decide which matrix instructions it has.
+    capability: tuple[int, int] = (9, 0)
+    driver: int = 580
 
     def __post_init__(self) -> None:
         # Work-items combine their results in pairs, but a device may allow 192 or 384 of them.
@@ -90,13 +103,15 @@ class Target:
 
 
 def typical_target(name: TargetName) -> Target:
-    """The abilities assumed without a device. `mma` has the local memory that every such card offers."""
-    nvidia = partial(Target, name, max_work_group=1024, half_conversion=HalfConversion.PTX)
+    """The abilities assumed without a device. `mma` has only what every such card offers."""
+    nvidia = partial(
+        Target, name, max_work_group=1024, half_conversion=HalfConversion.PTX, byte_dot=ByteDot.PTX
+    )
     match name:
         case TargetName.PORTABLE:
             return Target(name, compute_units=32, max_work_group=256, local_memory=32 * 1024)
         case TargetName.MMA:
-            return nvidia(compute_units=108, local_memory=99 * 1024)
+            return nvidia(capability=(8, 0), compute_units=108, local_memory=99 * 1024)
         case TargetName.WGMMA:
             return nvidia(compute_units=132, local_memory=HOPPER_LOCAL_BYTES)
         case TargetName.CPU:

@@ -75,7 +75,7 @@ KERNEL(run) {
 {% else %}
       // B is read in place, and the first microkernels each fetch a part of its next panel.
       const bool is_last = n + PANEL >= columns;
-      global const {{ type }} *next_panel =
+      global const {{ packed }} *next_panel =
         find_panel(ARGUMENTS, batch, (first_n + (is_last ? 0 : n + PANEL)) / PANEL, k_tile + is_last);
 {% endif %}
 {% if row_stride %}

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from dynfuse.fusion.groups import Group
 from dynfuse.ir.bounded import Bounded, highest, is_multiple, known_divisor, lowest
-from dynfuse.ir.expr import Tensor, loads, plain_load
+from dynfuse.ir.dtypes import DType
+from dynfuse.ir.expr import Expr, Tensor, loads, plain_load
 from dynfuse.ir.index import Index, least, substitute, variable
 from dynfuse.ir.quantized import is_quantized
 from dynfuse.ir.sizes import maximum, minimum
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily
+from dynfuse.kernels.contraction.words import Words, joined, multiplies_bytes
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.cpu_columns import column_reader
 from dynfuse.kernels.emit.lanes import Strips, ceil_div, first_step, power_of_two_below, round_up
@@ -19,6 +22,7 @@ from dynfuse.kernels.emit.operands import lanes_of, write_epilogue
 from dynfuse.kernels.emit.partials import write_results
 from dynfuse.kernels.emit.types import LANE, storage_type, value_type
 from dynfuse.kernels.emit.writer import Writer
+from dynfuse.kernels.family import TilingT
 from dynfuse.target import Target
 
 WIDTH = 16
@@ -54,7 +58,25 @@ def _along_runs(run: Strips, k: int) -> Index:
     return variable("run", ceil_div(k, run.extent)) * run.extent + run.lanes(variable("piece", run.count))
 
 
-class CpuContraction(ContractionFamily[CacheBlocking]):
+class CpuProduct(ContractionFamily[TilingT]):
+    """It takes 8-bit integers in pairs of 16 bits, whose products x86 sums exactly in one instruction."""
+
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        super().__init__(group, target, constants)
+        self.dtype = self.node.output.dtype
+        if multiplies_bytes(self.node):
+            self.a, self.b = Words.of_pairs(self.a), Words.of_pairs(self.b)
+            self.k = self.a.k
+
+    def write_multiply_add(self, writer: Writer, width: int) -> None:
+        if not isinstance(self.a, Words):
+            return super().write_multiply_add(writer, width)
+        lanes = min(width, self.target.native_floats)
+        multiply = writer.helper("multiply_pairs", "multiply_pairs", width=lanes)
+        writer.helper("multiply_add_pairs", "multiply_add", multiply=multiply, width=width, lanes=lanes)
+
+
+class CpuContraction(CpuProduct[CacheBlocking]):
     stores_once = True
 
     @cached_property
@@ -134,7 +156,7 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         if is_transposed := self._reads_rows_of_b and tile_k % WIDTH == 0:
             self._write_rows_of_b(writer, tiling)
         row_stride = self._write_find_rows(writer, tiling) if is_transposed else 0
-        is_packed = not is_transposed and self._write_b(writer, tiling)
+        packed = None if is_transposed else self._write_b(writer, tiling)
         self.write_multiply_add(writer, WIDTH)
         height, breadth = self._real_tile(tiling)
         defines = self.defines(writer, tile_m, tile_n) | {
@@ -157,7 +179,7 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
             defines["PADDED_K"] = writer.size(round_up(self.k, unit))
         schedule = Schedule(FamilyName.CONTRACTION, f"cpu {tile_m}x{tile_n}x{tile_k}", tiling.split_k)
         launches = [Launch("run", self.tiles(tile_m, breadth) * tiling.split_k, 1)]
-        values = {"type": value_type(self.node.output.dtype), "run": run, "packed": is_packed}
+        values = {"type": value_type(self.node.output.dtype), "run": run, "packed": packed}
         values |= {"row_stride": writer.size(row_stride), "b_type": storage_type(self.b.dtype)}
         values |= {"transposes_a": transposes_a, "merge": None, "has_tail": False}
         values["skips_rows"] = self.write_needed_rows(writer)
@@ -216,21 +238,39 @@ class CpuContraction(ContractionFamily[CacheBlocking]):
         _write_address(writer, "find_rows", ["batch", "n", "k_tile"], load.tensor, offset)
         return stride
 
-    def _write_b(self, writer: Writer, tiling: CacheBlocking) -> bool:
-        """Its hooks. Returns whether the microkernel can read it in place, with nothing to convert."""
+    def _write_b(self, writer: Writer, tiling: CacheBlocking) -> str | None:
+        """Its hooks. If the microkernel reads it in place, returns the type of its elements."""
         width, tile_k, b = tiling.micro_vectors * WIDTH, tiling.tile_k, self.b
         panel, k_tiles = variable("panel", ceil_div(self.n, width)), ceil_div(self.k, tile_k)
-        if is_packed := b.can_be_packed(self.constants):
+        is_packed = b.can_be_packed(self.constants)
+        if is_packed and isinstance(b, Words):
+            # Weights stay bytes, since the microkernel widens them as fast as it would load them.
+            b = b.with_body(joined(b.terms, DType.U16))
+        if is_packed:
             b = b.packed_in_panels(writer, width)
         n = panel * width + lanes_of("vector", tiling.micro_vectors, WIDTH)
         at = self.batch, n, variable("k", k_tiles * tile_k)
-        b.write_load(writer, "b", ["batch", "panel", "k", "vector"], at, WIDTH)
-        if not is_packed or b.dtype.itemsize < 4 or self.k < tile_k:
-            return False
+        indices = ["batch", "panel", "k", "vector"]
+        if is_packed and isinstance(self.b, Words):
+            _write_widening_load(writer, indices, b.at(*at), self.b.codes.dtype)
+        else:
+            b.write_load(writer, "b", indices, at, WIDTH)
+        if not is_packed or (b.dtype.itemsize < 4 and not isinstance(self.b, Words)) or self.k < tile_k:
+            return None
         k = least(variable("k_tile", k_tiles + 1) * tile_k, self.k - tile_k)
         (first,) = loads(substitute(b.body, {"mn": panel * width, "k": k}))
         _write_address(writer, "find_panel", ["batch", "panel", "k_tile"], first.tensor, first.offset)
-        return True
+        return storage_type(b.dtype)
+
+
+def _write_widening_load(writer: Writer, indices: list[str], pairs: Expr, dtype: DType) -> None:
+    """`load_b`, from `pairs` of bytes."""
+    block, load = Block(writer, WIDTH), plain_load(pairs)
+    assert load
+    block.add(
+        f"return {writer.helper('widen_pairs', 'widen_pairs', type=storage_type(dtype))}({block.bits(load)});"
+    )
+    writer.hook("load_b", indices, block.take(), returns=value_type(DType.I32, WIDTH))
 
 
 def _write_address(writer: Writer, hook: str, indices: list[str], tensor: Tensor, offset: Index) -> None:

@@ -5,7 +5,7 @@
 {% macro store_line(epilogue) %}
 {% set width = epilogue.width %}
 #define STORED_COLUMNS {{ 4 if epilogue.is_planar else "TILE_N" }}
-INLINE void store_line(TENSORS, index_t batch, index_t line, index_t first_x, int count, index_t n, int left, const float *results) {
+INLINE void store_line(TENSORS, index_t batch, index_t line, index_t first_x, int count, index_t n, int left, const {{ type }} *results) {
 {% if epilogue.is_planar %}
   store_columns(ARGUMENTS, batch, line, first_x, count, n, min(left, STORED_COLUMNS), results, TILE_N);
 {% else %}

@@ -8,10 +8,12 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, masked, non_negative, select
 from dynfuse.ir.index import Index, flatten, variable
 from dynfuse.kernels.contraction.convolution import ConvolutionFamily
-from dynfuse.kernels.contraction.cpu import WIDTH
+from dynfuse.kernels.contraction.cpu import WIDTH, CpuProduct
+from dynfuse.kernels.contraction.words import Words
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.cpu_columns import write_column_store
 from dynfuse.kernels.emit.lanes import lanes_from, power_of_two_below, stores_at, symbol, tight_width
+from dynfuse.kernels.emit.operands import Operand
 from dynfuse.kernels.emit.types import value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import TilingT
@@ -25,16 +27,16 @@ class LineEpilogue:
     width: int
 
 
-class CpuConvolution(ConvolutionFamily[TilingT]):
+class CpuConvolution(CpuProduct[TilingT], ConvolutionFamily[TilingT]):
     @property
     def applies(self) -> bool:
-        is_f32 = self.node.output.dtype is DType.F32
-        return is_f32 and self.b.can_be_packed(self.constants) and self._sliding is not None
+        has_dtype = self.dtype is DType.F32 or isinstance(self.a, Words)
+        return has_dtype and self.b.can_be_packed(self.constants) and self._sliding is not None
 
-    def weight_at(self, batch: Index, n: Index, tap: Index, channel: Index) -> Expr:
+    def weight_at(self, b: Operand, batch: Index, n: Index, tap: Index, channel: Index) -> Expr:
         """Zero beyond the last column or channel."""
         exists = non_negative(self.input.channels - 1 - channel)
-        return select(exists, masked(self.b.at(batch, n, tap * self.input.channels + channel), exists), 0)
+        return select(exists, masked(b.at(batch, n, tap * self.input.channels + channel), exists), 0)
 
     def write_epilogue(self, writer: Writer, pixels: int, tile_n: int) -> LineEpilogue:
         """The hooks for runs of about so many `pixels`.
@@ -53,7 +55,7 @@ class CpuConvolution(ConvolutionFamily[TilingT]):
             self._write_store(writer, name, x, variable("n", self.n), width)
 
         write_column_store(
-            writer, "store_columns", ["batch", "line"], DType.F32, tight_width(pixels), write_store
+            writer, "store_columns", ["batch", "line"], self.dtype, tight_width(pixels), write_store
         )
         return LineEpilogue(True, tight_width(pixels))
 
@@ -61,8 +63,8 @@ class CpuConvolution(ConvolutionFamily[TilingT]):
         length = self.input.axes[-1].results
         shape = self.batches, self.m // length, length, self.n
         offset = flatten([self.batch, variable("line", shape[1]), x, n], shape)
-        result, block = anchor_result(DType.F32), Block(writer, width)
+        result, block = anchor_result(self.dtype), Block(writer, width)
         for store in stores_at(self.group, offset, {result: symbol("result", result, width > 1)}):
             block.store(store)
-        extra = f"{value_type(DType.F32, width)} result"
+        extra = f"{value_type(self.dtype, width)} result"
         writer.hook(name, ["batch", "line", "x", "n"], block.take(), extra=extra)

@@ -16,7 +16,7 @@ KERNEL(run) {
   const index_t tile = get_group_id(0), batch = tile % BATCHES, box = tile / (BATCHES * TILES_N);
   const index_t first_n = tile / BATCHES % TILES_N * TILE_N;
   const int columns = min(N - first_n, (index_t)TILE_N);
-  float patch[PATCH_FLOATS] __attribute__((aligned(64))), totals[LINES][LENGTH * TILE_N] __attribute__((aligned(64)));
+  {{ type }} patch[PATCH_FLOATS] __attribute__((aligned(64))), totals[LINES][LENGTH * TILE_N] __attribute__((aligned(64)));
 {% if skips_overlap %}
   // With a run-time length, most of a line's last tile may repeat its neighbour.
   const int overlap = find_overlap(ARGUMENTS, box);
@@ -37,31 +37,31 @@ KERNEL(run) {
         UNROLL for (int start = 0; start < CHANNELS; start += {{ load_width }}) {
           const int channel = min(start, CHANNELS - {{ load_width }});
 {% endif %}
-          float *place = patch + (line * PATCH_LENGTH + x) * PIXEL_PITCH + channel * CHANNEL_PITCH;
+          {{ type }} *place = patch + (line * PATCH_LENGTH + x) * PIXEL_PITCH + channel * CHANNEL_PITCH;
           {{ cpu.write(load_width, "load(ARGUMENTS, batch, box, line, x, slice * CHANNELS + channel)", "place") }};
         }
 
     _Pragma("unroll 1") for (int n = 0; n < columns; n += PANEL) {
-      global const float *panel = {{ weights }} + ((batch * PANELS + (first_n + n) / PANEL) * SLICES + slice) * (TAPS * CHANNELS * PANEL);
+      global const {{ type }} *panel = {{ weights }} + ((batch * PANELS + (first_n + n) / PANEL) * SLICES + slice) * (TAPS * CHANNELS * PANEL);
       _Pragma("unroll 1") for (int line = 0; line < LINES; line++) {
 {% for start, end, count in microkernels %}
         _Pragma("unroll 1") for (int x = {{ start }}; x < {{ end }}; x += {{ count }}) {
 {% if skips_overlap %}
           if (x + {{ count }} <= overlap) continue;
 {% endif %}
-          float *own = totals[line] + x * TILE_N + n;
-          float{{ LANES }} acc[{{ count }}][VECTORS];
+          {{ type }} *own = totals[line] + x * TILE_N + n;
+          {{ type }}{{ LANES }} acc[{{ count }}][VECTORS];
           UNROLL for (int i = 0; i < {{ count }}; i++)
             UNROLL for (int j = 0; j < VECTORS; j++) acc[i][j] = slice ? vload{{ LANES }}(j, own + i * TILE_N) : 0;
           _Pragma("unroll 1") for (int turn = 0; turn < tap_count; turn++) {
-            const float *a = patch + line_offsets[line] + x * STRIDE * PIXEL_PITCH + tap_offsets[taps[turn]];
-            global const float *weights = panel + taps[turn] * CHANNELS * PANEL;
+            const {{ type }} *a = patch + line_offsets[line] + x * STRIDE * PIXEL_PITCH + tap_offsets[taps[turn]];
+            global const {{ type }} *weights = panel + taps[turn] * CHANNELS * PANEL;
             _Pragma("unroll {{ CHANNELS if CHANNELS <= 4 else 2 }}") for (int channel = 0; channel < CHANNELS; channel++) {
-              float{{ LANES }} b[VECTORS];
+              {{ type }}{{ LANES }} b[VECTORS];
               UNROLL for (int j = 0; j < VECTORS; j++) b[j] = vload{{ LANES }}(j, weights + channel * PANEL);
               UNROLL for (int i = 0; i < {{ count }}; i++)
                 UNROLL for (int j = 0; j < VECTORS; j++)
-                  acc[i][j] = multiply_add((float{{ LANES }})a[i * STRIDE * PIXEL_PITCH + channel * CHANNEL_PITCH], b[j], acc[i][j]);
+                  acc[i][j] = multiply_add(({{ type }}{{ LANES }})a[i * STRIDE * PIXEL_PITCH + channel * CHANNEL_PITCH], b[j], acc[i][j]);
             }
           }
           UNROLL for (int i = 0; i < {{ count }}; i++)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dynfuse.ir.bounded import Bounded, Substitution, is_multiple, lowest
-from dynfuse.ir.dtypes import DType, Shape
+from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import TRUE, Expr, Tensor
 from dynfuse.ir.index import Index, Indices, flatten, substitute, unflatten, variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
@@ -173,6 +173,7 @@ class CpuDirectConvolution(CpuConvolution[PatchBlocking]):
             Schedule(FamilyName.CONTRACTION, details),
             [Launch("run", self._tiles(tiling), 1)],
             defines,
+            type=value_type(self.dtype),
             reads_planes=self.reads_planes,
             skips_overlap=skips_overlap,
             load_width=self._write_load(writer, origin, reaches, tiling.channels),
@@ -197,7 +198,7 @@ class CpuDirectConvolution(CpuConvolution[PatchBlocking]):
         block = Block(writer, width)
         block.add(f"return {block.vector(value)};")
         indices = ["batch", "box", "line", "x", "channel"]
-        writer.hook("load", indices, block.take(), returns=value_type(DType.F32, width))
+        writer.hook("load", indices, block.take(), returns=value_type(self.dtype, width))
         return width
 
     def _write_places(self, writer: Writer, origin: Indices, sides: Shape) -> None:
@@ -217,11 +218,11 @@ class CpuDirectConvolution(CpuConvolution[PatchBlocking]):
 
         def weight(at: Indices) -> Expr:
             batch, n_panel, piece, tap, channel, lane = at
-            return self.weight_at(batch, n_panel * panel + lane, tap, piece * channels + channel)
+            return self.weight_at(self.b, batch, n_panel * panel + lane, tap, piece * channels + channel)
 
         slices, taps = ceil_div(self.input.channels, channels), math.prod(self.input.taps)
         shape = self.batches, ceil_div(self.n, panel), slices, taps, channels, panel
-        return writer.pack(shape, DType.F32, weight)
+        return writer.pack(shape, self.dtype, weight)
 
 
 def _write_place(writer: Writer, name: str, indices: list[str], value: Index | Expr) -> None:

@@ -9,6 +9,8 @@ from dynfuse.ir.bounded import at_most, highest
 from dynfuse.ir.expr import TRUE, Tensor
 from dynfuse.ir.index import substitute, unflatten, variable
 from dynfuse.ir.nodes import Combiner, axis_names
+from dynfuse.kernels.contraction.words import Words, multiplies_bytes
+from dynfuse.kernels.emit.operands import contraction_operands
 from dynfuse.kernels.row.family import RowFamily, RowTiling
 from dynfuse.target import Target
 
@@ -22,7 +24,14 @@ class MatrixVectorContraction(RowFamily):
         # Here a padded convolution would test each tap again for every output channel.
         is_padded = any(load.mask is not TRUE for load in node.loads)
         is_thin = any(at_most(each, _FEW) for each in node.output.shape[1:])
-        self._applies = is_thin and highest(node.k) > 1 and not is_padded
+        # A CPU's microkernel streams packed bytes, and multiplies two at a time.
+        is_streamed = (
+            target.is_cpu
+            and multiplies_bytes(node)
+            and not at_most(node.output.shape[2], _FEW)
+            and Words.of_pairs(contraction_operands(node)[1]).can_be_packed(constants)
+        )
+        self._applies = is_thin and highest(node.k) > 1 and not (is_padded or is_streamed)
         element = unflatten(variable(ROW, group.rows), node.output.shape)
         values = dict(zip(axis_names(3), element, strict=True)) | {"r0": variable(COLUMN, node.k)}
         body = substitute(node.a * node.b, values)

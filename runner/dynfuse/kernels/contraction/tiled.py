@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass, replace
 
+from dynfuse.fusion.groups import Group
 from dynfuse.ir.bounded import Substitution, highest, known_divisor, typical
+from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.common import ContractionFamily, size_as
 from dynfuse.kernels.contraction.samples import ranked_over, samples_of
+from dynfuse.kernels.contraction.words import Words, multiplies_bytes
 from dynfuse.kernels.emit.lanes import ceil_div, round_up
 from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.partials import write_results
 from dynfuse.kernels.emit.types import value_type
 from dynfuse.kernels.emit.writer import Writer
+from dynfuse.target import Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +51,21 @@ _BUSY_THREADS = 640
 
 
 class TiledContraction(ContractionFamily[RegisterTiling]):
+    """It takes 8-bit integers four to a word."""
+
     stores_once = True
+
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        super().__init__(group, target, constants)
+        if multiplies_bytes(self.node):
+            self.a, self.b = Words.of_quads(self.a), Words.of_quads(self.b)
+            self.k = self.a.k
+
+    def write_multiply_add(self, writer: Writer, width: int) -> None:
+        if not (isinstance(self.a, Words) and isinstance(self.b, Words)):
+            return super().write_multiply_add(writer, width)
+        signs = "".join("u" if each.codes.dtype.is_unsigned else "s" for each in (self.a, self.b))
+        writer.helper("multiply_add_quads", "multiply_add", signs=signs, how=self.target.byte_dot)
 
     def candidates(self) -> list[RegisterTiling]:
         if self.group.reductions or self.group.column_sums:

@@ -12,12 +12,13 @@
 
    Where a tap is zero, its pixel only cancels out, and leaves its rounding error in a result that must not depend on it.
    So a block of weights with such a tap is multiplied plainly. Those products go to the corner places, since m0
-   and m3 each reach one result unchanged. #}
+   and m3 each reach one result unchanged. Integers have no rounding errors, and need none of that. #}
 {% extends "emit/base.cl" %}
 {% import "emit/cpu.cl" as cpu with context %}
 {% import "contraction/cpu_convolution.cl" as convolution with context %}
 
 {% block kernels %}
+{% set is_float = type == "float" %}
 #define PANEL (MICRO_VECTORS * 16)
 #define B(k, j) vload16(j, panel + (k) * PANEL)
 {% for name, axis in (("Y", y), ("X", x)) %}
@@ -31,17 +32,30 @@
 
 {{ convolution.store_line(epilogue) }}
 
-INLINE void mix_pixels(int taps, const float16 *d, float16 *terms, int step) {
-  terms[0] = taps == 1 ? d[0] : d[0] - d[2 * step];
-  if (taps >= 3) terms[step] = d[step] + d[2 * step], terms[2 * step] = d[2 * step] - d[step], terms[3 * step] = d[3 * step] - d[step];
-  if (taps == 5) terms[4 * step] = d[3 * step] - d[4 * step], terms[5 * step] = d[4 * step], terms[6 * step] = d[5 * step] - d[4 * step];
+{% if is_float %}
+#define PLUS(a, b) ((a) + (b))
+#define MINUS(a, b) ((a) - (b))
+typedef float16 sums_t;
+{% else %}
+// A pixel's word is two channels of 16 bits. The products' sums may wrap on the way to results that fit.
+#define ON_SHORTS(a, sign, b) (int16)(as_int8(as_short16((a).lo) sign as_short16((b).lo)), as_int8(as_short16((a).hi) sign as_short16((b).hi)))
+#define PLUS(a, b) ON_SHORTS(a, +, b)
+#define MINUS(a, b) ON_SHORTS(a, -, b)
+typedef uint16 sums_t;
+{% endif %}
+
+INLINE void mix_pixels(int taps, const {{ type }}16 *d, {{ type }}16 *terms, int step) {
+  terms[0] = taps == 1 ? d[0] : MINUS(d[0], d[2 * step]);
+  if (taps >= 3) terms[step] = PLUS(d[step], d[2 * step]), terms[2 * step] = MINUS(d[2 * step], d[step]), terms[3 * step] = MINUS(d[3 * step], d[step]);
+  if (taps == 5) terms[4 * step] = MINUS(d[3 * step], d[4 * step]), terms[5 * step] = d[4 * step], terms[6 * step] = MINUS(d[5 * step], d[4 * step]);
 }
 
 INLINE int place_of(int term) { return term < 4 ? term : term == 6 ? 3 : term - 4; }
 
-INLINE void mix_products(float16 *m, int step) {
+INLINE void mix_products(sums_t *m, int step) {
   m[0] = m[0] + m[step] + m[2 * step], m[step] = m[step] - m[2 * step] + m[3 * step];
 }
+{% if is_float %}
 
 INLINE bool has_zero_taps(TENSORS, index_t batch, index_t n_tile, int k_tile) {
   global const uint *flags = (global const uint *)find_zero_taps(ARGUMENTS, batch, n_tile, k_tile);
@@ -49,12 +63,13 @@ INLINE bool has_zero_taps(TENSORS, index_t batch, index_t n_tile, int k_tile) {
   for (int vector = 0; vector < TILE_N * TILE_K / 64; vector++) found |= vload16(vector, flags);
   return any(found != 0);
 }
+{% endif %}
 {% if image %}
 
 KERNEL(interleave) {
   const index_t spans = {{ image.spans }}, line = get_group_id(0) / spans;
   const index_t first_x = min((index_t)(get_group_id(0) % spans * {{ image.span }}), (index_t){{ image.last_x }});
-  float planes[16][{{ image.span }}];
+  {{ type }} planes[16][{{ image.span }}];
   _Pragma("unroll 1") for (int channel = 0; channel < 16; channel++)
     _Pragma("unroll 1") for (int start = 0; start < {{ image.span }}; start += {{ image.width }}) {
       const int x = min(start, {{ image.span - image.width }});
@@ -62,7 +77,7 @@ KERNEL(interleave) {
     }
   _Pragma("unroll 1") for (int start = 0; start < {{ image.span }}; start += 4) {
     const int x = min(start, {{ image.span - 4 }});
-    float16 pixels[4];
+    {{ type }}16 pixels[4];
     {{ image.read }}(planes[0] + x, {{ image.span }}, pixels);
     UNROLL for (int i = 0; i < 4; i++) store_pixel(ARGUMENTS, line, first_x + x + i, pixels[i]);
   }
@@ -74,20 +89,24 @@ KERNEL(run) {
   const index_t first_m = tile % TILES_M * TILE_M, first_n = n_tile * TILE_N;
   const int rows = min(M - first_m, (index_t)TILE_M), columns = min(N - first_n, (index_t)TILE_N);
   // The padding keeps the terms, and the places, out of one another's cache sets.
-  float mixed[TERMS][TILE_M * TILE_K + 16] __attribute__((aligned(64)));
-  float products[PLACES][TILE_M * TILE_N + 16] __attribute__((aligned(64)));
-  float results[Y_SIDE][2 * TILE_M * TILE_N] __attribute__((aligned(64)));
-  global const float *weights = find_weights(ARGUMENTS, batch, n_tile);
+  {{ type }} mixed[TERMS][TILE_M * TILE_K + 16] __attribute__((aligned(64)));
+  {{ type }} products[PLACES][TILE_M * TILE_N + 16] __attribute__((aligned(64)));
+  {{ type }} results[Y_SIDE][2 * TILE_M * TILE_N] __attribute__((aligned(64)));
+  global const {{ type }} *weights = find_weights(ARGUMENTS, batch, n_tile);
 
+{% if is_float %}
   // The differences would turn an infinity into NaN, and may overflow where the plain sum doesn't.
   // So results that aren't finite are replaced, in a second attempt, by plain sums.
   _Pragma("unroll 1") for (int attempt = 0; attempt < 2; attempt++) {
+{% else %}
+  {
+{% endif %}
     _Pragma("unroll 1") for (int k_tile = 0; k_tile < CHANNELS / TILE_K; k_tile++) {
-      const bool is_plain = attempt || has_zero_taps(ARGUMENTS, batch, n_tile, k_tile);
+      const bool is_plain = {{ "attempt || has_zero_taps(ARGUMENTS, batch, n_tile, k_tile)" if is_float else "false" }};
       for (int m = 0; m < rows; m++)
         _Pragma("unroll 1") for (int vector = 0; vector < TILE_K / RUN * PIECES; vector++) {
           const int run = vector / PIECES, piece = vector % PIECES, at = m * TILE_K + run * RUN + min(piece * 16, RUN - 16);
-          float16 window[Y_WINDOW * X_WINDOW], halfway[Y_TERMS * X_WINDOW], terms[X_TERMS];
+          {{ type }}16 window[Y_WINDOW * X_WINDOW], halfway[Y_TERMS * X_WINDOW], terms[X_TERMS];
           load_window(ARGUMENTS, batch, first_m + m, k_tile * (TILE_K / RUN) + run, piece, window);
           if (is_plain) {
             UNROLL for (int pixel = 0; pixel < Y_WINDOW * X_WINDOW; pixel++) vstore16(window[pixel], 0, mixed[pixel] + at);
@@ -100,6 +119,7 @@ KERNEL(run) {
           }
         }
 
+{% if is_float %}
       if (is_plain) {
         _Pragma("unroll 1") for (int place = 0; place < PLACES && k_tile == 0; place++)
           for (int vector = 0; vector < rows * TILE_N / 16; vector++) vstore16((float16)0, vector, products[place]);
@@ -116,34 +136,46 @@ KERNEL(run) {
           }
         continue;
       }
+{% endif %}
       _Pragma("unroll 1") for (int term = 0; term < TERMS; term++)
         _Pragma("unroll 1") for (int n = 0; n < columns; n += PANEL) {
-          global const float *panel = weights + ((k_tile * TERMS + term) * TILE_N + n) * TILE_K;
-          global const float *next_panel = panel + TILE_K * PANEL;
-          const float *a = mixed[term];
-          float *totals = products[place_of(term / X_TERMS) * 4 + place_of(term % X_TERMS)] + n;
+          global const {{ type }} *panel = weights + ((k_tile * TERMS + term) * TILE_N + n) * TILE_K;
+          global const {{ type }} *next_panel = panel + TILE_K * PANEL;
+          const {{ type }} *a = mixed[term];
+          {{ type }} *totals = products[place_of(term / X_TERMS) * 4 + place_of(term % X_TERMS)] + n;
           const bool has_totals = k_tile || term / X_TERMS >= 4 || term % X_TERMS >= 4;
-          {{ cpu.microkernels("float", "totals + (m + i) * TILE_N", true, "has_totals") | indent(10) }}
+          {{ cpu.microkernels(type, "totals + (m + i) * TILE_N", type, "has_totals") | indent(10) }}
         }
     }
 
+{% if is_float %}
     float16 probe = 0;
+{% endif %}
     for (int m = 0; m < rows; m++)
       _Pragma("unroll 1") for (int vector = 0; vector < (columns + 15) / 16; vector++) {
-        float16 sums[PLACES];
-        UNROLL for (int place = 0; place < PLACES; place++) sums[place] = vload16(vector, products[place] + m * TILE_N);
+        sums_t sums[PLACES];
+        UNROLL for (int place = 0; place < PLACES; place++) sums[place] = as_{{ "float" if is_float else "uint" }}16(vload16(vector, products[place] + m * TILE_N));
         UNROLL for (int j = 0; j < 4 && Y_SIDE > 1; j++) mix_products(sums + j, 4);
         UNROLL for (int i = 0; i < Y_SIDE; i++) {
           mix_products(sums + 4 * i, 1);
           UNROLL for (int j = 0; j < 2; j++) {
-            float *own = results[i] + ((m / X_DILATION * 2 + j) * X_DILATION + m % X_DILATION) * TILE_N;
+            {{ type }} *own = results[i] + ((m / X_DILATION * 2 + j) * X_DILATION + m % X_DILATION) * TILE_N;
+{% if is_float %}
             if (attempt) sums[4 * i + j] = fabs(vload16(vector, own)) < INFINITY ? vload16(vector, own) : sums[4 * i + j];
             vstore16(sums[4 * i + j], vector, own);
+{% else %}
+            // The weights were doubled along each axis that has a transform.
+            vstore16(as_int16(sums[4 * i + j]) >> (Y_TAPS > 1 ? 2 : 1), vector, own);
+{% endif %}
           }
+{% if is_float %}
           probe += sums[4 * i] + sums[4 * i + 1];
+{% endif %}
         }
       }
+{% if is_float %}
     if (all(fabs(probe) < INFINITY)) break;
+{% endif %}
   }
 
   // A tile's patches may lie in several rows of an image.

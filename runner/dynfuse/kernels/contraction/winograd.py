@@ -1,6 +1,7 @@
 """Convolutions on a CPU by Winograd's method: F(2x2, 3x3) takes 16 products for 2x2 results, not 36.
 
 It applies along the last axis of pixels, or the last two. The taps of any others count as more channels.
+For 8-bit integers it is exact: the terms fit 16 bits, and weights are doubled where they would be halved.
 """
 
 import math
@@ -11,18 +12,19 @@ from functools import cached_property, partial, reduce
 from dynfuse.fusion.groups import Store
 from dynfuse.ir.bounded import at_most, highest, known_divisor, lowest, typical
 from dynfuse.ir.dtypes import DType, Shape
-from dynfuse.ir.expr import TRUE, Expr, Symbol, apply, non_negative, select
+from dynfuse.ir.expr import TRUE, Expr, Symbol, apply, cast, non_negative, select
 from dynfuse.ir.index import Index, Indices, flatten, least, substitute, unflatten, variable
 from dynfuse.ir.primitives import Primitive
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.contraction.cpu import MICRO_M, WIDTH, even_size, micro_vectors
 from dynfuse.kernels.contraction.cpu_convolution import CpuConvolution
 from dynfuse.kernels.contraction.sliding_input import SlidingAxis
+from dynfuse.kernels.contraction.words import Words, joined
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.cpu_columns import column_reader
 from dynfuse.kernels.emit.lanes import Strips, ceil_div, round_up, tight_width
-from dynfuse.kernels.emit.operands import lanes_of
-from dynfuse.kernels.emit.types import LANE
+from dynfuse.kernels.emit.operands import Operand, lanes_of
+from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
 
 #: With fewer patches, the larger weights cost what the products save.
@@ -72,7 +74,11 @@ class _Axis:
         if self.taps == 1:
             return taps[0]
         first, middle, last = taps
-        half = (first + last + select(non_negative(1 - term), middle, -middle)) * 0.5
+        half = first + last + select(non_negative(1 - term), middle, -middle)
+        if half.dtype.is_float:
+            half *= 0.5
+        else:
+            first, last = first * 2, last * 2
         value = last
         for most, each in ((5, first + last), (4, first), (3, last), (2, half), (0, first)):
             value = select(non_negative(most - term), each, value)
@@ -110,8 +116,16 @@ class WinogradConvolution(CpuConvolution[WinogradBlocking]):
         """With the other axes' taps."""
         return self.k // (self._y.taps * self._x.taps)
 
+    @property
+    def _is_accurate(self) -> bool:
+        if not (isinstance(self.a, Words) and isinstance(self.b, Words)):
+            return self.node.operand_dtype is DType.F32
+        # With its weights doubled along both axes, a sum must still fit.
+        reaches = (max(-each.codes.dtype.lowest, each.codes.dtype.highest) for each in (self.a, self.b))
+        return bool(4 * self.node.k * math.prod(reaches) <= DType.I32.highest)
+
     def candidates(self) -> Iterator[WinogradBlocking]:
-        if not (self.applies and self.node.operand_dtype is DType.F32 and self.input.has_tap is TRUE):
+        if not (self.applies and self._is_accurate and self.input.has_tap is TRUE):
             return
         *_, y, x = self.input.axes
         has_transforms = _has_a_transform(x) and (y.taps == 1 or _has_a_transform(y))
@@ -161,7 +175,9 @@ class WinogradConvolution(CpuConvolution[WinogradBlocking]):
         image = _Interleaved(self, writer, run) if self.reads_planes else None
         self._write_window(writer, run, image)
         self._write_weights(writer, tiling)
-        self._write_zero_taps(writer, tiling)
+        if self.dtype.is_float:
+            self._write_plain_weights(writer, tiling)
+            self._write_zero_taps(writer, tiling)
         self.write_multiply_add(writer, WIDTH)
         defines = {
             "BATCHES": self.batches,
@@ -184,13 +200,15 @@ class WinogradConvolution(CpuConvolution[WinogradBlocking]):
             Schedule(FamilyName.CONTRACTION, f"cpu winograd {patches}x{tile_n}x{tile_k}"),
             [image.launch, *launches] if image else launches,
             defines,
+            type=value_type(self.dtype),
             y=self._y.macros(writer),
             x=self._x.macros(writer),
             image=image,
             epilogue=self.write_epilogue(writer, self._stored_pixels(patches), tile_n),
         )
         products = self.m * self.k - self._patch_count * self._terms * self._channels
-        return replace(code, saved_flops=2 * self.batches * products * self.n)
+        terms = 1 if self.dtype.is_float else 2
+        return replace(code, saved_flops=2 * self.batches * products * terms * self.n)
 
     def _stored_pixels(self, patches: int) -> int:
         """The ends of tiles and lines cut the results into runs, which are short unless they are regular."""
@@ -220,30 +238,41 @@ class WinogradConvolution(CpuConvolution[WinogradBlocking]):
             else:
                 value = self.input.at(positions, own_run * run.extent + run.lanes(piece))
             block.add(f"window[{place}] = {block.vector(value)};")
-        writer.hook("load_window", ["batch", "patch", "run", "piece"], block.take(), extra="float16 *window")
+        extra = f"{value_type(self.dtype, WIDTH)} *window"
+        writer.hook("load_window", ["batch", "patch", "run", "piece"], block.take(), extra=extra)
 
     def _write_weights(self, writer: Writer, tiling: WinogradBlocking) -> None:
-        """`find_weights` gives a tile's transformed weights, in the order of use; `load_b` the plain ones."""
+        """`find_weights` gives a tile's transformed weights, in the order of use."""
         panel, tiles_n = tiling.micro_vectors * WIDTH, ceil_div(self.n, tiling.tile_n)
         k_tiles, panels = self._channels // tiling.tile_k, tiling.tile_n // panel
         y, x = self._y, self._x
 
-        def transformed(at: Indices) -> Expr:
+        def mixed(b: Operand, at: Indices) -> Expr:
             batch, n_tile, k_tile, row, column, n_panel, k, lane = at
             n, channel = n_tile * tiling.tile_n + n_panel * panel + lane, k_tile * tiling.tile_k + k
             taps = (
-                [self._weight(batch, n, i, j, channel) for j in x.taps_of(column)] for i in y.taps_of(row)
+                [self._weight(b, batch, n, i, j, channel) for j in x.taps_of(column)] for i in y.taps_of(row)
             )
             return y.mixed([x.mixed(each, column) for each in taps], row)
 
+        def transformed(at: Indices) -> Expr:
+            if not isinstance(b := self.b, Words):
+                return mixed(b, at)
+            return joined([mixed(b.with_body(cast(term, DType.I32)), at) for term in b.terms], DType.I32)
+
         shape = self.batches, tiles_n, k_tiles, y.terms, x.terms, panels, tiling.tile_k, panel
-        packed = writer.pack(shape, DType.F32, transformed, unrolled=(3, 4))
+        packed = writer.pack(shape, self.dtype, transformed, unrolled=(3, 4))
         start = f"(batch * {tiles_n} + n_tile) * {packed.size // self.batches // tiles_n}"
         body = f"return {writer.argument(packed)} + {start};"
-        writer.hook("find_weights", ["batch", "n_tile"], body, returns="global const float *")
-        n, block = lanes_of("n_vector", tiles_n * tiling.tile_n // WIDTH, WIDTH), Block(writer, WIDTH)
+        writer.hook(
+            "find_weights", ["batch", "n_tile"], body, returns=f"global const {value_type(self.dtype)} *"
+        )
+
+    def _write_plain_weights(self, writer: Writer, tiling: WinogradBlocking) -> None:
+        y, x = self._y, self._x
+        n, block = lanes_of("n_vector", round_up(self.n, tiling.tile_n) // WIDTH, WIDTH), Block(writer, WIDTH)
         tap = unflatten(variable("tap", y.taps * x.taps), (y.taps, x.taps))
-        weight = self._weight(self.batch, n, tap[0], tap[1], variable("channel", self._channels))
+        weight = self._weight(self.b, self.batch, n, tap[0], tap[1], variable("channel", self._channels))
         block.add(f"return {block.vector(weight)};")
         writer.hook("load_b", ["batch", "n_vector", "tap", "channel"], block.take(), returns="float16")
 
@@ -255,7 +284,7 @@ class WinogradConvolution(CpuConvolution[WinogradBlocking]):
         def flag(at: Indices) -> Expr:
             batch, n_tile, k_tile, n, k = at
             sizes = [
-                abs(self._weight(batch, n_tile * tile_n + n, row, column, k_tile * tile_k + k))
+                abs(self._weight(self.b, batch, n_tile * tile_n + n, row, column, k_tile * tile_k + k))
                 for row in range(self._y.taps)
                 for column in range(self._x.taps)
             ]
@@ -267,23 +296,25 @@ class WinogradConvolution(CpuConvolution[WinogradBlocking]):
         body = f"return {writer.argument(flags)} + {start};"
         writer.hook("find_zero_taps", ["batch", "n_tile", "k_tile"], body, returns="global const uchar *")
 
-    def _weight(self, batch: Index, n: Index, row: Index | int, column: Index | int, channel: Index) -> Expr:
+    def _weight(
+        self, b: Operand, batch: Index, n: Index, row: Index | int, column: Index | int, channel: Index
+    ) -> Expr:
         others, own = channel // self.input.channels, channel % self.input.channels
-        return self.weight_at(batch, n, (others * self._y.taps + row) * self._x.taps + column, own)
+        return self.weight_at(b, batch, n, (others * self._y.taps + row) * self._x.taps + column, own)
 
 
 class _Interleaved:
     """A copy of a planar input, with its padding, in which 16 channels of a pixel are neighbours."""
 
     def __init__(self, family: WinogradConvolution, writer: Writer, run: Strips) -> None:
-        source, self._batch = family.input, family.batch
+        source, dtype, self._batch = family.input, family.dtype, family.batch
         self._reaches = *outer, length = tuple(axis.reach(axis.results) for axis in source.axes)
         vectors, self.lines = source.channels // run.extent * run.count, math.prod(outer)
-        self._copy = writer.scratch("image", (family.batches, vectors, self.lines, length, WIDTH), DType.F32)
+        self._copy = writer.scratch("image", (family.batches, vectors, self.lines, length, WIDTH), dtype)
         #: A work-item's part of a line, and the vectors that it reads that in.
         self.span = even_size(lowest(length), _TRANSPOSED_PIXELS, 1)
         self.width = tight_width(self.span)
-        self.read = column_reader(writer, DType.F32, WIDTH)
+        self.read = column_reader(writer, dtype, WIDTH)
         spans = ceil_div(length, self.span)
         self.spans, self.last_x = writer.size(spans), writer.size(length - self.span)
         self.launch = Launch("interleave", family.batches * vectors * self.lines * spans, 1)
@@ -296,14 +327,16 @@ class _Interleaved:
         x = variable("x", length - self.width + 1) + variable(LANE, self.width)
         block = Block(writer, self.width)
         block.add(f"return {block.vector(substitute(source.at((*line, x), channel), {'batch': batch}))};")
-        writer.hook("load_plane", ["line", "x", "channel"], block.take(), returns=f"float{self.width}")
+        writer.hook(
+            "load_plane", ["line", "x", "channel"], block.take(), returns=value_type(dtype, self.width)
+        )
         pixel, block = (
             variable("line", math.prod(shape)) * length + variable("x", length),
             Block(writer, WIDTH),
         )
-        value = Symbol("value", DType.F32, frozenset([LANE]))
+        value = Symbol("value", dtype, frozenset([LANE]))
         block.store(Store(self._copy, pixel * WIDTH + variable(LANE, WIDTH), value))
-        writer.hook("store_pixel", ["line", "x"], block.take(), extra="float16 value")
+        writer.hook("store_pixel", ["line", "x"], block.take(), extra=f"{value_type(dtype, WIDTH)} value")
 
     def at(self, positions: Indices, vector: Index) -> Expr:
         line = flatten(positions[:-1], self._reaches[:-1])

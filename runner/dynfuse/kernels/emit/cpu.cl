@@ -28,7 +28,7 @@ UNROLL for (int i = 0; i < {{ count }}; i++)
   UNROLL for (int j = 0; j < MICRO_VECTORS; j++) acc[i][j] = {{ has_totals }} ? vload16(j, {{ totals }}) : ({{ type }}16)0;
 const {{ type }} *own_rows = a + m * TILE_K;
 {% if packed %}
-global const {{ type }} *ahead = next_panel + min(m / MICRO_M, MICRO_VECTORS - 1) * TILE_K * 16;
+global const {{ packed }} *ahead = next_panel + min(m / MICRO_M, MICRO_VECTORS - 1) * TILE_K * 16;
 {% endif %}
 _Pragma("unroll 1") for (int k = 0; k < {{ depth }}; k++) {
 {% if packed %}
@@ -46,7 +46,8 @@ UNROLL for (int i = 0; i < {{ count }}; i++)
 {%- endmacro %}
 
 {# Adds the product of `rows` rows of `a` and a panel of B to `totals`, which is where row `m + i` begins.
-   Unless `has_totals` holds, they start from zero. Step `k` fetches the address `ahead`, if B is not packed.
+   Unless `has_totals` holds, they start from zero. If B is read in place, `packed` is the type of its elements.
+   Otherwise step `k` fetches the address `ahead`.
    A run-time M, or one from data, may leave any number of rows over. #}
 {% macro microkernels(type, totals, packed, has_totals="k_tile", ahead=none, depth="TILE_K") %}
 int m = 0;

@@ -73,6 +73,66 @@ INLINE void {{ name }}({{ type }}{{ width }} value, global {{ type }} *place) {
 }
 {% endmacro %}
 
+{# Each lane of `a` and `b` is two shorts, and each lane of the result is the sum of their two products. #}
+{% macro multiply_pairs(name, width) %}
+{% set feature, suffix = {4: ("SSE2", 128), 8: ("AVX2", 256), 16: ("AVX512BW", 512)}[width] %}
+// Intel's compiler finds x86's instruction for this, and others must be told.
+INLINE int{{ width }} {{ name }}(int{{ width }} a, int{{ width }} b) {
+{% if width == 16 %}
+  // OpenCL has no vectors this long, but every runtime for such a CPU is a clang.
+  typedef short short32 __attribute__((ext_vector_type(32)));
+  typedef int int32 __attribute__((ext_vector_type(32)));
+#define as_short32(x) __builtin_astype(x, short32)
+#define convert_int32(x) __builtin_convertvector(x, int32)
+{% endif %}
+#if defined(__clang__) && defined(__{{ feature }}__)
+  return __builtin_ia32_pmaddwd{{ suffix }}(as_short{{ 2 * width }}(a), as_short{{ 2 * width }}(b));
+#else
+  const int{{ 2 * width }} terms = convert_int{{ 2 * width }}(as_short{{ 2 * width }}(a)) * convert_int{{ 2 * width }}(as_short{{ 2 * width }}(b));
+  return terms.even + terms.odd;
+#endif
+}
+{% endmacro %}
+
+{# Of `width` words of two shorts, as many `lanes` at a time as a register has. With VNNI, a compiler may fuse the addition. #}
+{% macro multiply_add_pairs(name, multiply, width, lanes) %}
+{% set parts = {1: [""], 2: [".lo", ".hi"], 4: [".lo.lo", ".lo.hi", ".hi.lo", ".hi.hi"]}[width // lanes] %}
+INLINE int{{ width }} {{ name }}(int{{ width }} a, int{{ width }} b, int{{ width }} c) {
+  return as_int{{ width }}(as_uint{{ width }}(c) + as_uint{{ width }}((int{{ width }})({% for part in parts %}{{ multiply }}(a{{ part }}, b{{ part }}){{ ", " if not loop.last }}{% endfor %})));
+}
+{% endmacro %}
+
+{# 16 pairs of bytes as pairs of shorts. PoCL's own conversion would take each vector apart. #}
+{% macro widen_pairs(name, type) %}
+INLINE int16 {{ name }}(uint8 bytes) {
+#ifdef __clang__
+  return (int16)(as_int8(__builtin_convertvector(as_{{ type }}16(bytes.lo), short16)), as_int8(__builtin_convertvector(as_{{ type }}16(bytes.hi), short16)));
+#else
+  return (int16)(as_int8(convert_short16(as_{{ type }}16(bytes.lo))), as_int8(convert_short16(as_{{ type }}16(bytes.hi))));
+#endif
+}
+{% endmacro %}
+
+{# `c` plus the dot product of two words of four bytes. `signs` has an "s" or a "u" for each of them. #}
+{% macro multiply_add_quads(name, signs, how) %}
+{% if how == "extension" %}
+{% set function, result = "dot_4x8packed_%s_%s" % (signs, "uint" if signs == "uu" else "int"), "uint" if signs == "uu" else "int" %}
+// Compilers declare it themselves only for later versions of OpenCL C.
+__attribute__((overloadable)) {{ result }} {{ function }}(uint, uint);
+{% endif %}
+INLINE int {{ name }}(int a, int b, int c) {
+{% if how == "ptx" %}
+  asm("dp4a.{{ signs[0] }}32.{{ signs[1] }}32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+{% elif how == "extension" %}
+  return as_int(as_uint(c) + as_uint({{ function }}(as_uint(a), as_uint(b))));
+{% else %}
+  const int4 terms = convert_int4(as_{{ signs[0] | replace("s", "") }}char4(a)) * convert_int4(as_{{ signs[1] | replace("s", "") }}char4(b));
+  return as_int(as_uint(c) + as_uint(terms.s0) + as_uint(terms.s1) + as_uint(terms.s2) + as_uint(terms.s3));
+{% endif %}
+}
+{% endmacro %}
+
 {% macro prefetch_line(name) %}
 INLINE void {{ name }}(global const void *place) {
 #ifdef HAS_CACHE_HINTS

@@ -71,6 +71,8 @@ class CpuSkinny(SkinnyFamily[CpuStreamTiling]):
         tile_rows = {count % tile or tile for count in range(least, most + 1)} | {tile}
         defines = {"THREADS": 1, "GROUP_PAIRS": tiling.pairs, "STEP": _PAIR_STEP, "AHEAD": _BYTES_AHEAD}
         defines |= {"TILE": tile, "HELD": min(most, room // tile * tile)}
+        if self.format.bits == 4:
+            writer.helper("multiply_pairs", "multiply_pairs", width=width)
 
         def widened(dtype: DType) -> str:
             """The C that makes floats of `stored`."""

@@ -52,16 +52,6 @@ INLINE void hold_block(lanes_t pieces[BLOCK], block_t *block) {
   }
 }
 
-// Intel's compiler finds x86's instruction for this, and others must be told.
-INLINE {{ ints }} multiply_pairs({{ shorts }} a, {{ shorts }} b) {
-#if defined(__clang__) && defined(__AVX2__) && WIDTH == 8
-  return __builtin_ia32_pmaddwd256(a, b);
-#else
-  const int{{ 2 * WIDTH }} terms = convert_int{{ 2 * WIDTH }}(a) * convert_int{{ 2 * WIDTH }}(b);
-  return terms.even + terms.odd;
-#endif
-}
-
 INLINE void multiply_block(const stream_t streams[2], uint block, const block_t *blocks[TILE], int rows, lanes_t parts[TILE][2]) {
   EACH_MEMBER {
     const u{{ shorts }} halves = as_u{{ shorts }}(vload{{ WIDTH }}(0, streams[member].weights + first_piece(block) * WIDTH / 8));
@@ -71,7 +61,7 @@ INLINE void multiply_block(const stream_t streams[2], uint block, const block_t 
       lanes_t units = 0;
       UNROLL for (int limb = LIMBS - 1; limb >= 0; limb--) {
         {{ ints }} total = 0;
-        UNROLL for (int at = 0; at < 4; at++) total += multiply_pairs(codes[at], blocks[row]->digits[limb][at]);
+        UNROLL for (int at = 0; at < 4; at++) total += multiply_pairs(as_{{ ints }}(codes[at]), as_{{ ints }}(blocks[row]->digits[limb][at]));
         units = limb == LIMBS - 1 ? convert_float{{ WIDTH }}(total) : fma(units, (lanes_t)0x1p-15f, convert_float{{ WIDTH }}(total));
       }
       parts[row][member] = units * blocks[row]->unit;

@@ -1,5 +1,6 @@
 """An open device: its context, programs and launchers, and the targets that it can run."""
 
+import re
 import threading
 import warnings
 from functools import cached_property
@@ -23,13 +24,14 @@ from dynfuse.runtime.failures import reporting
 from dynfuse.runtime.launcher import Launcher, LauncherName, read_launcher
 from dynfuse.runtime.opencl.compiler import OpenClCompiler
 from dynfuse.runtime.opencl.launcher import OpenClLauncher
-from dynfuse.target import HOPPER_LOCAL_BYTES, Target, TargetName, Workaround
+from dynfuse.target import HOPPER_LOCAL_BYTES, ByteDot, Target, TargetName, Workaround
 
 _PINNED_CHUNK_BYTES = 4 << 20
 _MOST_WORK_ITEMS = 1024
 #: CPU runtimes report megabytes of local memory, where GPU schedules should see what a GPU would offer.
 _MOST_PORTABLE_LOCAL_BYTES = 64 << 10
 _LLVMPIPE_LIMIT = "llvmpipe silently ends a work-item's loops after 65,535 turns in all"
+_DOT_EXTENSION = "cl_khr_integer_dot_product"
 _INTEL_FAULT = "this OpenCL runtime miscompiles {}; set {}={} before it is loaded"
 
 
@@ -139,8 +141,26 @@ class Device:
             emulated=name is TargetName.MMA and not native,
             has_fast_fma=self.info.has_fast_fma,
             half_conversion=self.info.half_conversion,
+            byte_dot=ByteDot.ARITHMETIC if name is TargetName.CPU else self._byte_dot,
             workarounds=self._workarounds(name),
+            capability=self.info.compute_capability or Target.capability,
+            driver=int(major[0]) if native and (major := re.match(r"\d+", self.driver)) else Target.driver,
         )
+
+    @cached_property
+    def _byte_dot(self) -> ByteDot:
+        if (self.info.compute_capability or (0, 0)) >= (6, 1):
+            return ByteDot.PTX
+        if _DOT_EXTENSION not in self.info.handle.extensions:
+            return ByteDot.ARITHMETIC
+        if self._verified.read(_DOT_EXTENSION) is None:
+            try:
+                self_checks.check_byte_dot(self.prober)
+            except DeviceError as error:
+                self.notes.append(f"{_DOT_EXTENSION} failed its self-check and is not used: {error.cause}")
+                return ByteDot.ARITHMETIC
+            self._verified.write(_DOT_EXTENSION, b"passed")
+        return ByteDot.EXTENSION
 
     def _workarounds(self, name: TargetName) -> Workaround:
         if self.info.is_intel_cpu:

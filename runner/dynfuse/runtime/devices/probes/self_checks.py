@@ -47,6 +47,13 @@ def stores_through_a_local_pointer(prober: Prober) -> bool:
     return bool((got == 3).all())
 
 
+def check_byte_dot(prober: Prober) -> None:
+    x = np.array([[255, 128, 127, 3], [128, 255, 130, 5]], np.uint8)
+    a, b = ([row.view(dtype).astype(np.int32) for dtype in (np.uint8, np.int8)] for row in x)
+    got = prober.result(probe_source("byte_dot"), Launch("run", 1, 1), [x], np.zeros(4, np.int32))
+    _expect(got, np.array([left @ right for left in a for right in b]))
+
+
 def check_order(prober: Prober) -> None:
     """Two launches in one list, of which the second reads what the first writes."""
     values = np.arange(1 << 12, dtype=np.int32) % 8
