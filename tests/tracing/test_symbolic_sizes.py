@@ -1,17 +1,18 @@
 import itertools
+import operator
 import random
-import subprocess
-import sys
 
+import hypothesis
+import hypothesis.strategies as strategies
 import numpy as np
 import pytest
 
 import dynfuse
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Tensor
-from dynfuse.ir.sizes import UndecidedError, maximum
+from dynfuse.ir.sizes import UndecidedError, equal, maximum, minimum
 from dynfuse.ops import OPERATORS, as_tuple
-from dynfuse.spec.language.constant_expressions import evaluate
+from dynfuse.spec.language.constant_expressions import FUNCTIONS, evaluate
 from dynfuse.spec.language.syntax import parse_expression
 from dynfuse.tracing.specs import finish
 from dynfuse.tracing.symbols import size_symbol
@@ -128,11 +129,24 @@ def test_a_trace_needs_no_model_and_refuses_what_no_size_would_fit():
     np.testing.assert_array_equal(y, sample(2, 3, 4).reshape(6, 4) * 6, strict=True)
 
 
-def test_plain_sizes_never_load_sympy():
-    program = """
-import sys, dynfuse, dynfuse.cli.app, dynfuse.experiments.run.execution, dynfuse.onnx
-spec = {"params": {"n": None}, "tensors": {"x": {"shape": ["$n"]}, "y": {}}, "operators": ["y = x[1:] + 1"]}
-assert dynfuse.compile(spec).run({"x": [1, 2]})["y"] == 3
-assert "sympy" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
+_FUNCTIONS = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "lt", "le")},
+    **{"floor_div": operator.floordiv, "eq": equal, "minimum": minimum, "maximum": maximum},
+}
+
+
+@hypothesis.seed(0)
+@hypothesis.settings(deadline=None, database=None)
+@hypothesis.given(strategies.randoms(use_true_random=False))
+def test_a_simplified_formula_has_the_value_of_the_arithmetic(random):
+    sizes = {name: random.randrange(6) for name in "ab"}
+    pairs = [(size_symbol(name), size) for name, size in sizes.items()] + [
+        (each, each) for each in (-2, 1, 3)
+    ]
+    for _ in range(8):
+        function, symbolic = random.choice(list(_FUNCTIONS.items()))
+        (a, a_value), (b, b_value) = random.choices(pairs, k=2)
+        if b_value or function not in ("floor_div", "mod"):
+            pairs.append((symbolic(a, b), FUNCTIONS[function](a_value, b_value)))
+    for formula, value in pairs:
+        assert eval(str(formula), dict(FUNCTIONS), sizes) == value

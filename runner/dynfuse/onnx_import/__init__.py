@@ -6,5 +6,5 @@ from dynfuse.errors import SpecError
 
 
 def require_onnx() -> None:
-    if not (find_spec("onnx") and find_spec("sympy")):
+    if not find_spec("onnx"):
         raise SpecError("ONNX models need the onnx extra: pip install 'dynfuse[onnx]'")

@@ -1,4 +1,4 @@
-"""Imports on disk, so that a warm start neither parses a model nor loads SymPy."""
+"""Imports on disk, so that a warm start need not parse a model."""
 
 import hashlib
 import json
@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ class ImportCache:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        scope = source_digest.COMPILER.digest, onnx.__version__, version("sympy")
+        scope = source_digest.COMPILER.digest, onnx.__version__
         self._imports = DiskCache("imports", *scope, most_bytes=_MOST_BYTES)
         self._weights = DiskCache("imports", most_bytes=_MOST_BYTES)
         self._shared: dict[str, bytes] = {}

@@ -7,6 +7,7 @@ from typing import Any
 
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.sizes import Scalar, Size, Symbolic
+from dynfuse.tracing.symbols import size_symbol
 
 REFERENCE = re.compile(r"\{(\d+)\}")
 
@@ -35,8 +36,6 @@ class Value:
 
     def measured(self, axis: int) -> Symbolic:
         """A size that the spec reads off this tensor."""
-        from dynfuse.tracing.symbols import size_symbol  # Only symbolic sizes pay for loading SymPy.
-
         return size_symbol(f"{self.reference}.shape[{axis}]")
 
     @property
