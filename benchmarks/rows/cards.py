@@ -16,10 +16,14 @@ class Card(StrEnum):
     def local_memory(self) -> int:
         return {Card.A100: 163 << 10, Card.RTX4090: 99 << 10}[self]
 
+    @property
+    def capability(self) -> tuple[int, int]:
+        return {Card.A100: (8, 0), Card.RTX4090: (8, 9)}[self]
+
     def target_on(self, device: Device) -> Target:
-        """`mma` with this card's local memory. The plan still fills the compute units that run it."""
+        """`mma` with this card's local memory and instructions. The plan fills the real compute units."""
         target = device.target(TargetName.MMA)
         if target.emulated or target.local_memory < self.local_memory:
             needs = f"tensor cores and {self.local_memory >> 10} KB of local memory"
             raise DeviceError(f"{device.name} can't stand in for the {self}, which has {needs}")
-        return replace(target, local_memory=self.local_memory)
+        return replace(target, local_memory=self.local_memory, capability=self.capability)

@@ -80,7 +80,9 @@ class Blueprint:
     def _families(self) -> Iterator[Family[Any]]:
         families, anchor = families_of(self.group), self.group.anchor
         is_narrow = self.tf32 or (anchor and anchor.matrix_dtype and anchor.matrix_dtype.is_half)
-        on_gpu = families.tensor_cores if is_narrow and self.target.has_tensor_cores else families.gpu
+        on_gpu = families.gpu
+        if self.target.has_tensor_cores and (is_narrow or (anchor and anchor.multiplies_codes)):
+            on_gpu = families.tensor_cores if is_narrow else families.on_codes
         for kind in families.cpu if self.target.is_cpu else on_gpu:
             if self.group.overwritten and not kind.stores_once:
                 continue

@@ -50,6 +50,8 @@ class Families(NamedTuple):
     gpu: Sequence[type[Family[Any]]]
     #: They replace those for a GPU where it has tensor cores and the operands suit them.
     tensor_cores: Sequence[type[Family[Any]]] = ()
+    #: The same for operands that only suit them as 8-bit codes.
+    on_codes: Sequence[type[Family[Any]]] = ()
     #: The tensors of a group that would not repay being packed again in every run.
     not_worth_packing: Callable[[Group, Target], set[str]] = lambda group, target: set()
 
@@ -68,6 +70,7 @@ _FAMILIES: dict[type[Node], Families] = {
         cpu=[CpuSkinny, WinogradConvolution, CpuDirectConvolution, MatrixVectorContraction, CpuContraction],
         gpu=[GpuSkinny, MatrixVectorContraction, TiledContraction],
         tensor_cores=[BatchSkinny, GpuSkinny, DirectConvolution, TensorCoreContraction, TiledContraction],
+        on_codes=[GpuSkinny, MatrixVectorContraction, TensorCoreContraction, TiledContraction],
         not_worth_packing=seldom_reused_matrices,
     ),
     Attention: Families(

@@ -4,6 +4,7 @@
 {% block instructions %}
 {{ ptx.shuffle() }}
 {{ ptx.work_item() }}
+{{ ptx.load_in_passing() if target.has_ptx }}
 {{ ptx.mma(type) }}
 {% endblock %}
 

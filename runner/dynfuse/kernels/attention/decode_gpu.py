@@ -9,16 +9,17 @@ from itertools import product
 
 from dynfuse.ir.bounded import highest
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, Lookup, Symbol, index_value
+from dynfuse.ir.expr import Expr, Lookup, Symbol, index_value, plain_load
 from dynfuse.ir.index import variable
 from dynfuse.ir.terms import walk
 from dynfuse.kernels.attention.common import AttentionFamily, only_where
 from dynfuse.kernels.code import KernelCode
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.lanes import ceil_div
+from dynfuse.kernels.emit.matrix_instructions import ptx_type
 from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.storage import half_helper
-from dynfuse.kernels.emit.tiles import chunk_bits, ptx_type
+from dynfuse.kernels.emit.tiles import chunk_bits
 from dynfuse.kernels.emit.types import LANE
 from dynfuse.kernels.emit.writer import Writer
 
@@ -43,13 +44,17 @@ class GpuDecodeAttention(AttentionFamily[DecodeTiling]):
         """Over whole caches, long ones with wide heads stream a little faster through local memory."""
         return self.node.offset is not None
 
+    @property
+    def _is_batch(self) -> bool:
+        """With a quarter of the compute units at work, a merge costs more than a split saves."""
+        return bool(4 * self.typical_heads > self.target.compute_units)
+
     def candidates(self) -> Iterator[DecodeTiling]:
         if highest(self.queries) > _MOST_QUERIES or self.isolates_values:
             return
         units, heads, keys = self.target.compute_units, self.typical_heads, highest(self.node.keys)
-        # With a quarter of the compute units at work, a merge costs more than a split saves.
         most = min(units // heads, keys // _LEAST_KEYS_PER_SPLIT, _MOST_SPLITS)
-        splits = max(1, most) if 4 * heads <= units else 1
+        splits = 1 if self._is_batch else max(1, most)
 
         def drawbacks(tiling: DecodeTiling) -> tuple[bool, int, int, int]:
             """Large work-groups are best, if all can run at once and a half-full cache has keys for them."""
@@ -111,11 +116,21 @@ class GpuDecodeAttention(AttentionFamily[DecodeTiling]):
             finding.add(f"pages[{position}] = {finding.value(page)};")
             loading.names[page] = f"pages[{position}]"
         for name, chunk in chunks.items():
-            loading.add(f"{name} = as_uint4({chunk_bits(loading, chunk, self.node.operand_dtype)});")
+            loading.add(f"{name} = {self._loaded(loading, chunk)};")
         writer.hook("find_pages", indices, finding.take(), extra="int *pages")
         extra = "int end, const int *pages, uint4 keys[][KEY_PARTS], uint4 values[][VALUE_PARTS]"
         writer.hook("load_tile", indices, loading.take(), extra=extra)
         return len(pages)
+
+    def _loaded(self, block: Block, chunk: Expr) -> str:
+        """A batch's caches would push all else out of the L2 cache, and be gone before the next step."""
+        load, dtype = plain_load(chunk), self.node.operand_dtype
+        is_run = load and load.offset.stride(LANE) == 1 and LANE not in load.mask.variables
+        if self._is_batch and self.target.has_ptx and load and is_run and load.tensor.dtype is dtype:
+            (start, is_aligned), pointer = block.vector_start(load.offset), block.writer.argument(load.tensor)
+            if is_aligned:
+                return f"load_in_passing({pointer} + {start}, {block.value(load.mask)})"
+        return f"as_uint4({chunk_bits(block, chunk, dtype)})"
 
     def releases_successors(self, splits: int) -> bool:
         """Always, so that the product after it keeps the memory busy while its last warps end."""

@@ -12,9 +12,10 @@ from dynfuse.ir.sizes import is_symbolic
 from dynfuse.kernels.attention.common import AttentionFamily
 from dynfuse.kernels.code import KernelCode
 from dynfuse.kernels.emit.lanes import ceil_div, round_up
+from dynfuse.kernels.emit.matrix_instructions import ptx_type
 from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.storage import half_helper
-from dynfuse.kernels.emit.tiles import Tile, ptx_type
+from dynfuse.kernels.emit.tiles import Tile
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import TargetName
 

@@ -10,8 +10,9 @@ from dynfuse.kernels.attention_backward.common import AttentionBackwardFamily
 from dynfuse.kernels.code import KernelCode
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.lanes import round_up
+from dynfuse.kernels.emit.matrix_instructions import ptx_type
 from dynfuse.kernels.emit.storage import half_helper
-from dynfuse.kernels.emit.tiles import Tile, chunk_copy, ptx_type
+from dynfuse.kernels.emit.tiles import Tile, chunk_copy
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import TargetName
 

@@ -32,8 +32,9 @@ from dynfuse.kernels.contraction.repack import is_channels_first
 from dynfuse.kernels.contraction.sliding_input import SlidingAxis, assuming, nonzero_tests
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.lanes import ceil_div, natural_width, stores_at, symbol
+from dynfuse.kernels.emit.matrix_instructions import ptx_type
 from dynfuse.kernels.emit.operands import width_along_m
-from dynfuse.kernels.emit.tiles import CHUNK_BYTES, chunk_copy, copy_bytes, ptx_type
+from dynfuse.kernels.emit.tiles import CHUNK_BYTES, chunk_copy, copy_bytes
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import TargetName

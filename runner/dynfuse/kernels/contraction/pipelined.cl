@@ -1,4 +1,5 @@
 {% extends "contraction/tensor_core.cl" %}
+{% import "contraction/promotion.cl" as promotions with context %}
 {% block run %}
 {% set k_tiles = "OWN_K_TILES" if ALL_K_TILES is defined or TAPS is defined else "K_TILES" %}
 {% if TAPS is defined %}
@@ -49,23 +50,43 @@ KERNEL(run) {
     // Or the epilogue would wait for memory, which shows in so brief a kernel.
     if (thread < TILE_N / 8) prefetch_columns(ARGUMENTS, work.batch, (work.n_tile * TILE_N + thread * 8) / {{ width_along_n }}, sink + thread);
 {% endif %}
-    float acc[MMAS_M][ACCUMULATORS];
+    {{ sum_type }} acc[MMAS_M][ACCUMULATORS];
     clear(acc);
+{% if promotion and promotion.scaled %}
+    Scales {{ promotions.load_scales(0) }}
+{% endif %}
     _Pragma("unroll 1") for (uint k_tile = 0; k_tile < {{ k_tiles }}; k_tile++) {
       AWAIT_COPIES(PREFETCH_DISTANCE - 1);
-{% if is_hopper %}
+{% if promotion and promotion.scaled %}
+      Scales scales = next_scales;
+      {{ promotions.load_scales("k_tile + 1") }}
+{% endif %}
+{% if is_hopper and not promotion %}
       start_wgmmas(acc, shared, k_tile % PIPELINE_DEPTH, thread / 128);
 {% endif %}
+{% set refill %}
       // The buffer that this refills was last read before the barrier above.
       const uint ahead = k_tile + PREFETCH_DISTANCE;
       if (ahead < {{ k_tiles }} && (COPY_THREADS == THREADS || thread < COPY_THREADS))
         copy_k_tile(ARGUMENTS, shared, ahead % PIPELINE_DEPTH, work, ahead, thread);
       COMMIT_COPIES;
-{% if is_hopper %}
+{% endset %}
+{% if is_hopper and promotion %}
+  {% filter indent(6, first=true) %}
+  {% call promotions.with_wgmma("k_tile % PIPELINE_DEPTH", "thread / 128") %}
+{{ refill }}      WGMMA_WAIT(0);
+  {% endcall %}
+  {% endfilter %}
+{% elif is_hopper %}
+      {{ refill | trim }}
       WGMMA_WAIT({{ tiling.overlaps_mma | int }});
 {% else %}
+      {{ refill | trim }}
       const uint from = k_tile % PIPELINE_DEPTH * BUFFER_BYTES, lane = thread % 32;
       const uint warp_m = thread / 32 % WARPS_M * 16, warp_n = thread / 32 / WARPS_M % WARPS_N * MMAS_N * 8;
+  {% if promotion %}
+      {{ promotions.with_mma() | trim | indent(6) }}
+  {% else %}
       UNROLL for (int slice = 0; slice < {{ tiling.tile_k_bytes // 32 }}; slice++) {
         uint4 a[MMAS_M];
         UNROLL for (int i = 0; i < MMAS_M; i++) a[i] = a_fragment(from, i * WARPS_M * 16 + warp_m, slice);
@@ -77,9 +98,10 @@ KERNEL(run) {
           }
         }
       }
+  {% endif %}
 {% endif %}
     }
-{% if is_hopper %}
+{% if is_hopper and not promotion %}
     finish_wgmmas(acc);
 {% endif %}
 {% if prefetches %}
@@ -97,19 +119,20 @@ KERNEL(run) {
     if (SPLIT_K > 1) {
 {% endif %}
     // The last work-group of a tile adds every split's partial sums, in a fixed order.
-    global float4 *partials = (global float4 *){{ partials.name }} + (index_t)(number / SPLIT_K) * SPLIT_K * TILE_M * TILE_N / 4 + thread;
+{% set partial = "float4" if sum_type == "float" else "uint4" %}{# Unsigned sums wrap. #}
+    global {{ partial }} *partials = (global {{ partial }} *){{ partials.name }} + (index_t)(number / SPLIT_K) * SPLIT_K * TILE_M * TILE_N / 4 + thread;
     UNROLL for (int i = 0; i < MMAS_M; i++)
       UNROLL for (int j = 0; j < MMAS_N; j++) {
-        const float *own = acc[i] + 4 * j;
-        partials[((number % SPLIT_K * MMAS_M + i) * MMAS_N + j) * THREADS] = (float4)(own[0], own[1], own[2], own[3]);
+        const {{ sum_type }} *own = acc[i] + 4 * j;
+        partials[((number % SPLIT_K * MMAS_M + i) * MMAS_N + j) * THREADS] = ({{ partial }})(own[0], own[1], own[2], own[3]);
         UNROLL for (int e = 0; e < 4; e++) acc[i][4 * j + e] = 0;
       }
     if (!is_last_to_arrive(counters + number / SPLIT_K, SPLIT_K, &arrivals)) return;
     _Pragma("unroll {{ [128 // (MMAS_M * MMAS_N * 4), 1] | max }}") for (int split = 0; split < SPLIT_K; split++)
       UNROLL for (int i = 0; i < MMAS_M; i++)
         UNROLL for (int j = 0; j < MMAS_N; j++) {
-          const float4 partial = partials[((split * MMAS_M + i) * MMAS_N + j) * THREADS];
-          float *own = acc[i] + 4 * j;
+          const {{ partial }} partial = partials[((split * MMAS_M + i) * MMAS_N + j) * THREADS];
+          {{ sum_type }} *own = acc[i] + 4 * j;
           own[0] += partial.s0, own[1] += partial.s1, own[2] += partial.s2, own[3] += partial.s3;
         }
 {% if SPLIT_K is string %}

@@ -14,14 +14,14 @@ from typing import TypeVar
 from dynfuse.fusion.groups import Store
 from dynfuse.ir.bounded import is_multiple, known_divisor, typical
 from dynfuse.ir.expr import Load, Tensor, loads, plain_load, replace_loads
-from dynfuse.ir.index import Index, as_index, substitute, unflatten, variable
+from dynfuse.ir.index import Index, as_index, flatten, substitute, unflatten, variable
 from dynfuse.ir.nodes import axes
 from dynfuse.ir.sizes import maximum
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.lanes import Rows, Strips, ceil_div, first_step, round_up
 from dynfuse.kernels.emit.operands import Operand
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES, copy_bytes
-from dynfuse.kernels.emit.types import LANE, vector_of
+from dynfuse.kernels.emit.types import LANE, component, vector_of
 from dynfuse.kernels.emit.writer import Writer
 
 LINE_BYTES = 128
@@ -103,8 +103,14 @@ class _AlignedRows:
         order = ("batch", "k", "mn") if source.is_transposed else ("batch", "mn", "k")
         tensor = block.writer.scratch("repacked", tuple(extents[name] for name in order), source.dtype)
         chunks = Strips(tensor.size, self.width)
-        at = dict(zip(order, unflatten(chunks.lanes(item), tensor.shape), strict=True))
-        block.store(Store(tensor, chunks.lanes(item), source.at(**at)), chunks.exists(item))
+        offset = chunks.lanes(item)
+        if source.is_mn_major and source.dtype.itemsize == 1:
+            # Neighbours take a sector of each row, so that their loads of single bytes are adjacent.
+            sectors = (padded.batches, padded.k // _SECTOR_BYTES, padded.mn, _SECTOR_BYTES)
+            batch, sector, row, within = unflatten(offset, sectors)
+            offset = flatten((batch, row, sector * _SECTOR_BYTES + within), tensor.shape)
+        at = dict(zip(order, unflatten(offset, tensor.shape), strict=True))
+        block.store(Store(tensor, offset, source.at(**at)), chunks.exists(item))
         return replace(padded, body=tensor.at([variable(name, extents[name]) for name in order]))
 
 
@@ -122,7 +128,7 @@ class _ChannelsLast:
         self._channels = CHUNK_BYTES // operand.dtype.itemsize
         self._is_aligned = is_multiple(rows.inner, 4)
         #: A work-item's pixels. If they can't be one aligned vector, neighbours take turns along the run.
-        self.width = known_divisor(rows.inner, self._channels) if self._is_aligned else 4
+        self.width = known_divisor(rows.inner, min(self._channels, 8)) if self._is_aligned else 4
         chunks = rows.length // self._channels
         across = (
             typical(chunks)
@@ -164,6 +170,10 @@ class _ChannelsLast:
 
     def _words(self, pixel: int) -> str:
         """Of one pixel's chunk. They are made by shifts, since NVIDIA's compiler is slow with `ushort8`."""
+        if self._source.dtype.itemsize == 1:
+            words = (component(f"channel{each}", pixel // 4, self.width // 4) for each in range(16))
+            parts = [f"({word} >> {pixel % 4 * 8} & 0xff) << {at % 4 * 8}" for at, word in enumerate(words)]
+            return ", ".join(" | ".join(parts[first : first + 4]) for first in range(0, 16, 4))
         if not self._source.dtype.is_half:
             return ", ".join(f"channel{each}.s{pixel}" for each in range(4))
         pair = "{} >> 16 | ({} & 0xffff0000)" if pixel % 2 else "({} & 0xffff) | {} << 16"

@@ -10,6 +10,7 @@
      +-----+   +------+-------+
 #}
 {% extends "emit/base.cl" %}
+{% import "contraction/promotion.cl" as promotions with context %}
 {% import "emit/ptx.cl" as ptx with context %}
 {% import "emit/column_sums.cl" as sums with context %}
 {% import "emit/partials.cl" as merges with context %}
@@ -25,13 +26,18 @@
 {{ ptx.prefetches() }}
 {% endif %}
 {% if is_hopper %}
-{{ ptx.wgmma_ordering() }}
-{{ ptx.wgmma("wgmma", type, a, b) }}
+{{ ptx.wgmma_ordering("f" if instruction.accumulator.is_float else "r") }}
+{% if promotion %}
+{% set part = {"mn": promotion.columns, "transposed": false} %}
+{{ ptx.wgmma("start_part", instruction.a, a, part, overwrites=true, b_type=instruction.b) }}
+{{ ptx.wgmma("restart_part", instruction.a, a, part, overwrites=true, b_type=instruction.b, in_place=true) }}
+{% endif %}
+{{ ptx.wgmma("wgmma", instruction.a, a, part | default(b), b_type=instruction.b) }}
 {% else %}
 {% for transposed in [a.transposed, b.transposed] | unique %}
 {{ ptx.load_matrices(transposed) }}
 {% endfor %}
-{{ ptx.mma(type) }}
+{{ ptx.mma(instruction.a, instruction.b) }}
 {% endif %}
 {% endblock %}
 
@@ -79,17 +85,19 @@ INLINE void copy_k_tile(TENSORS, local uint4 *shared, uint buffer, WorkTile work
   fill_b(ARGUMENTS, shared, buffer * BUFFER_BYTES + A_BYTES, work.batch, work.n_tile, work.first_k_tile + k_tile, thread);
 }
 
-INLINE void clear(float acc[MMAS_M][ACCUMULATORS]) {
+INLINE void clear({{ sum_type }} acc[MMAS_M][ACCUMULATORS]) {
   UNROLL for (int i = 0; i < MMAS_M; i++) {
     UNROLL for (int e = 0; e < ACCUMULATORS; e++) acc[i][e] = 0;
-{% if is_hopper %}
+{% if is_hopper and not promotion %}
     PIN(acc[i], ACCUMULATORS);
 {% endif %}
   }
 }
 
-{% if is_hopper %}
-INLINE void start_wgmmas(float acc[MMAS_M][ACCUMULATORS], local uint4 *shared, uint buffer, uint warpgroup) {
+{% if promotion %}
+{{ promotions.define() -}}
+{% elif is_hopper %}
+INLINE void start_wgmmas({{ sum_type }} acc[MMAS_M][ACCUMULATORS], local uint4 *shared, uint buffer, uint warpgroup) {
   WGMMA_FENCE;
   UNROLL for (int slice = 0; slice < {{ tiling.tile_k_bytes // 32 }}; slice++)
     UNROLL for (int i = 0; i < MMAS_M; i++)
@@ -98,7 +106,7 @@ INLINE void start_wgmmas(float acc[MMAS_M][ACCUMULATORS], local uint4 *shared, u
   WGMMA_COMMIT;
 }
 
-INLINE void finish_wgmmas(float acc[MMAS_M][ACCUMULATORS]) {
+INLINE void finish_wgmmas({{ sum_type }} acc[MMAS_M][ACCUMULATORS]) {
   WGMMA_WAIT(0);
   UNROLL for (int i = 0; i < MMAS_M; i++) PIN(acc[i], ACCUMULATORS);
 }
@@ -112,7 +120,7 @@ INLINE void finish_wgmmas(float acc[MMAS_M][ACCUMULATORS]) {
 #define SYNC_WARPS_M barrier(CLK_LOCAL_MEM_FENCE)
 {% endif %}
 {% endif %}
-INLINE void store_tile(TENSORS, float acc[MMAS_M][ACCUMULATORS], WorkTile work{{ ", local float8 *staged" if hooks.staged_bytes }}{{ ", local uint *exchange" if target.emulated }}) {
+INLINE void store_tile(TENSORS, {{ sum_type }} acc[MMAS_M][ACCUMULATORS], WorkTile work{{ ", local float8 *staged" if hooks.staged_bytes }}{{ ", local uint *exchange" if target.emulated }}) {
   const uint thread = work_item(), lane = thread % 32, warp = thread / 32;
   const index_t batch = {{ "work.first_k_tile / K_TILES * BATCHES + " if merge }}work.batch, first_m = work.m_tile * TILE_M + warp % WARPS_M * 16 + lane / 4;
   const index_t first_n = work.n_tile * TILE_N + warp / WARPS_M % WARPS_N * MMAS_N * 8;
@@ -126,19 +134,19 @@ INLINE void store_tile(TENSORS, float acc[MMAS_M][ACCUMULATORS], WorkTile work{{
       {{ tiles.reduce_rows("acc[i] + run * %d" % (hooks.reduced_columns // 2), "first_m + i * WARPS_M * 16", "work.n_tile * runs + run", hooks.reduced_columns, b.run == hooks.run) | trim | indent(6) }}
 {% endif %}
 {% set is_interleaved = b.run == hooks.run or hooks.reduced_columns %}
-  UNROLL for (int j = 0; j < MMAS_N; j += {{ hooks.staged_rows[0] // 8 if hooks.staged_rows else 4 }})
+  UNROLL for (int j = 0; j < MMAS_N; j += {{ hooks.staged_rows[0] // 8 if hooks.staged_rows else [hooks.run // 2, 4] | max }})
 {% if tiling.stores_along_m %}
     UNROLL for (int i = 0; i < MMAS_M; i++) {
-      {{ tiles.store_along_m("acc[i] + 4 * j", "work.m_tile * TILE_M + i * WARPS_M * 16 + row", "first_n + j * 8", is_interleaved, hooks.width) | trim | indent(6) }}
+      {{ tiles.store_along_m("acc[i] + 4 * j", "work.m_tile * TILE_M + i * WARPS_M * 16 + row", "first_n + j * 8", is_interleaved, hooks.width, type=sum_type) | trim | indent(6) }}
     }
 {% else %}
     UNROLL for (int i = 0; i < MMAS_M; i++)
       UNROLL for (int lower = 0; lower < 2; lower++) {
         const index_t m = first_m + i * WARPS_M * 16 + lower * 8;
   {% if hooks.staged_rows %}
-        {{ tiles.store_staged_rows("acc[i] + 4 * j", "m", "first_n + j * 8", is_interleaved, hooks.width, *hooks.staged_rows) | trim | indent(8) }}
+        {{ tiles.store_staged_rows("acc[i] + 4 * j", "m", "first_n + j * 8", is_interleaved, hooks.width, *hooks.staged_rows, type=sum_type) | trim | indent(8) }}
   {% else %}
-        {{ tiles.store_columns("acc[i] + 4 * j", "m", "first_n + j * 8", is_interleaved, hooks.width, run=hooks.run) | trim | indent(8) }}
+        {{ tiles.store_columns("acc[i] + 4 * j", "m", "first_n + j * 8", is_interleaved, hooks.width, run=hooks.run, type=sum_type) | trim | indent(8) }}
   {% endif %}
       }
 {% endif %}
@@ -152,6 +160,6 @@ KERNEL(repack) { repack_chunk(ARGUMENTS, get_global_id(0)); }
 {% block run %}{% endblock %}
 {% if merge %}
 
-{{ merges.sums(merge, "float") }}
+{{ merges.sums(merge, sum_type) }}
 {% endif %}
 {% endblock %}

@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
+from dynfuse.fusion.groups import Group
 from dynfuse.ir.bounded import Bounded, at_most, highest, is_invariant, lowest, typical
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import instruction_count, loads
+from dynfuse.ir.expr import Tensor, instruction_count, loads
 from dynfuse.ir.quantized import is_quantized
 from dynfuse.ir.sizes import minimum
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule, Spans
 from dynfuse.kernels.contraction.common import ContractionFamily, size_as
+from dynfuse.kernels.contraction.missing_taps import MissingTaps
+from dynfuse.kernels.contraction.promotion import Promotion, sharing_columns, write_scales
 from dynfuse.kernels.contraction.repack import (
     LINE_BYTES,
     is_awkward,
@@ -29,14 +32,18 @@ from dynfuse.kernels.contraction.tilings import (
     tilings_by_size,
 )
 from dynfuse.kernels.emit.lanes import ceil_div
-from dynfuse.kernels.emit.operands import Operand
-from dynfuse.kernels.emit.tiles import CHUNK_BYTES, Tile, copy_bytes, copying_threads, ptx_type
+from dynfuse.kernels.emit.matrix_instructions import instruction_for
+from dynfuse.kernels.emit.operands import Operand, operand_like
+from dynfuse.kernels.emit.tiles import CHUNK_BYTES, Tile, copy_bytes, copying_threads
+from dynfuse.kernels.emit.types import value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import Target, TargetName
 
 #: One wave of tiles up to this size prefetches its epilogue's columns. Larger tiles gained nothing by it.
 _PREFETCHING_RESULTS = 64 * 64
 _LONG_K_BYTES = 4096
+#: The most terms that are summed before a promotion, as in cuBLAS and DeepGEMM.
+_NARROW_SUM_TERMS = 128
 
 _Space = Callable[[Problem, Target], Iterable[Tiling]]
 
@@ -44,7 +51,32 @@ _Space = Callable[[Problem, Target], Iterable[Tiling]]
 class TensorCoreContraction(ContractionFamily[Tiling]):
     stores_once = True
 
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        super().__init__(group, target, constants)
+        node, dtype = self.node, self.node.operand_dtype
+        self._instruction = node.codes and instruction_for(target, *(each.format for each in node.codes))
+        #: The operands' codes, if the instruction takes those.
+        self._codes = dict(zip("ab", node.codes, strict=True)) if node.codes and self._instruction else {}
+        if self._codes:
+            self.a, self.b = (
+                operand_like(node, name, each.byte, each.byte.dtype) for name, each in self._codes.items()
+            )
+        elif dtype.is_half or node.may_use_tf32:
+            self._instruction = instruction_for(target, dtype, dtype)
+        self._scales = {
+            name: operand_like(node, name, each.scale, DType.F32)
+            for name, each in self._codes.items()
+            if each.scale
+        }
+
+    @cached_property
+    def missing_taps(self) -> MissingTaps | None:
+        """A scale is found by its K tile's number, so with scales none is skipped."""
+        return None if self._scales else super().missing_taps
+
     def candidates(self) -> list[Tiling]:
+        if not self._instruction:
+            return []
         first, second = self._likelier_first(ranked_tilings)
         ranked = [first[0], *second[:2], *first[1:8], *second[2:4]] if second else first
         return [*ranked, *self._by_size]
@@ -52,7 +84,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
     def variants(self) -> dict[Tiling, Spans]:
         """Each sample's tiling also serves the sizes between it and the one before."""
         spans: dict[Tiling, Spans] = {}
-        least, itemsize = 0, self.node.operand_dtype.itemsize
+        least, itemsize = 0, self.a.dtype.itemsize
         for tiling, each in zip(self._by_size, self._problem.samples, strict=False):
             most = 2 * each.batches * each.m * each.n * each.k_bytes // itemsize
             spans[tiling], least = (*spans.get(tiling, ()), (least, most)), most + 1
@@ -109,16 +141,16 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
     @property
     def _leaves_a_straddling(self) -> bool:
         """In place of a repack, where wide tiles lose less to A's straddled sectors than that would take."""
-        is_long = typical(self.k) * self.node.operand_dtype.itemsize > _LONG_K_BYTES
+        is_long = typical(self.k) * self.a.dtype.itemsize > _LONG_K_BYTES
         is_alone = self._to_repack.keys() == {"a"} and self._repack_gains["a"] >= 1
         return self.target.name is TargetName.WGMMA and is_long and is_alone and only_straddles(self.a)
 
     @cached_property
     def _problem(self) -> Problem:
-        itemsize, values = self.node.operand_dtype.itemsize, [store.value for store in self.group.stores]
+        itemsize, values = self.a.dtype.itemsize, [store.value for store in self.group.stores]
         values += [each.combiner.combine(each.result, each.body) for each in self.group.reductions]
         a_copy, b_copy = map(self._copy_bytes, (self.a, self.b))
-        taps, is_mn_major = self.missing_taps, self.a.is_mn_major and self.b.is_mn_major
+        taps, is_mn_major = self.missing_taps, self.a.is_mn_major and self.b.is_mn_major and not self._codes
         # A strided convolution reads only a part of its input.
         most_bytes = {
             load.tensor: each.batches * each.mn * each.k * itemsize
@@ -152,11 +184,20 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             straddles=self._leaves_a_straddling,
             is_mn_major=is_mn_major,
             density=taps.density if taps and taps.channels * itemsize % LINE_BYTES == 0 else 1,
+            stores_bytes=self._epilogue.stores_bytes,
+            promoted_bytes=self._promoted_bytes,
+            scale_columns=sharing_columns(self._scales["b"]) if "b" in self._scales else 0,
         )
+
+    @property
+    def _promoted_bytes(self) -> int:
+        assert self._instruction
+        lengths = [each.block for each in self._codes.values() if each.scale]
+        return min([*lengths, _NARROW_SUM_TERMS]) if lengths or self._instruction.has_narrow_sums else 0
 
     def write(self, writer: Writer, tiling: Tiling) -> KernelCode:
         tile_m, tile_n, split_k = tiling.tile_m, tiling.tile_n, self._problem.splits(tiling, self.target)
-        tile_k = tiling.tile_k_bytes // self.node.operand_dtype.itemsize
+        tile_k = tiling.tile_k_bytes // self.a.dtype.itemsize
         k_tiles = ceil_div(ceil_div(self.k, tile_k), split_k)
         # A run-time split leaves its last part short, where a fixed one pads it with zeros.
         all_k_tiles = ceil_div(self.k, tile_k) if isinstance(split_k, Bounded) else k_tiles * split_k
@@ -170,13 +211,19 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         copying = WARPGROUP if tiling.consumers else copying_threads(tiling.threads)
         asynchronous = [tile.write_copy(writer, self.batch, all_k_tiles, copying) for tile in (a, b)]
         hooks = self._epilogue.write(writer, tiling, b)
-        merge = hooks.merge
+        merge, problem, result = hooks.merge, self._problem, self.node.output.dtype
+        promotion = None
+        if columns := problem.part_columns(tile_n // tiling.warps_n):
+            promotion = Promotion(columns, tuple(self._scales), problem.scale_columns % columns == 0)
+            write_scales(
+                writer, self._scales, self.batch, {"a": tile_m, "b": tile_n, "k": tile_k}, all_k_tiles
+            )
 
         tiles, resident = self.tiles(tile_m, tile_n), tiling.resident_groups * self.target.compute_units
         work_tiles, partials = tiles * split_k, None
         if split_k != 1 and not merge:
             parts = minimum(work_tiles, resident) if self._problem.is_ranged else work_tiles
-            partials = writer.scratch("partials", (parts, tile_m, tile_n), DType.F32)
+            partials = writer.scratch("partials", (parts, tile_m, tile_n), result)
             writer.counters(minimum(tiles, parts))
         # Every work-group has a work tile, whatever the sizes.
         groups = minimum(work_tiles, resident) if tiling.is_persistent else work_tiles
@@ -215,10 +262,11 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             "MMAS_M": tile_m // tiling.warps_m // 16,
             "MMAS_N": tile_n // tiling.warps_n // 8,
         }
+        details = f"{self.target.name} {tile_m}x{tile_n}x{tile_k}"
         return writer.finish(
             "contraction/warp_specialized.cl" if tiling.consumers else "contraction/pipelined.cl",
             Schedule(
-                FamilyName.CONTRACTION, f"{self.target.name} {tile_m}x{tile_n}x{tile_k}", tiling.split_k
+                FamilyName.CONTRACTION, details + f" {self.node.math}" * bool(self._codes), tiling.split_k
             ),
             [*launches, Launch("run", groups, tiling.threads), *([merge.launch] if merge else [])],
             defines,
@@ -233,7 +281,10 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
             merge=merge,
             prefetches=prefetches,
             is_asynchronous=all(asynchronous),
-            type=ptx_type(self.node.operand_dtype),
+            instruction=self._instruction,
+            sum_type=value_type(result),
+            promotion=promotion,
+            register_split=problem.register_split(tiling),
             hooks=hooks,
             width_along_n=self._epilogue.width_along_n,
         )
@@ -245,7 +296,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         )
         if not (is_one_wave and self._problem.is_mn_major):
             return bool(columns <= 8)
-        shares_lines = tiling.tile_n * self.node.operand_dtype.itemsize % LINE_BYTES > 0
+        shares_lines = tiling.tile_n * self.b.dtype.itemsize % LINE_BYTES > 0
         return bool(shares_lines or columns <= rows)
 
     def _copy_bytes(self, operand: Operand) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dynfuse.fusion.groups import Group
 from dynfuse.ir.bounded import highest, is_multiple, known_divisor
-from dynfuse.kernels.contraction.tilings import Tiling, spare_bytes
+from dynfuse.kernels.contraction.tilings import BYTE_COLUMNS, Tiling, spare_bytes
 from dynfuse.kernels.emit.column_sums import STAGED_BYTES, write_sum_stores, write_summing_epilogue
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.operands import width_along_m, write_column_prefetch, write_epilogue
@@ -41,12 +41,14 @@ class TileEpilogue:
     def __init__(self, group: Group, target: Target) -> None:
         assert group.anchor
         self._group, self._storing, self._target = group, after_reductions(group), target
-        n = group.anchor.output.shape[-1]
+        self._columns = n = group.anchor.output.shape[-1]
         self.width_along_n = known_divisor(n, 8)
         row_bytes = (n * store.tensor.dtype.itemsize for store in self._storing.stores)
         self._stages_rows = not group.column_sums and not all(
             is_multiple(each, CHUNK_BYTES) and is_multiple(n, 4) for each in row_bytes
         )
+        itemsizes = {each.tensor.dtype.itemsize for each in group.stores}
+        self.stores_bytes = is_multiple(n, CHUNK_BYTES) and itemsizes == {1}
         self.reduced_columns = highest(group.columns) if group.reductions else 0
         self.width_along_m = 0 if group.column_sums else width_along_m(self._storing)
 
@@ -83,6 +85,9 @@ class TileEpilogue:
         has_words = tiling.merged_splits > 1 or all(
             each.tensor.dtype.itemsize >= 4 for each in self._group.stores
         )
+        columns = tiling.tile_n // tiling.warps_n
+        if is_direct and not has_words and self.stores_bytes and columns % BYTE_COLUMNS == 0:
+            return 16
         return 4 if is_direct and has_words else 8
 
     def write(self, writer: Writer, tiling: Tiling, b: Tile) -> Hooks:
@@ -94,13 +99,13 @@ class TileEpilogue:
             return Hooks(8, 8, 0, 0, staged, None, None, len(self._group.column_sums))
         rows = self._staged_rows(tiling)
         # If B is not interleaved, shuffles make runs of 8, but words are stored in the pairs that mma gives.
-        run = 8 if self.run(tiling) == 8 else b.run
+        run = max(b.run, 8) if self.run(tiling) >= 8 else b.run
         runs = write_row_epilogue(writer, self._group, *tile) if self.reduced_columns else 0
         if tiling.stores_along_m:
             width, staged = self.width_along_m, self.staged_bytes(True, tiling.warps_m)
             write_epilogue(writer, self._storing, width, *tile, along_m=True)
         else:
-            width, staged = min(self.width_along_n, run), _bytes_of(rows) if rows else 0
+            width, staged = known_divisor(self._columns, run), _bytes_of(rows) if rows else 0
             merging = tiling.merged_splits, tiling.threads, min(self.width_along_n, 4)
             merge = write_results(writer, self._storing, width, *tile, *merging)
         return Hooks(width, run, self.reduced_columns, runs, tiling.multiplying_warps * staged, rows, merge)

@@ -23,6 +23,8 @@ _WGMMA_TILES += [(64, 96), (128, 32), (64, 64), (64, 32)]
 #: Where a sum is split among cooperative work-groups, each has only one work tile.
 _SPLIT_TILES = [*_COOPERATIVE_TILES, (192, 192), (128, 160), (192, 96), (128, 128), (64, 256), (64, 192)]
 _SPLIT_TILES += [(256, 64), (128, 64), (64, 128)]
+#: Two cooperative warpgroups hide each other's promotions, as the two of a ping-pong can't.
+_PROMOTING_TILES = [(128, 160), (128, 128), (128, 96), (256, 64)]
 _MMA_TILES = [(128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (32, 64)]
 _EMULATED_TILES = [(64, 64), (32, 32)]
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
@@ -36,9 +38,12 @@ _CANDIDATES = 12
 #: A lone work-group needs many K tiles in flight to cover the latency of memory.
 _DEEPEST = 16
 _REGISTERS = 65536
+#: That a consumer needs beside its sums.
+_LEAST_OTHER_REGISTERS = 32
 #: Of each work-group's local memory, for the driver and for barriers.
 _RESERVED_BYTES = 2048
 WARPGROUP = 128
+BYTE_COLUMNS = 64
 _EXTENTS = ("batches", "m", "n", "k_bytes")
 
 
@@ -76,6 +81,12 @@ class Problem:
     is_ranged: bool = False
     #: Every size must get the same bits, so K is never split.
     is_invariant: bool = False
+    #: If each K tile's sums are promoted, the most bytes that it may have.
+    promoted_bytes: int = 0
+    #: If B has scales along K, how many adjacent columns share one.
+    scale_columns: int = 0
+    #: The epilogue stores only bytes, 16 to a lane if a warp's columns are a multiple of `BYTE_COLUMNS`.
+    stores_bytes: bool = False
 
     @cached_property
     def ranged_extents(self) -> dict[str, Bounded]:
@@ -98,6 +109,26 @@ class Problem:
             replace(self, **{name: sample(size) for name, size in sizes.items()})
             for sample in samples_of(*sizes.values())
         ]
+
+    def part_columns(self, columns: int) -> int:
+        """Of a warp's `columns`, those that it multiplies before each promotion."""
+        return (columns if columns < 256 else 128) if self.promoted_bytes else 0
+
+    def sum_registers(self, tiling: "Tiling") -> int:
+        """For each thread that multiplies with wgmma."""
+        return tiling.tile_m * tiling.tile_n // (32 * tiling.warps_m) + self.part_columns(tiling.tile_n) // 2
+
+    def register_split(self, tiling: "Tiling") -> tuple[int, int] | None:
+        """For each thread of the producer and of a consumer, if equal numbers would be too few."""
+        equal, sums, threads = (
+            _REGISTERS // tiling.threads // 8 * 8,
+            self.sum_registers(tiling),
+            tiling.threads,
+        )
+        if not tiling.consumers or sums + 64 <= equal:
+            return None
+        producer = 40 if self.promoted_bytes and sums > 160 and not self.is_im2col else 56
+        return producer, (equal * threads - producer * WARPGROUP) // (threads - WARPGROUP) // 8 * 8
 
     def cuts_runs(self, tile_n: int) -> bool:
         return self.reduced_columns > 0 and tile_n < highest(self.n) and tile_n % self.reduced_columns > 0
@@ -161,14 +192,6 @@ class Tiling:
     @property
     def merged_splits(self) -> int:
         return self.split_k if self.consumers or self.split_k > _MOST_SPLITS_IN_ONE_LAUNCH else 1
-
-    @property
-    def register_split(self) -> tuple[int, int] | None:
-        """For each thread of the producer and of a consumer, if equal numbers would be too few."""
-        equal = _REGISTERS // self.threads // 8 * 8
-        if not self.consumers or self.tile_m * self.tile_n // (32 * self.warps_m) + 64 <= equal:
-            return None
-        return 56, (equal * self.threads - 56 * WARPGROUP) // (self.threads - WARPGROUP) // 8 * 8
 
 
 def ranked_tilings(problem: Problem, target: Target) -> list[Tiling]:
@@ -247,7 +270,8 @@ def _tile_k_bytes(problem: Problem, target: Target) -> int:
     """128, unless a short K would be mostly padding."""
     chunks = ceil_div(problem.k_bytes, CHUNK_BYTES)
     is_padded = chunks <= 12 and chunks % 8 in (1, 2, 3, 4)
-    return 32 if chunks <= 2 else 64 if is_padded or target.name is TargetName.MMA else 128
+    wanted = 32 if chunks <= 2 else 64 if is_padded or target.name is TargetName.MMA else 128
+    return min(wanted, problem.promoted_bytes or wanted)
 
 
 def _warps(problem: Problem, tile_m: int, tile_n: int, target: Target) -> tuple[int, int]:
@@ -276,7 +300,8 @@ def _pipelined(problem: Problem, target: Target) -> Iterator[Tiling]:
             continue
         if problem.reduced_columns and split_k > _MOST_SPLITS_IN_ONE_LAUNCH:
             continue
-        registers = tile_m * tile_n + 32 * warps_m * warps_n * (56 if is_hopper else 100)
+        others = 56 + problem.part_columns(tile_n) // 2 if is_hopper else 100
+        registers = tile_m * tile_n + 32 * warps_m * warps_n * others
         for resident in range(min(_REGISTERS // registers, waves, 6), 0, -1):
             fitting = _k_tiles_that_fit(problem, tile_m + tile_n, warps_m * warps_n, resident, target)
             if (pipeline_depth := min(fitting, k_tiles, _DEEPEST if waves == 1 else 4)) >= min(3, k_tiles):
@@ -289,7 +314,7 @@ def _pipelined(problem: Problem, target: Target) -> Iterator[Tiling]:
                     pipeline_depth=pipeline_depth,
                     split_k=split_k,
                     resident_groups=resident,
-                    overlaps_mma=is_hopper and pipeline_depth >= 4,
+                    overlaps_mma=is_hopper and pipeline_depth >= 4 and not problem.promoted_bytes,
                     # One short K tile is over too soon to hide the start of a new work-group.
                     is_persistent=split_k == 1 and waves > 4 * resident and problem.k_bytes < 128,
                     copies_through_l1=problem.repeats_within_tile,
@@ -304,7 +329,7 @@ def _with_long_k_tiles(problem: Problem, tiling: Tiling, target: Target) -> Tili
     is_deep = k_tiles >= 4 and tiling.pipeline_depth >= min(8, k_tiles) and tiling.tile_k_bytes == 128
     pads_little = k_tiles % 2 == 0 or k_tiles > 8
     is_copied = target.name is TargetName.WGMMA and problem.is_asynchronous
-    if not (is_small_and_lone and is_deep and pads_little and is_copied):
+    if problem.promoted_bytes or not (is_small_and_lone and is_deep and pads_little and is_copied):
         return tiling
     pipeline_depth = tiling.pipeline_depth // 2
     return replace(tiling, tile_k_bytes=256, pipeline_depth=pipeline_depth, overlaps_mma=pipeline_depth >= 4)
@@ -316,6 +341,8 @@ def _warp_specialized(problem: Problem, target: Target) -> Iterator[Tiling]:
     needs_l1 = problem.repeats_within_tile or max(problem.pieces) > 1
     for consumers, tiles in ((1, _COOPERATIVE_TILES), (2, _PING_PONG_TILES)):
         splits = [(tile, 1) for tile in tiles]
+        if consumers == 1 and problem.promoted_bytes:
+            splits += [(tile, 1) for tile in _PROMOTING_TILES]
         if consumers == 1 and not problem.reduced_columns:
             splits += [
                 (tile, each) for tile in _SPLIT_TILES for each in problem.filling_splits(*tile, target)
@@ -324,7 +351,7 @@ def _warp_specialized(problem: Problem, target: Target) -> Iterator[Tiling]:
             warps = _warps(problem, tile_m, tile_n, target)[0] if consumers == 1 else 4
             fitting = _k_tiles_that_fit(problem, tile_m + tile_n, warps * consumers, 1, target)
             if fitting >= 3 and (problem.waves(tile_m, tile_n, 1, target) >= consumers or tile_m == 64):
-                yield Tiling(
+                tiling = Tiling(
                     tile_m=tile_m,
                     tile_n=tile_n,
                     warps_m=warps,
@@ -335,6 +362,9 @@ def _warp_specialized(problem: Problem, target: Target) -> Iterator[Tiling]:
                     copies_through_l1=problem.repeats_within_tile,
                     consumers=consumers,
                 )
+                split = problem.register_split(tiling)
+                if not split or problem.sum_registers(tiling) + _LEAST_OTHER_REGISTERS <= split[1]:
+                    yield tiling
 
 
 def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
@@ -349,7 +379,15 @@ def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
     # A transposed A takes longer to read than a narrow tile takes to multiply.
     products = tiling.tile_m * max(tiling.tile_n, 80 * problem.is_mn_major)
     k_tile = (1e-7 * products + 4.4e-6 * copied_rows) * tiling.tile_k_bytes
+    if problem.promoted_bytes:
+        # One warpgroup alone leaves the tensor cores idle while it promotes.
+        is_alone = tiling.warps_m == 4 and tiling.resident_groups == 1
+        k_tile += results * (6e-6 if is_alone else 1e-6)
+        if problem.scale_columns % problem.part_columns(tiling.tile_n // tiling.warps_n):
+            k_tile += results * 2e-5
     epilogue = results * (2.3e-5 + 7e-7 * problem.epilogue_instructions + 3.1e-5 * problem.has_residual)
+    if problem.stores_bytes and tiling.tile_n // tiling.warps_n % BYTE_COLUMNS:
+        epilogue *= 1.2
     if tiling.consumers == 2 and results > 160 * WARPGROUP:
         epilogue *= 1.7  # The accumulators leave it too few registers to have many loads in flight.
     # Over a range, a tiling that relies on two work tiles to cover each other's waits may have only one.

@@ -26,6 +26,7 @@ from dynfuse.ir.quantized import Dequantized
 from dynfuse.ir.terms import Term, rewrite
 from dynfuse.kernels.emit.block import Block, labels_of
 from dynfuse.kernels.emit.lanes import Strips, first_step, round_up, stores_at, symbol
+from dynfuse.kernels.emit.matrix_instructions import MN_MAJOR_TYPES
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
 
@@ -84,7 +85,7 @@ class Operand:
     @property
     def is_transposed(self) -> bool:
         """Whether tensor cores can take it MN-major as it is, which only 16-bit types allow."""
-        return self.is_mn_major and self.dtype.is_half
+        return self.is_mn_major and self.dtype in MN_MAJOR_TYPES
 
     @property
     def is_im2col(self) -> bool:
@@ -129,11 +130,16 @@ def unrounded(operand: Expr, dtype: DType) -> Expr:
 
 
 def contraction_operands(node: Contraction) -> tuple[Operand, Operand]:
-    (batches, m, n), dtype = node.output.shape, node.operand_dtype
-    return (
-        Operand.of(node.a, {"i0": batches, "i1": m, "r0": node.k}, dtype, node.m_axes, node.k_axes),
-        Operand.of(node.b, {"i0": batches, "i2": n, "r0": node.k}, dtype, (), node.k_axes),
-    )
+    dtype = node.operand_dtype
+    return operand_like(node, "a", node.a, dtype), operand_like(node, "b", node.b, dtype)
+
+
+def operand_like(node: Contraction, name: str, body: Expr, dtype: DType) -> Operand:
+    """`body` is an expression of the same variables as the node's `a` or `b`, such as its codes."""
+    batches, m, n = node.output.shape
+    if name == "a":
+        return Operand.of(body, {"i0": batches, "i1": m, "r0": node.k}, dtype, node.m_axes, node.k_axes)
+    return Operand.of(body, {"i0": batches, "i2": n, "r0": node.k}, dtype, (), node.k_axes)
 
 
 def write_epilogue(

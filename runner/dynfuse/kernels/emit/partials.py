@@ -52,7 +52,7 @@ def write_results(
     assert group.anchor
     result = group.anchor.output
     batches, m, n = result.shape
-    assert merged_width == 1 or result.dtype.is_float, "narrow integers are stored narrower than their sums"
+    assert merged_width == 1 or result.dtype.itemsize >= 4, "narrow integers are stored narrower than sums"
     partials = writer.scratch("partials", (splits, batches, m, n), result.dtype)
     storing = replace(
         group,

@@ -209,28 +209,56 @@ INLINE uint4 {{ name }}(local uint4 *shared, uint at) {
 {% endif %}
 {% endmacro %}
 
-{% macro mma(type) %}
+{# The 16 bytes in four `words`, as ints or floats. #}
+{% macro widen_bytes(name, type) %}
+{% if type in ("s8", "u8") %}
+#define {{ name }}(words) convert_int16(as_{{ "char" if type == "s8" else "uchar" }}16(words))
+{% else %}
+{% set fraction_bits, bias = {"e4m3": (3, 7), "e5m2": (2, 15)}[type] %}
+INLINE float16 {{ name }}(uint4 words) {
+  const int16 bytes = convert_int16(as_uchar16(words)), bits = bytes & 0x7f, exponent = max(bits >> {{ fraction_bits }}, 1);
+  const float16 finite = convert_float16(bits - (exponent - 1 << {{ fraction_bits }})) * as_float16(exponent + {{ 127 - bias - fraction_bits }} << 23);
+  const float16 magnitude = {{ "bits == 0x7f ? (float16)NAN" if type == "e4m3" else "bits >= 0x7c ? as_float16(bits << 21 | 0x70000000)" }} : finite;
+  return bytes == bits ? magnitude : -magnitude;
+}
+{% endif %}
+{% endmacro %}
+
+{# `type` is that of both operands, unless B has its own. #}
+{% macro mma(type, b_type=none) %}
+{% set instruction = MATRIX_INSTRUCTIONS["mma", type, b_type or type] %}
+{% set sum, register = ("float", "f") if instruction.accumulator.is_float else ("int", "r") %}
 // acc += a (16 rows) times b (8 columns), over 32 bytes of K. Lane 4r + c holds columns 2c and 2c + 1 of rows r and r + 8.
 {% if target.emulated %}
 #define mma(acc, a, b) emulated_mma(exchange, acc, a, b)
 {% if type == "f16" %}
 {{ helpers["widen_f16_" ~ target.half_conversion]("widen_pair", type, "uint", 2) -}}
 {{ helpers["widen_f16_" ~ target.half_conversion]("widen_words", type, "uint8", 16) -}}
+{% elif instruction.k == 32 %}
+{{ widen_bytes("widen_a", instruction.a) -}}
+{{ widen_bytes("widen_b", instruction.b) -}}
 {% endif %}
 // Whole vectors, and no inlining, keep a kernel with hundreds of these quick to build and to simulate.
-__attribute__((noinline)) float dot_of_words(local const uint *row, local const uint *column) {
+__attribute__((noinline)) {{ sum }} dot_of_words(local const uint *row, local const uint *column) {
   const uint8 a = vload8(0, row), b = vload8(0, column);
   {% if type == "f16" %}
   const float16 products = widen_words(a) * widen_words(b);
   const float8 terms = products.even + products.odd;
   {% elif type == "bf16" %}
   const float8 terms = as_float8(a << 16) * as_float8(b << 16) + as_float8(a & 0xffff0000) * as_float8(b & 0xffff0000);
-  {% else %}
+  {% elif type == "tf32" %}
   const float8 terms = as_float8(a & 0xffffe000) * as_float8(b & 0xffffe000);
+  {% else %}
+  const {{ sum }}16 products = widen_a(a.lo) * widen_b(b.lo) + widen_a(a.hi) * widen_b(b.hi);
+  const {{ sum }}8 terms = products.even + products.odd;
   {% endif %}
+  {% if sum == "int" %}
+  return terms.s0 + terms.s1 + terms.s2 + terms.s3 + terms.s4 + terms.s5 + terms.s6 + terms.s7;
+  {% else %}
   return dot(terms.lo + terms.hi, (float4)1);
+  {% endif %}
 }
-void emulated_mma(local uint *exchange, float *acc, uint4 a, uint2 b) {
+void emulated_mma(local uint *exchange, {{ sum }} *acc, uint4 a, uint2 b) {
   const int thread = get_local_id(0), lane = thread % 32, word = lane / 4 * 8 + lane % 4;
   // The warp's 16 rows of a and 8 columns of b have 8 words each.
   local uint *rows = exchange + 6 * (thread - lane), *columns = rows + 16 * 8;
@@ -238,13 +266,13 @@ void emulated_mma(local uint *exchange, float *acc, uint4 a, uint2 b) {
   rows[word] = a.s0, rows[word + 64] = a.s1, rows[word + 4] = a.s2, rows[word + 68] = a.s3;
   columns[word] = b.s0, columns[word + 4] = b.s1;
   barrier(CLK_LOCAL_MEM_FENCE);
-  for (int e = 0; e < 4; e++) acc[e] += dot_of_words(rows + (lane / 4 + e / 2 * 8) * 8, columns + (lane % 4 * 2 + e % 2) * 8);
+  for (int e = 0; e < 4; e++) acc[e] += {{ "(uint)" if sum == "int" }}dot_of_words(rows + (lane / 4 + e / 2 * 8) * 8, columns + (lane % 4 * 2 + e % 2) * 8);
 }
 {% else %}
-INLINE void mma(float *acc, uint4 a, uint2 b) {
-  asm("mma.sync.aligned.m16n8k{{ 8 if type == "tf32" else 16 }}.row.col.f32.{{ type }}.{{ type }}.f32 "
+INLINE void mma({{ sum }} *acc, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m{{ instruction.m }}n8k{{ instruction.k }}.row.col.{{ instruction.types }}.{{ instruction.sum_type }} "
       "{ %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
-      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+      : {% for each in range(4) %}"+{{ register }}"(acc[{{ each }}]){{ ", " if not loop.last }}{% endfor +%}
       : "r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3), "r"(b.s0), "r"(b.s1));
 }
 {% endif %}
@@ -307,6 +335,18 @@ INLINE uint and_xor(uint bits, uint kept, uint flipped) {
 }
 {% endmacro %}
 
+{% macro load_in_passing() %}
+// For data that should be the first to leave the L2 cache. Zeros, unless it `exists`.
+INLINE uint4 load_in_passing(global const void *at, int exists) {
+  ulong policy;
+  uint a = 0, b = 0, c = 0, d = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 { %0, %1, %2, %3 }, [%4], %6; }"
+               : "+r"(a), "+r"(b), "+r"(c), "+r"(d) : "l"(at), "r"(exists), "l"(policy));
+  return (uint4)(a, b, c, d);
+}
+{% endmacro %}
+
 {% macro streaming() %}
 {% if target.has_ptx %}
 // For data that is read once, and should not push anything out of the L1 cache.
@@ -333,27 +373,30 @@ INLINE void touch(global const void *at) { asm volatile("prefetch.global.L1 [%0]
 {% endif %}
 {% endmacro %}
 
-{% macro wgmma_ordering() %}
+{% macro wgmma_ordering(register="f") %}
 #define WGMMA_FENCE asm volatile("{{ HOPPER }}wgmma.fence.sync.aligned;" ::: "memory")
 #define WGMMA_COMMIT asm volatile("{{ HOPPER }}wgmma.commit_group.sync.aligned;" ::: "memory")
 #define WGMMA_WAIT(pending) asm volatile("{{ HOPPER }}wgmma.wait_group.sync.aligned " #pending ";" ::: "memory")
 // The compiler doesn't know that wgmma is asynchronous. This keeps it from moving uses of the accumulators across a wait.
-#define PIN(acc, count) UNROLL for (int each = 0; each < (count); each++) asm volatile("" : "+f"((acc)[each]) :: "memory")
+#define PIN(acc, count) UNROLL for (int each = 0; each < (count); each++) asm volatile("" : "+{{ register }}"((acc)[each]) :: "memory")
 #define PIN_FRAGMENT(words) asm volatile("" :: "r"((words).s0), "r"((words).s1), "r"((words).s2), "r"((words).s3) : "memory")
 {% endmacro %}
 
-{# `a` is a tile, or none for a fragment in registers. With `overwrites`, the accumulators' old values are ignored. #}
-{% macro wgmma(name, type, a, b, overwrites=false) %}
+{# `a` is a tile, or none for a fragment in registers. With `overwrites`, the accumulators' old values are ignored.
+   `in_place` hides that from the assembler, which would start early in other registers, and spill some. #}
+{% macro wgmma(name, type, a, b, overwrites=false, b_type=none, in_place=false) %}
+{% set instruction = MATRIX_INSTRUCTIONS["wgmma", type, b_type or type] %}
+{% set sum, register = ("float", "f") if instruction.accumulator.is_float else ("int", "r") %}
 {% set count = b.mn // 2 %}
 // A warpgroup's 64 rows by {{ b.mn }} columns, over 32 bytes of K. The accumulators are laid out as a row of mma's are.
-INLINE void {{ name }}(float *acc, {{ "ulong" if a else "uint4" }} a, ulong b) {
-  asm volatile("{{ HOPPER }}wgmma.mma_async.sync.aligned.m64n{{ b.mn }}k{{ 8 if type == "tf32" else 16 }}.f32.{{ type }}.{{ type }} {"
+INLINE void {{ name }}({{ sum }} *acc, {{ "ulong" if a else "uint4" }} a, ulong b) {
+  asm volatile("{{ HOPPER }}{{ "{ .reg .pred never; .reg .u32 y; mov.u32 y, %%ctaid.y; setp.ne.u32 never, y, 0; " if in_place }}wgmma.mma_async.sync.aligned.m{{ instruction.m }}n{{ b.mn }}k{{ instruction.k }}.{{ instruction.types }} {"
   {% for line in range(count) | batch(16) %}
       "{% for each in line %}%{{ each }}{{ "}" if each == count - 1 }}, {% endfor %}"
   {% endfor %}
-      "{% if a %}%{{ count }}, %{{ count + 1 }}{% else %}{ %{{ count }}, %{{ count + 1 }}, %{{ count + 2 }}, %{{ count + 3 }} }, %{{ count + 4 }}{% endif %}, {{ 0 if overwrites else 1 }}, 1, 1{{ ", %d" % a.transposed if a and type != "tf32" }}{{ ", %d" % b.transposed if type != "tf32" }};"
+      "{% if a %}%{{ count }}, %{{ count + 1 }}{% else %}{ %{{ count }}, %{{ count + 1 }}, %{{ count + 2 }}, %{{ count + 3 }} }, %{{ count + 4 }}{% endif %}, {{ "never" if in_place else 0 if overwrites else 1 }}{{ ", 1, 1" if sum == "float" }}{% for tile in (a, b) if tile and instruction.reads_mn_major %}, {{ tile.transposed | int }}{% endfor %};{{ " }" if in_place }}"
   {% for line in range(count) | batch(8) %}
-      {{ ":" if loop.first else "," }} {% for each in line %}"{{ "=" if overwrites else "+" }}f"(acc[{{ each }}]){{ ", " if not loop.last }}{% endfor +%}
+      {{ ":" if loop.first else "," }} {% for each in line %}"{{ "=" if overwrites and not in_place else "+" }}{{ register }}"(acc[{{ each }}]){{ ", " if not loop.last }}{% endfor +%}
   {% endfor %}
       : {{ '"l"(a)' if a else '"r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3)' }}, "l"(b));
 }

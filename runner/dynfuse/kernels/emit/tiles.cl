@@ -48,10 +48,11 @@ INLINE ulong {{ name }}_descriptor(local uint4 *shared, uint from, uint mn, uint
   {% endif %}
 {% endmacro %}
 
-{# Declare `pairs`, a lane's 8 columns of the 32 in the accumulators `acc`. `lower` picks row r + 8 rather than r. #}
-{% macro adjacent_columns(acc, is_interleaved) %}
-float2 pairs[4];
-UNROLL for (int p = 0; p < 4; p++) pairs[p] = (float2)(({{ acc }})[4 * p + 2 * lower], ({{ acc }})[4 * p + 2 * lower + 1]);
+{# Declare `pairs`, a lane's `count` columns of the 4 * `count` in the accumulators `acc`. `lower` picks row r + 8 rather than r.
+   Unless B is interleaved, they are 8 floats. #}
+{% macro adjacent_columns(acc, is_interleaved, type="float", count=8) %}
+{{ type }}2 pairs[{{ count // 2 }}];
+UNROLL for (int p = 0; p < {{ count // 2 }}; p++) pairs[p] = ({{ type }}2)(({{ acc }})[4 * p + 2 * lower], ({{ acc }})[4 * p + 2 * lower + 1]);
 {% if not is_interleaved %}
 // Transpose the quad's pairs, so that each lane has 8 adjacent columns.
 UNROLL for (int distance = 1; distance <= 2; distance *= 2)
@@ -87,31 +88,33 @@ UNROLL for (int lower = 0; lower < 2; lower++) {
 }
 {% endmacro %}
 
-{# Store 32 columns of row `m` from the accumulators `acc`, from column `n` on. A lane has runs of `run` adjacent ones. #}
-{% macro store_columns(acc, m, n, is_interleaved, width, factor="", run=8, hook="epilogue") %}
-{{ adjacent_columns(acc, is_interleaved) -}}
-const float8 result = {{ factor }}(float8)(pairs[0], pairs[1], pairs[2], pairs[3]);
-{% for first in range(0, 8, run) %}
-{% set part = "result" if run == 8 else "result.s" ~ "01234567"[first:first + run] %}
+{# Store 32 columns of row `m` from the accumulators `acc`, from column `n` on. A lane has runs of `run` adjacent ones.
+   With runs of 16, it is 64 columns. #}
+{% macro store_columns(acc, m, n, is_interleaved, width, factor="", run=8, hook="epilogue", type="float") %}
+{% set count = [run, 8] | max %}
+{{ adjacent_columns(acc, is_interleaved, type, count) -}}
+const {{ type }}{{ count }} result = {{ factor }}({{ type }}{{ count }})({% for each in range(count // 2) %}pairs[{{ each }}]{{ ", " if not loop.last }}{% endfor %});
+{% for first in range(0, count, run) %}
+{% set part = "result" if run == count else "result.s" ~ "01234567"[first:first + run] %}
 {{ store_vector(part, run, width, m, n ~ " + lane % 4 * " ~ run ~ (" + %d" % (4 * first) if first else ""), hook) -}}
 {% endfor %}
 {% endmacro %}
 
 {# As `store_columns`, for rows that are badly aligned. A quad's stores would fill parts of sectors, so a warp passes `columns`
    of its 8 rows through its own part of `staged`, and its lanes store long runs. #}
-{% macro store_staged_rows(acc, m, n, is_interleaved, width, columns, pitch) %}
+{% macro store_staged_rows(acc, m, n, is_interleaved, width, columns, pitch, type="float") %}
 const uint line_floats = {{ pitch }}, vectors = {{ columns // width }};
-local float *lines = (local float *)staged + warp * 8 * line_floats;
+local {{ type }} *lines = (local {{ type }} *)staged + warp * 8 * line_floats;
 SYNC_WARP;
 UNROLL for (int first = 0; first < {{ columns }}; first += 32) {
-  {{ adjacent_columns(acc ~ " + first / 2", is_interleaved) | trim | indent(2) }}
-  local float4 *own = (local float4 *)(lines + lane / 4 * line_floats + first + lane % 4 * 8);
-  own[0] = (float4)(pairs[0], pairs[1]), own[1] = (float4)(pairs[2], pairs[3]);
+  {{ adjacent_columns(acc ~ " + first / 2", is_interleaved, type) | trim | indent(2) }}
+  local {{ type }}4 *own = (local {{ type }}4 *)(lines + lane / 4 * line_floats + first + lane % 4 * 8);
+  own[0] = ({{ type }}4)(pairs[0], pairs[1]), own[1] = ({{ type }}4)(pairs[2], pairs[3]);
 }
 SYNC_WARP;
 UNROLL for (uint first = 0; first < 8 * vectors; first += 32) {
   const uint row = first / vectors + lane / vectors, vector = first % vectors + lane % vectors;
-  const {{ vector_of("float", width) }} result = ((local {{ vector_of("float", width) }} *)(lines + row * line_floats))[vector];
+  const {{ vector_of(type, width) }} result = ((local {{ vector_of(type, width) }} *)(lines + row * line_floats))[vector];
   epilogue(ARGUMENTS, batch, {{ m }} - lane / 4 + row, ({{ n }}) / {{ width }} + vector, result);
 }
 {% endmacro %}
@@ -120,10 +123,10 @@ UNROLL for (uint first = 0; first < 8 * vectors; first += 32) {
    from `acc` on and from column `n` on. They transpose them in `staged`, which has STAGED_FLOATS for each such set of warps,
    and wait for each other with SYNC_WARPS_M. `m` and `exists` are expressions of `row`, which counts those warps' rows;
    each aligned run of `width` rows must be adjacent in M. If B is interleaved, a lane has 2 * blocks adjacent columns. #}
-{% macro store_along_m(acc, m, n, is_interleaved, width, blocks=4, exists=none) %}
+{% macro store_along_m(acc, m, n, is_interleaved, width, blocks=4, exists=none, type="float") %}
 // A line of local memory for each column. The padding puts a quad's columns in different banks.
 const uint line_floats = WARPS_M * 16 + 8, vectors = WARPS_M * 16 / {{ width }};
-local float *lines = (local float *)staged + thread / (WARPS_M * 32) * STAGED_FLOATS;
+local {{ type }} *lines = (local {{ type }} *)staged + thread / (WARPS_M * 32) * STAGED_FLOATS;
 SYNC_WARPS_M;
 UNROLL for (int e = 0; e < {{ 4 * blocks }}; e++)
   lines[((e / 4 * 2 + e % 2) * 4 + thread % 4) * line_floats + thread / 32 % WARPS_M * 16 + e / 2 % 2 * 8 + thread % 32 / 4] = ({{ acc }})[e];
@@ -131,7 +134,7 @@ SYNC_WARPS_M;
 UNROLL for (uint first = 0; first < {{ 8 * blocks }}; first += {{ 2 * width }}) {
   const uint row = thread % vectors * {{ width }}, line = first + thread % (WARPS_M * 32) / vectors;
   const uint column = {{ "line %% 4 * %d + line / 4" % (2 * blocks) if is_interleaved else "line / 8 * 8 + line % 4 * 2 + line / 4 % 2" }};
-  const {{ vector_of("float", width) }} result = *(local {{ vector_of("float", width) }} *)(lines + line * line_floats + row);
+  const {{ vector_of(type, width) }} result = *(local {{ vector_of(type, width) }} *)(lines + line * line_floats + row);
   {{ "if (%s) " % exists if exists }}epilogue(ARGUMENTS, batch, ({{ m }}) / {{ width }}, {{ n }} + column, result);
 }
 {% endmacro %}

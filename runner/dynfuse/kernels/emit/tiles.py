@@ -180,7 +180,3 @@ def _keeps_a_prefix(mask: Expr) -> bool:
         for test in conjuncts(mask)
         if LANE in test.variables
     )
-
-
-def ptx_type(dtype: DType) -> str:
-    return "tf32" if dtype is DType.F32 else str(dtype)
