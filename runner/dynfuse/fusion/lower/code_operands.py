@@ -100,8 +100,8 @@ class OperandReader:
 
 def _as_byte(zero: Expr, codes: DType) -> Expr | None:
     match zero:
-        case Apply(Primitive.CONVERT, DType.I32 | DType.F32, (source,)) if source.dtype.is_integer:
-            return _as_byte(source, codes)
+        case Apply(Primitive.CONVERT | Primitive.WRAP, DType.I32 | DType.F32, (x,)) if x.dtype.is_integer:
+            return _as_byte(x, codes)
         case Constant(value=value):
             holding = (each for each in (codes, DType.I8, DType.U8) if each.lowest <= value <= each.highest)
             return next((constant(value, each) for each in holding if value == int(value)), None)
