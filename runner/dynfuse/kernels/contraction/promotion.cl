@@ -47,13 +47,12 @@ next_scales = load_scales(ARGUMENTS, work, {{ k_tile }}, get_local_id(0));
 {# One K tile. While a warpgroup promotes, another keeps the tensor cores busy.
    A caller's statements run while the last part is multiplied, and end with WGMMA_WAIT(0). #}
 {% macro with_wgmma(buffer, warpgroup) %}
-{{ part_type }} part[PART_MMAS * 4];
 UNROLL for (int i = 0; i < MMAS_M; i++)
   UNROLL for (int first = 0; first < MMAS_N; first += PART_MMAS) {
     const uint from = {{ buffer }} * BUFFER_BYTES, row = i * WARPS_M * 16 + {{ warpgroup }} % (WARPS_M / 4) * 64;
-    const ulong a = a_descriptor(shared, from, row, 0), b = b_descriptor(shared, from + A_BYTES, first * 8, 0);
+    {{ part_type }} part[PART_MMAS * 4];
     WGMMA_FENCE;
-    if (i || first) restart_part(part, a, b); else start_part(part, a, b);
+    start_part(part, a_descriptor(shared, from, row, 0), b_descriptor(shared, from + A_BYTES, first * 8, 0));
     UNROLL for (int slice = 1; slice < {{ tiling.tile_k_bytes // 32 }}; slice++)
       wgmma(part, a_descriptor(shared, from, row, slice), b_descriptor(shared, from + A_BYTES, first * 8, slice));
     WGMMA_COMMIT;

@@ -30,7 +30,6 @@
 {% if promotion %}
 {% set part = {"mn": promotion.columns, "transposed": false} %}
 {{ ptx.wgmma("start_part", instruction.a, a, part, overwrites=true, b_type=instruction.b) }}
-{{ ptx.wgmma("restart_part", instruction.a, a, part, overwrites=true, b_type=instruction.b, in_place=true) }}
 {% endif %}
 {{ ptx.wgmma("wgmma", instruction.a, a, part | default(b), b_type=instruction.b) }}
 {% else %}

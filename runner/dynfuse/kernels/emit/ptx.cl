@@ -382,21 +382,20 @@ INLINE void touch(global const void *at) { asm volatile("prefetch.global.L1 [%0]
 #define PIN_FRAGMENT(words) asm volatile("" :: "r"((words).s0), "r"((words).s1), "r"((words).s2), "r"((words).s3) : "memory")
 {% endmacro %}
 
-{# `a` is a tile, or none for a fragment in registers. With `overwrites`, the accumulators' old values are ignored.
-   `in_place` hides that from the assembler, which would start early in other registers, and spill some. #}
-{% macro wgmma(name, type, a, b, overwrites=false, b_type=none, in_place=false) %}
+{# `a` is a tile, or none for a fragment in registers. With `overwrites`, the accumulators' old values are ignored. #}
+{% macro wgmma(name, type, a, b, overwrites=false, b_type=none) %}
 {% set instruction = MATRIX_INSTRUCTIONS["wgmma", type, b_type or type] %}
 {% set sum, register = ("float", "f") if instruction.accumulator.is_float else ("int", "r") %}
 {% set count = b.mn // 2 %}
 // A warpgroup's 64 rows by {{ b.mn }} columns, over 32 bytes of K. The accumulators are laid out as a row of mma's are.
 INLINE void {{ name }}({{ sum }} *acc, {{ "ulong" if a else "uint4" }} a, ulong b) {
-  asm volatile("{{ HOPPER }}{{ "{ .reg .pred never; .reg .u32 y; mov.u32 y, %%ctaid.y; setp.ne.u32 never, y, 0; " if in_place }}wgmma.mma_async.sync.aligned.m{{ instruction.m }}n{{ b.mn }}k{{ instruction.k }}.{{ instruction.types }} {"
+  asm volatile("{{ HOPPER }}wgmma.mma_async.sync.aligned.m{{ instruction.m }}n{{ b.mn }}k{{ instruction.k }}.{{ instruction.types }} {"
   {% for line in range(count) | batch(16) %}
       "{% for each in line %}%{{ each }}{{ "}" if each == count - 1 }}, {% endfor %}"
   {% endfor %}
-      "{% if a %}%{{ count }}, %{{ count + 1 }}{% else %}{ %{{ count }}, %{{ count + 1 }}, %{{ count + 2 }}, %{{ count + 3 }} }, %{{ count + 4 }}{% endif %}, {{ "never" if in_place else 0 if overwrites else 1 }}{{ ", 1, 1" if sum == "float" }}{% for tile in (a, b) if tile and instruction.reads_mn_major %}, {{ tile.transposed | int }}{% endfor %};{{ " }" if in_place }}"
+      "{% if a %}%{{ count }}, %{{ count + 1 }}{% else %}{ %{{ count }}, %{{ count + 1 }}, %{{ count + 2 }}, %{{ count + 3 }} }, %{{ count + 4 }}{% endif %}, {{ 0 if overwrites else 1 }}{{ ", 1, 1" if sum == "float" }}{% for tile in (a, b) if tile and instruction.reads_mn_major %}, {{ tile.transposed | int }}{% endfor %};"
   {% for line in range(count) | batch(8) %}
-      {{ ":" if loop.first else "," }} {% for each in line %}"{{ "=" if overwrites and not in_place else "+" }}{{ register }}"(acc[{{ each }}]){{ ", " if not loop.last }}{% endfor +%}
+      {{ ":" if loop.first else "," }} {% for each in line %}"{{ "=" if overwrites else "+" }}{{ register }}"(acc[{{ each }}]){{ ", " if not loop.last }}{% endfor +%}
   {% endfor %}
       : {{ '"l"(a)' if a else '"r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3)' }}, "l"(b));
 }
