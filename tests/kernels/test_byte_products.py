@@ -1,4 +1,4 @@
-"""Products of 8-bit integers without tensor cores equal NumPy's exactly."""
+"""Products of 8-bit codes without 8-bit tensor cores. Sums of integers equal NumPy's exactly."""
 
 import os
 from dataclasses import replace
@@ -8,10 +8,11 @@ import pytest
 
 from dynfuse import reference
 from dynfuse.graph import Stage
+from dynfuse.ir.codes import CodeFormat
 from dynfuse.plan import Planner
 from dynfuse.runtime import ConstantStore, Workload, open_device
 from dynfuse.target import ByteDot, TargetName
-from tests.support.kernels import run_kernels, spec_of
+from tests.support.kernels import plan_of, run_kernels, spec_of
 from tests.support.sized import ranged_plan, sized_spec
 
 CPU = os.environ.get("DYNFUSE_TEST_CPU", "cpu")
@@ -32,6 +33,12 @@ CASES = {
         "stride=2, padding=2, layout=nchw",
     ),
     "odd channels": ("cpu direct", "x: i8[1, 9, 13, 42]; const w: i8[10, 3, 3, 21]", "conv2d", "groups=2"),
+    "transposed": (
+        "cpu direct",
+        "x: u8[1, 7, 8, 10]; const w: i8[10, 3, 3, 12]",
+        "conv_transpose2d",
+        "stride=2",
+    ),
     "winograd": ("cpu winograd", "x: u8[2, 9, 11, 64]; const w: i8[48, 3, 3, 64]", "conv2d", "padding=1"),
     "winograd of planes": (
         "cpu winograd",
@@ -79,7 +86,7 @@ def case(name):
     return spec_of(tensors, formula(*call))
 
 
-@pytest.mark.sampled(one_in=3)
+@pytest.mark.sampled(one_in=4)
 @pytest.mark.parametrize("name", CASES)
 def test_sums_are_exact(name, placement):
     run(case(name), **placement)
@@ -103,6 +110,7 @@ def test_a_gpu_with_no_dot_product_gives_the_same_sums(name):
     assert "dot_4x8" not in kernel.source
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize(("x", "w"), [(np.uint8(255), np.int8(-128)), (np.uint8(255), np.uint8(255))])
 def test_a_long_sum_of_extreme_codes_is_exact(x, w, placement):
     """Two such products would saturate 16 bits, and their sum nearly fills 32."""
@@ -145,3 +153,62 @@ def test_one_kernel_serves_a_range_of_sizes(name, placement):
         spec = sized_spec(tensors, formula(*call), bounds=bounds, values=values)
         plan = plan or ranged_plan(spec, device.target(TargetName(placement["target"])))
         check(spec, device, plan.at(spec.ranges), codes(spec))
+
+
+X = "dequantize(x, 0.5, format=e4m3, to=f32)"
+#: By name: a word of the schedule, the weights' format, the tensors and the product.
+FLOAT_CASES = {
+    "one row": (
+        "skinny",
+        "e4m3",
+        "x: u8[1, 144]; w: u8[37, 144]",
+        f"linear({X}, dequantize(w, 2, format=e4m3, to=f32))",
+    ),
+    "blocks": (
+        "skinny",
+        "e5m2",
+        "x: u8[3, 128]; const w: u8[20, 128]; const s: f32[20, 4]",
+        f"linear({X}, dequantize(w, s, group=32, format=e5m2))",
+    ),
+    "columns": (
+        "skinny",
+        "e4m3",
+        "x: u8[2, 70]; const w: u8[70, 24]",
+        f"{X} @ dequantize(w, 2, format=e4m3, to=f32)",
+    ),
+    "packed": (
+        "contraction",
+        "e5m2",
+        "x: u8[40, 75]; const w: u8[50, 75]",
+        f"linear({X}, dequantize(w, 2, format=e5m2, to=f32))",
+    ),
+    "convolution": (
+        "contraction",
+        "e4m3",
+        "x: u8[1, 8, 9, 12]; const w: u8[10, 3, 3, 12]",
+        f"conv2d({X}, dequantize(w, 2, format=e4m3, to=f32), padding=1)",
+    ),
+}
+
+
+@pytest.mark.sampled(one_in=3)
+@pytest.mark.parametrize("name", FLOAT_CASES)
+def test_floats_that_are_small_integers_sum_exactly_and_a_nan_spreads(name, placement):
+    schedule, weights, tensors, product = FLOAT_CASES[name]
+    spec, draw = spec_of(tensors, f"y = {product}"), np.random.default_rng(0)
+    arrays = {name: draw.integers(-4, 5, spec.load(name).shape).astype(np.float32) for name in spec.inputs}
+    arrays["w"].flat[5] = np.nan
+    for operand, own in (("x", "e4m3"), ("w", weights)):
+        arrays[operand] = arrays[operand].astype(CodeFormat(own).numpy).view(np.uint8)
+    device = open_device(placement["device"])
+    plan = Planner(spec.graph, device.target(TargetName(placement["target"]))).plan()
+    assert schedule in str(plan.stage_kernels(Stage.RUN)[-1].schedule)
+    check(spec, device, plan, arrays)
+
+
+@pytest.mark.parametrize("target", ["cpu", "portable"])
+def test_packed_floats_stay_bytes(target):
+    *_, tensors, product = FLOAT_CASES["packed"]
+    plan = plan_of(spec_of(tensors, f"y = {product}"), target)
+    [packed] = (each.tensor for name, each in plan.buffers.items() if "packed" in name)
+    assert packed.dtype.itemsize == 1

@@ -123,6 +123,14 @@ CASES = {
     "convolution-f32": ("x: f32[2, 7, 9, 32]; const w: f32[48, 3, 3, 32]", "y = conv2d(x, w, padding=1)"),
     "matmul-tf32": ("a: f32[70, 100]; b: f32[100, 66]", "y = a @ b"),
     "matmul-integers": ("a: i8[20, 600]; b: i8[600, 9]", "y = a @ b"),
+    "matmul-byte-words": (
+        "a: u8[21, 1203]; b: i8[19, 1203]",
+        "y = linear(cast(a * 127, to=i32), cast(b * 64, to=i32))",
+    ),
+    "conv-byte-words": (
+        "x: i8[1, 9, 7, 68]; const w: u8[40, 3, 3, 68]",
+        "y = conv2d(cast(x, to=i32), cast(w * 127, to=i32), padding=1)",
+    ),
     "matrix-vector": ("a: f32[2, 300]; const w: f32[300, 50]", "y = relu(a @ w)"),
     "skinny": ("a: f16[3, 272]; const w: f16[77, 272]; r: f16[3, 77]", "y = linear(a, w) + r"),
     "skinny-inputs": ("a: bf16[70, 96]; b: bf16[96]", "y = a @ relu(b)"),

@@ -1,6 +1,5 @@
 """Codes of 8 bits: the conversions of 8-bit floats, and how a product's operand shows that it is codes."""
 
-import math
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
@@ -83,11 +82,11 @@ def in_bit_arithmetic(conversion: Apply) -> Expr:
 
 def _widened(byte: Expr, own: CodeFormat) -> Expr:
     """By way of f16, whose upper half e5m2 is."""
-    bits = cast(byte, DType.U16, wrap=True)
     if own is CodeFormat.E5M2:
-        return from_bits(bits * 256, DType.F16)
-    value = from_bits((bits & 0x80) * 256 | (bits & 0x7F) * 128, DType.F16) * 256
-    return select((bits & 0x7F) < NAN_BITS, value, math.nan)
+        return from_bits(cast(byte, DType.U16, wrap=True) * 256, DType.F16)
+    # The sign is also in the exponent's top bit. That is cleared, unless a NaN's carry reaches it.
+    bits = cast(cast(byte, DType.I8, wrap=True), DType.U16, wrap=True) * 128
+    return from_bits(apply(Primitive.XOR, bits, bits + 128 & 0x4000), DType.F16) * 256
 
 
 def _narrowed(value: Expr, own: CodeFormat) -> Expr:

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from dynfuse.ir.codes import BYTE_FLOATS, CodeFormat
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import TRUE, Expr, IndexValue, Load, Symbol, Tensor, cast, loads
+from dynfuse.ir.expr import TRUE, Apply, Expr, IndexValue, Load, Symbol, Tensor, cast, loads
 from dynfuse.ir.index import Index, Quotient, Variable, as_index, substitute
 from dynfuse.ir.nodes import Anchor, Problem
 from dynfuse.ir.quantized import NIBBLES, Dequantized, Nibble
@@ -31,13 +32,14 @@ class Factor(NamedTuple):
 
 
 class WeightFormat(NamedTuple):
-    #: Of the tensor that holds them: a float, i8, or u32 for nibbles.
+    #: Of the tensor that holds them: a float, i8, u32 for nibbles, or a byte for 8-bit floats.
     dtype: DType
     scale_dtype: DType | None = None
     #: How many weights share a scale.
     group: int = 0
     zero: Factor | None = None
     offset: Factor | None = None
+    byte_float: CodeFormat | None = None
 
     @property
     def factors(self) -> dict[str, Factor]:
@@ -121,14 +123,19 @@ class WeightRow(NamedTuple):
 
     @classmethod
     def of(cls, weights: Expr, k: int) -> Self | None:
+        byte_float = None
         match weights:
             case (Load() as load) | Dequantized(Load(Tensor(dtype=DType.I8)) as load):
                 offset = load.offset
+            case Apply(how, _, (Load() as load,)) | Dequantized(Apply(how, _, (Load() as load,))) if (
+                how in BYTE_FLOATS and load.dtype.itemsize == 1
+            ):
+                offset, byte_float = load.offset, BYTE_FLOATS[how]
             case Dequantized(Nibble(Load() as load, IndexValue(slot))):
                 offset = load.offset * NIBBLES + slot
             case _:
                 return None
-        first, own = _at_start(offset), WeightFormat(load.tensor.dtype)
+        first, own = _at_start(offset), WeightFormat(load.tensor.dtype, byte_float=byte_float)
         is_run = load.mask is TRUE and offset.stride(K) == 1
         if not is_run or first.alignment % own.chunk or k % max(own.chunk, K_MULTIPLE):
             return None
@@ -146,9 +153,9 @@ class WeightRow(NamedTuple):
                 starts.append((stored.tensor, _at_start(stored.offset)))
             else:
                 return None
-        scale, *shifts = factors
+        scale, zero, addend = factors
         assert scale
-        return cls(WeightFormat(own.dtype, *scale, *shifts), tuple(starts))
+        return cls(WeightFormat(own.dtype, *scale, zero, addend, byte_float), tuple(starts))
 
     def placed(self, values: Mapping[str, Index]) -> Self:
         return self._replace(starts=tuple((tensor, substitute(at, values)) for tensor, at in self.starts))

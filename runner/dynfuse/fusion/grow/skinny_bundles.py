@@ -9,6 +9,7 @@ from dynfuse.fusion.groups import COLUMN, ROW, Group, Reduction, Store, anchor_r
 from dynfuse.fusion.recompute.prologues import with_prologue
 from dynfuse.ir.anchors import Contraction
 from dynfuse.ir.bounded import highest, lowest
+from dynfuse.ir.codes import Codes
 from dynfuse.ir.digits import invert
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import (
@@ -235,7 +236,8 @@ def suits_tensor_cores(
     suits_device = target.has_tensor_cores and target.max_work_group >= 32 and dtype.is_half
     is_constant = all(each.tensor in constants for each in loads(*weights))
     is_chosen = all(CHOICE in each.variables for each in weights)
-    return suits_device and (is_constant or is_chosen) and (stored.dtype is dtype or bool(stored.group))
+    has_format = not stored.byte_float and (stored.dtype is dtype or bool(stored.group))
+    return suits_device and (is_constant or is_chosen) and has_format
 
 
 def _is_batch(group: Group, node: Contraction) -> bool:
@@ -265,9 +267,10 @@ def _fits(few: int, many: int, k: int, dtype: DType, weights: WeightFormat, targ
 
 
 def _can_be_packed(weights: Expr, size: int, constants: Container[Tensor]) -> bool:
-    """A constant that is only rearranged, and so takes no more memory in rows."""
+    """A constant that is only rearranged or widened from 8-bit floats, so that rows take little memory."""
     is_constant = all(each.tensor in constants for each in loads(weights)) and not run_time_sizes(weights)
-    return isinstance(weights, Load) and is_constant and size <= weights.tensor.size
+    stored = codes.byte if (codes := Codes.of_value(weights)) and codes.format.is_float else weights
+    return isinstance(stored, Load) and is_constant and size <= stored.tensor.size
 
 
 def _with_results(store: Store, products: list[Load]) -> Store:

@@ -13,6 +13,7 @@ from dynfuse.ir.index import Index, least, substitute, variable
 from dynfuse.ir.quantized import is_quantized
 from dynfuse.ir.sizes import maximum, minimum
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.contraction.byte_floats import ByteFloats
 from dynfuse.kernels.contraction.common import ContractionFamily
 from dynfuse.kernels.contraction.words import Words, joined, multiplies_bytes
 from dynfuse.kernels.emit.block import Block
@@ -64,6 +65,7 @@ class CpuProduct(ContractionFamily[TilingT]):
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         super().__init__(group, target, constants)
         self.dtype = self.node.output.dtype
+        self.a, self.b = ByteFloats.or_plain(self.a), ByteFloats.or_plain(self.b)
         if multiplies_bytes(self.node):
             self.a, self.b = Words.of_pairs(self.a), Words.of_pairs(self.b)
             self.k = self.a.k

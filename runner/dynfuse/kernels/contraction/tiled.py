@@ -7,6 +7,7 @@ from dynfuse.ir.bounded import Substitution, highest, known_divisor, typical
 from dynfuse.ir.expr import Tensor
 from dynfuse.ir.index import variable
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
+from dynfuse.kernels.contraction.byte_floats import ByteFloats
 from dynfuse.kernels.contraction.common import ContractionFamily, size_as
 from dynfuse.kernels.contraction.samples import ranked_over, samples_of
 from dynfuse.kernels.contraction.words import Words, multiplies_bytes
@@ -57,6 +58,7 @@ class TiledContraction(ContractionFamily[RegisterTiling]):
 
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         super().__init__(group, target, constants)
+        self.a, self.b = ByteFloats.or_plain(self.a), ByteFloats.or_plain(self.b)
         if multiplies_bytes(self.node):
             self.a, self.b = Words.of_quads(self.a), Words.of_quads(self.b)
             self.k = self.a.k

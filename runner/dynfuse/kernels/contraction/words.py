@@ -65,8 +65,9 @@ class Words(Operand):
         codes = replace(operand, body=own.byte, dtype=own.byte.dtype)
         row = variable("batch", codes.batches), variable("mn", codes.mn)
         terms = tuple(select(counts, codes.at(*row, k), 0) for k, counts in places)
-        # A convolution's padding and missing taps are read from its outermost selections.
-        tests = (test for test in nonzero_tests(terms[0]) if all(test in nonzero_tests(x) for x in terms))
+        # The taps that a transposed convolution's phase lacks are read from the outermost selections.
+        shared = (test for test in nonzero_tests(terms[0]) if all(test in nonzero_tests(x) for x in terms))
+        tests = (test for test in shared if test.variables == {"batch", "k"})
         body = select(reduce(Expr.__and__, tests, TRUE), joined(terms, DType.I32), 0)
         return cls(body, codes.batches, codes.mn, count, DType.I32, codes.mn_axes, codes=codes, terms=terms)
 

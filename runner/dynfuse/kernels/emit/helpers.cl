@@ -12,6 +12,12 @@ INLINE {{ type }} {{ name }}({% for operand in operands %}{{ type }} {{ operand 
 INLINE float {{ name }}({{ stored }} bits) { return {{ value }}; }
 {% endmacro %}
 
+{% macro widening(name, bits, width, body) %}
+INLINE float{{ width }} {{ name }}({{ bits }} bits) {
+  {{ body | indent(2) }}
+}
+{% endmacro %}
+
 {% macro lanewise(name, function, type, returns, count, width) %}
 INLINE {{ returns }} {{ name }}({{ type }} a{{ ", " ~ type ~ " b" if count > 1 }}) {
   return ({{ returns }})(

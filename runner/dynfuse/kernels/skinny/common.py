@@ -14,7 +14,7 @@ from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
 from dynfuse.fusion.grow.skinny_bundles import Bundle
 from dynfuse.ir.bounded import Bounded, highest, lowest
 from dynfuse.ir.dtypes import DType
-from dynfuse.ir.expr import Expr, Tensor, masked, select, within
+from dynfuse.ir.expr import Expr, Symbol, Tensor, masked, select, within
 from dynfuse.ir.index import Index, least, substitute, variable
 from dynfuse.ir.skinny import (
     CHOICE,
@@ -30,7 +30,7 @@ from dynfuse.kernels.emit.block import Block, write_function
 from dynfuse.kernels.emit.lanes import ceil_div, placed, placed_store, round_up, symbol
 from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.storage import decode, half_helper
-from dynfuse.kernels.emit.types import LANE, storage_type, value_type
+from dynfuse.kernels.emit.types import LANE, bits_type, storage_type, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.kernels.family import Family, TilingT
 from dynfuse.target import Target
@@ -141,6 +141,17 @@ class SkinnyFamily(Family[TilingT]):
         """Returns what the templates need to call them. The vectors are loaded `width` elements at a time."""
         values = self.write_weight_hooks(writer, sections, group_pairs, width)
         self.write_epilogue(writer, sections, group_pairs)
+        if own := self.format.byte_float:
+            block, codes = Block(writer, width), Symbol("codes", DType.U8, frozenset([LANE]))
+            block.add(f"const int{width} codes = {decode(writer, 'bits', DType.U8, width)};")
+            block.add(f"return {block.value(own.decoded(codes))};")
+            writer.helper(
+                "widening",
+                "widen_byte_floats",
+                bits=bits_type(DType.U8, width),
+                width=width,
+                body=block.take(),
+            )
         return values | {"identities": self.write_prologue(writer, width)}
 
     def write_epilogue(

@@ -105,6 +105,8 @@ INLINE float{{ width }} widened(uint4 bits, int piece) {
   return convert_float8(as_int8((uint8)word_at(bits, piece) << {{ skinny.nibble_shifts(8) }}) >> 28);
 {% elif format.bits == 4 %}
   return convert_float4(as_int4((uint4)(word_at(bits, piece / 2) >> piece % 2 * 16) << {{ skinny.nibble_shifts(4) }}) >> 28);
+{% elif format.byte_float %}
+  return widen_byte_floats({{ "word_at(bits, piece)" if width == 4 else "piece ? bits.hi : bits.lo" }});
 {% elif format.bits * width == 32 %}
   return convert_float4(as_char4(word_at(bits, piece)));
 {% elif format.bits == 8 %}

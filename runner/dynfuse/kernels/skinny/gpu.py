@@ -73,7 +73,9 @@ class GpuSkinny(SkinnyFamily[StreamTiling]):
         values = self.write_hooks(writer, sections, group_pairs, width)
         if self.target.has_ptx:
             write_touches(writer, self, sections, group_pairs, width)
-        is_exact_in_dtype = self.format.dtype is dtype or self.format.dtype.is_integer
+        is_exact_in_dtype = self.format.dtype is dtype or (
+            self.format.dtype.is_integer and not self.format.byte_float
+        )
         on_tensor_cores = self.target.has_tensor_cores and dtype.is_half and is_exact_in_dtype
         threads = 32 * tiling.warps_k * tiling.warps_n
         defines = self.defines(width) | {
