@@ -30,7 +30,7 @@ class ModelTrace(Trace):
         super().__init__()
         #: The element type of each tensor that only holds the numbers of a narrow one.
         self.narrow: dict[Value, int] = {}
-        #: For a product of integers, its equal in f32.
+        #: For a product of integers, its equal in floats. Unlike a cast, it needn't round to the precision.
         self.in_floats: dict[Value, Value] = {}
         self.random_counter: Value | None = None
         self.materialized: set[Value] = set()

@@ -13,6 +13,7 @@ from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.polynomials import Factor, Parameter
 from dynfuse.ops import OPERATORS
 from dynfuse.ops.elementwise import Elementwise
+from dynfuse.ops.quantization import Scaling
 from dynfuse.ops.rules import require
 from dynfuse.tracing.values import REFERENCE, Call, Value
 
@@ -104,7 +105,7 @@ class Writer:
         return expressions, uses
 
     def _call(self, call: Call) -> str:
-        self._divisors.update(call.inputs[1:] if call.operator == "div" else ())
+        self._divisors.update(call.inputs[1:] if call.operator in ("div", "quantize") else ())
         inline = _numbers_among(call)
         operands = [self._number(value) if value in inline else value.reference for value in call.inputs]
         if _is_infix(call):
@@ -175,6 +176,8 @@ def _is_default(value: Any, default: Any) -> bool:
 def _numbers_among(call: Call) -> set[Value]:
     """The operands to write as numbers. A tensor must remain, to give them their dtype and rank."""
     kind = OPERATORS[call.operator]
+    if issubclass(kind, Scaling):
+        return _plain_factors(call)
     if not issubclass(kind, Elementwise):
         return set()
     shared = [x for x, role in zip(call.inputs, kind.operands, strict=False) if role not in kind.independent]
@@ -182,3 +185,12 @@ def _numbers_among(call: Call) -> set[Value]:
     rank = max((value.rank for value in call.inputs if value not in scalars), default=0)
     deepest = max(shared, key=lambda value: value.rank)
     return scalars - {deepest} if scalars.issuperset(shared) or deepest.rank > rank else scalars
+
+
+def _plain_factors(call: Call) -> set[Value]:
+    """A scale of 1, and the one zero point of 8-bit codes. As numbers, the compiler can simplify them."""
+    x, scale, *shifts = call.inputs
+    is_byte = call.operator == "quantize" or x.dtype.itemsize == 1
+    zeros = {zero for zero in shifts[:1] if is_byte and zero.dtype.is_integer and zero.scalar is not None}
+    is_unit = scale.scalar == 1 and "to" in call.attributes
+    return (zeros | {scale} if is_unit else zeros) - {x}

@@ -1,4 +1,4 @@
-"""Quantised tensors. Each becomes a `dequantize`, so products read their operands packed."""
+"""Quantised tensors. Each becomes a `dequantize`, so a product reads its operands' codes."""
 
 from collections.abc import Callable
 
@@ -13,9 +13,11 @@ from dynfuse.onnx_import.converters.images import convolution
 from dynfuse.onnx_import.converters.layers import product
 from dynfuse.onnx_import.element_types import NARROW, read_dtype, type_name
 from dynfuse.ops.rules import replaced, require
+from dynfuse.tracing.folding import evaluated
 from dynfuse.tracing.values import Value
 
 _FLOAT_FORMATS = {"float8e4m3fn": "e4m3", "float8e5m2": "e5m2"}
+_FORMATS = {"int8": "i8", "uint8": "u8", **_FLOAT_FORMATS}
 
 
 def is_single(parameter: Value) -> bool:
@@ -40,6 +42,31 @@ def _spread(node: NodeContext, parameter: Value, x: Value, axis: int, group: int
     )
 
 
+def _shortened(node: NodeContext, zero: Value | None) -> Value | None:
+    """Zero points that are all alike are one number, and 0 is none."""
+    if zero is None or zero.uniform == 0:
+        return None
+    return zero if zero.uniform is None else node.trace.numbers(zero.uniform, zero.dtype)
+
+
+def _for_each(node: NodeContext, scale: Value, zero: Value | None) -> Value:
+    """One scale may serve many zero points."""
+    if zero and is_single(scale) and not is_single(zero):
+        return node.trace.broadcast(node.trace.reshape(scale, ()), zero.shape)
+    return scale
+
+
+def _bits(node: NodeContext, q: Value) -> Value | None:
+    """Of 8-bit floats that are constants, or that `quantized` made, perhaps with views in between."""
+    if q.is_numeric:
+        narrow = onnx.helper.tensor_dtype_to_np_dtype(node.trace.element_type(q))
+        return node.trace.derived(q, "bits", lambda x: x.astype(narrow).view(np.uint8))
+    if q.call and q.call.operator in ("reshape", "transpose") and q.call.inputs[0] in node.trace.narrow:
+        bits = _bits(node, q.call.inputs[0])
+        return bits and node.call(q.call.operator, bits, **q.call.attributes)
+    return next(iter(q.operands("dequantize")), None)
+
+
 def quantized(
     node: NodeContext,
     x: Value,
@@ -49,13 +76,20 @@ def quantized(
     axis: int = -1,
     group: int | None = None,
 ) -> Value:
-    """In the zero point's type, or else in `to`. The quotient is taken in the type of `x`."""
+    """In the zero point's type, or else in `to`."""
     trace, call = node.trace, node.call
     to = trace.element_type(zero) if zero else to or onnx.TensorProto.UINT8
-    dtype = read_dtype(to)
+    dtype, own, zero = read_dtype(to), _FORMATS.get(type_name(to)), _shortened(node, zero)
+    if own and (dtype.is_integer or (not zero and node["saturate"] != 0)):
+        codes = call(
+            "quantize", x, _for_each(node, scale, zero), zero, axis=axis, group=group or None, to=own
+        )
+        return (
+            trace.typed(call("dequantize", codes, 1, format=own, to=dtype), to) if dtype.is_float else codes
+        )
     steps = call("div", x, trace.cast(_spread(node, scale, x, axis, group), x.dtype))
     steps = trace.cast(call("round", steps) if dtype.is_integer else steps, x.dtype.computed)
-    if zero and zero.uniform != 0:
+    if zero:
         steps = call("add", steps, trace.cast(_spread(node, zero, x, axis, group), steps.dtype))
     if dtype.is_float:
         return converted(node, steps, to)
@@ -74,9 +108,8 @@ def dequantized(
     """In the scale's type. Constant codes are made signed and packed, as the fastest kernels take them."""
     trace, element_type, packing = node.trace, node.trace.element_type(q), None
     name = type_name(element_type)
-    if q.is_numeric and name in _FLOAT_FORMATS:
-        narrow = onnx.helper.tensor_dtype_to_np_dtype(element_type)
-        q, packing = trace.derived(q, "bits", lambda x: x.astype(narrow).view(np.uint8)), _FLOAT_FORMATS[name]
+    if name in _FLOAT_FORMATS and (bits := _bits(node, q)):
+        q, packing = bits, _FLOAT_FORMATS[name]
     elif q.dtype.is_float:
         y, *factors = (each and trace.cast(each, scale.dtype.computed) for each in (q, zero, scale))
         assert y
@@ -88,7 +121,8 @@ def dequantized(
         if q.dtype.is_unsigned:
             middle = 1 << limits(element_type).bits - 1
             q, zero = (_signed(node, each, middle) for each in (q, zero or trace.numbers(0, q.dtype)))
-    zero = None if zero is None or zero.uniform == 0 else zero
+    zero = _shortened(node, zero)
+    scale = _for_each(node, scale, zero)
     return node.call("dequantize", q, scale, zero, axis=axis, group=group or None, format=packing)
 
 
@@ -98,29 +132,8 @@ def _signed(node: NodeContext, codes: Value, middle: int) -> Value:
 
 
 def widened(node: NodeContext, q: Value, scale: Value, zero: Value | None = None, axis: int = -1) -> Value:
-    """`dequantized`, in f32. One scale may serve many zero points."""
-    scale = node.trace.cast(scale, DType.F32)
-    if zero and is_single(scale) and not is_single(zero):
-        scale = node.trace.broadcast(node.trace.reshape(scale, ()), zero.shape)
-    return dequantized(node, q, scale, zero, axis)
-
-
-def widened_matrices(node: NodeContext, q: Value, scale: Value, zero: Value | None, axis: int) -> Value:
-    """An operand of a product, with parameters for its rows or columns, perhaps other ones in each matrix."""
-    given = [each for each in (zero, scale) if each and not is_single(each)]
-    if q.rank < 3 or all(each.rank < 2 for each in given):
-        return widened(node, q, scale, zero, axis)
-    summed = -1 if axis == -2 else -2
-    require(
-        all(each.rank < 2 or agree(each.shape[summed], 1) for each in given),
-        "its scales and zero points cannot vary along the axis that is summed",
-    )
-    y = node.trace.cast(q, DType.F32)
-    for operator, parameter in (("sub", zero), ("mul", scale)):
-        if parameter:
-            spread = parameter if parameter.rank > 1 else _spread(node, parameter, q, axis, None)
-            y = node.call(operator, y, node.trace.cast(spread, DType.F32))
-    return y
+    """`dequantized`, in f32."""
+    return dequantized(node, q, node.trace.cast(scale, DType.F32), zero, axis)
 
 
 def dynamically_quantized(node: NodeContext, x: Value) -> tuple[Value, Value, Value]:
@@ -147,7 +160,14 @@ def quantize_linear(node: NodeContext, x: Value, scale: Value, zero: Value | Non
 def dequantize_linear(node: NodeContext, q: Value, scale: Value, zero: Value | None = None) -> Value:
     dtype = read_dtype(node["output_dtype"]) if node["output_dtype"] else scale.dtype
     scale = scale if dtype is scale.dtype else node.trace.cast(scale, DType.F32)
-    return node.trace.cast(dequantized(node, q, scale, zero, *_parameters(node, scale)), dtype)
+    y = node.trace.cast(dequantized(node, q, scale, zero, *_parameters(node, scale)), dtype)
+    return _computed_now(node, y) if q.is_numeric and q.dtype is DType.I32 else y
+
+
+def _computed_now(node: NodeContext, bias: Value) -> Value:
+    """If it is constant. The precision may be f16, which holds neither a bias's integers nor their scale."""
+    content = evaluated(bias)
+    return bias if content is None else node.trace.array(content, bias.dtype)
 
 
 def _of_integers(
@@ -155,24 +175,23 @@ def _of_integers(
     multiply: Callable[[NodeContext, Value, Value], Value],
     *operands: tuple[Value, Value | None, int],
 ) -> Value:
-    """The exact product of two operands, each with its zero point and that one's axis.
-
-    Quantisers cast it to floats at once, and that cast gets a product which leaves the operands packed.
-    """
+    """The product in i32 of two operands, each with its zero point and that one's axis."""
     trace = node.trace
 
     def centred(q: Value, zero: Value | None, axis: int) -> Value:
         require(q.dtype.itemsize == 1 and q.dtype.is_integer, f"it needs 8-bit integers, not {q.dtype}")
+        zero = _shortened(node, zero)
         zero = _spread(node, zero, q, axis, None) if zero and zero.rank < 2 else zero
+        # The cast of a copy is not folded, so the compiler still sees that these are bytes.
+        zero = trace.copy(zero) if zero and not is_single(zero) else zero
         wide = trace.cast(q, DType.I32)
         return node.call("sub", wide, trace.cast(zero, DType.I32)) if zero else wide
 
     def unscaled(q: Value, zero: Value | None, axis: int) -> Value:
-        ones = trace.array(np.ones(node.fixed(zero.shape, "its zero points") if zero else ()), DType.F32)
-        return dequantized(node, q, ones, zero, axis)
+        return dequantized(node, q, trace.numbers(1, DType.F32), zero, axis)
 
     exact = multiply(node, *(centred(*each) for each in operands))
-    if all(zero is None or (zero.rank < 2 and (zero.is_numeric or not zero.rank)) for _, zero, _ in operands):
+    if all(zero is None or zero.rank < 2 for _, zero, _ in operands):
         trace.in_floats[exact] = multiply(node, *(unscaled(*each) for each in operands))
     return exact
 
@@ -189,17 +208,40 @@ def _conv_integer(
     return _of_integers(node, convolution, (x, x_zero, 1), (w, w_zero, 0))
 
 
+def scaled_product(
+    node: NodeContext,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value | None,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None,
+) -> Value:
+    """In f32. The parameters are for rows of `a` and columns of `b`, perhaps other ones in each matrix."""
+    rows, sides = -min(a.rank, 2), ((a, a_scale, a_zero), (b, b_scale, b_zero))
+    if all(x.rank < 3 or each.rank < 2 or is_single(each) for x, *given in sides for each in given if each):
+        return product(node, widened(node, *sides[0], rows), widened(node, *sides[1]))
+    for summed, (_, *given) in zip((-1, -2), sides, strict=True):
+        require(
+            all(each.rank < 2 or agree(each.shape[summed], 1) for each in given if each),
+            "its scales and zero points cannot vary along the axis that is summed",
+        )
+    a_scale = a_scale if a_scale.rank > 1 else _spread(node, a_scale, a, rows, None)
+    scale = node.call("mul", *(node.trace.cast(each, DType.F32) for each in (a_scale, b_scale)))
+    return node.call(
+        "mul", converted(node, _matmul_integer(node, a, b, a_zero, b_zero), onnx.TensorProto.FLOAT), scale
+    )
+
+
 def _qlinear_matmul(node: NodeContext, *inputs: Value) -> Value:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    left = widened_matrices(node, a, a_scale, a_zero, -min(a.rank, 2))
-    right = widened_matrices(node, b, b_scale, b_zero, -1)
-    return quantized(node, product(node, left, right), scale, zero, axis=-2)
+    *operands, scale, zero = inputs
+    return quantized(node, scaled_product(node, *operands), scale, zero, axis=-2)
 
 
 def scaled_bias(node: NodeContext, bias: Value, *scales: Value) -> Value:
     """An integer bias, which counts in the product of its operands' scales."""
     scale = node.call("mul", *(node.trace.cast(each, DType.F32) for each in scales))
-    return node.call("mul", node.trace.cast(bias, DType.F32), scale)
+    return _computed_now(node, node.call("mul", node.trace.cast(bias, DType.F32), scale))
 
 
 def _qlinear_conv(node: NodeContext, *inputs: Value) -> Value:

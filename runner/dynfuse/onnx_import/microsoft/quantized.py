@@ -7,14 +7,14 @@ from dynfuse.ir.dtypes import DType
 from dynfuse.onnx_import.converters import quantization
 from dynfuse.onnx_import.converters.context import Converter, NodeContext, plus
 from dynfuse.onnx_import.converters.images import average_pool, whole_window_average
-from dynfuse.onnx_import.converters.layers import gemm, product
+from dynfuse.onnx_import.converters.layers import gemm
 from dynfuse.onnx_import.converters.quantization import (
     dynamically_quantized,
     is_single,
     quantized,
     scaled_bias,
+    scaled_product,
     widened,
-    widened_matrices,
 )
 from dynfuse.onnx_import.converters.recurrent import recurrent_layer
 from dynfuse.onnx_import.converters.shaping import flattened
@@ -124,8 +124,7 @@ def _matmul_to_float(
     # A scale that its operand can take costs nothing there.
     a_own = a_scale if is_single(a_scale) else one
     b_own = b_scale if is_single(b_scale) or _is_per_column(b_scale, b) else one
-    left = widened_matrices(node, a, a_own, a_zero, -min(a.rank, 2))
-    y = product(node, left, widened_matrices(node, b, b_own, b_zero, -1))
+    y = scaled_product(node, a, a_own, a_zero, b, b_own, b_zero)
     for scale, own in ((a_scale, a_own), (b_scale, b_own)):
         y = y if own is scale else node.call("mul", y, trace.broadcast(trace.cast(scale, DType.F32), y.shape))
     return plus(node, trace.cast(y, a_scale.dtype), bias)
