@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from dynfuse.ir.dtypes import Array, DType, Shape
+from dynfuse.ir.dtypes import Array, Shape
 from dynfuse.ops.rules import inverse_order
 from dynfuse.runtime.cuda.launcher import CudaBuffer, CudaLauncher
 from dynfuse.runtime.dlpack import HOST, DeviceType, DLPackArray, Place
-from dynfuse.torch.tensors import TORCH_DTYPES, memory_order, read_dtype
+from dynfuse.torch.tensors import memory_order, read_dtype
 
 #: As in NumPy.
 _LEAST_BYTES_IN_HUGE_PAGES = 4 << 20
@@ -74,9 +74,10 @@ def _allocator(
 class Layout:
     """A tensor as kernels see it: contiguous, with its axes in the order in which PyTorch stores them."""
 
-    def __init__(self, shape: Shape, dtype: DType, device: torch.device, order: Sequence[int]) -> None:
+    def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, order: Sequence[int]) -> None:
         """`order` has the outermost axis first."""
-        self.shape, self.dtype, self.device, self.order = shape, dtype, device, order
+        self.shape, self.torch_dtype, self.device, self.order = shape, dtype, device, order
+        self.dtype = read_dtype(dtype)
         self.stored_shape = tuple(shape[axis] for axis in order)
         #: Where each of PyTorch's axes is among the stored ones.
         self.places = inverse_order(order)
@@ -88,11 +89,11 @@ class Layout:
         self.is_remote = not is_on_gpu and device.type != "cpu"
         self._alignment = CudaLauncher.alignment if is_on_gpu else 1
         #: Makes a tensor that the runtime can write.
-        self.empty = _allocator(shape, self.strides, TORCH_DTYPES[dtype], device)
+        self.empty = _allocator(shape, self.strides, dtype, device)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
-        return cls(tuple(tensor.shape), read_dtype(tensor.dtype), tensor.device, memory_order(tensor))
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.device, memory_order(tensor))
 
     def readable(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor itself, if the runtime can read it where it is."""
@@ -109,7 +110,7 @@ class Layout:
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     """A copy."""
-    layout = Layout(tuple(tensor.shape), read_dtype(tensor.dtype), torch.device("cpu"), range(tensor.dim()))
+    layout = Layout(tuple(tensor.shape), tensor.dtype, torch.device("cpu"), range(tensor.dim()))
     return layout.array(layout.empty().copy_(tensor.detach())).view()
 
 

@@ -16,6 +16,7 @@ from dynfuse.ops.rules import require
 from dynfuse.torch.arrays import to_numpy
 from dynfuse.torch.converters import find_converter
 from dynfuse.torch.converters.context import NodeContext
+from dynfuse.torch.converters.float8 import refuse_arithmetic
 from dynfuse.torch.passes.rounding import IS_ROUNDED
 from dynfuse.torch.sizes import calculated
 from dynfuse.torch.tensors import hint, hinted_shape, operator_name, read_dtype
@@ -100,6 +101,7 @@ def _converted(context: NodeContext) -> Any:
     converter = find_converter(target)
     if converter is None:
         raise SpecError("it has no such operator")
+    refuse_arithmetic(node)
     require(
         not any(isinstance(each, complex) for each in tree_leaves((arguments, named))), "a number is complex"
     )

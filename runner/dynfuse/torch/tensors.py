@@ -11,8 +11,11 @@ from torch import fx
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import DType, Shape
 
-TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.numpy.name) for dtype in DType}
-_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+#: As `quantize` names them. dynfuse holds their bits in a u8.
+FLOAT8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+_DTYPES = {getattr(torch, dtype.numpy.name): dtype for dtype in DType} | dict.fromkeys(
+    FLOAT8_FORMATS, DType.U8
+)
 #: For a number that comes from data, and so had no value in the traced call.
 _ARBITRARY = 2
 

@@ -10,15 +10,13 @@ from dynfuse.torch.converters import (
     images,
     indexing,
     layers,
+    quantization,
     reductions,
     shaping,
 )
 
-_CONVERTERS = {
-    name: converter
-    for family in (assignments, elementwise, gradients, images, indexing, layers, reductions, shaping)
-    for name, converter in family.CONVERTERS.items()
-}
+_FAMILIES = assignments, elementwise, gradients, images, indexing, layers, quantization, reductions, shaping
+_CONVERTERS = {name: converter for family in _FAMILIES for name, converter in family.CONVERTERS.items()}
 
 
 def find_converter(operator: object) -> Callable[..., Any] | None:

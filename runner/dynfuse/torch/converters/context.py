@@ -11,7 +11,7 @@ from torch import fx
 from dynfuse.ir.bounded import Bounded, require_values
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.sizes import Scalar
-from dynfuse.torch.tensors import read_dtype
+from dynfuse.torch.tensors import FLOAT8_FORMATS, read_dtype
 from dynfuse.tracing.trace import Trace
 from dynfuse.tracing.values import Value
 
@@ -36,10 +36,14 @@ class NodeContext:
         self.transpose = self.trace.transpose
 
     @property
-    def dtype(self) -> DType:
-        """Of its first result."""
+    def result(self) -> torch.Tensor:
+        """Its first, as PyTorch traced it."""
         result = self.node.meta["val"]
-        return read_dtype((result if isinstance(result, torch.Tensor) else result[0]).dtype)
+        return result if isinstance(result, torch.Tensor) else result[0]
+
+    @property
+    def dtype(self) -> DType:
+        return read_dtype(self.result.dtype)
 
     def example(self, position: int) -> Any:
         """An argument as PyTorch traced it: a tensor with no data, or a number."""
@@ -57,6 +61,9 @@ class NodeContext:
 
     def element(self, x: Operand, dtype: DType) -> Value:
         """A number is rounded to `dtype`, as one that is stored or compared is."""
+        if not isinstance(x, Value) and dtype is DType.U8 and self.result.dtype in FLOAT8_FORMATS:
+            require_values(x)
+            x = torch.tensor(x, device="cpu").to(self.result.dtype).view(torch.uint8).item()
         if isinstance(x, Bounded) and dtype.is_half:
             return self.cast(self.operand(x, DType.F32), dtype)
         return self.operand(x if isinstance(x, Value) else _held(x, dtype), dtype)

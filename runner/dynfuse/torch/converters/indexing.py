@@ -20,18 +20,18 @@ _REDUCTIONS = {None: "none", "add": "add", "sum": "add", "mean": "add", "amax": 
 _REDUCTIONS |= dict.fromkeys(("multiply", "prod"), "mul")
 
 
-def _from_the_start(node: NodeContext, indices: Value, x: Value, dim: int) -> Value:
+def from_the_start(node: NodeContext, indices: Value, x: Value, dim: int) -> Value:
     """Only `x[indices]` counts from the end. Elsewhere a negative index is sent out of range, as an error."""
     indices = node.cast(indices, DType.I64)
     return node.call("where", node.call("lt", indices, 0), x.shape[dim] if x.rank else 1, indices)
 
 
 def _embedding(node: NodeContext, table: Value, indices: Value, *_: object) -> Value:
-    return node.call("gather", table, _from_the_start(node, indices, table, 0))
+    return node.call("gather", table, from_the_start(node, indices, table, 0))
 
 
 def _index_select(node: NodeContext, x: Value, dim: int, indices: Value) -> Value:
-    indices = _from_the_start(node, indices, x, dim)
+    indices = from_the_start(node, indices, x, dim)
     picked = node.call("gather", node.with_an_axis(x), node.with_an_axis(indices), axis=dim)
     return picked if x.rank else node.reshape(picked, ())
 
@@ -54,7 +54,7 @@ def _gather(node: NodeContext, x: Value, dim: int, indices: Value, sparse_grad: 
         return node.full(indices.shape, 0, x.dtype)
     if loss := _cross_entropy(node, x, dim, indices):
         return node.reshape(node.call("neg", loss), indices.shape)
-    indices = _from_the_start(node, indices, x, dim)
+    indices = from_the_start(node, indices, x, dim)
     picked = node.call("gather_elements", node.with_an_axis(x), node.with_an_axis(indices), axis=dim)
     return node.reshape(picked, indices.shape)
 
@@ -64,7 +64,7 @@ def _scatter(
 ) -> Value:
     if not math.prod(indices.shape):
         return x
-    indices = node.with_an_axis(_from_the_start(node, indices, x, dim))
+    indices = node.with_an_axis(from_the_start(node, indices, x, dim))
     values = node.element(values, x.dtype)
     for axis, size in enumerate(values.shape):
         values = (

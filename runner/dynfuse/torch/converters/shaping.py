@@ -13,6 +13,8 @@ from dynfuse.ir.sizes import Scalar, equal
 from dynfuse.ops.rules import require
 from dynfuse.torch.converters.assignments import slice_of
 from dynfuse.torch.converters.context import Converters, NodeContext
+from dynfuse.torch.converters.float8 import decoded, encoded
+from dynfuse.torch.tensors import FLOAT8_FORMATS
 from dynfuse.tracing.values import Value
 
 
@@ -21,14 +23,21 @@ def _same(node: NodeContext, x: Value, *_: object, **__: object) -> Value:
     return x
 
 
-def _convert(node: NodeContext, x: Value, *_: object, **__: object) -> Value:
-    """A float reaches a narrow integer by wrapping, where dynfuse's cast would saturate."""
+def _convert(node: NodeContext, x: Value, *_: object, position: int = 0, **__: object) -> Value:
+    """`position` is that of `x` among the node's arguments."""
+    given, wanted = node.example(position).dtype, node.result.dtype
+    if given is wanted:
+        return x
+    x = decoded(node, x, given) if given in FLOAT8_FORMATS else x
+    if wanted in FLOAT8_FORMATS:
+        return encoded(node, x, wanted)
+    # A float reaches a narrow integer by wrapping, where dynfuse's cast would saturate.
     is_narrowed = x.dtype.is_float and node.dtype.is_integer and node.dtype.itemsize < 4
     return node.cast(x, DType.I64) if is_narrowed else x
 
 
 def _copy(node: NodeContext, x: Value, source: Value, _: bool = False) -> Value:
-    return node.trace.broadcast(_convert(node, source), x.shape)
+    return node.trace.broadcast(_convert(node, source, position=1), x.shape)
 
 
 def _reshape(node: NodeContext, x: Value, shape: Sequence[int], *_: object) -> Value:

@@ -1,7 +1,7 @@
 """Finds the values that must be exactly what eager mode would have stored.
 
 An f16 or bf16 value that is fused away keeps f32's precision. That is a small error, until the value is
-compared, ranked or rounded to a whole number: then the result jumps.
+compared, ranked, or rounded to a whole number or to 8 bits: then the result jumps.
 """
 
 import operator
@@ -9,7 +9,7 @@ import operator
 import torch
 from torch import fx
 
-from dynfuse.torch.tensors import aten_names, is_view, operator_name
+from dynfuse.torch.tensors import FLOAT8_FORMATS, aten_names, is_view, operator_name
 
 #: A key of a node's `meta`.
 IS_ROUNDED = "dynfuse_is_rounded"
@@ -17,6 +17,7 @@ IS_ROUNDED = "dynfuse_is_rounded"
 _JUMPS = aten_names("""
     eq ne lt le gt ge isinf floor ceil round trunc sign fmod remainder floor_divide
     argmax argmin any logical_and logical_not logical_or logical_xor
+    quantized_decomposed.quantize_per_tensor quantized_decomposed.quantize_per_channel
 """)
 _CASTS = aten_names("_to_copy prims.convert_element_type copy")
 #: Each result is one of the elements that they read, and may be compared with them elsewhere.
@@ -50,7 +51,7 @@ def _jumps(node: fx.Node) -> bool:
         )
         return has_positions or _is_returned(node)
     if name in _CASTS:
-        return not node.meta["val"].is_floating_point()
+        return not node.meta["val"].is_floating_point() or node.meta["val"].dtype in FLOAT8_FORMATS
     return name in _JUMPS | _RANKS or node.kwargs.get("rounding_mode") is not None
 
 

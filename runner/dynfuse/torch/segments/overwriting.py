@@ -46,7 +46,7 @@ class OverwritingCaller(Caller):
         # PyTorch copies a list in one launch only if its tensors have one dtype and one device.
         alike = defaultdict[object, list[str]](list)
         for name in filter(overwrites.__contains__, new):
-            alike[new[name].dtype, new[name].device].append(name)
+            alike[new[name].torch_dtype, new[name].device].append(name)
         self._copied = [
             (picker([overwrites[name] for name in names]), picker([positions[name] for name in names]))
             for names in alike.values()

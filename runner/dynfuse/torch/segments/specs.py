@@ -33,8 +33,8 @@ class Specialised:
     def resized(self, inputs: Mapping[int, Layout], ranges: Ranges) -> "Specialised":
         """For other sizes within its ranges."""
         outputs = {
-            name: Layout(tuple(map(ranges.real, self.shapes[name])), each.dtype, each.device, each.order)
-            for name, each in self.outputs.items()
+            name: Layout(tuple(map(ranges.real, self.shapes[name])), x.torch_dtype, x.device, x.order)
+            for name, x in self.outputs.items()
         }
         return replace(self, inputs={**self.inputs, **inputs}, outputs=outputs)
 
@@ -68,7 +68,7 @@ def specialise(
         if target := overwritten_input(node):
             overwrites[name], outputs[name] = positions[target], layouts[positions[target]]
         else:
-            outputs[name] = Layout(shape, value.dtype, example.device, memory_order(example))
+            outputs[name] = Layout(shape, example.dtype, example.device, memory_order(example))
         results[name] = trace.transpose(value, outputs[name].order)
         if results[name] is value:
             return value
