@@ -51,6 +51,14 @@ CASES = {
         "x: f16[1, 8, 6, 7]; const w: f16[8, 48, 2, 4]",
         "y = conv_transpose2d(x, w, stride=[3, 2], layout=nchw)",
     ),
+    "bytes": (
+        "x: u8[2, 9, 11, 48]; const w: i8[32, 3, 3, 48]",
+        "y = quantize(conv2d(dequantize(x, 1.0), dequantize(w, 1.0), padding=1), 4, -99, to=i8)",
+    ),
+    "bytes in planes": (
+        "x: i8[1, 24, 9, 16]; const w: i8[36, 24, 3, 3]",
+        "y = conv2d(cast(x, to=i32), cast(w, to=i32), padding=1, layout=nchw)",
+    ),
     "tf32": ("x: f32[1, 3, 14, 14]; const w: f32[12, 3, 3, 3]", "y = conv2d(x, w, layout=nchw)"),
     "transposed": (
         "x: f16[1, 11, 12, 16]; const w: f16[16, 3, 3, 8]",
@@ -105,6 +113,17 @@ def test_every_wide_candidate_agrees_with_the_reference(outputs, placement):
     assert "direct wgmma" in plans[0].kernels[-1].schedule.details
     for plan in plans:
         assert_close(run_plan(spec, device, plan, runs=1), reference_values(spec), 1e-2)
+
+
+@pytest.mark.parametrize("outputs", [40, 56, 64])
+def test_every_candidate_sums_bytes_exactly_with_wgmma(outputs, placement):
+    if placement["target"] != "wgmma":
+        pytest.skip("only wgmma has so many outputs")
+    tensors = f"x: u8[2, 9, 20, 48]; const w: i8[{outputs}, 3, 3, 48]"
+    spec = spec_of(tensors, "y = conv2d(cast(x, to=i32), cast(w, to=i32), padding=1)")
+    device, plans = direct_plans(spec, placement)
+    for plan in plans:
+        assert_close(run_plan(spec, device, plan, runs=1), reference_values(spec), 0)
 
 
 @pytest.mark.parametrize(

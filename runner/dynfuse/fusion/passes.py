@@ -18,6 +18,7 @@ from dynfuse.fusion.lower.operations import lower
 from dynfuse.fusion.lower.paged_keys import with_pages_read_in_place
 from dynfuse.fusion.lower.quantized_rows import with_codes_in_rows
 from dynfuse.fusion.lower.views import inline_views
+from dynfuse.fusion.lower.widened_vectors import with_vectors_widened
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.pairwise import unroll_pairwise
 from dynfuse.fusion.recompute.passed_on import recompute_passed_on
@@ -31,7 +32,7 @@ from dynfuse.graph.model import Graph, Stage
 from dynfuse.ir.bounded import typical
 from dynfuse.ir.nodes import Anchor
 from dynfuse.target import Target
-from dynfuse.transforms import rewrite_graph, without_dead_code
+from dynfuse.transforms import rewrite_graph, with_codes_in_chunks, without_dead_code
 
 #: Arguments that a kernel family may add: partial sums, counters, fault flags, packed constants.
 _RESERVED_ARGUMENTS = 16
@@ -42,11 +43,13 @@ _LEAST_SAVING = 1 << 16
 def fuse_graph(graph: Graph, target: Target, fuse: bool, tf32: bool = False) -> list[Group]:
     """Groups in an order that they can run in. Without `fuse`, no group spans two operations."""
     graph = rewrite_graph(graph) if fuse else without_dead_code(graph)
+    graph = with_codes_in_chunks(graph) if fuse and target.has_tensor_cores else graph
     chains = chains_of_updates(graph)
     while True:
         lowered = inline_views(lower(graph, target, fuse, chains.values()))
         lowered = with_key_limits(with_pages_read_in_place(lowered, graph), graph)
         lowered = with_codes_in_rows(with_codes_multiplied(lowered, graph), graph) if fuse else lowered
+        lowered = with_vectors_widened(lowered, graph) if fuse and target.has_tensor_cores else lowered
         groups = with_eager_updates(_groups(lowered, graph, target, fuse, tf32), graph)
         hazards = Hazards(groups, chains) if chains else None
         if not (hazards and hazards.unsafe):

@@ -42,7 +42,7 @@ _DIRECT_OUTPUT_LIMIT = 4
 #: Tensor cores are fed in aligned chunks of this many 16-bit elements.
 _CHUNK = 8
 #: Gathering fewer taps than this one by one is quicker than a kernel that pads the channels.
-_WORTH_PADDING = 1 << 22
+WORTH_PADDING = 1 << 22
 #: The most rows and columns that one work-item sums for a depthwise filter's gradient.
 _BLOCK_OF_PIXELS = 4, 128
 
@@ -89,7 +89,7 @@ class Filtering(Spatial):
 
     def _repays_padding(self, build: NodeBuilder, x: Tensor, pixels: Shape, taps: Shape) -> bool:
         is_ragged = x.dtype.is_half and self.groups == 1 and not is_multiple(taps[-1], _CHUNK)
-        return build.has_tensor_cores and is_ragged and typical(math.prod(pixels + taps)) >= _WORTH_PADDING
+        return build.has_tensor_cores and is_ragged and typical(math.prod(pixels + taps)) >= WORTH_PADDING
 
     def _padded_input(
         self, build: NodeBuilder, x: Tensor, taps: Shape
@@ -138,6 +138,14 @@ class Convolution(Filtering):
     @property
     def channel_axis(self) -> int:
         return self._layout.index("c")
+
+    @property
+    def layouts(self) -> tuple[tuple[str, str], tuple[str, str]]:
+        """Of `x` and of `w`: its own layout, and the same with the summed channels last."""
+        return (self._layout, self._channels_last), (self._weight_layout, self._inputs_last)
+
+    def slides(self, x: Tensor, w: Tensor) -> list[Slide]:
+        return self._window(self._split(x.shape)[1], self._weight_sizes(w)[1:-1])
 
     def _weight_sizes(self, w: Tensor) -> Shape:
         """Output channels, the kernel's sizes, and input channels per group."""

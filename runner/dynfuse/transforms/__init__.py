@@ -4,14 +4,16 @@ from dynfuse.graph import Graph
 from dynfuse.transforms import idioms
 from dynfuse.transforms.attention import with_attention_recognised, with_log_sum_exps_shared
 from dynfuse.transforms.batch_norm import with_batch_norms_folded
+from dynfuse.transforms.code_chunks import with_codes_in_chunks
 from dynfuse.transforms.dead_code import without_dead_code
 from dynfuse.transforms.duplicates import without_duplicates
 from dynfuse.transforms.gradients import with_attention_differentiated_whole
 from dynfuse.transforms.permuted_weights import with_inputs_permuted
+from dynfuse.transforms.pooled_codes import with_codes_pooled, without_requantization
 from dynfuse.transforms.siblings import with_siblings_merged
 from dynfuse.transforms.unsigned_codes import with_codes_unsigned
 
-__all__ = ["rewrite_graph", "without_dead_code"]
+__all__ = ["rewrite_graph", "with_codes_in_chunks", "without_dead_code"]
 
 _PASSES = (
     # It needs each `grad`'s operands, which the others may drop or merge.
@@ -29,6 +31,8 @@ _PASSES = (
     with_batch_norms_folded,
     with_attention_recognised,
     with_codes_unsigned,
+    with_codes_pooled,
+    without_requantization,
     with_inputs_permuted,
     with_siblings_merged,
 )

@@ -17,10 +17,10 @@
 {{ ptx.copies(false) }}
 {{ ptx.load_matrices(false) }}
 {% if PIPELINE_DEPTH %}
-{{ ptx.wgmma_ordering() }}
-{{ ptx.wgmma("wgmma", type, none, {"mn": 8 * MMAS_N, "transposed": false}) }}
+{{ ptx.wgmma_ordering("f" if instruction.accumulator.is_float else "r") }}
+{{ ptx.wgmma("wgmma", instruction.a, none, {"mn": 8 * MMAS_N, "transposed": false}, b_type=instruction.b) }}
 {% else %}
-{{ ptx.mma(type) }}
+{{ ptx.mma(instruction.a, instruction.b) }}
 {% endif %}
 {% endblock %}
 
@@ -83,7 +83,7 @@ KERNEL(run) {
   const index_t batch = (uint)get_group_id(0) % BATCHES, tile = (uint)get_group_id(0) / BATCHES;
   const uint thread = get_local_id(0), lane = thread % 32, first_row = thread / 32 * WARP_ROWS;
   const bool is_upper = lane >= 16;
-  float acc[MMAS_M][MMAS_N * 4];
+  {{ sum_type }} acc[MMAS_M][MMAS_N * 4];
   uint rows[MMAS_M];
   UNROLL for (int i = 0; i < MMAS_M; i++) {
     rows[i] = row_offset(ARGUMENTS, first_row + i * 16 + lane % 16);
@@ -138,15 +138,15 @@ KERNEL(run) {
   UNROLL for (int i = 0; i < MMAS_M; i++)
     UNROLL for (int lower = 0; lower < 2; lower++)
       UNROLL for (int j = 0; j < MMAS_N; j += {{ run // 2 }}) {
-        const float *own = acc[i] + 4 * j + 2 * lower;
+        const {{ sum_type }} *own = acc[i] + 4 * j + 2 * lower;
         const uint row = first_row + i * 16 + lower * 8 + lane / 4, column = j * 8 + lane % 4 * {{ run }};
   {% for first in range(0, run, width) %}
-        store(ARGUMENTS, batch, tile, row, (column + {{ first }}) / {{ width }}, ({{ vector_of("float", width) }})({% for e in range(first, first + width) %}own[{{ e // 2 * 4 + e % 2 }}]{{ ", " if not loop.last }}{% endfor %}));
+        store(ARGUMENTS, batch, tile, row, (column + {{ first }}) / {{ width }}, ({{ vector_of(sum_type, width) }})({% for e in range(first, first + width) %}own[{{ e // 2 * 4 + e % 2 }}]{{ ", " if not loop.last }}{% endfor %}));
   {% endfor %}
       }
 {% else %}
   // Each warp transposes 8 columns at a time, so that its lanes store adjacent pixels.
-  local float *staged = (local float *)shared + thread / 32 * 8 * PITCH;
+  local {{ sum_type }} *staged = (local {{ sum_type }} *)shared + thread / 32 * 8 * PITCH;
   UNROLL for (int j = 0; j < MMAS_N; j++) {
     SYNC_WARP;
     UNROLL for (int i = 0; i < MMAS_M; i++)
@@ -154,7 +154,7 @@ KERNEL(run) {
     SYNC_WARP;
     UNROLL for (uint first = 0; first < 8 * WARP_ROWS; first += 32 * {{ width }}) {
       const uint row = (first + lane * {{ width }}) % WARP_ROWS, column = (first + lane * {{ width }}) / WARP_ROWS;
-      const {{ vector_of("float", width) }} result = *(local const {{ vector_of("float", width) }} *)(staged + column * PITCH + row);
+      const {{ vector_of(sum_type, width) }} result = *(local const {{ vector_of(sum_type, width) }} *)(staged + column * PITCH + row);
       store(ARGUMENTS, batch, tile, (first_row + row) / {{ width }}, j * 8 + column, result);
     }
   }

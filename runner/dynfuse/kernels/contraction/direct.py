@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 from functools import cached_property, reduce
 
-from dynfuse.fusion.groups import anchor_result
+from dynfuse.fusion.groups import Group, anchor_result
 from dynfuse.ir.bounded import known_divisor, typical
 from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import TRUE, Expr, Tensor, masked, non_negative, select, within
@@ -31,13 +31,13 @@ from dynfuse.kernels.contraction.direct_tilings import (
 from dynfuse.kernels.contraction.repack import is_channels_first
 from dynfuse.kernels.contraction.sliding_input import SlidingAxis, assuming, nonzero_tests
 from dynfuse.kernels.emit.block import Block
-from dynfuse.kernels.emit.lanes import ceil_div, natural_width, stores_at, symbol
-from dynfuse.kernels.emit.matrix_instructions import ptx_type
-from dynfuse.kernels.emit.operands import width_along_m
+from dynfuse.kernels.emit.lanes import ceil_div, natural_width, round_up, stores_at, symbol
+from dynfuse.kernels.emit.matrix_instructions import instruction_for
+from dynfuse.kernels.emit.operands import operand_like, width_along_m
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES, chunk_copy, copy_bytes
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
-from dynfuse.target import TargetName
+from dynfuse.target import Target, TargetName
 
 #: Output channels to a group. With more, an implicit GEMM is as fast.
 _MOST_COLUMNS = 48
@@ -48,9 +48,21 @@ _LEAST_ROWS_PER_UNIT = 128
 
 
 class DirectConvolution(ConvolutionFamily[DirectTiling]):
+    def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
+        super().__init__(group, target, constants)
+        node = self.node
+        if node.codes and node.output.dtype.is_integer:
+            self.a, self.b = (
+                operand_like(node, name, each.byte, each.byte.dtype)
+                for name, each in zip("ab", node.codes, strict=True)
+            )
+        self._instruction = instruction_for(target, self.a.dtype, self.b.dtype)
+
     def candidates(self) -> list[DirectTiling]:
         if (
-            typical(self.n) > MOST_COLUMNS_IF_REPACKED
+            not self._instruction
+            or (self.node.codes and self.node.output.dtype.is_float)
+            or typical(self.n) > MOST_COLUMNS_IF_REPACKED
             or self.group.reductions
             or self.group.column_sums
             or typical(self.batches * self.m) < _LEAST_ROWS_PER_UNIT * self.target.compute_units
@@ -105,17 +117,19 @@ class DirectConvolution(ConvolutionFamily[DirectTiling]):
 
     @property
     def _chunk_width(self) -> int:
-        return CHUNK_BYTES // self.node.operand_dtype.itemsize
+        return CHUNK_BYTES // self.a.dtype.itemsize
 
     @cached_property
     def _problem(self) -> DirectProblem:
         names = self.input.has_tap.variables
         skipping = (axis + 1 for axis in range(len(self.input.axes)) if f"tap{axis}" in names)
+        blocks, itemsize = ceil_div(self.n, 8), self.a.dtype.itemsize
         return DirectProblem(
             axes=tuple(replace(axis, results=typical(axis.results)) for axis in self.input.axes),
             chunks=ceil_div(self.input.channels, self._chunk_width),
-            column_blocks=ceil_div(self.n, 8),
-            itemsize=self.node.operand_dtype.itemsize,
+            # Beyond 32 columns, wgmma takes integers only in multiples of 16.
+            column_blocks=round_up(blocks, 2) if itemsize == 1 and typical(blocks) > 4 else blocks,
+            itemsize=itemsize,
             reads_channels=not self.reads_planes,
             writes_channels=not self.writes_planes,
             skipping_axes=max(skipping, default=0),
@@ -151,6 +165,7 @@ class DirectConvolution(ConvolutionFamily[DirectTiling]):
         }
         instruction, channels = "wgmma" if tiling.pipeline_depth else "mma", patch.chunks * self._chunk_width
         details = f"direct {instruction} {'x'.join(map(str, sides))}, {channels} channels"
+        details += f", {self.node.math}" * bool(self.node.codes)
         return writer.finish(
             "contraction/direct.cl",
             Schedule(FamilyName.CONTRACTION, details),
@@ -158,7 +173,8 @@ class DirectConvolution(ConvolutionFamily[DirectTiling]):
             defines,
             offsets=offsets,
             weights=writer.argument(weights),
-            type=ptx_type(self.node.operand_dtype),
+            instruction=self._instruction,
+            sum_type=value_type(self.node.output.dtype),
             width=width,
             run=run,
             along_channels=problem.writes_channels,
@@ -186,7 +202,7 @@ class DirectConvolution(ConvolutionFamily[DirectTiling]):
         if tests:
             zeros = " ".join(f"shared[({to}) / 16] = 0;" for to in values)
             block.add(f"if (!({block.value(reduce(Expr.__and__, tests))})) {{ {zeros} return; }}")
-        dtype = self.node.operand_dtype
+        dtype = self.a.dtype
         for copy in [chunk_copy(block, assuming(value, tests), dtype, to) for to, value in values.items()]:
             block.add(copy)
         writer.hook("fill", ["batch", "tile", "slice", "item"], block.take(), extra="local uint4 *shared")
@@ -235,14 +251,14 @@ class DirectConvolution(ConvolutionFamily[DirectTiling]):
                 exists, masked(self.b.at(batch, n, (turn * inner + tap) * channels + channel), exists), 0
             )
 
-        return writer.pack(shape, self.node.operand_dtype, weight)
+        return writer.pack(shape, self.b.dtype, weight)
 
     def _write_store(self, writer: Writer, tiling: DirectTiling, origin: Indices) -> int:
         """The hook `store`, for a vector along the channels or the last axis. Returns its width."""
         problem, sides = self._problem, tiling.sides(self._problem)
         pixels, columns = tuple(axis.results for axis in self.input.axes), 8 * problem.column_blocks
         if problem.writes_channels:
-            widest = natural_width((store.tensor for store in self.group.stores), self.target)
+            widest = natural_width((store.tensor for store in self.group.stores), self.target, most=16)
             along_m, along_n = 1, math.gcd(widest, self.n, columns // 4)
         else:
             along_m, along_n = known_divisor(width_along_m(self.group), pixels[-1], sides[-1]), 1

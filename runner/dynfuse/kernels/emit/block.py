@@ -350,9 +350,12 @@ class Block:
             case Dequantized():
                 return self.vector(term.arithmetic, width)
             case Load(dtype=DType.I8 | DType.U8):
-                return self._unpacked(term, self.bits(term))
+                return self.unpacked(term, self.bits(term))
             case Apply(Primitive.QUANTIZE):
-                return self._unpacked(term, codes.quantize(self.writer, term, self.vector, width))
+                return self.unpacked(term, codes.quantize(self.writer, term, self.vector, width))
+            case Apply(Primitive.XOR, _, (left, right)) if width >= 4 and self.width_of(right) == 1:
+                if words := self._packed.get(self.names[left]):
+                    return self.unpacked(term, f"{words} ^ ({self.names[right]} & 0xff) * 0x01010101u")
             case Apply(primitive) if primitive in BYTE_FLOATS:
                 return self._byte_float(term, width)
             case Put():
@@ -363,7 +366,7 @@ class Block:
             text += f" ^ {hidden_zero(value_type(term.dtype))}"
         return self._declare(value_type(term.dtype, width), self._label(term), text)
 
-    def _unpacked(self, term: Expr, bits: str) -> str:
+    def unpacked(self, term: Expr, bits: str) -> str:
         dtype, width = term.dtype, self.width_of(term)
         bits = self._declare(bits_type(dtype, width), "codes", bits)
         value = storage.decode(self.writer, bits, dtype, width)
@@ -376,7 +379,7 @@ class Block:
         if not codes.has_instruction(writer.target, conversion, width):
             return self.vector(in_bit_arithmetic(conversion), width)
         if conversion.dtype.is_integer:
-            return self._unpacked(conversion, codes.pack_floats(writer, self.value(operand), own, width))
+            return self.unpacked(conversion, codes.pack_floats(writer, self.value(operand), own, width))
         halves = codes.unpack_floats(writer, self.stored(operand, operand.dtype, width), own, width)
         value = storage.decode(writer, halves, DType.F16, width)
         return self._declare(value_type(DType.F32, width), "widened", value)

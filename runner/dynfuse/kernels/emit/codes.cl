@@ -1,6 +1,9 @@
 {# Functions that make and read 8-bit codes, as in `emit/helpers.cl`. Codes travel packed, as memory holds them. #}
 {% from "emit/helpers.cl" import elements %}
 
+{# The four lanes of a vector that make a word, as operands of `asm`. #}
+{% macro operands(constraint, vector, word, width) %}{% for lane in range(4 * word, 4 * word + 4) %}"{{ constraint }}"({{ component(vector, lane, width) }}){{ ", " if not loop.last }}{% endfor %}{% endmacro %}
+
 {% macro quantize_by_division(name, format, bits, width) %}
 {% set floats, ints, words = vector_of("float", width), vector_of("int", width), vector_of("uint", width) %}
 INLINE {{ bits }} {{ name }}({{ floats }} x, {{ floats }} scale, {{ ints }} zero) {
@@ -71,7 +74,7 @@ INLINE {{ bits }} {{ name }}(float{{ width }} steps) {
   {% for word in range(width // 4) %}
   asm("{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; "
       "{{ pack }} c, d, c, 0; {{ pack }} %0, b, a, c; }"
-      : "=r"(words[{{ word }}]) : {% for lane in range(4 * word, 4 * word + 4) %}"f"({{ component("steps", lane, width) }}){{ ", " if not loop.last }}{% endfor %});
+      : "=r"(words[{{ word }}]) : {{ operands("f", "steps", word, width) }});
   {% endfor %}
   return ({{ bits }})({{ elements("words", width // 4) }});
 {% else %}
@@ -92,13 +95,25 @@ INLINE int{{ width }} {{ name }}({{ bits }} bits) {
 }
 {% endmacro %}
 
+{# The compiler would store a vector of bytes one word at a time. #}
+{% macro pack_low_bytes(name, format, bits, width) %}
+INLINE {{ bits }} {{ name }}(int{{ width }} lanes) {
+  uint words[{{ width // 4 }}];
+  {% for word in range(width // 4) %}
+  asm("{ .reg .b32 a, b; prmt.b32 a, %1, %2, 0x40; prmt.b32 b, %3, %4, 0x40; prmt.b32 %0, a, b, 0x5410; }"
+      : "=r"(words[{{ word }}]) : {{ operands("r", "lanes", word, width) }});
+  {% endfor %}
+  return ({{ bits }})({{ elements("words", width // 4) }});
+}
+{% endmacro %}
+
 {% macro pack_floats(name, format, bits, width) %}
 {% set convert = "cvt.rn.satfinite.%sx2.f32" % format %}
 INLINE {{ bits }} {{ name }}(float{{ width }} steps) {
   uint words[{{ width // 4 }}];
   {% for word in range(width // 4) %}
   asm("{ .reg .b16 a, b; {{ convert }} a, %2, %1; {{ convert }} b, %4, %3; mov.b32 %0, {a, b}; }"
-      : "=r"(words[{{ word }}]) : {% for lane in range(4 * word, 4 * word + 4) %}"f"({{ component("steps", lane, width) }}){{ ", " if not loop.last }}{% endfor %});
+      : "=r"(words[{{ word }}]) : {{ operands("f", "steps", word, width) }});
   {% endfor %}
   return ({{ bits }})({{ elements("words", width // 4) }});
 }

@@ -50,11 +50,17 @@ def divide_for_code(writer: Writer, term: Apply, dividend: str, divisor: str, wi
     return f"{name}({dividend}, ({divisor}).s0)"
 
 
-def unpack_integers(writer: Writer, bits: str, dtype: DType, width: int) -> str | None:
-    """None where a plain conversion does as well."""
-    if dtype in (DType.I8, DType.U8) and writer.target.has_ptx and width >= _WORD:
-        return f"{_function(writer, 'unpack_integers', CodeFormat(dtype), width)}({bits})"
-    return None
+def permutes_bytes(target: Target, dtype: DType, width: int) -> bool:
+    """Whether `unpack_integers` and `pack_low_bytes` serve, in place of plain conversions."""
+    return dtype in (DType.I8, DType.U8) and target.has_ptx and width >= _WORD
+
+
+def unpack_integers(writer: Writer, bits: str, dtype: DType, width: int) -> str:
+    return f"{_function(writer, 'unpack_integers', CodeFormat(dtype), width)}({bits})"
+
+
+def pack_low_bytes(writer: Writer, value: str, width: int) -> str:
+    return f"{_function(writer, 'pack_low_bytes', CodeFormat.U8, width)}({value})"
 
 
 def has_instruction(target: Target, conversion: Apply, width: int) -> bool:

@@ -106,13 +106,13 @@ class Rows:
         return substitute(body, dict(zip(axis_names(len(indices)), indices, strict=True)))
 
 
-def natural_width(tensors: Iterable[Tensor], target: Target) -> int:
+def natural_width(tensors: Iterable[Tensor], target: Target, most: int = 8) -> int:
     """Lanes that make 16-byte accesses to the large tensors; on a CPU, always 16."""
     if target.is_cpu:
         return 16
     sizes = [(typical(tensor.size), tensor.dtype.itemsize) for tensor in tensors]
     largest, _ = max(sizes)
-    return min(8, 16 // min(itemsize for size, itemsize in sizes if 4 * size >= largest))
+    return min(most, 16 // min(itemsize for size, itemsize in sizes if 4 * size >= largest))
 
 
 def width_along(extent: int, limit: int, target: Target) -> int:

@@ -1,7 +1,7 @@
 """Between memory and values: vector accesses, and the conversion of narrow types."""
 
 from dynfuse.ir.dtypes import DType
-from dynfuse.kernels.emit.codes import unpack_integers
+from dynfuse.kernels.emit.codes import pack_low_bytes, permutes_bytes, unpack_integers
 from dynfuse.kernels.emit.types import bits_type, hidden_zero, storage_type, value_type
 from dynfuse.kernels.emit.writer import Writer
 from dynfuse.target import Workaround
@@ -13,8 +13,8 @@ def decode(writer: Writer, bits: str, dtype: DType, width: int) -> str:
         return f"{half_helper(writer, 'widen', dtype, width)}({bits})"
     if dtype.itemsize >= 4:
         return bits
-    if unpacked := unpack_integers(writer, bits, dtype, width):
-        return unpacked
+    if permutes_bytes(writer.target, dtype, width):
+        return unpack_integers(writer, bits, dtype, width)
     value = f"convert_{value_type(dtype, width)}({as_elements(bits, dtype, width)})"
     if dtype.itemsize == 1 and Workaround.HIDE_BYTES in writer.target.workarounds:
         value = f"({value} + {hidden_zero('int')})"
@@ -27,6 +27,8 @@ def encode(writer: Writer, value: str, dtype: DType, width: int) -> str:
         return f"{half_helper(writer, 'narrow', dtype, width)}({value})"
     if dtype.itemsize >= 4:
         return value
+    if permutes_bytes(writer.target, dtype, width):
+        return pack_low_bytes(writer, value, width)
     value = f"{value} & 1" if dtype is DType.BOOL else value
     return as_bits(f"convert_{storage_type(dtype, width)}({value})", dtype, width)
 

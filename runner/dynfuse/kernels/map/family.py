@@ -6,6 +6,7 @@ from typing import Any
 
 from dynfuse.fusion.groups import ROW, Group
 from dynfuse.ir.bounded import is_multiple, lowest, typical
+from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import TRUE, Expr, loads
 from dynfuse.ir.index import Index, substitute, variable
 from dynfuse.ir.sizes import maximum
@@ -31,9 +32,12 @@ class MapFamily(Family[MapTiling]):
     stores_once = True
 
     def candidates(self) -> Iterator[MapTiling]:
-        width = min(
-            natural_width(self.group.tensors, self.target), power_of_two_below(typical(self.group.rows))
-        )
+        makes_codes = all(each.tensor.dtype in (DType.I8, DType.U8) for each in self.group.stores)
+        for most in (16, 8) if makes_codes else (8,):
+            yield from self._tilings(natural_width(self.group.tensors, self.target, most))
+
+    def _tilings(self, widest: int) -> Iterator[MapTiling]:
+        width = min(widest, power_of_two_below(typical(self.group.rows)))
         if self.target.is_cpu:
             yield MapTiling(width=width, threads=1, vectors_per_thread=1)
             return

@@ -53,6 +53,8 @@ class WindowFamily(Family[WindowTiling]):
             sizes = [(half, 4, 4), (half, 2, 4), (half, 4, 2), (half, 7, 2), (half, 7, 1), (width, 2, 2)]
             sizes += [(width, 4, 1), (width, 1, 4), (width, 4, 2), (width, 2, 1), (width, 1, 1), (half, 2, 2)]
             sizes = [(half, 7, 1), *sizes] if self._reads_window_again else sizes
+            if self._pools_bytes:
+                sizes = [(16, 2, 1), (16, 1, 1), (16, 1, 2), (16, 2, 2), (8, 2, 2), *sizes]
             tilings = [
                 WindowTiling(width=i, patch_height=j, patch_width=k, threads=threads) for i, j, k in sizes
             ]
@@ -65,6 +67,17 @@ class WindowFamily(Family[WindowTiling]):
             return int(min(typical(self.node.output.size) // results, self.target.compute_units * 512))
 
         return sorted(tilings, key=fill, reverse=True)[:_MOST_CANDIDATES]
+
+    @property
+    def _pools_bytes(self) -> bool:
+        """In whole vectors of 16."""
+        widest = natural_width(self.group.tensors, self.target, 16)
+        return (
+            self.geometry.itemsize == 1
+            and not self.geometry.has_weights
+            and widest == 16
+            and is_multiple(self.length, 16)
+        )
 
     @property
     def _reads_window_again(self) -> bool:
@@ -103,7 +116,7 @@ class WindowFamily(Family[WindowTiling]):
     def accepts(self, tiling: WindowTiling) -> bool:
         return (
             tiling.width in (1, 2, 4, 8, 16)
-            and tiling.width <= min(lowest(self.length), natural_width(self.group.tensors, self.target))
+            and tiling.width <= min(lowest(self.length), natural_width(self.group.tensors, self.target, 16))
             and all(1 <= side <= _LONGEST_SIDE for side in (tiling.patch_height, tiling.patch_width))
             and 1 <= tiling.threads <= self.target.max_work_group
             and tiling.channel_run in (0, 1, 2, 4, 8)
