@@ -257,7 +257,8 @@ class CpuContraction(CpuProduct[CacheBlocking]):
             _write_widening_load(writer, indices, b.at(*at), self.b.codes.dtype)
         else:
             b.write_load(writer, "b", indices, at, WIDTH)
-        if not is_packed or (b.dtype.itemsize < 4 and not isinstance(self.b, Words)) or self.k < tile_k:
+        is_narrow = b.dtype.itemsize < 4 or isinstance(b, ByteFloats)
+        if not is_packed or (is_narrow and not isinstance(self.b, Words)) or self.k < tile_k:
             return None
         k = least(variable("k_tile", k_tiles + 1) * tile_k, self.k - tile_k)
         (first,) = loads(substitute(b.body, {"mn": panel * width, "k": k}))
