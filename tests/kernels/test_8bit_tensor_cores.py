@@ -14,7 +14,7 @@ from dynfuse.runtime import ConstantStore, Workload, open_device
 from dynfuse.target import TargetName, typical_target
 from tests.support.clang import CLANG, run_clang
 from tests.support.kernels import assert_close, reference_values, run_plan, spec_of
-from tests.support.sized import check_range
+from tests.support.sized import check_range, ranged_plan
 
 
 def codes(shape, dtype="i8", constant=False):
@@ -92,6 +92,17 @@ CASES = {
     "blocks": ("e4m3", lambda: floats(130, 256, 384, scales=("130, 3", "2, 3"), block=128)),
     "groups": ("i8", lambda: floats(130, 72, 160, "i8", "i8", scales=("130, 5", "72, 5"), block=32)),
 }
+#: Each work-group has several work tiles, and the last are ragged.
+LARGE_CASES = {
+    "large-bytes": (
+        "i8",
+        lambda: integers(
+            _REQUANTIZED, a=codes([4100, 272]), b=codes([2064, 272], constant=True), r=codes([4100, 2064])
+        ),
+    ),
+    "large-brief": ("e4m3", lambda: floats(9000, 1040, 64, scales=("9000", "1040"))),
+    "large-blocks": ("e4m3", lambda: floats(4100, 2176, 640, scales=("4100, 5", "17, 5"), block=128)),
+}
 
 
 def product_of(plan):
@@ -105,11 +116,13 @@ def on_tensor_cores(placement):
     return placement
 
 
-@pytest.mark.sampled(one_in=2)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(one_in=3)
+@pytest.mark.parametrize("name", CASES | LARGE_CASES)
 def test_candidates_agree_with_the_reference(name, on_tensor_cores):
     """A CPU builds slowly, so it runs the first and the last unless asked."""
-    (math, make), device = CASES[name], open_device(on_tensor_cores["device"])
+    (math, make), device = (CASES | LARGE_CASES)[name], open_device(on_tensor_cores["device"])
+    if name in LARGE_CASES and device.type != "gpu":
+        pytest.skip("too slow on a CPU")
     spec, target = make(), device.target(TargetName(on_tensor_cores["target"]))
     planner, wanted = Planner(spec.graph, target), reference_values(spec)
     kernel = product_of(planner.plan())
@@ -135,6 +148,43 @@ def test_every_float_keeps_its_value(own, on_tensor_cores):
     executor.launch()
     wanted = np.arange(256, dtype=np.uint8).view(own.numpy).astype(np.float32)
     np.testing.assert_array_equal(executor.outputs()["y"][:, 3], wanted)
+
+
+def test_a_long_sum_of_floats_loses_no_more_than_a_short_one(on_tensor_cores):
+    """Hopper's own sums are 0.3% off at this length. An invariant size keeps the sum whole."""
+    values = [f"dequantize(quantize({x}, 1, to=e4m3), 1.0, format=e4m3, to=f32)" for x in "ab"]
+    spec = spec_of(
+        "a: f32[$m, 16384]; b: f32[8, 16384]",
+        f"y = linear({', '.join(values)})",
+        params={"m": 16},
+        invariant={"m": 16},
+    )
+    device = open_device(on_tensor_cores["device"])
+    plan = ranged_plan(spec, device.target(TargetName(on_tensor_cores["target"])))
+    assert product_of(plan).schedule.splits == 1
+    got, wanted = run_plan(spec, device, plan.at(spec.ranges), runs=1)["y"], reference_values(spec)["y"]
+    assert np.linalg.norm(got - wanted) < 3e-4 * np.linalg.norm(wanted)
+
+
+def test_rows_with_block_scales_have_the_same_bits_at_every_size(on_tensor_cores):
+    values = [
+        f"dequantize(quantize({x}, {scales}, group=128, to=e4m3), {scales}, group=128, format=e4m3)"
+        for x, scales in ("as", "bt")
+    ]
+    declarations = "a: f32[$m, 384]; s: f32[$m, 3]; b: f32[40, 384]; t: f32[40, 3]"
+    specs = [
+        spec_of(declarations, f"y = linear({', '.join(values)})", params={"m": m}, invariant={"m": 2000})
+        for m in (150, 5)
+    ]
+    device, results = open_device(on_tensor_cores["device"]), []
+    plan = ranged_plan(specs[0], device.target(TargetName(on_tensor_cores["target"])))
+    for spec in specs:
+        inputs = {name: specs[0].load(name)[: spec.graph.tensors[name].shape[0]] for name in "asbt"}
+        executor = Workload(device, plan.at(spec.ranges), ConstantStore(device, spec.load)).bind(inputs)
+        executor.launch()
+        results.append(executor.outputs())
+    assert_close(results[0], reference_values(specs[0]), 2e-3)
+    np.testing.assert_array_equal(results[1]["y"], results[0]["y"][:5])
 
 
 def test_one_kernel_serves_every_size(on_tensor_cores):

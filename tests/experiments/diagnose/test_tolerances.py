@@ -66,3 +66,21 @@ def test_the_default_follows_the_narrowest_float_upstream(tf32, product):
     """)
     wanted = {"wide": 1e-9, "single": 1e-4, "back": 1e-2, "brain": 5e-2, "label": 0, "counted": 1e-2}
     assert default_rtols(spec.graph, tf32).items() >= {**wanted, "product": product}.items()
+
+
+def test_only_a_product_of_two_fp8_operands_has_narrow_sums():
+    spec = load("""
+        tensors:
+          q: {shape: [16, 32], dtype: u8, data: {fill: 1}}
+          x: {shape: [16, 32], dtype: f32, data: {fill: 1}}
+          <<: {both: {}, weights: {}, integers: {}}
+        operators:
+          - floats = dequantize(q, 0.5, format=e4m3, to=f32)
+          - whole = dequantize(q, 0.5, to=f32)
+          - both = linear(floats, floats)
+          - weights = linear(x, floats)
+          - integers = linear(whole, whole)
+    """)
+    assert (
+        default_rtols(spec.graph, False).items() >= {"both": 1e-2, "weights": 1e-4, "integers": 1e-4}.items()
+    )

@@ -5,10 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dynfuse.fusion.lower.code_products import with_codes_multiplied
 from dynfuse.fusion.lower.operations import lower
+from dynfuse.fusion.lower.views import inline_views
 from dynfuse.graph.model import Graph
+from dynfuse.ir.anchors import Contraction
+from dynfuse.ir.codes import CodeFormat
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.nodes import Anchor
+from dynfuse.ops.quantization import Dequantize
 from dynfuse.spec.language.sections import Tolerance
 from dynfuse.target import TargetName, typical_target
 
@@ -26,12 +31,12 @@ class Agreement:
 def default_rtols(graph: Graph, tf32: bool) -> dict[str, float]:
     """For each tensor, by the narrowest float type that it depends on."""
     rtols = {name: tensor.dtype.tolerance for name, tensor in graph.tensors.items()}
-    reduced = _f32_products(graph) if tf32 else set()
+    reduced = (_f32_products(graph) if tf32 else set()) | _fp8_products(graph)
     while True:
         for operation in graph.operations:
             inherited = [rtols[name] for name in operation.reads]
             if operation.name in reduced:
-                inherited.append(DType.F16.tolerance)  # tf32 has f16's mantissa.
+                inherited.append(DType.F16.tolerance)  # tf32 has f16's mantissa, and fp8's sums little more.
             for name in operation.outputs:
                 rtols[name] = max([rtols[name], *inherited])
         # A state depends on whatever its next value does.
@@ -51,6 +56,19 @@ def _f32_products(graph: Graph) -> set[str]:
         lowered.origins[name].name
         for name, node in lowered.nodes.items()
         if isinstance(node, Anchor) and node.matrix_dtype and node.output.dtype.computed is DType.F32
+    }
+
+
+def _fp8_products(graph: Graph) -> set[str]:
+    """The operations that multiply two operands of 8-bit floats, whose sums on tensor cores are narrow."""
+    formats = (each.operator.format for each in graph.operations if isinstance(each.operator, Dequantize))
+    if {CodeFormat.E4M3, CodeFormat.E5M2}.isdisjoint(formats):
+        return set()
+    lowered = with_codes_multiplied(inline_views(lower(graph, typical_target(TargetName.MMA), True)), graph)
+    return {
+        lowered.origins[name].name
+        for name, node in lowered.nodes.items()
+        if isinstance(node, Contraction) and node.codes and node.codes[0].format.is_float
     }
 
 

@@ -53,13 +53,12 @@ KERNEL(run) {
     {{ sum_type }} acc[MMAS_M][ACCUMULATORS];
     clear(acc);
 {% if promotion and promotion.scaled %}
-    Scales {{ promotions.load_scales(0) }}
+    {{ promotions.first_scales() | trim }}
 {% endif %}
     _Pragma("unroll 1") for (uint k_tile = 0; k_tile < {{ k_tiles }}; k_tile++) {
       AWAIT_COPIES(PREFETCH_DISTANCE - 1);
 {% if promotion and promotion.scaled %}
-      Scales scales = next_scales;
-      {{ promotions.load_scales("k_tile + 1") }}
+      {{ promotions.next_scales() | trim | indent(6) }}
 {% endif %}
 {% if is_hopper and not promotion %}
       start_wgmmas(acc, shared, k_tile % PIPELINE_DEPTH, thread / 128);

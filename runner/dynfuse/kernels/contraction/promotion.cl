@@ -40,9 +40,14 @@ INLINE void promote(float acc[MMAS_M][ACCUMULATORS], int i, int j, {{ part_type 
 {% endmacro %}
 
 {# Scales are loaded one K tile ahead, so that nothing waits for them. #}
-{% macro load_scales(k_tile) %}
-next_scales = load_scales(ARGUMENTS, work, {{ k_tile }}, get_local_id(0));
-{%- endmacro %}
+{% macro first_scales() %}
+Scales next_scales = load_scales(ARGUMENTS, work, 0, get_local_id(0));
+{% endmacro %}
+
+{% macro next_scales() %}
+Scales scales = next_scales;
+next_scales = load_scales(ARGUMENTS, work, k_tile + 1, get_local_id(0));
+{% endmacro %}
 
 {# One K tile. While a warpgroup promotes, another keeps the tensor cores busy.
    A caller's statements run while the last part is multiplied, and end with WGMMA_WAIT(0). #}
@@ -56,12 +61,19 @@ UNROLL for (int i = 0; i < MMAS_M; i++)
     UNROLL for (int slice = 1; slice < {{ tiling.tile_k_bytes // 32 }}; slice++)
       wgmma(part, a_descriptor(shared, from, row, slice), b_descriptor(shared, from + A_BYTES, first * 8, slice));
     WGMMA_COMMIT;
-    if (i < MMAS_M - 1 || first + PART_MMAS < MMAS_N) {
+    const bool is_last = i == MMAS_M - 1 && first + PART_MMAS == MMAS_N;
+    if (!is_last) {
       WGMMA_WAIT(0);
     } else {
       {{ caller() | trim }}
     }
     PIN(part, PART_MMAS * 4);
+{% if promotion.scaled %}
+    // Without a branch, the assembler starts the next part early in other registers, and spills some.
+    uint zero;
+    asm volatile("mov.u32 %0, %%ctaid.y;" : "=r"(zero));
+    if (is_last || !zero)
+{% endif %}
     UNROLL for (int j = 0; j < PART_MMAS; j++) promote(i, first + j, part + 4 * j);
     UNROLL for (int e = 0; e < PART_MMAS * 4; e++) asm volatile("" : "+f"(acc[i][4 * first + e]));
   }

@@ -179,6 +179,8 @@ class Block:
         bits = self.stored(put.value, dtype, width)
         guard = "" if mask is TRUE else f"if ({self.value(mask)}) "
         count = width * dtype.itemsize // 4
+        if self.writer.target.has_ptx and dtype.itemsize == 1 and count > 1 and plain_load(put.value):
+            bits = f"{self.writer.helper('whole_words', f'whole_words{count}', count=count)}({bits})"
         if is_eager and guard and count and dtype.itemsize <= 4 and self.writer.target.has_ptx:
             bits = self._declare(bits_type(dtype, width), "stored", bits)
             words = ", ".join(f'"r"(as_uint({component(bits, word, count)}))' for word in range(count))

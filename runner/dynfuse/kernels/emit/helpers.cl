@@ -93,6 +93,11 @@ INLINE int{{ width }} {{ name }}(int{{ width }} a, int{{ width }} b) {
 {% endif %}
 #if defined(__clang__) && defined(__{{ feature }}__)
   return __builtin_ia32_pmaddwd{{ suffix }}(as_short{{ 2 * width }}(a), as_short{{ 2 * width }}(b));
+{% if width == 4 %}
+#elif defined(__ARM_NEON)
+  // Arm's instruction multiplies and adds single shorts, so the pairs are parted first.
+  return convert_int4(as_short8(a).even) * convert_int4(as_short8(b).even) + convert_int4(as_short8(a).odd) * convert_int4(as_short8(b).odd);
+{% endif %}
 #else
   const int{{ 2 * width }} terms = convert_int{{ 2 * width }}(as_short{{ 2 * width }}(a)) * convert_int{{ 2 * width }}(as_short{{ 2 * width }}(b));
   return terms.even + terms.odd;
@@ -136,6 +141,16 @@ INLINE int {{ name }}(int a, int b, int c) {
   const int4 terms = convert_int4(as_{{ signs[0] | replace("s", "") }}char4(a)) * convert_int4(as_{{ signs[1] | replace("s", "") }}char4(b));
   return as_int(as_uint(c) + as_uint(terms.s0) + as_uint(terms.s1) + as_uint(terms.s2) + as_uint(terms.s3));
 {% endif %}
+}
+{% endmacro %}
+
+{% macro whole_words(name, count) %}
+// If NVIDIA's compiler sees that words were made of single bytes, it stores each word by itself.
+INLINE uint{{ count }} {{ name }}(uint{{ count }} words) {
+  uint each[{{ count }}];
+  vstore{{ count }}(words, 0, each);
+  UNROLL for (int word = 0; word < {{ count }}; word++) asm("" : "+r"(each[word]));
+  return vload{{ count }}(0, each);
 }
 {% endmacro %}
 
