@@ -74,6 +74,12 @@ def test_tf32_has_half_the_rate_of_f16():
     assert Budget(report_of(spec, 1000, 1000)).least_us == pytest.approx(2 * 4096**3 / 400e6)
 
 
+@pytest.mark.parametrize("codes", ["int", "e4m3"])
+def test_codes_have_twice_the_rate_of_f16(codes):
+    spec = spec_of("a: u8[4096, 4096]", f"x = dequantize(a, 2, format={codes})", "y = linear(x, x)")
+    assert Budget(report_of(spec, 1000, 1000)).least_us == pytest.approx(2 * 4096**3 / 1600e6)
+
+
 def test_savings_and_the_least_time_add_up_to_the_run():
     spec = spec_of("a: f16[2048, 2048]", "h = a @ a", "y = softmax(h)")
     for run_us in (50, 100, 200):

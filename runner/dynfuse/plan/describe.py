@@ -21,7 +21,12 @@ def bytes_moved(group: Group, code: KernelCode) -> int:
 
 
 def arithmetic(group: Group, schedule: Schedule, target: Target) -> Arithmetic:
-    if not (target.has_ptx and {"mma", "wgmma"}.intersection(schedule.details.split())):
-        return Arithmetic.VECTOR
-    is_f32 = group.anchor and group.anchor.may_use_tf32
+    anchor, words = group.anchor, schedule.details.split()
+    has_codes = anchor and anchor.multiplies_codes
+    if not (target.has_ptx and {"mma", "wgmma"}.intersection(words)):
+        are_integers = anchor and has_codes and anchor.output.dtype.is_integer
+        return Arithmetic.VECTOR_BYTE if are_integers else Arithmetic.VECTOR
+    if anchor and has_codes and anchor.problem.sizes["math"] in words:
+        return Arithmetic.TENSOR_BYTE
+    is_f32 = anchor and anchor.may_use_tf32
     return Arithmetic.TENSOR_TF32 if is_f32 else Arithmetic.TENSOR_HALF

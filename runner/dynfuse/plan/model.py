@@ -71,7 +71,10 @@ class Arithmetic(StrEnum):
     """The units that do a kernel's FLOPs."""
 
     VECTOR = auto()
-    #: Tensor cores, on f16 or bf16 and on tf32.
+    #: Dot products of 8-bit integers, in the lanes of vectors.
+    VECTOR_BYTE = auto()
+    #: Tensor cores, on 8-bit codes, on f16 or bf16, and on tf32.
+    TENSOR_BYTE = auto()
     TENSOR_HALF = auto()
     TENSOR_TF32 = auto()
 

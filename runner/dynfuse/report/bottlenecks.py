@@ -24,11 +24,16 @@ class Roof:
 
 
 def roof_of(kernel: KernelRecord, ceilings: Ceilings) -> Roof:
-    if ceilings.tensor_flops and kernel.arithmetic is Arithmetic.TENSOR_HALF:
-        return Roof("f16 tensor cores", ceilings.tensor_flops)
-    if ceilings.tensor_flops and kernel.arithmetic is Arithmetic.TENSOR_TF32:
-        # One instruction takes half as many tf32 products.
-        return Roof("tf32 tensor cores", ceilings.tensor_flops / 2)
+    """Rates are measured for f32 and f16. The others follow from how many operands fit an instruction."""
+    match kernel.arithmetic, ceilings.tensor_flops:
+        case Arithmetic.TENSOR_BYTE, float(flops):
+            return Roof("8-bit tensor cores", flops * 2)
+        case Arithmetic.TENSOR_HALF, float(flops):
+            return Roof("f16 tensor cores", flops)
+        case Arithmetic.TENSOR_TF32, float(flops):
+            return Roof("tf32 tensor cores", flops / 2)
+        case Arithmetic.VECTOR_BYTE, _:
+            return Roof("8-bit dot products", ceilings.f32_flops * 4)
     return Roof("f32 arithmetic", ceilings.f32_flops)
 
 
