@@ -50,7 +50,8 @@ next_scales = load_scales(ARGUMENTS, work, k_tile + 1, get_local_id(0));
 {% endmacro %}
 
 {# One K tile. While a warpgroup promotes, another keeps the tensor cores busy.
-   A caller's statements run while the last part is multiplied, and end with WGMMA_WAIT(0). #}
+   A caller's statements run while the last part is multiplied, and include WGMMA_WAIT(0).
+   Each part is a new array: if a wgmma overwrites the last one in place, ptxas 13.0 can move reads of that past it. #}
 {% macro with_wgmma(buffer, warpgroup) %}
 UNROLL for (int i = 0; i < MMAS_M; i++)
   UNROLL for (int first = 0; first < MMAS_N; first += PART_MMAS) {
@@ -75,6 +76,7 @@ UNROLL for (int i = 0; i < MMAS_M; i++)
     if (is_last || !zero)
 {% endif %}
     UNROLL for (int j = 0; j < PART_MMAS; j++) promote(i, first + j, part + 4 * j);
+    // Keeps the front end from moving these sums after the next part.
     UNROLL for (int e = 0; e < PART_MMAS * 4; e++) asm volatile("" : "+f"(acc[i][4 * first + e]));
   }
 {% endmacro %}

@@ -171,8 +171,8 @@ class _ChannelsLast:
     def _words(self, pixel: int) -> str:
         """Of one pixel's chunk. They are made by shifts, since NVIDIA's compiler is slow with `ushort8`."""
         if self._source.dtype.itemsize == 1:
-            words = (component(f"channel{each}", pixel // 4, self.width // 4) for each in range(16))
-            parts = [f"({word} >> {pixel % 4 * 8} & 0xff) << {at % 4 * 8}" for at, word in enumerate(words)]
+            sources = (component(f"channel{each}", pixel // 4, self.width // 4) for each in range(16))
+            parts = [f"({word} >> {pixel % 4 * 8} & 0xff) << {at % 4 * 8}" for at, word in enumerate(sources)]
             return ", ".join(" | ".join(parts[first : first + 4]) for first in range(0, 16, 4))
         if not self._source.dtype.is_half:
             return ", ".join(f"channel{each}.s{pixel}" for each in range(4))
