@@ -80,10 +80,11 @@ class Session:
             device = self._device(row)
             arguments = (row, settings.params, torch_place(device))
             if settings.measures_peers and row.group != "cpu" and not self._known_peers(row):
-                jobs[f"{row.name}'s peers"] = (
+                timed = ROWS[row.peers_of] if row.peers_of else row
+                jobs[f"{timed.name}'s peers"] = (
                     partial(time_peer, *arguments, device.name, self._details_path)
                     if row.group == "generation"
-                    else partial(time_torch, *arguments, device.name)
+                    else partial(time_torch, timed, *arguments[1:], device.name)
                 )
             if exports and row.group == "imported":
                 from benchmarks.measure.networks import export  # Only these rows need the onnx extra.
@@ -244,7 +245,7 @@ class Session:
         return any(torch_place(self._device(row)) == "cuda" for row in rows)
 
     def _known_peers(self, row: Row) -> Peers | None:
-        peers = self._peers.get(row.name)
+        peers = self._peers.get(row.peers_of or row.name)
         return peers if peers and peers.device == self._device(row).name else None
 
     def _keep_peers(self, name: str, peers: Peers) -> None:

@@ -52,6 +52,8 @@ class Row:
     autotune: bool = False
     #: Rows that are parts of one kind of work count once, by their geometric mean.
     part_of: str | None = None
+    #: The row whose peers it is timed against, if its own definition only checks it.
+    peers_of: str | None = None
     #: Of an imported network's input and configuration, or of a generation row's model and step.
     sizes: Mapping[str, int] = field(default_factory=dict, compare=False)
 
@@ -135,6 +137,7 @@ ROWS = {
         Row("stencil", "everyday", "stencil", 0.9),
         Row("matmul_fp8", "8bit", "matmul_fp8", 1.0),
         Row("matmul_int8", "8bit", "matmul_int8", 1.5),
+        Row("resnet50_int8", "8bit", "resnet50_int8", 2.3, peers_of="resnet50_b64"),
         Row("135m", "generation", "llama", 1.2, sizes=_135M),
         Row("1b", "generation", "llama", 1.15, sizes=_1B),
         Row("1b_8bit", "generation", "llama", 1.25, sizes=_1B | {"bits": 8}),

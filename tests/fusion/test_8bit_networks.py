@@ -10,14 +10,9 @@ from tests.support.kernels import assert_close, plan_of, reference_values, run, 
 from tests.support.specs import SPECS, load
 
 
-def codes(*shape, dtype="i8", constant=False):
-    low = -128 * (dtype == "i8")
-    data = {"random": "uniform", "low": low, "high": low + 256}
-    return {"shape": list(shape), "dtype": dtype, "constant": constant, "data": data}
-
-
-def scale(value):
-    return {"dtype": "f32", "constant": True, "data": {"values": value}}
+def codes(*shape, constant=False):
+    data = {"random": "uniform", "low": -128, "high": 128}
+    return {"shape": list(shape), "dtype": "i8", "constant": constant, "data": data}
 
 
 def temporaries(plan):
@@ -38,7 +33,7 @@ def test_resnet50_has_a_kernel_for_each_layer_and_stores_only_codes():
     assert_stays_in_8_bits(plan, kernels=1 + 53 + 2 + 1)
     image, stem, pool, *_ = plan.stage_kernels(Stage.RUN)
     assert "x16" in image.schedule.details and "x16" in pool.schedule.details
-    assert "direct wgmma" in stem.schedule.details and "float" not in pool.source
+    assert "float" not in pool.source and stem.flops < 2 * 2 * 64 * 112**2 * 64 * 147
 
 
 @pytest.mark.parametrize(("to", "least", "other"), [("i8", -128, -14), ("u8", 0, 114)])
@@ -81,18 +76,93 @@ def test_a_product_never_quantises_what_it_loads():
     assert [*product.boundaries.values()] == [Reason.MULTIPLIED]
 
 
-@pytest.mark.sampled(one_in=2)
-@pytest.mark.parametrize(("dtype", "step"), [("u8", "s"), ("i8", "-s"), ("u8", "-0.5"), ("i8", "0.5")])
+@pytest.mark.parametrize(
+    ("dtype", "step"), [("u8", "positive"), ("i8", "-positive"), ("u8", "-0.01")]
+)
 def test_a_max_pool_compares_codes_whatever_the_sign_of_the_scale(dtype, step, placement):
     spec = spec_of(
-        "",
-        f"pooled = max_pool2d(dequantize(q, {step}, 5), kernel=3, stride=2, padding=1)",
+        "x: f32[2, 9, 9, 16]; const s: f32[]",
+        "positive = abs(s) / 99 + 0.01",
+        f"values = dequantize(quantize(x, {step}, 5, to={dtype}), {step}, 5)",
+        "pooled = max_pool2d(values, kernel=3, stride=2, padding=1)",
         f"y = dequantize(quantize(pooled, {step}, 5, to={dtype}), {step}, 5)",
-        tensors={"q": codes(2, 9, 9, 16, dtype=dtype), "s": scale(0.3)},
     )
     plan, got = run(spec, placement)
-    assert not any("quantize_by" in kernel.source for kernel in plan.kernels)
+    assert not any("-INFINITY" in kernel.source for kernel in plan.kernels)  # the padding of floats
     np.testing.assert_array_equal(got["y"], reference_values(spec)["y"])
+
+
+@pytest.mark.long
+def test_resnet50_gives_the_references_logits_exactly(placement):
+    if placement["device"] != "gpu" and placement["target"] != "cpu":
+        pytest.skip("a GPU's schedule is too slow on a CPU for 53 layers")
+    spec = load(SPECS / "scoreboard/8bit/resnet50_int8.yaml", {"batch": 2, "size": 96})
+    assert_close(run(spec, placement)[1], reference_values(spec), 0)
+
+
+def test_a_residual_block_has_the_references_codes_if_its_scales_are_short(placement):
+    """Their products with codes are then exact, so fused multiply-adds change nothing."""
+    spec = spec_of(
+        "const s: bf16[32]; const b: f32[32]",
+        "x = dequantize(q, 0.75)",
+        "c = conv2d(x, dequantize(w, s, axis=0, to=f32), b, padding=1)",
+        "y = quantize(relu(c + dequantize(q, 96.0, 3)), 700, to=u8)",
+        tensors={"q": codes(1, 6, 6, 32), "w": codes(32, 3, 3, 32, constant=True)},
+    )
+    assert_close(run(spec, placement)[1], reference_values(spec), 0)
+
+
+def test_a_concatenation_of_codes_is_written_in_place():
+    def in_8_bits(formula, step):
+        return f"dequantize(quantize({formula}, {step}, to=u8), {step})"
+
+    spec = spec_of(
+        "q: u8[8, 56, 56, 64]; const w: i8[32, 1, 1, 64]; const v: i8[16, 1, 1, 96]",
+        "x = dequantize(q, 0.1)",
+        f"a = {in_8_bits('conv2d(x, dequantize(w, 0.2))', 0.3)}",
+        f"b = {in_8_bits('avg_pool2d(x, kernel=3, stride=1, padding=1)', 0.4)}",
+        f"y = conv2d({in_8_bits('concat(a, b, axis=3)', 0.5)}, dequantize(v, 0.6))",
+    )
+    plan = plan_of(spec, "wgmma")
+    assert_stays_in_8_bits(plan, kernels=3)
+    assert {tensor.shape[-1] for tensor in temporaries(plan)} == {96}
+
+
+def test_a_sum_of_codes_moves_16_at_a_time():
+    formula = "y = quantize(dequantize(a, 0.1) + dequantize(b, 0.2, 3), 0.3)"
+    (kernel,) = run_kernels(spec_of("a: u8[64, 4096]; b: i8[64, 4096]", formula), "wgmma")
+    assert kernel.schedule.details == "x16"
+
+
+SCALES = {
+    "fixed": ("s = c", ""),
+    "row": ("s = max(abs(cast(h, to=f32)), axis=-1) / 448", ", axis=0"),
+    "block": ("s = max(abs(reshape(cast(h, to=f32), shape=[2048, -1, 128])), axis=-1) / 448", ", group=128"),
+}
+PRODUCERS = {"norm": "h = rms_norm(x, g)", "gate": "h = silu(r) * linear(x, w)"}
+
+
+@pytest.mark.parametrize(
+    ("producer", "scale", "kernels"),
+    [
+        *(("norm", "fixed", 1), ("norm", "row", 1), ("norm", "block", 2)),
+        *(("gate", "fixed", 1), ("gate", "block", 1)),
+    ],
+)
+def test_a_language_models_activations_reach_memory_only_as_codes(producer, scale, kernels):
+    """For blocks, a norm's statistics take a kernel of their own."""
+    formula, options = SCALES[scale]
+    spec = spec_of(
+        "x: bf16[2048, 4096]; r: bf16[2048, 4096]; const g: bf16[4096]; "
+        "const w: bf16[4096, 4096]; const c: f32[]",
+        PRODUCERS[producer],
+        formula,
+        f"y = quantize(h, s, to=e4m3{options})",
+        outputs="y" if scale == "fixed" else "y s",
+    )
+    plan = plan_of(spec, "wgmma")
+    assert len(plan.stage_kernels(Stage.RUN)) == kernels
+    assert all(tensor.size <= 2048 for tensor in temporaries(plan))
 
 
 FOLDED = {

@@ -19,6 +19,7 @@ from dynfuse.fusion.lower.paged_keys import with_pages_read_in_place
 from dynfuse.fusion.lower.quantized_rows import with_codes_in_rows
 from dynfuse.fusion.lower.views import inline_views
 from dynfuse.fusion.lower.widened_vectors import with_vectors_widened
+from dynfuse.fusion.multiply_adds import with_multiply_adds
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.pairwise import unroll_pairwise
 from dynfuse.fusion.recompute.passed_on import recompute_passed_on
@@ -103,6 +104,7 @@ def _groups(lowered: NodeGraph, graph: Graph, target: Target, fuse: bool, tf32: 
         groups, lowered.stored, target, constant_tensors(graph, groups), max_tensors
     )
     groups = with_forwarded_stores(groups, given, max_tensors, with_operations)
+    groups = [*map(with_multiply_adds, groups)]
     return with_parts_reduced_apart(summed_in_epilogues(groups, sums), target.launch_bytes)
 
 

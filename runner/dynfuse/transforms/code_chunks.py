@@ -25,7 +25,7 @@ from dynfuse.ops.convolution import WORTH_PADDING, Convolution
 from dynfuse.ops.quantization import Dequantize, Quantize
 from dynfuse.ops.sliding import rearranged, rearranged_array
 from dynfuse.transforms.editor import Editor, Operand
-from dynfuse.transforms.pooled_codes import factors_of, is_a_code
+from dynfuse.transforms.pooled_codes import factors_of, is_a_code, is_only_use
 
 _CHUNK = 16
 #: Tiles are copied in pieces of at least so many bytes, and with fewer output channels there are no tiles.
@@ -173,12 +173,7 @@ def _folded_operand(
 
 
 def _makes_codes_for(editor: Editor, source: Operation, widening: Operation) -> bool:
-    """Whether it is a `quantize` with the same factors, whose codes only one operation multiplies."""
-    operator, results = source.operator, (*source.outputs, *widening.outputs)
-    return (
-        isinstance(operator, Quantize)
-        and not operator.to.is_float
-        and factors_of(source) == factors_of(widening)
-        and editor.tensor(source.inputs[1]).size == 1
-        and all(len(editor.readers(each)) == 1 and not editor.is_stored(each) for each in results)
-    )
+    """Whether it is a `quantize` to integers, with the same single scale and zero point."""
+    makes_integers = isinstance(source.operator, Quantize) and not source.operator.to.is_float
+    is_alike = factors_of(source) == factors_of(widening) and editor.tensor(widening.inputs[1]).size == 1
+    return makes_integers and is_alike and is_only_use(editor, widening)

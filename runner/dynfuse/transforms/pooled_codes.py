@@ -23,6 +23,8 @@ def with_codes_pooled(graph: Graph) -> Graph:
         codes, scale, *_ = widening.inputs
         if isinstance(scale, Number) and not scale.value < 0:
             steps = [editor.derive(pool, "codes", pool.operator, codes)]
+        elif not is_only_use(editor, widening):
+            continue  # No kernel would invert them in passing.
         else:
             mask = _inverting_mask(editor, pool, scale, editor.tensor(codes).dtype)
             steps = [editor.derive(pool, "ordered", BitwiseXor(), codes, mask)]
@@ -59,6 +61,15 @@ def _of_one_scale(editor: Editor, value: Operand) -> Operation | None:
     codes, *factors = (editor.tensor(each) for each in found.inputs if each is not None)
     is_plain = len(found.inputs) <= 3 and all(each.size == 1 for each in factors) and not found.sizes
     return found if is_plain and codes.dtype.itemsize == 1 else None
+
+
+def is_only_use(editor: Editor, widening: Operation) -> bool:
+    """Whether a `quantize` makes codes for this `dequantize` alone, whose values have one reader."""
+    source = editor.writer(widening.inputs[0])
+    if not (source and isinstance(source.operator, Quantize)):
+        return False
+    results = (*source.outputs, *widening.outputs)
+    return all(len(editor.readers(each)) == 1 and not editor.is_stored(each) for each in results)
 
 
 def factors_of(operation: Operation) -> list[str | float | None]:

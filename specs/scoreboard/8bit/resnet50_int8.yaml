@@ -1,6 +1,8 @@
 description: >-
   torchvision's ResNet-50 as post-training quantisation leaves it, with random weights. The batch norms are folded away.
   Weights are i8 with a scale for each output channel, and each activation is 8-bit codes with one scale.
+# The scales are bf16, so their products with codes are exact in f32. Every code then equals the reference's. With longer
+# scales a few would round the other way, and 50 layers would spread that until no tight check could pass.
 params:
   batch: 64
   size: 224
@@ -8,7 +10,7 @@ params:
 tensors:
   image: {shape: [$batch, $size, $size, 3], dtype: f16, data: {random: normal}}
   fc_w: {shape: [1000, 2048], dtype: i8, constant: true, data: {random: uniform, low: -127, high: 128}}
-  fc_scale: {shape: [1000], dtype: f32, constant: true, data: {random: uniform, low: 0.0002, high: 0.0004}}
+  fc_scale: {shape: [1000], dtype: bf16, constant: true, data: {random: uniform, low: 0.0002, high: 0.0004}}
   fc_b: {shape: [1000], dtype: f32, constant: true, data: {random: normal, std: 0.1}}
   logits: {memory: core}
 
@@ -19,9 +21,9 @@ blocks:
     # Calibration would find the range. After a ReLU, the codes are unsigned.
     params: {range: 8, to: u8}
     tensors:
-      scale: {shape: [], dtype: f32, constant: true, data: {random: uniform, low: $range / 255, high: $range / 200}}
+      scale: {shape: [], dtype: bf16, constant: true, data: {random: uniform, low: $range / 255, high: $range / 200}}
     operators:
-      - y = dequantize(quantize(x, scale, to=$to), scale)
+      - y = dequantize(quantize(x, scale, to=$to), scale, to=f32)
     output: y
 
   conv:
@@ -36,7 +38,7 @@ blocks:
         data: {random: uniform, low: -127, high: 128}
       scale:
         shape: [$width]
-        dtype: f32
+        dtype: bf16
         constant: true
         data:
           random: uniform
@@ -44,7 +46,7 @@ blocks:
           high: 1.2 * ($gain / (5400 * $window ** 2 * $width_in)) ** 0.5
       bias: {shape: [$width], dtype: f32, constant: true, data: {random: normal, std: 0.1}}
     operators:
-      - y = conv2d(x, dequantize(w, scale, axis=0), bias, stride=$stride, padding=$window // 2)
+      - y = conv2d(x, dequantize(w, scale, axis=0, to=f32), bias, stride=$stride, padding=$window // 2)
     output: y
 
   bottleneck:
@@ -87,4 +89,4 @@ operators:
   - layer3 = layer(layer2, width_in=512, width=256, depth=6)
   - layer4 = layer(layer3, width_in=1024, width=512, depth=3)
   - features = in_8_bits(mean(layer4, axis=[1, 2]), range=16)
-  - logits = linear(features, dequantize(fc_w, fc_scale, axis=0), fc_b)
+  - logits = linear(features, dequantize(fc_w, fc_scale, axis=0, to=f32), fc_b)

@@ -36,6 +36,7 @@ def with_codes_multiplied(lowered: NodeGraph, graph: Graph) -> NodeGraph:
             origin, reader = origins[name], OperandReader(lowered)
             build = NodeBuilder(node.output.made_for or name, taken, False, shared[origin.stage])
             if result := _multiplied(build, reader, node):
+                result = _with_factor_prepared(build, node, result, constants)
                 for each in build.nodes:
                     own, is_product = each.output.name, isinstance(each, Anchor)
                     nodes[own], origins[own] = each, origin
@@ -55,6 +56,17 @@ def with_codes_multiplied(lowered: NodeGraph, graph: Graph) -> NodeGraph:
 def _is_constant(node: Node, constants: Container[str]) -> bool:
     is_sized = run_time_sizes(*node.expressions, *node.output.shape, node.terms)
     return not is_sized and all(name in constants for name in node.inputs)
+
+
+def _with_factor_prepared(build: NodeBuilder, node: Node, result: Expr, constants: Container[str]) -> Expr:
+    """Two constant scales are multiplied once, and not again in every tile."""
+    match result:
+        case Apply(Primitive.MUL, _, (total, Apply(Primitive.MUL) as factor)) if len(factor.variables) == 1:
+            sizes = node.output.shape
+            shape = tuple(size if f"i{axis}" in factor.variables else 1 for axis, size in enumerate(sizes))
+            if _is_constant(Map(replace(node.output, shape=shape), factor), constants):
+                return total * build.map(shape, factor.dtype, lambda _: factor).broadcast_at(axes(sizes))
+    return result
 
 
 def _multiplied(build: NodeBuilder, reader: OperandReader, node: Contraction | Window) -> Expr | None:

@@ -7,7 +7,9 @@ from dynfuse.fusion.lower.memory_order import MemoryOrders
 from dynfuse.fusion.lower.repeats import without_repeats
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.inlining import with_maps
+from dynfuse.graph.model import Stage
 from dynfuse.ir.bounded import typical
+from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import (
     Apply,
     Constant,
@@ -58,6 +60,7 @@ def inline_views(lowered: NodeGraph) -> NodeGraph:
             is_kept = name in lowered.barriers or (
                 name in lowered.stored and (_renames(node, nodes) or _is_only_use(node, lowered))
             )
+            is_kept |= origins[name].stage is Stage.PREPARE and _widens_words(node)
             views.update({} if is_kept else {node.output: node})
         elif reordered := orders.reorder(node):
             node, view = reordered
@@ -118,6 +121,15 @@ def _is_view(node: Map) -> bool:
         return False
     rounds = node.output.dtype.is_half and node.output.dtype is not load.tensor.dtype
     return not rounds
+
+
+def _widens_words(node: Map) -> bool:
+    """Whether it dequantises integers that are no smaller than its values, as an i32 bias is."""
+    return (
+        isinstance(node.body, Dequantized)
+        and isinstance(node.body.code, Load)
+        and node.body.code.dtype is DType.I32
+    )
 
 
 def _only_widens(node: Map) -> bool:

@@ -10,6 +10,7 @@ from dynfuse.ir.expr import Apply, Expr, Tensor, cast
 from dynfuse.ir.nodes import Map
 from dynfuse.ir.terms import walk
 from dynfuse.ops.arithmetic import FloorDiv, Fmod, Mod, Rounding, Sign, TruncDiv
+from dynfuse.ops.quantization import Quantize
 from dynfuse.ops.softmax import Softmax
 
 #: Beside those with integer or bool results. Softmax subtracts a row's peak from the peak itself.
@@ -27,7 +28,8 @@ def compared_tensors(lowered: NodeGraph) -> set[str]:
             [load.tensor.name for load in node.loads if load.dtype.is_float],
         )
         passes_on = name in compared and (isinstance(node, Map) or node.is_selection)
-        if passes_on or not node.output.dtype.is_float:
+        # Where the last bit decides a code, either of the two is as near.
+        if passes_on or not (node.output.dtype.is_float or isinstance(origin.operator, Quantize)):
             compared.update(floats)
         elif isinstance(origin.operator, _DISCONTINUOUS):
             # Its operands, and not its own steps.

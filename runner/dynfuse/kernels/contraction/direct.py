@@ -80,6 +80,8 @@ class DirectConvolution(ConvolutionFamily[DirectTiling]):
     def is_preferred(self) -> bool:
         """A stride leaves each pixel to few taps, and makes patches so large that they hold few channels."""
         problem = self._problem
+        if problem.itemsize == problem.chunks == 1 and suits_wgmma(problem, self.target):
+            return False  # With so short a K, a persistent implicit GEMM starts its tiles sooner.
         if self.target.name is not TargetName.WGMMA or self._is_dense or problem.chunks < 3:
             return True
         is_volume = len(problem.axes) > 3
