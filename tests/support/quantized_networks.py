@@ -127,48 +127,36 @@ def distance(logits, others):
 
 
 def prepare(network, folder):
-    """Makes the files that are missing, and returns the photos to judge by."""
+    """Writes the models, the photos to judge by, and last of all ONNX Runtime's logits."""
     folder.mkdir(parents=True, exist_ok=True)
-    if not (photos := folder / "photos.npy").exists():
-        np.save(photos, crops(48, seed=1))
-    images, source = normalized(np.load(photos)), folder / f"{network}.onnx"
+    np.save(folder / "photos.npy", photos := crops(48, seed=1))
+    export(network, source := folder / f"{network}.onnx")
+    images = normalized(photos)
+    results = {"f32": in_onnx_runtime(source, images, optimized=True)}
     for form in FORMS:
-        if (path := folder / f"{network}_{form}.onnx").exists():
-            continue
-        if not source.exists():
-            export(network, source)
-        quantize(source, path, form, normalized(crops(48, seed=0)))
-    return images
-
-
-def results_of_onnx_runtime(network, folder, images):
-    """The logits in f32, and those of each form in each of `MODES`."""
-    if not (path := folder / f"{network}_onnxruntime.npz").exists():
-        results = {
-            f"{form} {mode}": in_onnx_runtime(folder / f"{network}_{form}.onnx", images, **options)
-            for form in FORMS
-            for mode, options in MODES.items()
-        }
-        np.savez(path, f32=in_onnx_runtime(folder / f"{network}.onnx", images, optimized=True), **results)
-    return dict(np.load(path))
+        quantize(source, path := folder / f"{network}_{form}.onnx", form, normalized(crops(48, seed=0)))
+        results |= {f"{form} {mode}": in_onnx_runtime(path, images, **each) for mode, each in MODES.items()}
+    np.savez(folder / f"{network}_onnxruntime.npz", **results)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("network", choices=["resnet18", "resnet50"])
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--form", choices=FORMS, help="by default, both")
     parser.add_argument("--device")
     parser.add_argument("--target")
     given = parser.parse_args()
-    images = prepare(given.network, given.folder)
-    theirs = results_of_onnx_runtime(given.network, given.folder, images)
+    if not (results := given.folder / f"{given.network}_onnxruntime.npz").exists():
+        prepare(given.network, given.folder)
+    images, theirs = normalized(np.load(given.folder / "photos.npy")), np.load(results)
     # Only the QDQ form, unoptimised, is computed in floats, where no sum can saturate.
     f32, plain = theirs["f32"], theirs["QDQ unoptimised"]
     allowed, errors = distance(theirs["QDQ optimised, precise"], plain), []
 
     print("Root mean square differences of logits, and the photos whose class is that of f32.")
     print(f"{'':30}{'from f32':>10}{'same class':>12}{'from QDQ unoptimised':>22}{'from dynfuse':>14}")
-    for form in FORMS:
+    for form in [given.form] if given.form else FORMS:
         path = given.folder / f"{given.network}_{form}.onnx"
         ours = in_dynfuse(path, images, device=given.device, target=given.target)
         for mode, logits in (
@@ -178,7 +166,7 @@ def main():
             distances = f"{distance(logits, plain):22.4f}{distance(logits, ours):14.4f}"
             print(f"{f'{form} {mode}':30}{distance(logits, f32):10.4f}{same:>12}{distances}")
         errors.append(distance(ours, theirs[f"{form} optimised, precise"]))
-    print(f"dynfuse is at most {max(errors):.4f} from ONNX Runtime, whose own runs are {allowed:.4f} apart.")
+    print(f"dynfuse is at most {max(errors):.5f} from ONNX Runtime, whose own runs are {allowed:.5f} apart.")
     return 0 if max(errors) <= allowed else 1
 
 
