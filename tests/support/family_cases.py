@@ -174,6 +174,16 @@ CASES = {
         "x: f16[70, 40]; const w: f16[3, 24, 40]; i: i32[70]",
         "y = gather_linear(x, w, i * i % 3)",
     ),
+    "skinny-batch-fp8-channels": (
+        "a: f16[12, 272]; const w: f16[40, 272]; const s: f32[40]",
+        "x = dequantize(quantize(a, 0.25, to=e4m3), 0.25, format=e4m3, to=f16)",
+        "y = linear(x, dequantize(quantize(w, 0.01, to=e4m3), s, axis=0, format=e4m3, to=f16))",
+    ),
+    "skinny-batch-fp8-blocks": (
+        "a: bf16[9, 384]; t: f32[9, 3]; const w: bf16[24, 384]; const s: f32[24, 3]",
+        "x = dequantize(quantize(a, 0.25, to=e4m3), t, group=128, format=e4m3, to=bf16)",
+        "y = linear(x, dequantize(quantize(w, 0.5, to=e5m2), s, group=128, format=e5m2, to=bf16))",
+    ),
     "skinny-batch-packed": ("a: bf16[10, 100]; const w: bf16[100, 40]", "y = relu(a @ w)"),
     "skinny-batch-gate-4": (
         "x: bf16[6, 352]; const g: bf16[352]; const u: bf16[20, 352]; const v: bf16[20, 352]",

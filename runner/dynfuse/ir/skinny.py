@@ -20,7 +20,7 @@ PRODUCTS = tuple(Symbol(f"product{each}", DType.F32, frozenset([UNIT])) for each
 #: Weights are read in chunks of this size, and K is a whole number of a CPU's vectors.
 CHUNK_BITS, K_MULTIPLE = 128, 16
 #: Any device takes this many vectors. More are a batch, which needs tensor cores.
-MOST_VECTORS = 4
+MOST_VECTORS, LARGEST_BATCH = 4, 128
 
 
 class Factor(NamedTuple):
@@ -47,6 +47,10 @@ class WeightFormat(NamedTuple):
         scale = self.scale_dtype and Factor(self.scale_dtype, self.group)
         named = {"scale": scale, "zero": self.zero, "offset": self.offset}
         return {name: factor for name, factor in named.items() if factor}
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.group or self.byte_float)
 
     @property
     def has_addend(self) -> bool:

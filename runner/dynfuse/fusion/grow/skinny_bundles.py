@@ -29,6 +29,7 @@ from dynfuse.ir.quantized import is_quantized
 from dynfuse.ir.skinny import (
     CHOICE,
     K_MULTIPLE,
+    LARGEST_BATCH,
     MOST_VECTORS,
     PRODUCTS,
     UNIT,
@@ -40,7 +41,7 @@ from dynfuse.ir.skinny import (
 from dynfuse.ir.terms import rewrite
 from dynfuse.target import Target
 
-_LARGEST_BATCH, _LARGEST_CPU_BATCH = 128, 32
+_LARGEST_CPU_BATCH = 32
 #: Where data chooses the weights, each choice is a batch, and together they fill a tiled kernel sooner.
 _LARGEST_CHOSEN_BATCH = 32
 #: Of a batch whose norm every work-group repeats. A larger one's norm is faster as a kernel of its own.
@@ -155,7 +156,7 @@ class Bundle:
             return None
         few, k = highest(rows.rows), rows.columns
         held_bytes = max(few, 8) * k * self.dtype.itemsize
-        room = min(_MOST_HELD_BYTES // (2 if self.format.group else 1), target.local_memory * 2 // 3)
+        room = min(_MOST_HELD_BYTES // (2 if self.format.is_quantized else 1), target.local_memory * 2 // 3)
         if few > MOST_VECTORS and held_bytes > room and not target.is_cpu:
             return None
         values = {(store.tensor, store.offset): store.value for store in rows.stores}
@@ -236,15 +237,14 @@ def suits_tensor_cores(
     suits_device = target.has_tensor_cores and target.max_work_group >= 32 and dtype.is_half
     is_constant = all(each.tensor in constants for each in loads(*weights))
     is_chosen = all(CHOICE in each.variables for each in weights)
-    has_format = not stored.byte_float and (stored.dtype is dtype or bool(stored.group))
-    return suits_device and (is_constant or is_chosen) and has_format
+    return suits_device and (is_constant or is_chosen) and (stored.dtype is dtype or stored.is_quantized)
 
 
 def _is_batch(group: Group, node: Contraction) -> bool:
     """Whether it is a layer's product with a fixed number of vectors. A convolution has named axes."""
     _, m, n = node.output.shape
     is_plain = not (node.m_axes or node.k_axes or group.reductions or group.column_sums)
-    most = _LARGEST_CHOSEN_BATCH if node.work_varies else _LARGEST_BATCH
+    most = _LARGEST_CHOSEN_BATCH if node.work_varies else LARGEST_BATCH
     return is_plain and not run_time_sizes(m, n) and m <= most and m < n
 
 
@@ -252,7 +252,9 @@ def _suits_cpu_batch(node: Contraction) -> bool:
     """A tiled product is slow on a CPU if it may get few vectors, or must transpose quantised weights."""
     _, m, n = node.output.shape
     is_layer = not (node.m_axes or node.k_axes) and highest(m) <= _LARGEST_CPU_BATCH and highest(m) < n
-    return is_layer and (lowest(m) <= MOST_VECTORS or node.work_varies or is_quantized(node.b))
+    # 8-bit floats take longer to widen for every four vectors than to transpose once.
+    has_integer_weights = is_quantized(node.b) and not (node.codes and node.codes[1].format.is_float)
+    return is_layer and (lowest(m) <= MOST_VECTORS or node.work_varies or has_integer_weights)
 
 
 def _fits(few: int, many: int, k: int, dtype: DType, weights: WeightFormat, target: Target) -> bool:

@@ -31,7 +31,7 @@
 {% else %}
 {{ ptx.mma(dtype) }}
 {% endif %}
-{% if format.group %}
+{% if format.group and not format.byte_float %}
 {{ ptx.subtract_pairs(dtype) }}
 {{ ptx.bit_operations() }}
 {% endif %}
@@ -70,6 +70,20 @@ INLINE uint vector_swizzle(uint row, uint piece) {
 {% endif %}
 
 {% if format.group %}
+typedef struct { {% for name, type in factor_types.items() %}{{ type }} {{ name }}; {% endfor %}} Factors;
+
+{% endif %}
+{% if format.byte_float %}
+INLINE uint4 widened(uint2 bits{{ ", const Factors *own" if format.group }}) {
+  {% if format.group %}
+  const float8 values = widen_byte_floats(bits){{ " - widen_zero(own->zero)" if format.zero }};
+  return {{ narrow }}(fma(values, (float8)widen_scale(own->scale), (float8){{ "widen_offset(own->offset)" if format.offset else "0" }}));
+  {% else %}
+  return {{ unpack or narrow ~ "(widen_byte_floats(bits))" }};
+  {% endif %}
+}
+
+{% elif format.group %}
 // In these two numbers the last bit is worth 1, so an integer can be put there and the number subtracted.
 #define MAGIC {{ "0x64006400" if dtype == "f16" else "0x43004300" }}u
 // Codes 2 * pair and 2 * pair + 1 of a chunk, as 16-bit floats.
@@ -83,8 +97,6 @@ INLINE uint code_pair(uint4 bits, int pair) {
   return subtract_pairs(and_xor(spread, 0x007f007f, MAGIC), and_xor(spread, 0x00800080, MAGIC));
 {% endif %}
 }
-
-typedef struct { {% for name, type in factor_types.items() %}{{ type }} {{ name }}; {% endfor %}} Factors;
 
 {{ ptx.fma_pairs(dtype, narrow_pair, widen_pair) if scales_in_pairs }}
 INLINE uint dequantized(uint codes, const Factors *own) {
@@ -256,7 +268,10 @@ KERNEL(run) {
   {% endfor %}
       }
       UNROLL for (int piece = 0; piece < CHUNK_PIECES; piece++) {
-  {% if format.group %}
+  {% if format.byte_float %}
+        uint4 a[2 * MMAS_N];
+        UNROLL for (int i = 0; i < 2 * MMAS_N; i++) a[i] = widened(piece ? bits[i].hi : bits[i].lo{{ ", factors + i" if format.group }});
+  {% elif format.group %}
         uint4 a[2 * MMAS_N];
 #define PAIR(each) dequantized(code_pair(bits[i], 4 * piece + each), factors + i)
         UNROLL for (int i = 0; i < 2 * MMAS_N; i++) a[i] = (uint4)(PAIR(0), PAIR(1), PAIR(2), PAIR(3));

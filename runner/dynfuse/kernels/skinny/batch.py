@@ -15,7 +15,9 @@ from dynfuse.ir.skinny import MOST_VECTORS, UNIT, SkinnyProducts, WeightRow
 from dynfuse.ir.terms import rewrite, walk
 from dynfuse.kernels.code import FamilyName, KernelCode, Launch, Schedule
 from dynfuse.kernels.emit.block import Block
+from dynfuse.kernels.emit.codes import unpack_floats
 from dynfuse.kernels.emit.lanes import ceil_div
+from dynfuse.kernels.emit.matrix_instructions import instruction_for
 from dynfuse.kernels.emit.operands import lanes_of
 from dynfuse.kernels.emit.storage import half_helper
 from dynfuse.kernels.emit.tiles import chunk_copy
@@ -29,6 +31,8 @@ from dynfuse.target import Target
 _MOST_EPILOGUE_PAIRS = 4
 #: A product of more vectors, with 16-bit weights and nothing gathered around it, is faster in tiles.
 _MOST_LONE_VECTORS = 32
+#: That is not so if it has many weights, but too few rows of them to give each compute unit a wide tile.
+_LEAST_STREAMED_WEIGHTS, _WIDE_TILE = 4 << 20, 256
 #: Vectors that can't be copied as they are would stall the ring. They are held whole up to this size.
 _MOST_COMPUTED_BYTES = 16 << 10
 
@@ -54,7 +58,9 @@ class BatchSkinny(SkinnyFamily[BatchTiling]):
     def is_preferred(self) -> bool:
         if self.vectors == 1:  # `GpuSkinny` starts sooner, but is slower with these formats.
             return self.format.has_addend or self.format.bits == 8
-        return self._is_gathered or bool(self.format.group) or self.vectors <= _MOST_LONE_VECTORS
+        rows, is_small = 2 * sum(self.pair_counts), self.vectors <= _MOST_LONE_VECTORS
+        is_streamed = _LEAST_STREAMED_WEIGHTS / self.k <= rows < _WIDE_TILE * self.target.compute_units
+        return self._is_gathered or self.format.is_quantized or is_small or is_streamed
 
     @cached_property
     def problem(self) -> BatchProblem:
@@ -130,6 +136,7 @@ class BatchSkinny(SkinnyFamily[BatchTiling]):
             weight_tile=_WgmmaTile("weight", tiling.tile_rows, tiling.tile_rows),
             vector_tile=_WgmmaTile("vector", tiling.tile_vectors, tiling.tile_vectors),
             scales_in_pairs=self._scales_in_pairs,
+            unpack=self._unpacking(writer),
             narrow=half_helper(writer, "narrow", dtype, PIECE),
             narrow_pair=half_helper(writer, "narrow", dtype, 2),
             widen_pair=half_helper(writer, "widen", dtype, 2),
@@ -164,6 +171,13 @@ class BatchSkinny(SkinnyFamily[BatchTiling]):
         exact_zeros = (DType.I8, DType.U8) if dtype is DType.F16 else (DType.I8,)
         is_zero_exact = not own.zero or own.zero.dtype in exact_zeros
         return own.scale_dtype is dtype and is_zero_exact and (not own.offset or own.offset.dtype is dtype)
+
+    def _unpacking(self, writer: Writer) -> str:
+        """The C that makes f16 of `bits`, if those are 8-bit floats with no scale and the device can."""
+        own = self.format.byte_float
+        is_plain = not self.format.group and self.node.operand_dtype is DType.F16
+        converts = own and is_plain and self.target.has_ptx and instruction_for(self.target, own, own)
+        return unpack_floats(writer, "bits", own, PIECE) if own and converts else ""
 
     def _with_copyable_factors(
         self, writer: Writer, row: WeightRow, units: int, streams: Sequence[Stream]

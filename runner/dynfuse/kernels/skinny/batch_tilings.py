@@ -96,7 +96,7 @@ class BatchProblem:
         has_warpgroups = (
             tiling.warps_n % 4 == 0 and tiling.tile_rows == 16 * tiling.warps_n and tiling.tile_vectors >= 8
         )
-        return self.target.name is TargetName.WGMMA and not self.format.group and has_warpgroups
+        return self.target.name is TargetName.WGMMA and not self.format.is_quantized and has_warpgroups
 
     def streams(self, tiling: BatchTiling) -> list[Stream]:
         found: list[Stream] = []
@@ -215,8 +215,9 @@ class BatchProblem:
             block = 4e-4 * (columns / 16 + 8)
         else:
             local_reads = 4 * columns * t.warps_n / t.tile_rows + self.format.bits / 2
-            block = 4.3e-3 * bool(self.format.group) + 5.5e-5 * columns + 4.5e-4 * local_reads
+            block = 4.3e-3 * self.format.is_quantized + 5.5e-5 * columns + 4.5e-4 * local_reads
         k_tile = (t.tile_rows * self.tile_k(t) / 256 * block + self.buffer_bytes(t) / 190e3) * slowness + 0.03
+        k_tile += 3e-4 * columns * self.is_on_wgmma(t)  # Each waits for its last instruction.
 
         ends = 0.45 + 4e-5 * t.tile_vectors * self.k * self.is_held + 9e-5 * results * t.warps_k
         merge = 2.8 + 1.7e-6 * results * groups if t.merges else 1.4 + 1.1e-4 * results * t.split_k

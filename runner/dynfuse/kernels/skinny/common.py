@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 from dynfuse.fusion.groups import COLUMN, ROW, Group, Store
 from dynfuse.fusion.grow.skinny_bundles import Bundle
 from dynfuse.ir.bounded import Bounded, highest, lowest
+from dynfuse.ir.codes import CodeFormat
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Expr, Symbol, Tensor, masked, select, within
 from dynfuse.ir.index import Index, least, substitute, variable
@@ -141,17 +142,6 @@ class SkinnyFamily(Family[TilingT]):
         """Returns what the templates need to call them. The vectors are loaded `width` elements at a time."""
         values = self.write_weight_hooks(writer, sections, group_pairs, width)
         self.write_epilogue(writer, sections, group_pairs)
-        if own := self.format.byte_float:
-            block, codes = Block(writer, width), Symbol("codes", DType.U8, frozenset([LANE]))
-            block.add(f"const int{width} codes = {decode(writer, 'bits', DType.U8, width)};")
-            block.add(f"return {block.value(own.decoded(codes))};")
-            writer.helper(
-                "widening",
-                "widen_byte_floats",
-                bits=bits_type(DType.U8, width),
-                width=width,
-                body=block.take(),
-            )
         return values | {"identities": self.write_prologue(writer, width)}
 
     def write_epilogue(
@@ -175,6 +165,8 @@ class SkinnyFamily(Family[TilingT]):
         for name, factor in own.factors.items():
             stored, value = storage_type(factor.dtype), decode(writer, "bits", factor.dtype, 1)
             writer.helper("conversion", f"widen_{name}", stored=stored, value=value)
+        if own.byte_float:
+            _write_widening(writer, own.byte_float, width)
         return {
             "format": own,
             "dtype": self.node.operand_dtype,
@@ -244,6 +236,14 @@ def by_section(sections: Sequence[Pairs], bodies: Sequence[str], group_pairs: in
             + "\n}"
         )
     return text
+
+
+def _write_widening(writer: Writer, own: CodeFormat, width: int) -> None:
+    block, codes = Block(writer, width), Symbol("codes", DType.U8, frozenset([LANE]))
+    block.names[codes] = block.unpacked(codes, "bits")
+    block.add(f"return {block.value(own.decoded(codes))};")
+    bits = bits_type(DType.U8, width)
+    writer.helper("widening", "widen_byte_floats", bits=bits, width=width, body=block.take())
 
 
 def _row_starts(writer: Writer, rows: Sequence[WeightRow], part: int) -> str:
