@@ -256,7 +256,7 @@ class StandIn:
         milliseconds.value = 0.002
 
     def GraphCreate(self, graph, _flags):
-        self._new(graph, SimpleNamespace(launches={}, edges=[], overlapping=[]))
+        self._new(graph, SimpleNamespace(launches={}, edges=[], overlapping=[], ports=[]))
 
     def GraphAddKernelNode(self, node, graph, _none, _zero, params):
         self._new(node, self._launch_of(params), self.alive[graph].launches)
@@ -268,6 +268,7 @@ class StandIn:
         self.alive[graph].edges.append((earlier.value, later.value))
         if isinstance(kind, bytes):
             self.alive[graph].overlapping.append((earlier.value, later.value))
+            self.alive[graph].ports.append(kind[0])
 
     def GraphInstantiateWithFlags(self, executable, graph, _flags):
         self.last_graph = self.alive[graph]

@@ -113,6 +113,17 @@ def test_a_kernel_that_does_not_wait_itself_starts_after_its_predecessors_end(cu
     assert len(cuda.last_graph.edges) == 2 and not cuda.last_graph.overlapping
 
 
+@pytest.mark.parametrize(("earlier", "later", "port"), [(False, True, 2), (True, True, 1), (False, False, 1)])
+def test_a_kernel_that_works_before_it_waits_starts_with_its_predecessor(cuda, earlier, later, port):
+    tensors, operators = {"x": {}, "y": {}}, ["y = cumsum(cumsum(x, axis=0), axis=1)"]
+    binding = dynfuse.compile({"tensors": tensors, "operators": operators}).bind({"x": X})
+    executor = binding._stepper.executor
+    for kernel, starts_successors in zip(executor.plan.kernels, (earlier, later), strict=True):
+        executor.workload.programs[kernel.source].starts_successors = starts_successors
+    binding.launch()
+    assert cuda.last_graph.ports == [port]
+
+
 @pytest.mark.parametrize(("is_brief", "launch"), [(True, "cuGraphLaunch"), (False, "cuLaunchKernel")])
 def test_a_lone_kernel_is_a_graph_only_if_it_is_brief(cuda, is_brief, launch):
     pipeline = dynfuse.compile({"tensors": {"x": {}, "y": {}}, "operators": ["y = -x"]})

@@ -20,7 +20,8 @@ class Module:
         driver.release_with(self, "cuModuleUnload", self._handle)
         #: Its kernels wait for their predecessors themselves, and so may be started early.
         self.awaits_predecessors = ptx_edits.executes(ptx, ptx_edits.AWAIT_PREDECESSORS)
-        self._starts_successors = ptx_edits.executes(ptx, ptx_edits.RELEASE_SUCCESSORS)
+        #: They let their successors start early, and have work of their own to do before they wait.
+        self.starts_successors = ptx_edits.executes(ptx, ptx_edits.RELEASE_SUCCESSORS)
         self._dynamic_bytes = ptx_edits.dynamic_shared_bytes(ptx)
 
     def dynamic_shared_bytes(self, entry: str) -> int:
@@ -35,7 +36,7 @@ class Module:
             self._driver.call(
                 "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, nbytes, action=action
             )
-        if self._starts_successors:
+        if self.starts_successors:
             # Kernels share a compute unit best if they agree on how much of its L1 cache is local memory.
             self._driver.call("cuFuncSetAttribute", function, _PREFERRED_CARVEOUT, _CARVEOUT_PERCENT)
         return function

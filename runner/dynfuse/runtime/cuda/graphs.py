@@ -15,6 +15,8 @@ from dynfuse.runtime.launcher import Buffer, LaunchList
 #: A CUgraphEdgeData for programmatic dependent launch: a kernel is set up while the one before it drains, and
 #: its first instruction, `griddepcontrol.wait`, waits for that one's results.
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])
+#: The same, but the later kernel may start as soon as all the work-groups of the earlier one have.
+_LAUNCH_ORDER_EDGE = bytes([2, 0, 1, 0, 0, 0, 0, 0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +60,8 @@ class _Graph:
     def _order(self, earlier: Sequence[object], later: object) -> None:
         for each in earlier:
             ends = Handle(self.nodes[each]), Handle(self.nodes[later])
-            if _may_overlap(each, later):
-                self._driver.call("cuGraphAddDependencies_v2", self._handle, *ends, _PROGRAMMATIC_EDGE, 1)
+            if edge := _overlapping_edge(each, later):
+                self._driver.call("cuGraphAddDependencies_v2", self._handle, *ends, edge, 1)
             else:
                 self._driver.call("cuGraphAddDependencies", self._handle, *ends, 1)
 
@@ -205,10 +207,14 @@ def _words(scalars: Sequence[bytes]) -> list[int]:
     return [int.from_bytes(each, "little") for each in scalars]
 
 
-def _may_overlap(earlier: object, later: object) -> bool:
+def _overlapping_edge(earlier: object, later: object) -> bytes | None:
+    """A skinny product fetches its weights during the norm before it, though that one never says when."""
     if not (isinstance(earlier, _Entry) and isinstance(later, _Entry)):
-        return False
-    return later.module.awaits_predecessors and not earlier.ends_first
+        return None
+    if earlier.ends_first or not later.module.awaits_predecessors:
+        return None
+    is_held_back = later.module.starts_successors and not earlier.module.starts_successors
+    return _LAUNCH_ORDER_EDGE if is_held_back else _PROGRAMMATIC_EDGE
 
 
 def _launching(kernel: str) -> str:
