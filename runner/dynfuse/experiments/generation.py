@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, fields, replace
 from datetime import date
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,10 @@ from dynfuse.models.model_specs import checkpoint_of, has_own_step
 from dynfuse.models.settings import ModelSettings, Sampling
 from dynfuse.spec import Definition, Document, Spec, read_document
 from dynfuse.spec.data.file_sets import FileSet
-from dynfuse.spec.data.files import DataFile, Files
+from dynfuse.spec.data.files import DataFile, Files, sha256_of
 from dynfuse.spec.data.rows import stamp_of
 from dynfuse.spec.language.constant_expressions import Params, show
-from dynfuse.spec.language.params import resolve_params
+from dynfuse.spec.language.params import escaped, resolve_params
 from dynfuse.spec.language.sections import LANGUAGE_MODEL, Lock
 from dynfuse.spec.language.validation import FLAGS, unknown
 from dynfuse.spec.resolve.includes import join
@@ -68,18 +68,15 @@ class ModelFiles(DataFile):
     @cached_property
     def sha256(self) -> str:
         with self._reading():
-            hashes = {name: _sha256(path.resolve(), stamp_of(path)) for name, path in self.members.items()}
+            hashes = {name: _sha256(path.resolve()) for name, path in self.members.items()}
         listing = "".join(f"{each}  {name}\n" for name, each in hashes.items())
         return hashlib.sha256(listing.encode()).hexdigest() if self.is_folder else hashes[self.path.name]
 
 
-@lru_cache(1024)
-def _sha256(path: Path, stamp: Hashable) -> str:
-    """Once for all the points of a sweep. The hub's cache names a large file by its hash."""
-    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
-        return path.name
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _sha256(path: Path) -> str:
+    """The hub's cache names a large file by its hash."""
+    is_blob = path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name)
+    return path.name if is_blob else sha256_of(path)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +118,7 @@ class Generation:
         """For one token, if the document has a step of its own."""
         if not has_own_step(self.document):
             return None
-        include = {"include": [str(self.checkpoint.spec).replace("$", "$$")], "lock": self.lock.model_dump()}
+        include = {"include": [escaped(str(self.checkpoint.spec))], "lock": self.lock.model_dump()}
         params = {**self.checkpoint.params, "rows": 1, "length": 1, "bits": self.settings.bits}
         params |= {"precision": self.settings.precision} if self.settings.precision else {}
         return Definition(read_document(include), params).resolve()

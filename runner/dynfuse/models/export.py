@@ -7,11 +7,11 @@ from pathlib import Path
 from dynfuse.models.checkpoint import Checkpoint
 from dynfuse.spec import read_document
 from dynfuse.spec.language.constant_expressions import Params
+from dynfuse.spec.language.params import escaped
 from dynfuse.spec.language.sections import LANGUAGE_MODEL
 from dynfuse.spec.resolve.includes import join
 from dynfuse.spec.yaml.nodes import YamlNode
 from dynfuse.spec.yaml.writer import write_yaml
-from dynfuse.tracing.formulas import escaped
 
 #: An entry of a section, with the comments above it.
 _ENTRY = re.compile(r"(?:^  #.*\n)*^  [^ #].*\n(?:^   .*\n)*", re.MULTILINE)

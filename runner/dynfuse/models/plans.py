@@ -17,6 +17,7 @@ from dynfuse.pipeline.engine import Engine
 from dynfuse.runtime import Workload
 from dynfuse.spec import Definition, Spec, read_document
 from dynfuse.spec.data.files import Files
+from dynfuse.spec.language.params import escaped
 from dynfuse.spec.resolve.states import Step
 from dynfuse.target import Target
 
@@ -47,7 +48,7 @@ class RowPlan:
     ) -> None:
         """Plans share their weights on the device only if they share their `files`."""
         self.rows, self.is_exact = rows, is_exact
-        root = {"name": path.stem, "include": [str(path).replace("$", "$$")], "lock": lock}
+        root = {"name": path.stem, "include": [escaped(str(path))], "lock": lock}
         root["invariant"] = {"rows": None if is_exact else rows}
         self._definition = Definition(read_document(root), {**params, "rows": rows})
         self._definition.files = files or self._definition.files

@@ -18,11 +18,10 @@ from dynfuse.runtime.compilation.cache import cache_folder
 from dynfuse.spec import Definition, Document, Spec, SpecSource, read_document
 from dynfuse.spec.data.sources import Promised, Random, Source
 from dynfuse.spec.language.constant_expressions import Params
-from dynfuse.spec.language.params import named_entries
+from dynfuse.spec.language.params import escaped, named_entries
 from dynfuse.spec.resolve.inputs import Inputs, read_declaration
 from dynfuse.spec.resolve.states import Step
 from dynfuse.spec.yaml.nodes import Origin, YamlNode, from_python
-from dynfuse.tracing.formulas import escaped
 
 if TYPE_CHECKING:
     from dynfuse.onnx_import.variants import ModelFile, Variant

@@ -13,6 +13,7 @@ from torch.utils._pytree import KeyPath, keystr, tree_flatten_with_path, tree_le
 from dynfuse.atomic_write import replacing
 from dynfuse.errors import Location, SpecError, check_argument
 from dynfuse.ir.dtypes import Array
+from dynfuse.spec.language.params import escaped
 from dynfuse.spec.yaml.writer import write_yaml
 from dynfuse.torch.arrays import to_numpy
 from dynfuse.torch.decompositions import decompositions
@@ -20,7 +21,7 @@ from dynfuse.torch.lowering import lower
 from dynfuse.torch.passes.rounding import mark_rounded_values
 from dynfuse.torch.tensors import read_dtype
 from dynfuse.tracing.files import write_arrays
-from dynfuse.tracing.formulas import escaped, unused
+from dynfuse.tracing.formulas import unused
 from dynfuse.tracing.specs import Traced, finish
 from dynfuse.tracing.trace import Trace
 

@@ -15,6 +15,7 @@ from dynfuse.ops import OPERATORS
 from dynfuse.ops.elementwise import Elementwise
 from dynfuse.ops.quantization import Scaling
 from dynfuse.ops.rules import require
+from dynfuse.spec.language.params import escaped
 from dynfuse.tracing.values import REFERENCE, Call, Value
 
 _HAS_OPERATOR = re.compile(r"^-|[ *]")
@@ -24,11 +25,6 @@ _RESERVED_WORDS = ("true", "True", "false", "False", "None", "inf", "nan")
 _LONGEST_NESTED = 120
 #: Masks use numbers this large to stand for infinity, so a narrower type's greatest number will do.
 _MASK_MAGNITUDE = 1e9
-
-
-def escaped(name: str) -> str:
-    """A tensor's name, safe from the substitution of params."""
-    return name.replace("$", "$$")
 
 
 def unused(name: str, taken: Container[str]) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 
 from dynfuse.ir.dtypes import Array, DType
 from dynfuse.ir.sizes import Size
-from dynfuse.tracing.formulas import Writer, escaped, formula, unused
+from dynfuse.spec.language.params import escaped
+from dynfuse.tracing.formulas import Writer, formula, unused
 from dynfuse.tracing.trace import Trace
 from dynfuse.tracing.values import Value
 

@@ -10,7 +10,7 @@ from dynfuse.spec import Spec
 from dynfuse.spec.data.file_sets import FileSet
 from dynfuse.spec.data.files import BYTES, HUB_SCHEME, DataFile, ShardIndex
 from dynfuse.spec.data.sources import Source, Stacked, Stored, Tokens
-from dynfuse.spec.language.params import named_entries, placed
+from dynfuse.spec.language.params import escaped, named_entries, placed
 from dynfuse.spec.language.sections import FORMAT_VERSION, LANGUAGE_MODEL, Data
 from dynfuse.spec.resolve.batches import Batches
 from dynfuse.spec.resolve.run_time_sizes import invariant_ends, listed_ends
@@ -95,7 +95,7 @@ def _escaped(value: Any) -> Any:
         return {_escaped(key): _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_escaped(item) for item in value]
-    return value.replace("$", "$$") if isinstance(value, str) else value
+    return escaped(value) if isinstance(value, str) else value
 
 
 def _steps(spec: Spec) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Container, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import count, takewhile
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
@@ -35,6 +35,7 @@ _HUB_ADDRESS = re.compile(
 )
 _INDEX_SUFFIX = ".safetensors.index.json"
 _CONFIG = "config.json"
+_LARGE_FILE_BYTES = 16 << 20
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _SOUNDS = (".wav", ".flac", ".ogg", ".opus", ".mp3")
 
@@ -66,6 +67,20 @@ _KINDS = {
     for suffix, reader in _FORMATS.items()
     if reader is not TextFile
 }
+
+
+def sha256_of(path: Path) -> str:
+    """A large file is read once for all that ask. A small one could be rewritten with the same stamp."""
+    stamp = _, size = stamp_of(path)
+    return (_remembered_sha256 if size >= _LARGE_FILE_BYTES else _sha256)(path.resolve(), stamp)
+
+
+def _sha256(path: Path, _stamp: Hashable) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+_remembered_sha256 = lru_cache(1024)(_sha256)
 
 
 class DataFile:
@@ -149,8 +164,8 @@ class DataFile:
 
     @cached_property
     def sha256(self) -> str:
-        with self._reading(), self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        with self._reading():
+            return sha256_of(self.path)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

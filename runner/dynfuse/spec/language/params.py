@@ -27,6 +27,11 @@ def placed(node: YamlNode, subject: str = "") -> Iterator[None]:
         raise
 
 
+def escaped(text: str) -> str:
+    """Safe from the substitution of params."""
+    return text.replace("$", "$$")
+
+
 def standing_alone(value: object) -> str | None:
     """The param's name, if the value is exactly `$name`."""
     match = Template.pattern.fullmatch(value) if isinstance(value, str) else None
