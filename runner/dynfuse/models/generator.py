@@ -50,6 +50,8 @@ def prompt_tokens(checkpoint: Checkpoint, prompt: Any, context: int) -> Array:
 def _tokens_of(checkpoint: Checkpoint, prompt: Any) -> Array:
     if isinstance(prompt, str):
         return np.array(checkpoint.encode(prompt), np.int64)
+    if isinstance(prompt, np.ndarray) and prompt.ndim == 1 and prompt.dtype.kind in "iu":
+        return prompt
     listed = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(listed, list | tuple | range):
         raise SpecError(f"it must be {_KINDS}, not of type {type(prompt).__name__}")

@@ -88,6 +88,13 @@ class Sequence:
 
 def row_inputs(sequences: Rows[Sequence], rows: int, table: int, vocabulary: int) -> dict[str, Array]:
     """What both kinds of step need to know of each row's sequence. Any further rows are idle."""
+    places = {each: place for place, each in enumerate(dict.fromkeys(sequences))}
+    own = np.array([places[each] for each in sequences] + [len(places)] * (rows - len(sequences)))
+    inputs = _inputs(list(places), len(places) + 1, table, vocabulary)
+    return {name: values.take(own, axis=0) for name, values in inputs.items()}
+
+
+def _inputs(sequences: Rows[Sequence], rows: int, table: int, vocabulary: int) -> dict[str, Array]:
     pages = np.full((rows, table), SPARE, np.int32)
     for row, each in zip(pages, sequences, strict=False):
         row[: len(each.pages)] = each.pages
