@@ -69,7 +69,9 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     name = os.fspath(path)
     if is_gguf(name) and not Path(name).is_dir():
         return _open_gguf(name)
-    from dynfuse.models.families import read_config  # Its classes would delay the run of every other spec.
+    # Their classes would delay the run of every other spec.
+    from dynfuse.models.families import read_config
+    from dynfuse.models.scaled_codes import read_scheme
 
     if name.startswith(HUB_SCHEME):
         folder, address = download_folder(name, _SMALL_FILES)
@@ -82,7 +84,8 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         raise SpecError(f"'{name}' has no config.json; if it holds GGUF files, name one of them")
 
     with _reading(f"{name}/config.json"):
-        family = read_config(_read_json(folder / "config.json"))
+        config = _read_json(folder / "config.json")
+        scheme, family = read_scheme(config.get("quantization_config")), read_config(config)
     if not (folder / "tokenizer.json").exists():
         raise SpecError(f"'{name}' has no tokenizer.json; the `save_pretrained` of its tokenizer writes one")
     files = Files(Lock())
@@ -106,6 +109,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     weights = files.open(f"{address}/{_INDEX if is_sharded else _WEIGHTS}", folder)
     with _reading(name):
         params = {"weights": weights.name, **family.params(weights.keys)}
+        params |= scheme.params(weights, params["prefix"]) if scheme else {}
     return Checkpoint(
         address=address,
         spec=family.spec,

@@ -22,7 +22,6 @@ from pydantic import (
 
 from dynfuse.errors import SpecError
 from dynfuse.models import SPECS
-from dynfuse.spec.data.quantized.gptq import read_quantization
 from dynfuse.spec.language.constant_expressions import show
 
 _HEAD = "lm_head.weight"
@@ -354,8 +353,6 @@ def read_config(config: Mapping[str, Any]) -> Family:
         raise SpecError(f"the model_type {show(model_type)} is not one of {', '.join(FAMILIES)}")
     if "AutoModelForCausalLM" in str(config.get("auto_map")):
         raise SpecError("its 'auto_map' asks for the checkpoint's own Python code, which is never run")
-    if quantization := config.get("quantization_config"):
-        read_quantization(quantization)
     try:
         return FAMILIES[model_type].model_validate(config)
     except ValidationError as error:

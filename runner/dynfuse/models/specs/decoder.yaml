@@ -1,6 +1,7 @@
 description: >
   What every family of decoders shares: the inputs of a step, a paged cache of keys and values, and common blocks.
   A step reads `length` tokens in each of its rows, and gives the `logits` that follow one token of each row.
+include: [scaled_codes.yaml]
 params:
   rows: null
   length: null
@@ -18,6 +19,8 @@ params:
   key_heads: null
   head_size: null
   eps: 1e-6
+  matrices: stored_weights   # the blocks that give a layer its weights, and its input
+  activations: plain_inputs
 
 tensors:
   tokens: {shape: [$rows, $length], dtype: i64}
@@ -46,12 +49,29 @@ blocks:
     inputs: [x]
     operators: ['y = cast(linear(x, quantized("$head", bits=$table_bits)), to=f32)']
     output: y
+  stored_weights:
+    params: {of: null}
+    output: '${of}.weight'
+  plain_inputs:
+    inputs: [x]
+    params: {of: null, sibling: null}
+    output: x
+  # `sibling` is the first layer that reads the same input.
   project:
+    inputs: [x]
+    params: {of: null, sibling: $of, biased: false}
+    operators:
+      - y = linear($activations(x, of=$of, sibling=$sibling), rounded($matrices(of=$of)),
+                   bias=[None, "${of}.bias"][i32($biased)])
+    output: y
+  project_heads:
     inputs: [x]
     params: {of: null, biased: false}
     operators:
-      - y = linear(x, rounded("${of}.weight"), bias=[None, "${of}.bias"][i32($biased)])
-    output: y
+      - q = split_heads(project(x, of="${of}.q_proj", biased=$biased))
+      - k = split_heads(project(x, of="${of}.k_proj", sibling="${of}.q_proj", biased=$biased))
+      - v = split_heads(project(x, of="${of}.v_proj", sibling="${of}.q_proj", biased=$biased))
+    output: [q, k, v]
   norm:
     inputs: [x]
     params: {of: null}

@@ -6,7 +6,11 @@ params:
   local_theta: 10000
   scale: $head_size ** -0.5
   attention_bias: false
-weights: {file: $weights, dtype: $precision, strict: true, ignore: ['*vision_tower.*', '*multi_modal_projector.*']}
+weights:
+  file: $weights
+  dtype: $precision
+  strict: true
+  ignore: ['*vision_tower.*', '*multi_modal_projector.*', '*.${input_scale}']
 
 blocks:
   norm:
@@ -30,9 +34,9 @@ blocks:
     inputs: [x]
     params: {of: null, type: null}
     operators:
-      - q = norm(split_heads(project(x, of="${of}.q_proj", biased=$attention_bias)), of="${of}.q_norm")
-      - k = norm(split_heads(project(x, of="${of}.k_proj", biased=$attention_bias)), of="${of}.k_norm")
-      - v = split_heads(project(x, of="${of}.v_proj", biased=$attention_bias))
+      - raw_q, raw_k, v = project_heads(x, of=$of, biased=$attention_bias)
+      - q = norm(raw_q, of="${of}.q_norm")
+      - k = norm(raw_k, of="${of}.k_norm")
       - y = project($type(q, k, v), of="${of}.o_proj", biased=$attention_bias)
     output: y
   feed_forward:
@@ -40,7 +44,7 @@ blocks:
     params: {of: null}
     operators:
       - gate = gelu(project(x, of="${of}.gate_proj"), approximate=tanh)
-      - y = project(gate * project(x, of="${of}.up_proj"), of="${of}.down_proj")
+      - y = project(gate * project(x, of="${of}.up_proj", sibling="${of}.gate_proj"), of="${of}.down_proj")
     output: y
   layer:
     inputs: [x]

@@ -8,8 +8,8 @@ blocks:
     inputs: [x]
     params: {layer: null, of: '${prefix}layers.${layer}.self_attn'}
     operators:
-      - q = rotary_embedding(split_heads(project(x, of="${of}.q_proj")), cosines, sines)
-      - k = rotary_embedding(split_heads(project(x, of="${of}.k_proj")), cosines, sines)
-      - v = split_heads(project(x, of="${of}.v_proj"))
-      - y = project(attend(q, k, v, window=$windows[$layer]), of="${of}.o_proj")
+      - q, k, v = project_heads(x, of=$of)
+      - mixed = attend(rotary_embedding(q, cosines, sines), rotary_embedding(k, cosines, sines), v,
+                       window=$windows[$layer])
+      - y = project(mixed, of="${of}.o_proj")
     output: y

@@ -8,9 +8,9 @@ blocks:
     inputs: [x]
     params: {layer: null, of: '${prefix}layers.${layer}.self_attn'}
     operators:
-      - q = norm(split_heads(project(x, of="${of}.q_proj", biased=$attention_bias)), of="${of}.q_norm")
-      - k = norm(split_heads(project(x, of="${of}.k_proj", biased=$attention_bias)), of="${of}.k_norm")
-      - v = split_heads(project(x, of="${of}.v_proj", biased=$attention_bias))
+      - raw_q, raw_k, v = project_heads(x, of=$of, biased=$attention_bias)
+      - q = norm(raw_q, of="${of}.q_norm")
+      - k = norm(raw_k, of="${of}.k_norm")
       - mixed = attend(rotary_embedding(q, cosines, sines), rotary_embedding(k, cosines, sines), v,
                        window=$windows[$layer])
       - y = project(mixed, of="${of}.o_proj", biased=$attention_bias)

@@ -20,12 +20,16 @@ blocks:
     output: y
   project_by:
     inputs: [x, weights, chosen]
-    operators: ['y = gather_linear(x, rounded(weights), chosen)']
+    operators: ['y = gather_linear($activations(x, of=None, sibling=None), rounded(weights), chosen)']
     output: y
 
   separate_experts:
     params: {of: null}
-    output: ['${of}.*.gate_proj.weight', '${of}.*.up_proj.weight', '${of}.*.down_proj.weight']
+    operators:
+      - gates = $matrices(of="${of}.*.gate_proj")
+      - ups = $matrices(of="${of}.*.up_proj")
+      - downs = $matrices(of="${of}.*.down_proj")
+    output: [gates, ups, downs]
   stacked_experts:
     params: {of: null}
     operators: ['gates, ups = split("${of}.gate_up_proj", parts=2, axis=1)']

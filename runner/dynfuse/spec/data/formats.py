@@ -16,6 +16,7 @@ from numpy.lib import format as npy
 from safetensors import safe_open
 
 from dynfuse.errors import SpecError
+from dynfuse.ir.codes import CodeFormat
 from dynfuse.ir.dtypes import Array, DType, Shape
 from dynfuse.spec.data.conversion import convert, dtype_of
 from dynfuse.spec.data.quantized.packing import Packing, Part
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from dynfuse.spec.data.files import TokenizerFile
 
 _CHUNK_ELEMENTS = 1 << 16
+_E4M3 = "F8_E4M3"
 _ZIP_MEMBER_HEADER = struct.Struct("<26xHH")
 
 
@@ -155,9 +157,9 @@ class Safetensors(Format):
 
     def describe(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
         shape, dtype = self.keys[key]
-        if dtype.lower() not in list(DType):
+        if dtype != _E4M3 and dtype.lower() not in list(DType):
             raise SpecError(f"'{key}' has the dtype {dtype}, which is not supported")
-        return shape, DType(dtype.lower())
+        return shape, _dtype_of_entry(dtype)
 
     def read(self, key: str, wanted: Wanted) -> Array:
         """Floats are converted a chunk at a time, which the library can't do, so no weight is held twice."""
@@ -169,9 +171,13 @@ class Safetensors(Format):
                 part = array.reshape(-1)[start : start + _CHUNK_ELEMENTS]
                 chunk = np.frombuffer(file.read(part.size * stored.itemsize), stored.numpy, part.size)
                 part[:] = convert(chunk, dtype)
+        if self.keys[key][1] == _E4M3 and wanted.dtype and wanted.dtype.is_float:
+            return array.view(CodeFormat.E4M3.numpy).astype(np.float32)
         return array
 
-    def rows(self, key: str) -> Rows:
+    def rows(self, key: str) -> Rows | None:
+        if self.keys[key][1] == _E4M3:
+            return None
         with self.path.open("rb") as file:
             shape, stored = _seek_entry(file, key)
             return Rows(self.path, file.tell(), shape, stored.numpy)
@@ -180,7 +186,12 @@ class Safetensors(Format):
 def _seek_entry(file: IO[bytes], key: str) -> tuple[Shape, DType]:
     entry = _parsed_header(file.read(int.from_bytes(file.read(8), "little")))[key]
     file.seek(entry["data_offsets"][0], os.SEEK_CUR)
-    return tuple(entry["shape"]), DType(entry["dtype"].lower())
+    return tuple(entry["shape"]), _dtype_of_entry(entry["dtype"])
+
+
+def _dtype_of_entry(name: str) -> DType:
+    """8-bit floats are codes, as `dequantize` reads them, unless a tensor asks for floats."""
+    return DType.U8 if name == _E4M3 else DType(name.lower())
 
 
 @lru_cache(maxsize=8)

@@ -7,10 +7,18 @@ import json
 from collections.abc import Callable, Collection, Container
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
-from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError, field_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    Field,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from dynfuse.errors import SpecError
 from dynfuse.ir.dtypes import Array, DType, Shape
@@ -23,6 +31,7 @@ from dynfuse.spec.language.constant_expressions import show
 if TYPE_CHECKING:
     from dynfuse.spec.data.files import DataFile
 
+_Config = TypeVar("_Config", bound=BaseModel)
 _FIELDS = ("qweight", "qzeros", "scales", "g_idx")
 #: The nibble of an AWQ word that holds each of its eight outputs.
 _AWQ_SLOTS = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -44,23 +53,29 @@ class QuantizationConfig(BaseModel):
     zero_point: Literal[True] = True
     rotation: None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, section: dict[str, object]) -> dict[str, object]:
+        return {key: value for key, value in section.items() if value is not None}
+
     @field_validator("version", "format", "quant_method", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else value
 
 
-def read_quantization(section: object) -> QuantizationConfig:
+def validated(model: type[_Config], section: object) -> _Config:
+    """`section` is the `quantization_config` of a config.json."""
     if not isinstance(section, dict):
         raise SpecError(f"'quantization_config' should be an object, not {show(section)}")
     try:
-        return QuantizationConfig.model_validate({key: x for key, x in section.items() if x is not None})
+        return model.model_validate(section)
     except ValidationError as error:
         fault = error.errors()[0]
-        key = f"quantization_config.{fault['loc'][0]}"
+        key = ".".join(["quantization_config", *(str(each) for each in fault["loc"] if "[" not in str(each))])
         if fault["type"] == "missing":
             raise SpecError(f"'{key}' is missing") from None
-        wanted = fault["msg"].replace("Input should be", "it should be")
+        wanted = fault["msg"].replace("Input should be", "it should be").replace("None", "null")
         raise SpecError(f"'{key}' is {show(fault['input'])}, which is not supported; {wanted}") from None
 
 
@@ -94,7 +109,7 @@ class GptqLayers(Format):
             raise SpecError(
                 "it has quantised layers, but the config.json beside it has no 'quantization_config'"
             )
-        return read_quantization(content["quantization_config"])
+        return validated(QuantizationConfig, content["quantization_config"])
 
     def describe(self, key: str, wanted: Wanted) -> tuple[Shape, DType]:
         packing = self.packing(key)
