@@ -45,6 +45,7 @@ def publish(results: Results, page: Path) -> None:
 
 def tables(results: Results) -> dict[str, str]:
     forced = [f"portable {label}" for label in _LABELS]
+    in_fp8 = {name: run for name, run in results.batches.items() if BATCH_ROWS[name].is_fp8}
     return {
         "chart": f"![The best peer's time over dynfuse's, for each row]({_CHART})",
         "main": _ratios(results, select(["main"]), _LABELS),
@@ -53,9 +54,9 @@ def tables(results: Results) -> dict[str, str]:
         "backend_gpu": _backend(results, "gpu", "reduce-overhead"),
         "backend_cpu": _backend(results, "cpu", "compile"),
         "everyday": _ratios(results, select(["everyday"]), ["default"]),
-        "8bit": _ratios(results, select(["8bit"]), ["default"], with_mean=False),
+        "8bit": _ratios(results, select(["8bit"]), ["default"], with_mean=False, others=in_fp8),
         "generation": _ratios(results, select(["generation"]), ["default"]),
-        "batches": batches_table(results.batches),
+        "batches": batches_table({name: run for name, run in results.batches.items() if name not in in_fp8}),
         "training_gpu": _published_training(results, "GPU"),
         "training_cpu": _published_training(results, "CPU"),
         "survey": _surveys(results),
@@ -85,8 +86,15 @@ def chart(results: Results) -> str:
     return environment.from_string(template).render(bars=bars, labels=labels, largest=max([1.5, *ratios]))
 
 
-def _ratios(results: Results, rows: Sequence[Row], labels: Sequence[str], with_mean: bool = True) -> str:
-    labels = [label for label in labels if any(label in results.rows.get(row.name, {}) for row in rows)]
+def _ratios(
+    results: Results,
+    rows: Sequence[Row],
+    labels: Sequence[str],
+    with_mean: bool = True,
+    others: Mapping[str, Run] | None = None,
+) -> str:
+    """`others` are further lines, for a table with one label."""
+    labels = [each for each in labels if others or any(each in results.rows.get(x.name, {}) for x in rows)]
     lines = []
 
     def add_mean(title: str, of: Sequence[Row], style: str) -> None:
@@ -103,6 +111,7 @@ def _ratios(results: Results, rows: Sequence[Row], labels: Sequence[str], with_m
                 lines.append([row.name, *_best_peer(runs), *cells])
         if len(parts) > 1:
             add_mean(kind, parts, "*")
+    lines += [[name, *_best_peer([run]), *_time_and_ratio(run)] for name, run in (others or {}).items()]
     if with_mean:
         add_mean("geometric mean", rows, "**")
     head = ["row", "best peer", "peer, µs", *(cell for label in labels for cell in (f"{label}, µs", "ratio"))]

@@ -28,6 +28,8 @@ class BatchRow:
     work: Work = Work.DECODING
     bits: int = 16
     is_in_mean: bool = True
+    #: Whether its checkpoint is in fp8, with a scale for each channel and a computed one for each token.
+    is_fp8: bool = False
 
     def sizes(self, params: Mapping[str, int]) -> dict[str, int]:
         """Of its model and of its work. Params that it lacks are ignored."""
@@ -47,5 +49,6 @@ BATCH_ROWS = {
         BatchRow("1b_prefill", "1b", 1, Work.PREFILL),
         BatchRow("1b_b1", "1b", 1, is_in_mean=False),
         BatchRow("1b_mixed", "1b", 32, Work.MIXED, is_in_mean=False),
+        BatchRow("8b_fp8_prefill", "8b_4bit", 1, Work.PREFILL, is_in_mean=False, is_fp8=True),
     )
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.measure.batches.peer import time_peer
 from benchmarks.measure.batches.steps import mixed_lengths, time_model
 from benchmarks.measure.batches.trial import Trial
-from benchmarks.measure.generation.checkpoint import Checkpoint, folder_for
+from benchmarks.measure.generation.checkpoint import folder_for
 from benchmarks.measure.session import record_machine
 from benchmarks.measure.workers import Job, WorkerError, add_details, side_by_side
 from benchmarks.results import Peers, Results, Run
@@ -36,10 +36,10 @@ def run_batches(
     unplaced = [Trial(row, row.sizes(params), out, device.type, machine, details) for row in rows]
     runs = {row.name: Run(machine=machine, error="it had not ended by the deadline") for row in rows}
     peers: dict[str, Peers] = {}
-    with folder_for({trial.model for trial in unplaced}) as folder:
+    with folder_for({trial.folder: trial.model for trial in unplaced}.values()) as folder:
         trials = [replace(trial, checkpoints=folder) for trial in unplaced]
-        for model, place in {trial.model: trial.folder for trial in trials}.items():
-            Checkpoint.draw(model).write(place)
+        for place, trial in {trial.folder: trial for trial in trials}.items():
+            trial.checkpoint().write(place)
         # All of them together would not fit in 80 GB.
         waves: dict[object, dict[str, Job]] = defaultdict(dict)
         for trial in trials:

@@ -12,7 +12,6 @@ import numpy as np
 import dynfuse
 from benchmarks.measure.batches.rounded_weights import rounded_weights
 from benchmarks.measure.batches.trial import Trial
-from benchmarks.measure.generation.checkpoint import Checkpoint
 from benchmarks.measure.generation.steps import check_generated, profile_by_kind
 from benchmarks.measure.peers import configure_torch, median_us
 from benchmarks.measure.workers import GpuLock, add_details
@@ -20,6 +19,7 @@ from benchmarks.results import Run
 from benchmarks.rows.batches import Work
 from dynfuse.graph import Stage
 from dynfuse.ir.dtypes import Array
+from dynfuse.models.pages import PAGE
 from dynfuse.models.settings import Sampling
 from dynfuse.models.steps import Chain
 
@@ -54,13 +54,17 @@ def time_model(trial: Trial, gpu: GpuLock) -> Run:
                 time_us = _time_prompt(model, prompts[0])
             case Work.MIXED:
                 time_us = _time_call(trial, model, prompts)
+        if work is Work.PREFILL:
+            # Sampling has moved every row to the prompt's end, where attention would have twice the work.
+            starts = chain._loaded[0][0].variables["starts"]
+            starts.write(np.arange(starts.tensor.size) * PAGE % sizes["prompt"])
         profiles = [(executor.plan, executor.profile(3)) for executor, _ in chain._loaded]
     lines = [f"{trial.row.name}: {time_us:.1f} us; the model was ready in {ready_s:.1f} s; {scheduler.work}"]
     for plan, times in profiles:
         lines += profile_by_kind(plan.stage_kernels(Stage.RUN), times)
     add_details(trial.details, *lines)
     with gpu.shared():
-        checkpoint = replace(Checkpoint.draw(trial.model), given=rounded_weights(decoding)).to(trial.place)
+        checkpoint = replace(trial.checkpoint(), given=rounded_weights(decoding)).to(trial.place)
         error_share = max(
             check_generated(checkpoint, prompt[None], np.array([each.tokens]))
             for prompt, each in zip(prompts, completions[:_CHECKED_SEQUENCES], strict=False)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from benchmarks.measure.batches.fp8_checkpoint import Fp8Checkpoint
+from benchmarks.measure.generation.checkpoint import Checkpoint
 from benchmarks.measure.generation.sizes import Model
 from benchmarks.rows.batches import BatchRow
 
@@ -24,7 +26,11 @@ class Trial:
 
     @property
     def folder(self) -> Path:
-        return self.checkpoints / self.row.model
+        return self.checkpoints / f"{self.row.model}{'_fp8' * self.row.is_fp8}"
+
+    def checkpoint(self) -> Checkpoint:
+        """That of dynfuse's side."""
+        return (Fp8Checkpoint if self.row.is_fp8 else Checkpoint).draw(self.model)
 
     @property
     def place(self) -> str:

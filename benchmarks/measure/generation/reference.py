@@ -12,7 +12,7 @@ from benchmarks.rows.samples import CheckError
 
 #: How far a token's logit may lie below the best, in root mean squares of the logits. Rounding to bf16
 #: moves a logit by about 0.04, and a token drawn at random lies 4 below.
-_MOST_SHORTFALL = 0.3
+MOST_SHORTFALL = 0.3
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,12 @@ def forward(model: Model, weight: Callable[[str], Tensor], tokens: Tensor, last:
     return Pass(functional.linear(final, weight(TABLE).float()), caches)
 
 
-def check_tokens(tokens: Tensor, logits: Tensor) -> float:
+def check_tokens(tokens: Tensor, logits: Tensor, most_shortfall: float = MOST_SHORTFALL) -> float:
     """The worst token's share of the tolerance, judged by its logit: a near tie may fall either way."""
     if tokens.min() < 0 or tokens.max() >= logits.shape[-1]:
         raise CheckError(f"the tokens run from {int(tokens.min())} to {int(tokens.max())}")
     best, chosen = logits.amax(dim=-1), logits.gather(-1, tokens[..., None])[..., 0]
-    shares = (best - chosen) / (_MOST_SHORTFALL * logits.square().mean().sqrt())
+    shares = (best - chosen) / (most_shortfall * logits.square().mean().sqrt())
     if not (worst := float(shares.max())) <= 1:
         missed = ~(shares <= 1)
         step = int(missed.any(dim=0).nonzero()[0])

@@ -123,7 +123,7 @@ def check_generated(checkpoint: Checkpoint, prompts: Array, tokens: Array) -> fl
     fed = generated[:, :-1].clamp(0, checkpoint.model.vocabulary - 1)
     sequences = torch.cat([torch.from_numpy(prompts).to(place), fed], dim=1)
     wanted = reference.forward(checkpoint.model, checkpoint.weight, sequences, last=tokens.shape[1])
-    return reference.check_tokens(generated, wanted.logits)
+    return reference.check_tokens(generated, wanted.logits, checkpoint.most_shortfall)
 
 
 def profile_by_kind(kernels: Sequence[Kernel], times: Mapping[str, float]) -> list[str]:
