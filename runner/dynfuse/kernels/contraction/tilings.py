@@ -390,6 +390,8 @@ def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
         epilogue *= 1.2
     if tiling.consumers == 2 and results > 160 * WARPGROUP:
         epilogue *= 1.7  # The accumulators leave it too few registers to have many loads in flight.
+    if tiling.consumers and problem.stores_bytes and problem.has_residual and k_tiles == 1:
+        epilogue *= 1.6  # With no main loop to hide it, two consumers are too few warps to wait for memory.
     # Over a range, a tiling that relies on two work tiles to cover each other's waits may have only one.
     is_underfilled = problem.is_ranged and waves < max(tiling.consumers, tiling.resident_groups)
     if tiling.consumers:
@@ -408,7 +410,8 @@ def _microseconds(problem: Problem, tiling: Tiling, target: Target) -> float:
     if tiling.merged_splits > 1:
         partial_sums = splits * problem.batches * problem.m * problem.n
         merging = 4 + (1.5e-6 if problem.is_mn_major else 2.5e-6) * partial_sums
-    streaming = 3.1e-7 * problem.traffic_bytes * (1.04 if tiling.is_persistent else 1)
+    streams_slower = tiling.is_persistent and not problem.stores_bytes
+    streaming = 3.1e-7 * problem.traffic_bytes * (1.04 if streams_slower else 1)
     # A soft maximum: the two overlap, but never perfectly.
     if problem.is_mn_major:  # Its work-groups all end together, so nothing overlaps their merge.
         return math.cbrt((1 + computing) ** 3 + (3.2e-7 * problem.traffic_bytes) ** 3) + merging
