@@ -400,6 +400,11 @@ LARGE_CASES = {
         "q: f16[1, 8, 1, 128]; k: f16[1, 2, 20000, 128]; v: f16[1, 2, 20000, 128]",
         "y = attention(q, k, v)",
     ),
+    "attention-paged-large-batch": _paged_attention("f16", [24, 8, 1, 64], 2, 32, "offset=p * 131 + 40"),
+    "ragged-residual-large": (
+        "a: f16[2000, 256]; const w: f16[1000, 256]; r: f16[2000, 1000]",
+        "y = linear(a, w) * r",
+    ),
     "attention-large-dq": _attention_backward(_DQ, "f16", (2, 4, 2), 1000, 1100, (128, 128), causal="end"),
     "attention-large-dkv": _attention_backward(_DKV, "f16", (2, 8, 4), 500, 700, (128, 128), causal="end"),
     "attention-large-dkv-full": _attention_backward(_DKV, "f16", (2, 4, 1), 1024, 640, (64, 64)),
