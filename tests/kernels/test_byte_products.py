@@ -206,6 +206,16 @@ def test_floats_that_are_small_integers_sum_exactly_and_a_nan_spreads(name, plac
     check(spec, device, plan, arrays)
 
 
+def test_a_padded_copy_reads_a_quantised_image_in_whole_vectors():
+    spec = spec_of(
+        "x: f32[1, 3, 40, 40]; const w: i8[8, 3, 3, 3]",
+        "q = quantize(x, 0.02, 114, to=u8)",
+        "y = conv2d(dequantize(q, 0.02, 114, to=f32), dequantize(w, 0.5, to=f32), padding=1, layout=nchw)",
+    )
+    copy, _ = run_kernels(spec, "cpu")
+    assert "vload16(0, tensor0" in copy.source
+
+
 @pytest.mark.parametrize("target", ["cpu", "portable"])
 def test_packed_floats_stay_bytes(target):
     *_, tensors, product = FLOAT_CASES["packed"]

@@ -15,6 +15,7 @@ from dynfuse.ir.bounded import typical
 from dynfuse.ir.codes import quantizes
 from dynfuse.ir.digits import invert
 from dynfuse.ir.expr import (
+    TRUE,
     Expr,
     Load,
     Put,
@@ -28,8 +29,8 @@ from dynfuse.ir.expr import (
     statement_count,
 )
 from dynfuse.ir.footprint import reads_everything
-from dynfuse.ir.index import substitute
-from dynfuse.ir.nodes import Evaluation
+from dynfuse.ir.index import flatten, substitute
+from dynfuse.ir.nodes import Evaluation, axes, axis_names
 from dynfuse.ir.terms import walk
 
 INSTRUCTIONS_PER_BYTE = 10
@@ -116,9 +117,14 @@ def with_prologue(reader: Group, producer: Group, store: Store) -> Group:
     def recompute(load: Load) -> Expr:
         if load.tensor != store.tensor:
             return load
-        row = invert(store.offset, producer.rows, load.offset)
+        # Padding's indices leave their ranges, which would keep the offset's divisions from cancelling.
+        shape, is_padded = load.tensor.shape, load.mask is not TRUE
+        row = invert(store.offset, producer.rows, flatten(axes(shape), shape) if is_padded else load.offset)
         assert row is not None
-        return masked(substitute(store.value, {ROW: row}), load.mask)
+        value = substitute(store.value, {ROW: row})
+        if is_padded:
+            value = substitute(value, dict(zip(axis_names(len(shape)), load.indices, strict=True)))
+        return masked(value, load.mask)
 
     return replace(
         reader.transformed(lambda body: replace_loads(body, recompute)),
