@@ -257,8 +257,8 @@ class CpuContraction(CpuProduct[CacheBlocking]):
             _write_widening_load(writer, indices, b.at(*at), self.b.codes.dtype)
         else:
             b.write_load(writer, "b", indices, at, WIDTH)
-        is_narrow = b.dtype.itemsize < 4 or isinstance(b, ByteFloats)
-        if not is_packed or (is_narrow and not isinstance(self.b, Words)) or self.k < tile_k:
+        is_narrow_float = self.b.dtype.itemsize < 4 or isinstance(b, ByteFloats)
+        if not is_packed or is_narrow_float or self.k < tile_k:
             return None
         k = least(variable("k_tile", k_tiles + 1) * tile_k, self.k - tile_k)
         (first,) = loads(substitute(b.body, {"mn": panel * width, "k": k}))
@@ -270,9 +270,8 @@ def _write_widening_load(writer: Writer, indices: list[str], pairs: Expr, dtype:
     """`load_b`, from `pairs` of bytes."""
     block, load = Block(writer, WIDTH), plain_load(pairs)
     assert load
-    block.add(
-        f"return {writer.helper('widen_pairs', 'widen_pairs', type=storage_type(dtype))}({block.bits(load)});"
-    )
+    widen = writer.helper("widen_pairs", "widen_pairs", type=storage_type(dtype))
+    block.add(f"return {widen}({block.bits(load)});")
     writer.hook("load_b", indices, block.take(), returns=value_type(DType.I32, WIDTH))
 
 

@@ -26,6 +26,8 @@ INLINE lanes_t load_weights(global const {{ weight_type }} *weights, uint piece)
 {% if format.bits == 4 %}
   const uint{{ width }} words = weights[piece * WIDTH / 8] >> piece * WIDTH % 8 * 4;
   return convert_float{{ width }}(as_int{{ width }}(words << {{ skinny.nibble_shifts(width) }}) >> 28);
+{% elif format.byte_float %}
+  return widen_byte_floats(as_uint{{ width // 4 }}(vload{{ width }}(piece, weights)));
 {% else %}
   const {{ weight_type }}{{ width }} stored = vload{{ width }}(piece, weights);
   return {{ widened.weight }};

@@ -80,15 +80,12 @@ class CpuSkinny(SkinnyFamily[CpuStreamTiling]):
             return value if dtype.is_float else f"convert_float{width}({value})"
 
         stored = {"weight": self.format.dtype} | {name: x.dtype for name, x in self.format.factors.items()}
-        texts = {name: widened(dtype) for name, dtype in stored.items()}
-        if self.format.byte_float:
-            texts["weight"] = f"widen_byte_floats({as_bits('stored', self.format.dtype, width)})"
         return writer.finish(
             "skinny/cpu.cl",
             Schedule(FamilyName.CONTRACTION, f"skinny cpu {2 * tiling.pairs} rows"),
             [Launch("run", self.node.choices * sum(each.groups for each in sections), 1)],
             self.defines(width) | self._blocks() | defines,
             tile_rows=sorted(tile_rows),
-            widened=texts,
+            widened={name: widened(dtype) for name, dtype in stored.items()},
             **values,
         )
