@@ -6,7 +6,11 @@ import pytest
 from dynfuse.fusion.reasons import Reason
 from dynfuse.graph import Stage
 from dynfuse.plan.model import Lifetime
+from dynfuse.reference import evaluate
+from dynfuse.target import TargetName, typical_target
+from dynfuse.transforms import with_codes_in_chunks
 from tests.support.kernels import assert_close, plan_of, reference_values, run, run_kernels, spec_of
+from tests.support.sized import ranged_plan, sized_spec
 from tests.support.specs import SPECS, load
 
 
@@ -76,9 +80,7 @@ def test_a_product_never_quantises_what_it_loads():
     assert [*product.boundaries.values()] == [Reason.MULTIPLIED]
 
 
-@pytest.mark.parametrize(
-    ("dtype", "step"), [("u8", "positive"), ("i8", "-positive"), ("u8", "-0.01")]
-)
+@pytest.mark.parametrize(("dtype", "step"), [("u8", "positive"), ("i8", "-positive"), ("u8", "-0.01")])
 def test_a_max_pool_compares_codes_whatever_the_sign_of_the_scale(dtype, step, placement):
     spec = spec_of(
         "x: f32[2, 9, 9, 16]; const s: f32[]",
@@ -200,3 +202,11 @@ def test_few_channels_are_folded_into_chunks(name, placement, monkeypatch):
     plan, got = run(spec, placement, compute_units=1)
     assert any(tensor.dtype.itemsize == 1 and tensor.shape[-1] == 16 for tensor in temporaries(plan))
     assert_close(got, reference_values(spec), 1e-5)
+    arrays = {name: spec.load(name) for name in spec.inputs}
+    assert_close(evaluate(with_codes_in_chunks(spec.graph), arrays), got, 1e-5)
+
+
+def test_one_plan_folds_every_batch():
+    formula = "y = conv2d(dequantize(quantize(x, 0.1), 0.1), dequantize(w, 0.1), stride=2, padding=3)"
+    spec = sized_spec("x: f16[$n, 224, 224, 3]; const w: i8[64, 7, 7, 3]", formula, bounds={"n": (9, 16)})
+    assert_stays_in_8_bits(ranged_plan(spec, typical_target(TargetName.WGMMA)), kernels=2)
