@@ -176,10 +176,10 @@ _METHODS: Mapping[str, type[ScaledCodes]] = {"fp8": Fp8, "compressed-tensors": C
 
 def read_scheme(section: object) -> ScaledCodes | None:
     """None if the weights are not quantised, or if the reader of their file widens them."""
-    method = str(section.get("quant_method")).lower() if isinstance(section, dict) else None
+    method = str(section.get("quant_method") or "").lower() if isinstance(section, dict) else ""
     if method in _METHODS:
         return validated(_METHODS[method], section)
-    if section and method and method not in ("gptq", "awq", "none"):
+    if method not in ("gptq", "awq", ""):
         known = ", ".join(["gptq", "awq", *_METHODS])
         raise SpecError(f"'quantization_config.quant_method' is {show(method)}, which is not one of {known}")
     if section:

@@ -22,6 +22,7 @@ from dynfuse.experiments.run import checkpointing, cluster, generating
 from dynfuse.experiments.run.uploads import Uploader
 from dynfuse.experiments.store.checkpoints import CHECKPOINT, PARTIAL_COMPLETIONS, run_so_far
 from dynfuse.models.export import spec_text
+from dynfuse.models.families import FAMILIES
 from dynfuse.models.families import SPECS
 from dynfuse.report.progress import Bars
 from dynfuse.report.text import printable_prose
@@ -233,9 +234,7 @@ def test_an_imported_spec_answers_alike_and_its_lock_holds_an_edit(cli, model):
     assert completions_in("again") == completions_in("edited")
 
 
-@pytest.mark.parametrize(
-    "path", sorted(x for x in SPECS.glob("*.yaml") if "include:" in x.read_text()), ids=str
-)
+@pytest.mark.parametrize("path", sorted({SPECS / f"{x.spec_name}.yaml" for x in FAMILIES.values()}), ids=str)
 def test_a_family_is_written_out_whole(path):
     checkpoint = SimpleNamespace(spec=path, params={"prefix": "a$b: ", "head": [1, None]})
     written, parts = yaml.safe_load(spec_text(checkpoint, "a: b", {})), join(read_document(path), {}, None)
