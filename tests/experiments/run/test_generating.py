@@ -22,8 +22,7 @@ from dynfuse.experiments.run import checkpointing, cluster, generating
 from dynfuse.experiments.run.uploads import Uploader
 from dynfuse.experiments.store.checkpoints import CHECKPOINT, PARTIAL_COMPLETIONS, run_so_far
 from dynfuse.models.export import spec_text
-from dynfuse.models.families import FAMILIES
-from dynfuse.models.families import SPECS
+from dynfuse.models.families import FAMILIES, SPECS
 from dynfuse.report.progress import Bars
 from dynfuse.report.text import printable_prose
 from dynfuse.spec import read_document
