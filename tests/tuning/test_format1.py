@@ -1,5 +1,7 @@
 """The keys that format 1 had last, at commit 49c0cd6. tests/release has the files of earlier releases."""
 
+import pytest
+
 from dynfuse.plan import Planner
 from dynfuse.plan.model import Choice, Origin
 from dynfuse.target import TargetName, typical_target
@@ -35,3 +37,19 @@ def test_entries_reach_kernels_that_pack_or_share_offsets():
     assert {each.name: each.choice for each in plan.kernels} == {
         name: stored[key] for name, (key, _) in STORED.items()
     }
+
+
+@pytest.mark.parametrize(
+    ("formula", "key"),
+    [
+        ("y = x * dequantize(q, 2, format=e4m3)", "6c2b92cf4bff0d1f"),
+        ("y = x * dequantize(q, 2, format=e5m2)", "c8a22e9179dd87a6"),
+        ("y = pad(small + 1, pads=[[1, 1], [2, 2]]) * 3", "a10eac22cc11f6f8"),
+    ],
+)
+def test_entries_reach_kernels_with_8_bit_floats_or_a_padded_prologue(formula, key):
+    spec = spec_of("x: f32[64, 48]; q: u8[64, 48]; small: f32[6, 30]", formula)
+    planner = Planner(spec.graph, typical_target(TargetName.PORTABLE))
+    choice = Choice({"width": 1, "threads": 128, "vectors_per_thread": 2}, Origin.LOCK)
+    (kernel,) = planner.plan(pinned_choices(planner, {key: choice})).kernels
+    assert kernel.choice == choice

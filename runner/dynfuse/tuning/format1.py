@@ -4,6 +4,7 @@ That hash is frozen here. If the IR or fusion changes, this file follows, so tha
 """
 
 import hashlib
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING
 from dynfuse.fusion.groups import Group, Reduction, Store, anchor_result
 from dynfuse.ir import expr, index
 from dynfuse.ir.anchors import NO_FACTORS, RAW_SCORE, Attention, Contraction, Scan, Sort, Window
-from dynfuse.ir.codes import BYTE_FLOATS, in_bit_arithmetic
+from dynfuse.ir.codes import BYTE_FLOATS
+from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Apply, Load
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.quantized import Dequantized, Nibble
@@ -138,7 +140,14 @@ def _old_key(blueprint: "Blueprint") -> str | None:
 
 
 def _spelt_out(term: Term) -> Term:
-    return in_bit_arithmetic(term) if isinstance(term, Apply) and term.primitive in BYTE_FLOATS else term
+    """8-bit floats were decoded in these steps."""
+    if not (isinstance(term, Apply) and term.primitive in BYTE_FLOATS and term.dtype.is_float):
+        return term
+    bits = expr.cast(term.operands[0], DType.U16, wrap=True)
+    if term.primitive is Primitive.BITCAST_E5M2:
+        return expr.from_bits(bits * 256, DType.F16)
+    value = expr.from_bits((bits & 0x80) * 256 | (bits & 0x7F) * 128, DType.F16) * 256
+    return expr.select((bits & 0x7F) < 0x7F, value, math.nan)
 
 
 def _as_released(group: Group) -> Group:

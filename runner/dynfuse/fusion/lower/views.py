@@ -60,7 +60,7 @@ def inline_views(lowered: NodeGraph) -> NodeGraph:
             is_kept = name in lowered.barriers or (
                 name in lowered.stored and (_renames(node, nodes) or _is_only_use(node, lowered))
             )
-            is_kept |= origins[name].stage is Stage.PREPARE and _widens_words(node)
+            is_kept |= origins[name].stage is Stage.PREPARE and _widens_a_bias(node)
             views.update({} if is_kept else {node.output: node})
         elif reordered := orders.reorder(node):
             node, view = reordered
@@ -123,13 +123,12 @@ def _is_view(node: Map) -> bool:
     return not rounds
 
 
-def _widens_words(node: Map) -> bool:
-    """Whether it dequantises integers that are no smaller than its values, as an i32 bias is."""
-    return (
-        isinstance(node.body, Dequantized)
-        and isinstance(node.body.code, Load)
-        and node.body.code.dtype is DType.I32
-    )
+def _widens_a_bias(node: Map) -> bool:
+    """Whether it dequantises a vector of i32, whose values take no more memory than its codes."""
+    match node.body, node.output.shape:
+        case Dequantized(Load(dtype=DType.I32)), (_,):
+            return True
+    return False
 
 
 def _only_widens(node: Map) -> bool:

@@ -114,11 +114,14 @@ def _as_stored(store: Store, compared: Container[str]) -> Store:
 
 
 def with_prologue(reader: Group, producer: Group, store: Store) -> Group:
+    makes_codes = any(map(quantizes, walk([store.value])))
+
     def recompute(load: Load) -> Expr:
         if load.tensor != store.tensor:
             return load
         # Padding's indices leave their ranges, which would keep the offset's divisions from cancelling.
-        shape, is_padded = load.tensor.shape, load.mask is not TRUE
+        # Other prologues keep those divisions, since the keys of tunings in format 1 hash them.
+        shape, is_padded = load.tensor.shape, makes_codes and load.mask is not TRUE
         row = invert(store.offset, producer.rows, flatten(axes(shape), shape) if is_padded else load.offset)
         assert row is not None
         value = substitute(store.value, {ROW: row})
