@@ -50,6 +50,6 @@ def test_entries_reach_kernels_that_pack_or_share_offsets():
 def test_entries_reach_kernels_with_8_bit_floats_or_a_padded_prologue(formula, key):
     spec = spec_of("x: f32[64, 48]; q: u8[64, 48]; small: f32[6, 30]", formula)
     planner = Planner(spec.graph, typical_target(TargetName.PORTABLE))
-    choice = Choice({"width": 1, "threads": 128, "vectors_per_thread": 2}, Origin.LOCK)
+    choice = Choice(planner.plan().kernels[0].candidates[-1], Origin.LOCK)
     (kernel,) = planner.plan(pinned_choices(planner, {key: choice})).kernels
     assert kernel.choice == choice

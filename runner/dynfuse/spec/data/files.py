@@ -71,8 +71,10 @@ _KINDS = {
 
 def sha256_of(path: Path) -> str:
     """A large file is read once for all that ask. A small one could be rewritten with the same stamp."""
-    stamp = _, size = stamp_of(path)
-    return (_remembered_sha256 if size >= _LARGE_FILE_BYTES else _sha256)(path.resolve(), stamp)
+    status = path.stat()
+    # A copy can keep its source's time of modification, but not the time of its last change.
+    stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return (_remembered_sha256 if status.st_size >= _LARGE_FILE_BYTES else _sha256)(path.resolve(), stamp)
 
 
 def _sha256(path: Path, _stamp: Hashable) -> str:
