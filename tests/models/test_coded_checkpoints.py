@@ -17,7 +17,7 @@ from dynfuse.plan import Planner
 from dynfuse.spec import Definition, read_document
 from dynfuse.target import TargetName, typical_target
 from tests.support.checkpoints import edit_json, save_checkpoint
-from tests.support.coded_checkpoints import save_compressed, save_in_fp8_blocks
+from tests.support.coded_checkpoints import save_compressed, save_in_fp8_blocks, with_narrow_sums
 
 ROWS, LENGTH = 9, 4
 TOKENS = np.random.default_rng(0).integers(0, 256, (ROWS, LENGTH))
@@ -98,12 +98,23 @@ def test_a_model_in_fp8_generates(precision, typical_error, placement, tmp_path)
     judge = save_in_fp8_blocks(save_checkpoint(tmp_path, **WIDE), (128, 128))
     batch = 8 if placement["device"] == "gpu" else 1
     model = dynfuse.LanguageModel(tmp_path, batch, 32, precision=precision, device=placement["device"])
-    completions, errors = model.generate(TOKENS, new_tokens=3), []
+    completions = model.generate(TOKENS, new_tokens=3)
     assert model.generate(TOKENS[-1:], new_tokens=3) == completions[-1:]
-    for prompt, each in zip(TOKENS, completions, strict=True):
-        want = judged(judge, [[*prompt, *each.tokens]])[0, LENGTH - 1 :]
-        errors += [*np.abs(each.log_probabilities - want[range(len(each.tokens)), each.tokens])]
+    want = _judged_completions(judge, completions)
+    errors = np.abs(np.concatenate([each.log_probabilities for each in completions]) - want)
+    if placement["device"] == "gpu":  # Its narrow sums change some codes, as they would the judge's own.
+        strayed = _judged_completions(with_narrow_sums(judge), completions)
+        typical_error = max(typical_error, 2 * np.median(np.abs(strayed - want)))
     assert np.median(errors) < typical_error and max(errors) < 0.5
+
+
+def _judged_completions(judge, completions):
+    def own(prompt, tokens):
+        return judged(judge, [[*prompt, *tokens]])[0, LENGTH - 1 :][range(len(tokens)), tokens]
+
+    return np.concatenate(
+        [own(prompt, each.tokens) for prompt, each in zip(TOKENS, completions, strict=True)]
+    )
 
 
 @pytest.fixture(scope="module")

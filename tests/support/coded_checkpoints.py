@@ -43,6 +43,19 @@ def save_in_fp8_blocks(folder, block):
     return model
 
 
+def with_narrow_sums(model):
+    """Gives each layer's results errors of the size that tensor cores make in sums of 8-bit floats."""
+    random = torch.Generator().manual_seed(0)
+
+    def shaken(_module, _inputs, y):
+        return y + 2**-13 * y.square().mean().sqrt() * torch.randn(y.shape, generator=random)
+
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            module.register_forward_hook(shaken)
+    return model
+
+
 def _with_rounded_hidden_values(experts, group):
     def forward(x, chosen, shares):
         gates, ups = torch.einsum("tk,tenk->ten", x, experts.gate_up_proj[chosen]).chunk(2, -1)

@@ -5,7 +5,7 @@ that were computed with random errors, of the size of each rounding that may hap
 is the tolerance, so it is zero wherever it can be, and never a constant that a test could loosen.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -50,6 +50,8 @@ _CONTINUOUS = (_VIEWS | _CORRECTLY_ROUNDED | _SUMS | _COARSE) | names(
 
 _SHADOWS = 8
 _ROUNDING = {DType.F16: 2**-12, DType.BF16: 2**-9, DType.F32: 2**-21, DType.F64: 2**-46}
+#: Tensor cores keep about 14 bits of a sum of products of 8-bit floats.
+_NARROW_SUMS = 2**-14
 #: Well inside f16's range, so that no legal rounding overflows.
 _LARGEST = 2e4
 _SMALLEST = 1e-30
@@ -65,6 +67,8 @@ class Value:
     array: np.ndarray
     dtype: DType
     shadows: tuple = ()
+    #: Whether it is a view of dequantised 8-bit floats.
+    is_fp8: bool = False
 
     @classmethod
     def of(cls, array, dtype):
@@ -111,7 +115,14 @@ def results_of(graph, operation, values, random):
         with np.errstate(all="ignore"):
             _require_same_side(graph, operation, operand, random)
         inputs = [Value(each.array, each.dtype) for each in inputs]
-    return dict(zip(operation.outputs, _results(operator, inputs, dtypes, random), strict=True))
+    is_fp8 = operator.name == "dequantize" and operator.format in ("e4m3", "e5m2")
+    is_fp8 |= _kind(operator) in _VIEWS and any(each.is_fp8 for each in inputs)
+    results = (replace(each, is_fp8=is_fp8) for each in _results(operator, inputs, dtypes, random))
+    return dict(zip(operation.outputs, results, strict=True))
+
+
+def _has_narrow_sums(operator, inputs):
+    return _kind(operator) in _SUMS and sum(each.is_fp8 for each in inputs) > 1
 
 
 def _require_same_side(graph, operation, operand, random):
@@ -187,7 +198,7 @@ def _evaluated(operator, arrays, dtypes):
 
 
 def _is_exact(operator, inputs, arrays, dtypes):
-    if any(each.shadows for each in inputs):
+    if any(each.shadows for each in inputs) or _has_narrow_sums(operator, inputs):
         return False
     for array, dtype in zip(arrays, dtypes, strict=True):
         is_subnormal = (array != 0) & (abs(array) < _SMALLEST) if dtype.is_float else False
@@ -211,7 +222,7 @@ def _error(operator, inputs, array, dtype):
     if _kind(operator) in _VIEWS | _CORRECTLY_ROUNDED | _SELECTIONS:
         return rounding * size + _SMALLEST * (size > 0)
     if _kind(operator) in _SUMS | {"mean", "avg_pool2d"}:
-        return rounding * _magnitudes(operator, inputs)
+        return (_NARROW_SUMS if _has_narrow_sums(operator, inputs) else rounding) * _magnitudes(operator, inputs)
     scale = max(_typical(each) for each in (array, *(each.array for each in inputs if each.dtype.is_float)))
     return _ROUNDING[dtype if _kind(operator) in _COARSE else dtype.computed] * (size + scale) + _SMALLEST
 
