@@ -28,7 +28,11 @@ _MOST_ERROR_RATIO = 1.5
 
 def _networks(folder: Path) -> Iterator[tuple[str, Path, Path, Feed]]:
     """A name, the f32 model, the quantised one, and their inputs."""
-    pixels = (np.load(folder / "photos.npy") / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    pixels = (np.load(folder / "resnet18_photos.npy")[:16] / 255 - [0.485, 0.456, 0.406]) / [
+        0.229,
+        0.224,
+        0.225,
+    ]
     images = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), np.float32)
     for batch in (1, 16):
         models = folder / "resnet18.onnx", folder / "resnet18_QOperator.onnx"
@@ -56,9 +60,9 @@ def _peer(model: Path, feed: Feed, threads: int, is_exact: bool = False) -> Call
     return lambda: session.run(None, feed)[0]
 
 
-def _least_seconds(run: Callable[[], Array], clock: Callable[[], float]) -> float:
+def _least_seconds(run: Callable[[], Array]) -> float:
     time.sleep(_PAUSE)
-    return min(timeit.repeat(run, timer=clock, number=1, repeat=_RUNS_IN_A_TURN))
+    return min(timeit.repeat(run, number=1, repeat=_RUNS_IN_A_TURN))
 
 
 def main() -> None:
@@ -66,9 +70,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--cpu-time", action="store_true", help="for one core of a machine that is busy")
     options = parser.parse_args()
-    clock = time.process_time if options.cpu_time else time.perf_counter
     threads = open_device(options.device).info.compute_units
     print("| network | f32, ms | int8, ms | ONNX Runtime's f32, ms | its int8, ms | its exact int8, ms |")
     print("| --- | --: | --: | --: | --: | --: |")
@@ -79,7 +81,7 @@ def main() -> None:
         _, ours, wanted, _, exact = (run() for run in runs)
         if not np.linalg.norm(ours - wanted) <= _MOST_ERROR_RATIO * np.linalg.norm(exact - wanted):
             raise SystemExit(f"{name}: the 8-bit result is further from the f32 one than ONNX Runtime's is")
-        seconds = np.min([[_least_seconds(run, clock) for run in runs] for _ in range(options.turns)], axis=0)
+        seconds = np.min([[_least_seconds(run) for run in runs] for _ in range(options.turns)], axis=0)
         print(f"| {name} | {' | '.join(f'{each * 1e3:.1f}' for each in seconds)} |", flush=True)
 
 

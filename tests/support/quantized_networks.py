@@ -126,10 +126,10 @@ def distance(logits, others):
     return np.sqrt(np.mean((logits - others) ** 2))
 
 
-def prepare(network, folder):
+def prepare(network, folder, count):
     """Writes the models, the photos to judge by, and last of all ONNX Runtime's logits."""
     folder.mkdir(parents=True, exist_ok=True)
-    np.save(folder / "photos.npy", photos := crops(48, seed=1))
+    np.save(folder / f"{network}_photos.npy", photos := crops(count, seed=1))
     export(network, source := folder / f"{network}.onnx")
     images = normalized(photos)
     results = {"f32": in_onnx_runtime(source, images, optimized=True)}
@@ -144,12 +144,13 @@ def main():
     parser.add_argument("network", choices=["resnet18", "resnet50"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--form", choices=FORMS, help="by default, both")
+    parser.add_argument("--photos", type=int, default=240, help="to judge by, if FOLDER has no results yet")
     parser.add_argument("--device")
     parser.add_argument("--target")
     given = parser.parse_args()
     if not (results := given.folder / f"{given.network}_onnxruntime.npz").exists():
-        prepare(given.network, given.folder)
-    images, theirs = normalized(np.load(given.folder / "photos.npy")), np.load(results)
+        prepare(given.network, given.folder, given.photos)
+    images, theirs = normalized(np.load(given.folder / f"{given.network}_photos.npy")), np.load(results)
     # Only the QDQ form, unoptimised, is computed in floats, where no sum can saturate.
     f32, plain = theirs["f32"], theirs["QDQ unoptimised"]
     allowed, errors = distance(theirs["QDQ optimised, precise"], plain), []

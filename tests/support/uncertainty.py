@@ -222,7 +222,9 @@ def _error(operator, inputs, array, dtype):
     if _kind(operator) in _VIEWS | _CORRECTLY_ROUNDED | _SELECTIONS:
         return rounding * size + _SMALLEST * (size > 0)
     if _kind(operator) in _SUMS | {"mean", "avg_pool2d"}:
-        return (_NARROW_SUMS if _has_narrow_sums(operator, inputs) else rounding) * _magnitudes(operator, inputs)
+        return (_NARROW_SUMS if _has_narrow_sums(operator, inputs) else rounding) * _magnitudes(
+            operator, inputs
+        )
     scale = max(_typical(each) for each in (array, *(each.array for each in inputs if each.dtype.is_float)))
     return _ROUNDING[dtype if _kind(operator) in _COARSE else dtype.computed] * (size + scale) + _SMALLEST
 

@@ -70,7 +70,13 @@ _FAMILIES: dict[type[Node], Families] = {
         cpu=[CpuSkinny, WinogradConvolution, CpuDirectConvolution, MatrixVectorContraction, CpuContraction],
         gpu=[GpuSkinny, MatrixVectorContraction, TiledContraction],
         tensor_cores=[BatchSkinny, GpuSkinny, DirectConvolution, TensorCoreContraction, TiledContraction],
-        on_codes=[GpuSkinny, DirectConvolution, MatrixVectorContraction, TensorCoreContraction, TiledContraction],
+        on_codes=[
+            GpuSkinny,
+            DirectConvolution,
+            MatrixVectorContraction,
+            TensorCoreContraction,
+            TiledContraction,
+        ],
         not_worth_packing=seldom_reused_matrices,
     ),
     Attention: Families(
