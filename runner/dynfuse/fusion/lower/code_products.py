@@ -4,16 +4,15 @@ With zero points za and zb, the sum of (a - za)(b - zb) is that of ab, less za t
 zb times the sum of a. Those two are sums of rows, which the prepare stage makes for constant weights.
 """
 
-from collections import ChainMap
-from collections.abc import Container, Hashable
+from collections.abc import Container
 from dataclasses import replace
 from functools import reduce
-from typing import Any
 
 from dynfuse.fusion.lower.code_operands import CodeOperand, OperandReader
+from dynfuse.fusion.lower.editor import NodeEditor
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.reasons import Reason
-from dynfuse.graph.model import Graph, Stage
+from dynfuse.graph.model import Graph
 from dynfuse.ir.anchors import Contraction, Window
 from dynfuse.ir.bounded import highest
 from dynfuse.ir.builder import NodeBuilder
@@ -25,32 +24,20 @@ from dynfuse.ir.primitives import Primitive
 
 
 def with_codes_multiplied(lowered: NodeGraph, graph: Graph) -> NodeGraph:
-    origins, absorbed = dict(lowered.origins), dict(lowered.absorbed)
-    constants = {*graph.constants, *(name for name, each in origins.items() if each.stage is Stage.PREPARE)}
-    taken = ChainMap[str, Any](origins, dict(graph.tensors))
-    shared = {stage: dict[Hashable, Any]() for stage in Stage}
-    nodes: dict[str, Node] = {}
-    copies: dict[str, Reason] = {}
+    editor, copies = NodeEditor(lowered, graph), dict[str, Reason]()
     for name, node in lowered.nodes.items():
         if isinstance(node, Contraction | Window) and node.output.dtype in (DType.F32, DType.I32):
-            origin, reader = origins[name], OperandReader(lowered)
-            build = NodeBuilder(node.output.made_for or name, taken, False, shared[origin.stage])
+            build, reader = editor.builder(node), OperandReader(lowered)
             if result := _multiplied(build, reader, node):
-                result = _with_factor_prepared(build, node, result, constants)
+                editor.put(Map(node.output, _with_factor_prepared(build, node, result, editor.constants)))
+                views, editor.absorbed[name] = (*editor.absorbed[name], *reader.inlined), ()
                 for each in build.nodes:
-                    own, is_product = each.output.name, isinstance(each, Anchor)
-                    nodes[own], origins[own] = each, origin
-                    absorbed[own] = (*absorbed[name], *reader.inlined) if is_product else ()
-                    if not is_product and _is_constant(each, constants):
-                        origins[own] = replace(origin, stage=Stage.PREPARE)
-                        constants.add(own)
+                    is_product = isinstance(each, Anchor)
+                    editor.insert([each], node, not is_product and _is_constant(each, editor.constants))
+                    editor.absorbed[each.output.name] = views if is_product else ()
                 copies.update((tensor.name, Reason.FASTER_TO_READ) for tensor in build.materialized)
-                node, absorbed[name] = Map(node.output, result), ()
-        nodes[name] = node
-    if len(nodes) == len(lowered.nodes):
-        return lowered
-    stored, barriers = lowered.stored.union(copies), {**lowered.barriers, **copies}
-    return NodeGraph(nodes, origins, absorbed, stored, barriers, lowered.definitions).without_dead_nodes()
+    edited = editor.finish()
+    return replace(edited, stored=edited.stored.union(copies), barriers={**edited.barriers, **copies})
 
 
 def _is_constant(node: Node, constants: Container[str]) -> bool:

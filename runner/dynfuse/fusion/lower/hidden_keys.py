@@ -7,18 +7,19 @@ A mask that is constant but for run-time sizes is searched in each run, once for
 """
 
 import math
-from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 
+from dynfuse.fusion.lower.editor import NodeEditor
 from dynfuse.fusion.node_graph import NodeGraph
-from dynfuse.graph.model import Graph, Stage
+from dynfuse.graph.model import Graph
 from dynfuse.ir.anchors import RAW_SCORE, Attention
 from dynfuse.ir.bounded import typical
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.dtypes import DType
 from dynfuse.ir.expr import Apply, Expr, constant, index_value, loads, may_fault, run_time_sizes, select
 from dynfuse.ir.index import Indices, substitute
-from dynfuse.ir.nodes import Combiner, Node, axes
+from dynfuse.ir.nodes import Combiner, axes
 from dynfuse.ir.primitives import Primitive
 from dynfuse.ir.terms import walk
 
@@ -29,11 +30,8 @@ _LOWEST_OF_WIDER = -3.38e38
 
 
 def with_key_limits(lowered: NodeGraph, graph: Graph) -> NodeGraph:
-    prepared = (name for name, origin in lowered.origins.items() if origin.stage is Stage.PREPARE)
-    constants = {*graph.constants, *prepared}
-    fixed, shared = _fixed_by_sizes(lowered, constants), dict[Hashable, Expr]()
-    nodes: dict[str, Node] = {}
-    origins, absorbed = dict(lowered.origins), dict(lowered.absorbed)
+    editor = NodeEditor(lowered, graph)
+    constants, fixed = editor.constants, _fixed_by_sizes(lowered, editor.constants)
     for name, node in lowered.nodes.items():
         if (
             isinstance(node, Attention)
@@ -46,23 +44,17 @@ def with_key_limits(lowered: NodeGraph, graph: Graph) -> NodeGraph:
             and "r0" in mask.variables
             and not may_fault(mask)
         ):
-            build = NodeBuilder(node.output.made_for or name, {*graph.tensors, *origins}, False)
-            lengths = node.output.shape[1], node.keys
-            if is_prepared := not run_time_sizes(mask, *lengths) and all(
+            build, lengths = editor.builder(node), (node.output.shape[1], node.keys)
+            is_prepared = not run_time_sizes(mask, *lengths) and all(
                 load.tensor.name in constants for load in loads(mask)
-            ):
-                node = replace(node, key_limit=_key_limit(build, node, mask))
+            )
+            search = partial(_key_limit, build, node, mask)
+            if is_prepared:
+                editor.put(replace(node, key_limit=search()))
             elif "i0" not in mask.variables:  # Searching each head's would cost about what it saves.
-                if (search := (mask, lengths, node.operand_dtype)) not in shared:
-                    shared[search] = _key_limit(build, node, mask)
-                node = replace(node, key_limit=shared[search])
-            for each in build.nodes:
-                nodes[each.output.name], absorbed[each.output.name] = each, ()
-                origins[each.output.name] = replace(
-                    origins[name], stage=Stage.PREPARE if is_prepared else Stage.RUN
-                )
-        nodes[name] = node
-    return replace(lowered, nodes=nodes, origins=origins, absorbed=absorbed)
+                editor.put(replace(node, key_limit=build.once((mask, lengths, node.operand_dtype), search)))
+            editor.insert(build.nodes, node, is_prepared)
+    return editor.finish()
 
 
 def _fixed_by_sizes(lowered: NodeGraph, constants: set[str]) -> set[str]:

@@ -4,8 +4,9 @@ Causal attention skips keys, and so could miss a bad index. The indices are ther
 that stores them as a page table. All the gathers with the same indices share that table.
 """
 
-from dataclasses import replace
+from functools import partial
 
+from dynfuse.fusion.lower.editor import NodeEditor
 from dynfuse.fusion.node_graph import NodeGraph
 from dynfuse.fusion.recompute.inlining import with_maps
 from dynfuse.graph.model import Graph
@@ -20,27 +21,26 @@ from dynfuse.ir.terms import rewrite
 
 
 def with_pages_read_in_place(lowered: NodeGraph, graph: Graph) -> NodeGraph:
-    nodes: dict[str, Node] = {}
-    origins, absorbed = dict(lowered.origins), dict(lowered.absorbed)
+    editor = NodeEditor(lowered, graph)
     gathers: dict[Tensor, Map] = {}
-    tables: dict[object, Tensor] = {}
     for name, node in lowered.nodes.items():
         if read := dict.fromkeys(load.tensor.name for load in node.loads if load.tensor in gathers):
-            node, absorbed[name] = with_maps(node, gathers), (*absorbed[name], *read)
+            editor.put(node := with_maps(node, gathers))
+            editor.absorbed[name] += tuple(read)
         if isinstance(node, Map) and (found := _gathered(node)) and _only_feeds_attention(node, lowered):
             load, page = found
             number = cast(page.value, DType.I32) if highest(page.extent) <= DType.I32.highest else page.value
             entry, shape, at = _table_entry(node, swapped(node.body, load, number))
-            if (key := (entry, shape, origins[name].stage)) not in tables:
-                build = NodeBuilder(node.output.made_for or name, {*graph.tensors, *origins}, False)
-                tables[key] = table = build.tensor(shape, entry.dtype)
-                nodes[table.name], origins[table.name] = Map(table, entry), origins[name]
-                absorbed[table.name] = ()
-            node = gathers[node.output] = Map(node.output, _from_page(load, page, tables[key].at(at)))
-        nodes[name] = node
-    if not gathers:
-        return lowered
-    return replace(lowered, nodes=nodes, origins=origins, absorbed=absorbed).without_dead_nodes()
+            build = editor.builder(node)
+            table = build.once((entry, shape), partial(_table, build, entry, shape))
+            editor.insert(build.nodes, node)
+            gathers[node.output] = Map(node.output, _from_page(load, page, table.at(at)))
+            editor.put(gathers[node.output])
+    return editor.finish()
+
+
+def _table(build: NodeBuilder, entry: Expr, shape: Shape) -> Tensor:
+    return build.add(Map(build.tensor(shape, entry.dtype), entry))
 
 
 def _gathered(node: Map) -> tuple[Load, Lookup] | None:

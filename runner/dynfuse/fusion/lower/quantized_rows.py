@@ -3,13 +3,12 @@
 The fast kernels stream rows of codes along the summed axis. The codes and their scales stay as they are.
 """
 
-from collections import ChainMap
 from collections.abc import Container
 from dataclasses import replace
-from typing import Any
 
+from dynfuse.fusion.lower.editor import NodeEditor
 from dynfuse.fusion.node_graph import NodeGraph
-from dynfuse.graph.model import Graph, Stage
+from dynfuse.graph.model import Graph
 from dynfuse.ir.anchors import Contraction
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.codes import sharing_terms
@@ -17,7 +16,6 @@ from dynfuse.ir.dtypes import Shape
 from dynfuse.ir.expr import Expr, IndexValue, Load, loads, may_fault, run_time_sizes
 from dynfuse.ir.index import Indices, flatten, substitute, variable
 from dynfuse.ir.nibbles import packed_nibbles
-from dynfuse.ir.nodes import Node
 from dynfuse.ir.quantized import NIBBLES, Dequantized, Nibble, nibble_at
 from dynfuse.ir.terms import Term, rewrite
 
@@ -26,25 +24,18 @@ _GROUPS = (1024, 512, 256, 128, 64, 32, 16)
 
 
 def with_codes_in_rows(lowered: NodeGraph, graph: Graph) -> NodeGraph:
-    prepared = (name for name, origin in lowered.origins.items() if origin.stage is Stage.PREPARE)
-    constants = {*graph.constants, *prepared}
-    nodes: dict[str, Node] = {}
-    origins, absorbed = dict(lowered.origins), dict(lowered.absorbed)
-    taken = ChainMap[str, Any](origins, dict(graph.tensors))
+    editor = NodeEditor(lowered, graph)
     made: dict[Expr, Expr] = {}
     for name, node in lowered.nodes.items():
-        if isinstance(node, Contraction) and name not in constants:
-            build = NodeBuilder(node.output.made_for or name, taken, False)
+        if isinstance(node, Contraction) and name not in editor.constants:
+            build = editor.builder(node)
             for weights, unit in ((node.a, 1), (node.b, 2)):
-                if weights not in made and _lies_in_columns(weights, f"i{unit}", constants):
+                if weights not in made and _lies_in_columns(weights, f"i{unit}", editor.constants):
                     batches = node.output.shape[0] if "i0" in weights.variables else 1
                     made[weights] = _in_rows(build, weights, (batches, node.output.shape[unit], node.k), unit)
-            node = replace(node, a=made.get(node.a, node.a), b=made.get(node.b, node.b))
-            for each in build.nodes:
-                nodes[each.output.name], absorbed[each.output.name] = each, ()
-                origins[each.output.name] = replace(origins[name], stage=Stage.PREPARE)
-        nodes[name] = node
-    return replace(lowered, nodes=nodes, origins=origins, absorbed=absorbed) if made else lowered
+            editor.insert(build.nodes, node, is_prepared=True)
+            editor.put(replace(node, a=made.get(node.a, node.a), b=made.get(node.b, node.b)))
+    return editor.finish()
 
 
 def _lies_in_columns(weights: Expr, unit: str, constants: Container[str]) -> bool:

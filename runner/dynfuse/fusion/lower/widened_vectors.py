@@ -4,40 +4,32 @@ Such a product is bound by reading the weights, so 8-bit instructions would gain
 copies 16-bit vectors as they are, and the kernel that quantises them can store them so.
 """
 
-from collections import ChainMap
 from collections.abc import Container
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
+from dynfuse.fusion.lower.editor import NodeEditor
 from dynfuse.fusion.node_graph import NodeGraph
-from dynfuse.graph.model import Graph, Stage
+from dynfuse.graph.model import Graph
 from dynfuse.ir.anchors import Contraction
 from dynfuse.ir.builder import NodeBuilder
 from dynfuse.ir.expr import Expr, cast, loads, run_time_sizes
 from dynfuse.ir.index import substitute, variable
-from dynfuse.ir.nodes import Node
 from dynfuse.ir.skinny import LARGEST_BATCH, MOST_VECTORS
 
 
 def with_vectors_widened(lowered: NodeGraph, graph: Graph) -> NodeGraph:
     """For a device with tensor cores."""
-    prepared = (name for name, origin in lowered.origins.items() if origin.stage is Stage.PREPARE)
-    constants = {*graph.constants, *prepared}
-    nodes: dict[str, Node] = {}
-    origins, absorbed = dict(lowered.origins), dict(lowered.absorbed)
-    taken = ChainMap[str, Any](origins, dict(graph.tensors))
-    made: dict[tuple[Expr, object], Expr] = {}
+    editor = NodeEditor(lowered, graph)
+    constants = editor.constants
     for name, node in lowered.nodes.items():
         if isinstance(node, Contraction) and name not in constants and _is_small_batch(node, constants):
-            if (key := (node.a, node.operand_dtype)) not in made:
-                build = NodeBuilder(node.output.made_for or name, taken, False)
-                made[key] = _widened(build, node)
-                (copy,) = build.nodes
-                own = copy.output.name
-                nodes[own], origins[own], absorbed[own] = copy, origins[name], ()
-            node = replace(node, a=made[key])
-        nodes[name] = node
-    return replace(lowered, nodes=nodes, origins=origins, absorbed=absorbed) if made else lowered
+            build = editor.builder(node)
+            editor.put(
+                replace(node, a=build.once((node.a, node.operand_dtype), partial(_widened, build, node)))
+            )
+            editor.insert(build.nodes, node)
+    return editor.finish()
 
 
 def _is_small_batch(node: Contraction, constants: Container[str]) -> bool:
