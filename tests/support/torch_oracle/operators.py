@@ -182,8 +182,10 @@ def _batch_norm(x, scale, bias, mean, var, axis=-1, eps=1e-5):
 def _batch_norm_training(x, scale=None, bias=None, axis=-1, eps=1e-5):
     moved = x.movedim(axis, -1)
     rows = moved[None].flatten(0, -2)
-    scale = torch.ones(rows.shape[1], dtype=x.dtype) if scale is None else scale
-    result = torch.batch_norm(rows, scale, bias, None, None, True, 0, eps, False) if x.numel() else rows
+    ones = torch.ones(rows.shape[1], dtype=x.dtype)
+    result = torch.batch_norm(rows, ones, None, None, None, True, 0, eps, False) if x.numel() else rows
+    # PyTorch's own folds the mean into the bias, which makes every result NaN if the scale is infinite.
+    result = result * (1 if scale is None else scale) + (0 if bias is None else bias)
     return result.reshape(moved.shape).movedim(-1, axis), rows.mean(0), rows.var(0, correction=0)
 
 
