@@ -76,7 +76,7 @@ KNOWN = [
     (case("einsum", GRID, A, equation="ij,j->i"), [13, 19]),
     (case("rotary_embedding", A, array([0]), array([1])), [-7, -7, 2]),
     (case("quantized", array([-127, 3.4, 64.6, 254, 3.2]), group=3), [-127, 3, 65, 254, 4]),
-    (case("quantize", array([-300, 0.75, 1.25, 300]), 0.5, 100, to="u8"), [0, 102, 102, 255]),
+    (case("quantize", array([-300, 0.75, 1.25, 300]), 0.5, 100, to="uint8"), [0, 102, 102, 255]),
     (case("dequantize", array([0, 130, 255], "u8"), array([0.5, 2]), 128, group=2), [-64, 1, 254]),
     (case("update", A, array([8, 9]), 2, 1), [-7, 7, 8]),
     (case("scatter_elements", A, array([2, 0, 2], "i32"), array([1, 3, 5])), [3, 7, 5]),

@@ -26,6 +26,11 @@ class CodeFormat(StrEnum):
     E4M3 = auto()
     E5M2 = auto()
 
+    @classmethod
+    def _missing_(cls, value: object) -> "CodeFormat | None":
+        """Accept NumPy's spellings, as a dtype does."""
+        return next((each for each in cls if each.numpy.name == value), None)
+
     @property
     def is_float(self) -> bool:
         return self in _FLOATS
