@@ -33,7 +33,7 @@ from dynfuse.kernels.contraction.sliding_input import SlidingAxis, assuming, non
 from dynfuse.kernels.emit.block import Block
 from dynfuse.kernels.emit.lanes import ceil_div, natural_width, round_up, stores_at, symbol
 from dynfuse.kernels.emit.matrix_instructions import instruction_for
-from dynfuse.kernels.emit.operands import operand_like, width_along_m
+from dynfuse.kernels.emit.operands import byte_operands, width_along_m
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES, chunk_copy, copy_bytes
 from dynfuse.kernels.emit.types import LANE, value_type
 from dynfuse.kernels.emit.writer import Writer
@@ -50,12 +50,8 @@ _LEAST_ROWS_PER_UNIT = 128
 class DirectConvolution(ConvolutionFamily[DirectTiling]):
     def __init__(self, group: Group, target: Target, constants: frozenset[Tensor]) -> None:
         super().__init__(group, target, constants)
-        node = self.node
-        if node.codes and node.output.dtype.is_integer:
-            self.a, self.b = (
-                operand_like(node, name, each.byte, each.byte.dtype)
-                for name, each in zip("ab", node.codes, strict=True)
-            )
+        if self.node.codes and self.node.output.dtype.is_integer:
+            self.a, self.b = byte_operands(self.node)
         self._instruction = instruction_for(target, self.a.dtype, self.b.dtype)
 
     def candidates(self) -> list[DirectTiling]:

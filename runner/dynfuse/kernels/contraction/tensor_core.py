@@ -33,7 +33,7 @@ from dynfuse.kernels.contraction.tilings import (
 )
 from dynfuse.kernels.emit.lanes import ceil_div
 from dynfuse.kernels.emit.matrix_instructions import instruction_for
-from dynfuse.kernels.emit.operands import Operand, operand_like
+from dynfuse.kernels.emit.operands import Operand, byte_operands, operand_like
 from dynfuse.kernels.emit.tiles import CHUNK_BYTES, Tile, copy_bytes, copying_threads
 from dynfuse.kernels.emit.types import value_type
 from dynfuse.kernels.emit.writer import Writer
@@ -58,9 +58,7 @@ class TensorCoreContraction(ContractionFamily[Tiling]):
         #: The operands' codes, if the instruction takes those.
         self._codes = dict(zip("ab", node.codes, strict=True)) if node.codes and self._instruction else {}
         if self._codes:
-            self.a, self.b = (
-                operand_like(node, name, each.byte, each.byte.dtype) for name, each in self._codes.items()
-            )
+            self.a, self.b = byte_operands(node)
         elif dtype.is_half or node.may_use_tf32:
             self._instruction = instruction_for(target, dtype, dtype)
         self._scales = {

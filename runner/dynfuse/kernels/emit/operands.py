@@ -134,6 +134,13 @@ def contraction_operands(node: Contraction) -> tuple[Operand, Operand]:
     return operand_like(node, "a", node.a, dtype), operand_like(node, "b", node.b, dtype)
 
 
+def byte_operands(node: Contraction) -> tuple[Operand, Operand]:
+    """The raw bytes of its `codes`."""
+    assert node.codes
+    a, b = (each.byte for each in node.codes)
+    return operand_like(node, "a", a, a.dtype), operand_like(node, "b", b, b.dtype)
+
+
 def operand_like(node: Contraction, name: str, body: Expr, dtype: DType) -> Operand:
     """`body` is an expression of the same variables as the node's `a` or `b`, such as its codes."""
     batches, m, n = node.output.shape
